@@ -1,0 +1,116 @@
+"""Validated libp2p addresses and peer ids. Imports no hivemind, so that flag errors answer at once.
+
+Only TCP is accepted: hivemind's QUIC streams lose data when they close.
+"""
+
+import ipaddress
+import re
+from functools import lru_cache
+from typing import Annotated, Literal
+
+import base58
+from pydantic import AfterValidator
+
+_ADDRESS = re.compile(
+    r"/(?P<kind>ip4|ip6|dns|dns4|dns6)/(?P<host>[^/]{1,253})/tcp/(?P<port>[0-9]{1,5})(?:/p2p/(?P<id>[^/]+))?"
+)
+_HOST_NAME = re.compile(r"[A-Za-z0-9_]([A-Za-z0-9_.-]*[A-Za-z0-9])?")
+
+
+@lru_cache(maxsize=4096)
+def _is_peer_id(text: str) -> bool:
+    if not re.fullmatch(r"[1-9A-HJ-NP-Za-km-z]{40,64}", text):
+        return False
+    # A multihash: the public key itself (code 0) or its SHA-256 (code 0x12), then the length.
+    raw = base58.b58decode(text)
+    return raw[1] == len(raw) - 2 and (raw[0] == 0 or raw[:2] == b"\x12\x20")
+
+
+def check_peer_id(text: str) -> str:
+    if not _is_peer_id(text):
+        raise ValueError(f"{text[:80]!r} is not a peer id, which begins with 12D3Koo or Qm")
+    return text
+
+
+def _flaw(text: str, *, with_id: bool) -> str | None:
+    match = _ADDRESS.fullmatch(text)
+    if match is None:
+        return "only TCP is supported" if "/udp/" in text else "it is malformed"
+    kind, host = match["kind"], match["host"]
+    if kind.startswith("dns"):
+        if not _HOST_NAME.fullmatch(host):
+            return f"{host!r} is not a host name"
+    elif _ip_version(host) != kind:
+        return f"{host!r} is not an IPv{kind[2]} address (a host name goes after /dns4/)"
+    if not (1 if with_id else 0) <= int(match["port"]) <= 65535:
+        return "its port is out of range"
+    if not with_id:
+        return "it must not have a /p2p/ part" if match["id"] else None
+    if match["id"] is None:
+        return "it lacks the peer's id"
+    return None if _is_peer_id(match["id"]) else "its peer id is cut short or mistyped"
+
+
+def _ip_version(host: str) -> str | None:
+    try:
+        return None if "%" in host else f"ip{ipaddress.ip_address(host).version}"
+    except ValueError:
+        return None
+
+
+def check_peer_address(text: str) -> str:
+    if flaw := _flaw(text, with_id=True):
+        raise ValueError(f"{text[:200]!r} is no peer's address: {flaw}. Write /ip4/HOST/tcp/PORT/p2p/ID")
+    return text
+
+
+def check_host_address(text: str) -> str:
+    if flaw := _flaw(text, with_id=False):
+        raise ValueError(f"{text[:200]!r} is no address to listen on: {flaw}. Write /ip4/HOST/tcp/PORT")
+    return text
+
+
+def check_announce_address(text: str) -> str:
+    if port_of(check_host_address(text)) == 0:
+        raise ValueError(f"{text!r} cannot be announced: give the port that others should dial, not 0")
+    return text
+
+
+PeerId = Annotated[str, AfterValidator(check_peer_id)]
+PeerAddress = Annotated[str, AfterValidator(check_peer_address)]  # /ip4/HOST/tcp/PORT/p2p/ID
+HostAddress = Annotated[str, AfterValidator(check_host_address)]  # /ip4/HOST/tcp/PORT
+AnnounceAddress = Annotated[str, AfterValidator(check_announce_address)]
+
+
+def is_peer_address(text: str) -> bool:
+    return _flaw(text, with_id=True) is None
+
+
+def peer_id_of(address: str) -> str:
+    return address.rpartition("/p2p/")[2]
+
+
+def without_id(address: str) -> str:
+    return address.partition("/p2p/")[0]
+
+
+def host_of(address: str) -> str:
+    return address.split("/")[2]
+
+
+def port_of(address: str) -> int:
+    return int(address.split("/")[4])
+
+
+def scope_of(address: str) -> Literal["loopback", "private", "public"]:
+    """From how far the address can be dialled: this machine, its network, or anywhere."""
+    host = host_of(address)
+    if address.startswith("/dns"):
+        return "loopback" if host == "localhost" else "public"
+    ip = ipaddress.ip_address(host)
+    return "loopback" if ip.is_loopback else "public" if ip.is_global else "private"
+
+
+def short(peer_id: str) -> str:
+    """The end of an id, for people to read: all Ed25519 ids begin alike."""
+    return peer_id[-6:]

@@ -1,0 +1,1 @@
+"""Peer-to-peer DiLoCo training. The commands are the interface; every module is internal."""

@@ -1,0 +1,1 @@
+"""The shared state and its arithmetic: codecs, the Nesterov step and hashes."""

@@ -1,0 +1,1 @@
+"""What a peer keeps in its folder."""

@@ -1,0 +1,1 @@
+"""Carries the protocol over the network: links, all-reduce and catch-up."""

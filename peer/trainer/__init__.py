@@ -1,0 +1,1 @@
+"""A peer's life: find the run, train, sync, checkpoint and leave."""

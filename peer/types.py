@@ -1,0 +1,74 @@
+"""The few values that sibling packages share."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+# SHA-256, in hexadecimal.
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+
+# The trained parameters' names and shapes, in the order in which the flat shared state holds them.
+Layout = tuple[tuple[str, tuple[int, ...]], ...]
+
+
+@dataclass(frozen=True)
+class Deal:
+    """A member's share of a corpus for one round: the units first, first + stride, first + 2 * stride..."""
+
+    first: int
+    stride: int
+
+
+@dataclass(frozen=True)
+class Started:
+    peer_id: str
+    addresses: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Adopted:
+    run_id: str
+    round: int
+    commit: str
+    state_hash: str
+    reason: Literal["found", "resume", "join", "behind", "fork", "repair"]
+
+
+@dataclass(frozen=True)
+class RoundApplied:
+    run_id: str
+    round: int
+    commit: str
+    state_hash: str
+    members: tuple[str, ...]
+    tokens: int
+    total_tokens: int
+    train_loss: float | None  # None if this peer took no step in the round
+    train_seconds: float
+    sync_seconds: float
+    bytes_sent: int
+    bytes_received: int
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    round: int
+    val_loss: float
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Something that the volunteer should know, such as why a round did not count their work."""
+
+    kind: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Stopped:
+    reason: str
+
+
+Event = Started | Adopted | RoundApplied | Evaluated | Notice | Stopped
