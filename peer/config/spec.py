@@ -1,0 +1,135 @@
+"""The run spec: everything that the peers of a run must agree on."""
+
+import re
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, StrictStr
+
+from peer.config.architecture import check_architecture
+from peer.config.values import Number, Section, Whole, supported
+
+SPEC_VERSION = 1
+
+# Far beyond any real run, and still safe to add, multiply and hand to a timer.
+_MANY = 10**9
+
+
+def _check_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", name):
+        raise ValueError(
+            f"{name!r:.80} cannot name a run. Use 1 to 64 of A-Z, a-z, 0-9, '.', '_' and '-', "
+            "beginning with a letter or digit"
+        )
+    return name
+
+
+def _refuse_auto(value: object) -> object:
+    if value == "auto":
+        raise ValueError("'auto' is not supported by this release. Give a number")
+    return value
+
+
+class ModelSpec(Section):
+    config: Annotated[dict[str, JsonValue], BeforeValidator(check_architecture)] = Field(
+        description="The transformers config of a causal language model, with its model_type."
+    )
+    pretrained: Annotated[None, supported(None)] = Field(
+        default=None, description="Weights to start from. This release supports only null."
+    )
+    lora: Annotated[None, supported(None)] = Field(
+        default=None, description="Adapters to train instead of the weights. This release supports only null."
+    )
+
+
+class DataSpec(Section):
+    source: Annotated[Literal["builtin", "local"], supported("builtin", "local")] = Field(
+        default="builtin",
+        description="Where the text comes from: builtin (Python's standard library) or local (--data).",
+    )
+    text_field: StrictStr = Field(
+        default="text",
+        max_length=256,
+        description="The field of a record that holds its text. Plain text files have no fields.",
+    )
+    seq_len: Whole = Field(default=128, ge=2, le=2**20, description="Tokens in a sequence.")
+
+
+class InnerSpec(Section):
+    steps: Whole = Field(default=50, ge=1, le=_MANY, description="AdamW steps in a round: the paper's H.")
+    round_seconds: Number | None = Field(
+        default=None, gt=0, le=_MANY, description="If set, a round lasts this long, whatever steps says."
+    )
+    batch_size: Whole = Field(default=8, ge=1, le=2**20, description="Sequences in one step of one peer.")
+    lr: Number = Field(default=3e-3, gt=0, le=10, description="AdamW's peak learning rate.")
+    weight_decay: Number = Field(default=0.1, ge=0, le=100, description="AdamW's weight decay.")
+    clip_norm: Number = Field(default=1.0, gt=0, description="Gradients are scaled down to this norm.")
+    warmup_steps: Whole = Field(
+        default=50, ge=0, le=_MANY, description="Steps in which the learning rate rises to its peak."
+    )
+    decay_rounds: Whole | None = Field(
+        default=None, ge=1, le=_MANY, description="Length of the cosine schedule. If null, all the rounds."
+    )
+
+
+class OuterSpec(Section):
+    lr: Annotated[Number, BeforeValidator(_refuse_auto)] = Field(
+        default=0.7, gt=0, le=10, description="Learning rate of the outer Nesterov step."
+    )
+    momentum: Annotated[Number, BeforeValidator(_refuse_auto)] = Field(
+        default=0.7, ge=0, lt=1, description="Momentum of the outer Nesterov step."
+    )
+    codec: Annotated[Literal["fp32", "bf16", "int8"], supported("fp32", "bf16", "int8")] = Field(
+        default="int8", description="How outer gradients travel: fp32, bf16 or block-wise int8."
+    )
+
+
+class SwarmSpec(Section):
+    min_peers: Whole = Field(
+        default=1, ge=1, le=128, description="A round waits until this many peers have a whole step."
+    )
+    grace_seconds: Number = Field(
+        default=2.0, ge=0, le=_MANY, description="How long a round stays open after the first peer finishes."
+    )
+    timeout_seconds: Number = Field(
+        default=30.0, ge=1, le=_MANY, description="A peer counts as gone after this long without progress."
+    )
+    max_sync_seconds: Number = Field(
+        default=1800.0, gt=0, le=_MANY, description="The longest that a round's all-reduce may take."
+    )
+    access: Annotated[Literal["open"], supported("open")] = Field(
+        default="open", description="Who may join. This release supports only open: whoever has the address."
+    )
+
+
+class EvalSpec(Section):
+    every_rounds: Whole = Field(
+        default=1,
+        ge=1,
+        le=_MANY,
+        description="Rounds between evaluations. Round 0 and the last round are always evaluated.",
+    )
+    prompts: Annotated[tuple[str, ...], supported([], ())] = Field(
+        default=(), description="Texts for the model to continue. This release supports only []."
+    )
+
+
+class RunSpec(Section):
+    spec_version: Annotated[Whole, supported(SPEC_VERSION)] = Field(
+        default=SPEC_VERSION, description="The version of this format."
+    )
+    name: Annotated[StrictStr, AfterValidator(_check_name)] = Field(
+        default="tiny", description="What the run is called: up to 64 letters, digits, '.', '_' and '-'."
+    )
+    seed: Whole = Field(
+        default=0, ge=0, lt=2**63, description="Seeds the initial weights and the order of the data."
+    )
+    rounds: Whole = Field(default=30, ge=1, le=_MANY, description="The run ends after this many rounds.")
+    model: ModelSpec = Field(description="The model to train.")
+    tokenizer: Annotated[Literal["bytes"], supported("bytes")] = Field(
+        default="bytes", description="How text becomes tokens. This release supports only bytes."
+    )
+    data: DataSpec = Field(default=DataSpec(), description="The text to train on.")
+    inner: InnerSpec = Field(default=InnerSpec(), description="The steps that each peer takes alone.")
+    outer: OuterSpec = Field(default=OuterSpec(), description="The step that all peers take together.")
+    swarm: SwarmSpec = Field(default=SwarmSpec(), description="Whom a round waits for, and how long.")
+    eval: EvalSpec = Field(default=EvalSpec(), description="Evaluation on held-out text.")
