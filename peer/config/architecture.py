@@ -7,6 +7,7 @@ opening what they name. The founder's spec is checked too, so that nobody founds
 import json
 import math
 import re
+from typing import Any
 
 from pydantic import JsonValue
 
@@ -19,9 +20,10 @@ _KEY = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.*:+ -]{0,127}")
 _MODEL_TYPE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 _FORBIDDEN = re.compile(
     r"""
-    _.*                                                 # transformers' internals
+    _.*  # transformers' internals
     | auto_map | custom_(pipelines|generate) | trust_remote_code | code_revision
-    | .*_implementation | (use_|allow_all_)?kernels | kernel_config | use_flash_attention_2
+    | .*_impl(ementation)? | use_flash_attention_2
+    | (.*_)?kernels | kernel_config | (chunkwise|sequence|step)_kernel  # but conv_kernel is a size
     | quantization(_config)? | compression_config | load_in_[48]bit
     | .*_(path|file|files|dir|folder|url) | subfolder | transformers_weights
     """,
@@ -45,6 +47,22 @@ def check_architecture(config: object) -> dict[str, JsonValue]:
     if not isinstance(model_type, str) or not _MODEL_TYPE.fullmatch(model_type):
         raise ValueError("it needs a model_type that names a transformers model, such as model_type: llama")
     return checked
+
+
+def without_local_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    """Drops what transformers adds to a full config but a spec cannot carry: forbidden keys and infinities.
+
+    No user can have set these, so each peer's transformers fills in the same again.
+    """
+    return {
+        key: without_local_defaults(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not is_forbidden(str(key)) and not _holds_infinity(value)
+    }
+
+
+def _holds_infinity(value: object) -> bool:
+    return any(map(_holds_infinity, value)) if isinstance(value, list | tuple) else value == math.inf
 
 
 def _too_large() -> ValueError:
@@ -82,12 +100,10 @@ class _Copier:
         if isinstance(value, list | tuple):
             return [self._value(item, (*path, str(index))) for index, item in enumerate(value)]
         value = read_exponent(value)
-        if isinstance(value, int | float) and not (abs(value) < 2**63 or _is_finite_float(value)):
+        if (isinstance(value, float) and not math.isfinite(value)) or (
+            isinstance(value, int) and abs(value) >= 2**63
+        ):
             raise ValueError(f"{'.'.join(path)} is out of range. Give a finite number")
         if value is None or isinstance(value, str | int | float):
             return value
         raise ValueError(f"{'.'.join(path)} is a {type(value).__name__}. Give a number, or text in quotes")
-
-
-def _is_finite_float(value: float) -> bool:
-    return isinstance(value, float) and math.isfinite(value)

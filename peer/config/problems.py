@@ -59,11 +59,11 @@ def problems(error: ValidationError, model: type[BaseModel]) -> list[tuple[str, 
         if details["type"] == "extra_forbidden":
             found.append((key, unknown_key(key, dotted_keys(model))))
         else:
-            found.append((key, f"{key}: {cause(details)}" if key else cause(details)))
+            found.append((key, f"{key}: {_cause(details)}" if key else _cause(details)))
     return found
 
 
-def cause(details: ErrorDetails) -> str:
+def _cause(details: ErrorDetails) -> str:
     """What is wrong with a value, and what to give instead."""
     context = details.get("ctx", {})
     if details["type"] == "value_error":

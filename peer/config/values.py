@@ -3,7 +3,7 @@
 import re
 from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Strict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Strict, model_validator
 
 _EXPONENT = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]+")
 
@@ -12,6 +12,12 @@ class Section(BaseModel):
     """Keys that never change once they are loaded."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_empty(cls, keys: object) -> object:
+        """YAML reads a section whose keys are all commented out as null."""
+        return {} if keys is None else keys
 
 
 def read_exponent(value: object) -> object:

@@ -1,0 +1,149 @@
+"""Machine settings: what a volunteer chooses for their own peer, and the run need not agree on."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+import webencodings
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, ValidationError, model_validator
+
+from dht.addresses import AnnounceAddress, HostAddress, PeerAddress
+from peer.config.documents import read_document
+from peer.config.problems import problems
+from peer.config.values import Section, Whole
+from peer.errors import BadInput
+
+
+def _expand(path: object) -> object:
+    if not isinstance(path, str | Path):
+        return path
+    # An unset shell variable would otherwise mean the current folder.
+    if path == "" or "\0" in str(path):
+        raise ValueError(f"{path!r} is not a path. Name a file or folder")
+    return os.path.expanduser(path)
+
+
+def _listed(value: object) -> object:
+    return () if value is None else (value,) if isinstance(value, str) else value
+
+
+def _check_label(label: str) -> str:
+    if not (label.strip() and len(label) <= 64 and label.isprintable()):
+        raise ValueError(f"{label!r:.80} is not allowed. Give 1 to 64 printable characters")
+    return label
+
+
+def _check_encoding(label: str) -> str:
+    if not label.isascii() or webencodings.lookup(label) is None:
+        raise ValueError(
+            f"{label!r:.80} is not a known encoding. Give its name on the web, such as utf-8, utf-16, "
+            "latin1, windows-1252 or shift_jis"
+        )
+    return label
+
+
+def _check_device(device: str) -> str:
+    if not re.fullmatch(r"cpu|mps|cuda(:(0|[1-9][0-9]?))?", device):
+        raise ValueError(f"{device!r:.80} is not a device. Give cpu, cuda, cuda:N or mps")
+    return device
+
+
+_LocalPath = Annotated[Path, BeforeValidator(_expand)]
+_Pattern = Annotated[str, BeforeValidator(_expand)]
+_Label = Annotated[str, AfterValidator(_check_label)]
+_one_or_many = BeforeValidator(_listed)
+
+
+class MachineSettings(Section):
+    dir: _LocalPath | None = Field(
+        default=None,
+        description="Folder for the identity, checkpoints and metrics. Default: in your data directory.",
+    )
+    initial_peers: Annotated[tuple[PeerAddress, ...], _one_or_many] = Field(
+        default=(), description="Peers to reach the run through, each as /ip4/HOST/tcp/PORT/p2p/ID."
+    )
+    run: _Label | None = Field(
+        default=None, description="The name or id of the run, if the initial peers know several."
+    )
+    host_maddrs: Annotated[tuple[HostAddress, ...], _one_or_many] = Field(
+        default=(),
+        description="Where to listen, each as /ip4/HOST/tcp/PORT. "
+        "Default: all interfaces, or loopback if all initial peers are on loopback.",
+    )
+    announce_maddrs: Annotated[tuple[AnnounceAddress, ...], _one_or_many] = Field(
+        default=(), description="Public addresses to tell others. Default: those listened on."
+    )
+    identity_path: _LocalPath | None = Field(
+        default=None, description="The file with this peer's libp2p key. Default: a new key in --dir."
+    )
+    client_mode: StrictBool = Field(default=False, description="Only dial out, and accept no connections.")
+    nat_port_map: StrictBool = Field(default=False, description="Ask the router to forward a port.")
+    wait: StrictBool = Field(default=False, description="Keep trying while no initial peer answers.")
+    start_peers: Whole = Field(
+        default=1,
+        ge=1,
+        le=128,
+        description="Take no step until this many peers, this one included, are connected. Default: 1.",
+    )
+    data: Annotated[tuple[_Pattern, ...], _one_or_many] = Field(
+        default=(), description="This peer's own text: files, folders or globs. Default: the run's data."
+    )
+    encoding: Annotated[str, AfterValidator(_check_encoding)] = Field(
+        default="utf-8", description="Of the --data files that have no byte-order mark. Default: utf-8."
+    )
+    device: Annotated[str, AfterValidator(_check_device)] | None = Field(
+        default=None, description="Where to train: cpu, cuda, cuda:N or mps. Default: the best there is."
+    )
+    precision: Literal["auto", "fp32", "bf16"] = Field(
+        default="auto", description="Of the inner steps: fp32, bf16 or auto. Default: auto, bf16 where fast."
+    )
+    threads: Whole | None = Field(
+        default=None, ge=1, le=4096, description="CPU threads to train with. Default: all cores."
+    )
+    micro_batch_size: Whole | None = Field(
+        default=None, ge=1, le=2**20, description="Sequences in one forward pass. Default: what fits."
+    )
+    name: _Label | None = Field(
+        default=None, description="What others see this peer called. Default: the end of its peer id."
+    )
+
+    @model_validator(mode="after")
+    def _check_client_mode(self) -> Self:
+        for key in ("host_maddrs", "announce_maddrs"):
+            if self.client_mode and getattr(self, key):
+                raise ValueError(
+                    f"--client-mode accepts no connections, which contradicts {flag_of(key)}. Drop one"
+                )
+        return self
+
+
+def flag_of(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+_TEXT_KEYS = ("dir", "run", "identity_path", "identity-path", "data", "encoding", "name")
+
+
+def load_machine(file: str | None, flags: Mapping[str, object]) -> MachineSettings:
+    """The settings in the YAML file, if there is one, with the values of flags in place of its own."""
+    keys: dict[str, object] = {}
+    places: dict[str, str] = {}
+    if file is not None:
+        document = read_document(file, _TEXT_KEYS)
+        for spelling, value in document.keys.items():
+            key = str(spelling).replace("-", "_")
+            if key in keys:
+                raise BadInput(f"{document.place(spelling)}: {key} is given twice. Keep one")
+            keys[key], places[key] = value, document.place(spelling)
+    try:
+        return MachineSettings.model_validate({**keys, **flags})
+    except ValidationError as error:
+        lines = []
+        for key, message in problems(error, MachineSettings):
+            if key in flags:
+                lines.append(flag_of(key) + message.removeprefix(key))
+            else:
+                lines.append(f"{places[key]}: {message}" if key in places else message)
+        raise BadInput("\n".join(lines)) from None

@@ -1,0 +1,68 @@
+"""The form of a run spec that travels between peers, and the run id that is its hash."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import ValidationError
+
+from peer.config.architecture import without_local_defaults
+from peer.config.problems import problems
+from peer.config.spec import SPEC_VERSION, RunSpec
+from peer.errors import BadInput, Failure
+
+_UPGRADE = "Upgrade diloco-peer on this machine to take part"
+
+
+def resolve(spec: RunSpec, model_config: dict[str, Any]) -> RunSpec:
+    """Sets every key, so that the run does not depend on the defaults of any release."""
+    keys = spec.model_dump(mode="json")
+    keys["model"]["config"] = without_local_defaults(model_config)
+    keys["inner"]["decay_rounds"] = spec.inner.decay_rounds or spec.rounds
+    try:
+        return RunSpec.model_validate(keys)
+    except ValidationError as error:
+        raise BadInput(problems(error, RunSpec)[0][1]) from None
+
+
+def to_wire(spec: RunSpec) -> dict[str, Any]:
+    """Only the keys that are set, so that a later release's new keys leave old run ids alone."""
+    return spec.model_dump(mode="json", exclude_unset=True)
+
+
+def from_wire(data: object) -> RunSpec:
+    if not isinstance(data, dict):
+        raise Failure("the run's spec is damaged: it holds no keys. Ask the run's owner for another address")
+    version = data.get("spec_version")
+    if isinstance(version, int) and version > SPEC_VERSION:
+        raise Failure(f"the run's spec is newer than version {SPEC_VERSION}, which is ours. {_UPGRADE}")
+    try:
+        return RunSpec.model_validate(data)
+    except ValidationError as error:
+        key, message = problems(error, RunSpec)[0]
+        if any(details["type"] == "extra_forbidden" for details in error.errors()):
+            raise Failure(f"the run's spec has the unknown key {key[:80]!r}. {_UPGRADE}") from None
+        raise Failure(
+            f"the run's spec is refused ({message}). "
+            "Upgrade diloco-peer if the run uses a later release, or else tell the run's owner"
+        ) from None
+
+
+def run_id(spec: RunSpec) -> str:
+    canonical = json.dumps(to_wire(spec), sort_keys=True, separators=(",", ":"), allow_nan=False)
+    return hashlib.sha256(canonical.encode()).hexdigest()
+
+
+def differences(ours: RunSpec, theirs: RunSpec) -> list[str]:
+    """Keys on one side only are ignored, because transformers releases differ in their config keys."""
+    return list(_differences(to_wire(ours), to_wire(theirs), ""))
+
+
+def _differences(ours: dict[str, Any], theirs: dict[str, Any], prefix: str) -> Iterator[str]:
+    for key in sorted(ours.keys() & theirs.keys()):
+        here, there = ours[key], theirs[key]
+        if isinstance(here, dict) and isinstance(there, dict):
+            yield from _differences(here, there, f"{prefix}{key}.")
+        elif here != there:
+            yield f"{prefix}{key}: {json.dumps(here):.200} here, {json.dumps(there):.200} in the run"
