@@ -1,0 +1,28 @@
+"""Turns the way that a command ended into its exit status, and an expected failure into a message."""
+
+import sys
+from collections.abc import Callable
+
+from peer.errors import Failure
+from peer.report.output import Output
+from peer.report.text import plain
+
+
+def exit_status(command: Callable[[], None]) -> int:
+    """Any other exception is a bug of ours, and keeps its traceback."""
+    try:
+        command()
+    except KeyboardInterrupt:
+        pass
+    except Failure as failure:
+        _complain(plain(str(failure), keep_newlines=True))
+        return failure.exit_status
+    except OSError as error:
+        cause = error.strerror or str(error) or type(error).__name__
+        _complain(plain(cause if error.filename is None else f"{error.filename}: {cause}"))
+        return Failure.exit_status
+    return 0
+
+
+def _complain(message: str) -> None:
+    Output(sys.stderr).write(f"error: {message}\n")

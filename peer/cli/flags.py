@@ -1,0 +1,97 @@
+"""The flags that commands share. Machine flags are generated from `MachineSettings`."""
+
+import argparse
+import sys
+from collections.abc import Collection
+from typing import Any, NoReturn, get_args, get_origin
+
+from dht import __version__
+from peer.config.loading import DEFAULT_PRESET, presets
+from peer.config.machine import MachineSettings, flag_of, load_machine
+from peer.config.values import Whole
+from peer.errors import BadInput
+from peer.report.text import plain
+
+_METAVARS = {
+    "dir": "FOLDER",
+    "initial_peers": "ADDR",
+    "host_maddrs": "ADDR",
+    "announce_maddrs": "ADDR",
+    "identity_path": "FILE",
+    "data": "PATH",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Leaves out the usage, whose many lines would bury the cause."""
+        print(f"error: {plain(message)}. See {self.prog} --help", file=sys.stderr)
+        sys.exit(BadInput.exit_status)
+
+
+class _Once(argparse.Action):
+    """Refuses a second value, where argparse would keep the last without a word."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, value: Any, _: str | None = None
+    ) -> None:
+        if getattr(namespace, self.dest) is not self.default:
+            parser.error(f"{flag_of(self.dest)} is given twice. Keep one")
+        setattr(namespace, self.dest, value)
+
+
+def new_parser(command: str, description: str) -> argparse.ArgumentParser:
+    parser = _Parser(prog=f"diloco-peer {command}", description=description, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"diloco-peer {__version__}")
+    return parser
+
+
+def add_spec_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("run spec")
+    group.add_argument(
+        "--config",
+        action=_Once,
+        help=f"A YAML file or a preset ({', '.join(presets())}). Default for a new run: {DEFAULT_PRESET}.",
+    )
+    group.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="Override one key of the spec, such as inner.lr=4e-4. Can be repeated.",
+    )
+
+
+def add_machine_flags(parser: argparse.ArgumentParser, only: Collection[str] | None = None) -> None:
+    """A flag that isn't given is None in the parsed arguments, so that a file's value can stand."""
+    group = parser.add_argument_group("machine settings")
+    fields = MachineSettings.model_fields
+    if only is None:
+        group.add_argument(
+            "--machine",
+            action=_Once,
+            metavar="FILE",
+            help="These settings as a YAML file. Flags override it.",
+        )
+    for key in fields if only is None else sorted(only, key=list(fields).index):
+        options = _options(key)
+        group.add_argument(flag_of(key), dest=key, help=fields[key].description, **options)
+        if "_" in key:
+            group.add_argument(f"--{key}", dest=key, help=argparse.SUPPRESS, **options)
+
+
+def _options(key: str) -> dict[str, Any]:
+    kind = MachineSettings.model_fields[key].annotation
+    if kind is bool:
+        return {"action": "store_true", "default": None}
+    if get_origin(kind) is tuple:
+        return {"action": "extend", "nargs": "+", "metavar": _METAVARS.get(key)}
+    if kind is int or Whole in get_args(kind):
+        return {"action": _Once, "type": int, "metavar": "N"}
+    return {"action": _Once, "metavar": _METAVARS.get(key)}
+
+
+def machine_settings(args: argparse.Namespace) -> MachineSettings:
+    given = {key: value for key, value in vars(args).items() if value is not None}
+    flags = {key: given[key] for key in MachineSettings.model_fields if key in given}
+    return load_machine(given.get("machine"), flags)

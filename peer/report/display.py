@@ -1,0 +1,123 @@
+"""Shows a run as it goes: a live progress bar on a terminal, and plain lines anywhere else."""
+
+import sys
+import time
+from dataclasses import dataclass
+from typing import Self, TextIO, cast
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.segment import Segment, Segments
+from rich.table import Column, Table
+from rich.text import Text
+
+from peer.report.lines import count_peers, describe
+from peer.report.output import Output
+from peer.report.text import plain
+from peer.types import Event
+
+# The one value of `doing` that is not a wait.
+TRAINING = "training"
+
+_LONG_WAIT_SECONDS = 5.0
+
+
+class Display:
+    """Plain lines, for a pipe or a log file. Any thread may show and say."""
+
+    def __init__(self, rounds: int, output: Output) -> None:
+        self._rounds = rounds
+        self._output = output
+        self._wait: tuple[int, str] | None = None
+        self._tell_at: float | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+    def show(self, event: Event) -> None:
+        if line := describe(event, self._rounds):
+            self.say(line)
+
+    def say(self, text: str) -> None:
+        """Prints a lasting line, never wrapped or styled, so that it can be copied and pasted."""
+        self._write(plain(text, keep_newlines=True) + "\n")
+
+    def update(self, *, round: int, fraction: float, peers: int, loss: float | None, doing: str) -> None:
+        """`round` counts the commits so far, and `fraction` is of the round after them."""
+        now = time.monotonic()
+        if (round, doing) != self._wait:
+            self._wait = (round, doing)
+            self._tell_at = None if doing == TRAINING else now + _LONG_WAIT_SECONDS
+        elif self._tell_at is not None and now > self._tell_at:
+            self._tell_at = None
+            self.say(plain(doing))
+
+    def _write(self, text: str) -> None:
+        self._output.write(text)
+
+
+@dataclass(frozen=True)
+class _Progress:
+    round: int
+    fraction: float
+    peers: int
+    loss: float | None
+    doing: str
+
+
+class _TerminalDisplay(Display):
+    """The same lines, above a bar. Rich's thread draws it, so an update only stores its values."""
+
+    def __init__(self, rounds: int, output: Output, console: Console) -> None:
+        super().__init__(rounds, output)
+        self._progress: _Progress | None = None
+        self._live = Live(
+            console=console,
+            get_renderable=self._render,
+            refresh_per_second=5,
+            transient=True,
+            redirect_stderr=Output(sys.stderr).isatty(),  # else it goes to a file, and must stay there
+        )
+
+    def __enter__(self) -> Self:
+        self._live.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._live.stop()
+
+    def update(self, *, round: int, fraction: float, peers: int, loss: float | None, doing: str) -> None:
+        self._progress = _Progress(round, fraction, peers, loss, doing)
+
+    def _write(self, text: str) -> None:
+        self._live.console.print(Segments([Segment(text)]), crop=False)
+
+    def _render(self) -> RenderableType:
+        now = self._progress
+        if now is None:
+            return Text()
+        done = min((now.round + min(max(now.fraction, 0.0), 1.0)) / self._rounds, 1.0)
+        figures = f"{int(100 * done):3}%  {count_peers(now.peers)}"
+        if now.loss is not None:
+            figures += f"  loss {now.loss:.3f}"
+        row = Table.grid(
+            Column(no_wrap=True), Column(ratio=1), Column(no_wrap=True), padding=(0, 1), expand=True
+        )
+        row.add_row(
+            Text(f"round {min(now.round + 1, self._rounds)}/{self._rounds}", style="bold"),
+            ProgressBar(total=1.0, completed=done),
+            Text(figures),
+        )
+        return Group(row, Text(plain(now.doing), style="dim"))
+
+
+def open_display(rounds: int) -> Display:
+    output = Output(sys.stdout)
+    console = Console(file=cast(TextIO, output))
+    if output.isatty() and console.is_interactive:
+        return _TerminalDisplay(rounds, output, console)
+    return Display(rounds, output)

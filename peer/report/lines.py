@@ -1,0 +1,38 @@
+"""The line that tells a person about each event."""
+
+from peer.report.text import plain
+from peer.types import Adopted, Evaluated, Event, Notice, RoundApplied, Started, Stopped
+
+_ADOPTED = {
+    "found": "founded the run",
+    "resume": "resumed",
+    "join": "joined",
+    "behind": "caught up",
+    "fork": "changed to the winning branch",
+    "repair": "repaired the shared state",
+}
+
+
+def describe(event: Event, rounds: int) -> str | None:
+    match event:
+        case Started():
+            return None
+        case Adopted():
+            return plain(f"{_ADOPTED[event.reason]} at round {event.round} (run id {event.run_id[:12]})")
+        case RoundApplied():
+            loss = "no step taken here" if event.train_loss is None else f"loss {event.train_loss:.3f}"
+            return (
+                f"round {event.round}/{rounds}: {count_peers(len(event.members))}, {loss}, "
+                f"{event.total_tokens:,} tokens, train {event.train_seconds:.1f} s, "
+                f"sync {event.sync_seconds:.1f} s"
+            )
+        case Evaluated():
+            return f"validation loss {event.val_loss:.3f} at round {event.round}"
+        case Notice():
+            return f"note: {plain(event.message)}"
+        case Stopped():
+            return f"stopped: {plain(event.reason)}"
+
+
+def count_peers(peers: int) -> str:
+    return "1 peer" if peers == 1 else f"{peers} peers"

@@ -1,0 +1,90 @@
+"""Writes and reads metrics.jsonl: one JSON object a line, each with `event` and `time`."""
+
+import json
+import math
+import os
+import sys
+import threading
+import time
+from dataclasses import asdict
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+from peer.report.output import Output
+from peer.types import Adopted, Evaluated, Event, Notice, RoundApplied, Started, Stopped
+
+_NAMES = {
+    Started: "start",
+    Adopted: "adopt",
+    RoundApplied: "round",
+    Evaluated: "eval",
+    Notice: "notice",
+    Stopped: "stop",
+}
+
+
+class MetricsFile:
+    """Any thread may write. A line that cannot be written is lost, as metrics matter less than the run."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._file: FileIO | None = None  # opened by a write, since creating it can fail as well
+        self._lock = threading.Lock()
+        self._warned = False
+
+    def write(self, event: Event) -> None:
+        fields = {key: _finite(value) for key, value in asdict(event).items()}
+        with self._lock:
+            record = {"event": _NAMES[type(event)], "time": time.time(), **fields}
+            try:
+                self._append(json.dumps(record, allow_nan=False).encode() + b"\n")
+            except OSError as error:
+                self._warn(error)
+
+    def close(self) -> None:
+        with self._lock:
+            file, self._file = self._file, None
+            try:
+                if file is not None:
+                    file.close()
+            except OSError as error:
+                self._warn(error)
+
+    def _append(self, line: bytes) -> None:
+        if self._file is None:
+            self._file = FileIO(self._path, "a+")
+        size = self._file.seek(0, os.SEEK_END)
+        # A kill or a full disk may have torn the last line.
+        if size and os.pread(self._file.fileno(), 1, size - 1) != b"\n":
+            line = b"\n" + line
+        while line:
+            line = line[self._file.write(line) :]
+
+    def _warn(self, error: OSError) -> None:
+        if not self._warned:
+            self._warned = True
+            Output(sys.stderr).write(
+                f"warning: cannot write {self._path}: {error.strerror}. Metrics are lost meanwhile\n"
+            )
+
+
+def _finite(value: object) -> object:
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """Skips torn lines, including one that is being written just now."""
+    try:
+        lines = path.read_bytes().splitlines()
+    except FileNotFoundError:
+        return []
+    records = []
+    for line in lines:
+        try:
+            record = json.loads(line)
+        except ValueError:
+            continue
+        if isinstance(record, dict):
+            records.append(record)
+    return records
