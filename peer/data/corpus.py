@@ -1,0 +1,60 @@
+"""A corpus: tokens cut into sequences, a few held out for validation and the rest grouped into units."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from peer.data.cache import cached_tokens
+from peer.data.files import builtin_files, find_files
+from peer.data.text import check_encoding
+from peer.errors import BadInput
+
+# Peers that share a corpus must cut it alike, so these are part of the protocol.
+UNIT_SEQUENCES = 4
+VALIDATION_TOKENS = 16_384
+MIN_SEQUENCES = 10  # for each one that is held out
+
+
+class Corpus:
+    """Sequences don't overlap, and the tokens after the last whole one are not used."""
+
+    def __init__(self, digest: str, tokens: NDArray[np.uint16], seq_len: int) -> None:
+        count = len(tokens) // seq_len
+        if count < MIN_SEQUENCES:
+            raise BadInput(
+                f"Too little text: {len(tokens):,} tokens (bytes), and data.seq_len {seq_len} needs at least "
+                f"{MIN_SEQUENCES * seq_len:,}. Give --data more text, or lower data.seq_len."
+            )
+        self.digest = digest
+        self.tokens = len(tokens)
+        self.seq_len = seq_len
+        self._sequences = tokens[: count * seq_len].reshape(count, seq_len)
+
+        held = max(1, min(VALIDATION_TOKENS // seq_len, count // MIN_SEQUENCES))
+        # The middle sequence of each of `held` equal stretches.
+        self._held_out = (2 * np.arange(held) + 1) * count // (2 * held)
+        self._trained_before_held_out = self._held_out - np.arange(held)
+        self._trained = count - held
+        self.units = -(-self._trained // UNIT_SEQUENCES)
+
+    def validation(self) -> NDArray[np.int64]:
+        """The held-out sequences, which are in no unit."""
+        return np.array(self._sequences[self._held_out], np.int64)
+
+    def unit(self, index: int) -> NDArray[np.int64]:
+        """The sequences of one of the `units`. They lie far apart, so that even a small batch is mixed."""
+        trained = np.arange(index, self._trained, self.units)
+        skipped = np.searchsorted(self._trained_before_held_out, trained, side="right")
+        return np.array(self._sequences[trained + skipped], np.int64)
+
+
+def open_corpus(paths: Sequence[str], encoding: str, seq_len: int, cache: Path) -> Corpus:
+    """The corpus of these text files, folders and globs or, with none, the builtin one."""
+    check_encoding(encoding)
+    if paths:
+        digest, tokens = cached_tokens(find_files(paths), encoding, cache)
+    else:
+        digest, tokens = cached_tokens(builtin_files(), "utf-8", cache)
+    return Corpus(digest, tokens, seq_len)

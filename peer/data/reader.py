@@ -1,0 +1,79 @@
+"""Reads one peer's share of a corpus, and remembers its place across rounds and restarts."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ValidationError
+
+from peer.data.corpus import Corpus
+from peer.data.order import stable_hash, unit_at
+from peer.types import Count, Deal
+
+
+class _Position(BaseModel, extra="forbid"):
+    order: str  # what the unit numbers below refer to
+    key: str | None = None
+    deal: Deal | None = None
+    dealt: Count = 0  # units taken under this deal
+    undealt: Count = 0  # units ever taken under no deal
+    unit: Count | None = None  # the number of the half-read unit
+    offset: Count = 0  # the sequences already read from it
+
+
+class Reader:
+    def __init__(self, corpus: Corpus, seed: int, peer_id: str) -> None:
+        self._corpus = corpus
+        self._seed = seed
+        # Under no deal a peer reads an epoch of its own, so it meets others' units only by chance.
+        self._own_start = stable_hash(peer_id) % 2**24 * corpus.units
+        self._at = _Position(order=f"{corpus.digest}/{corpus.seq_len}/{seed}")
+
+    def deal(self, deal: Deal | None, key: str) -> None:
+        """Start a round under the commit `key`. The same deal under the same key goes on where it was."""
+        if (deal, key) != (self._at.deal, self._at.key):
+            self._at.deal, self._at.key, self._at.dealt = deal, key, 0
+
+    @property
+    def cursor(self) -> int:
+        """One past the furthest unit taken under the current deal; 0 if there is none."""
+        at = self._at
+        return at.deal.first + (at.dealt - 1) * at.deal.stride + 1 if at.deal and at.dealt else 0
+
+    def read(self, n: int) -> NDArray[np.int64]:
+        """The next n sequences. A half-read unit is finished first, whichever deal it came from."""
+        at, corpus = self._at, self._corpus
+        batch = np.empty((n, corpus.seq_len), np.int64)
+        filled = 0
+        while filled < n:
+            if at.unit is None:
+                at.unit, at.offset = self._take_unit(), 0
+            unit = corpus.unit(unit_at(at.unit, corpus.units, corpus.digest, self._seed))
+            sequences = unit[at.offset : at.offset + n - filled]
+            batch[filled : filled + len(sequences)] = sequences
+            filled += len(sequences)
+            at.offset += len(sequences)
+            if at.offset >= len(unit):
+                at.unit, at.offset = None, 0
+        return batch
+
+    def position(self) -> dict[str, Any]:
+        """Where this reader is, as JSON values."""
+        return self._at.model_dump(mode="json")
+
+    def restore(self, position: object) -> None:
+        """Go back to a position. A malformed one, or another corpus's, is ignored: some text may repeat."""
+        try:
+            at = _Position.model_validate(position)
+        except ValidationError:
+            return
+        if at.order == self._at.order and (at.deal is None or (at.deal.first >= 0 and at.deal.stride > 0)):
+            self._at = at
+
+    def _take_unit(self) -> int:
+        at = self._at
+        if at.deal is None:
+            at.undealt += 1
+            return self._own_start + at.undealt - 1
+        at.dealt += 1
+        return self.cursor - 1
