@@ -1,0 +1,50 @@
+"""Says that a model does not fit, before the system kills the process without a word."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+
+from peer.errors import Failure
+
+# Bytes a parameter. Every peer's host holds the model, the shared weights and the outer momentum.
+# Training on the CPU adds the gradient and Adam's two moments.
+HOST_BYTES = 12
+CPU_TRAINING_BYTES = 24
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def machine_bytes() -> int:
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # no such file, or "max"
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
+
+
+def require_memory(model: torch.nn.Module, bytes_each: int) -> None:
+    """`model` may be on the meta device."""
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    needed = parameters * bytes_each + sum(buffer.nbytes for buffer in model.buffers())
+    if needed > (available := machine_bytes()):
+        raise Failure(
+            f"A model of {parameters:,} parameters needs at least {needed / 1e9:.1f} GB of memory, and this "
+            f"machine has {available / 1e9:.1f} GB. Use a larger machine, or found a run with a smaller "
+            "model.config (a size that it leaves out gets transformers' default, which is large)."
+        )
+
+
+@contextmanager
+def explain_out_of_memory(message: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # Only CUDA's allocator has an exception of its own.
+        if isinstance(error, torch.OutOfMemoryError) or any(
+            words in str(error) for words in ("out of memory", "can't allocate memory")
+        ):
+            raise Failure(message) from error
+        raise
