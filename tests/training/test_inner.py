@@ -1,0 +1,204 @@
+"""The inner loop against plain AdamW, and what survives an interruption or a restart."""
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from torch.nn.utils import parameters_to_vector
+
+from peer.config.spec import RunSpec
+from peer.errors import Failure
+from peer.training import memory
+from peer.training.inner import InnerLoop
+from peer.training.repeatable import Repeatable
+from peer.training.schedule import learning_rate
+
+CPU = torch.device("cpu")
+NO_DROPOUT = {"llama": {}, "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}}
+BATCHES = np.random.default_rng(0).integers(97, 105, (12, 5, 16))
+SPEC = RunSpec(
+    model={"config": {"model_type": "llama"}},
+    rounds=3,
+    data={"seq_len": 16},
+    inner={"steps": 4, "batch_size": 5, "lr": 0.01, "warmup_steps": 2, "clip_norm": 0.5},
+)
+
+
+def never():
+    return False
+
+
+def loop_of(model, device=CPU, micro_batch_size=None, bf16=False):
+    return InnerLoop(model, SPEC, device, bf16, micro_batch_size)
+
+
+def train(loop, steps):
+    return [loop.step(BATCHES[step], step // 4, step % 4 / 4, never) for step in steps]
+
+
+def weights(model):
+    return parameters_to_vector(model.parameters()).detach().cpu()
+
+
+def same(ours, theirs):
+    return ours.keys() == theirs.keys() and all(torch.equal(ours[key], theirs[key]) for key in ours)
+
+
+@pytest.mark.parametrize("micro_batch_size", [None, 1, 2, 99])
+def test_steps_are_plain_adamw_however_the_batch_is_split(make_model, base, device, micro_batch_size):
+    plain, model = (make_model(base, **NO_DROPOUT[base]).to(device) for _ in range(2))
+    optimizer = torch.optim.AdamW(plain.parameters(), weight_decay=0.1)
+    expected = []
+    for step, batch in enumerate(torch.tensor(BATCHES[:6], device=device)):
+        optimizer.param_groups[0]["lr"] = learning_rate(SPEC.inner, 3, step // 4, step % 4 / 4)
+        loss = plain(input_ids=batch, labels=batch).loss
+        loss.backward()
+        assert torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.5) > 0.5
+        optimizer.step()
+        optimizer.zero_grad()
+        expected.append(loss.item())
+
+    loop = loop_of(model, device, micro_batch_size)
+    assert train(loop, range(6)) == pytest.approx(expected, rel=1e-5)
+    torch.testing.assert_close(weights(model), weights(plain), rtol=0, atol=1e-4)
+    assert loop.tokens_per_step == 80
+
+
+def test_an_interrupted_step_leaves_no_trace(make_model, base, device):
+    model, undisturbed = make_model(base), make_model(base)
+    loop = loop_of(model, device, 2)
+    train(loop, [0])
+    before, moments = weights(model), loop.moments()
+    assert loop.step(BATCHES[9], 0, 0.25, iter([False, False, True]).__next__) is None
+    assert torch.equal(weights(model), before)
+    assert same(loop.moments(), moments)
+    train(loop, [1])
+    train(loop_of(undisturbed, device, 2), [0, 1])
+    assert torch.equal(weights(model), weights(undisturbed))
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("first", [0, 4], ids=["founder", "newcomer"])
+def test_a_restart_reaches_the_same_bits_dropout_included(make_model, base, device, bf16, first):
+    model, restarted = make_model(base), make_model(base, seed=1)
+    loop, resumed = loop_of(model, device, bf16=bf16), loop_of(restarted, device, bf16=bf16)
+    train(loop, range(first, first + 2))
+    moments = loop.moments()
+    restarted.load_state_dict(model.state_dict())
+    train(loop, range(first + 2, first + 5))  # must not change the copy
+
+    loaded = safetensors.torch.load(safetensors.torch.save(moments))
+    resumed.restore_moments(loaded)
+    resumed.evaluate(BATCHES[0])
+    torch.rand(3)
+    train(resumed, range(first + 2, first + 5))
+    assert torch.equal(weights(model), weights(restarted))
+    assert same(loaded, moments)
+
+
+def test_cuda_repeats_itself_at_a_size_where_its_kernels_race(make_model):
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    batch = np.random.default_rng(0).integers(0, 257, (5, 1024))
+    for bf16 in (False, True):
+        models = [make_model(hidden_size=128, max_position_embeddings=1024) for _ in range(2)]
+        for model in models:
+            loop = loop_of(model, torch.device("cuda"), bf16=bf16)
+            for step in range(4):
+                loop.step(batch, 0, step / 4, never)
+        assert torch.equal(*map(weights, models))
+
+
+def test_each_step_draws_new_dropout_masks(make_model):
+    model, masks = make_model("gpt2"), []
+    model.transformer.drop.register_forward_hook(lambda module, args, output: masks.append(output == 0))
+    train(loop_of(model), [0, 0])
+    assert not torch.equal(*masks)
+
+
+def test_bf16_computes_in_bf16_and_learns_in_fp32(make_model, device):
+    model, seen = make_model(), set()
+    model.lm_head.register_forward_hook(lambda module, args, output: seen.add(output.dtype))
+    losses = train(loop_of(model, device, bf16=True), range(12))
+    assert (seen, weights(model).dtype) == ({torch.bfloat16}, torch.float32)
+    assert losses[-1] < losses[0] - 0.5
+
+
+def test_fresh_moments_after_round_0_add_a_warm_up(make_model, monkeypatch):
+    rates = []
+
+    def record(self, real=torch.optim.AdamW.step):
+        rates.append(self.param_groups[0]["lr"])
+        real(self)
+
+    loop = loop_of(make_model())
+    monkeypatch.setattr(torch.optim.AdamW, "step", record)
+    train(loop, [3, 4])
+    loop.clear_moments()
+    assert loop.moments() == {}
+    train(loop, [4] * 11)
+    late, full = learning_rate(SPEC.inner, 3, 0, 0.75), learning_rate(SPEC.inner, 3, 1, 0)
+    assert rates == pytest.approx([late, full, *(full * n / 10 for n in range(1, 11)), full])
+    assert loop.moments()["step/lm_head.weight"] == 11
+
+
+def test_moments_that_do_not_fit_change_nothing(make_model):
+    loop, wider = loop_of(make_model()), loop_of(make_model(hidden_size=32))
+    train(loop, [0]), train(wider, [0])
+    good = loop.moments()
+    broken = good | {"exp_avg/lm_head.weight": good["exp_avg/lm_head.weight"] * torch.nan}
+    for bad in (wider.moments(), dict(list(good.items())[:-1]), good | {"extra": torch.ones(1)}, broken):
+        with pytest.raises(ValueError, match="moments"):
+            loop.restore_moments(bad)
+        assert same(loop.moments(), good)
+    loop.restore_moments({})
+    assert loop.moments() == {}
+
+
+def test_a_parameter_without_gradients_does_not_spoil_the_moments(make_model):
+    model = make_model()
+    model.unused = torch.nn.Parameter(torch.ones(3))
+    loop = loop_of(model)
+    train(loop, [0])
+    loop.restore_moments(loop.moments())
+    assert train(loop, [1])[0] > 0
+
+
+def test_evaluation_is_the_next_token_loss_without_dropout_or_extras(make_model, device):
+    experts = {"num_local_experts": 2, "num_key_value_heads": 2, "router_aux_loss_coef": 1.0}
+    for model in (make_model("gpt2"), make_model(model_type="mixtral", output_router_logits=True, **experts)):
+        loop = loop_of(model, device, 2)
+        train(loop, range(4))
+        state = torch.get_rng_state()
+        loss = loop.evaluate(BATCHES[0])
+        assert model.training
+        assert torch.equal(state, torch.get_rng_state())
+        tokens = torch.tensor(BATCHES[0], device=device)
+        odds = model.eval()(input_ids=tokens).logits.log_softmax(-1)[:, :-1].gather(2, tokens[:, 1:, None])
+        assert loss == pytest.approx(-odds.mean().item(), rel=1e-5)
+
+
+def test_running_out_of_memory_names_the_flag(make_model, device):
+    model = make_model()
+    model.register_forward_hook(lambda *_: torch.empty(2**50, device=device))
+    with pytest.raises(Failure, match="--micro-batch-size 2 "):
+        train(loop_of(model, device), [0])
+
+
+def test_a_model_too_large_to_train_on_the_cpu_is_refused(make_model, monkeypatch):
+    model = make_model()
+    monkeypatch.setattr(memory, "machine_bytes", lambda: 20 * model.num_parameters())
+    with pytest.raises(Failure, match="GB of memory"):
+        loop_of(model)
+
+
+def test_a_kernel_with_no_deterministic_form_still_runs():
+    modes = []
+
+    def work():
+        modes.append(torch.are_deterministic_algorithms_enabled())
+        return torch.zeros(2).put_(torch.tensor([0]), torch.ones(1)).sum()
+
+    repeatable = Repeatable()
+    assert repeatable.run(0, work) == repeatable.run(0, work) == 1
+    assert modes == [True, False, False]
