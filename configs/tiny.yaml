@@ -1,7 +1,7 @@
 # A very small Llama that learns Python's standard library byte by byte, on any laptop.
 name: tiny
 seed: 0
-rounds: 30
+rounds: 20
 model:
   config:
     model_type: llama
@@ -14,12 +14,12 @@ data:
   source: builtin
   seq_len: 128
 inner:
-  steps: 50
+  steps: 25
   batch_size: 8
-  lr: 3.0e-3
+  lr: 5.0e-3
   weight_decay: 0.1
   clip_norm: 1.0
-  warmup_steps: 50
+  warmup_steps: 25
 outer:
   lr: 0.7
   momentum: 0.7

@@ -5,6 +5,7 @@ Only TCP is accepted: hivemind's QUIC streams lose data when they close.
 
 import ipaddress
 import re
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Annotated, Literal
 
@@ -109,6 +110,37 @@ def scope_of(address: str) -> Literal["loopback", "private", "public"]:
         return "loopback" if host == "localhost" else "public"
     ip = ipaddress.ip_address(host)
     return "loopback" if ip.is_loopback else "public" if ip.is_global else "private"
+
+
+def default_host(initial_peers: Sequence[str]) -> str:
+    """All interfaces, unless the whole swarm is on this machine."""
+    local = initial_peers and all(scope_of(address) == "loopback" for address in initial_peers)
+    return f"/ip4/{'127.0.0.1' if local else '0.0.0.0'}/tcp/0"
+
+
+_REACH = {
+    "public": "This works from anywhere, if no firewall blocks TCP port {port}.",
+    "private": "This works only inside your network. For the internet, forward TCP port {port} on your "
+    "router and add --announce-maddrs /ip4/YOUR_PUBLIC_IP/tcp/{port}",
+    "loopback": "This works only on this machine. For other machines, connect this one to a network and add "
+    "--host-maddrs /ip4/0.0.0.0/tcp/{port}",
+}
+
+
+def farthest_reaching(addresses: Sequence[str]) -> tuple[list[str], str]:
+    """The addresses worth passing on, and a sentence on where they will work."""
+    for scope, reach in _REACH.items():
+        if best := [address for address in addresses if scope_of(address) == scope]:
+            return best, reach.format(port=port_of(best[0]))
+    return [], "This peer accepts no connections."
+
+
+def none_answered(initial_peers: Sequence[str]) -> str:
+    listed = "".join(f"\n  {address}" for address in initial_peers)
+    return (
+        f"none of the initial peers answered:{listed}\n"
+        "Check that one is running, that its address is current, and that no firewall blocks its port."
+    )
 
 
 def short(peer_id: str) -> str:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 
+from peer.cli.signals import abrupt_signals
 from peer.errors import Failure
 from peer.report.output import Output
 from peer.report.text import plain
@@ -11,7 +12,8 @@ from peer.report.text import plain
 def exit_status(command: Callable[[], None]) -> int:
     """Any other exception is a bug of ours, and keeps its traceback."""
     try:
-        command()
+        with abrupt_signals():
+            command()
     except KeyboardInterrupt:
         pass
     except Failure as failure:

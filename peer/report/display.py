@@ -115,6 +115,11 @@ class _TerminalDisplay(Display):
         return Group(row, Text(plain(now.doing), style="dim"))
 
 
+def say(text: str) -> None:
+    """A line from before or after the display."""
+    Display(0, Output(sys.stdout)).say(text)
+
+
 def open_display(rounds: int) -> Display:
     output = Output(sys.stdout)
     console = Console(file=cast(TextIO, output))

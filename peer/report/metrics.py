@@ -6,10 +6,14 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from io import FileIO
 from pathlib import Path
 from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
 
 from peer.report.output import Output
 from peer.types import Adopted, Evaluated, Event, Notice, RoundApplied, Started, Stopped
@@ -22,6 +26,7 @@ _NAMES = {
     Notice: "notice",
     Stopped: "stop",
 }
+_READERS: dict[str, TypeAdapter[Event]] = {name: TypeAdapter(kind) for kind, name in _NAMES.items()}
 
 
 class MetricsFile:
@@ -75,16 +80,31 @@ def _finite(value: object) -> object:
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
     """Skips torn lines, including one that is being written just now."""
-    try:
-        lines = path.read_bytes().splitlines()
-    except FileNotFoundError:
-        return []
+    return _records(path.read_bytes() if path.exists() else b"")
+
+
+def _records(data: bytes) -> list[dict[str, Any]]:
     records = []
-    for line in lines:
-        try:
-            record = json.loads(line)
-        except ValueError:
-            continue
-        if isinstance(record, dict):
-            records.append(record)
-    return records
+    for line in data.splitlines():
+        with suppress(ValueError):
+            records.append(json.loads(line))
+    return [record for record in records if isinstance(record, dict)]
+
+
+class MetricsTail:
+    """The events that a running peer of this release appends from now on."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset = path.stat().st_size if path.exists() else 0
+
+    def read(self) -> Iterator[Event]:
+        if not self._path.exists():
+            return
+        with self._path.open("rb") as file:
+            file.seek(self._offset)
+            whole_lines, newline, _ = file.read().rpartition(b"\n")
+        self._offset += len(whole_lines + newline)
+        for record in _records(whole_lines):
+            with suppress(ValidationError):  # such as a loss that was not finite
+                yield _READERS[record["event"]].validate_python(record)

@@ -1,0 +1,35 @@
+"""A peer's lasting libp2p key. New keys are Ed25519; hivemind's own RSA files work too."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from dht.errors import IdentityError
+
+# How libp2p's PrivateKey protobuf begins: the key's type, then the tag of its bytes.
+_ED25519 = b"\x08\x01\x12"
+_ANY_TYPE = tuple(bytes([8, key_type, 0x12]) for key_type in range(4))
+
+
+def ensure_identity(path: Path) -> None:
+    """Create the key, readable by its owner alone, unless it is there already."""
+    if path.exists():
+        if path.is_dir() or not path.read_bytes().startswith(_ANY_TYPE):
+            raise IdentityError(
+                f"{path} is not a libp2p key. Restore it, or name a new file to get a new identity"
+            )
+        return
+    key = Ed25519PrivateKey.generate()
+    pair = key.private_bytes_raw() + key.public_key().public_bytes_raw()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".identity-")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(_ED25519 + bytes([len(pair)]) + pair)
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)

@@ -1,0 +1,178 @@
+"""One libp2p daemon and the hivemind DHT node on top of it, in the caller's event loop."""
+
+import asyncio
+import logging
+import os
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any, Self
+
+from hivemind.dht.node import DHTNode
+from hivemind.p2p import P2P, P2PDaemonError, PeerID
+from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure
+from hivemind.utils.multiaddr import Multiaddr
+
+from dht.addresses import is_peer_address, peer_id_of, without_id
+from dht.channel import Channel, Traffic
+from dht.errors import DaemonError, NetworkError
+from dht.identity import ensure_identity
+
+DIAL_SECONDS = 8.0
+STRAGGLER_SECONDS = 1.0  # how long a join waits for the other initial peers, once one has answered
+MAX_STREAMS_A_PEER = 4  # incoming, for each protocol
+MAX_STREAMS = 256
+
+if "HIVEMIND_LOGLEVEL" not in os.environ:
+    # It logs each failed dial, and those are routine here.
+    logging.getLogger("hivemind").setLevel(logging.CRITICAL)
+# With port reuse, two daemons share one port unawares, and peers that dial each other at once both fail.
+os.environ.setdefault("LIBP2P_TCP_REUSEPORT", "false")
+
+
+class Node:
+    def __init__(self, p2p: P2P, dht: DHTNode, addresses: tuple[str, ...]) -> None:
+        self.peer_id: str = p2p.peer_id.to_base58()
+        self.addresses = addresses
+        self.traffic = Traffic()  # on channels; the DHT's own messages are not counted
+        self.dht = dht
+        self._p2p = p2p
+        self._joining: set[asyncio.Task[bool]] = set()
+
+    @classmethod
+    async def start(
+        cls,
+        host_maddrs: Sequence[str] = (),
+        announce_maddrs: Sequence[str] = (),
+        identity_path: Path | None = None,
+        nat_port_map: bool = False,
+    ) -> Self:
+        """Without host addresses the node only dials out. Without a path its identity is fleeting."""
+        if identity_path is not None:
+            ensure_identity(identity_path)
+        try:
+            p2p = await P2P.create(
+                host_maddrs=list(host_maddrs),
+                announce_maddrs=list(announce_maddrs) or None,
+                no_listen=not host_maddrs,
+                dht_mode="server" if host_maddrs else "client",
+                identity_path=identity_path and str(identity_path),
+                nat_port_map=nat_port_map,
+                # That check starts a second daemon, which probes the router whatever we say.
+                check_if_identity_free=False,
+                use_relay=False,
+                auto_nat=False,
+                startup_timeout=60,
+            )
+        except P2PDaemonError as error:
+            raise DaemonError(str(error).removeprefix("Daemon failed to start: ")) from None
+        # No caches: a cached list of presence records hides the peers that came since.
+        dht = await DHTNode.create(
+            p2p=p2p, client_mode=not host_maddrs, cache_locally=False, cache_nearest=0, cache_on_store=False
+        )
+        visible = map(str, await p2p.get_visible_maddrs()) if host_maddrs else ()
+        return cls(p2p, dht, tuple(filter(is_peer_address, visible)))
+
+    async def join(self, initial_peers: Sequence[str]) -> set[str]:
+        """Enter the DHT through these addresses, and return the ids of the peers that answered."""
+        addresses: dict[str, list[str]] = {}
+        for address in initial_peers:
+            addresses.setdefault(peer_id_of(address), []).append(address)
+        addresses.pop(self.peer_id, None)
+        tries = {asyncio.create_task(self._enter(peer, own)): peer for peer, own in addresses.items()}
+        for task in tries:  # Stragglers go on in the background.
+            self._joining.add(task)
+            task.add_done_callback(self._joining.discard)
+        for outcome in asyncio.as_completed(tries):
+            if await outcome:
+                await asyncio.wait(tries, timeout=STRAGGLER_SECONDS)
+                with suppress(NetworkError):
+                    async with guarded():
+                        await self.dht.find_nearest_nodes([self.dht.node_id])
+                break
+        return {peer for task, peer in tries.items() if task.done() and task.result()}
+
+    async def _enter(self, peer: str, addresses: Sequence[str]) -> bool:
+        try:
+            await self.connect(peer, addresses)
+        except NetworkError:
+            return False
+        return await self.ping(peer)
+
+    async def ping(self, peer: str) -> bool:
+        """Put a connected peer in our routing table, and us in its."""
+        with suppress(NetworkError):
+            async with guarded():
+                return await self.dht.protocol.call_ping(PeerID.from_base58(peer)) is not None
+        return False
+
+    async def connect(self, peer: str, addresses: Sequence[str]) -> None:
+        async with guarded():
+            hosts = [Multiaddr(without_id(address)) for address in addresses]
+            await self._p2p._client.connect(PeerID.from_base58(peer), hosts)
+
+    async def disconnect(self, peer: str) -> None:
+        """Forget a connection that has gone silent, so that the next dial makes a new one."""
+        with suppress(NetworkError):
+            async with guarded():
+                await self._p2p._client.disconnect(PeerID.from_base58(peer))
+
+    async def open(self, peer: str, protocol: str, timeout: float) -> Channel:
+        async with guarded(timeout):
+            _, reader, writer = await self._p2p.call_binary_stream_handler(PeerID.from_base58(peer), protocol)
+        return Channel(peer, reader, writer, timeout, self.traffic)
+
+    async def serve(
+        self, protocol: str, handler: Callable[[Channel], Awaitable[None]], timeout: float
+    ) -> None:
+        """Run `handler` on each incoming stream, and close the stream when it returns."""
+        streams: Counter[str] = Counter()
+
+        async def accept(info: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            nonlocal streams
+            peer = info.peer_id.to_base58()
+            with Channel(peer, reader, writer, timeout, self.traffic) as channel, suppress(NetworkError):
+                if streams[peer] < MAX_STREAMS_A_PEER and streams.total() < MAX_STREAMS:
+                    streams[peer] += 1
+                    try:
+                        await handler(channel)
+                    finally:
+                        streams -= Counter([peer])
+
+        async with guarded():
+            await self._p2p.add_binary_stream_handler(protocol, accept)
+
+    async def responds(self) -> bool:
+        """Whether our own daemon is there. Its death closes every stream, as if all peers had left."""
+        with suppress(NetworkError):
+            async with guarded():
+                await self._p2p._client.identify()
+                return True
+        return False
+
+    async def wait_for_exit(self) -> int:
+        status: int = await self._p2p._child.wait()
+        return status
+
+    async def close(self) -> None:
+        for task in self._joining:
+            task.cancel()
+        self.dht.is_alive = False
+        try:
+            await asyncio.wait_for(self._p2p.shutdown(), 3)
+        except TimeoutError:
+            self._p2p._child.kill()
+            await self.wait_for_exit()
+
+
+@asynccontextmanager
+async def guarded(seconds: float = DIAL_SECONDS) -> AsyncIterator[None]:
+    """Give a call into hivemind a deadline, and its failures one type."""
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except TimeoutError:
+        raise NetworkError(f"did not answer within {seconds:g} s") from None
+    except (ControlFailure, P2PDaemonError, OSError, EOFError, ValueError) as error:
+        raise NetworkError(f"could not be reached: {str(error)[:200]}") from None

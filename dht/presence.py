@@ -1,0 +1,52 @@
+"""Records in the DHT that say: this peer belongs to that group, and listens here.
+
+Anyone can overwrite them, so they are hints on whom to dial and nothing more.
+"""
+
+import time
+from contextlib import suppress
+from itertools import islice
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from dht.addresses import PeerAddress, PeerId
+from dht.node import Node, guarded
+
+KEY = "diloco-peer/presence"
+LIFETIME_SECONDS = 300  # Far longer than the clock skew that we allow for.
+REFRESH_SECONDS = 60
+MAX_RECORDS = 1024
+MAX_ADDRESSES = 8
+
+Addresses = Annotated[tuple[PeerAddress, ...], Field(max_length=MAX_ADDRESSES)]
+
+
+class Presence(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    peer: PeerId
+    group: Annotated[str, Field(max_length=64)]
+    addresses: Addresses
+
+
+async def announce(node: Node, group: str) -> None:
+    record = Presence(peer=node.peer_id, group=group, addresses=node.addresses[:MAX_ADDRESSES])
+    # Any exception: hivemind decodes strangers' replies, and raises whatever its decoders do.
+    with suppress(Exception):
+        async with guarded():
+            await node.dht.store(KEY, record.model_dump_json(), time.time() + LIFETIME_SECONDS, node.peer_id)
+
+
+async def look_up(node: Node) -> list[Presence]:
+    """The well-formed records, newest first. There are none if the DHT does not answer."""
+    entries = []
+    with suppress(Exception):
+        async with guarded():
+            found = await node.dht.get(KEY, latest=True)
+        entries = sorted(found.value.values(), key=lambda entry: -entry.expiration_time)
+    records = []
+    for entry in islice(entries, MAX_RECORDS):
+        with suppress(ValidationError):
+            records.append(Presence.model_validate_json(entry.value))
+    return records

@@ -1,0 +1,31 @@
+"""`diloco-peer COMMAND` does the same as `python -m peer.COMMAND`."""
+
+import argparse
+import importlib
+import sys
+
+from dht import __version__
+
+COMMANDS = {
+    "local": "train a small swarm on this machine",
+    "run": "found, join or resume a run",
+    "export": "write the model as a Hugging Face folder",
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        "diloco-peer",
+        description="Train one language model together, with no central server.",
+        epilog="commands:\n" + "\n".join(f"  {name:8}{meaning}" for name, meaning in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"diloco-peer {__version__}")
+    parser.add_argument("command", choices=COMMANDS, help="each has its own --help")
+    command = parser.parse_args(sys.argv[1:2]).command
+    status: int = importlib.import_module(f"peer.{command}").main(sys.argv[2:])
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,48 @@
+"""Write a run's newest shared weights as a Hugging Face folder."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from peer.cli.exits import exit_status
+from peer.cli.flags import add_machine_flags, machine_settings, new_parser
+from peer.errors import BadInput
+from peer.report.display import say
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = new_parser("export", __doc__)
+    parser.add_argument(
+        "--out", required=True, metavar="FOLDER", help="A new or empty folder, or an earlier export."
+    )
+    add_machine_flags(parser, only=["dir", "initial_peers", "run"])
+    return parser
+
+
+def _export(args: argparse.Namespace) -> None:
+    settings, out = machine_settings(args), Path(args.out).expanduser()
+    if bool(settings.dir) == bool(settings.initial_peers) or (settings.dir and settings.run):
+        raise BadInput("say where the model is, with either --dir, or --initial-peers and perhaps --run")
+    from peer.training.export import check_export_folder
+
+    # isort: split
+    from peer.trainer.exporting import from_folder, from_swarm
+
+    check_export_folder(out)
+    trained = (
+        from_folder(settings.dir, say)
+        if settings.dir
+        else from_swarm(settings.initial_peers, settings.run, say)
+    )
+    trained.export(out)
+    say(f"Exported round {trained.round} of {trained.spec.name} (state {trained.state_hash[:12]}) to {out}")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    return exit_status(lambda: _export(args))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,82 @@
+"""Train a swarm of real peer processes on this machine, and export its model."""
+
+import argparse
+import itertools
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from peer.cli.exits import exit_status
+from peer.cli.flags import add_machine_flags, add_spec_flags, machine_settings, new_parser
+from peer.cli.signals import gentle_signals
+from peer.config.loading import load_spec
+from peer.errors import BadInput
+from peer.protocol.commit import MAX_PEERS
+from peer.report.display import open_display, say
+from peer.storage.folder import Folder
+from peer.trainer.local_swarm import LocalSwarm
+
+PASSED_ON = ["data", "encoding", "device", "precision", "threads", "micro_batch_size"]
+SAMPLE_TOKENS = 120
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = new_parser("local", __doc__)
+    parser.add_argument("--peers", type=int, default=3, metavar="N", help="How many peers. Default: 3.")
+    parser.add_argument(
+        "--dir", metavar="FOLDER", help="Holds peer-0, peer-1, ... and model. Default: a new one in ./runs."
+    )
+    add_spec_flags(parser)
+    add_machine_flags(parser, only=PASSED_ON)
+    return parser
+
+
+def _new_folder() -> Path:
+    return next(path for n in itertools.count(1) if not (path := Path("runs", f"local-{n}")).exists())
+
+
+def _train(args: argparse.Namespace) -> None:
+    settings = machine_settings(args)
+    root = (settings.dir or _new_folder()).absolute()
+    stored = Folder(root / "peer-0").spec()
+    spec = load_spec(args.config, args.set)
+    spec = stored if stored and args.config is None else spec
+    if not spec.swarm.min_peers <= args.peers <= MAX_PEERS:
+        raise BadInput(f"--peers must be from {spec.swarm.min_peers} (swarm.min_peers) to {MAX_PEERS}")
+
+    spec_flags = [] if args.config is None else [f"--config={args.config}"]
+    spec_flags += [f"--set={assignment}" for assignment in args.set]
+    flags = [f"--data={path}" for path in settings.data]
+    chosen = {"threads": max(1, (os.cpu_count() or 1) // args.peers)}
+    chosen |= settings.model_dump(include=set(PASSED_ON) - {"data"}, exclude_unset=True)
+    flags += [f"--{key}={value}" for key, value in chosen.items()]
+
+    say(f"Starting {args.peers} peers in {root}")
+    swarm = LocalSwarm(root, args.peers, spec.swarm.min_peers, spec_flags, flags)
+    with gentle_signals() as leaving, open_display(spec.rounds) as display:
+        finisher = swarm.run(display, leaving)
+    if finisher is None:
+        say(f"Stopped, with all work saved. Resume with the same command and --dir {root}")
+        return
+
+    from peer.trainer.exporting import from_folder
+
+    trained = from_folder(finisher.path, say)
+    trained.export(root / "model")
+    before, after = swarm.losses()
+    prompt = "def " if trained.spec.data.source == "builtin" else "The "
+    say(
+        f"\nValidation loss: {before:.3f} before, {after:.3f} after (nats a byte)\n"
+        f"\nSample:\n{trained.sample(prompt, SAMPLE_TOKENS)}\n"
+        f"\nModel: {root / 'model'}"
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    return exit_status(lambda: _train(args))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

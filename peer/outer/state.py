@@ -1,0 +1,77 @@
+"""The state that all peers hold bit for bit, and the one operation that changes it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from peer.outer.codecs import CHUNK_VALUES, Bytes, Encoding, Floats, leaf, root
+
+STATE_CHUNK_VALUES = 65_536
+TENSORS = ("weights", "momentum")
+_READ_CHUNKS = 64  # Reading from a GPU has a fixed cost, so take many chunks at once.
+
+
+def state_chunks(values: int) -> list[tuple[str, slice]]:
+    """The pieces in which the state is hashed and sent: the weights, then the momentum."""
+    starts = range(0, values, STATE_CHUNK_VALUES)
+    return [(name, slice(at, min(at + STATE_CHUNK_VALUES, values))) for name in TENSORS for at in starts]
+
+
+class SharedState:
+    def __init__(self, weights: Floats, momentum: Floats, leaves: list[bytes] | None = None) -> None:
+        """`leaves` are the chunk hashes, for a caller that has already verified them."""
+        self.weights, self.momentum = weights, momentum
+        self.tensors = dict(zip(TENSORS, (weights, momentum), strict=True))
+        self.leaves = leaves or self._hash_chunks()
+
+    @property
+    def hash(self) -> str:
+        return root(self.leaves)
+
+    def _hash_chunks(self) -> list[bytes]:
+        return [leaf(self.tensors[name][span].data) for name, span in state_chunks(len(self.weights))]
+
+    def step(self, encoding: Encoding, gradient: Bytes, lr: float, momentum: float) -> None:
+        """Nesterov: m = mu * m + g, then weights -= lr * (g + mu * m).
+
+        Each product and sum is its own numpy call. A fused multiply-add, as torch's SGD uses where
+        the processor has one, rounds once instead of twice and so gives other bits.
+        """
+        eta, mu = np.float32(lr), np.float32(momentum)
+        with _denormals_kept(), np.errstate(all="ignore"):
+            for chunk, piece in enumerate(encoding.pieces(gradient)):
+                span = encoding.value_span(chunk)
+                g, m = encoding.decode(chunk, piece), self.momentum[span]
+                m *= mu
+                m += g
+                update = m * mu
+                update += g
+                update *= eta
+                self.weights[span] -= update
+        self.leaves = self._hash_chunks()
+
+    def outer_gradient(self, encoding: Encoding, read_local: Callable[[int, int], Floats]) -> bytearray:
+        """Shared weights minus local weights, encoded."""
+        encoded = bytearray(encoding.nbytes)
+        for first in range(0, encoding.chunks, _READ_CHUNKS):
+            start = first * CHUNK_VALUES
+            stop = min(start + _READ_CHUNKS * CHUNK_VALUES, encoding.values)
+            with np.errstate(all="ignore"):
+                difference = self.weights[start:stop] - read_local(start, stop)
+            for chunk, at in enumerate(range(0, stop - start, CHUNK_VALUES), first):
+                encoded[encoding.byte_span(chunk)] = encoding.codec.encode(difference[at : at + CHUNK_VALUES])
+        return encoded
+
+
+@contextmanager
+def _denormals_kept() -> Iterator[None]:
+    """torch.set_flush_denormal changes the bits of numpy's products too, and threads inherit it."""
+    with np.errstate(all="ignore"):
+        was_flushing = not (np.array([1e-30], np.float32) * np.float32(1e-10)).view(np.uint32)[0]
+    torch.set_flush_denormal(False)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(was_flushing)

@@ -1,0 +1,89 @@
+"""What the state machine asks of the world around it."""
+
+from dataclasses import dataclass
+
+from peer.protocol.commit import Bench, Commit, Plan
+from peer.protocol.messages import Message
+
+
+@dataclass(frozen=True, slots=True)
+class Send:
+    peers: tuple[str, ...]
+    message: Message
+
+
+@dataclass(frozen=True, slots=True)
+class Drop:
+    """Close the link to a silent peer. The machine has already forgotten it."""
+
+    peer: str
+
+
+@dataclass(frozen=True, slots=True)
+class Train:
+    """Start again from the shared weights. Answer with `stepped`, then `stopped`."""
+
+    job: int
+    commit: Commit
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    """Keep the whole steps and stop. Answer with `stopped`."""
+
+    job: int
+
+
+@dataclass(frozen=True, slots=True)
+class Reduce:
+    """Run this all-reduce. Answer with `progressed`, then `reduced`."""
+
+    plan: Plan
+
+
+@dataclass(frozen=True, slots=True)
+class Abort:
+    """Stop the all-reduce under way."""
+
+
+@dataclass(frozen=True, slots=True)
+class Apply:
+    """Take the outer step with the average just received. Answer with `moved`, then `task_ended`."""
+
+    commit: Commit
+
+
+@dataclass(frozen=True, slots=True)
+class Fetch:
+    """Get to the donor's head. Answer with `moved` for each head reached, then `task_ended`."""
+
+    donor: str
+    repair: bool  # the donor is at our commit, and its state hash stands
+
+
+@dataclass(frozen=True, slots=True)
+class Recheck:
+    """Rebuild the head from disk. Answer with `moved` if the state hash changes, then `task_ended`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Rejected:
+    """Our update was refused: clear Adam's moments. `times` counts the refusals running."""
+
+    bench: Bench
+    times: int
+
+
+@dataclass(frozen=True, slots=True)
+class LeftOut:
+    round: int
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    """The run is over, and no linked peer needs us any more."""
+
+
+Task = Apply | Fetch | Recheck
+Action = Send | Drop | Train | Stop | Reduce | Abort | Task | Rejected | LeftOut | Finish

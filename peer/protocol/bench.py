@@ -1,0 +1,67 @@
+"""Who sits a round out. Commits and statuses carry the list, so no leader knows more than the rest."""
+
+from collections.abc import Iterable
+
+from peer.protocol.commit import MAX_PEERS, Bench, BenchReason
+
+MAX_STRIKES = 7  # the longest sentence is 2 ** 6 rounds
+REJECTIONS = ("non-finite", "huge")
+
+EXPLANATIONS: dict[BenchReason, str] = {
+    "slow": "its link held up the sync (a faster link, or a larger swarm.max_sync_seconds, would help)",
+    "unresponsive": "it did not stop training in time (try a smaller --micro-batch-size)",
+    "non-finite": "its update was not finite",
+    "huge": "its update was over 10 times the size of the others'",
+}
+
+
+class Benched:
+    """The benches known during one round."""
+
+    def __init__(self, round: int, inherited: Iterable[Bench]) -> None:
+        self._round = round
+        # Strikes are forgotten after a good spell four times as long as the next sentence.
+        self._known = {
+            bench.peer: bench for bench in inherited if round <= bench.until + (4 << bench.strikes)
+        }
+        self._new: dict[str, Bench] = {}
+
+    def __contains__(self, peer: str) -> bool:
+        return peer in self._known and self._known[peer].until >= self._round
+
+    def disfavour(self, peer: str) -> int:
+        return 1 + self._known[peer].strikes if peer in self else 0
+
+    def add(self, peer: str, reason: BenchReason, counter: int) -> None:
+        """A rejected update costs this round alone. Holding others up costs 1, 2, 4... rounds."""
+        strikes = self._known[peer].strikes if peer in self._known else 0
+        rounds = 1
+        if reason not in REJECTIONS:
+            if peer not in self._new:
+                strikes = min(strikes + 1, MAX_STRIKES)
+            rounds = 1 << max(strikes - 1, 0)
+        self._record(Bench(peer, self._round + rounds - 1, counter, strikes, reason))
+
+    def learn(self, benches: Iterable[Bench]) -> None:
+        for bench in benches:
+            if self._round <= bench.until < self._round + (1 << MAX_STRIKES):
+                self._record(bench)
+
+    def _record(self, bench: Bench) -> None:
+        old = self._new.get(bench.peer)
+        if _recency(bench) > _recency(old) if old else len(self._new) < MAX_PEERS:
+            self._known[bench.peer] = self._new[bench.peer] = bench
+
+    def new(self) -> tuple[Bench, ...]:
+        return tuple(self._new.values())
+
+    def rejection_of(self, peer: str) -> Bench | None:
+        bench = self._new.get(peer)
+        return bench if bench and bench.reason in REJECTIONS else None
+
+    def for_commit(self) -> tuple[Bench, ...]:
+        return tuple(sorted(self._known.values(), key=lambda bench: (-bench.until, bench.peer))[:MAX_PEERS])
+
+
+def _recency(bench: Bench) -> tuple[int, bool, int]:
+    return bench.counter, bench.reason in REJECTIONS, bench.until

@@ -1,0 +1,163 @@
+"""The chain of commits that a run is made of.
+
+A commit is a plan plus the digest of the averaged outer gradient, so any peer that holds the plan
+and every shard derives it alone, with no vote.
+"""
+
+import hashlib
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter
+
+from dht.addresses import PeerId
+from peer.types import Count, Deal, Digest
+
+MAX_PEERS = 128
+MAX_CORPORA = 1024
+NO_GRADIENT = "0" * 64
+
+Peers = Annotated[tuple[PeerId, ...], Field(max_length=MAX_PEERS)]
+# Small enough that sums of them over any real run still fit a Count.
+Amount = Annotated[int, Field(ge=0, lt=2**40)]
+BenchReason = Literal["slow", "unresponsive", "non-finite", "huge"]
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Attempt:
+    """One try at a round. A peer that answers an attempt never applies an older one."""
+
+    counter: Count
+    leader: PeerId
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    peer: PeerId
+    tokens: Amount  # its weight in the mean
+    steps: Amount
+    corpus: Digest
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    """The chunks of the outer gradient, from start up to stop, that one reducer averages."""
+
+    reducer: PeerId
+    start: Count
+    stop: Count
+
+
+@dataclass(frozen=True, slots=True)
+class Bench:
+    """A peer that sits out up to and including round `until`, unless min_peers needs it."""
+
+    peer: PeerId
+    until: Count
+    counter: Count  # of the attempt in which it earned this
+    strikes: Annotated[int, Field(ge=0, le=16)]
+    reason: BenchReason
+
+
+Benches = Annotated[tuple[Bench, ...], Field(max_length=MAX_PEERS)]
+
+
+@dataclass(frozen=True)
+class Plan:
+    round: Count
+    parent: Digest  # commit 0 has the run id here
+    parent_state: Digest  # commit 0 has the initial state's hash here
+    owner: PeerId
+    attempt: Attempt
+    members: Annotated[tuple[Member, ...], Field(min_length=1, max_length=MAX_PEERS)]
+    watchers: Peers  # have no gradient to give, but receive the average and may reduce
+    shards: Annotated[tuple[Shard, ...], Field(min_length=1, max_length=MAX_PEERS)]
+    cursors: Annotated[tuple[tuple[Digest, Count], ...], Field(max_length=MAX_CORPORA)]
+    total_tokens: Count
+    benched: Benches
+
+    @cached_property
+    def senders(self) -> tuple[str, ...]:
+        return tuple(member.peer for member in self.members)
+
+    @cached_property
+    def reducers(self) -> tuple[str, ...]:
+        return tuple(shard.reducer for shard in self.shards)
+
+    @cached_property
+    def participants(self) -> tuple[str, ...]:
+        return self.senders + self.watchers
+
+    def needed_by(self, peer: str) -> set[str]:
+        """The others whose bytes `peer` cannot finish without."""
+        return {*self.reducers, *(self.senders if peer in self.reducers else ())} - {peer}
+
+    def tokens_of(self, peer: str) -> int:
+        return sum(member.tokens for member in self.members if member.peer == peer)
+
+
+@dataclass(frozen=True)
+class Commit:
+    plan: Plan
+    gradient: Digest
+
+    @cached_property
+    def id(self) -> str:
+        # Defaults are left out, so that a later optional field changes no earlier id.
+        return hashlib.sha256(_COMMIT.dump_json(self, exclude_defaults=True)).hexdigest()
+
+    @property
+    def round(self) -> int:
+        return self.plan.round
+
+    def head(self, state: str) -> "Head":
+        plan = self.plan
+        return Head(self.id, state, plan.round, plan.total_tokens, plan.parent, plan.attempt)
+
+    def deal(self, peer: str, corpus: str) -> Deal | None:
+        """The units that `peer` reads next, or None if it was no member with this corpus."""
+        readers = [member.peer for member in self.plan.members if member.corpus == corpus]
+        if peer not in readers:
+            return None
+        return Deal(dict(self.plan.cursors).get(corpus, 0) + readers.index(peer), len(readers))
+
+
+_COMMIT = TypeAdapter(Commit)
+
+
+@dataclass(frozen=True, slots=True)
+class Head:
+    """Where a peer stands. Peers share a round only if both commit and state hash are equal."""
+
+    commit: Digest
+    state: Digest
+    round: Count = field(compare=False)
+    total_tokens: Count = field(compare=False)
+    parent: Digest = field(compare=False)
+    attempt: Attempt = field(compare=False)
+
+    def outweighs(self, other: "Head | None") -> bool:
+        """The fork rule. Every commit adds tokens, so a descendant outweighs its ancestors too."""
+        if other is None:
+            return True
+        if self.total_tokens != other.total_tokens:
+            return self.total_tokens > other.total_tokens
+        return self.commit < other.commit
+
+
+def first_commit(run_id: str, state: str, founder: str, corpus: str, chunks: int) -> Commit:
+    plan = Plan(
+        round=0,
+        parent=run_id,
+        parent_state=state,
+        owner=founder,
+        attempt=Attempt(0, founder),
+        members=(Member(founder, 0, 0, corpus),),
+        watchers=(),
+        shards=(Shard(founder, 0, chunks),),
+        cursors=((corpus, 0),),
+        total_tokens=0,
+        benched=(),
+    )
+    return Commit(plan, NO_GRADIENT)

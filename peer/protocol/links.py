@@ -1,0 +1,72 @@
+"""What a peer knows of the others: who is linked, what they last said, and who has gone silent.
+
+Every deadline runs on `now`, a clock of our own that stands still while our process does. A laptop
+that wakes therefore times nobody out, and no rule compares two machines' clocks.
+"""
+
+from collections.abc import Iterable
+
+from peer.errors import PeerFault
+from peer.protocol.commit import Plan
+from peer.protocol.messages import Message, Status
+from peer.protocol.rules import Rules
+
+
+class Links:
+    def __init__(self, me: str, rules: Rules, clock: float) -> None:
+        self.now = 0.0
+        self.heard_at: dict[str, float] = {}  # has every linked peer
+        self.statuses: dict[str, Status] = {}
+        self.plans: dict[str, Plan] = {}
+        self._me, self._rules, self._clock = me, rules, clock
+        self._silenced: dict[str, float] = {}
+        self._missed: set[str] = set()
+        self._missed_until = 0.0
+
+    def tick(self, clock: float) -> None:
+        gap, self._clock = clock - self._clock, clock
+        self.now += min(gap, self._rules.heartbeat_seconds)
+        if gap > self._rules.timeout_seconds / 2:
+            # The others may have dropped us, and their closed links then say nothing of the run.
+            self.miss(self.heard_at)
+
+    def add(self, peer: str) -> None:
+        self.heard_at[peer] = self.now
+        self._silenced.pop(peer, None)
+
+    def remove(self, peer: str) -> None:
+        self.heard_at.pop(peer, None)
+        self.statuses.pop(peer, None)
+        self.plans.pop(peer, None)
+
+    def receive(self, peer: str, message: Message) -> None:
+        if isinstance(message, Status):
+            self.statuses[peer] = message
+        elif message.attempt.leader == peer and peer in self.statuses:
+            self.plans[peer] = message
+        else:
+            raise PeerFault("sent a plan out of turn")
+        self.heard_at[peer] = self.now
+
+    def silent(self, members: tuple[str, ...]) -> list[str]:
+        """The peers to give up on. Losing most of `members` like this looks like our own outage."""
+        since = self.now - self._rules.timeout_seconds
+        silent = [peer for peer, heard_at in self.heard_at.items() if heard_at < since]
+        if silent:
+            self._silenced = {peer: at for peer, at in self._silenced.items() if at > since}
+            self._silenced.update(dict.fromkeys(silent, self.now))
+            if 2 * sum(peer in self._silenced for peer in members) > len(members):
+                self.miss(members)
+        return silent
+
+    def miss(self, peers: Iterable[str]) -> None:
+        """Lead no round for one timeout, unless most of these peers turn out to be with us."""
+        earlier = self._missed if self.now < self._missed_until else set()
+        self._missed = {self._me, *peers, *earlier}
+        self._missed_until = self.now + self._rules.timeout_seconds
+
+    @property
+    def redialling(self) -> bool:
+        if self.now >= self._missed_until:
+            return False
+        return 2 * (1 + len(self._missed & self.statuses.keys())) <= len(self._missed)

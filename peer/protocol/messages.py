@@ -1,0 +1,101 @@
+"""The protocol's two messages: a Status, which every peer keeps all others told of, and a Plan.
+
+A status says how things are rather than what happened, so only the newest one from each peer
+matters, and a new link needs no history.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Annotated, Generic, TypeVar
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from dht.addresses import PeerId
+from peer.errors import PeerFault
+from peer.protocol.commit import Attempt, Benches, Head, Peers, Plan
+from peer.types import Digest
+
+VERSION = 1
+MAX_MESSAGE_BYTES = 256 * 1024
+
+T = TypeVar("T")
+Positive = Annotated[int, Field(ge=1, lt=2**40)]
+
+
+class Work(StrEnum):
+    NONE = "none"  # does not train
+    STARTED = "started"  # no whole step yet
+    STEPPED = "stepped"
+    DONE = "done"  # stopped, with its outer gradient ready
+
+
+class Phase(StrEnum):
+    IDLE = "idle"  # in no attempt
+    CALLED = "called"  # has answered a call, and awaits the plan
+    REDUCING = "reducing"  # lasts until the commit is applied
+    FETCHING = "fetching"  # its head is about to change
+
+
+@dataclass(frozen=True, slots=True)
+class Contribution:
+    tokens: Positive
+    steps: Positive
+    corpus: Digest
+    cursor: Annotated[int, Field(ge=0, lt=2**62)]  # one past the furthest dealt unit that it took
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    contribution: Contribution | None
+    unreached: Peers  # called peers that it has no link with
+    blames: PeerId | None  # who held up its last attempt
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    head: Head | None
+    work: Work
+    phase: Phase
+    listens: bool  # accepts connections
+    checked: bool = False  # stands by its state hash in a dispute
+    can_lead: bool = False
+    follows: PeerId | None = None
+    attempt: Attempt | None = None  # the newest that it answered at this head
+    called: Peers = ()  # a leader's call
+    offer: Offer | None = None
+    benched: Benches = ()  # since this head
+
+
+Message = Status | Plan
+
+
+class Wire(Generic[T]):
+    """The JSON form of one type. Whatever the bytes, decoding gives a value or a PeerFault."""
+
+    def __init__(self, adapter: TypeAdapter[T]) -> None:
+        self._adapter = adapter
+
+    def encode(self, value: T) -> bytes:
+        return self._adapter.dump_json(value)
+
+    def decode(self, data: bytes) -> T:
+        try:
+            return self._adapter.validate_json(data, strict=True)
+        except ValidationError as error:
+            raise PeerFault(f"sent a malformed {error.title[:40]}") from None
+
+
+_STATUS = Wire(TypeAdapter(Status))
+_PLAN = Wire(TypeAdapter(Plan))
+
+
+def encode(message: Message) -> bytes:
+    return b"S" + _STATUS.encode(message) if isinstance(message, Status) else b"P" + _PLAN.encode(message)
+
+
+def decode(data: bytes) -> Message:
+    if data[:1] == b"S":
+        return _STATUS.decode(data[1:])
+    if data[:1] == b"P":
+        return _PLAN.decode(data[1:])
+    raise PeerFault("sent a message of an unknown kind")

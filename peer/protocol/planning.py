@@ -1,0 +1,110 @@
+"""Making a plan from offers, checking one, and judging the updates that it brought."""
+
+import hashlib
+import math
+import statistics
+from collections.abc import Mapping, Sequence, Set
+from functools import lru_cache
+
+from peer.errors import PeerFault
+from peer.protocol.bench import Benched
+from peer.protocol.commit import MAX_CORPORA, MAX_PEERS, Attempt, BenchReason, Commit, Member, Plan, Shard
+from peer.protocol.messages import Offer
+from peer.protocol.rules import Rules
+
+HUGE_NORM_FACTOR = 10
+
+
+@lru_cache(maxsize=4 * MAX_PEERS)
+def lot(salt: str, peer: str) -> bytes:
+    """An order of the peers that is the same for everybody, and different for each salt."""
+    return hashlib.sha256(f"{salt}{peer}".encode()).digest()
+
+
+def make_plan(
+    parent: Commit,
+    state: str,
+    attempt: Attempt,
+    offers: Mapping[str, Offer],
+    listeners: Set[str],
+    benched: Benched,
+    rules: Rules,
+) -> Plan | None:
+    """The leader's plan, or None if fewer than min_peers have anything to give."""
+    given = {peer: offer.contribution for peer, offer in sorted(offers.items()) if offer.contribution}
+    if len(given) < rules.min_peers:
+        return None
+    welcome = sum(peer not in benched for peer in given)
+    chosen = sorted(sorted(given, key=benched.disfavour)[: max(welcome, rules.min_peers)])
+    present = {*chosen, *(peer for peer in offers if peer not in benched)}
+
+    cut_off = set()
+    for peer in present:
+        if unreached := present.intersection(offers[peer].unreached):
+            cut_off |= unreached | {peer}
+    # The leader reaches everybody, so it can always stand in.
+    able = (present & listeners) - cut_off or {attempt.leader}
+    # By lot, so that a model with few chunks does not leave one peer leading every round.
+    reducers = sorted({peer for peer in able if peer not in benched} or able, key=lambda p: lot(parent.id, p))
+    reducers = reducers[: rules.chunks]
+
+    cursors = dict(parent.plan.cursors)
+    for peer in chosen:
+        # Taken out and put back, so that the corpora unread for longest are the first forgotten.
+        cursors[given[peer].corpus] = max(cursors.pop(given[peer].corpus, 0), given[peer].cursor)
+    members = tuple(
+        Member(peer, given[peer].tokens, given[peer].steps, given[peer].corpus) for peer in chosen
+    )
+    return Plan(
+        round=parent.round + 1,
+        parent=parent.id,
+        parent_state=state,
+        owner=parent.plan.owner,
+        attempt=attempt,
+        members=members,
+        watchers=tuple(sorted(present.union(reducers).difference(chosen))),
+        shards=_equal_shards(reducers, rules.chunks),
+        cursors=tuple(cursors.items())[-MAX_CORPORA:],
+        total_tokens=parent.plan.total_tokens + sum(member.tokens for member in members),
+        benched=benched.for_commit(),
+    )
+
+
+def _equal_shards(reducers: Sequence[str], chunks: int) -> tuple[Shard, ...]:
+    n = len(reducers)
+    return tuple(Shard(peer, chunks * i // n, chunks * (i + 1) // n) for i, peer in enumerate(reducers))
+
+
+def check_plan(plan: Plan, parent: Commit, state: str, rules: Rules) -> None:
+    """Raise PeerFault unless the plan can follow this parent."""
+    before = parent.plan
+    edges = [0, *(shard.stop for shard in plan.shards)]
+    flaws = {
+        "does not follow its parent": (plan.round, plan.parent, plan.parent_state, plan.owner)
+        != (before.round + 1, parent.id, state, before.owner),
+        "miscounts tokens": any(member.tokens == 0 for member in plan.members)
+        or plan.total_tokens != before.total_tokens + sum(member.tokens for member in plan.members),
+        "has too few members": len(plan.members) < rules.min_peers,
+        "names a peer twice": len(set(plan.participants)) < len(plan.participants)
+        or len(set(plan.reducers)) < len(plan.reducers),
+        "has an outsider as reducer": not set(plan.reducers) <= set(plan.participants),
+        "has shards that do not tile the gradient": edges[-1] != rules.chunks
+        or any(not edge == shard.start < shard.stop for edge, shard in zip(edges, plan.shards, strict=False)),
+    }
+    for flaw, found in flaws.items():
+        if found:
+            raise PeerFault(f"sent a plan that {flaw}")
+
+
+def bad_updates(members: Sequence[Member], squared_norms: Sequence[float]) -> dict[str, BenchReason]:
+    """The members whose updates must be left out. Every participant has the same norms to go by."""
+    enough_steps = max(member.steps for member in members) / 2
+    norms = {member: math.sqrt(square) for member, square in zip(members, squared_norms, strict=True)}
+    # Fewer steps give a smaller update, which would make a healthy full one look huge.
+    typical = [norm for member, norm in norms.items() if member.steps >= enough_steps and math.isfinite(norm)]
+    limit = HUGE_NORM_FACTOR * statistics.median(typical) if len(typical) >= 3 else math.inf
+    return {
+        member.peer: "huge" if math.isfinite(norm) else "non-finite"
+        for member, norm in norms.items()
+        if not math.isfinite(norm) or norm > limit
+    }

@@ -1,0 +1,315 @@
+"""One peer's part in one round: close, plan, reduce, commit, and retry.
+
+                  leader calls              plan names us             every shard is here
+        IDLE  ------------------>  CALLED  --------------->  REDUCING  ------------------>  Apply
+          ^                          |                          |
+          +--------------------------+--------------------------+
+           the call is off, the plan leaves us out, a needed peer is gone or gave up, no progress
+
+Two rules keep linked peers on one history:
+
+1. A peer that leaves an attempt never applies it.
+2. A leader calls only while every peer that it reaches at this head is IDLE and follows it.
+
+So whoever could still apply an attempt holds back the next one, and whoever did apply it shows a
+heavier head, which the others fetch instead of retrying. A retry sends the same outer gradients.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from dht.addresses import short
+from peer.errors import PeerFault
+from peer.protocol.actions import Abort, Action, Reduce, Rejected, Send, Stop
+from peer.protocol.bench import Benched
+from peer.protocol.commit import Attempt, Commit, Plan
+from peer.protocol.links import Links
+from peer.protocol.messages import Offer, Phase, Status, Work
+from peer.protocol.planning import bad_updates, check_plan, lot, make_plan
+from peer.protocol.rules import Rules
+from peer.protocol.work import OwnWork
+
+IDLE, CALLED, REDUCING, FETCHING = Phase.IDLE, Phase.CALLED, Phase.REDUCING, Phase.FETCHING
+_HAS_STEP = (Work.STEPPED, Work.DONE)
+_BUSY = (REDUCING, FETCHING)
+
+
+class Round:
+    def __init__(
+        self,
+        me: str,
+        listens: bool,
+        rules: Rules,
+        links: Links,
+        work: OwnWork,
+        parent: Commit,
+        state: str,
+        emit: Callable[[Action], None],
+    ) -> None:
+        self.parent, self.head = parent, parent.head(state)
+        self.benched = Benched(parent.round + 1, parent.plan.benched)
+        self.phase = IDLE
+        self.attempt: Attempt | None = None
+        self.called: tuple[str, ...] = ()
+        self.offer: Offer | None = None
+        self.plan: Plan | None = None  # the last that we saw
+        self.can_lead = False
+        self.follows: str | None = None
+        self.doing = "training"
+        self._me, self._listens, self._rules, self._links = me, listens, rules, links
+        self._work, self._emit = work, emit
+        self._peers: dict[str, Status] = {}  # the others at this head
+        self._ignored: set[str] = set()
+        self._closing_since: float | None = None
+        self._phase_since = self.progress_at = self._waiting_since = links.now
+        self._waiting_on: object = None
+        self.laggard: str | None = None
+        self._blames: str | None = None
+
+    def advance(self, may_lead: bool) -> None:
+        statuses = self._links.statuses.items()
+        self._peers = {peer: s for peer, s in statuses if s.head == self.head and peer not in self._ignored}
+        trainers = 0 if self._work.state is Work.NONE else 1
+        for status in self._peers.values():
+            trainers += status.work is not Work.NONE
+            if status.benched:
+                self.benched.learn(status.benched)
+        if (rejection := self.benched.rejection_of(self._me)) and self._work.is_judged_by(rejection):
+            self.leave_attempt()
+            self._emit(Rejected(rejection, self._work.reject()))
+        self.can_lead = may_lead and self._listens and trainers >= self._rules.min_peers
+
+        if self.phase is REDUCING:
+            self._watch_reduce()
+        elif self.phase is CALLED and self.follows != self._me:
+            self._await_plan()
+        if self.phase is IDLE:
+            self._close()
+        if self.phase is CALLED:
+            self._make_offer()
+            if self.follows == self._me:
+                self._gather()
+
+    # Close
+
+    def _close(self) -> None:
+        self.follows = leader = self._best_candidate()
+        if leader in self._peers and self._answer(self._peers[leader]):
+            return
+        crew = self._crew()
+        if not self._is_over(crew):
+            self._waiting_on = None
+        elif leader is None:
+            self.doing = "waiting: no peer that accepts connections can lead"
+        elif leader != self._me:
+            busy = self._peers[leader].follows != leader or any(
+                s.phase in _BUSY for s in self._peers.values()
+            )
+            self._wait_for(leader, "to start the sync", busy=busy)
+        elif not self._held_back(crew):
+            newest = [s.attempt.counter for s in self._peers.values() if s.attempt]
+            counter = 1 + max([*newest, self.attempt.counter if self.attempt else 0])
+            self._enter(Attempt(counter, self._me))
+            self.called = tuple(sorted(crew.keys() - {self._me}))
+
+    def _best_candidate(self) -> str | None:
+        """The parent's reducers come first, since every member could reach them."""
+        candidates = [peer for peer, status in self._peers.items() if status.can_lead]
+        if self.can_lead:
+            candidates.append(self._me)
+        benched, reducers, salt = self.benched, self.parent.plan.reducers, self.head.commit
+        return min(candidates, key=lambda p: (p in benched, p not in reducers, lot(salt, p)), default=None)
+
+    def _crew(self) -> dict[str, Work]:
+        """Who takes part, ourselves included: the benched only if min_peers needs them."""
+        everyone = {peer: status.work for peer, status in self._peers.items()}
+        everyone[self._me] = self._work.state
+        welcome = {peer: work for peer, work in everyone.items() if peer not in self.benched}
+        return welcome if sum(w in _HAS_STEP for w in welcome.values()) >= self._rules.min_peers else everyone
+
+    def _is_over(self, crew: dict[str, Work]) -> bool:
+        """Whether the time for training is up."""
+        now, rules = self._links.now, self._rules
+        ready = sum(work in _HAS_STEP for work in crew.values())
+        if ready < rules.min_peers or Work.DONE not in crew.values():
+            self._closing_since = None
+            self.doing = "waiting: the others are training"
+            if ready < rules.min_peers:
+                self.doing = f"waiting: {ready} of {rules.min_peers} peers ready (swarm.min_peers)"
+            return False
+        if self._closing_since is None:
+            self._closing_since = now
+        # Peers on their way to this head count too: the grace is their chance to get in.
+        late = sum(work in (Work.STARTED, Work.STEPPED) for work in crew.values()) + sum(
+            status.work is not Work.NONE and peer not in crew and peer not in self.benched
+            for peer, status in self._links.statuses.items()
+        )
+        self.doing = f"waiting: {late} still training"
+        return not late or now - self._closing_since >= rules.grace_seconds
+
+    def _held_back(self, crew: dict[str, Work]) -> bool:
+        """Rule 2."""
+        for peer, status in self._peers.items():
+            if peer not in crew:
+                continue
+            if status.phase in _BUSY or (status.phase is CALLED and self.phase is IDLE):
+                self._wait_for(peer, "to finish syncing", busy=True)
+                return True
+            if status.follows != self._me:
+                elsewhere = status.follows is not None and status.follows not in self._peers
+                self._wait_for(peer, "to settle on a leader", busy=elsewhere)
+                return True
+        return False
+
+    def _wait_for(self, peer: str, what: str, *, busy: bool) -> None:
+        """Wait, but not for ever: a peer that only sends heartbeats cannot hold the round open."""
+        self.doing = f"waiting: for {short(peer)} {what}"
+        waiting_on, now = (peer, what, busy, self.attempt), self._links.now
+        if waiting_on != self._waiting_on:
+            self._waiting_on, self._waiting_since = waiting_on, now
+        elif now - self._waiting_since > self._rules.patience(busy=busy):
+            self._ignored.add(peer)
+            self.benched.add(peer, "unresponsive", self.attempt.counter if self.attempt else 0)
+            self.leave_attempt()
+
+    # Plan
+
+    def _answer(self, leader: Status) -> bool:
+        call = leader.attempt
+        if call is None or self._me not in leader.called or call.leader != self.follows:
+            return False
+        if self.attempt is not None and call <= self.attempt:
+            return False
+        self._enter(call)
+        return True
+
+    def _enter(self, attempt: Attempt) -> None:
+        self.phase, self.attempt, self._phase_since = CALLED, attempt, self._links.now
+        self.doing = "syncing: agreeing on a plan"
+
+    def _make_offer(self) -> None:
+        assert self.attempt is not None
+        if self.offer is not None:
+            return
+        if self._work.state is Work.STEPPED:
+            if self._work.ask_to_stop():
+                self._emit(Stop(self._work.job))
+            return
+        # A peer with no whole step trains on, in case a retry comes to need it.
+        leader = self._peers.get(self.attempt.leader)
+        unreached = [
+            p for p in (leader.called if leader else ()) if p != self._me and p not in self._links.heard_at
+        ]
+        self.offer = Offer(self._work.offer(self.attempt), tuple(unreached), self._blames)
+
+    def _gather(self) -> None:
+        assert self.attempt is not None
+        called = {peer: self._peers[peer] for peer in self.called if peer in self._peers}
+        if not self.can_lead or self._held_back(self._crew()) or any(map(self._has_left, called.values())):
+            self.leave_attempt()
+            return
+        offers = {peer: s.offer for peer, s in called.items() if s.offer and s.attempt == self.attempt}
+        if self.offer:
+            offers[self._me] = self.offer
+        if missing := sorted({self._me, *called} - offers.keys()):
+            if self._links.now - self._phase_since <= self._rules.timeout_seconds:
+                self.doing = f"waiting: for {short(missing[0])} to stop training"
+                return
+            for peer in missing:
+                self.benched.add(peer, "unresponsive", self.attempt.counter)
+        self._bench_slowest(offers)
+        listeners = {self._me, *(peer for peer, status in called.items() if status.listens)}
+        plan = make_plan(
+            self.parent, self.head.state, self.attempt, offers, listeners, self.benched, self._rules
+        )
+        if plan is None:
+            self.leave_attempt()
+            return
+        self._emit(Send(tuple(called), plan))
+        self._start(plan)
+
+    def _bench_slowest(self, offers: dict[str, Offer]) -> None:
+        assert self.attempt is not None
+        # If a participant has vanished, that explains the failure, and the blame is noise.
+        if self.plan is None or not offers.keys() >= set(self.plan.participants):
+            return
+        votes = Counter(offer.blames for offer in offers.values() if offer.blames in offers)
+        if slowest := max(votes, key=lambda peer: (votes[peer], peer != self._me, peer), default=None):
+            self.benched.add(slowest, "slow", self.attempt.counter)
+
+    def _await_plan(self) -> None:
+        assert self.attempt is not None
+        leader = self.attempt.leader
+        plan, status = self._links.plans.get(leader), self._peers.get(leader)
+        if plan is not None and plan.attempt == self.attempt and plan.parent == self.head.commit:
+            self._start(plan)
+        elif status is None or status.attempt != self.attempt or status.phase is not CALLED:
+            self.leave_attempt()
+        else:
+            self._wait_for(leader, "to send the plan", busy=False)
+
+    def check(self, plan: Plan) -> None:
+        """Raise PeerFault if this is the plan that we await, and it cannot be followed."""
+        if self.phase is CALLED and plan.attempt == self.attempt and plan.parent == self.head.commit:
+            check_plan(plan, self.parent, self.head.state, self._rules)
+            offered = self.offer.contribution.tokens if self.offer and self.offer.contribution else 0
+            if plan.tokens_of(self._me) not in (0, offered):
+                raise PeerFault("sent a plan with tokens that we never offered")
+
+    # Reduce and commit
+
+    def _start(self, plan: Plan) -> None:
+        self.plan, self._blames = plan, None
+        if self._me not in plan.participants:
+            self.leave_attempt()
+            return
+        self.phase, self.called, self.offer, self.laggard = REDUCING, (), None, None
+        self._phase_since = self.progress_at = self._links.now
+        self._emit(Reduce(plan))
+        self._watch_reduce()
+
+    def _watch_reduce(self) -> None:
+        assert self.plan is not None
+        self.doing = "syncing: averaging"
+        stalled = (self._links.now - self.progress_at) / self._rules.timeout_seconds
+        overdue = (self._links.now - self._phase_since) / self._rules.max_sync_seconds
+        needed = self.plan.needed_by(self._me)
+        if not needed <= self._links.heard_at.keys():
+            self.leave_attempt()
+        elif max(stalled, overdue) > 1 or any(
+            self._has_left(self._peers[p]) for p in needed & self._peers.keys()
+        ):
+            # One peer's deadline ends the attempt for all, so those that were close to theirs vote too.
+            if max(stalled, overdue) > 0.5 and self._me in self.plan.reducers:
+                self._blames = self.laggard
+            self.leave_attempt()
+
+    def _has_left(self, status: Status) -> bool:
+        if status.attempt is None or self.attempt is None:
+            return False
+        return (
+            status.phase in (IDLE, FETCHING)
+            if status.attempt == self.attempt
+            else status.attempt > self.attempt
+        )
+
+    def link_down(self, peer: str) -> None:
+        """Bytes were lost with the link, even if it comes back at once."""
+        if self.phase is REDUCING and self.plan is not None and peer in self.plan.needed_by(self._me):
+            self.leave_attempt()
+
+    def reduced(self, plan: Plan, gradient: str, squared_norms: Sequence[float]) -> Commit | None:
+        """The commit to apply, if there is one."""
+        if self.phase is not REDUCING or plan != self.plan:  # rule 1
+            return None
+        if not (bad := bad_updates(plan.members, squared_norms)):
+            return Commit(plan, gradient)
+        for peer, reason in bad.items():
+            self.benched.add(peer, reason, plan.attempt.counter)
+        self.leave_attempt()
+        return None
+
+    def leave_attempt(self) -> None:
+        if self.phase is REDUCING:
+            self._emit(Abort())
+        self.phase, self.called, self.offer, self._waiting_on = IDLE, (), None, None

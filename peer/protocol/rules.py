@@ -1,0 +1,21 @@
+"""The numbers from the run spec that the protocol goes by."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    rounds: int
+    chunks: int  # in an outer gradient
+    min_peers: int
+    grace_seconds: float
+    timeout_seconds: float
+    max_sync_seconds: float
+
+    @property
+    def heartbeat_seconds(self) -> float:
+        return self.timeout_seconds / 4
+
+    def patience(self, *, busy: bool) -> float:
+        """How long a linked peer may hold us up: longer than any deadline that it may be waiting on."""
+        return 2 * self.timeout_seconds + (self.max_sync_seconds if busy else self.grace_seconds)

@@ -1,0 +1,51 @@
+"""Found a run, join one through its address, or resume the one in --dir."""
+
+import argparse
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+
+from peer.cli.exits import exit_status
+from peer.cli.flags import add_machine_flags, add_spec_flags, machine_settings, new_parser
+from peer.cli.signals import gentle_signals
+from peer.report.display import open_display, say
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = new_parser("run", __doc__)
+    add_spec_flags(parser)
+    add_machine_flags(parser)
+    return parser
+
+
+def _run(args: argparse.Namespace) -> None:
+    # Idle threads that spin would starve other peers, and the volunteer's own programs. Read as torch loads.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    from peer.trainer.enrolment import Enroller
+
+    settings = machine_settings(args)
+    enrolment = Enroller(args.config, args.set, settings, say).enrol()
+    try:
+        from peer.trainer.life import Life  # Slow to load, so errors in the flags come first.
+
+        with open_display(enrolment.spec.rounds) as display:
+            finished = Life(enrolment, settings, display).live(gentle_signals)
+    finally:
+        enrolment.folder.release()
+    folder = shlex.quote(str(enrolment.folder.path))
+    if finished:
+        say(
+            f"The run is finished. Export the model with:\n  python -m peer.export --dir {folder} --out model"
+        )
+    else:
+        say("Left the run, with all work saved. Run the same command again to resume.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    return exit_status(lambda: _run(args))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

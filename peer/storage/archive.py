@@ -1,0 +1,140 @@
+"""Checkpoints, and the log of the commits since. Replaying the log is exact, so no round is ever lost.
+
+Every peer checkpoints the same rounds, so a newcomer can change donors in the middle of a download.
+"""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from peer.outer.codecs import Bytes, Encoding
+from peer.outer.state import TENSORS, SharedState
+from peer.protocol.commit import Commit
+from peer.storage.files import Damaged, parsing, read_tensors, write_tensors
+from peer.storage.snapshot import COMMIT, MANIFEST, Manifest, Snapshot, short_id
+from peer.types import Layout
+
+# Whoever can gain on the run downloads a checkpoint within one interval, so three are enough to serve from.
+KEPT_CHECKPOINTS = 3
+
+
+def checkpoint_interval(encoding: Encoding) -> int:
+    """In rounds: as many as make the log as large as a checkpoint. That is 8 in int8 and 2 in fp32."""
+    return math.ceil(8 * 1024 / encoding.codec.size(1024))
+
+
+def size_of(layout: Layout) -> int:
+    return sum(math.prod(shape) for _, shape in layout)
+
+
+@dataclass(frozen=True, order=True)
+class Checkpoint:
+    round: int
+    commit: str  # its short id
+    path: Path
+
+    @contextmanager
+    def open(self) -> Iterator[tuple[Manifest, Any]]:
+        with read_tensors(self.path) as (header, file):
+            with parsing():
+                manifest = MANIFEST.decode(header)
+            yield manifest, file
+
+    def load(self) -> tuple[Manifest, Snapshot]:
+        with self.open() as (manifest, file), parsing():
+            tensors = [file.get_tensor(name) for name in TENSORS]
+        if any((t.dtype, t.shape) != (np.float32, (size_of(manifest.layout),)) for t in tensors):
+            raise Damaged("its tensors have the wrong shape")
+        state = SharedState(*tensors)
+        if state.hash != manifest.state:
+            raise Damaged("its contents fail their hash")
+        return manifest, Snapshot(manifest.commit, state, manifest.lineage)
+
+
+class Archive:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._checkpoints, self._log = root / "checkpoints", root / "log"
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Newest first."""
+        names = (
+            (re.fullmatch(r"round-(\d+)-(\w+)", p.stem), p) for p in self._checkpoints.glob("*.safetensors")
+        )
+        return sorted((Checkpoint(int(name[1]), name[2], path) for name, path in names if name), reverse=True)
+
+    def ever_used(self) -> bool:
+        return any(self._checkpoints.glob("round-*")) or any(self._log.glob("round-*"))
+
+    def write_checkpoint(self, manifest: Manifest, state: SharedState) -> None:
+        name = f"round-{manifest.commit.round:06}-{short_id(manifest.commit.id)}.safetensors"
+        leaves = np.frombuffer(b"".join(state.leaves), np.uint8).reshape(-1, 32)
+        tensors: dict[str, Any] = {**state.tensors, "chunk_hashes": leaves}
+        write_tensors(self._checkpoints / name, MANIFEST.encode(manifest), tensors)
+
+    def _entry(self, round: int) -> Path:
+        return self._log / f"round-{round:06}.safetensors"
+
+    def has_log(self, after: int, until: int) -> bool:
+        return all(self._entry(round).exists() for round in range(after + 1, until + 1))
+
+    def append(self, commit: Commit, gradient: Bytes) -> None:
+        # Not flushed, since training waits for this. A torn entry fails its digest.
+        tensors = {"gradient": np.frombuffer(gradient, np.uint8)}
+        write_tensors(self._entry(commit.round), COMMIT.encode(commit), tensors, durable=False)
+
+    def read_entry(self, round: int, encoding: Encoding) -> tuple[Commit, Bytes] | None:
+        try:
+            with read_tensors(self._entry(round)) as (header, file), parsing():
+                commit, gradient = COMMIT.decode(header), file.get_tensor("gradient").data.cast("B")
+        except FileNotFoundError:
+            return None
+        if len(gradient) != encoding.nbytes or encoding.digest(gradient) != commit.gradient:
+            raise Damaged("its contents fail their digest")
+        return commit, gradient
+
+    def newest(
+        self, on_damage: Callable[[Path, Damaged], None], before_round: float = math.inf
+    ) -> tuple[Manifest, Snapshot] | None:
+        """The newest checkpoint that is sound."""
+        for checkpoint in self.checkpoints():
+            try:
+                if checkpoint.round < before_round:
+                    with suppress(FileNotFoundError):  # A running peer has just pruned it.
+                        return checkpoint.load()
+            except Damaged as damage:
+                on_damage(checkpoint.path, damage)
+        return None
+
+    def replay(
+        self, snapshot: Snapshot, encoding: Encoding, on_damage: Callable[[Path, Damaged], None]
+    ) -> Iterator[tuple[Commit, Bytes]]:
+        """The logged commits that follow, for as long as the caller advances the snapshot by each."""
+        try:
+            while entry := self.read_entry(snapshot.commit.round + 1, encoding):
+                if not snapshot.is_parent_of(entry[0]):
+                    break
+                yield entry
+        except Damaged as damage:
+            on_damage(self._entry(snapshot.commit.round + 1), damage)
+
+    def prune(self, head: Snapshot, interval: int) -> None:
+        """Call only once the head has a checkpoint."""
+        ours = [c for c in self.checkpoints() if c.commit in head.lineage]
+        kept = {ours[0], *[c for c in ours if c.round % interval == 0][:KEPT_CHECKPOINTS]}
+        kept.update([c for c in ours if c not in kept][: max(KEPT_CHECKPOINTS - len(kept), 0)])
+        for checkpoint in set(self.checkpoints()) - kept:
+            checkpoint.path.unlink()
+        needed = {self._entry(round) for round in range(min(kept).round + 1, head.commit.round + 1)}
+        for path in set(self._log.glob("round-*.safetensors")) - needed:
+            path.unlink()
+
+    def clear_log(self) -> None:
+        for path in self._log.glob("round-*.safetensors"):
+            path.unlink()

@@ -1,0 +1,92 @@
+"""Writing a file whole or not at all, and the safetensors layout that all our large files share."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from peer.errors import Failure, PeerFault
+
+FORMAT = 1
+DRAFT_PREFIX = ".draft-"
+
+
+class Damaged(Exception):
+    """A stored file is not what was written."""
+
+
+@contextmanager
+def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
+    """Yields a draft that then takes the place of `path`. A kill or a full disk leaves the old file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # A folder, because safetensors makes drafts of its own next to its target.
+    with tempfile.TemporaryDirectory(prefix=DRAFT_PREFIX, dir=path.parent) as drafts:
+        draft = Path(drafts, path.name)
+        yield draft
+        if durable:
+            _sync(draft)
+        draft.replace(path)
+    if durable:
+        _sync(path.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def check_format(path: Path, found: object) -> None:
+    if isinstance(found, int) and found > FORMAT:
+        raise Failure(f"{path} was written by a later release (format {found}). Upgrade diloco-peer")
+    if found != FORMAT:
+        raise Damaged("it has no known format")
+
+
+def _checksum(version: str, header: bytes) -> str:
+    return hashlib.sha256(version.encode() + header).hexdigest()
+
+
+def write_tensors(
+    path: Path, header: bytes, tensors: Mapping[str, NDArray[Any]], *, durable: bool = True
+) -> None:
+    metadata = {"format": str(FORMAT), "header": header.decode(), "checksum": _checksum(str(FORMAT), header)}
+    with replacing(path, durable=durable) as draft:
+        try:
+            save_file(dict(tensors), draft, metadata)
+        except SafetensorError as error:
+            raise OSError(str(error).partition("I/O error: ")[2] or str(error)) from None
+
+
+@contextmanager
+def read_tensors(path: Path) -> Iterator[tuple[bytes, Any]]:
+    """Yields the header and the open file, which stays readable even if it is deleted meanwhile."""
+    try:
+        file = safe_open(path, "numpy")
+    except SafetensorError as error:
+        raise Damaged(str(error)) from None
+    with file:
+        metadata = file.metadata() or {}
+        version, header = metadata.get("format", ""), metadata.get("header", "").encode()
+        if metadata.get("checksum") != _checksum(version, header):
+            raise Damaged("its header fails its checksum")
+        check_format(path, int(version))
+        yield header, file
+
+
+@contextmanager
+def parsing() -> Iterator[None]:
+    """What would be a peer's fault on the network is damage on disk."""
+    try:
+        yield
+    except (PeerFault, SafetensorError, ValueError, TypeError) as error:
+        raise Damaged(str(error).removeprefix("sent ")) from None

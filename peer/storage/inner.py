@@ -1,0 +1,78 @@
+"""What only this peer has: Adam's moments, its place in the data, and a round that it left halfway."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import TypeAdapter
+
+from peer.outer.codecs import Floats
+from peer.protocol.messages import Wire
+from peer.storage.files import Damaged, parsing, read_tensors, write_tensors
+from peer.storage.folder import Folder
+
+Arrays = Mapping[str, NDArray[Any]]
+_WEIGHTS = "local weights"
+
+
+@dataclass
+class Effort:
+    """The training done so far in one round."""
+
+    commit: str
+    state: str
+    steps: int = 0
+    loss_sum: float = 0.0
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class _Header:
+    digest: str
+    unfinished: Effort | None
+
+
+_HEADER = Wire(TypeAdapter(_Header))
+
+
+class InnerStore:
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self.path = folder.path / "inner.safetensors"
+
+    def save(self, moments: Arrays, unfinished: tuple[Effort, Floats] | None = None) -> None:
+        tensors = {**moments, _WEIGHTS: unfinished[1]} if unfinished else moments
+        header = _Header(_digest(tensors), unfinished[0] if unfinished else None)
+        write_tensors(self.path, _HEADER.encode(header), tensors)
+
+    def load(self) -> tuple[Arrays, tuple[Effort, Floats] | None]:
+        """Raises Damaged."""
+        if not self.path.exists():
+            return {}, None
+        with read_tensors(self.path) as (encoded, file), parsing():
+            header, tensors = _HEADER.decode(encoded), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if _digest(tensors) != header.digest:
+            raise Damaged("its contents fail their digest")
+        weights = tensors.pop(_WEIGHTS, None)
+        return tensors, (header.unfinished, weights) if header.unfinished else None
+
+    def save_position(self, position: object) -> None:
+        self._folder.write("position.json", json.dumps(position), durable=False)
+
+    def load_position(self) -> object:
+        with suppress(OSError, ValueError):
+            return json.loads((self._folder.path / "position.json").read_bytes())
+        return None
+
+
+def _digest(tensors: Arrays) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(name.encode())
+        digest.update(np.ascontiguousarray(tensors[name]).data)
+    return digest.hexdigest()

@@ -1,0 +1,169 @@
+"""This peer's copy of the shared state, in memory and on disk.
+
+One thread changes it and writes its checkpoints. Other threads read it under `lock`.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from peer.config.spec import RunSpec
+from peer.errors import Failure
+from peer.outer.codecs import Bytes, Encoding
+from peer.protocol.commit import Commit
+from peer.storage.archive import Archive, Checkpoint, checkpoint_interval, size_of
+from peer.storage.files import Damaged
+from peer.storage.snapshot import Snapshot, first_difference, short_id
+from peer.types import Layout, Notice
+
+
+class Replica:
+    def __init__(
+        self,
+        root: Path,
+        spec: RunSpec,
+        layout: Layout,
+        notify: Callable[[Notice], None],
+        *,
+        read_only: bool = False,
+    ) -> None:
+        self.spec, self.layout = spec, layout
+        self.encoding = Encoding(spec.outer.codec, size_of(layout))
+        self.archive = Archive(root)
+        self.lock = threading.Lock()
+        self.snapshot: Snapshot | None = None
+        self._notify, self._read_only = notify, read_only
+        self._interval = checkpoint_interval(self.encoding)
+        self._saved = False  # whether the head has a checkpoint
+        self._disk_failing = False
+        self._unlogged: tuple[Commit, Bytes] | None = None
+
+    def restore(self) -> None:
+        """Take up the newest sound checkpoint and the log that follows it, if there is one."""
+        self.snapshot = self._from_disk()
+
+    def rebuild(self) -> Snapshot | None:
+        """The head once more, from a checkpoint that a later commit vouches for, if it then differs."""
+        assert self.snapshot is not None
+        head = self.snapshot.head
+        rebuilt = self._from_disk(until_round=head.round)
+        return rebuilt if rebuilt and rebuilt.commit.id == head.commit and rebuilt.head != head else None
+
+    def _from_disk(self, until_round: float = float("inf")) -> Snapshot | None:
+        found = self.archive.newest(self._on_damage, max(until_round, 1))
+        if found is None:
+            return None
+        manifest, snapshot = found
+        if difference := first_difference(self.layout, manifest.layout):
+            raise Failure(
+                f"this transformers release builds other parameters than {self.archive.root} holds: "
+                f"{difference}. Install the release that the run uses"
+            )
+        for commit, gradient in self.archive.replay(snapshot, self.encoding, self._on_damage):
+            if commit.round > until_round:
+                break
+            snapshot.advance(commit, gradient, self.spec)
+        return snapshot
+
+    def _on_damage(self, path: Path, damage: Damaged) -> None:
+        self._notify(Notice("damaged", f"{path} is damaged ({damage}). Falling back to what came before it."))
+        if not self._read_only:
+            path.replace(path.with_suffix(".damaged"))
+
+    def apply(self, commit: Commit, gradient: Bytes) -> None:
+        self._unlogged = commit, gradient
+        with self._writing():
+            self.archive.append(commit, gradient)
+            self._unlogged = None
+        with self.lock:
+            # If the step fails halfway, nothing is left to checkpoint or serve.
+            snapshot, self.snapshot, self._saved = self.snapshot, None, False
+            assert snapshot is not None
+            snapshot.advance(commit, gradient, self.spec)
+            self.snapshot = snapshot
+
+    def adopt(self, snapshot: Snapshot) -> bool:
+        """Replace the state. Returns whether that ended a fork, whose head then stays on disk."""
+        old = self.snapshot
+        forked = old is not None and short_id(old.commit.id) not in snapshot.lineage
+        if old and forked and old.commit.round > 0:
+            self._set_aside(old)
+        with self.lock:
+            self.snapshot, self._saved, self._unlogged = snapshot, False, None
+        self.checkpoint()
+        if self._saved and forked:
+            self.archive.clear_log()
+        return forked
+
+    def _set_aside(self, loser: Snapshot) -> None:
+        folder = self.archive.root / "forks" / f"round-{loser.commit.round:06}-{short_id(loser.commit.id)}"
+        try:
+            Archive(folder).write_checkpoint(loser.manifest(self.spec, self.layout), loser.state)
+        except OSError as error:
+            raise Failure(
+                f"the swarm has a heavier branch, and ours cannot be set aside in {folder}: {error}. "
+                "Nothing was lost. Free some space, then run the same command again"
+            ) from None
+        message = (
+            f"The run had forked, and the other branch has more tokens. Our round {loser.commit.round} "
+            f"is kept in {folder}, which peer.export takes as --dir."
+        )
+        self._notify(Notice("fork", message))
+
+    def checkpoint_if_due(self) -> None:
+        # After a gap in the log, only a checkpoint makes the head durable again.
+        if self.snapshot and (self.snapshot.commit.round % self._interval == 0 or self._disk_failing):
+            self.checkpoint()
+
+    def checkpoint(self) -> None:
+        if self.snapshot is None or self._saved:
+            return
+        with self._writing():
+            self.archive.write_checkpoint(self.snapshot.manifest(self.spec, self.layout), self.snapshot.state)
+            self._saved = True
+            self.archive.prune(self.snapshot, self._interval)
+            if self._disk_failing:
+                self._disk_failing = False
+                self._notify(Notice("disk", f"{self.archive.root} can be written again, and is up to date."))
+
+    @property
+    def is_durable(self) -> bool:
+        return not self._disk_failing
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if not self._disk_failing:
+                message = (
+                    f"Cannot write to {self.archive.root}: {error}. What is there is intact and training "
+                    "goes on, but this machine saves no new rounds until you free some space."
+                )
+                self._notify(Notice("disk", message))
+            self._disk_failing = True
+
+    # For donors, on any thread
+
+    def entry_after(self, round: int) -> tuple[Commit, Bytes] | None:
+        unlogged = self._unlogged
+        if unlogged and unlogged[0].round == round + 1:
+            return unlogged
+        return self.archive.read_entry(round + 1, self.encoding)
+
+    def checkpoint_to_offer(self, wanted: str | None) -> Checkpoint | None:
+        """One from which the log leads to our head: the wanted one, or one that others will have too."""
+        with self.lock:
+            if self.snapshot is None:
+                return None
+            round, lineage = self.snapshot.commit.round, self.snapshot.lineage
+        usable = [
+            checkpoint
+            for checkpoint in self.archive.checkpoints()
+            if checkpoint.commit in lineage and self.archive.has_log(checkpoint.round, round)
+        ]
+        wanted = wanted and short_id(wanted)
+        return max(
+            usable, key=lambda c: (c.commit == wanted, c.round % self._interval == 0, c.round), default=None
+        )

@@ -1,0 +1,68 @@
+"""The shared state at one commit, with all that it takes to use it elsewhere."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import Field, TypeAdapter
+
+from peer.config.resolved import to_wire
+from peer.config.spec import RunSpec
+from peer.outer.codecs import Bytes, Encoding
+from peer.outer.state import SharedState
+from peer.protocol.commit import Commit, Head
+from peer.protocol.messages import Wire
+from peer.types import Digest, Layout
+
+LINEAGE_ROUNDS = 4096
+ShortId = Annotated[str, Field(pattern=r"^[0-9a-f]{12}$")]
+
+
+def short_id(commit_id: str) -> str:
+    return commit_id[:12]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """A checkpoint's header, and what a donor sends ahead of the chunks."""
+
+    spec: dict[str, Any]
+    layout: Layout
+    commit: Commit
+    state: Digest
+    # The commits that lead here, ending with this one. They tell falling behind from losing a fork.
+    lineage: Annotated[tuple[ShortId, ...], Field(min_length=1, max_length=LINEAGE_ROUNDS)]
+
+
+MANIFEST = Wire(TypeAdapter(Manifest))
+COMMIT = Wire(TypeAdapter(Commit))
+
+
+class Snapshot:
+    def __init__(self, commit: Commit, state: SharedState, lineage: Sequence[str] = ()) -> None:
+        self.commit, self.state = commit, state
+        self.lineage = tuple(lineage) or (short_id(commit.id),)
+
+    @property
+    def head(self) -> Head:
+        return self.commit.head(self.state.hash)
+
+    def manifest(self, spec: RunSpec, layout: Layout) -> Manifest:
+        return Manifest(to_wire(spec), layout, self.commit, self.state.hash, self.lineage)
+
+    def is_parent_of(self, commit: Commit) -> bool:
+        return (commit.plan.parent, commit.plan.parent_state) == (self.commit.id, self.state.hash)
+
+    def advance(self, commit: Commit, gradient: Bytes, spec: RunSpec) -> None:
+        assert self.is_parent_of(commit)
+        encoding = Encoding(spec.outer.codec, len(self.state.weights))
+        self.state.step(encoding, gradient, spec.outer.lr, spec.outer.momentum)
+        self.commit, self.lineage = commit, (*self.lineage, short_id(commit.id))[-LINEAGE_ROUNDS:]
+
+
+def first_difference(ours: Layout, theirs: Layout) -> str | None:
+    here, there = dict(ours), dict(theirs)
+    for name in sorted(here.keys() | there.keys()):
+        if here.get(name) != there.get(name):
+            return f"{name[:200]} is {here.get(name, 'missing')} here and {there.get(name, 'missing')} there"
+    return None if ours == theirs else "they are in another order"

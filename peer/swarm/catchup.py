@@ -1,0 +1,185 @@
+"""Getting to a donor's head: by replaying its log if that reaches back to us, or else from a checkpoint.
+
+A checkpoint is downloaded beside our own state, and adopted only once it outweighs that. What has
+arrived is kept when a donor fails, and the next donor goes on from there.
+"""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, Literal
+
+import numpy as np
+
+from dht.channel import Channel
+from peer.config.resolved import to_wire
+from peer.errors import PeerFault
+from peer.outer.codecs import Bytes, leaf, root
+from peer.outer.state import TENSORS, SharedState, state_chunks
+from peer.protocol.commit import Commit
+from peer.protocol.messages import MAX_MESSAGE_BYTES
+from peer.protocol.planning import check_plan
+from peer.protocol.rules import Rules
+from peer.storage.files import Damaged
+from peer.storage.replica import Replica
+from peer.storage.snapshot import COMMIT, MANIFEST, Manifest, Snapshot, first_difference, short_id
+from peer.swarm.donor import (
+    MAX_MANIFEST_BYTES,
+    NOT_HERE,
+    REQUEST,
+    ChunksRequest,
+    EntryRequest,
+    ManifestRequest,
+)
+
+AdoptReason = Literal["join", "behind", "fork", "repair"]
+
+
+def rules_of(replica: Replica) -> Rules:
+    swarm = replica.spec.swarm
+    limits = swarm.min_peers, swarm.grace_seconds, swarm.timeout_seconds, swarm.max_sync_seconds
+    return Rules(replica.spec.rounds, replica.encoding.chunks, *limits)
+
+
+class Unavailable(Exception):
+    """The donor lacks what would take us to its head, through no fault of its own."""
+
+
+class Download:
+    def __init__(self, manifest: Manifest, leaves: list[bytes], values: int) -> None:
+        self.manifest, self.leaves = manifest, leaves
+        self.tensors = {name: np.empty(values, np.float32) for name in TENSORS}
+        self.chunks_done = 0
+
+
+class CatchUp:
+    def __init__(
+        self,
+        replica: Replica,
+        rules: Rules,
+        in_worker: Callable[..., Awaitable[Any]],
+        on_move: Callable[[AdoptReason | None], None],
+        on_bytes: Callable[[int], None],
+    ) -> None:
+        self._replica, self._rules, self._in_worker = replica, rules, in_worker
+        self._on_move, self._on_bytes = on_move, on_bytes
+        self._chunks = state_chunks(replica.encoding.values)
+        self.download: Download | None = None
+
+    @property
+    def fraction(self) -> float | None:
+        return self.download.chunks_done / len(self._chunks) if self.download else None
+
+    async def fetch(
+        self, channel: Channel, donor_round: Callable[[], float], *, repair: bool = False
+    ) -> None:
+        """Raises NetworkError, PeerFault or Unavailable. Our state is then still that of some commit."""
+        if not repair and await self._replay(channel, donor_round):
+            return
+        ours = self._replica.snapshot.head if self._replica.snapshot else None
+        staged = await self._checkpoint(channel, at_head=repair)
+        while not (staged.head.outweighs(ours) or (repair and ours and staged.commit.id == ours.commit)):
+            entry = await self._entry(channel, staged)
+            if entry is None:
+                raise Unavailable("its log ends before its branch outweighs ours")
+            await self._in_worker(staged.advance, *entry, self._replica.spec)
+        if staged.head == ours:
+            raise Unavailable("its state is the same as ours")
+        reason: AdoptReason = "join"
+        if ours:
+            # Having reached our commit, the donor's log would have served us if our state were right.
+            reason = "repair" if repair or staged.commit.plan.parent == ours.commit else "behind"
+            reason = reason if short_id(ours.commit) in staged.lineage else "fork"
+        await self._in_worker(self._replica.adopt, staged)
+        self._on_move(reason)
+        await self._replay(channel, donor_round)
+
+    async def _replay(self, channel: Channel, donor_round: Callable[[], float]) -> bool:
+        moved = False
+        while (snapshot := self._replica.snapshot) and snapshot.commit.round < donor_round():
+            entry = await self._entry(channel, snapshot)
+            if entry is None:
+                break
+            await self._in_worker(self._replica.apply, *entry)
+            moved, self.download = True, None
+            self._on_move(None)
+        return moved
+
+    async def _receive(self, channel: Channel, size: int) -> bytes:
+        data = await channel.receive(size)
+        if len(data) != size:
+            raise PeerFault("sent a chunk of the wrong size")
+        self._on_bytes(size)
+        return data
+
+    async def _entry(self, channel: Channel, parent: Snapshot) -> tuple[Commit, Bytes] | None:
+        head, encoding = parent.head, self._replica.encoding
+        await channel.send(REQUEST.encode(EntryRequest(head.round, head.commit, head.state)))
+        if (reply := await channel.receive(MAX_MESSAGE_BYTES)) == NOT_HERE:
+            return None
+        commit = COMMIT.decode(reply)
+        check_plan(commit.plan, parent.commit, head.state, self._rules)
+        gradient, leaves = bytearray(encoding.nbytes), []
+        for chunk in range(encoding.chunks):
+            span = encoding.byte_span(chunk)
+            gradient[span] = data = await self._receive(channel, span.stop - span.start)
+            if not encoding.is_finite(chunk, data):
+                raise PeerFault("sent a gradient that is not finite")
+            leaves.append(leaf(data))
+        if root(leaves) != commit.gradient:
+            raise PeerFault("sent a gradient that fails its digest")
+        return commit, gradient
+
+    async def _checkpoint(self, channel: Channel, *, at_head: bool) -> Snapshot:
+        wanted = self.download.manifest.commit.id if self.download else None
+        await channel.send(REQUEST.encode(ManifestRequest(wanted, at_head)))
+        if (reply := await channel.receive(MAX_MANIFEST_BYTES)) == NOT_HERE:
+            raise Unavailable("it has no checkpoint to offer")
+        manifest = self._checked(MANIFEST.decode(reply))
+        hashes = await self._receive(channel, 32 * len(self._chunks))
+        leaves = [hashes[at : at + 32] for at in range(0, len(hashes), 32)]
+        if root(leaves) != manifest.state:
+            raise PeerFault("sent chunk hashes that fail the state hash")
+
+        # After a short fork, we have the donor's checkpoint ourselves.
+        if local := await self._in_worker(self._load_local, manifest):
+            await channel.send(REQUEST.encode(ChunksRequest(len(self._chunks))))
+            return Snapshot(manifest.commit, local, manifest.lineage)
+
+        if self.download is None or self.download.leaves != leaves:
+            self.download = None  # Frees the old one first.
+            self.download = Download(manifest, leaves, self._replica.encoding.values)
+        download = self.download
+        await channel.send(REQUEST.encode(ChunksRequest(download.chunks_done)))
+        for name, span in self._chunks[download.chunks_done :]:
+            data = await self._receive(channel, 4 * (span.stop - span.start))
+            values = np.frombuffer(data, "<f4")
+            if leaf(data) != leaves[download.chunks_done] or not np.isfinite(values).all():
+                raise PeerFault("sent a chunk that fails its hash, or is not finite")
+            download.tensors[name][span] = values
+            download.chunks_done += 1
+        self.download = None
+        weights, momentum = download.tensors.values()
+        return Snapshot(manifest.commit, SharedState(weights, momentum, leaves), manifest.lineage)
+
+    def _checked(self, manifest: Manifest) -> Manifest:
+        commit = manifest.commit
+        if manifest.spec != to_wire(self._replica.spec):
+            raise PeerFault("sent a checkpoint of another run")
+        if difference := first_difference(self._replica.layout, manifest.layout):
+            raise Unavailable(
+                f"its model has other parameters than ours ({difference}). "
+                "Install its release of transformers"
+            )
+        if manifest.lineage[-1] != short_id(commit.id) or commit.round > self._rules.rounds:
+            raise PeerFault("sent a manifest that contradicts itself")
+        if commit.round == 0 and commit.plan.parent_state != manifest.state:
+            raise PeerFault("sent other initial weights than commit 0 names")
+        return manifest
+
+    def _load_local(self, manifest: Manifest) -> SharedState | None:
+        for checkpoint in self._replica.archive.checkpoints():
+            if checkpoint.commit == short_id(manifest.commit.id):
+                with suppress(Damaged, OSError):
+                    state = checkpoint.load()[1].state
+                    return state if state.hash == manifest.state else None
+        return None

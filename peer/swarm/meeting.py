@@ -1,0 +1,132 @@
+"""The first exchange between two peers: who are you, which run, and whom do you know?
+
+Its stream and its `protocol` field never change, so that any two releases can tell who must upgrade.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from pydantic import Field, TypeAdapter
+
+from dht import presence
+from dht.addresses import PeerAddress, peer_id_of
+from dht.errors import NetworkError
+from dht.node import DIAL_SECONDS, STRAGGLER_SECONDS, Node
+from peer.config.resolved import from_wire, run_id
+from peer.config.spec import RunSpec
+from peer.errors import Failure, PeerFault
+from peer.protocol.commit import MAX_PEERS
+from peer.protocol.messages import VERSION, Wire
+from peer.types import Count, Digest
+
+MEET = "/diloco-peer/meet"
+MAX_CARD_BYTES = 1024 * 1024
+MAX_KNOWN_ADDRESSES = MAX_PEERS * presence.MAX_ADDRESSES
+_ASKED_A_RUN = 16
+_ASKED_RUNS = 16
+
+
+def stream(run: str, purpose: str) -> str:
+    return f"/diloco-peer/{VERSION}/{run}/{purpose}"
+
+
+@dataclass(frozen=True)
+class Card:
+    protocol: Count = VERSION
+    run_id: Digest | None = None  # None: a visitor, who is sent the spec
+    session: Annotated[str, Field(max_length=32)] = ""  # new at each start
+    addresses: presence.Addresses = ()
+    known: Annotated[tuple[PeerAddress, ...], Field(max_length=MAX_KNOWN_ADDRESSES)] = ()
+    spec: dict[str, Any] | None = None
+
+
+CARD = Wire(TypeAdapter(Card))
+
+
+async def meet(node: Node, peer: str, addresses: Sequence[str], card: Card) -> Card:
+    await node.connect(peer, addresses)
+    with await node.open(peer, MEET, DIAL_SECONDS) as channel:
+        await channel.send(CARD.encode(card))
+        return CARD.decode(await channel.receive(MAX_CARD_BYTES))
+
+
+def by_peer(addresses: Sequence[str]) -> dict[str, list[str]]:
+    grouped: dict[str, list[str]] = {}
+    for address in addresses:
+        grouped.setdefault(peer_id_of(address), []).append(address)
+    return grouped
+
+
+@dataclass
+class FoundRun:
+    id: str
+    card: Card
+    addresses: list[str] = field(default_factory=list)  # of the peers that answered
+    direct: bool = False  # an initial peer is itself in this run
+
+    @property
+    def name(self) -> str:
+        return str((self.card.spec or {}).get("name"))[:64]
+
+    def spec(self) -> RunSpec:
+        if self.card.protocol != VERSION:
+            who = "this machine" if self.card.protocol > VERSION else "the run's peers"
+            raise Failure(
+                f"the run speaks protocol version {self.card.protocol}, and this release speaks {VERSION}. "
+                f"Upgrade diloco-peer on {who}"
+            )
+        spec = from_wire(self.card.spec)
+        if run_id(spec) != self.id:
+            raise Failure(
+                "the peer sent a spec that is not its run's. Ask the run's owner for another address"
+            )
+        return spec
+
+
+@dataclass
+class Survey:
+    answered: set[str]  # initial peers' ids
+    runs: list[FoundRun]
+
+
+async def survey(initial_peers: Sequence[str]) -> Survey:
+    """The runs with a live peer behind these addresses. A passing identity asks, and leaves no trace."""
+    node = await Node.start()
+    try:
+        answered = await node.join(initial_peers)
+        ask = {peer: addresses for peer, addresses in by_peer(initial_peers).items() if peer in answered}
+        groups: dict[str, dict[str, Sequence[str]]] = {}
+        for record in await presence.look_up(node) if answered else ():
+            if record.addresses and len(group := groups.setdefault(record.group, {})) < _ASKED_A_RUN:
+                group[record.peer] = record.addresses
+        runs: dict[str, FoundRun] = {}
+
+        async def visit(peer: str, addresses: Sequence[str]) -> bool:
+            with suppress(NetworkError, PeerFault):
+                card = await meet(node, peer, addresses, Card())
+                if card.run_id is not None:
+                    run = runs.setdefault(card.run_id, FoundRun(card.run_id, card))
+                    run.addresses += addresses
+                    run.direct |= peer in answered
+                    return True
+            return False
+
+        async def visit_any(group: dict[str, Sequence[str]]) -> None:
+            tasks = [asyncio.create_task(visit(peer, addresses)) for peer, addresses in group.items()]
+            for outcome in asyncio.as_completed(tasks):
+                if await outcome:  # Records outlive their peers, so don't wait for them all.
+                    await asyncio.wait(tasks, timeout=STRAGGLER_SECONDS)
+                    break
+            for task in tasks:
+                task.cancel()
+
+        await asyncio.gather(
+            *(visit(peer, addresses) for peer, addresses in ask.items()),
+            *(visit_any(group) for group in list(groups.values())[:_ASKED_RUNS]),
+        )
+        return Survey(answered, list(runs.values()))
+    finally:
+        await node.close()

@@ -1,0 +1,176 @@
+"""One link with each peer of the run: a control stream both ways, and a bulk stream each way.
+
+Bulk data has streams of its own so that statuses never queue behind it. They last as long as the link,
+because a fresh stream starts slowly.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import Protocol
+
+from dht.channel import Bytes, Channel
+from dht.errors import NetworkError
+from dht.node import Node
+from peer.errors import PeerFault
+from peer.protocol import messages
+from peer.protocol.commit import MAX_PEERS
+from peer.swarm.allreduce import MAX_FRAME_BYTES
+from peer.swarm.meeting import stream
+from peer.swarm.tasks import Tasks
+
+FAULT_PAUSE_SECONDS = 5.0  # long enough for the retry to go ahead without the peer
+
+
+class Listener(Protocol):
+    def link_up(self, peer: str) -> None: ...
+    def link_down(self, peer: str) -> None: ...
+    def faulted(self, peer: str, fault: PeerFault) -> None: ...
+    def message(self, peer: str, message: messages.Message) -> None: ...
+    async def bulk(self, peer: str, frame: bytes) -> None: ...
+
+
+class Link:
+    def __init__(self, control: Channel) -> None:
+        self.peer, self.control = control.peer, control
+        self.bulk_out: Channel | None = None
+        self.opening_bulk = asyncio.Lock()
+        self.channels = {control}  # closed with the link
+
+
+class Mesh:
+    def __init__(self, node: Node, run_id: str, timeout: float, listener: Listener, tasks: Tasks) -> None:
+        self.links: dict[str, Link] = {}
+        self._node, self._run_id, self._timeout = node, run_id, timeout
+        self._listener, self._tasks = listener, tasks
+        self._opening: set[str] = set()
+        self._refused_until: dict[str, float] = {}
+        self._closed = False
+
+    async def start(self) -> None:
+        await self.serve("control", self._hold)
+        await self.serve("bulk", self._read_bulk)
+
+    async def serve(self, purpose: str, handler: Callable[[Channel], Awaitable[None]]) -> None:
+        async def supervised(channel: Channel) -> None:
+            try:
+                await handler(channel)
+            except (NetworkError, PeerFault):
+                pass
+            except Exception as error:
+                self._tasks.on_crash(error)
+
+        await self._node.serve(stream(self._run_id, purpose), supervised, self._timeout)
+
+    async def open(self, peer: str) -> None:
+        if peer in self.links or peer in self._opening or not self._admits(peer):
+            return
+        self._opening.add(peer)
+        try:
+            channel = await self._node.open(peer, stream(self._run_id, "control"), self._timeout)
+        except NetworkError:
+            return
+        finally:
+            self._opening.discard(peer)
+        with channel:
+            await self._hold(channel)
+
+    def _admits(self, peer: str) -> bool:
+        now = time.monotonic()
+        self._refused_until = {p: until for p, until in self._refused_until.items() if until > now}
+        room = peer in self.links or len(self.links) < MAX_PEERS - 1
+        return room and peer not in self._refused_until and not self._closed
+
+    async def _hold(self, control: Channel) -> None:
+        peer = control.peer
+        if not self._admits(peer):
+            return
+        self.drop(peer)
+        link = self.links[peer] = Link(control)
+        self._listener.link_up(peer)
+        self._tasks.spawn(self._share_dht(peer))
+
+        async def read() -> None:
+            frame = await control.receive(messages.MAX_MESSAGE_BYTES, may_idle=True)
+            if self.links.get(peer) is link:
+                self._listener.message(peer, messages.decode(frame))
+
+        await self._pump(link, read)
+
+    async def _share_dht(self, peer: str) -> None:
+        await self._node.ping(peer)
+
+    async def _read_bulk(self, channel: Channel) -> None:
+        if link := self.links.get(channel.peer):
+            link.channels.add(channel)
+
+            async def read() -> None:
+                frame = await channel.receive(MAX_FRAME_BYTES, may_idle=True)
+                if self.links.get(link.peer) is link:
+                    await self._listener.bulk(link.peer, frame)
+
+            await self._pump(link, read)
+
+    async def _pump(self, link: Link, read: Callable[[], Awaitable[None]]) -> None:
+        try:
+            while self.links.get(link.peer) is link:
+                await read()
+        except PeerFault as fault:
+            self._refused_until[link.peer] = time.monotonic() + FAULT_PAUSE_SECONDS
+            self._listener.faulted(link.peer, fault)
+            self._end(link)
+        except NetworkError:
+            await self._lose(link)
+
+    async def _lose(self, link: Link) -> None:
+        # If it is our own daemon that died, going on alone would only make a fork.
+        while self.links.get(link.peer) is link and not await self._node.responds():
+            await asyncio.sleep(1)
+        self._end(link)
+
+    def post(self, peer: str, frame: bytes) -> None:
+        if link := self.links.get(peer):
+            try:
+                link.control.post(frame)
+            except NetworkError:
+                link.control.close()  # Its reader then ends the link.
+
+    async def send_bulk(self, peer: str, *parts: Bytes) -> None:
+        """Raises NetworkError, and ends the link, if the frame cannot be sent."""
+        link = self.links.get(peer)
+        if link is None:
+            raise NetworkError("is gone")
+        try:
+            async with link.opening_bulk:
+                # A peer that awaits the plan stops reading, for up to one timeout.
+                link.bulk_out = link.bulk_out or await self.dial(peer, "bulk", 2 * self._timeout)
+            await link.bulk_out.send(*parts)
+        except NetworkError:
+            link.control.close()
+            raise
+
+    async def dial(self, peer: str, purpose: str, timeout: float) -> Channel:
+        """A stream that is closed at once if the link with the peer ends."""
+        link = self.links.get(peer)
+        channel = await self._node.open(peer, stream(self._run_id, purpose), timeout)
+        if link is None or self.links.get(peer) is not link:
+            channel.close()
+            raise NetworkError("is gone")
+        link.channels = {channel, *(other for other in link.channels if not other.closed)}
+        return channel
+
+    def drop(self, peer: str) -> None:
+        if link := self.links.get(peer):
+            self._end(link)
+
+    def _end(self, link: Link) -> None:
+        for channel in link.channels:
+            channel.close()
+        if self.links.get(link.peer) is link:
+            del self.links[link.peer]
+            self._listener.link_down(link.peer)
+
+    def close(self) -> None:
+        self._closed = True
+        for link in list(self.links.values()):
+            self._end(link)

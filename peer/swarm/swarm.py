@@ -1,0 +1,266 @@
+"""Drives the state machine: turns the network into its events, and its actions into I/O.
+
+It decides nothing about rounds. All of it runs on the network thread, but for `report_*`.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from dht.addresses import short
+from dht.errors import NetworkError
+from dht.node import Node
+from peer.config.resolved import run_id
+from peer.errors import Failure, PeerFault
+from peer.outer.codecs import Bytes
+from peer.protocol import actions, messages
+from peer.protocol.commit import Commit, Plan
+from peer.protocol.machine import Machine
+from peer.protocol.messages import Contribution, Phase
+from peer.storage.replica import Replica
+from peer.swarm.allreduce import AllReduce, Average, Frame, tag_of
+from peer.swarm.catchup import AdoptReason, CatchUp, Unavailable, rules_of
+from peer.swarm.contacts import Contacts
+from peer.swarm.donor import Donor
+from peer.swarm.meeting import by_peer
+from peer.swarm.mesh import Mesh
+from peer.swarm.orders import Crashed, Moved, Order
+from peer.swarm.pace import Pace
+from peer.swarm.tasks import Tasks
+from peer.types import Notice
+
+TICK_SECONDS = 0.1
+# Linux's monotonic clock stops while a laptop sleeps, which would hide the sleep from us.
+_CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
+
+
+class Swarm:
+    def __init__(
+        self,
+        node: Node,
+        replica: Replica,
+        order: Callable[[Order], None],
+        notify: Callable[[Notice], None],
+        remember: Callable[[tuple[str, ...]], None],
+    ) -> None:
+        self._node, self._replica, self._order, self._notify = node, replica, order, notify
+        self._rules = rules = rules_of(replica)
+        self._machine = Machine(node.peer_id, rules, time.clock_gettime(_CLOCK), listens=bool(node.addresses))
+        self._tasks = Tasks(self._crash)
+        self._mesh = Mesh(node, run_id(replica.spec), rules.timeout_seconds, self, self._tasks)
+        self._worker = ThreadPoolExecutor(1, "replica")  # the one thread that changes the replica
+        self._contacts = Contacts(
+            node, self._mesh, replica.spec, self._tasks, partial(self._in_background, remember)
+        )
+        self._catch_up = CatchUp(replica, rules, self._in_worker, self._moved, self._downloaded)
+        self._pace = Pace(replica.encoding.nbytes, rules.timeout_seconds)
+        self._gradient: Bytes | None = None
+        self._job: int | None = None
+        self._reduce: tuple[AllReduce, asyncio.Task[None]] | None = None
+        self._average: Average | None = None
+        self._polled = asyncio.Event()
+        self._poll_due = self._halted = False
+        self._counted = (0, 0)
+        self._complaint: Notice | None = None
+        self.last_download_at = time.monotonic()
+
+    async def start(
+        self, initial_peers: Sequence[str], known: Sequence[str], remembered: Sequence[str]
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        if snapshot := self._replica.snapshot:
+            self._machine.moved(snapshot.commit, snapshot.state.hash)
+            self._machine.remember(by_peer(remembered))
+        await self._mesh.start()
+        await self._mesh.serve(
+            "fetch", Donor(self._replica, partial(self._in_worker, self._replica.checkpoint)).serve
+        )
+        await self._contacts.start(initial_peers, [*remembered, *known])
+        self._tasks.spawn(self._keep_time())
+        self._tasks.spawn(self._watch_daemon())
+
+    async def close(self) -> None:
+        """Leave at once, so that nobody waits for us. The replica is then at rest."""
+        self._halted = True
+        self._mesh.close()
+        await self._tasks.close()
+        await asyncio.to_thread(self._worker.shutdown)
+
+    # For the training thread
+
+    def report_step(self, job: int) -> None:
+        self._loop.call_soon_threadsafe(self._tell, self._machine.stepped, job)
+
+    def report_stop(self, job: int, contribution: Contribution, gradient: Bytes) -> None:
+        self._loop.call_soon_threadsafe(self._stopped, job, contribution, gradient)
+
+    @property
+    def doing(self) -> str:
+        fraction = self._catch_up.fraction
+        return self._machine.doing + ("" if fraction is None else f" ({fraction:.0%} downloaded)")
+
+    @property
+    def peers(self) -> int:
+        return 1 + len(self._machine.links.statuses)
+
+    # Events
+
+    def _tell(self, event: Callable[..., None], *args: Any) -> None:
+        self._machine.tick(time.clock_gettime(_CLOCK))
+        event(*args)
+        if not self._poll_due:
+            self._poll_due = True
+            self._loop.call_soon(self._poll)
+
+    async def _keep_time(self) -> None:
+        while True:
+            self._tell(lambda: None)
+            await asyncio.sleep(TICK_SECONDS)
+
+    async def _watch_daemon(self) -> None:
+        status = await self._node.wait_for_exit()
+        raise Failure(f"our libp2p daemon died (status {status}). Run the same command again to resume")
+
+    def _crash(self, error: BaseException) -> None:
+        self._halted = True
+        self._order(Crashed(error))
+
+    def _stopped(self, job: int, contribution: Contribution, gradient: Bytes) -> None:
+        if job == self._job:
+            self._gradient = gradient
+            self._tell(self._machine.stopped, job, contribution)
+
+    def link_up(self, peer: str) -> None:
+        self._tell(self._machine.link_up, peer)
+
+    def link_down(self, peer: str) -> None:
+        self._tell(self._machine.link_down, peer)
+
+    def faulted(self, peer: str, fault: PeerFault) -> None:
+        self._complain(Notice("fault", f"Dropped peer {short(peer)}, which {fault}."))
+
+    def _complain(self, notice: Notice) -> None:
+        if notice != self._complaint:
+            self._complaint = notice
+            self._notify(notice)
+
+    def message(self, peer: str, message: messages.Message) -> None:
+        self._tell(self._machine.receive, peer, message)
+
+    async def bulk(self, peer: str, data: bytes) -> None:
+        frame, link = Frame.decode(data), self._mesh.links.get(peer)
+        self._machine.heard(peer)
+        while self._awaits_plan(frame.tag):  # The sender got the plan before we did.
+            self._polled.clear()
+            await self._polled.wait()
+        # Anything else is left over from an attempt that has ended.
+        if self._reduce and self._reduce[0].tag == frame.tag and self._mesh.links.get(peer) is link:
+            self._reduce[0].accept(peer, frame)
+
+    def _awaits_plan(self, tag: bytes) -> bool:
+        round = self._machine.round
+        if round is None or round.attempt is None or round.phase is not Phase.CALLED or self._halted:
+            return False
+        return tag == tag_of(round.head.commit, round.attempt)
+
+    def _moved(self, adopted: AdoptReason | None) -> None:
+        snapshot, traffic = self._replica.snapshot, self._node.traffic
+        assert snapshot is not None
+        sent, received = traffic.sent - self._counted[0], traffic.received - self._counted[1]
+        self._counted = traffic.sent, traffic.received
+        # Not cancelled: a slower participant may still be receiving our shard.
+        self._reduce = self._gradient = self._average = self._job = self._catch_up.download = None
+        self._order(Moved(snapshot.commit, snapshot.state.hash, adopted, sent, received))
+        self._tell(self._machine.moved, snapshot.commit, snapshot.state.hash)
+        self._in_background(self._replica.checkpoint_if_due)
+
+    def _downloaded(self, size: int) -> None:
+        self.last_download_at = time.monotonic()
+        rounds = (status.head.round for status in self._machine.links.statuses.values() if status.head)
+        self._pace.received(size, self._machine.links.now, max(rounds, default=0))
+
+    # Actions
+
+    def _poll(self) -> None:
+        self._poll_due = False
+        try:
+            if not self._halted:
+                if self._reduce:
+                    self._machine.lagging(self._reduce[0].laggard())
+                for action in self._machine.poll():
+                    self._perform(action)
+        except Exception as error:
+            self._crash(error)
+        self._polled.set()
+
+    def _perform(self, action: actions.Action) -> None:
+        match action:
+            case actions.Send(peers, message):
+                frame = messages.encode(message)
+                for peer in peers:
+                    self._mesh.post(peer, frame)
+            case actions.Drop(peer):
+                self._notify(Notice("silent", f"Peer {short(peer)} has gone silent. Going on without it."))
+                self._mesh.drop(peer)
+                self._tasks.spawn(self._node.disconnect(peer))
+            case actions.Reduce(plan):
+                self._start_reduce(plan)
+            case actions.Abort():
+                if self._reduce:
+                    self._reduce[1].cancel()
+                self._reduce = self._average = None
+            case actions.Apply() | actions.Fetch() | actions.Recheck():
+                self._tasks.spawn(self._run_task(action))
+            case actions.LeftOut(round, reason):
+                self._notify(Notice("left-out", f"Round {round} did not count this peer's work: {reason}."))
+            case actions.Train(job):
+                self._job = job
+                self._pace.reset()
+                self._order(action)
+            case _:
+                self._order(action)
+
+    def _start_reduce(self, plan: Plan) -> None:
+        def done(average: Average) -> None:
+            self._average = average
+            self._tell(self._machine.reduced, plan, average.digest, average.squared_norms)
+
+        me, encoding, progressed = self._node.peer_id, self._replica.encoding, self._machine.progressed
+        reduce = AllReduce(me, plan, encoding, self._gradient, self._mesh.send_bulk, progressed, done)
+        self._reduce = reduce, self._tasks.spawn(reduce.run())
+
+    async def _run_task(self, task: actions.Task) -> None:
+        if isinstance(task, actions.Apply):
+            await self._apply(task.commit)
+        elif isinstance(task, actions.Fetch):
+            await self._fetch(task.donor, task.repair)
+        elif rebuilt := await self._in_worker(self._replica.rebuild):
+            await self._in_worker(self._replica.adopt, rebuilt)
+            self._moved("repair")
+        self._tell(self._machine.task_ended)
+
+    async def _apply(self, commit: Commit) -> None:
+        assert self._average is not None
+        await self._in_worker(self._replica.apply, commit, self._average.encoded)
+        self._moved(None)
+
+    async def _fetch(self, donor: str, repair: bool) -> None:
+        def donor_round() -> int:
+            status = self._machine.links.statuses.get(donor)
+            return status.head.round if status and status.head else 0
+
+        try:
+            with await self._mesh.dial(donor, "fetch", self._rules.timeout_seconds) as channel:
+                await self._catch_up.fetch(channel, donor_round, repair=repair)
+        except (NetworkError, PeerFault, Unavailable) as error:
+            self._pace.reset()
+            self._complain(Notice("donor", f"Could not catch up from {short(donor)}: {error}."))
+
+    async def _in_worker(self, function: Callable[..., Any], *args: Any) -> Any:
+        return await self._loop.run_in_executor(self._worker, function, *args)
+
+    def _in_background(self, function: Callable[..., Any], *args: Any) -> None:
+        self._tasks.spawn(self._in_worker(function, *args))

@@ -1,0 +1,79 @@
+"""Saves and restores the inner loop, so that a restart repeats neither warm-up nor text."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+from peer.data.reader import Reader
+from peer.outer.codecs import Floats
+from peer.storage.files import Damaged
+from peer.storage.inner import Effort, InnerStore
+from peer.training.inner import InnerLoop
+from peer.training.parameters import Parameters
+from peer.types import Notice
+
+MIN_SECONDS_APART = 5.0
+MAX_SHARE_OF_TIME = 0.02
+
+
+class Keeper:
+    def __init__(
+        self,
+        store: InnerStore,
+        inner: InnerLoop,
+        parameters: Parameters,
+        reader: Reader,
+        notify: Callable[[Notice], None],
+    ) -> None:
+        self._store, self._inner, self._parameters, self._reader = store, inner, parameters, reader
+        self._notify = notify
+        self._unfinished: tuple[Effort, Floats] | None = None
+        self._due_at = 0.0
+        self._failing = False
+        reader.restore(store.load_position())
+        try:
+            moments, self._unfinished = store.load()
+            inner.restore_moments({name: torch.from_numpy(values) for name, values in moments.items()})
+        except (Damaged, ValueError) as damage:
+            self._unfinished = None
+            notify(Notice("damaged", f"{store.path} is damaged ({damage}). Adam's moments start afresh."))
+
+    def take_up(self, commit: str, state: str) -> Effort:
+        """Go on with the round that we left, if the run is still in it. The model then changes."""
+        unfinished, self._unfinished = self._unfinished, None
+        if unfinished and (unfinished[0].commit, unfinished[0].state) == (commit, state):
+            self._parameters.load(unfinished[1])
+            return unfinished[0]
+        return Effort(commit, state)
+
+    def save_while_idle(self) -> None:
+        """Called as a sync begins, when the moments stand still and this thread would only wait."""
+        if time.monotonic() >= self._due_at:
+            self.save(None)
+        else:
+            self._write(lambda: self._store.save_position(self._reader.position()))
+
+    def save(self, unfinished: Effort | None) -> None:
+        def write() -> None:
+            moments = {name: tensor.numpy() for name, tensor in self._inner.moments().items()}
+            local = (
+                (unfinished, self._parameters.read(0, self._parameters.size))
+                if unfinished
+                else self._unfinished
+            )
+            self._store.save(moments, local)
+            self._store.save_position(self._reader.position())
+
+        began = time.monotonic()
+        self._write(write)
+        self._due_at = began + max(MIN_SECONDS_APART, (time.monotonic() - began) / MAX_SHARE_OF_TIME)
+
+    def _write(self, write: Callable[[], None]) -> None:
+        try:
+            write()
+            self._failing = False
+        except OSError as error:
+            if not self._failing:
+                self._notify(Notice("disk", f"Cannot save Adam's moments and the data position: {error}."))
+            self._failing = True

@@ -1,0 +1,176 @@
+"""A peer from start to stop: build the model, take up the state, go online, train, and leave."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+
+import numpy as np
+import torch
+from platformdirs import user_cache_path
+
+from dht.addresses import peer_id_of
+from dht.thread import NetworkThread
+from peer.config.machine import MachineSettings
+from peer.config.resolved import run_id
+from peer.data.corpus import Corpus, open_corpus
+from peer.data.reader import Reader
+from peer.errors import BadInput, Failure
+from peer.outer.state import SharedState
+from peer.protocol.commit import first_commit
+from peer.report.display import Display
+from peer.report.metrics import MetricsFile
+from peer.storage.inner import InnerStore
+from peer.storage.replica import Replica
+from peer.storage.snapshot import Snapshot
+from peer.swarm.swarm import Swarm
+from peer.trainer.enrolment import Enrolment
+from peer.trainer.keeper import Keeper
+from peer.trainer.listening import invitation, start_node
+from peer.trainer.worker import Worker
+from peer.training.device import choose_device, use_bf16
+from peer.training.inner import InnerLoop
+from peer.training.model import build_model
+from peer.training.parameters import Parameters
+from peer.types import Adopted, Event, Started, Stopped
+
+# Peers that found one run at the same moment need this long to meet, and a short run could end sooner.
+CO_FOUNDER_SECONDS = 3.0
+
+
+def read_corpus(paths: tuple[str, ...], encoding: str, seq_len: int) -> Corpus:
+    return open_corpus(paths, encoding, seq_len, user_cache_path("diloco-peer") / "corpora")
+
+
+class Life:
+    def __init__(self, enrolment: Enrolment, settings: MachineSettings, display: Display) -> None:
+        """Does all that bad input can stop, and writes nothing to the folder."""
+        self._enrolment, self._settings, self._display = enrolment, settings, display
+        self._spec, self._folder = spec, folder = enrolment.spec, enrolment.folder
+        self._memory = memory = folder.memory()
+        self._data = tuple(map(os.path.abspath, settings.data)) or memory.data
+        given = settings.data or "encoding" in settings.model_fields_set
+        self._encoding = settings.encoding if given else memory.encoding
+        if spec.data.source == "local" and not self._data:
+            raise BadInput(f"the run {spec.name} trains on its peers' own text. Give yours with --data PATH")
+        self._corpus = read_corpus(self._data, self._encoding, spec.data.seq_len)
+
+        if settings.threads:
+            torch.set_num_threads(settings.threads)
+        self._device = device = choose_device(settings.device)
+        model = build_model(spec.model.config, spec.seed)
+        self._inner = InnerLoop(
+            model, spec, device, use_bf16(device, settings.precision), settings.micro_batch_size
+        )
+        self._parameters = Parameters(model)
+        self._replica = Replica(folder.path, spec, self._parameters.layout, self._report)
+        self._initial_peers = settings.initial_peers or memory.initial_peers
+        self._start_at = 0.0
+        self._gathered = False
+
+    def live(self, gentle_signals: Callable[[], AbstractContextManager[threading.Event]]) -> bool:
+        """Returns whether the run is over. Inside `gentle_signals`, a signal sets its event."""
+        folder, settings = self._folder, self._settings
+        with ExitStack() as stack:
+            leaving = stack.enter_context(gentle_signals())
+            network = stack.enter_context(NetworkThread())
+            self._node = node = network.run(start_node(settings, folder))
+            stack.callback(lambda: network.run(node.close()))
+            self._metrics = MetricsFile(folder.metrics)
+            stack.callback(self._metrics.close)
+            reason = "failed"
+            try:
+                finished = self._take_part(network, leaving)
+                reason = "finished" if finished else "interrupted"
+            except Failure as failure:
+                reason = f"failed: {failure}"
+                raise
+            finally:
+                self._metrics.write(Stopped(reason))
+        return finished
+
+    def _take_part(self, network: NetworkThread, leaving: threading.Event) -> bool:
+        spec, folder, node, replica = self._spec, self._folder, self._node, self._replica
+        folder.save_spec(spec)
+        folder.remember(
+            initial_peers=self._initial_peers,
+            host_maddrs=self._settings.host_maddrs or self._memory.host_maddrs,
+            data=self._data,
+            encoding=self._encoding,
+        )
+        self._display.say(
+            f"run {spec.name} ({run_id(spec)[:12]}): {self._parameters.size:,} parameters on {self._device}, "
+            f"{self._corpus.tokens:,} tokens of text\nfolder: {folder.path}"
+        )
+        adopted = self._take_up_state()
+        reader = Reader(self._corpus, spec.seed, node.peer_id)
+        keeper = Keeper(InnerStore(folder), self._inner, self._parameters, reader, self._report)
+        worker = Worker(
+            node.peer_id, replica, self._parameters, self._inner, self._corpus, reader, keeper,
+            self._report, self._display, leaving,
+        )  # fmt: skip
+        self._swarm = swarm = Swarm(
+            node, replica, worker.orders.put, self._report, lambda known: folder.remember(known_peers=known)
+        )
+        try:
+            # Whoever reads our address from the log may dial at once, so it comes out once we answer.
+            network.run(swarm.start(self._initial_peers, self._enrolment.contacts, self._memory.known_peers))
+            self._report(Started(node.peer_id, node.addresses))
+            if adopted:
+                self._report(adopted)
+            self._display.say(invitation(node, spec))
+            return worker.run(swarm, self._held_back)
+        finally:
+            network.run(swarm.close())
+            replica.checkpoint()
+            worker.wind_down()
+            if not replica.is_durable:
+                raise Failure(
+                    f"the newest rounds could not be saved in {folder.path}. Free some space, then run the "
+                    "same command again to fetch them from other peers, or to train them again"
+                )
+
+    def _take_up_state(self) -> Adopted | None:
+        replica, me = self._replica, self._node.peer_id
+        used = replica.archive.ever_used()
+        replica.restore()
+        # Fresh weights must never take the place of trained ones.
+        founds = self._enrolment.founds and not used
+        if founds:
+            weights = self._parameters.read(0, self._parameters.size)
+            state = SharedState(weights, np.zeros_like(weights))
+            commit = first_commit(
+                run_id(self._spec), state.hash, me, self._corpus.digest, replica.encoding.chunks
+            )
+            replica.adopt(Snapshot(commit, state))
+            self._start_at = time.monotonic() + (CO_FOUNDER_SECONDS if self._initial_peers else 0)
+        if replica.snapshot:
+            head = replica.snapshot.head
+            return Adopted(
+                run_id(self._spec), head.round, head.commit, head.state, "found" if founds else "resume"
+            )
+        if not {*map(peer_id_of, self._initial_peers + self._memory.known_peers)} - {me}:
+            raise Failure(
+                f"{self._folder.path} has no sound checkpoint. Give --initial-peers to fetch the model from "
+                "other peers, or another --dir to begin again"
+            )
+        return None
+
+    def _held_back(self) -> str | None:
+        """Why we may not train yet."""
+        swarm, wanted = self._swarm, self._settings.start_peers
+        patience = 4 * self._spec.swarm.timeout_seconds
+        starved = self._replica.snapshot is None and time.monotonic() - swarm.last_download_at > patience
+        if starved and not (self._settings.wait or self._memory.known_peers):
+            raise Failure(
+                f"no peer has sent us the model for {patience:g} s. With --wait, this peer keeps trying"
+            )
+        self._gathered |= swarm.peers >= wanted
+        if not self._gathered:
+            return f"waiting: {swarm.peers} of {wanted} peers connected (--start-peers)"
+        return "looking for peers" if time.monotonic() < self._start_at else None
+
+    def _report(self, event: Event) -> None:
+        self._metrics.write(event)
+        self._display.show(event)

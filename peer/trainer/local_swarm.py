@@ -1,0 +1,123 @@
+"""Runs several `peer.run` processes on loopback, and shows their progress from their metrics."""
+
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from peer.errors import BadInput, Failure
+from peer.report.display import TRAINING, Display
+from peer.report.metrics import MetricsTail, read_metrics
+from peer.storage.folder import Folder
+from peer.types import Adopted, Evaluated, Event, Notice, RoundApplied, Started, Stopped
+
+LEAVE_SECONDS = 120
+
+
+class LocalPeer:
+    def __init__(self, folder: Folder, flags: Sequence[str], stack: ExitStack) -> None:
+        self.folder, self.tail = folder, MetricsTail(folder.metrics)
+        self._errors = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        command = [
+            sys.executable,
+            "-m",
+            "peer.run",
+            f"--dir={folder.path}",
+            "--host-maddrs=/ip4/127.0.0.1/tcp/0",
+        ]
+        self.process = subprocess.Popen(
+            [*command, *flags], stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=self._errors
+        )
+        self.finished = False
+
+    def failure(self) -> Failure:
+        self._errors.seek(0)
+        said = self._errors.read().decode(errors="replace").strip().removeprefix("error: ")
+        status = self.process.returncode
+        if status == BadInput.exit_status:
+            return BadInput(said)
+        return Failure(f"{self.folder.path.name} ended early: {said or f'exit status {status}'}")
+
+
+class LocalSwarm:
+    def __init__(
+        self, root: Path, size: int, min_peers: int, spec_flags: Sequence[str], flags: Sequence[str]
+    ) -> None:
+        self._folders = [Folder(root / f"peer-{i}") for i in range(size)]
+        self._min_peers, self._spec_flags = min_peers, spec_flags
+        self._flags = [*flags, f"--start-peers={size}"]
+        self._peers: list[LocalPeer] = []
+        self._last: RoundApplied | None = None
+        self._round, self._round_began = 0, time.monotonic()
+
+    def run(self, display: Display, leaving: threading.Event) -> Folder | None:
+        """Returns the folder of a peer that finished the run, or None if told to leave first."""
+        with ExitStack() as stack:
+            stack.callback(self._stop)
+            # The founder goes first, so that bad input is reported once and the others have an address.
+            self._peers.append(LocalPeer(self._folders[0], [*self._spec_flags, *self._flags], stack))
+            running = list(self._peers)
+            while running and not leaving.wait(0.1):
+                for peer in list(running):
+                    ended = peer.process.poll() is not None
+                    for event in peer.tail.read():
+                        peer.finished |= event == Stopped("finished")
+                        if isinstance(event, Started) and peer is self._peers[0]:
+                            flags = [f"--initial-peers={event.addresses[0]}", *self._flags]
+                            self._peers += [LocalPeer(folder, flags, stack) for folder in self._folders[1:]]
+                            running += self._peers[1:]
+                        self._show(display, peer, event, speaks=peer is running[0])
+                    if ended:
+                        running.remove(peer)
+                        if not peer.finished and not leaving.wait(0.2):
+                            self._lost(display, peer, len(running))
+                self._update(display)
+        return next((peer.folder for peer in self._peers if peer.finished and not leaving.is_set()), None)
+
+    def _lost(self, display: Display, peer: LocalPeer, others: int) -> None:
+        if (self._last is None or others < self._min_peers) and not any(p.finished for p in self._peers):
+            raise peer.failure()
+        display.say(f"{peer.failure()}. Going on without it.")
+
+    def _show(self, display: Display, peer: LocalPeer, event: Event, *, speaks: bool) -> None:
+        if isinstance(event, Notice):
+            display.show(Notice(event.kind, f"{peer.folder.path.name}: {event.message}"))
+        elif speaks and isinstance(event, RoundApplied | Evaluated | Adopted):
+            display.show(event)
+            if isinstance(event, RoundApplied):
+                self._last, self._round_began = event, time.monotonic()
+            self._round = event.round
+
+    def _update(self, display: Display) -> None:
+        if (last := self._last) is None:
+            doing = "starting the peers, and training the first round"
+            display.update(round=self._round, fraction=0, peers=len(self._peers), loss=None, doing=doing)
+            return
+        fraction = (time.monotonic() - self._round_began) / max(last.train_seconds + last.sync_seconds, 0.1)
+        display.update(
+            round=last.round,
+            fraction=min(fraction, 0.99),
+            peers=len(last.members),
+            loss=last.train_loss,
+            doing=TRAINING,
+        )
+
+    def _stop(self) -> None:
+        for peer in self._peers:
+            peer.process.terminate()
+        for peer in self._peers:
+            try:
+                peer.process.wait(LEAVE_SECONDS)
+            except subprocess.TimeoutExpired:
+                peer.process.kill()
+                peer.process.wait()
+
+    def losses(self) -> tuple[float, float]:
+        """On held-out text, at the first round evaluated and at the last."""
+        records = [record for folder in self._folders for record in read_metrics(folder.metrics)]
+        losses = {record["round"]: record["val_loss"] for record in records if record.get("event") == "eval"}
+        return losses[min(losses)] or float("nan"), losses[max(losses)] or float("nan")

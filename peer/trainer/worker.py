@@ -1,0 +1,212 @@
+"""The training thread: takes steps, and follows the swarm's orders between micro-batches."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from peer.config.resolved import run_id
+from peer.data.corpus import Corpus
+from peer.data.reader import Reader
+from peer.errors import Failure
+from peer.protocol.actions import Finish, Rejected, Stop, Train
+from peer.protocol.bench import EXPLANATIONS
+from peer.protocol.commit import Commit
+from peer.protocol.messages import Contribution
+from peer.report.display import TRAINING, Display
+from peer.storage.inner import Effort
+from peer.storage.replica import Replica
+from peer.swarm.orders import Crashed, Moved, Order
+from peer.swarm.swarm import Swarm
+from peer.trainer.keeper import Keeper
+from peer.training.inner import InnerLoop
+from peer.training.parameters import Parameters
+from peer.types import Adopted, Evaluated, Event, Notice, RoundApplied
+
+MAX_REJECTIONS = 3
+IDLE_SECONDS = 0.2
+
+
+@dataclass
+class Job:
+    number: int
+    parent: Commit
+    effort: Effort
+    stopped_at: float | None = None
+
+
+class Worker:
+    def __init__(
+        self,
+        me: str,
+        replica: Replica,
+        parameters: Parameters,
+        inner: InnerLoop,
+        corpus: Corpus,
+        reader: Reader,
+        keeper: Keeper,
+        report: Callable[[Event], None],
+        display: Display,
+        leaving: threading.Event,
+    ) -> None:
+        self.orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
+        self._me, self._replica, self._parameters, self._inner = me, replica, parameters, inner
+        self._corpus, self._reader, self._keeper = corpus, reader, keeper
+        self._report, self._display, self._leaving = report, display, leaving
+        self._spec, self._run_id = replica.spec, run_id(replica.spec)
+        self._job: Job | None = None
+        self._round = replica.snapshot.commit.round if replica.snapshot else 0
+        self._evaluated: str | None = None
+        self._loss: float | None = None
+
+    def run(self, swarm: Swarm, held_back: Callable[[], str | None]) -> bool:
+        """Returns True when the run is over, and False when told to leave."""
+        self._swarm = swarm
+        while not self._leaving.is_set():
+            job, reason = self._job, held_back()
+            training = job is not None and job.stopped_at is None and reason is None
+            self._show(TRAINING if training else reason or swarm.doing)
+            try:
+                order = self.orders.get(block=not training, timeout=IDLE_SECONDS)
+            except queue.Empty:
+                if job and training:
+                    self._step(job)
+                continue
+            if isinstance(order, Finish):
+                self._load(evaluate=True)
+                return True
+            self._follow(order)
+        return False
+
+    def wind_down(self) -> None:
+        """Once the swarm is closed: log the rounds that it still applied, and keep what is only ours."""
+        while not self.orders.empty():
+            if isinstance(order := self.orders.get(), Moved):
+                self._moved(order)
+        self._keeper.save(self._job.effort if self._job and self._job.effort.steps else None)
+
+    def _follow(self, order: Order) -> None:
+        match order:
+            case Train():
+                self._begin(order)
+            case Stop(number):
+                if self._job and self._job.number == number and self._job.stopped_at is None:
+                    self._stop(self._job)
+            case Moved():
+                self._moved(order)
+            case Rejected():
+                self._rejected(order)
+            case Crashed(error):
+                # Ctrl-C reaches our daemon too, and its death is then no failure.
+                if not self._leaving.wait(IDLE_SECONDS):
+                    raise error
+
+    def _load(self, commit: Commit | None = None, *, evaluate: bool) -> str | None:
+        """Put the shared weights in the model and return their hash, unless they have moved on."""
+        with self._replica.lock:
+            snapshot = self._replica.snapshot
+            if snapshot is None or (commit and snapshot.commit.id != commit.id):
+                return None
+            self._parameters.load(snapshot.state.weights)
+            head = snapshot.head
+        if evaluate and self._evaluated != head.state:
+            self._evaluated = head.state
+            self._show("evaluating")
+            self._report(Evaluated(head.round, self._inner.evaluate(self._corpus.validation())))
+        return head.state
+
+    def _begin(self, order: Train) -> None:
+        parent = order.commit
+        state = self._load(parent, evaluate=parent.round % self._spec.eval.every_rounds == 0)
+        if state is None:
+            return
+        self._reader.deal(parent.deal(self._me, self._corpus.digest), parent.id)
+        self._job = job = Job(order.job, parent, self._keeper.take_up(parent.id, state))
+        if job.effort.steps:
+            self._stepped(job)
+
+    def _fraction(self, effort: Effort) -> float:
+        inner = self._spec.inner
+        return effort.seconds / inner.round_seconds if inner.round_seconds else effort.steps / inner.steps
+
+    def _interrupted(self) -> bool:
+        return self._leaving.is_set() or not self.orders.empty()
+
+    def _step(self, job: Job) -> None:
+        began, position, effort = time.monotonic(), self._reader.position(), job.effort
+        batch = self._reader.read(self._spec.inner.batch_size)
+        loss = self._inner.step(batch, job.parent.round, self._fraction(effort), self._interrupted)
+        effort.seconds += time.monotonic() - began
+        if loss is None:
+            self._reader.restore(position)
+            return
+        effort.steps += 1
+        effort.loss_sum += loss
+        self._loss = effort.loss_sum / effort.steps
+        self._stepped(job, first=effort.steps == 1)
+
+    def _stepped(self, job: Job, *, first: bool = True) -> None:
+        if self._fraction(job.effort) >= 1:
+            self._stop(job)
+        elif first:
+            self._swarm.report_step(job.number)
+
+    def _stop(self, job: Job) -> None:
+        job.stopped_at = time.monotonic()
+        with self._replica.lock:
+            snapshot = self._replica.snapshot
+            if snapshot is None or snapshot.commit.id != job.parent.id:
+                return
+            gradient = snapshot.state.outer_gradient(self._replica.encoding, self._parameters.read)
+        steps = job.effort.steps
+        contribution = Contribution(
+            steps * self._inner.tokens_per_step, steps, self._corpus.digest, self._reader.cursor
+        )
+        self._swarm.report_stop(job.number, contribution, gradient)
+        self._keeper.save_while_idle()
+
+    def _moved(self, order: Moved) -> None:
+        job, self._job, commit = self._job, None, order.commit
+        self._round = commit.round
+        if order.adopted:
+            if order.adopted == "fork":  # They describe a model that is no longer ours.
+                self._inner.clear_moments()
+            self._report(Adopted(self._run_id, commit.round, commit.id, order.state, order.adopted))
+            return
+        effort = job.effort if job else Effort("", "")
+        self._report(
+            RoundApplied(
+                run_id=self._run_id,
+                round=commit.round,
+                commit=commit.id,
+                state_hash=order.state,
+                members=commit.plan.senders,
+                tokens=commit.plan.tokens_of(self._me),
+                total_tokens=commit.plan.total_tokens,
+                train_loss=effort.loss_sum / effort.steps if effort.steps else None,
+                train_seconds=effort.seconds,
+                sync_seconds=time.monotonic() - job.stopped_at if job and job.stopped_at else 0.0,
+                bytes_sent=order.bytes_sent,
+                bytes_received=order.bytes_received,
+            )
+        )
+
+    def _rejected(self, order: Rejected) -> None:
+        self._job = None
+        self._inner.clear_moments()
+        self._keeper.save(None)
+        why = EXPLANATIONS[order.bench.reason]
+        if order.times >= MAX_REJECTIONS:
+            raise Failure(
+                f"this peer was left out {order.times} times running, because {why}. The shared model is "
+                "unharmed. If other peers are fine, try --precision fp32, and check this machine's hardware "
+                "and data. If not, the run's inner.lr is too high"
+            )
+        self._report(Notice("rejected", f"This peer starts the round afresh, because {why}."))
+
+    def _show(self, doing: str) -> None:
+        fraction = self._fraction(self._job.effort) if self._job else 0.0
+        self._display.update(
+            round=self._round, fraction=fraction, peers=self._swarm.peers, loss=self._loss, doing=doing
+        )

@@ -1,0 +1,88 @@
+"""The guarantees, checked from outside the state machine as a schedule runs."""
+
+import math
+import statistics
+
+from tests.simulator.process import digest
+
+
+class Violation(AssertionError):
+    pass
+
+
+def require(condition, what):
+    if not condition:
+        raise Violation(what)
+
+
+class Checks:
+    def __init__(self, world, rules):
+        self.world, self.rules = world, rules
+        self.commits = {}
+        self.made_at = {}
+        self.calm = False  # Peers only crash for good, so survivors may neither fork nor lose work.
+        self._by_attempt = {}
+        self._corrupted = set()
+        self._done_since = {}
+
+    def true_state(self, commit):
+        plan = commit.plan
+        return plan.parent_state if commit.round == 0 else digest(plan.parent_state, commit.gradient)
+
+    def corrupt(self, state):
+        self._corrupted.add(state)
+        return state
+
+    def worked(self, process):
+        self._done_since[process] = self.world.step
+
+    def applying(self, process, commit):
+        plan = commit.plan
+        require(
+            (plan.parent, plan.parent_state) == (process.commit.id, process.state),
+            "applied a commit to the wrong parent",
+        )
+        require(process.status.attempt == plan.attempt, "applied an attempt after answering a later one")
+        require(process.reduction and process.reduction.plan is plan, "applied an attempt that it had left")
+        require(len(plan.members) >= self.rules.min_peers, "committed with fewer than min_peers")
+        updates = process.averaged[0]
+        require(all(shard == updates for shard in process.averaged), "shards averaged different updates")
+        require(
+            [(u.peer, u.tokens, u.trained_from) for u in updates]
+            == [(m.peer, m.tokens, plan.parent_state) for m in plan.members],
+            "averaged an update that is not the plan's",
+        )
+        require(all(math.isfinite(u.squared_norm) for u in updates), "applied a non-finite update")
+        most = max(member.steps for member in plan.members)
+        full = [u.squared_norm for u, m in zip(updates, plan.members, strict=True) if 2 * m.steps >= most]
+        if len(full) >= 3 and statistics.median(full) == 1:
+            require(all(u.squared_norm == 1 for u in updates), "applied a huge update")
+        twin = self._by_attempt.setdefault(id(plan), (plan, commit.id))[1]
+        require(twin == commit.id, "one attempt gave two commits")
+        self.commits.setdefault(commit.id, commit)
+        self.made_at.setdefault(commit.id, self.world.step)
+
+    def moving(self, process, commit, state):
+        require(state == self.true_state(commit) or state in self._corrupted, "holds a state of no commit")
+        before = process.commit
+        if before is None or before.id == commit.id:
+            return
+        ours, theirs = before.plan.total_tokens, commit.plan.total_tokens
+        require(theirs > ours or (theirs == ours and commit.id < before.id), "moved to a lighter head")
+        if self.calm:
+            require(self.descends(commit, before), "survivors forked, though peers only crashed")
+
+    def descends(self, commit, ancestor):
+        while commit.round > ancestor.round:
+            commit = self.commits[commit.plan.parent]
+        return commit.id == ancestor.id
+
+    def rejected(self, process, update):
+        require(update is not None and update.squared_norm != 1, "a sound update was rejected")
+
+    def left_out(self, process):
+        """Called as a commit that lacks this peer arrives."""
+        if self.calm and process.update is not None and process.commit.plan.parent in self.made_at:
+            # Work that was ready well before the commit must be in it.
+            waited = self.made_at[process.commit.id] - self._done_since[process]
+            require(waited < 12 * self.world.max_delay + 20, "a survivor's work was lost")

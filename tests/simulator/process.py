@@ -1,0 +1,349 @@
+"""One life of a simulated peer: it carries out the state machine's actions on symbols."""
+
+import hashlib
+import math
+from dataclasses import dataclass, field
+
+from peer.protocol import actions
+from peer.protocol.machine import Machine
+from peer.protocol.messages import Contribution
+from tests.simulator.world import Link
+
+TICK = 10  # steps between polls when nothing happens
+LOG_ROUNDS = 3
+CORPUS = "c" * 64
+
+
+def digest(*parts):
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+@dataclass
+class Host:
+    """What outlasts a process: its machine, its disk and its present troubles."""
+
+    id: str
+    listens: bool = True
+    dialable: bool = True
+    trains: bool = True
+    steps_a_round: int = 10  # of simulated time, for four training steps
+    disk: list = field(default_factory=list)  # (commit, state)
+    remembered: set = field(default_factory=set)
+    troubles: set = field(default_factory=set)
+    process: "Process | None" = None
+
+
+@dataclass(frozen=True)
+class Update:
+    peer: str
+    serial: int
+    trained_from: str
+    tokens: int
+    squared_norm: float
+
+
+@dataclass
+class Reduction:
+    plan: object
+    parts: dict = field(default_factory=dict)
+    results: dict = field(default_factory=dict)
+
+
+class Process:
+    def __init__(self, world, host, rules, checks):
+        self.world, self.host, self.rules, self.checks, self.id = world, host, rules, checks, host.id
+        self.alive, self.frozen, self.finished = True, False, False
+        self.backlog = []
+        self.clock_offset = world.random.uniform(0, 1000)
+        self.machine = Machine(
+            self.id, rules, world.seconds + self.clock_offset, listens=host.listens, trains=host.trains
+        )
+        self.links = {}  # peer id -> (link, process)
+        self.commit = self.state = self.status = None
+        self.job = self.update = self.reduction = self.averaged = None
+        self.steps_taken = 0
+        self.early = []
+        self.trap = None  # (condition on an action, fault)
+        host.process = self
+        if host.disk:
+            self.commit, self.state = host.disk[-1]
+            self.machine.moved(self.commit, self.state)
+            self.machine.remember(sorted(host.remembered))
+        world.later(1, self, self.on_tick)
+
+    def poll(self):
+        if not self.alive or self.frozen:
+            return
+        for action in self.machine.poll():
+            if self.trap and self.trap[0](action):
+                fault, self.trap = self.trap[1], None
+                if isinstance(action, actions.Send):  # Cut short, so that only some peers hear of it.
+                    told = [peer for peer in action.peers if self.world.random.random() < 0.5]
+                    rest = tuple(peer for peer in action.peers if peer not in told)
+                    self.do_send(actions.Send(tuple(told), action.message))
+                    action = actions.Send(rest, action.message)
+                fault()
+            if not self.alive:
+                return
+            if self.world.trace is not None and getattr(action, "message", None) is not self.status:
+                self.world.log(self.id, action)
+            if self.frozen:
+                self.backlog.append((HANDLERS[type(action)], (self, action)))
+            else:
+                HANDLERS[type(action)](self, action)
+
+    # Life and links
+
+    def kill(self, silently=False):
+        self.alive = self.frozen = False
+        if not silently:
+            for peer in list(self.links):
+                self.close(peer)
+
+    def thaw(self):
+        if self.frozen:
+            self.frozen = False
+            self.machine.tick(self.world.seconds + self.clock_offset)
+            backlog, self.backlog = self.backlog, []
+            for handler, args in backlog:
+                if self.alive:
+                    handler(*args)
+            self.poll()
+
+    def on_tick(self):
+        self.world.later(TICK, self, self.on_tick)
+        if len(self.links) + 1 < len(self.world.peers):
+            for host in self.world.peers.values():
+                if host.id > self.id and host.id not in self.links and self.world.random.random() < 0.7:
+                    self.dial(host)
+
+    def dial(self, host):
+        other = host.process
+        up = other is not None and other.alive and not other.frozen
+        if up and (host.dialable or self.host.dialable) and self.world.passable(self.id, host.id):
+            link = Link()
+            self.on_open(link, host.id, other)
+            self.world.send(link, self, other, "control", other.on_open, self)
+
+    def on_open(self, link, peer, process):
+        if peer in self.links:
+            self.close(peer)
+            self.machine.link_down(peer)
+        self.links[peer] = (link, process)
+        self.host.remembered.add(peer)
+        self.machine.link_up(peer)
+
+    def close(self, peer):
+        if peer in self.links:
+            link, other = self.links.pop(peer)
+            self.world.send(link, self, other, "control", other.on_close)
+
+    def is_current(self, link, peer):
+        return peer in self.links and self.links[peer][0] is link
+
+    def on_close(self, link, peer):
+        if self.is_current(link, peer):
+            del self.links[peer]
+            self.machine.link_down(peer)
+
+    def do_drop(self, action):
+        self.close(action.peer)
+
+    def do_send(self, action):
+        if type(action.message).__name__ == "Status":
+            self.status = action.message
+        send, links = self.world.send, self.links
+        for peer in action.peers:
+            if peer in links:
+                link, other = links[peer]
+                send(link, self, other, "control", other.on_message, action.message)
+
+    def on_message(self, link, peer, message):
+        if self.is_current(link, peer):
+            self.machine.receive(peer, message)  # A PeerFault between honest peers fails the schedule.
+
+    # Training
+
+    def do_train(self, action):
+        self.job, self.update, self.steps_taken, self.trained_from = action.job, None, 0, self.state
+        self.world.later(self.world.delay(3) + self.host.steps_a_round // 4, self, self.on_step, action.job)
+
+    def on_step(self, job):
+        if job != self.job or self.update:
+            return
+        if "hung" in self.host.troubles:
+            self.world.later(TICK, self, self.on_step, job)
+        elif self.steps_taken == 0:
+            self.steps_taken = 1
+            self.machine.stepped(job)
+            self.world.later(self.host.steps_a_round * 3 // 4, self, self.on_step, job)
+        else:
+            self.steps_taken = 4
+            self.on_stop(job)
+
+    def do_stop(self, action):
+        self.world.later(self.world.delay(3), self, self.on_stop, action.job)
+
+    def on_stop(self, job):
+        if job != self.job or self.update:
+            return
+        if "hung" in self.host.troubles:
+            self.world.later(TICK, self, self.on_stop, job)
+            return
+        norm = math.nan if "nan" in self.host.troubles else 1e6 if "huge" in self.host.troubles else 1.0
+        tokens = self.steps_taken * (10 + self.world.delay(3))
+        self.update = Update(self.id, self.world.step, self.trained_from, tokens, norm)
+        self.checks.worked(self)
+        self.machine.stopped(job, Contribution(tokens, self.steps_taken, CORPUS, self.commit.round))
+
+    def do_rejected(self, action):
+        self.checks.rejected(self, self.update)
+        self.job = self.update = None
+
+    # All-reduce
+
+    def do_reduce(self, action):
+        plan = action.plan
+        self.reduction = Reduction(plan)
+        if self.id in plan.senders:
+            for reducer in plan.reducers:
+                self.stream(reducer, plan, "parts", self.update)
+        early, self.early = self.early, []
+        for link, peer, sent_for, kind, value in early:
+            if sent_for is plan and self.is_current(link, peer):
+                self.accept(peer, plan, kind, value)
+
+    def do_abort(self, _action):
+        self.reduction = None
+
+    def stream(self, peer, plan, kind, value):
+        if peer == self.id:
+            self.accept(peer, plan, kind, value)
+        elif peer in self.links:
+            link, other = self.links[peer]
+            if "slow link" in self.host.troubles:  # Never silent, and never done in time.
+                for i in range(1, 9):
+                    self.world.later(
+                        i * 40, self, self.trickle, link, other, plan, kind, value if i == 8 else None
+                    )
+            else:
+                self.world.send(link, self, other, "bulk", other.on_bulk, plan, kind, value)
+
+    def trickle(self, link, other, *frame):
+        self.world.send(link, self, other, "bulk", other.on_bulk, *frame)
+
+    def on_bulk(self, link, peer, plan, kind, value):
+        if self.is_current(link, peer):
+            self.machine.heard(peer)
+            if self.reduction and self.reduction.plan is plan:
+                self.accept(peer, plan, kind, value)
+            else:
+                self.early.append((link, peer, plan, kind, value))
+
+    def accept(self, peer, plan, kind, value):
+        parts, results = self.reduction.parts, self.reduction.results
+        if value is not None:
+            getattr(self.reduction, kind)[peer] = value
+        owing = [p for p in plan.senders if p not in parts] if self.id in plan.reducers else []
+        owing += [p for p in plan.reducers if p not in results and p != self.id]
+        self.machine.progressed()
+        self.machine.lagging(owing[0] if owing else None)
+        if value is None:
+            return
+        if kind == "parts" and len(parts) == len(plan.senders):
+            updates = tuple(parts[sender] for sender in plan.senders)
+            for participant in plan.participants:
+                self.stream(participant, plan, "results", updates)
+        elif kind == "results" and len(results) == len(plan.reducers):
+            # Not undone by Abort: a real all-reduce can finish just as it is cancelled.
+            self.world.later(self.world.delay(2), self, self.on_reduced, plan, results)
+
+    def on_reduced(self, plan, results):
+        self.averaged = [results[reducer] for reducer in plan.reducers]
+        updates = self.averaged[0]
+        gradient = digest([[(update.peer, update.serial) for update in shard] for shard in self.averaged])
+        self.machine.reduced(plan, gradient, [update.squared_norm for update in updates])
+
+    # Tasks
+
+    def do_apply(self, action):
+        self.checks.applying(self, action.commit)
+        self.world.later(self.world.delay(3), self, self.on_applied, action.commit)
+
+    def on_applied(self, commit):
+        state = digest(self.state, commit.gradient)
+        if "bit flip" in self.host.troubles:
+            self.host.troubles.discard("bit flip")
+            state = self.checks.corrupt(digest(state, self.id))
+        self.move(commit, state)
+        self.machine.task_ended()
+
+    def move(self, commit, state):
+        self.checks.moving(self, commit, state)
+        self.commit, self.state, self.job, self.reduction = commit, state, None, None
+        self.host.disk[:] = [*self.host.disk[-1:], (commit, state)]
+        self.machine.moved(commit, state)
+
+    def do_fetch(self, action):
+        self.world.later(self.world.delay(2 * self.world.max_delay), self, self.on_ask_donor, action)
+
+    def on_ask_donor(self, action):
+        donor = self.links[action.donor][1] if action.donor in self.links else None
+        if donor and (donor.frozen or not self.world.passable(self.id, donor.id)):
+            self.world.later(
+                TICK, self, self.on_ask_donor, action
+            )  # until it answers, or its link is dropped
+            return
+        head = None
+        if donor and donor.alive and donor.commit and "bad disk" not in donor.host.troubles:
+            head = self.donated(donor, action.repair)
+        self.world.later(self.world.delay(2 * self.world.max_delay), self, self.on_fetched, head)
+
+    def donated(self, donor, repair):
+        if self.commit is None:
+            return donor.commit, donor.state
+        commit = donor.commit
+        for _ in range(0 if repair else LOG_ROUNDS):
+            if (commit.plan.parent, commit.plan.parent_state) == (self.commit.id, self.state):
+                return commit, digest(self.state, commit.gradient)
+            commit = self.checks.commits.get(commit.plan.parent, commit)
+        ours, theirs = self.commit.head(self.state), donor.commit.head(donor.state)
+        mends = repair and ours.commit == theirs.commit and ours != theirs
+        return (donor.commit, donor.state) if mends or theirs.outweighs(ours) else None
+
+    def on_fetched(self, head):
+        if head:
+            self.move(*head)
+        self.machine.task_ended()
+
+    def do_recheck(self, _action):
+        self.world.later(self.world.delay(6), self, self.on_rechecked)
+
+    def on_rechecked(self):
+        state = self.checks.true_state(self.commit)
+        if state != self.state:
+            self.move(self.commit, state)
+        self.machine.task_ended()
+
+    def do_left_out(self, _action):
+        self.checks.left_out(self)
+
+    def do_finish(self, _action):
+        self.finished = True
+        self.kill()
+
+
+HANDLERS = {
+    actions.Send: Process.do_send,
+    actions.Drop: Process.do_drop,
+    actions.Train: Process.do_train,
+    actions.Stop: Process.do_stop,
+    actions.Reduce: Process.do_reduce,
+    actions.Abort: Process.do_abort,
+    actions.Apply: Process.do_apply,
+    actions.Fetch: Process.do_fetch,
+    actions.Recheck: Process.do_recheck,
+    actions.Rejected: Process.do_rejected,
+    actions.LeftOut: Process.do_left_out,
+    actions.Finish: Process.do_finish,
+}

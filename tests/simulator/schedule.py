@@ -1,0 +1,205 @@
+"""A seed picks a swarm and its faults. Once they stop, the swarm must settle and commit again."""
+
+from dataclasses import dataclass
+
+from peer.protocol import actions
+from peer.protocol.commit import Plan, first_commit
+from peer.protocol.messages import Phase
+from peer.protocol.rules import Rules
+from tests.simulator.checks import Checks, Violation, require
+from tests.simulator.process import CORPUS, Host, Process, digest
+from tests.simulator.world import STEP, World
+
+SIZES = range(2, 17)
+SIZE_WEIGHTS = [1 / n**2 for n in SIZES]  # A schedule costs about n squared, so each size gets equal time.
+SETTLE_SECONDS = 150
+TROUBLES = ["hung", "nan", "huge", "slow link", "bit flip", "bad disk"]
+FAULTS = ["crash", "power cut", "freeze", "partition", "one way", "reset", "trouble"]
+
+
+def publishes(phase):
+    return lambda action: getattr(getattr(action, "message", None), "phase", None) is phase
+
+
+# A fault strikes at once, or lies in wait for its victim to reach one of these points.
+MOMENTS = [
+    None,
+    lambda action: isinstance(action, actions.Train),
+    lambda action: isinstance(action, actions.Send) and bool(getattr(action.message, "called", ())),
+    publishes(Phase.CALLED),
+    lambda action: isinstance(action, actions.Send) and isinstance(action.message, Plan),
+    lambda action: isinstance(action, actions.Reduce),
+    publishes(Phase.REDUCING),
+    lambda action: isinstance(action, actions.Apply),
+    publishes(Phase.IDLE),
+    lambda action: isinstance(action, actions.Fetch),
+]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    peers: int
+    faults: int
+    commits: int
+    head: str
+
+
+class Schedule:
+    def __init__(self, seed, peers=None, trace=None):
+        self.world = world = World(seed, trace)
+        rng = self.random = world.random
+        n = peers or rng.choices(SIZES, SIZE_WEIGHTS)[0]
+        self.calm = rng.random() < 0.2
+        world.max_delay = rng.choice([1, 1, 2, 4, 8])
+        world.poll_each_event = n <= 16 and rng.random() < 0.2
+        self.rules = Rules(
+            rounds=rng.choice([3, 6]) if rng.random() < 0.1 else 10**6,
+            chunks=rng.choice([1, 3, 100]),
+            min_peers=1 if self.calm else rng.choice([1, 1, 1, 2, n // 2 + 1]),
+            grace_seconds=rng.choice([0.5, 1.5]) + 4 * STEP * world.max_delay,
+            timeout_seconds=4.0,
+            max_sync_seconds=8.0,
+        )
+        self.checks = Checks(world, self.rules)
+        self.faults = 0
+        self.stormy = True
+        for i in range(n):
+            host = world.peers[f"p{i:02}"] = Host(f"p{i:02}", steps_a_round=rng.choice([8, 12, 20, 40]))
+            if i and not self.calm:
+                kind = rng.random()
+                host.dialable, host.listens = (
+                    kind > 0.2,
+                    kind > 0.1,
+                )  # Some are behind a NAT and don't know it.
+                host.trains = i < self.rules.min_peers or rng.random() > 0.1
+        self.hosts = list(world.peers.values())
+
+    def run(self):
+        world, rng = self.world, self.random
+        storm = rng.randrange(40, 200)
+        self.found(self.hosts[0])
+        for host in self.hosts[1:]:
+            if not self.calm and rng.random() < 0.15:
+                self.found(host)
+            else:
+                world.later(
+                    1 if self.calm or rng.random() < 0.7 else world.delay(storm), None, self.start, host
+                )
+        if self.calm:
+            self.settle(since=0)
+            self.checks.calm = True
+        for _ in range(rng.randint(1, 6)):
+            world.later(world.delay(storm), None, self.arm)
+        for _ in range(storm + rng.choice([1, 100])):
+            world.advance()
+        self.heal()
+        head = self.settle(since=world.step)
+        return Outcome(len(self.hosts), self.faults, len(self.checks.made_at), head)
+
+    def found(self, host):
+        state = digest("initial", host.id)
+        commit = first_commit("0" * 64, state, host.id, CORPUS, self.rules.chunks)
+        self.checks.commits[commit.id] = commit
+        host.disk.append((commit, state))
+        self.start(host)
+
+    def start(self, host):
+        if host.process is None or not (host.process.alive or host.process.finished):
+            self.world.log(host.id, "starts")
+            Process(self.world, host, self.rules, self.checks)
+
+    def arm(self):
+        rng = self.random
+        victim = rng.choice(self.hosts).process
+        fault, moment = "crash" if self.calm else rng.choice(FAULTS), rng.choice(MOMENTS)
+        if victim is None or not victim.alive:
+            return
+        if moment is None:
+            self.strike(fault, victim)
+        else:
+            victim.trap = (moment, lambda: self.strike(fault, victim))
+
+    def strike(self, fault, victim):
+        world, rng, host = self.world, self.random, victim.host
+        if not self.stormy or (self.calm and sum(h.process.alive for h in self.hosts) == 1):
+            return
+        lasts = world.delay(rng.choice([20, 160]))
+        other = rng.choice([h for h in self.hosts if h is not host])
+        self.faults += 1
+        world.log(host.id, "suffers", fault, "for", lasts * STEP)
+        if fault in ("crash", "power cut"):
+            victim.kill(silently=fault == "power cut")
+            if fault == "power cut" and len(host.disk) > 1:
+                host.disk.pop()
+            if not self.calm and rng.random() < 0.7:
+                world.later(lasts, None, self.start, host)
+        elif fault == "freeze":
+            victim.frozen = True
+            world.later(lasts, None, victim.thaw)
+        elif fault == "partition":
+            side = [h.id for h in self.hosts if h is host or (h is not other and rng.random() < 0.4)]
+            for a, b in [(a, b) for a in side for b in world.peers if b not in side]:
+                self.block(a, b, lasts)
+                self.block(b, a, lasts)
+        elif fault == "one way":
+            self.block(*rng.sample([host.id, other.id], 2), lasts)
+        elif fault == "reset":
+            world.later(1, victim, self.reset, victim, other.id)
+        else:
+            trouble = rng.choice(TROUBLES)
+            world.log(host.id, "has", trouble)
+            host.troubles.add(trouble)
+            world.later(2 * lasts, None, host.troubles.discard, trouble)
+
+    def block(self, source, target, lasts):
+        self.world.block(source, target)
+        self.world.later(lasts, None, self.world.unblock, source, target)
+
+    def reset(self, process, peer):
+        process.close(peer)
+        process.machine.link_down(peer)
+
+    def heal(self):
+        """End every fault. The dead stay dead, unless the run cannot go on without them."""
+        self.stormy = False
+        self.world.log("faults stop")
+        for pair in list(self.world.blocked):
+            self.world.unblock(*pair)
+        for host in self.hosts:
+            host.troubles.clear()
+            if host.process:
+                host.process.thaw()
+        for host in self.hosts:
+            alive = [process.host for process in self.living()]
+            viable = any(h.dialable for h in alive) and any(h.disk for h in alive)
+            if not viable or sum(h.trains for h in alive) < self.rules.min_peers:
+                self.start(host)
+
+    def living(self):
+        return [host.process for host in self.hosts if host.process and host.process.alive]
+
+    def settle(self, since):
+        """Run until all hold one commit, made after `since`, that has every trainer as a member."""
+        world = self.world
+        for _ in range(int(SETTLE_SECONDS / STEP)):
+            world.advance()
+            living = self.living()
+            if any(host.process and host.process.finished for host in self.hosts):
+                # Whoever was away at the end may lack the peers or the state to go on.
+                if not any(p.commit and p.commit.round == self.rules.rounds for p in living):
+                    return "finished"
+            elif living and (commit := living[0].commit) and self.checks.made_at.get(commit.id, -1) > since:
+                agreed = all(
+                    p.commit and (p.commit.id, p.state) == (commit.id, living[0].state) for p in living
+                )
+                if agreed and {p.id for p in living if p.host.trains} <= set(commit.plan.senders):
+                    return commit.id
+        doing = {p.id: (p.commit and p.commit.round, p.machine.doing) for p in self.living()}
+        require(False, f"no commit of all peers {SETTLE_SECONDS} s after the faults stopped: {doing}")
+
+
+def simulate(seed, peers=None, trace=None):
+    try:
+        return Schedule(seed, peers, trace).run()
+    except Exception as error:
+        raise Violation(f"seed {seed}: {error!r}") from error
