@@ -1,0 +1,136 @@
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import torch
+
+from peer.outer.codecs import CHUNK_VALUES, CODECS, Encoding
+from peer.outer.mean import WeightedMean
+from peer.outer.state import STATE_CHUNK_VALUES, SharedState, state_chunks
+
+COUNT = CHUNK_VALUES + 300
+
+
+def normal(seed, count=COUNT, scale=1.0):
+    return (np.random.default_rng(seed).normal(size=count) * scale).astype(np.float32)
+
+
+def encoded(name, values):
+    chunks = range(0, len(values), CHUNK_VALUES)
+    return b"".join(CODECS[name].encode(values[at : at + CHUNK_VALUES]) for at in chunks)
+
+
+def decoded(encoding, data):
+    return np.concatenate([encoding.decode(i, piece) for i, piece in enumerate(encoding.pieces(data))])
+
+
+@contextmanager
+def flushing():
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this processor cannot flush denormals")
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def tiny_product():
+    return (np.array([1e-30], np.float32) * np.float32(1e-10)).view(np.uint32)[0]
+
+
+@pytest.mark.parametrize("name", CODECS)
+def test_step_is_torchs_nesterov_sgd_within_rounding(name):
+    state, encoding = SharedState(normal(0), np.zeros(COUNT, np.float32)), Encoding(name, COUNT)
+    weights = torch.tensor(normal(0), dtype=torch.float64, requires_grad=True)
+    sgd = torch.optim.SGD([weights], lr=0.7, momentum=0.9, nesterov=True)
+    for seed in range(1, 6):
+        gradient = encoded(name, normal(seed))
+        state.step(encoding, gradient, 0.7, 0.9)
+        weights.grad = torch.tensor(decoded(encoding, gradient), dtype=torch.float64)
+        sgd.step()
+    np.testing.assert_allclose(state.weights, weights.detach(), atol=1e-5, rtol=0)
+    np.testing.assert_allclose(state.momentum, sgd.state[weights]["momentum_buffer"], atol=1e-5, rtol=0)
+
+
+def test_step_rounds_each_product_and_sum_to_fp32():
+    def rounded(values):
+        return np.asarray(values).astype(np.float32).astype(np.float64)
+
+    w, m, g, eta, mu = map(rounded, (normal(0), normal(1), normal(2), 0.7, 0.9))
+    m = rounded(rounded(mu * m) + g)
+    w = rounded(w - rounded(eta * rounded(g + rounded(mu * m))))
+    state = SharedState(normal(0), normal(1))
+    state.step(Encoding("fp32", COUNT), encoded("fp32", normal(2)), 0.7, 0.9)
+    assert np.array_equal(state.weights, w)
+    assert np.array_equal(state.momentum, m)
+
+
+@pytest.mark.parametrize("name", CODECS)
+def test_step_gives_the_same_bits_when_the_caller_flushes_denormals(name):
+    plain, flushed = (SharedState(normal(0, scale=1e-39), normal(1, scale=1e-39)) for _ in range(2))
+    encoding, gradient = Encoding(name, COUNT), encoded(name, normal(2, scale=1e-38))
+    plain.step(encoding, gradient, 0.7, 0.9)
+    assert tiny_product() != 0
+    with flushing():
+        flushed.step(encoding, gradient, 0.7, 0.9)
+        assert tiny_product() == 0, "the caller's setting must come back"
+    assert flushed.weights.tobytes() == plain.weights.tobytes()
+    assert flushed.momentum.tobytes() == plain.momentum.tobytes()
+
+
+def test_step_keeps_the_hash_current():
+    state = SharedState(normal(0), normal(1))
+    before = state.hash
+    state.step(Encoding("fp32", COUNT), encoded("fp32", normal(2)), 0.7, 0.9)
+    assert before != state.hash == SharedState(state.weights.copy(), state.momentum.copy()).hash
+
+
+@pytest.mark.parametrize("count", [1, STATE_CHUNK_VALUES, 2 * STATE_CHUNK_VALUES + 5])
+def test_state_chunks_cover_every_value_once(count):
+    seen = {"weights": np.zeros(count), "momentum": np.zeros(count)}
+    for name, span in state_chunks(count):
+        seen[name][span] += 1
+    assert all((times == 1).all() for times in seen.values())
+
+
+def test_hash_sees_one_bit_of_weights_or_momentum_at_every_edge():
+    count = 2 * STATE_CHUNK_VALUES + 5
+    tensors = [normal(0, count), normal(1, count)]
+    hashes = [SharedState(*tensors).hash, SharedState(*reversed(tensors)).hash]
+    for tensor in tensors:
+        for at in (0, 777, STATE_CHUNK_VALUES - 1, STATE_CHUNK_VALUES, 2 * STATE_CHUNK_VALUES, count - 1):
+            for bit in (1, 1 << 31):
+                tensor.view(np.uint32)[at] ^= bit
+                hashes.append(SharedState(*tensors).hash)
+                tensor.view(np.uint32)[at] ^= bit
+    assert len(set(hashes)) == len(hashes)
+
+
+@pytest.mark.parametrize("name", CODECS)
+@pytest.mark.parametrize("count", [5, 65 * CHUNK_VALUES + 7])
+def test_outer_gradient_is_shared_minus_local(name, count):
+    state, local = SharedState(normal(0, count), normal(1, count)), normal(2, count)
+    gradient = state.outer_gradient(Encoding(name, count), lambda start, stop: local[start:stop])
+    assert gradient == encoded(name, normal(0, count) - local)
+
+
+@pytest.mark.parametrize(("name", "tolerance"), [("fp32", 1e-6), ("bf16", 0.02), ("int8", 0.02)])
+def test_mean_is_weighted_by_tokens(name, tolerance):
+    encoding, tokens = Encoding(name, COUNT), [1000, 10, 3000]
+    gradients = [encoded(name, normal(seed)) for seed in range(3)]
+    mean = WeightedMean(encoding, tokens)
+    parts = zip(*map(encoding.pieces, gradients), strict=True)
+    result = decoded(encoding, b"".join(mean.of(chunk, own) for chunk, own in enumerate(parts)))
+    inputs = np.array([decoded(encoding, gradient) for gradient in gradients], np.float64)
+    np.testing.assert_allclose(result, np.average(inputs, axis=0, weights=tokens), atol=tolerance, rtol=0)
+    np.testing.assert_allclose(mean.squared_norms, (inputs**2).sum(axis=1), rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", CODECS)
+@pytest.mark.parametrize("poison", [np.nan, -np.inf, 3e38])
+def test_a_poisoned_part_shows_in_its_senders_norm_and_never_in_the_mean(name, poison):
+    encoding, good, bad = Encoding(name, 300), np.ones(300, np.float32), np.ones(300, np.float32)
+    bad[7] = poison
+    mean = WeightedMean(encoding, [1, 1])
+    assert np.isfinite(decoded(encoding, mean.of(0, [encoded(name, good), encoded(name, bad)]))).all()
+    assert mean.squared_norms == [pytest.approx(300), np.inf]
