@@ -1,0 +1,143 @@
+"""Real machines around a table. Messages arrive at once; a test moves the clock, training and reducing."""
+
+from collections import defaultdict
+from dataclasses import replace
+from itertools import combinations
+
+from peer.protocol import actions, messages
+from peer.protocol.machine import Machine
+from peer.protocol.messages import Contribution, Status
+from tests.protocol.samples import CORPUS, ROOT, RULES, STATE, digest
+
+TICK = 0.5
+TOKENS_A_STEP = 10
+
+
+class Table:
+    def __init__(self, *peers, head=ROOT, states=None, dial_out=(), watching=(), linked=True, **rules):
+        self.rules, self.clock = replace(RULES, **rules), 1000.0
+        self.machines, self.links, self.log = {}, set(), defaultdict(list)
+        self.jobs, self.steps, self.reducing, self.last_status = {}, {}, {}, {}
+        self.frozen = set()  # do nothing at all
+        self.hollow = set()  # only repeat their last status
+        self.unstoppable = set()  # never answer Stop
+        self.broken_donors = set()
+        self.rechecks = {}  # the state hash that a peer finds on its disk
+        for peer in peers:
+            listens, trains = peer not in dial_out, peer not in watching
+            self.machines[peer] = Machine(peer, self.rules, self.clock, listens=listens, trains=trains)
+            self.machines[peer].moved(head, (states or {}).get(peer, STATE))
+        for pair in combinations(peers, 2) if linked else ():
+            self.link(*pair)
+
+    def __getitem__(self, peer):
+        return self.machines[peer]
+
+    def did(self, peer, kind):
+        return [action for action in self.log[peer] if isinstance(action, kind)]
+
+    def head(self, peer):
+        return self[peer].round.head
+
+    def plan(self):
+        """The one all-reduce under way."""
+        (plan,) = {plan for peer, plan in self.reducing.items() if peer in self._awake()}
+        return plan
+
+    def link(self, one, other):
+        self.links |= {(one, other), (other, one)}
+        self[one].link_up(other)
+        self[other].link_up(one)
+
+    def cut(self, one, other):
+        self.links -= {(one, other), (other, one)}
+        self[one].link_down(other)
+        self[other].link_down(one)
+
+    def kill(self, peer):
+        self.frozen.add(peer)
+        for other in self.machines.keys() - {peer}:
+            self.cut(peer, other)
+        self.settle()
+
+    def step(self, peer, steps=1):
+        self.settle()
+        self.steps[peer] += steps
+        self[peer].stepped(self.jobs[peer])
+        self.settle()
+
+    def finish(self, *peers):
+        for peer in peers:
+            self.step(peer, 10)
+            self._stop(peer)
+        self.settle()
+
+    def complete(self, *, only=None, norms=None):
+        """End the all-reduce, and return its plan."""
+        plan = self.plan()
+        squares = [(norms or {}).get(peer, 1.0) ** 2 for peer in plan.senders]
+        for peer in only or list(self.reducing):
+            self[peer].reduced(self.reducing.pop(peer), digest("gradient"), squares)
+        self.settle()
+        return plan
+
+    def wait(self, seconds, each_tick=lambda: None):
+        self.settle()
+        for _ in range(round(seconds / TICK)):
+            self.clock += TICK
+            for peer in self._awake():
+                self[peer].tick(self.clock)
+            for peer in self.hollow:
+                self._send(peer, self.machines, self.last_status[peer])
+            each_tick()
+            self.settle()
+
+    def settle(self):
+        for _ in range(100):
+            busy = False
+            for peer in self._awake():
+                for action in self[peer].poll():
+                    self.log[peer].append(action)
+                    self._perform(peer, action)
+                    busy = True
+            if not busy:
+                return
+        raise AssertionError("the machines never come to rest")
+
+    def _awake(self):
+        return [peer for peer in self.machines if peer not in self.frozen | self.hollow]
+
+    def _send(self, sender, receivers, message):
+        for peer in receivers:
+            if (sender, peer) in self.links and peer in self._awake():
+                self[peer].receive(sender, messages.decode(messages.encode(message)))
+
+    def _stop(self, peer):
+        steps = self.steps[peer]
+        self[peer].stopped(self.jobs[peer], Contribution(TOKENS_A_STEP * steps, steps, CORPUS, 0))
+
+    def _perform(self, peer, action):
+        machine = self[peer]
+        match action:
+            case actions.Send(peers, message):
+                if isinstance(message, Status):
+                    self.last_status[peer] = message
+                self._send(peer, peers, message)
+            case actions.Drop(other):
+                self.cut(peer, other)
+            case actions.Train(job):
+                self.jobs[peer], self.steps[peer] = job, 0
+            case actions.Stop() if peer not in self.unstoppable:
+                self._stop(peer)
+            case actions.Reduce(plan):
+                self.reducing[peer] = plan
+            case actions.Abort():
+                self.reducing.pop(peer, None)
+            case actions.Apply(commit):
+                machine.moved(commit, digest(commit.id))
+            case actions.Fetch(donor) if donor not in self.broken_donors:
+                machine.moved(self[donor].round.parent, self.head(donor).state)
+            case actions.Recheck() if peer in self.rechecks:
+                machine.moved(machine.round.parent, self.rechecks[peer])
+        if isinstance(action, actions.Task):
+            machine.task_ended()

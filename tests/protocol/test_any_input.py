@@ -1,0 +1,185 @@
+"""One real machine among peers that say anything that decodes."""
+
+from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
+
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from peer.errors import PeerFault
+from peer.protocol import actions, messages
+from peer.protocol.commit import Attempt, Bench, Member, Shard
+from peer.protocol.machine import Machine
+from peer.protocol.messages import Contribution, Offer, Phase, Status, Work
+from peer.protocol.planning import check_plan
+from tests.protocol.samples import CORPUS, ROOT, RULES, STATE, A, B, C, child, digest, offer, planned
+
+LARGEST = 2**63 - 1
+LARGEST_COUNTER = 2**62
+PEERS = (A, B, C)
+MOVES = (
+    ["status"] * 3
+    + ["follow"] * 3
+    + ["call", "plan", "plan", "done", "step", "tick", "cut", "reduced", "task"]
+)
+
+
+class Ordeal:
+    """Most of what is said fits the machine's round, since the rest is ignored and so tests little."""
+
+    def __init__(self, random, largest_counter, early_flaws):
+        self.random, self.early_flaws = random, early_flaws
+        self.counters = [0, 1, 2, 3, largest_counter]
+        self.me = random.choice((A, B))
+        self.rules = replace(RULES, min_peers=random.choice((1, 2)), rounds=random.choice((1, 100, 100)))
+        self.machine = Machine(self.me, self.rules, 0.0)
+        self.machine.moved(ROOT, STATE)
+        self.clock, self.job, self.task, self.seen = 0.0, 0, None, Counter()
+
+    def pick(self, *choices):
+        return self.random.choice(choices)
+
+    def some_peers(self):
+        return tuple(self.random.choices(PEERS, k=self.pick(0, 0, 1, 4)))
+
+    def attempt(self):
+        return Attempt(self.pick(*self.counters), self.pick(*PEERS))
+
+    def benches(self):
+        reason = self.pick("slow", "unresponsive", "non-finite", "huge")
+        untils = 0, self.machine.round.head.round + 1, 100, LARGEST
+        return tuple(
+            Bench(peer, self.pick(*untils), self.pick(0, 1, LARGEST), self.pick(0, 16), reason)
+            for peer in self.some_peers()
+        )
+
+    def offer(self):
+        given = Contribution(
+            self.pick(1, 2**40 - 1), self.pick(1, 2**40 - 1), CORPUS, self.pick(0, 2**62 - 1)
+        )
+        return Offer(self.pick(given, given, None), self.some_peers(), self.pick(None, *PEERS))
+
+    def status(self):
+        head = self.machine.round.head
+        forged = replace(head, commit=self.pick(head.commit, digest(1)), total_tokens=LARGEST, round=LARGEST)
+        return Status(
+            self.pick(*[head] * 12, None, replace(head, state=digest(1)), forged),
+            self.pick(*Work),
+            self.pick(*Phase),
+            *(self.pick(True, False) for _ in range(3)),
+            self.pick(None, *PEERS),
+            self.pick(None, self.attempt(), self.machine.round.attempt),
+            self.some_peers(),
+            self.pick(None, self.offer()),
+            self.benches(),
+        )
+
+    def plan(self, leader):
+        round = self.machine.round
+        plan = planned({self.me: offer(), leader: offer()}, parent=round.parent)
+        changes = self.pick(
+            *[{}] * 4,
+            {"benched": self.benches(), "cursors": ((CORPUS, LARGEST),)},
+            {"watchers": self.some_peers()},
+            {"total_tokens": LARGEST},
+            {"round": LARGEST},
+            {"members": (Member(self.me, 0, 0, CORPUS),)},
+            {"shards": (Shard(self.pick(*PEERS), self.pick(0, 5), self.pick(0, 12, LARGEST)),)},
+        )
+        status = self.machine.links.statuses.get(leader)
+        plan = replace(plan, attempt=(status and status.attempt) or self.attempt())
+        awaited = round.phase is Phase.CALLED and round.attempt == plan.attempt
+        return replace(plan, **changes) if awaited or self.early_flaws else plan
+
+    def say(self, peer, message):
+        message = messages.decode(messages.encode(message))
+        if peer not in self.machine.links.heard_at:
+            self.machine.link_up(peer)
+        with suppress(PeerFault):
+            self.machine.receive(peer, message)
+
+    def move(self):
+        machine, round = self.machine, self.machine.round
+        peer = self.pick(*(peer for peer in PEERS if peer != self.me))
+        willing = Status(round.head, Work.DONE, Phase.IDLE, True, follows=self.me)
+        match self.pick(*MOVES):
+            case "status":
+                self.say(peer, self.status())
+            case "follow" if round.called:
+                self.say(
+                    peer, replace(willing, phase=Phase.CALLED, attempt=round.attempt, offer=self.offer())
+                )
+            case "follow":
+                self.say(peer, replace(willing, attempt=self.pick(None, self.attempt())))
+            case "call":
+                call = {"attempt": replace(self.attempt(), leader=peer), "called": PEERS, "follows": peer}
+                self.say(peer, replace(willing, phase=Phase.CALLED, can_lead=True, **call))
+            case "plan":
+                self.say(peer, self.plan(peer))
+            case "done":
+                machine.stopped(self.job, offer().contribution)
+            case "step":
+                machine.stepped(self.job)
+            case "tick":
+                for _ in range(self.pick(1, 5, 30)):
+                    self.clock += self.pick(2, 2, 2, 100)
+                    machine.tick(self.clock)
+                    for other in sorted({*PEERS} - {peer}):
+                        machine.heard(other)
+            case "cut":
+                machine.link_down(peer)
+            case "reduced" if round.plan:
+                machine.reduced(
+                    round.plan, digest(0), [self.pick(0, 1, 1, float("inf")) for _ in round.plan.members]
+                )
+            case "task" if self.task:
+                if isinstance(self.task, actions.Apply):
+                    machine.moved(self.task.commit, STATE)
+                elif self.pick(True, False):
+                    machine.moved(child(round.parent), STATE)
+                self.task = None
+                machine.task_ended()
+
+    def poll(self):
+        for action in self.machine.poll():
+            self.seen[type(action)] += 1
+            if isinstance(action, actions.Send):
+                assert messages.decode(messages.encode(action.message)) == action.message
+            elif isinstance(action, actions.Reduce):
+                check_plan(action.plan, self.machine.round.parent, STATE, self.rules)
+            elif isinstance(action, actions.Train):
+                self.job = action.job
+            elif isinstance(action, actions.Task):
+                assert self.task is None, "one task at a time"
+                self.task = action
+
+    def run(self):
+        for _ in range(150):
+            self.move()
+            if self.random.random() < 0.7:
+                self.poll()
+        return self.seen
+
+
+def run_ordeals(largest_counter, early_flaws):
+    """With `early_flaws`, a flawed plan may come before the machine has answered its call."""
+    seen = Counter()
+
+    @settings(
+        derandomize=True,
+        deadline=None,
+        database=None,
+        max_examples=200,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(st.randoms(use_true_random=True))
+    def survives(random):
+        seen.update(Ordeal(random, largest_counter, early_flaws).run())
+
+    survives()
+    assert set(seen) == set(actions.Action.__args__), "the ordeals must reach every part of the machine"
+
+
+def test_a_machine_raises_only_faults_and_says_only_what_its_peers_can_decode():
+    run_ordeals(LARGEST_COUNTER, early_flaws=False)

@@ -1,0 +1,170 @@
+import math
+from dataclasses import replace
+
+import pytest
+
+from peer.errors import PeerFault
+from peer.protocol import messages
+from peer.protocol.bench import Benched
+from peer.protocol.commit import MAX_CORPORA, MAX_PEERS, Bench, Commit, Member, Shard
+from peer.protocol.planning import bad_updates, check_plan
+from peer.types import Deal
+from tests.protocol.samples import (
+    CORPUS,
+    PEERS,
+    ROOT,
+    RULES,
+    STATE,
+    A,
+    B,
+    C,
+    D,
+    digest,
+    offer,
+    peer_id,
+    planned,
+)
+
+PLAN = planned({A: offer(), B: offer(), C: offer(0)})
+
+
+@pytest.mark.parametrize("chunks", [1, 2, 5, 13])
+@pytest.mark.parametrize("count", [1, 3, 5])
+def test_shards_tile_the_gradient_evenly(chunks, count):
+    rules = replace(RULES, chunks=chunks)
+    plan = planned(dict.fromkeys(PEERS[:count], offer()), rules=rules)
+    spans = [range(shard.start, shard.stop) for shard in plan.shards]
+    assert [chunk for span in spans for chunk in span] == list(range(chunks))
+    assert len(spans) == min(chunks, count)
+    assert max(map(len, spans)) - min(map(len, spans)) <= 1
+    check_plan(plan, ROOT, STATE, rules)
+
+
+def test_a_peer_that_only_dials_out_reduces_nothing():
+    assert planned({A: offer(), B: offer()}, listeners=[A]).reducers == (A,)
+
+
+def test_if_nobody_is_reached_by_all_the_leader_reduces_everything():
+    offers = {A: offer(), B: offer(unreached=(C,)), C: offer(unreached=(A,))}
+    assert planned(offers).shards == (Shard(A, 0, RULES.chunks),)
+
+
+def test_an_unreached_peer_that_takes_no_part_costs_no_reducer():
+    assert set(planned({A: offer(), B: offer(unreached=(D,))}).reducers) == {A, B}
+
+
+def test_there_is_no_plan_below_min_peers():
+    assert planned({A: offer(), B: offer(0)}, rules=replace(RULES, min_peers=2)) is None
+
+
+def test_min_peers_recalls_the_benched_peer_with_the_fewest_strikes():
+    benched = Benched(1, [Bench(B, 4, 1, 3, "slow"), Bench(C, 1, 1, 1, "slow")])
+    offers = dict.fromkeys((A, B, C), offer())
+    assert planned(offers, benched=benched).participants == (A,)
+    assert planned(offers, benched=benched, rules=replace(RULES, min_peers=2)).participants == (A, C)
+
+
+def test_sentences_double_up_to_64_rounds_and_strikes_are_forgotten_after_a_good_spell():
+    round, benches, sentences = 1, (), []
+    for gap in [0] * 8 + [1000]:
+        benched = Benched(round := round + gap, benches)
+        benched.add(B, "slow", 1)
+        benched.add(B, "unresponsive", 2)  # One round earns one strike.
+        benches = benched.for_commit()
+        sentences.append(next(n for n in range(200) if B not in Benched(round + n, benches)))
+        round += sentences[-1]
+    assert sentences == [1, 2, 4, 8, 16, 32, 64, 64, 1]
+
+
+def test_hearsay_cannot_bench_a_peer_for_ever():
+    benched = Benched(1, ())
+    benched.learn([Bench(B, 10**6, 1, 1, "slow"), Bench(C, 1, 1, 1, "slow")])
+    assert (B in benched, C in benched) == (False, True)
+
+
+def test_deals_never_overlap_as_members_come_go_and_read_at_their_own_pace():
+    own, commit, taken = digest("own corpus"), ROOT, []
+    for appetites in [
+        {A: 3, B: 1},
+        {A: 1, B: 5, C: 2, D: 2},
+        {B: 0, C: 4, D: 3},
+        {A: 2, B: 2, C: 1, D: 1},
+    ] * 2:
+        offers = {}
+        for peer, appetite in appetites.items():
+            corpus = own if peer == D else CORPUS
+            deal = commit.deal(peer, corpus)
+            units = [deal.first + n * deal.stride for n in range(appetite)] if deal else []
+            taken += [(corpus, unit) for unit in units]
+            offers[peer] = offer(corpus=corpus, cursor=max(units, default=-1) + 1)
+        commit = Commit(planned(offers, parent=commit), digest(0))
+    assert len(set(taken)) == len(taken) > 20
+    assert [unit for corpus, unit in taken if corpus == own] == list(range(8))
+    assert dict(commit.plan.cursors)[CORPUS] == 1 + max(unit for corpus, unit in taken if corpus == CORPUS)
+
+
+def test_the_founder_is_member_0_and_a_newcomer_has_no_deal():
+    assert ROOT.deal(A, CORPUS) == Deal(0, 1)
+    assert ROOT.deal(B, CORPUS) is None
+    assert ROOT.deal(A, digest("another")) is None
+
+
+def test_the_largest_plan_fits_a_message_and_forgets_the_corpora_unread_for_longest():
+    peers = [peer_id(number) for number in range(MAX_PEERS)]
+    cursors = tuple((digest(number), 2**62 - 1) for number in range(MAX_CORPORA))
+    parent = Commit(replace(ROOT.plan, cursors=cursors), digest(0))
+    offers = dict.fromkeys(peers, offer(2**40 - 1)) | {A: offer(corpus=digest(0))}
+    benched = Benched(1, [Bench(peer_id(-n), 64, 2**62, 7, "unresponsive") for n in range(1, 200)])
+    plan = planned(
+        offers, parent=parent, listeners=peers, benched=benched, rules=replace(RULES, chunks=10**6)
+    )
+    assert dict(cursors).keys() - dict(plan.cursors).keys() == {digest(1)}
+    assert len(messages.encode(plan)) <= messages.MAX_MESSAGE_BYTES
+    assert messages.decode(messages.encode(plan)) == plan
+
+
+@pytest.mark.parametrize(
+    ("changes", "flaw"),
+    [
+        ({"round": 2}, "does not follow"),
+        ({"parent": digest(1)}, "does not follow"),
+        ({"parent_state": digest(1)}, "does not follow"),
+        ({"owner": B}, "does not follow"),
+        ({"total_tokens": 201}, "miscounts"),
+        ({"members": (Member(A, 200, 1, CORPUS), Member(B, 0, 1, CORPUS))}, "miscounts"),
+        ({"members": (Member(A, 200, 1, CORPUS),)}, "too few"),
+        ({"members": (Member(A, 100, 1, CORPUS),) * 2}, "twice"),
+        ({"watchers": (A, C)}, "twice"),
+        ({"shards": (Shard(A, 0, 6), Shard(A, 6, 12))}, "twice"),
+        ({"shards": (Shard(D, 0, 12),)}, "outsider"),
+        ({"shards": (Shard(A, 0, 11),)}, "tile"),
+        ({"shards": (Shard(A, 1, 12),)}, "tile"),
+        ({"shards": (Shard(A, 0, 5), Shard(B, 6, 12))}, "tile"),
+        ({"shards": (Shard(A, 0, 7), Shard(B, 6, 12))}, "tile"),
+        ({"shards": (Shard(A, 0, 12), Shard(B, 12, 12))}, "tile"),
+        ({"shards": (Shard(A, 0, 99), Shard(B, 99, 12))}, "tile"),
+    ],
+)
+def test_check_plan_refuses(changes, flaw):
+    rules = replace(RULES, min_peers=2)
+    check_plan(PLAN, ROOT, STATE, rules)
+    with pytest.raises(PeerFault, match=flaw):
+        check_plan(replace(PLAN, **changes), ROOT, STATE, rules)
+
+
+@pytest.mark.parametrize(
+    ("steps", "norms", "verdict"),
+    [
+        ([10, 10, 10], [1, 2, 20], {}),
+        ([10, 10, 10], [1, 2, 21], {C: "huge"}),
+        ([10, 10], [1, 1000], {}),
+        ([10], [math.inf], {A: "non-finite"}),
+        ([10, 10, 10], [1, math.nan, 1000], {B: "non-finite"}),
+        ([5, 5, 10], [1, 1, 100], {C: "huge"}),
+        ([4, 4, 10], [1, 1, 100], {}),
+        ([10, 10, 10, 1], [1, 1, 1, 11], {D: "huge"}),
+    ],
+)
+def test_an_update_is_bad_if_not_finite_or_over_ten_medians_of_three_full_ones(steps, norms, verdict):
+    members = [Member(peer, 1, count, CORPUS) for peer, count in zip(PEERS, steps, strict=False)]
+    assert bad_updates(members, [norm**2 for norm in norms]) == verdict
