@@ -1,0 +1,140 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from peer.config.resolved import from_wire
+from peer.errors import BadInput, Failure
+from peer.storage import files
+from peer.storage.files import Damaged, replacing
+from peer.storage.folder import Folder, InUse, Memory
+from peer.storage.inner import Effort, InnerStore
+from tests.protocol.samples import A
+from tests.storage.samples import Stored, flip, numbers, wire_spec
+
+SPEC = from_wire(wire_spec())
+MOMENTS = {"exp_avg": numbers(40, 1), "exp_avg_sq": numbers(40, 2), "step": np.array([7.0], np.float32)}
+
+
+def test_one_peer_at_a_time_holds_a_folder(tmp_path):
+    first = Folder(tmp_path).claim()
+    with pytest.raises(InUse, match="--dir"):
+        Folder(tmp_path).claim()
+    first.release()
+    Folder(tmp_path).claim().release()
+
+
+def test_a_killed_holder_frees_the_folder(tmp_path, pytestconfig):
+    script = (
+        "import sys, pathlib; from peer.storage.folder import Folder; "
+        "held = Folder(pathlib.Path(sys.argv[1])).claim(); print(flush=True); sys.stdin.read()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(
+        [sys.executable, "-c", script, tmp_path], cwd=pytestconfig.rootpath, **pipes
+    ) as holder:
+        holder.stdout.readline()
+        with pytest.raises(InUse):
+            Folder(tmp_path).claim()
+        holder.kill()
+    Folder(tmp_path).claim().release()
+
+
+def test_a_file_is_no_folder(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(BadInput, match="it is a file"):
+        Folder(tmp_path / "file").claim()
+
+
+def test_claiming_clears_the_drafts_of_a_killed_peer_and_nothing_else(tmp_path):
+    for name in (".draft-1/x", "log/.draft-2/x", "checkpoints/.draft-3/x", "notes.txt"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    Folder(tmp_path).claim().release()
+    assert not list(tmp_path.rglob(".draft-*"))
+    assert (tmp_path / "notes.txt").exists()
+
+
+def test_the_old_file_stands_until_the_new_one_is_whole(tmp_path):
+    path = tmp_path / "file"
+    path.write_text("old")
+    with replacing(path) as draft:
+        draft.write_text("new")
+        assert path.read_text() == "old"
+    assert path.read_text() == "new"
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_the_spec_comes_back(tmp_path):
+    assert Folder(tmp_path / "absent").spec() is None
+    Folder(tmp_path).save_spec(SPEC)
+    assert Folder(tmp_path).spec() == SPEC
+
+
+@pytest.mark.parametrize("text", ["", '{"format": 1, "sp', "[]", '{"format": 0}', '{"format": 1}'])
+def test_a_damaged_run_file_is_refused_unless_a_checkpoint_knows_the_spec(tmp_path, text):
+    (tmp_path / "run.json").write_text(text)
+    with pytest.raises(BadInput, match="damaged"):
+        Folder(tmp_path).spec()
+    Stored(tmp_path).found()
+    assert Folder(tmp_path).spec() == SPEC
+
+
+@pytest.mark.parametrize(
+    "stored", [{"format": 99, "spec": wire_spec()}, {"format": 1, "spec": wire_spec() | {"spec_version": 99}}]
+)
+def test_a_later_run_file_asks_for_an_upgrade(tmp_path, stored):
+    (tmp_path / "run.json").write_text(json.dumps(stored))
+    with pytest.raises(Failure, match="Upgrade"):
+        Folder(tmp_path).spec()
+
+
+def test_memory_keeps_what_it_is_not_told_to_change_and_damage_empties_it(tmp_path):
+    known = (f"/ip4/127.0.0.1/tcp/1/p2p/{A}",)
+    Folder(tmp_path).remember(port=4001)
+    Folder(tmp_path).remember(known_peers=known)
+    assert Folder(tmp_path).memory() == Memory(port=4001, known_peers=known)
+    for text in (b"\xff", b'{"known_peers": ["junk"]}'):
+        (tmp_path / "memory.json").write_bytes(text)
+        assert Folder(tmp_path).memory() == Memory()
+
+
+@pytest.fixture
+def store(tmp_path):
+    return InnerStore(Folder(tmp_path))
+
+
+def test_inner_store_returns_moments_and_an_unfinished_round(store):
+    assert store.load() == ({}, None)
+    effort = Effort("commit", "state", 3, 7.5, 1.25)
+    store.save(MOMENTS, (effort, numbers(40, 3)))
+    np.testing.assert_equal(store.load(), (MOMENTS, (effort, numbers(40, 3))))
+    store.save(MOMENTS)
+    np.testing.assert_equal(store.load(), (MOMENTS, None))
+
+
+def test_inner_store_notices_every_flipped_bit(store):
+    store.save(MOMENTS, (Effort("commit", "state", 3), numbers(40, 3)))
+    for at in range(store.path.stat().st_size):
+        flip(store.path, at, at % 8)
+        with pytest.raises(Damaged):
+            store.load()
+        flip(store.path, at, at % 8)
+
+
+def test_inner_store_of_a_later_format_asks_for_an_upgrade(store, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "FORMAT", files.FORMAT + 1)
+        store.save(MOMENTS)
+    with pytest.raises(Failure, match="Upgrade"):
+        store.load()
+
+
+def test_a_missing_or_torn_position_is_none(store, tmp_path):
+    assert store.load_position() is None
+    store.save_position({"unit": 3})
+    assert store.load_position() == {"unit": 3}
+    (tmp_path / "position.json").write_bytes(b'{"un\xff')
+    assert store.load_position() is None
