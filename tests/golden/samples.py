@@ -1,0 +1,41 @@
+"""One of each thing that travels or is stored, with every field in use."""
+
+import numpy as np
+
+from dht.presence import Presence
+from peer.protocol.commit import Attempt, Bench, Commit, Member, Plan, Shard
+from peer.protocol.messages import Contribution, Offer, Phase, Status, Work
+from peer.storage.snapshot import Manifest
+from peer.swarm.donor import ChunksRequest, EntryRequest, ManifestRequest
+from peer.swarm.meeting import Card
+from tests.protocol.samples import CORPUS, STATE, A, B, C, D, digest
+from tests.storage.samples import numbers, wire_spec
+
+ADDRESS, OTHER_ADDRESS = (f"/ip4/192.0.2.1/tcp/4001/p2p/{peer}" for peer in (A, B))
+BENCH = Bench(D, 9, 1, 2, "slow")
+PLAN = Plan(
+    round=7,
+    parent=digest("parent"),
+    parent_state=STATE,
+    owner=A,
+    attempt=Attempt(2, B),
+    members=(Member(A, 25600, 25, CORPUS), Member(B, 3072, 3, CORPUS)),
+    watchers=(C,),
+    shards=(Shard(B, 0, 5), Shard(C, 5, 12)),
+    cursors=((CORPUS, 41),),
+    total_tokens=200_000,
+    benched=(BENCH,),
+)
+COMMIT = Commit(PLAN, digest("gradient"))
+OFFER = Offer(Contribution(25600, 25, CORPUS, 43), (C,), D)
+STATUS = Status(
+    COMMIT.head(STATE), Work.DONE, Phase.CALLED, True, True, True, A, Attempt(1, A), (B, C), OFFER, (BENCH,)
+)
+FIRST_STATUS = Status(None, Work.STARTED, Phase.FETCHING, False)
+CARD = Card(1, digest("run"), "0123456789abcdef", (ADDRESS,), (OTHER_ADDRESS,), wire_spec())
+MANIFEST = Manifest(wire_spec(), (("matrix", (2, 3)),), COMMIT, STATE, (PLAN.parent[:12], COMMIT.id[:12]))
+REQUESTS = (EntryRequest(7, COMMIT.id, STATE), ManifestRequest(COMMIT.id, True), ChunksRequest(3))
+PRESENCE = Presence(peer=A, group=digest("run"), addresses=(ADDRESS,))
+
+# Two blocks, the second ragged, with both zeros, a denormal and a tie for bf16.
+VALUES = np.concatenate([numbers(256, 1), np.array([0.0, -0.0, 1e-40, 1 + 2**-8, -1000], np.float32)])

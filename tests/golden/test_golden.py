@@ -1,0 +1,128 @@
+"""What other releases rely on. If one of these fails, the change needs a new protocol version or format.
+
+Never write the fixtures anew to make a test pass: add new ones beside them.
+"""
+
+import hashlib
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from dht import presence
+from peer.config.resolved import from_wire, run_id
+from peer.outer.codecs import CODECS, Encoding
+from peer.outer.state import SharedState
+from peer.protocol import messages
+from peer.storage.folder import Folder, Memory
+from peer.storage.inner import Effort, InnerStore
+from peer.storage.snapshot import COMMIT, MANIFEST
+from peer.swarm.allreduce import AllReduce
+from peer.swarm.donor import REQUEST
+from peer.swarm.meeting import CARD, MEET, stream
+from tests.golden import samples
+from tests.network.loopback import in_loop
+from tests.protocol.samples import A, B
+from tests.storage.samples import Stored, numbers, wire_spec
+
+HERE = Path(__file__).parent / "v1"
+PINS = json.loads((HERE / "pins.json").read_text())
+MESSAGES = {
+    "status": (messages, samples.STATUS),
+    "first-status": (messages, samples.FIRST_STATUS),
+    "plan": (messages, samples.PLAN),
+    "commit": (COMMIT, samples.COMMIT),
+    "card": (CARD, samples.CARD),
+    "manifest": (MANIFEST, samples.MANIFEST),
+    **{f"{request.kind}-request": (REQUEST, request) for request in samples.REQUESTS},
+}
+
+
+def stepped(codec):
+    """One step with the pinned bytes, so that this does not depend on the encoder."""
+    count = len(samples.VALUES)
+    state = SharedState(numbers(count, 2), numbers(count, 3))
+    state.step(Encoding(codec, count), (HERE / f"{codec}.bin").read_bytes(), 0.7, 0.9)
+    return state.weights.astype("<f4").tobytes() + state.momentum.astype("<f4").tobytes()
+
+
+async def frames():
+    """What A sends to B as it reduces one chunk alone, after the part that it sends if B reduces."""
+    sent = []
+
+    async def send(_, *parts):
+        sent.append(b"".join(parts).hex())
+
+    for reducer in (B, A):
+        shard = replace(samples.PLAN.shards[0], reducer=reducer, stop=1)
+        plan = replace(samples.PLAN, members=samples.PLAN.members[:1], watchers=(B,), shards=(shard,))
+        gradient = np.array([1, -2, 0.5], "<f4").tobytes()
+        await AllReduce(A, plan, Encoding("fp32", 3), gradient, send, lambda: None, lambda _: None).run()
+    return sent
+
+
+@pytest.mark.parametrize("name", MESSAGES)
+def test_message_bytes(name):
+    (wire, value), pinned = MESSAGES[name], (HERE / f"{name}.txt").read_bytes()
+    assert wire.encode(value) == pinned
+    assert repr(wire.decode(pinned)) == repr(value)  # Equality ignores some of a head's fields.
+
+
+def test_a_commits_id_is_the_hash_of_its_json():
+    assert (
+        samples.COMMIT.id
+        == PINS["commit id"]
+        == hashlib.sha256((HERE / "commit.txt").read_bytes()).hexdigest()
+    )
+
+
+def test_run_id():
+    assert run_id(from_wire(wire_spec())) == PINS["run id"]
+
+
+def test_how_peers_find_each_other():
+    assert (presence.KEY, MEET) == ("diloco-peer/presence", "/diloco-peer/meet")
+    assert stream("RUN", "control") == "/diloco-peer/1/RUN/control"
+    assert samples.PRESENCE.model_dump_json() == PINS["presence"]
+
+
+@in_loop
+async def test_frame_bytes():
+    assert await frames() == PINS["frames"]
+
+
+def test_state_hash():
+    tensors = numbers(70_000, 1), numbers(70_000, 2)
+    chunks = [part.astype("<f4").tobytes() for tensor in tensors for part in (tensor[:65536], tensor[65536:])]
+    plain = hashlib.sha256(b"".join(hashlib.sha256(chunk).digest() for chunk in chunks)).hexdigest()
+    assert SharedState(*tensors).hash == plain == PINS["state hash"]
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_codec_bytes(codec):
+    assert CODECS[codec].encode(samples.VALUES) == (HERE / f"{codec}.bin").read_bytes()
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_outer_step_bits(codec):
+    assert hashlib.sha256(stepped(codec)).hexdigest() == PINS["step"][codec]
+
+
+def test_a_stored_folder_still_opens(tmp_path):
+    folder = Folder(shutil.copytree(HERE / "folder", tmp_path / "folder"))
+    assert run_id(folder.spec()) == PINS["run id"]
+    assert folder.memory() == Memory(port=4001, known_peers=(samples.OTHER_ADDRESS,), data=("notes.txt",))
+
+    replica = Stored(folder.path).restarted()
+    assert [replica.head.round, replica.head.commit, replica.head.state] == PINS["folder head"]
+    assert not replica.notices
+
+    store, effort = InnerStore(folder), Effort(replica.head.commit, replica.head.state, 3, 7.5, 1.25)
+    np.testing.assert_equal(store.load(), ({"exp_avg": numbers(300, 4)}, (effort, numbers(300, 5))))
+    assert store.load_position() == PINS["position"]
+
+    (folder.path / "run.json").unlink()
+    assert run_id(folder.spec()) == PINS["run id"], "a checkpoint carries the spec too"

@@ -1,0 +1,53 @@
+import json
+
+import pytest
+
+from dht import presence
+from peer.config.resolved import from_wire, run_id
+from peer.errors import Failure
+from peer.protocol.messages import VERSION
+from peer.swarm.meeting import MAX_CARD_BYTES, MEET, Card, FoundRun, survey
+from tests.network.loopback import PATIENCE, in_loop, nodes
+from tests.storage.samples import wire_spec
+
+RUN = run_id(from_wire(wire_spec()))
+
+
+async def answer_with(node, card):
+    async def answer(channel):
+        await channel.receive(MAX_CARD_BYTES)
+        await channel.send(json.dumps(card).encode())
+        await channel.wait_for_close()
+
+    await node.serve(MEET, answer, PATIENCE)
+
+
+@pytest.mark.parametrize(
+    ("version", "who"), [(VERSION + 1, "this machine"), (VERSION - 1, "the run's peers")]
+)
+@in_loop
+async def test_another_protocol_version_is_told_which_side_must_upgrade(version, who):
+    async with nodes(1) as (node,):
+        await answer_with(node, {"protocol": version, "run_id": RUN, "spec": {"new": 1}, "a_new_field": []})
+        (run,) = (await survey(node.addresses)).runs
+    assert run.direct
+    with pytest.raises(Failure, match=f"Upgrade diloco-peer on {who}"):
+        run.spec()
+
+
+@in_loop
+async def test_a_run_is_found_behind_a_bare_dht_node_and_a_garbled_card_is_ignored():
+    async with nodes(3) as (bare, trainer, garbled):
+        for node, card in [(trainer, {"run_id": RUN, "spec": wire_spec()}), (garbled, {"run_id": 5})]:
+            await answer_with(node, card)
+            await node.join(bare.addresses)
+            await presence.announce(node, node.peer_id)
+        found = await survey(bare.addresses)
+    (run,) = found.runs
+    assert (found.answered, run.direct, run.addresses) == ({bare.peer_id}, False, list(trainer.addresses))
+    assert run.spec() == from_wire(wire_spec())
+
+
+def test_a_spec_that_is_not_the_runs_is_refused():
+    with pytest.raises(Failure, match="not its run's"):
+        FoundRun(RUN, Card(run_id=RUN, spec=wire_spec("fp32"))).spec()
