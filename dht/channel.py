@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Self
 
-from dht.errors import NetworkError
+from dht.errors import FrameTooLarge, NetworkError
 
 MAX_UNSENT_BYTES = 4 * 1024 * 1024
 
@@ -65,7 +65,7 @@ class Channel:
         async with _deadline(None if may_idle else self._timeout):
             size = int.from_bytes(await self._reader.readexactly(4), "big")
         if size > max_bytes:
-            raise NetworkError(f"sent a frame of {size} bytes, over the limit of {max_bytes}")
+            raise FrameTooLarge(f"sent a frame of {size} bytes, over the limit of {max_bytes}")
         async with _deadline(self._timeout):
             frame = await self._reader.readexactly(size)
         self._traffic.received += 4 + size

@@ -2,7 +2,11 @@
 
 
 class NetworkError(Exception):
-    """A peer could not be reached, went silent, closed its stream or sent too much."""
+    """A peer could not be reached, went silent or closed its stream."""
+
+
+class FrameTooLarge(NetworkError):
+    """No accident of the network causes this, so the sender is at fault."""
 
 
 class DaemonError(Exception):

@@ -77,11 +77,13 @@ class Replica:
             self.archive.append(commit, gradient)
             self._unlogged = None
         with self.lock:
-            # If the step fails halfway, nothing is left to checkpoint or serve.
-            snapshot, self.snapshot, self._saved = self.snapshot, None, False
-            assert snapshot is not None
-            snapshot.advance(commit, gradient, self.spec)
-            self.snapshot = snapshot
+            assert self.snapshot is not None
+            self._saved = False
+            try:
+                self.snapshot.advance(commit, gradient, self.spec)
+            except BaseException:
+                self.snapshot = None  # Half a step must be neither checkpointed nor served.
+                raise
 
     def adopt(self, snapshot: Snapshot) -> bool:
         """Replace the state. Returns whether that ended a fork, whose head then stays on disk."""

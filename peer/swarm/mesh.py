@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from dht.channel import Bytes, Channel
-from dht.errors import NetworkError
+from dht.errors import FrameTooLarge, NetworkError
 from dht.node import Node
 from peer.errors import PeerFault
 from peer.protocol import messages
@@ -25,7 +25,7 @@ FAULT_PAUSE_SECONDS = 5.0  # long enough for the retry to go ahead without the p
 class Listener(Protocol):
     def link_up(self, peer: str) -> None: ...
     def link_down(self, peer: str) -> None: ...
-    def faulted(self, peer: str, fault: PeerFault) -> None: ...
+    def faulted(self, peer: str, fault: Exception) -> None: ...
     def message(self, peer: str, message: messages.Message) -> None: ...
     async def bulk(self, peer: str, frame: bytes) -> None: ...
 
@@ -115,7 +115,7 @@ class Mesh:
         try:
             while self.links.get(link.peer) is link:
                 await read()
-        except PeerFault as fault:
+        except (PeerFault, FrameTooLarge) as fault:
             self._refused_until[link.peer] = time.monotonic() + FAULT_PAUSE_SECONDS
             self._listener.faulted(link.peer, fault)
             self._end(link)

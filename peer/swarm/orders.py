@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from peer.protocol.actions import Finish, Rejected, Stop, Train
+from peer.protocol.actions import Finish, LeftOut, Rejected, Stop, Train
 from peer.protocol.commit import Commit
 from peer.swarm.catchup import AdoptReason
 
@@ -23,4 +23,4 @@ class Crashed:
     error: BaseException
 
 
-Order = Train | Stop | Rejected | Finish | Moved | Crashed
+Order = Train | Stop | Rejected | LeftOut | Finish | Moved | Crashed

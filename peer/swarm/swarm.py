@@ -104,7 +104,8 @@ class Swarm:
 
     @property
     def peers(self) -> int:
-        return 1 + len(self._machine.links.statuses)
+        """Those that hold the model, and ourselves."""
+        return 1 + sum(status.head is not None for status in list(self._machine.links.statuses.values()))
 
     # Events
 
@@ -139,7 +140,7 @@ class Swarm:
     def link_down(self, peer: str) -> None:
         self._tell(self._machine.link_down, peer)
 
-    def faulted(self, peer: str, fault: PeerFault) -> None:
+    def faulted(self, peer: str, fault: Exception) -> None:
         self._complain(Notice("fault", f"Dropped peer {short(peer)}, which {fault}."))
 
     def _complain(self, notice: Notice) -> None:
@@ -214,8 +215,6 @@ class Swarm:
                 self._reduce = self._average = None
             case actions.Apply() | actions.Fetch() | actions.Recheck():
                 self._tasks.spawn(self._run_task(action))
-            case actions.LeftOut(round, reason):
-                self._notify(Notice("left-out", f"Round {round} did not count this peer's work: {reason}."))
             case actions.Train(job):
                 self._job = job
                 self._pace.reset()

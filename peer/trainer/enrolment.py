@@ -5,6 +5,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -58,7 +59,7 @@ class Enroller:
         self._sets, self._settings, self._say = sets, settings, say
         self._configured = load_spec(config, sets) if config is not None else None
         self._default = self._configured or load_spec(None, sets)  # Also checks the keys of --set.
-        self._wanted = settings.run or (self._configured and self._configured.name)
+        self._wanted = settings.run or (self._configured.name if self._configured else None)
         if self._configured and settings.run and not _is_named(settings.run, self._configured.name, None):
             raise BadInput(
                 f"--run {settings.run} contradicts --config, whose run is {self._configured.name}. Drop one"
@@ -147,10 +148,8 @@ class Enroller:
         key = "\0".join([run_id(spec), *sorted(map(os.path.abspath, self._settings.data))])
         name = f"{spec.name}-{hashlib.sha256(os.fsencode(key)).hexdigest()[:8]}"
         for slot in itertools.count(1):
-            try:
+            with suppress(InUse):
                 return Folder(runs_home() / (name if slot == 1 else f"{name}-{slot}")).claim()
-            except InUse:
-                continue
         raise AssertionError
 
     def _folder_joined_through(self, peers: Sequence[str]) -> Enrolment | None:
@@ -167,10 +166,9 @@ class Enroller:
                 self._require_agreement(
                     spec, f"{folder.path} holds a run whose spec differs", "Give another --dir"
                 )
-                try:
-                    return Enrolment(spec, folder.claim())
-                except InUse:
-                    continue
+                with suppress(InUse):
+                    folder.claim().release()
+                    return Enrolment(spec, self._default_folder(spec))
         return None
 
 

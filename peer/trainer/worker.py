@@ -10,7 +10,7 @@ from peer.config.resolved import run_id
 from peer.data.corpus import Corpus
 from peer.data.reader import Reader
 from peer.errors import Failure
-from peer.protocol.actions import Finish, Rejected, Stop, Train
+from peer.protocol.actions import Finish, LeftOut, Rejected, Stop, Train
 from peer.protocol.bench import EXPLANATIONS
 from peer.protocol.commit import Commit
 from peer.protocol.messages import Contribution
@@ -97,6 +97,8 @@ class Worker:
                 self._moved(order)
             case Rejected():
                 self._rejected(order)
+            case LeftOut(round, reason):
+                self._report(Notice("left-out", f"Round {round} did not count this peer's work: {reason}."))
             case Crashed(error):
                 # Ctrl-C reaches our daemon too, and its death is then no failure.
                 if not self._leaving.wait(IDLE_SECONDS):

@@ -19,7 +19,7 @@ class Checks:
     def __init__(self, world, rules):
         self.world, self.rules = world, rules
         self.commits = {}
-        self.made_at = {}
+        self.planned_at, self.made_at = {}, {}
         self.calm = False  # Peers only crash for good, so survivors may neither fork nor lose work.
         self._by_attempt = {}
         self._corrupted = set()
@@ -82,7 +82,8 @@ class Checks:
 
     def left_out(self, process):
         """Called as a commit that lacks this peer arrives."""
-        if self.calm and process.update is not None and process.commit.plan.parent in self.made_at:
-            # Work that was ready well before the commit must be in it.
-            waited = self.made_at[process.commit.id] - self._done_since[process]
-            require(waited < 12 * self.world.max_delay + 20, "a survivor's work was lost")
+        full_mesh = all(host.dialable for host in self.world.peers.values())
+        if self.calm and full_mesh and process.update is not None:
+            # Work that was ready well before the plan must be in it.
+            waited = self.planned_at[process.commit.plan] - self._done_since[process]
+            require(waited < 4 * self.world.max_delay + 10, "a survivor's work was lost")

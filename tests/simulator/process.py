@@ -204,6 +204,7 @@ class Process:
 
     def do_reduce(self, action):
         plan = action.plan
+        self.checks.planned_at.setdefault(plan, self.world.step)
         self.reduction = Reduction(plan)
         if self.id in plan.senders:
             for reducer in plan.reducers:
@@ -221,12 +222,14 @@ class Process:
             self.accept(peer, plan, kind, value)
         elif peer in self.links:
             link, other = self.links[peer]
-            if "slow link" in self.host.troubles:  # Never silent, and never done in time.
-                for i in range(1, 9):
-                    self.world.later(
-                        i * 40, self, self.trickle, link, other, plan, kind, value if i == 8 else None
-                    )
-            else:
+            # Never silent, but slower than the timeout and, on a slow link, than max_sync_seconds too.
+            troubles = self.host.troubles
+            pieces = 8 if "slow link" in troubles else 3 if "big model" in troubles and kind == "parts" else 0
+            for i in range(1, pieces + 1):
+                self.world.later(
+                    i * 35, self, self.trickle, link, other, plan, kind, value if i == pieces else None
+                )
+            if not pieces:
                 self.world.send(link, self, other, "bulk", other.on_bulk, plan, kind, value)
 
     def trickle(self, link, other, *frame):
@@ -249,6 +252,11 @@ class Process:
         self.machine.progressed()
         self.machine.lagging(owing[0] if owing else None)
         if value is None:
+            if (
+                kind == "parts" and [peer] == owing[:1]
+            ):  # Means go out as the slowest sender's chunks come in.
+                for link, other in (self.links[p] for p in plan.participants if p in self.links):
+                    self.trickle(link, other, plan, "results", None)
             return
         if kind == "parts" and len(parts) == len(plan.senders):
             updates = tuple(parts[sender] for sender in plan.senders)

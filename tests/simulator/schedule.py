@@ -13,7 +13,7 @@ from tests.simulator.world import STEP, World
 SIZES = range(2, 17)
 SIZE_WEIGHTS = [1 / n**2 for n in SIZES]  # A schedule costs about n squared, so each size gets equal time.
 SETTLE_SECONDS = 150
-TROUBLES = ["hung", "nan", "huge", "slow link", "bit flip", "bad disk"]
+TROUBLES = ["hung", "nan", "huge", "slow link", "big model", "bit flip", "bad disk"]
 FAULTS = ["crash", "power cut", "freeze", "partition", "one way", "reset", "trouble"]
 
 
@@ -49,7 +49,8 @@ class Schedule:
         self.world = world = World(seed, trace)
         rng = self.random = world.random
         n = peers or rng.choices(SIZES, SIZE_WEIGHTS)[0]
-        self.calm = rng.random() < 0.2
+        self.calm = rng.random() < 0.25
+        behind_nat = rng.choice([0, 0.2, 0.6])
         world.max_delay = rng.choice([1, 1, 2, 4, 8])
         world.poll_each_event = n <= 16 and rng.random() < 0.2
         self.rules = Rules(
@@ -65,12 +66,9 @@ class Schedule:
         self.stormy = True
         for i in range(n):
             host = world.peers[f"p{i:02}"] = Host(f"p{i:02}", steps_a_round=rng.choice([8, 12, 20, 40]))
-            if i and not self.calm:
-                kind = rng.random()
-                host.dialable, host.listens = (
-                    kind > 0.2,
-                    kind > 0.1,
-                )  # Some are behind a NAT and don't know it.
+            if i:
+                host.dialable = rng.random() >= behind_nat
+                host.listens = host.dialable or rng.random() < 0.6  # Some do not know of their NAT.
                 host.trains = i < self.rules.min_peers or rng.random() > 0.1
         self.hosts = list(world.peers.values())
 
@@ -88,7 +86,10 @@ class Schedule:
         if self.calm:
             self.settle(since=0)
             self.checks.calm = True
-        for _ in range(rng.randint(1, 6)):
+            if rng.random() < 0.3:
+                for host in self.hosts:
+                    host.troubles.add("big model")
+        for _ in range(rng.randint(2, 8)):
             world.later(world.delay(storm), None, self.arm)
         for _ in range(storm + rng.choice([1, 100])):
             world.advance()
@@ -121,7 +122,9 @@ class Schedule:
 
     def strike(self, fault, victim):
         world, rng, host = self.world, self.random, victim.host
-        if not self.stormy or (self.calm and sum(h.process.alive for h in self.hosts) == 1):
+        others = [process.host for process in self.living() if process is not victim]
+        viable = any(h.dialable for h in others) and any(h.trains for h in others)
+        if not self.stormy or (self.calm and not viable):
             return
         lasts = world.delay(rng.choice([20, 160]))
         other = rng.choice([h for h in self.hosts if h is not host])

@@ -1,0 +1,221 @@
+"""Real peers in network namespaces, under faults. Run as root, with iproute2 and nftables.
+
+python scripts/chaos.py random --minutes 30    kills, freezes, joins and partitions
+python scripts/chaos.py split                  four peers, two and two for a minute
+python scripts/chaos.py newcomer               a slow download whose donor is killed
+"""
+
+import argparse
+import itertools
+import math
+import random
+import re
+import signal
+import statistics
+import sys
+import tempfile
+import time
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from peer.report.metrics import read_metrics
+from scripts import namespaces
+from scripts.drills import print_signs
+from tests.processes import sabotage
+from tests.processes.lab import Lab, Peer, together, until
+
+Event = dict[str, Any]
+# Steps are paced, so that all the peers fit two cores and none is starved by the others.
+PACE_SECONDS = 0.25
+FAULTS = ["kill", "freeze", "join", "partition", "one way"]
+
+
+class Hosts:
+    def __init__(self, lab: Lab, size: int, keys: dict[str, object]) -> None:
+        self.lab, self.all = lab, range(size)
+        self._flags = ["--config=tiny", "--set=rounds=100000", *(f"--set={k}={v}" for k, v in keys.items())]
+        self.peers: dict[int, Peer] = {}
+        self.folders: set[Path] = set()
+        for host in self.all:
+            namespaces.add_host(host)
+
+    def start(self, host: int, name: str, through: Peer | None = None, pace: float = PACE_SECONDS) -> Peer:
+        """With no flag but the printed join line, as a volunteer would."""
+        planted = [sabotage.enter_namespace(f"h{host}"), sabotage.slow_steps(pace)]
+        planted += [sabotage.gauge(self.lab.root / "signs")] if host == 1 else []
+        flags = [] if self.peers else self._flags
+        if through:
+            flags = until(lambda: re.search(r"-m peer.run (--initial-peers .*)\n", through.output), "it")[
+                1
+            ].split()
+        peer = self.peers[host] = self.lab.peer(name, *flags, sabotage=planted)
+        self.folders.add(peer.folder)
+        peer.await_event("start")
+        return peer
+
+    def start_all(self, hosts: range) -> list[Peer]:
+        founder = self.start(0, "p0")
+        peers = [founder, *(self.start(host, f"p{host}", founder) for host in hosts[1:])]
+        together(peers)
+        return peers
+
+    def partition(self, side: list[int], *, both_ways: bool = True) -> None:
+        rest = [host for host in self.all if host not in side]
+        namespaces.deafen(side, rest)
+        if both_ways:
+            namespaces.deafen(rest, side)
+
+
+def winning_chain(folders: set[Path], head: str) -> list[Event]:
+    """The first `round` event of each commit that leads to the head."""
+    first: dict[str, Event] = {}
+    parents: dict[str, str] = {}
+    for folder in folders:
+        before = ""
+        for event in read_metrics(folder / "metrics.jsonl"):
+            if event["event"] == "round":
+                parents[event["commit"]] = before
+                earliest = first.setdefault(event["commit"], event)
+                assert earliest["state_hash"] == event["state_hash"], f"two states at {event['commit']}"
+                first[event["commit"]] = min(earliest, event, key=lambda e: e["time"])
+            before = event.get("commit", before)
+    chain = []
+    while head in first:
+        chain.append(first[head])
+        head = parents[head]
+    return chain[::-1]
+
+
+def random_faults(lab: Lab, args: argparse.Namespace) -> bool:
+    keys = {"inner.round_seconds": 4, "inner.decay_rounds": 15 * args.minutes, "swarm.timeout_seconds": 5}
+    hosts, rng = Hosts(lab, 6, keys | {"eval.every_rounds": 5}), random.Random(args.seed)
+    healthy: dict[str, list[list[float]]] = defaultdict(list)  # peer id -> spans of time
+    for peer in hosts.start_all(hosts.all):
+        healthy[peer.id].append([time.time(), math.inf])
+    faults: Counter[str] = Counter()
+    end = time.time() + 60 * args.minutes
+    while time.time() < end:
+        fault, lasts = rng.choice(FAULTS), rng.uniform(1, 14)
+        # Host 1 is never killed, so that its memory can be watched throughout.
+        eligible = [host for host in hosts.all if host != 1 or fault not in ("kill", "join")]
+        victims = rng.sample(eligible, rng.choice([1, 1, 2]))
+        print(
+            f"{time.time():.1f} {fault} of {[hosts.peers[v].folder.name for v in victims]}, {lasts:.0f} s",
+            flush=True,
+        )
+        for victim in victims:
+            healthy[hosts.peers[victim].id][-1][1] = time.time()
+        inflict(hosts, fault, victims, lasts, f"n{faults.total()}")
+        for victim in victims:
+            healthy[hosts.peers[victim].id].append([time.time(), math.inf])
+        faults[fault] += 1
+        time.sleep(rng.uniform(3, 14))
+
+    peers = list(hosts.peers.values())
+    last = together(peers, after=max(peer.round for peer in peers))
+    chain = winning_chain(hosts.folders, last["commit"])
+    due = [
+        (peer, event)
+        for before, event in itertools.pairwise(chain)
+        for peer, spans in healthy.items()
+        if any(start <= before["time"] and event["time"] <= stop for start, stop in spans)
+    ]
+    missed = [(peer[-6:], event["round"]) for peer, event in due if peer not in event["members"]]
+    share = 1 - len(missed) / len(due)
+    records = [record for folder in hosts.folders for record in read_metrics(folder / "metrics.jsonl")]
+    losses = sorted({r["round"]: r["val_loss"] for r in records if r["event"] == "eval"}.items())
+    fifths = [
+        statistics.mean(loss for _, loss in losses[len(losses) * i // 5 : len(losses) * (i + 1) // 5])
+        for i in range(5)
+    ]
+    print(f"faults: {faults.total()} {dict(faults)}")
+    print(f"all {len(peers)} peers at round {last['round']}, state {last['state_hash'][:12]}")
+    print(f"adoptions: {dict(Counter(r['reason'] for r in records if r['event'] == 'adopt'))}")
+    print(f"healthy peers were members in {share:.1%} of {len(due)} peer-rounds; missed: {missed}")
+    print("validation loss in each fifth of the run:", *(f"{loss:.3f}" for loss in fifths))
+    print_signs(lab.root / "signs")
+    return share >= 0.95 and fifths[-1] < fifths[-2]
+
+
+def inflict(hosts: Hosts, fault: str, victims: list[int], lasts: float, new_name: str) -> None:
+    peers = [hosts.peers[victim] for victim in victims]
+    for peer in peers:
+        assert peer.status is None, f"a peer ended by itself:\n{peer.output[-2000:]}"
+        if fault in ("kill", "join"):
+            peer.kill()
+        elif fault == "freeze":
+            peer.signal_group(signal.SIGSTOP)
+    if fault in ("partition", "one way"):
+        hosts.partition(victims, both_ways=fault == "partition")
+    time.sleep(lasts)
+    namespaces.heal(hosts.all)
+    for victim, peer in zip(victims, peers, strict=True):
+        if fault == "freeze":
+            peer.signal_group(signal.SIGCONT)
+        elif fault == "kill":
+            hosts.start(victim, peer.folder.name)
+        elif fault == "join":  # A stranger takes the place of a peer that has gone for good.
+            hosts.start(victim, f"{new_name}-{victim}", hosts.peers[1])
+
+
+def split(lab: Lab, _args: argparse.Namespace) -> bool:
+    hosts = Hosts(lab, 4, {"inner.steps": 8})
+    peers = hosts.start_all(hosts.all)
+    hosts.partition([0, 1])
+    before = peers[0].round
+    time.sleep(60)
+    heads = [side.events("round")[-1] for side in (peers[0], peers[2])]
+    namespaces.heal(hosts.all)
+    healed = time.time()
+    whole = together(peers, after=before + 1)
+    chain = {event["commit"] for event in winning_chain(hosts.folders, whole["commit"])}
+    switched = [event["time"] - healed for peer in peers for event in peer.events("adopt", reason="fork")]
+    kept = [fork.name for peer in peers for fork in peer.folder.glob("forks/*")]
+    for head in heads:
+        outcome = "won" if head["commit"] in chain else "lost"
+        print(
+            f"a side went from round {before} to {head['round']}, {head['total_tokens']:,} tokens, and {outcome}"
+        )
+    print(f"the losers switched {max(switched):.1f} s after healing, and kept {kept}")
+    print(f"all four were members {whole['time'] - healed:.1f} s after healing")
+    return max(switched) < 30 and all(head["round"] > before + 1 for head in heads)
+
+
+def newcomer(lab: Lab, _args: argparse.Namespace) -> bool:
+    keys = {"model.config.hidden_size": 256, "model.config.intermediate_size": 768, "inner.batch_size": 1}
+    hosts = Hosts(lab, 4, keys | {"inner.round_seconds": 5, "eval.every_rounds": 1000})
+    donors = hosts.start_all(range(3))
+    together(donors, after=8)
+    namespaces.limit_download(3, 4)  # 15 MB of state then takes 30 s
+    late = hosts.start(3, "late", donors[0])
+    began, first_round = time.time(), donors[0].round
+    donor = until(lambda: re.search(r"catching up from (\w+)", late.output), "the download")[1]
+    time.sleep(max(0.0, began + 15 - time.time()))
+    (victim,) = [peer for peer in donors if peer.id.endswith(donor)]
+    victim.kill()
+    survivors = [peer for peer in donors if peer is not victim]
+    joined = late.await_event("adopt", reason="join")
+    print(f"the download took {joined['time'] - began:.0f} s, or {survivors[0].round - first_round} rounds")
+    member = together([*survivors, late])
+    print(f"with its donor killed after 15 s, it was a member after {member['time'] - began:.0f} s")
+    return True
+
+
+def main() -> int:
+    scenarios = {"random": random_faults, "split": split, "newcomer": newcomer}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("scenario", choices=scenarios, nargs="?", default="random")
+    parser.add_argument("--minutes", type=int, default=30)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    namespaces.isolate()
+    with Lab(Path(tempfile.mkdtemp(prefix="chaos-"))) as lab:
+        print(f"logs and folders: {lab.root}", flush=True)
+        return not scenarios[args.scenario](lab, args)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,57 @@
+"""Hosts in network namespaces on one bridge, cut off from the real network. Needs root, iproute2 and nftables."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterable
+
+_INSIDE = "DILOCO_PEER_ISOLATED"
+
+
+def isolate() -> None:
+    """Start this script again in namespaces of its own, so that nothing gets out or is left behind."""
+    if _INSIDE not in os.environ:
+        command = ["unshare", "-nmpf", "--kill-child", "--mount-proc", sys.executable, *sys.argv]
+        os.execvpe(command[0], command, os.environ | {_INSIDE: "1"})
+    run("mount -t tmpfs none /run", "ip link set lo up", "ip link add br0 type bridge", "ip link set br0 up")
+
+
+def run(*commands: str) -> None:
+    for command in commands:
+        subprocess.run(command.split(), check=True)
+
+
+def address(host: int) -> str:
+    return f"10.77.0.{host + 1}"
+
+
+def add_host(host: int) -> str:
+    name = f"h{host}"
+    inside = f"ip netns exec {name}"
+    run(
+        f"ip netns add {name}",
+        f"ip link add v{host} type veth peer name eth0 netns {name}",
+        f"ip link set v{host} master br0 up",
+        f"{inside} ip address add {address(host)}/24 dev eth0",
+        f"{inside} ip link set eth0 up",
+        f"{inside} ip link set lo up",
+        f"{inside} nft add table ip cuts",
+        f"{inside} nft add chain ip cuts input {{ type filter hook input priority 0 ; }}",
+    )
+    return name
+
+
+def deafen(hosts: Iterable[int], to: Iterable[int]) -> None:
+    """These hosts silently drop every packet from those."""
+    sources = ",".join(map(address, to))
+    run(
+        *(f"ip netns exec h{host} nft add rule ip cuts input ip saddr {{ {sources} }} drop" for host in hosts)
+    )
+
+
+def heal(hosts: Iterable[int]) -> None:
+    run(*(f"ip netns exec h{host} nft flush chain ip cuts input" for host in hosts))
+
+
+def limit_download(host: int, mbps: float) -> None:
+    run(f"tc qdisc add dev v{host} root tbf rate {mbps}mbit burst 128kb latency 50ms")

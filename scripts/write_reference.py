@@ -1,0 +1,55 @@
+"""Write docs/reference.md from the commands' parsers and the spec's fields. A test keeps the two equal."""
+
+import argparse
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from dht import bootstrap
+from peer import export, local, run
+from peer.config.spec import RunSpec
+
+PAGE = Path(__file__).resolve().parent.parent / "docs" / "reference.md"
+MARK = "<!-- From here on, written by scripts/write_reference.py. -->\n"
+
+
+def cell(text: str) -> str:
+    return text.replace("|", "\\|")
+
+
+def flag_rows(parser: argparse.ArgumentParser) -> Iterator[str]:
+    for action in parser._actions:
+        if action.help != argparse.SUPPRESS and action.dest not in ("help", "version"):
+            value = "" if action.nargs == 0 else f" {action.metavar or action.dest.upper()}"
+            yield f"| `{action.option_strings[0]}{value}{'...' * (action.nargs == '+')}` | {cell(action.help or '')} |"
+
+
+def key_rows(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from key_rows(field.annotation, f"{prefix}{name}.")
+        else:
+            default = "required" if field.is_required() else f"`{json.dumps(field.default)}`".replace('"', "")
+            yield f"| `{prefix}{name}` | {default} | {cell(field.description or '')} |"
+
+
+def render() -> str:
+    lines = [PAGE.read_text().partition(MARK)[0] + MARK]
+    for command in (run, local, export, bootstrap):
+        lines += [f"## `python -m {command.__name__}`", "", str(command.__doc__), ""]
+        lines += ["| Flag | Meaning |", "|---|---|", *flag_rows(command.build_parser()), ""]
+    lines += [
+        "## Keys of the run spec",
+        "",
+        "| Key | Default | Meaning |",
+        "|---|---|---|",
+        *key_rows(RunSpec),
+        "",
+    ]
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render())

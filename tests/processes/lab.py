@@ -1,0 +1,251 @@
+"""Starts real peer processes, each with its own libp2p daemon, and watches their metrics.
+
+Importing torch and transformers takes each process some five seconds, so peers are forked from a
+server that has done so once. `fresh=True` starts a new interpreter instead, as a user would.
+"""
+
+import contextlib
+import importlib
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from peer.report.metrics import read_metrics
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+LOOPBACK = "/ip4/127.0.0.1/tcp/0"
+PATIENCE = 120
+
+# About 30,000 parameters, which is two chunks of gradient, and a round of a few hundredths of a second.
+SMALL = {
+    "model.config.hidden_size": 32,
+    "model.config.intermediate_size": 96,
+    "model.config.num_hidden_layers": 1,
+    "data.seq_len": 32,
+    "inner.batch_size": 4,
+    "inner.steps": 4,
+    "inner.warmup_steps": 4,
+    "eval.every_rounds": 1000,
+    "rounds": 10_000,
+}
+
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+_forks = multiprocessing.get_context("forkserver")
+_forks.set_forkserver_preload(
+    [
+        "peer.training",
+        "peer.run",
+        "peer.trainer.life",
+        "peer.trainer.exporting",
+        "transformers.models.llama.modeling_llama",
+        "torch._dynamo",
+    ]
+)
+
+
+def spec(**keys):
+    """Flags for the small test run. Write inner__steps for inner.steps."""
+    keys = SMALL | {key.replace("__", "."): value for key, value in keys.items()}
+    return ["--config", "tiny", *(f"--set={key}={value}" for key, value in keys.items())]
+
+
+def until(condition, what, patience=PATIENCE):
+    deadline = time.monotonic() + patience
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)
+    return result
+
+
+def _child(module, args, log, environment, sabotage):
+    os.setsid()
+    os.environ.update(environment)
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    for change in sabotage:
+        change()
+    sys.exit(importlib.import_module(module).main(args))
+
+
+class Command:
+    def __init__(self, module, args, log, environment, sabotage=(), fresh=False):
+        self.log, args = log, list(map(str, args))
+        log.write_bytes(b"")
+        if fresh:
+            environment = os.environ | {"PYTHONPATH": str(REPOSITORY)} | environment
+            with log.open("ab") as output:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-m", module, *args],
+                    stdout=output,
+                    stderr=output,
+                    env=environment,
+                    cwd=log.parent,
+                    start_new_session=True,
+                )
+        else:
+            self._process = _forks.Process(target=_child, args=(module, args, log, environment, sabotage))
+            self._process.start()
+        self.pid = self._process.pid
+
+    @property
+    def status(self):
+        return self._process.poll() if isinstance(self._process, subprocess.Popen) else self._process.exitcode
+
+    @property
+    def output(self):
+        return self.log.read_text(errors="replace")
+
+    def wait(self, expected=0):
+        until(lambda: self.status is not None, f"{self.log} to end")
+        assert self.status == expected, f"exit status {self.status}:\n{self.output[-3000:]}"
+        assert "Traceback" not in self.output, self.output
+        return self.output
+
+    def family(self):
+        return [psutil.Process(self.pid), *psutil.Process(self.pid).children(recursive=True)]
+
+    def signal(self, number):
+        """To the Python process alone."""
+        os.kill(self.pid, number)
+
+    def signal_group(self, number):
+        """To its daemon too, as Ctrl-C or a sleeping laptop does."""
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, number)
+
+    def kill(self):
+        if self.status is None:
+            self.signal(signal.SIGKILL)
+        until(lambda: self.status is not None, "a killed process to end")
+
+    def leave(self):
+        self.signal(signal.SIGTERM)
+        return self.wait()
+
+
+class Peer(Command):
+    def __init__(self, folder, args, *rest, **options):
+        self.folder = folder
+        self._earlier = len(read_metrics(folder / "metrics.jsonl"))
+        super().__init__(
+            "peer.run", ["--dir", folder, "--threads", 1, "--device", "cpu", *args], *rest, **options
+        )
+
+    def events(self, kind, /, **fields):
+        """Those of this start of the peer."""
+        records = read_metrics(self.folder / "metrics.jsonl")[self._earlier :]
+        return [r for r in records if r["event"] == kind and all(r[key] == v for key, v in fields.items())]
+
+    def await_event(self, kind, where=lambda _: True, /, **fields):
+        def found():
+            ended = self.status is not None
+            event = next(filter(where, self.events(kind, **fields)), None)
+            assert event or not ended, (
+                f"{self.folder.name} ended without {kind} {fields}:\n{self.output[-3000:]}"
+            )
+            return event
+
+        return until(found, f"{kind} {fields} in {self.log}")
+
+    @property
+    def id(self):
+        return self.await_event("start")["peer_id"]
+
+    @property
+    def address(self):
+        return self.await_event("start")["addresses"][0]
+
+    @property
+    def round(self):
+        return max((event["round"] for event in self.events("round") + self.events("adopt")), default=0)
+
+
+class Lab(contextlib.AbstractContextManager):
+    def __init__(self, root):
+        self.root, self.commands = root, []
+        self.environment = {"XDG_DATA_HOME": str(root / "data"), "XDG_CACHE_HOME": str(root / "cache")}
+        self.environment["HF_HUB_OFFLINE"] = "1"
+
+    def __exit__(self, *_):
+        for command in self.commands:
+            command.signal_group(signal.SIGKILL)
+            command.kill()
+
+    def _log(self, name):
+        return self.root / f"{len(self.commands)}-{name}.log"
+
+    def command(self, module, *args, environment=None, **options):
+        self.commands.append(
+            Command(module, args, self._log(module), self.environment | (environment or {}), **options)
+        )
+        return self.commands[-1]
+
+    def peer(self, name, *args, environment=None, **options):
+        environment = self.environment | (environment or {})
+        self.commands.append(Peer(self.root / name, args, self._log(name), environment, **options))
+        return self.commands[-1]
+
+    def founder(self, name, *args, **options):
+        return self.peer(name, "--host-maddrs", LOOPBACK, *args, **options)
+
+    def joiner(self, name, through, *args, **options):
+        return self.peer(name, "--initial-peers", getattr(through, "address", through), *args, **options)
+
+    def swarm(self, size, flags, sabotage=lambda _: ()):
+        """A founder and its joiners, which take their first step together."""
+        together = ["--start-peers", size]
+        founder = self.founder("p0", *flags, *together, sabotage=sabotage(0))
+        return [
+            founder,
+            *(self.joiner(f"p{i}", founder, *together, sabotage=sabotage(i)) for i in range(1, size)),
+        ]
+
+    def bootstrap(self, *args, **options):
+        node = self.command("dht.bootstrap", "--host-maddrs", LOOPBACK, *args, **options)
+        node.address = until(
+            lambda: "\n" in node.output and node.output.split()[0], "the bootstrap's address"
+        )
+        return node
+
+
+def together(peers, after=0):
+    """Waits for a round after `after` that all these peers applied, as its only members, to one state."""
+    ids = sorted(peer.id for peer in peers)
+
+    def shared_round():
+        for peer in peers:
+            assert peer.status in (None, 0), f"{peer.folder.name} failed:\n{peer.output[-3000:]}"
+        logs = [
+            {e["commit"]: e for e in peer.events("round", members=ids) if e["round"] > after}
+            for peer in peers
+        ]
+        return next(
+            ([log[commit] for log in logs] for commit in logs[0] if all(commit in log for log in logs)), None
+        )
+
+    events = until(shared_round, f"a round of {[peer.log for peer in peers]} after {after}")
+    assert len({event["state_hash"] for event in events}) == 1
+    return events[0]
+
+
+def struck(peers, marker):
+    """Waits for a planted strike, and returns its victim, its round and the other peers."""
+    who, round, _ = until(lambda: marker.exists() and marker.read_text().split(), "the strike")
+    victim = next(peer for peer in peers if peer.id == who)
+    return victim, int(round), [peer for peer in peers if peer is not victim]
+
+
+def assert_one_history(peers):
+    heads = {}
+    for peer in peers:
+        for event in peer.events("round"):
+            head = event["commit"], event["state_hash"]
+            assert heads.setdefault(event["round"], head) == head, f"round {event['round']} differs"
+        assert not (peer.folder / "forks").exists()

@@ -1,0 +1,278 @@
+"""Faults that a test plants in a peer's process before it starts. They strike by phase, not by sleeping."""
+
+import asyncio
+import ctypes
+import json
+import os
+import signal
+import time
+from functools import partial, wraps
+
+import hivemind.dht.node
+import hivemind.dht.protocol
+import hivemind.utils.timed_storage
+import numpy as np
+import psutil
+import torch
+
+from peer.outer.state import state_chunks
+from peer.protocol import actions
+from peer.protocol.commit import Plan
+from peer.protocol.messages import Phase
+from peer.swarm.allreduce import MEAN, PART, AllReduce
+from peer.swarm.donor import Donor
+from peer.swarm.mesh import Mesh
+from peer.swarm.swarm import Swarm
+from peer.trainer.worker import Worker
+from peer.training.inner import InnerLoop
+
+PHASES = ["train", "close", "plan", "scatter", "gather", "step"]
+ROLES = ["leader", "reducer", "founder"]
+
+
+def planted(function):
+    """`fault(args)` then gives something to pass as a peer's sabotage."""
+
+    @wraps(function)
+    def fault(*args):
+        return partial(_plant, function.__name__, args)
+
+    fault.plant = function
+    return fault
+
+
+def _plant(name, args):
+    globals()[name].plant(*args)
+
+
+def around(owner, name):
+    def install(wrapper):
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *args, **options: wrapper(original, *args, **options))
+
+    return install
+
+
+@planted
+def strike(role, phase, from_round, number, marker):
+    """The first peer to reach this phase in this role sends itself the signal, and notes that in `marker`."""
+    swarms = []
+
+    def reached(point):
+        machine, me = swarms[0]._machine, swarms[0]._node.peer_id
+        if point != phase or machine.round is None or machine.round.head.round + 1 < from_round:
+            return
+        parent = machine.round.parent.plan
+        plan = parent if phase in ("train", "close") else machine.round.plan or parent
+        leads = machine.round.follows == me
+        if {"leader": leads, "reducer": not leads and me in plan.reducers, "founder": me == parent.owner}[
+            role
+        ]:
+            try:
+                with open(marker, "x") as file:
+                    file.write(f"{me} {parent.round + 1} {time.time()}")
+            except FileExistsError:
+                return
+            (os.killpg if number == signal.SIGSTOP else os.kill)(os.getpid(), number)
+
+    @around(Swarm, "_perform")
+    def _(perform, swarm, action):
+        swarms[:] = [swarm]
+        message = getattr(action, "message", None)
+        if isinstance(message, Plan):  # Only one follower gets it.
+            perform(swarm, actions.Send(action.peers[:1], message))
+            reached("plan")
+            action = actions.Send(action.peers[1:], message)
+        if isinstance(action, actions.Reduce):
+            reached("plan")
+        if isinstance(action, actions.Apply):
+            reached("step")
+        perform(swarm, action)
+        if getattr(message, "phase", None) is Phase.CALLED:
+            reached("close")
+
+    @around(Worker, "_step")
+    def _(step, worker, job):
+        if job.effort.steps == 2:
+            reached("train")
+        step(worker, job)
+
+    @around(AllReduce, "_send_chunk")
+    async def _(send, reduce, peer, kind, *rest):
+        await send(reduce, peer, kind, *rest)
+        reached({PART: "scatter", MEAN: "gather"}[kind])
+
+
+@planted
+def slow_steps(seconds):
+    @around(InnerLoop, "step")
+    def _(step, *args):
+        time.sleep(seconds)
+        return step(*args)
+
+
+@planted
+def record_batches(folder):
+    """Saves the batch of each whole step as ROUND-STEP.npy."""
+    os.makedirs(folder, exist_ok=True)
+
+    @around(InnerLoop, "step")
+    def _(step, inner, batch, round, fraction, interrupted):
+        if (loss := step(inner, batch, round, fraction, interrupted)) is not None:
+            np.save(f"{folder}/{round}-{round_step(inner, fraction)}.npy", batch)
+        return loss
+
+
+def round_step(inner, fraction):
+    return round(fraction * inner._spec.inner.steps)
+
+
+@planted
+def signal_at(round, step, number):
+    @around(Worker, "_step")
+    def _(take_step, worker, job):
+        if (job.parent.round + 1, job.effort.steps) == (round, step):
+            os.kill(os.getpid(), number)
+            worker._leaving.wait()
+        take_step(worker, job)
+
+
+@planted
+def spoil_weights(factor, rounds):
+    """Stands for broken hardware: in these rounds, each step leaves one tensor scaled."""
+
+    @around(InnerLoop, "step")
+    def _(step, inner, batch, round, *rest):
+        loss = step(inner, batch, round, *rest)
+        if round + 1 in rounds:
+            with torch.no_grad():
+                next(inner._model.parameters()).mul_(factor)
+        return loss
+
+
+@planted
+def flip_bit(round):
+    """Damages the shared weights in memory, just before the outer step of this round."""
+
+    @around(Swarm, "_apply")
+    async def _(apply, swarm, commit):
+        if commit.round == round:
+            await swarm._in_worker(lambda: None)  # after any checkpoint that is being written
+            swarm._replica.snapshot.state.weights.view(np.uint32)[5] ^= 1 << 20
+        await apply(swarm, commit)
+
+
+@planted
+def skew_clock(seconds):
+    true_time = time.time
+    time.time = lambda: true_time() + seconds
+    for module in (hivemind.dht.node, hivemind.dht.protocol, hivemind.utils.timed_storage):
+        module.get_dht_time = time.time
+
+
+@planted
+def slow_donor(rounds, marker):
+    """A checkpoint takes this many rounds to send. The first donor to get halfway through one dies."""
+    sent = []
+
+    @around(Donor, "send_chunk")
+    async def _(send, donor, channel, values):
+        replica = donor._replica
+        chunks = len(state_chunks(replica.encoding.values))
+        if marker.with_suffix(".armed").exists():
+            with marker.with_suffix(".chunks").open("a") as file:
+                file.write(".")
+            sent.append(None)
+            if len(sent) == chunks // 2 + 1 and not marker.exists():
+                marker.write_text(str(os.getpid()))
+                os.kill(os.getpid(), signal.SIGKILL)
+            if len(sent) % (chunks // (rounds + 1)) == 0:
+                began = replica.snapshot.commit.round
+                while replica.snapshot.commit.round == began:
+                    await asyncio.sleep(0.01)
+        await send(donor, channel, values)
+
+
+@planted
+def partition(switch, side):
+    """While `switch` exists, it lists ids by side, and nothing passes between peers of different sides."""
+
+    def cut_off(peer):
+        return switch.exists() and peer not in switch.read_text().split("\n")[side]
+
+    @around(Mesh, "post")
+    def _(post, mesh, peer, frame):
+        if not cut_off(peer):
+            post(mesh, peer, frame)
+
+    @around(Mesh, "_admits")
+    def _(admits, mesh, peer):
+        return not cut_off(peer) and admits(mesh, peer)
+
+
+@planted
+def garble(lane, from_round):
+    """Sends one piece of rubbish in each round from this one on."""
+
+    @around(Swarm, "_perform")
+    def _(perform, swarm, action):
+        perform(swarm, action)
+        if isinstance(action, actions.Train) and action.commit.round + 1 >= from_round:
+            for peer, link in swarm._mesh.links.items():
+                if lane == "malformed":
+                    link.control.post(b'S{"head": 7}')
+                elif lane == "oversized":
+                    link.control._writer.write(b"\xff\xff\xff\xff")
+                elif lane == "bulk":
+                    swarm._tasks.spawn(swarm._mesh.send_bulk(peer, b"short"))
+
+
+@planted
+def break_reduces():
+    """Cuts all its links as soon as it has sent a chunk, in every attempt, and comes straight back."""
+
+    @around(Swarm, "_start_reduce")
+    def _(start, swarm, plan):
+        start(swarm, plan)
+        swarm._loop.call_later(0.005, lambda: [swarm._mesh.drop(peer) for peer in list(swarm._mesh.links)])
+
+    @around(AllReduce, "_end")
+    def _(*_args):
+        pass
+
+    @around(Swarm, "_perform")
+    def _(perform, swarm, action):
+        swarm._machine.remember(["absent", "too"])  # so that it never commits alone
+        perform(swarm, action)
+
+
+@planted
+def gauge(path):
+    """Appends a line of vital signs as each round's training begins."""
+    failed = []
+
+    @around(Swarm, "_perform")
+    def _(perform, swarm, action):
+        perform(swarm, action)
+        if isinstance(action, actions.Abort):
+            failed.append(None)
+        if isinstance(action, actions.Train):
+            us = psutil.Process()
+            family = [us, *us.children()]
+            signs = {
+                "time": time.time(),
+                "failed_attempts": len(failed),
+                "megabytes": sum(process.memory_info().rss for process in family) / 1e6,
+                "descriptors": sum(process.num_fds() for process in family),
+                "threads": us.num_threads(),
+                "tasks": len(asyncio.all_tasks()),
+            }
+            with open(path, "a") as file:
+                print(json.dumps(signs), file=file)
+
+
+@planted
+def enter_namespace(name):
+    with open(f"/run/netns/{name}") as namespace:
+        if ctypes.CDLL(None).setns(namespace.fileno(), 0):
+            raise OSError(f"cannot enter the network namespace {name}")

@@ -1,0 +1,165 @@
+"""The commands as a user meets them: finding runs and folders, bad input, and leaving."""
+
+import re
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from dht import __version__
+from tests.processes.lab import LOOPBACK, REPOSITORY, spec, together, until
+
+# Port 1 on loopback, where nothing listens.
+DEAD = "/ip4/127.0.0.1/tcp/1/p2p/12D3KooWE42qnnxoaMUBdDVjLLxRwjHDDydc4TwHWfit3DSaRMpC"
+COMMANDS = ["peer.run", "peer.local", "peer.export", "dht.bootstrap", "peer"]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def folder_of(command):
+    return until(lambda: re.search(r"^folder: (.*)$", command.output, re.M), "the folder's name")[1]
+
+
+@pytest.mark.parametrize("module", COMMANDS)
+@pytest.mark.parametrize(("flag", "expected"), [("--help", "usage:"), ("--version", __version__)])
+def test_help_and_version_answer_without_torch(module, flag, expected):
+    command = [sys.executable, "-X", "importtime", "-m", module, flag]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=REPOSITORY, check=True)
+    assert expected in done.stdout
+    assert "torch" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("args", "expected"),
+    [
+        (["--initial-peers", "192.168.1.5:4001"], "/ip4/HOST/tcp/PORT/p2p/ID"),
+        (["--set", "inner.lrr=1"], "inner.lr"),
+        (["--set", "rounds=2", "--set", "rounds=3"], "twice"),
+        (["--set", "inner.steps=0"], "inner.steps"),
+        (["--set", "model.config.hiden_size=8"], "hidden_size"),
+        (["--set", "model.config.num_attention_heads=5"], "model.config"),
+        (["--config", "missing.yaml"], "missing.yaml"),
+        (["--data", "missing.txt"], "missing.txt"),
+        (["--data", "EMPTY"], "empty"),
+        (["--set", "data.source=local"], "--data"),
+        (["--identity-path", "EMPTY"], "not a libp2p key"),
+        (["--run", "other"], "--initial-peers"),
+    ],
+)
+def test_bad_input_exits_2_and_founds_nothing(lab, args, expected):
+    (lab.root / "empty.txt").touch()
+    peer = lab.founder("a", *(lab.root / "empty.txt" if arg == "EMPTY" else arg for arg in args))
+    assert expected in peer.wait(2)
+    assert {path.name for path in peer.folder.glob("*")} <= {"lock"}
+
+
+def test_unreachable_initial_peers_are_named(lab):
+    for command in (lab.joiner("a", DEAD), lab.joiner("b", DEAD, "--config", "tiny")):
+        assert DEAD in command.wait(1)
+        assert not command.events("adopt")
+    assert DEAD in lab.command("peer.export", "--initial-peers", DEAD, "--out", lab.root / "out").wait(1)
+    assert DEAD in lab.command("dht.bootstrap", "--initial-peers", DEAD).wait(1)
+
+
+def test_a_folder_in_use_or_of_another_run_is_refused_untouched(lab):
+    peer = lab.founder("a", *spec(swarm__min_peers=2))
+    other = lab.founder("b", *spec(name="other", swarm__min_peers=2))
+    peer.await_event("adopt")
+    assert "in use" in lab.founder("a", *spec(swarm__min_peers=2)).wait(2)
+    assert "cannot listen" in lab.peer("c", "--host-maddrs", peer.address.partition("/p2p")[0]).wait(2)
+    peer.leave()
+    before = contents(peer.folder)
+    assert "inner.lr: 0.001 here, 0.005 in the run" in lab.founder(
+        "a", *spec(swarm__min_peers=2, inner__lr=0.001)
+    ).wait(2)
+    assert "initial peers train other" in lab.joiner("a", other).wait(2)
+    assert contents(peer.folder) == before
+
+
+def test_the_printed_line_joins_and_dead_or_silent_addresses_beside_it_do_no_harm(lab):
+    founder, frozen = lab.founder("a", *spec()), lab.bootstrap()
+    frozen.signal_group(signal.SIGSTOP)
+    line = until(lambda: re.search(r"python -m peer.run (.*)\n(.*)\n", founder.output), "the join line")
+    assert "only on this machine" in line[2]
+    joiner = lab.peer("b", "--initial_peers", DEAD, frozen.address, *line[1].split())
+    together([founder, joiner])
+    assert all(address.startswith("/ip4/127.0.0.1/") for address in joiner.events("start")[0]["addresses"])
+
+
+def test_several_runs_share_a_meeting_point(lab):
+    meeting = lab.bootstrap()
+    first, second = (
+        lab.joiner(name, meeting, *spec(name=name, swarm__min_peers=2)) for name in ("one", "two")
+    )
+    ids = [peer.await_event("adopt")["run_id"] for peer in (first, second)]
+
+    def listing():
+        undecided = lab.command(
+            "peer.export", "--initial-peers", meeting.address, "--run", "?", "--out", lab.root / "out"
+        )
+        until(lambda: undecided.status is not None, "the listing")
+        return all(id[:12] in undecided.output for id in ids)
+
+    until(listing, "both runs to be announced")
+    assert "several runs" in lab.joiner("x", meeting).wait(2)
+    assert "rounds: 7 here, 10000 in the run" in lab.joiner(
+        "x", meeting, *spec(name="two", swarm__min_peers=2, rounds=7)
+    ).wait(2)
+    together([second, lab.joiner("by-name", meeting, "--run", "two")])
+    assert lab.joiner("by-id", meeting, "--run", ids[0][:12]).await_event("adopt")["run_id"] == ids[0]
+    assert lab.joiner("by-address", first).await_event("adopt")["run_id"] == ids[0]
+
+
+def test_the_same_command_finds_its_default_folder_and_a_second_peer_gets_its_own(lab):
+    founder = lab.founder("a", *spec())
+    command = ["peer.run", "--threads", 1, "--initial-peers", founder.address]
+    first = lab.command(*command)
+    until(lambda: "round " in first.output, "a round")
+    second = lab.command(*command)
+    assert folder_of(first) != folder_of(second)
+    assert folder_of(first).startswith(str(lab.root / "data")) or sys.platform == "darwin"
+    second.kill()
+    until(lambda: "2 peers" in first.output, "a shared round")
+    first.leave()
+    again = lab.command(*command)
+    assert folder_of(again) == folder_of(first)
+    until(lambda: "resumed" in again.output, "the resume")
+    again.leave()
+    founder.kill()
+    assert folder_of(lab.command(*command)) == folder_of(first)
+
+
+def test_peers_bring_their_own_text(lab):
+    for name, word in [("a.txt", "apple"), ("b.txt", "berry")]:
+        (lab.root / name).write_text("".join(f"{word} number {i}\n" for i in range(3000)))
+    founder = lab.founder("a", *spec(), "--data", lab.root / "a.txt")
+    assert "Give yours with --data" in lab.joiner("b", founder).wait(2)
+    together([founder, lab.joiner("b", founder, "--data", lab.root / "b.txt")])
+    founder.leave()
+    # Without --data, it goes on with the text that it had.
+    resumed = lab.peer("a")
+    resumed.await_event("start")
+    assert re.search(r"[\d,]+ tokens of text", founder.output)[0] in resumed.output
+
+
+@pytest.mark.parametrize("module", ["peer.run", "peer.local", "dht.bootstrap"])
+@pytest.mark.parametrize("to_group", [True, False], ids=["ctrl-c", "sigterm"])
+def test_leaving_exits_0_and_leaves_no_process(lab, module, to_group):
+    args = {
+        "peer.run": ["--host-maddrs", LOOPBACK, *spec()],
+        "peer.local": ["--peers", 2, "--dir", lab.root / "local", *spec()],
+        "dht.bootstrap": ["--host-maddrs", LOOPBACK],
+    }[module]
+    command = lab.command(module, *args)
+    until(lambda: ("/p2p/" if module == "dht.bootstrap" else "round 2/") in command.output, "it to run")
+    family = command.family()
+    assert len(family) >= 2
+    command.signal_group(signal.SIGINT) if to_group else command.signal(signal.SIGTERM)
+    assert "error" not in command.wait()
+    assert not [
+        process for process in family if process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    ]

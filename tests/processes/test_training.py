@@ -1,0 +1,193 @@
+"""Real swarms compute what the paper says, and hold the same bits."""
+
+import copy
+import math
+import signal
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from peer.report.metrics import read_metrics
+from peer.storage.folder import Folder
+from peer.training.model import build_model
+from tests.processes import sabotage
+from tests.processes.lab import LOOPBACK, assert_one_history, spec, together
+
+
+def export(lab, name, *source):
+    lab.command("peer.export", *source, "--out", lab.root / name).wait()
+    return lab.root / name
+
+
+def test_peer_local_trains_three_peers_and_exports_a_model(lab):
+    root = lab.root / "local"
+    output = lab.command("peer.local", "--dir", root, "--set", "rounds=6", fresh=True).wait()
+
+    logs = [read_metrics(root / f"peer-{i}" / "metrics.jsonl") for i in range(3)]
+    rounds = [[e for e in log if e["event"] == "round"] for log in logs]
+    assert len({tuple(e["state_hash"] for e in log) for log in rounds}) == 1
+    assert [len(e["members"]) for e in rounds[0]] == [3] * 6
+    assert rounds[0][-1]["total_tokens"] == sum(e["tokens"] for log in rounds for e in log)
+    losses = [e["val_loss"] for e in logs[0] if e["event"] == "eval"]
+    assert losses[-1] < losses[0] / 2
+    assert f"{losses[0]:.3f} before, {losses[-1]:.3f} after" in output
+    assert "Sample:\ndef " in output
+    assert str(root / "model") in output
+
+    model = AutoModelForCausalLM.from_pretrained(root / "model", local_files_only=True)
+    tokens = AutoTokenizer.from_pretrained(root / "model", local_files_only=True)(
+        "    def __init__(self, name):\n        self.name = name\n", return_tensors="pt"
+    ).input_ids
+    assert model(tokens, labels=tokens).loss < losses[0] / 2
+
+
+@pytest.mark.parametrize("codec", ["fp32", "bf16", "int8"])
+def test_unlike_processors_hold_the_same_bits(lab, codec):
+    # Asking for more than the processor has ends in an illegal instruction.
+    best = {"AVX512": 2, "AVX2": 1}.get(torch.backends.cpu.get_cpu_capability(), 0)
+
+    def on(level):
+        capability = ["default", "avx2", "avx512"][min(level, best)]
+        return {"environment": {"ATEN_CPU_CAPABILITY": capability}, "fresh": True}
+
+    founder = lab.founder("a", *spec(rounds=20, outer__codec=codec, swarm__min_peers=3), **on(0))
+    peers = [founder, lab.joiner("b", founder, **on(1)), lab.joiner("c", founder, **on(2))]
+    together(peers)
+    for peer in peers:
+        peer.wait()
+        assert [(e["round"], len(e["members"])) for e in peer.events("round")] == [
+            (r, 3) for r in range(1, 21)
+        ]
+        assert not peer.events("adopt", reason="repair")
+    assert_one_history(peers)
+    exports = [export(lab, f"model-{i}", "--dir", peer.folder) for i, peer in enumerate(peers)]
+    assert len({(folder / "model.safetensors").read_bytes() for folder in exports}) == 1
+
+
+def inner_steps(model, optimizer, run, batches, round, steps):
+    inner = run.inner
+    for step in range(steps):
+        done = round * inner.steps + step
+        decayed = max(done - inner.warmup_steps, 0) / (run.rounds * inner.steps - inner.warmup_steps)
+        rate = min((done + 1) / inner.warmup_steps, 0.1 + 0.9 * (1 + math.cos(math.pi * decayed)) / 2)
+        optimizer.param_groups[0]["lr"] = inner.lr * rate
+        tokens = torch.from_numpy(np.load(batches / f"{round}-{step}.npy"))
+        optimizer.zero_grad()
+        model(input_ids=tokens, labels=tokens).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), inner.clip_norm)
+        optimizer.step()
+
+
+def assert_matches(model, initial, exported):
+    ours = load_file(exported / "model.safetensors")
+    expected = {name: value.detach().numpy() for name, value in model.named_parameters()}
+    error = math.sqrt(sum(((ours[name] - value) ** 2).sum() for name, value in expected.items()))
+    moved = math.sqrt(sum(((initial[name].numpy() - value) ** 2).sum() for name, value in expected.items()))
+    assert error < 1e-4 * moved
+
+
+def test_a_swarm_with_unequal_tokens_follows_algorithm_1_of_the_paper(lab):
+    flags = spec(
+        rounds=4,
+        inner__steps=8,
+        outer__codec="fp32",
+        outer__momentum=0.9,
+        swarm__min_peers=3,
+        swarm__grace_seconds=0,
+    )
+    peers = lab.swarm(
+        3, flags, lambda i: [sabotage.record_batches(lab.root / f"b{i}"), sabotage.slow_steps(i / 10)]
+    )
+    for peer in peers:
+        peer.wait()
+    run = Folder(peers[0].folder).spec()
+    tokens = [[event["tokens"] for event in peer.events("round")] for peer in peers]
+    assert any(len(set(counts)) > 1 for counts in zip(*tokens, strict=True))
+
+    shared = build_model(run.model.config, run.seed)
+    initial = copy.deepcopy(shared.state_dict())
+    outer = torch.optim.SGD(shared.parameters(), lr=0.7, momentum=0.9, nesterov=True)
+    workers = [copy.deepcopy(shared) for _ in peers]
+    inner = [
+        torch.optim.AdamW(worker.parameters(), weight_decay=run.inner.weight_decay) for worker in workers
+    ]
+    for round, counts in enumerate(zip(*tokens, strict=True)):
+        for i, worker in enumerate(workers):
+            worker.load_state_dict(shared.state_dict())
+            inner_steps(worker, inner[i], run, lab.root / f"b{i}", round, counts[i] // (4 * 32))
+        for theta, *local in zip(shared.parameters(), *(w.parameters() for w in workers), strict=True):
+            theta.grad = sum(n * (theta.data - own.data) for n, own in zip(counts, local, strict=True)) / sum(
+                counts
+            )
+        outer.step()
+
+    assert_matches(shared, initial, export(lab, "model", "--dir", peers[2].folder))
+
+
+def test_one_peer_without_outer_momentum_is_plain_adamw(lab):
+    flags = spec(rounds=5, outer__codec="fp32", outer__lr=1, outer__momentum=0)
+    peer = lab.founder("a", *flags, sabotage=[sabotage.record_batches(lab.root / "batches")])
+    peer.wait()
+    run = Folder(peer.folder).spec()
+    model = build_model(run.model.config, run.seed)
+    initial = copy.deepcopy(model.state_dict())
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=run.inner.weight_decay)
+    for round in range(5):
+        inner_steps(model, optimizer, run, lab.root / "batches", round, 4)
+    assert_matches(model, initial, export(lab, "model", "--dir", peer.folder))
+
+
+def test_a_lone_founder_reaches_the_same_bits_even_if_it_leaves_in_mid_round(lab):
+    straight = lab.founder("a", *spec(rounds=6))
+    lab.founder("b", *spec(rounds=6), sabotage=[sabotage.signal_at(4, 2, signal.SIGINT)]).wait()
+    resumed = lab.peer("b", sabotage=[sabotage.record_batches(lab.root / "batches")])
+    straight.wait()
+    resumed.wait()
+    assert resumed.events("adopt", reason="resume", round=3)
+    assert sorted(path.stem for path in (lab.root / "batches").glob("3-*")) == ["3-2", "3-3"]
+    assert resumed.events("round")[-1]["state_hash"] == straight.events("round")[-1]["state_hash"]
+
+
+def test_peers_deal_the_text_among_them_without_overlap(lab):
+    flags = spec(rounds=8, swarm__min_peers=3)
+    for peer in lab.swarm(3, flags, lambda i: [sabotage.record_batches(lab.root / f"b{i}")]):
+        peer.wait()
+    # Joiners read from a place of their own until their first commit.
+    batches = [np.load(path) for path in lab.root.glob("b?/[1-7]-*.npy")]
+    rows = [row.tobytes() for batch in batches for row in batch if len(set(row)) > 16]
+    assert len(rows) > 50
+    assert len(set(rows)) == len(rows)
+
+
+def test_four_peers_started_at_once_end_in_one_run(lab):
+    meeting = lab.bootstrap()
+    peers = [lab.joiner(f"p{i}", meeting, *spec(rounds=10, inner__steps=10)) for i in range(4)]
+    for peer in peers:
+        peer.wait()
+    assert together(peers, after=9)["round"] == 10
+
+
+def test_a_peer_that_only_dials_out_takes_part(lab):
+    founder = lab.founder("a", *spec())
+    clients = [lab.joiner(name, founder, "--client-mode") for name in "bc"]
+    together([founder, *clients])
+    assert clients[0].events("start")[0]["addresses"] == []
+
+    founder.leave()
+    last = founder.round
+    founder = lab.peer("a", "--host-maddrs", LOOPBACK)
+    together([founder, *clients], after=last)
+    assert_one_history([founder, *clients])
+
+
+def test_export_from_the_swarm_equals_export_from_a_folder(lab):
+    peers = lab.swarm(2, spec(swarm__min_peers=2, outer__codec="int8"))
+    peers[0].await_event("round", round=11)
+    peers[1].leave()  # The founder now stands still, as it is short of peers.
+    fetched = export(lab, "fetched", "--initial-peers", peers[0].address)
+    stored = export(lab, "stored", "--dir", peers[0].folder)
+    assert (fetched / "model.safetensors").read_bytes() == (stored / "model.safetensors").read_bytes()
+    assert f"round {peers[0].round} " in lab.commands[-2].output

@@ -1,0 +1,69 @@
+"""The protocol survives simulated faults, and the simulator notices when the protocol is broken."""
+
+import pytest
+
+from peer.protocol import round as round_module
+from peer.protocol.commit import Head
+from peer.protocol.links import Links
+from peer.protocol.machine import Machine
+from peer.protocol.messages import Phase
+from peer.protocol.round import Round
+from tests.simulator import Violation, simulate
+
+
+@pytest.mark.parametrize("first", range(0, 600, 100))
+def test_schedules_keep_the_guarantees(first):
+    outcomes = [simulate(seed) for seed in range(first, first + 100)]
+    assert sum(outcome.faults for outcome in outcomes) > 100
+    assert all(outcome.commits for outcome in outcomes)
+
+
+def test_a_seed_replays_exactly():
+    first, second = [], []
+    assert simulate(7, peers=6, trace=first) == simulate(7, peers=6, trace=second)
+    assert first == second
+    assert any("suffers" in line for line in first)
+
+
+def test_64_peers_commit():
+    outcome = simulate(1, peers=64)
+    assert outcome.faults
+    assert outcome.commits >= 2
+
+
+def apply_after_leaving(self, plan, *average, original=Round.reduced):
+    if plan.parent == self.head.commit:
+        self.phase, self.plan = Phase.REDUCING, plan
+    return original(self, plan, *average)
+
+
+def fetch_only_from_afar(self, heads, original=Machine._heavier):
+    next_round = self.round.head.round + 1 if self.round else None
+    return original(self, {peer: head for peer, head in heads.items() if head.round != next_round})
+
+
+def later_round_wins(self, other):
+    return other is None or self.round > other.round
+
+
+BROKEN_RULES = {
+    "a peer applies an attempt that it left": (Round, "reduced", apply_after_leaving, "an attempt"),
+    "peers retry instead of fetching an applied commit": (
+        Machine,
+        "_heavier",
+        fetch_only_from_afar,
+        "no commit of all",
+    ),
+    "forks are ranked by round": (Head, "outweighs", later_round_wins, "lighter head|no commit of all"),
+    "bad updates are let in": (round_module, "bad_updates", lambda *_: {}, "non-finite|huge"),
+    "silence is never timed out": (Links, "silent", lambda *_: [], "no commit of all"),
+}
+
+
+@pytest.mark.parametrize("rule", BROKEN_RULES)
+def test_a_broken_rule_is_caught(rule, monkeypatch):
+    *patch, symptom = BROKEN_RULES[rule]
+    monkeypatch.setattr(*patch)
+    with pytest.raises(Violation, match=symptom) as caught:
+        list(map(simulate, range(1000)))
+    print(caught.value)

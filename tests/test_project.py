@@ -1,0 +1,63 @@
+"""The project as it is handed out: its docs match the code, and its wheel works away from the checkout."""
+
+import dataclasses
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import typing
+from pathlib import Path
+
+from peer.types import Event
+from scripts import write_reference
+
+REPOSITORY = Path(__file__).resolve().parent.parent
+
+
+def test_the_reference_has_the_flags_and_keys_of_the_code():
+    assert write_reference.PAGE.read_text() == write_reference.render(), "run scripts/write_reference.py"
+
+
+def test_the_reference_names_every_field_of_the_metrics():
+    page = write_reference.PAGE.read_text().partition(write_reference.MARK)[0]
+    fields = {field.name for event in typing.get_args(Event) for field in dataclasses.fields(event)}
+    assert fields <= set(re.findall(r"`(\w+)`", page))
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in [*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_wheel_trains_a_swarm_outside_the_checkout(tmp_path):
+    source, environment = tmp_path / "source", tmp_path / "environment"
+    shutil.copytree(REPOSITORY, source, ignore=shutil.ignore_patterns(".*", "build", "runs", "*.egg-info"))
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", environment], check=True)
+    # The libraries are lent by path. That skips their .pth files, and so the editable install.
+    (next(environment.glob("lib/*/site-packages")) / "lent.pth").write_text(sysconfig.get_path("purelib"))
+    install = [
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--no-deps",
+        "--no-index",
+        "--no-build-isolation",
+        "-I",
+        source,
+    ]
+    subprocess.run([environment / "bin" / "python", *install], check=True)
+    shutil.rmtree(source)
+
+    command = [
+        environment / "bin" / "diloco-peer",
+        "local",
+        "--peers=2",
+        "--set=rounds=1",
+        "--set=inner.steps=2",
+    ]
+    variables = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+    subprocess.run(command, cwd=tmp_path, env=variables, check=True)
+    assert (tmp_path / "runs" / "local-1" / "model" / "model.safetensors").exists()
