@@ -112,7 +112,7 @@ def random_faults(lab: Lab, args: argparse.Namespace) -> bool:
         for victim in victims:
             healthy[hosts.peers[victim].id].append([time.time(), math.inf])
         faults[fault] += 1
-        time.sleep(rng.uniform(3, 14))
+        time.sleep(rng.uniform(3, 10))
 
     peers = list(hosts.peers.values())
     last = together(peers, after=max(peer.round for peer in peers))
@@ -176,9 +176,7 @@ def split(lab: Lab, _args: argparse.Namespace) -> bool:
     kept = [fork.name for peer in peers for fork in peer.folder.glob("forks/*")]
     for head in heads:
         outcome = "won" if head["commit"] in chain else "lost"
-        print(
-            f"a side went from round {before} to {head['round']}, {head['total_tokens']:,} tokens, and {outcome}"
-        )
+        print(f"{outcome}: from round {before} to {head['round']}, with {head['total_tokens']:,} tokens")
     print(f"the losers switched {max(switched):.1f} s after healing, and kept {kept}")
     print(f"all four were members {whole['time'] - healed:.1f} s after healing")
     return max(switched) < 30 and all(head["round"] > before + 1 for head in heads)
@@ -186,21 +184,21 @@ def split(lab: Lab, _args: argparse.Namespace) -> bool:
 
 def newcomer(lab: Lab, _args: argparse.Namespace) -> bool:
     keys = {"model.config.hidden_size": 256, "model.config.intermediate_size": 768, "inner.batch_size": 1}
-    hosts = Hosts(lab, 4, keys | {"inner.round_seconds": 5, "eval.every_rounds": 1000})
+    hosts = Hosts(lab, 4, keys | {"inner.round_seconds": 4, "eval.every_rounds": 1000})
     donors = hosts.start_all(range(3))
-    together(donors, after=8)
-    namespaces.limit_download(3, 4)  # 15 MB of state then takes 30 s
+    together(donors, after=7)
+    namespaces.limit_download(3, 6)  # 15 MB of state then takes 20 s
     late = hosts.start(3, "late", donors[0])
     began, first_round = time.time(), donors[0].round
     donor = until(lambda: re.search(r"catching up from (\w+)", late.output), "the download")[1]
-    time.sleep(max(0.0, began + 15 - time.time()))
+    time.sleep(max(0.0, began + 10 - time.time()))
     (victim,) = [peer for peer in donors if peer.id.endswith(donor)]
     victim.kill()
     survivors = [peer for peer in donors if peer is not victim]
     joined = late.await_event("adopt", reason="join")
     print(f"the download took {joined['time'] - began:.0f} s, or {survivors[0].round - first_round} rounds")
     member = together([*survivors, late])
-    print(f"with its donor killed after 15 s, it was a member after {member['time'] - began:.0f} s")
+    print(f"with its donor killed after 10 s, it was a member after {member['time'] - began:.0f} s")
     return True
 
 

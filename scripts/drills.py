@@ -70,9 +70,7 @@ def strikes(number: int, timeout: float, limit: float) -> bool:
 def print_signs(path: Path) -> None:
     signs = read_metrics(path)
     fifths = [signs[len(signs) * i // 5 : len(signs) * (i + 1) // 5] for i in range(5)]
-    print(
-        f"one peer and its daemon, through {signs[-1]['failed_attempts']} failed attempts (medians of fifths):"
-    )
+    print(f"one peer and its daemon, through {signs[-1]['failed_attempts']} failed attempts, by fifths:")
     for what in ("megabytes", "descriptors", "threads", "tasks"):
         print(
             f"  {what:12}", *(f"{statistics.median(sign[what] for sign in fifth):5.0f}" for fifth in fifths)

@@ -1,4 +1,4 @@
-"""Hosts in network namespaces on one bridge, cut off from the real network. Needs root, iproute2 and nftables."""
+"""Hosts in network namespaces on one bridge, cut off from the real network."""
 
 import os
 import subprocess

@@ -23,7 +23,8 @@ def flag_rows(parser: argparse.ArgumentParser) -> Iterator[str]:
     for action in parser._actions:
         if action.help != argparse.SUPPRESS and action.dest not in ("help", "version"):
             value = "" if action.nargs == 0 else f" {action.metavar or action.dest.upper()}"
-            yield f"| `{action.option_strings[0]}{value}{'...' * (action.nargs == '+')}` | {cell(action.help or '')} |"
+            value += "..." if action.nargs == "+" else ""
+            yield f"| `{action.option_strings[0]}{value}` | {cell(action.help or '')} |"
 
 
 def key_rows(section: type[BaseModel], prefix: str = "") -> Iterator[str]:

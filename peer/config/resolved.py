@@ -40,9 +40,10 @@ def from_wire(data: object) -> RunSpec:
     try:
         return RunSpec.model_validate(data)
     except ValidationError as error:
-        key, message = problems(error, RunSpec)[0]
-        if any(details["type"] == "extra_forbidden" for details in error.errors()):
+        if unknown := next((each for each in error.errors() if each["type"] == "extra_forbidden"), None):
+            key = ".".join(map(str, unknown["loc"]))
             raise Failure(f"the run's spec has the unknown key {key[:80]!r}. {_UPGRADE}") from None
+        message = problems(error, RunSpec)[0][1]
         raise Failure(
             f"the run's spec is refused ({message}). "
             "Upgrade diloco-peer if the run uses a later release, or else tell the run's owner"
@@ -50,7 +51,11 @@ def from_wire(data: object) -> RunSpec:
 
 
 def run_id(spec: RunSpec) -> str:
-    canonical = json.dumps(to_wire(spec), sort_keys=True, separators=(",", ":"), allow_nan=False)
+    return wire_id(to_wire(spec))
+
+
+def wire_id(data: object) -> str:
+    canonical = json.dumps(data, sort_keys=True, separators=(",", ":"), allow_nan=False)
     return hashlib.sha256(canonical.encode()).hexdigest()
 
 

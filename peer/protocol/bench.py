@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from peer.protocol.commit import MAX_PEERS, Bench, BenchReason
 
-MAX_STRIKES = 7  # the longest sentence is 2 ** 6 rounds
+MAX_STRIKES = 7
+MAX_SENTENCE_ROUNDS = 1 << (MAX_STRIKES - 1)
 REJECTIONS = ("non-finite", "huge")
 
 EXPLANATIONS: dict[BenchReason, str] = {
@@ -22,7 +23,9 @@ class Benched:
         self._round = round
         # Strikes are forgotten after a good spell four times as long as the next sentence.
         self._known = {
-            bench.peer: bench for bench in inherited if round <= bench.until + (4 << bench.strikes)
+            bench.peer: bench
+            for bench in inherited
+            if round - (4 << bench.strikes) <= bench.until < round + MAX_SENTENCE_ROUNDS
         }
         self._new: dict[str, Bench] = {}
 
@@ -44,7 +47,7 @@ class Benched:
 
     def learn(self, benches: Iterable[Bench]) -> None:
         for bench in benches:
-            if self._round <= bench.until < self._round + (1 << MAX_STRIKES):
+            if self._round <= bench.until < self._round + MAX_SENTENCE_ROUNDS:
                 self._record(bench)
 
     def _record(self, bench: Bench) -> None:

@@ -72,13 +72,16 @@ Message = Status | Plan
 class Wire(Generic[T]):
     """The JSON form of one type. Whatever the bytes, decoding gives a value or a PeerFault."""
 
-    def __init__(self, adapter: TypeAdapter[T]) -> None:
-        self._adapter = adapter
+    def __init__(self, adapter: TypeAdapter[T], max_values: int = 8192) -> None:
+        self._adapter, self._max_values = adapter, max_values
 
     def encode(self, value: T) -> bytes:
         return self._adapter.dump_json(value)
 
     def decode(self, data: bytes) -> T:
+        # Counted first, since each value that fails costs the validator kilobytes.
+        if sum(map(data.count, (b",", b"[", b"{"))) > self._max_values:
+            raise PeerFault("sent a message with too many values")
         try:
             return self._adapter.validate_json(data, strict=True)
         except ValidationError as error:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence, Set
 from functools import lru_cache
 
 from peer.errors import PeerFault
-from peer.protocol.bench import Benched
+from peer.protocol.bench import MAX_SENTENCE_ROUNDS, Benched
 from peer.protocol.commit import MAX_CORPORA, MAX_PEERS, Attempt, BenchReason, Commit, Member, Plan, Shard
 from peer.protocol.messages import Offer
 from peer.protocol.rules import Rules
@@ -87,6 +87,7 @@ def check_plan(plan: Plan, parent: Commit, state: str, rules: Rules) -> None:
         "has too few members": len(plan.members) < rules.min_peers,
         "names a peer twice": len(set(plan.participants)) < len(plan.participants)
         or len(set(plan.reducers)) < len(plan.reducers),
+        "benches a peer for too long": any(b.until >= plan.round + MAX_SENTENCE_ROUNDS for b in plan.benched),
         "has an outsider as reducer": not set(plan.reducers) <= set(plan.participants),
         "has shards that do not tile the gradient": edges[-1] != rules.chunks
         or any(not edge == shard.start < shard.stop for edge, shard in zip(edges, plan.shards, strict=False)),

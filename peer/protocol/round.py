@@ -32,6 +32,7 @@ from peer.protocol.work import OwnWork
 IDLE, CALLED, REDUCING, FETCHING = Phase.IDLE, Phase.CALLED, Phase.REDUCING, Phase.FETCHING
 _HAS_STEP = (Work.STEPPED, Work.DONE)
 _BUSY = (REDUCING, FETCHING)
+_MAX_COUNTER_LEAP = 2**20
 
 
 class Round:
@@ -66,15 +67,25 @@ class Round:
         self.laggard: str | None = None
         self._blames: str | None = None
 
+    @property
+    def _counter(self) -> int:
+        return self.attempt.counter if self.attempt else 0
+
     def advance(self, may_lead: bool) -> None:
-        statuses = self._links.statuses.items()
-        self._peers = {peer: s for peer, s in statuses if s.head == self.head and peer not in self._ignored}
+        plausible = self._counter + _MAX_COUNTER_LEAP  # so that no peer can make our counter overflow
+        self._peers = {
+            peer: s
+            for peer, s in self._links.statuses.items()
+            if s.head == self.head
+            and peer not in self._ignored
+            and not (s.attempt and s.attempt.counter > plausible)
+        }
         trainers = 0 if self._work.state is Work.NONE else 1
         for status in self._peers.values():
             trainers += status.work is not Work.NONE
             if status.benched:
                 self.benched.learn(status.benched)
-        if (rejection := self.benched.rejection_of(self._me)) and self._work.is_judged_by(rejection):
+        if (rejection := self.benched.rejection_of(self._me)) and self._work.was_in(rejection.counter):
             self.leave_attempt()
             self._emit(Rejected(rejection, self._work.reject()))
         self.can_lead = may_lead and self._listens and trainers >= self._rules.min_peers
@@ -108,8 +119,7 @@ class Round:
             self._wait_for(leader, "to start the sync", busy=busy)
         elif not self._held_back(crew):
             newest = [s.attempt.counter for s in self._peers.values() if s.attempt]
-            counter = 1 + max([*newest, self.attempt.counter if self.attempt else 0])
-            self._enter(Attempt(counter, self._me))
+            self._enter(Attempt(1 + max([*newest, self._counter]), self._me))
             self.called = tuple(sorted(crew.keys() - {self._me}))
 
     def _best_candidate(self) -> str | None:
@@ -169,7 +179,7 @@ class Round:
             self._waiting_on, self._waiting_since = waiting_on, now
         elif now - self._waiting_since > self._rules.patience(busy=busy):
             self._ignored.add(peer)
-            self.benched.add(peer, "unresponsive", self.attempt.counter if self.attempt else 0)
+            self.benched.add(peer, "unresponsive", self._counter)
             self.leave_attempt()
 
     # Plan
@@ -185,6 +195,7 @@ class Round:
 
     def _enter(self, attempt: Attempt) -> None:
         self.phase, self.attempt, self._phase_since = CALLED, attempt, self._links.now
+        self._links.plans.clear()  # One that came before our answer was never checked, and cannot need us.
         self.doing = "syncing: agreeing on a plan"
 
     def _make_offer(self) -> None:

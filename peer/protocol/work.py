@@ -1,6 +1,6 @@
 """Our own training, as the protocol sees it. Each start is a numbered job, so late reports are harmless."""
 
-from peer.protocol.commit import Attempt, Bench
+from peer.protocol.commit import Attempt
 from peer.protocol.messages import Contribution, Work
 
 
@@ -17,7 +17,7 @@ class OwnWork:
         self.state = Work.STARTED if self._trains else Work.NONE
         self._contribution: Contribution | None = None
         self._stopping = False
-        self._first_offered: int | None = None
+        self._offered = range(0)  # attempts' counters
 
     def reject(self) -> int:
         self.discard()
@@ -38,10 +38,10 @@ class OwnWork:
         return first
 
     def offer(self, attempt: Attempt) -> Contribution | None:
-        if self._contribution is not None and self._first_offered is None:
-            self._first_offered = attempt.counter
+        if self._contribution is not None:
+            self._offered = range(self._offered.start or attempt.counter, attempt.counter + 1)
         return self._contribution
 
-    def is_judged_by(self, rejection: Bench) -> bool:
-        """Whether the rejection is of this work, and not of work that it has replaced."""
-        return self._first_offered is not None and rejection.counter >= self._first_offered
+    def was_in(self, counter: int) -> bool:
+        """Whether that attempt had this work, and not work that it has replaced."""
+        return counter in self._offered

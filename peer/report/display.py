@@ -49,8 +49,9 @@ class Display:
     def update(self, *, round: int, fraction: float, peers: int, loss: float | None, doing: str) -> None:
         """`round` counts the commits so far, and `fraction` is of the round after them."""
         now = time.monotonic()
-        if (round, doing) != self._wait:
-            self._wait = (round, doing)
+        wait = round, doing.partition(" (")[0]  # A detail in brackets, such as progress, makes no new wait.
+        if wait != self._wait:
+            self._wait = wait
             self._tell_at = None if doing == TRAINING else now + _LONG_WAIT_SECONDS
         elif self._tell_at is not None and now > self._tell_at:
             self._tell_at = None

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from peer.outer.codecs import Bytes, Encoding
-from peer.outer.state import TENSORS, SharedState
+from peer.outer.codecs import Bytes, Encoding, leaf, root
+from peer.outer.state import TENSORS, SharedState, state_chunks
 from peer.protocol.commit import Commit
 from peer.storage.files import Damaged, parsing, read_tensors, write_tensors
 from peer.storage.snapshot import COMMIT, MANIFEST, Manifest, Snapshot, short_id
@@ -49,12 +49,38 @@ class Checkpoint:
     def load(self) -> tuple[Manifest, Snapshot]:
         with self.open() as (manifest, file), parsing():
             tensors = [file.get_tensor(name) for name in TENSORS]
+            leaves = _leaves(manifest, file)
         if any((t.dtype, t.shape) != (np.float32, (size_of(manifest.layout),)) for t in tensors):
             raise Damaged("its tensors have the wrong shape")
         state = SharedState(*tensors)
-        if state.hash != manifest.state:
+        if state.leaves != leaves:
             raise Damaged("its contents fail their hash")
         return manifest, Snapshot(manifest.commit, state, manifest.lineage)
+
+
+class OpenCheckpoint:
+    """Reads a checkpoint a chunk at a time, and raises Damaged rather than pass on a bad one."""
+
+    def __init__(self, manifest: Manifest, file: Any) -> None:
+        self.manifest, self._file = manifest, file
+        self._chunks = state_chunks(size_of(manifest.layout))
+        with parsing():
+            self.leaves = _leaves(manifest, file)
+
+    def chunks(self, first: int) -> Iterator[Bytes]:
+        for (name, span), expected in zip(self._chunks[first:], self.leaves[first:], strict=True):
+            with parsing():
+                chunk = self._file.get_slice(name)[span].data.cast("B")
+            if leaf(chunk) != expected:
+                raise Damaged("its contents fail their hash")
+            yield chunk
+
+
+def _leaves(manifest: Manifest, file: Any) -> list[bytes]:
+    leaves = [row.tobytes() for row in file.get_tensor("chunk_hashes")]
+    if root(leaves) != manifest.state:
+        raise Damaged("its chunk hashes fail the state hash")
+    return leaves
 
 
 class Archive:

@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from dht.addresses import HostAddress, PeerAddress
-from peer.config.resolved import from_wire, to_wire
+from peer.config.resolved import from_wire, run_id, to_wire, wire_id
 from peer.config.spec import RunSpec
 from peer.errors import BadInput, Failure
 from peer.storage.files import DRAFT_PREFIX, FORMAT, Damaged, check_format, replacing
@@ -63,7 +63,8 @@ class Folder:
         with suppress(FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError, Damaged):
             stored = json.loads(self._run.read_bytes())
             check_format(self._run, stored["format"])
-            return from_wire(stored["spec"])
+            if wire_id(stored["spec"]) == stored["run_id"]:
+                return from_wire(stored["spec"])
         return self._spec_from_checkpoint()
 
     def _spec_from_checkpoint(self) -> RunSpec | None:
@@ -78,7 +79,7 @@ class Folder:
         return None
 
     def save_spec(self, spec: RunSpec) -> None:
-        text = json.dumps({"format": FORMAT, "spec": to_wire(spec)}, indent=1)
+        text = json.dumps({"format": FORMAT, "run_id": run_id(spec), "spec": to_wire(spec)}, indent=1)
         if self._run.exists() and self._run.read_bytes() == text.encode():
             return
         try:

@@ -5,7 +5,7 @@ One thread changes it and writes its checkpoints. Other threads read it under `l
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from peer.config.spec import RunSpec
@@ -51,7 +51,7 @@ class Replica:
         return rebuilt if rebuilt and rebuilt.commit.id == head.commit and rebuilt.head != head else None
 
     def _from_disk(self, until_round: float = float("inf")) -> Snapshot | None:
-        found = self.archive.newest(self._on_damage, max(until_round, 1))
+        found = self.archive.newest(self.on_damage, max(until_round, 1))
         if found is None:
             return None
         manifest, snapshot = found
@@ -60,16 +60,17 @@ class Replica:
                 f"this transformers release builds other parameters than {self.archive.root} holds: "
                 f"{difference}. Install the release that the run uses"
             )
-        for commit, gradient in self.archive.replay(snapshot, self.encoding, self._on_damage):
+        for commit, gradient in self.archive.replay(snapshot, self.encoding, self.on_damage):
             if commit.round > until_round:
                 break
             snapshot.advance(commit, gradient, self.spec)
         return snapshot
 
-    def _on_damage(self, path: Path, damage: Damaged) -> None:
+    def on_damage(self, path: Path, damage: Damaged) -> None:
         self._notify(Notice("damaged", f"{path} is damaged ({damage}). Falling back to what came before it."))
         if not self._read_only:
-            path.replace(path.with_suffix(".damaged"))
+            with suppress(OSError):
+                path.replace(path.with_suffix(".damaged"))
 
     def apply(self, commit: Commit, gradient: Bytes) -> None:
         self._unlogged = commit, gradient

@@ -34,7 +34,7 @@ class Manifest:
     lineage: Annotated[tuple[ShortId, ...], Field(min_length=1, max_length=LINEAGE_ROUNDS)]
 
 
-MANIFEST = Wire(TypeAdapter(Manifest))
+MANIFEST = Wire(TypeAdapter(Manifest), max_values=2**17)  # room for some 20,000 tensors
 COMMIT = Wire(TypeAdapter(Commit))
 
 

@@ -172,6 +172,8 @@ class CatchUp:
             )
         if manifest.lineage[-1] != short_id(commit.id) or commit.round > self._rules.rounds:
             raise PeerFault("sent a manifest that contradicts itself")
+        if commit.plan.total_tokens >= 2**62:  # Later commits could not count on from there.
+            raise PeerFault("sent a checkpoint with an impossible number of tokens")
         if commit.round == 0 and commit.plan.parent_state != manifest.state:
             raise PeerFault("sent other initial weights than commit 0 names")
         return manifest

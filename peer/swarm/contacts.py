@@ -12,15 +12,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from dht import presence
-from dht.addresses import peer_id_of
+from dht.addresses import peer_id_of, short
 from dht.channel import Channel
 from dht.errors import NetworkError
 from dht.node import DIAL_SECONDS, Node
 from peer.config.resolved import run_id, to_wire
-from peer.config.spec import RunSpec
 from peer.errors import PeerFault
 from peer.protocol.commit import MAX_PEERS
 from peer.protocol.messages import VERSION
+from peer.storage.replica import Replica
 from peer.swarm.meeting import CARD, MAX_CARD_BYTES, MEET, Card, by_peer, meet
 from peer.swarm.mesh import Mesh
 from peer.swarm.tasks import Tasks
@@ -32,7 +32,9 @@ MAX_DIALS = 32
 @dataclass
 class Contact:
     addresses: tuple[str, ...] = ()
-    session: str | None = None  # known once we have met
+    met: bool = False  # now or before a restart, so it is more than hearsay
+    session: str | None = None
+    name: str = ""
     failures: int = 0
     due_at: float = 0.0
     dialling: bool = False
@@ -43,16 +45,26 @@ class Contacts:
         self,
         node: Node,
         mesh: Mesh,
-        spec: RunSpec,
+        replica: Replica,
+        name: str,
         tasks: Tasks,
         on_change: Callable[[tuple[str, ...]], None],
     ) -> None:
-        self._node, self._mesh, self._tasks, self._on_change = node, mesh, tasks, on_change
-        self._spec, self._run_id, self._session = to_wire(spec), run_id(spec), secrets.token_hex(8)
+        self._node, self._mesh, self._replica, self._name = node, mesh, replica, name
+        self._tasks, self._on_change = tasks, on_change
+        self._run_id, self._session = run_id(replica.spec), secrets.token_hex(8)
         self._contacts: dict[str, Contact] = {}
 
-    async def start(self, initial_peers: Sequence[str], known: Sequence[str]) -> None:
-        self._learn([*known, *initial_peers])
+    def label(self, peer: str) -> str:
+        name = self._contacts.get(peer, Contact()).name
+        return f"{name} ({short(peer)})" if name else short(peer)
+
+    async def start(
+        self, initial_peers: Sequence[str], heard: Sequence[str], remembered: Sequence[str]
+    ) -> None:
+        self._learn([*remembered, *heard, *initial_peers])
+        for peer in by_peer(remembered).keys() & self._contacts.keys():
+            self._contacts[peer].met = True
         await self._node.serve(MEET, self._answer, DIAL_SECONDS)
         await presence.announce(self._node, self._run_id)
         self._tasks.spawn(self._search(initial_peers))
@@ -90,7 +102,7 @@ class Contacts:
         if peer not in self._contacts and len(self._contacts) >= MAX_CONTACTS:
             unlinked = self._contacts.keys() - self._mesh.links.keys()
             del self._contacts[
-                max(unlinked, key=lambda p: (not self._contacts[p].session, self._contacts[p].failures))
+                max(unlinked, key=lambda p: (not self._contacts[p].met, self._contacts[p].failures))
             ]
         return self._contacts.setdefault(peer, Contact())
 
@@ -123,14 +135,19 @@ class Contacts:
             await channel.wait_for_close()
 
     def _card(self, *, with_spec: bool = False) -> Card:
-        own = self._node.addresses[: presence.MAX_ADDRESSES]
-        known = self._known(lambda contact: contact.failures == 0)
-        return Card(VERSION, self._run_id, self._session, own, known, self._spec if with_spec else None)
+        snapshot = self._replica.snapshot
+        return Card(
+            run_id=self._run_id,
+            session=self._session,
+            addresses=self._node.addresses[: presence.MAX_ADDRESSES],
+            known=self._known(lambda contact: contact.session is not None and contact.failures == 0),
+            spec=to_wire(self._replica.spec) if with_spec else None,
+            name=self._name,
+            total_tokens=snapshot.commit.plan.total_tokens if snapshot else 0,
+        )
 
     def _known(self, wanted: Callable[[Contact], bool]) -> tuple[str, ...]:
-        met = sorted(
-            (c for c in self._contacts.values() if c.session and wanted(c)), key=lambda c: c.failures
-        )
+        met = sorted((c for c in self._contacts.values() if wanted(c)), key=lambda c: c.failures)
         return tuple(address for c in met[:MAX_PEERS] for address in c.addresses[: presence.MAX_ADDRESSES])
 
     def _met(self, peer: str, card: Card) -> bool:
@@ -141,9 +158,9 @@ class Contacts:
             self._mesh.drop(peer)  # It has restarted, and we still hold a link to what it was.
         own = [address for address in card.addresses if peer_id_of(address) == peer]
         contact.addresses = tuple(dict.fromkeys([*own, *contact.addresses]))[: presence.MAX_ADDRESSES]
-        contact.session, contact.failures = card.session, 0
+        contact.met, contact.session, contact.name, contact.failures = True, card.session, card.name, 0
         self._learn(card.known)
-        self._on_change(self._known(lambda _: True))
+        self._on_change(self._known(lambda contact: contact.met))
         if peer > self._node.peer_id:
             self._tasks.spawn(self._mesh.open(peer))
         return True

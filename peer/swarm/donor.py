@@ -4,15 +4,14 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
-from safetensors import SafetensorError
 
-from dht.channel import Channel
+from dht.channel import Bytes, Channel
 from peer.errors import PeerFault
-from peer.outer.state import state_chunks
 from peer.protocol.messages import Wire
+from peer.storage.archive import OpenCheckpoint
 from peer.storage.files import Damaged
 from peer.storage.replica import Replica
 from peer.storage.snapshot import COMMIT, MANIFEST
@@ -60,7 +59,7 @@ class Donor:
 
     async def serve(self, channel: Channel) -> None:
         """Until the other side closes. Trouble with our disk ends this stream, and nothing else."""
-        with suppress(Damaged, OSError, SafetensorError):
+        with suppress(Damaged, OSError):
             while True:
                 request = await _next_request(channel)
                 if isinstance(request, EntryRequest):
@@ -93,17 +92,24 @@ class Donor:
         if checkpoint is None:
             await channel.send(NOT_HERE)
             return
-        with checkpoint.open() as (manifest, file):
-            await channel.send(MANIFEST.encode(manifest))
-            await channel.send(file.get_tensor("chunk_hashes").tobytes())
-            chunks = await _next_request(channel)
-            if not isinstance(chunks, ChunksRequest):
-                raise PeerFault("did not ask for chunks")
-            for name, span in state_chunks(self._replica.encoding.values)[chunks.first :]:
-                await self.send_chunk(channel, file.get_slice(name)[span])
+        try:
+            with checkpoint.open() as opened:
+                await self._send_contents(channel, OpenCheckpoint(*opened))
+        except Damaged as damage:
+            self._replica.on_damage(checkpoint.path, damage)
+            raise
 
-    async def send_chunk(self, channel: Channel, values: Any) -> None:
-        await channel.send(values.data.cast("B"))
+    async def _send_contents(self, channel: Channel, checkpoint: OpenCheckpoint) -> None:
+        await channel.send(MANIFEST.encode(checkpoint.manifest))
+        await channel.send(b"".join(checkpoint.leaves))
+        request = await _next_request(channel)
+        if not isinstance(request, ChunksRequest):
+            raise PeerFault("did not ask for chunks")
+        for chunk in checkpoint.chunks(request.first):
+            await self.send_chunk(channel, chunk)
+
+    async def send_chunk(self, channel: Channel, chunk: Bytes) -> None:
+        await channel.send(chunk)
         await asyncio.sleep(0)  # A fast link never blocks, and the round must get its turn.
 
 

@@ -41,9 +41,11 @@ class Card:
     addresses: presence.Addresses = ()
     known: Annotated[tuple[PeerAddress, ...], Field(max_length=MAX_KNOWN_ADDRESSES)] = ()
     spec: dict[str, Any] | None = None
+    name: Annotated[str, Field(max_length=64)] = ""
+    total_tokens: Count = 0  # at its head
 
 
-CARD = Wire(TypeAdapter(Card))
+CARD = Wire(TypeAdapter(Card), max_values=2**15)
 
 
 async def meet(node: Node, peer: str, addresses: Sequence[str], card: Card) -> Card:
@@ -64,8 +66,13 @@ def by_peer(addresses: Sequence[str]) -> dict[str, list[str]]:
 class FoundRun:
     id: str
     card: Card
-    addresses: list[str] = field(default_factory=list)  # of the peers that answered
     direct: bool = False  # an initial peer is itself in this run
+    answers: list[tuple[int, Sequence[str]]] = field(default_factory=list)  # each peer's tokens and addresses
+
+    @property
+    def addresses(self) -> list[str]:
+        """Of the peers that answered, the furthest ahead first."""
+        return [address for _, own in sorted(self.answers, key=lambda answer: -answer[0]) for address in own]
 
     @property
     def name(self) -> str:
@@ -109,7 +116,7 @@ async def survey(initial_peers: Sequence[str]) -> Survey:
                 card = await meet(node, peer, addresses, Card())
                 if card.run_id is not None:
                     run = runs.setdefault(card.run_id, FoundRun(card.run_id, card))
-                    run.addresses += addresses
+                    run.answers.append((card.total_tokens, addresses))
                     run.direct |= peer in answered
                     return True
             return False

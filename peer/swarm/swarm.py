@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from dht.addresses import short
 from dht.errors import NetworkError
 from dht.node import Node
 from peer.config.resolved import run_id
@@ -42,6 +41,7 @@ class Swarm:
         self,
         node: Node,
         replica: Replica,
+        name: str,
         order: Callable[[Order], None],
         notify: Callable[[Notice], None],
         remember: Callable[[tuple[str, ...]], None],
@@ -53,7 +53,7 @@ class Swarm:
         self._mesh = Mesh(node, run_id(replica.spec), rules.timeout_seconds, self, self._tasks)
         self._worker = ThreadPoolExecutor(1, "replica")  # the one thread that changes the replica
         self._contacts = Contacts(
-            node, self._mesh, replica.spec, self._tasks, partial(self._in_background, remember)
+            node, self._mesh, replica, name, self._tasks, partial(self._in_background, remember)
         )
         self._catch_up = CatchUp(replica, rules, self._in_worker, self._moved, self._downloaded)
         self._pace = Pace(replica.encoding.nbytes, rules.timeout_seconds)
@@ -64,6 +64,7 @@ class Swarm:
         self._polled = asyncio.Event()
         self._poll_due = self._halted = False
         self._counted = (0, 0)
+        self._donor = ""
         self._complaint: Notice | None = None
         self.last_download_at = time.monotonic()
 
@@ -78,7 +79,7 @@ class Swarm:
         await self._mesh.serve(
             "fetch", Donor(self._replica, partial(self._in_worker, self._replica.checkpoint)).serve
         )
-        await self._contacts.start(initial_peers, [*remembered, *known])
+        await self._contacts.start(initial_peers, known, remembered)
         self._tasks.spawn(self._keep_time())
         self._tasks.spawn(self._watch_daemon())
 
@@ -141,7 +142,7 @@ class Swarm:
         self._tell(self._machine.link_down, peer)
 
     def faulted(self, peer: str, fault: Exception) -> None:
-        self._complain(Notice("fault", f"Dropped peer {short(peer)}, which {fault}."))
+        self._complain(Notice("fault", f"Dropped peer {self._contacts.label(peer)}, which {fault}."))
 
     def _complain(self, notice: Notice) -> None:
         if notice != self._complaint:
@@ -180,8 +181,11 @@ class Swarm:
 
     def _downloaded(self, size: int) -> None:
         self.last_download_at = time.monotonic()
-        rounds = (status.head.round for status in self._machine.links.statuses.values() if status.head)
-        self._pace.received(size, self._machine.links.now, max(rounds, default=0))
+        self._pace.received(size, self._machine.links.now, self._donor_round())
+
+    def _donor_round(self) -> int:
+        status = self._machine.links.statuses.get(self._donor)
+        return status.head.round if status and status.head else 0
 
     # Actions
 
@@ -204,7 +208,11 @@ class Swarm:
                 for peer in peers:
                     self._mesh.post(peer, frame)
             case actions.Drop(peer):
-                self._notify(Notice("silent", f"Peer {short(peer)} has gone silent. Going on without it."))
+                self._notify(
+                    Notice(
+                        "silent", f"Peer {self._contacts.label(peer)} has gone silent. Going on without it."
+                    )
+                )
                 self._mesh.drop(peer)
                 self._tasks.spawn(self._node.disconnect(peer))
             case actions.Reduce(plan):
@@ -247,16 +255,15 @@ class Swarm:
         self._moved(None)
 
     async def _fetch(self, donor: str, repair: bool) -> None:
-        def donor_round() -> int:
-            status = self._machine.links.statuses.get(donor)
-            return status.head.round if status and status.head else 0
-
+        self._donor = donor
         try:
             with await self._mesh.dial(donor, "fetch", self._rules.timeout_seconds) as channel:
-                await self._catch_up.fetch(channel, donor_round, repair=repair)
+                await self._catch_up.fetch(channel, self._donor_round, repair=repair)
         except (NetworkError, PeerFault, Unavailable) as error:
             self._pace.reset()
-            self._complain(Notice("donor", f"Could not catch up from {short(donor)}: {error}."))
+            self._complain(
+                Notice("donor", f"Could not catch up from {self._contacts.label(donor)}: {error}.")
+            )
 
     async def _in_worker(self, function: Callable[..., Any], *args: Any) -> Any:
         return await self._loop.run_in_executor(self._worker, function, *args)

@@ -77,6 +77,11 @@ class Life:
             network = stack.enter_context(NetworkThread())
             self._node = node = network.run(start_node(settings, folder))
             stack.callback(lambda: network.run(node.close()))
+            if node.peer_id in map(peer_id_of, self._enrolment.contacts):
+                raise BadInput(
+                    f"another running peer has the key in {settings.identity_path or folder.identity}. "
+                    "If this is a copy, delete the file to get an identity of its own"
+                )
             self._metrics = MetricsFile(folder.metrics)
             stack.callback(self._metrics.close)
             reason = "failed"
@@ -111,7 +116,12 @@ class Life:
             self._report, self._display, leaving,
         )  # fmt: skip
         self._swarm = swarm = Swarm(
-            node, replica, worker.orders.put, self._report, lambda known: folder.remember(known_peers=known)
+            node,
+            replica,
+            self._settings.name or "",
+            worker.orders.put,
+            self._report,
+            lambda known: folder.remember(known_peers=known),
         )
         try:
             # Whoever reads our address from the log may dial at once, so it comes out once we answer.

@@ -113,7 +113,12 @@ def test_outer_step_bits(codec):
 
 def test_a_stored_folder_still_opens(tmp_path):
     folder = Folder(shutil.copytree(HERE / "folder", tmp_path / "folder"))
-    assert run_id(folder.spec()) == PINS["run id"]
+    assert (
+        run_id(
+            Folder(shutil.copytree(folder.path, tmp_path / "bare", ignore=lambda *_: ["checkpoints"])).spec()
+        )
+        == PINS["run id"]
+    )
     assert folder.memory() == Memory(port=4001, known_peers=(samples.OTHER_ADDRESS,), data=("notes.txt",))
 
     replica = Stored(folder.path).restarted()

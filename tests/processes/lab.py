@@ -201,7 +201,7 @@ class Lab(contextlib.AbstractContextManager):
     def swarm(self, size, flags, sabotage=lambda _: ()):
         """A founder and its joiners, which take their first step together."""
         together = ["--start-peers", size]
-        founder = self.founder("p0", *flags, *together, sabotage=sabotage(0))
+        founder = self.founder("p0", *flags, *together, "--name", "first", sabotage=sabotage(0))
         return [
             founder,
             *(self.joiner(f"p{i}", founder, *together, sabotage=sabotage(i)) for i in range(1, size)),

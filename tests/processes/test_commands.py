@@ -133,6 +133,13 @@ def test_the_same_command_finds_its_default_folder_and_a_second_peer_gets_its_ow
     assert folder_of(lab.command(*command)) == folder_of(first)
 
 
+def test_a_copied_identity_is_refused(lab):
+    founder = lab.founder("a", *spec())
+    assert "another running peer" in lab.joiner(
+        "b", founder, "--identity-path", founder.folder / "identity.key"
+    ).wait(2)
+
+
 def test_peers_bring_their_own_text(lab):
     for name, word in [("a.txt", "apple"), ("b.txt", "berry")]:
         (lab.root / name).write_text("".join(f"{word} number {i}\n" for i in range(3000)))

@@ -96,6 +96,7 @@ def test_both_sides_of_a_partition_go_on_and_then_hold_the_heavier_branch(lab):
     assert_one_history(winners)
     for peer in losers:
         assert peer.events("adopt", reason="fork")
+        assert f"Peer first ({winners[0].id[-6:]}) has gone silent" in peer.output
         (kept,) = (peer.folder / "forks").iterdir()
         assert str(kept) in peer.events("notice", kind="fork")[0]["message"]
         assert lost["commit"][:12] in Archive(kept).checkpoints()[0].load()[0].lineage

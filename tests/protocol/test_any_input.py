@@ -16,7 +16,6 @@ from peer.protocol.planning import check_plan
 from tests.protocol.samples import CORPUS, ROOT, RULES, STATE, A, B, C, child, digest, offer, planned
 
 LARGEST = 2**63 - 1
-LARGEST_COUNTER = 2**62
 PEERS = (A, B, C)
 MOVES = (
     ["status"] * 3
@@ -28,9 +27,9 @@ MOVES = (
 class Ordeal:
     """Most of what is said fits the machine's round, since the rest is ignored and so tests little."""
 
-    def __init__(self, random, largest_counter, early_flaws):
-        self.random, self.early_flaws = random, early_flaws
-        self.counters = [0, 1, 2, 3, largest_counter]
+    def __init__(self, random):
+        self.random = random
+        self.counters = [0, 1, 2, 3, 2**20, LARGEST]
         self.me = random.choice((A, B))
         self.rules = replace(RULES, min_peers=random.choice((1, 2)), rounds=random.choice((1, 100, 100)))
         self.machine = Machine(self.me, self.rules, 0.0)
@@ -89,8 +88,7 @@ class Ordeal:
         )
         status = self.machine.links.statuses.get(leader)
         plan = replace(plan, attempt=(status and status.attempt) or self.attempt())
-        awaited = round.phase is Phase.CALLED and round.attempt == plan.attempt
-        return replace(plan, **changes) if awaited or self.early_flaws else plan
+        return replace(plan, **changes)
 
     def say(self, peer, message):
         message = messages.decode(messages.encode(message))
@@ -162,8 +160,7 @@ class Ordeal:
         return self.seen
 
 
-def run_ordeals(largest_counter, early_flaws):
-    """With `early_flaws`, a flawed plan may come before the machine has answered its call."""
+def test_a_machine_raises_only_faults_and_says_only_what_its_peers_can_decode():
     seen = Counter()
 
     @settings(
@@ -175,11 +172,7 @@ def run_ordeals(largest_counter, early_flaws):
     )
     @given(st.randoms(use_true_random=True))
     def survives(random):
-        seen.update(Ordeal(random, largest_counter, early_flaws).run())
+        seen.update(Ordeal(random).run())
 
     survives()
     assert set(seen) == set(actions.Action.__args__), "the ordeals must reach every part of the machine"
-
-
-def test_a_machine_raises_only_faults_and_says_only_what_its_peers_can_decode():
-    run_ordeals(LARGEST_COUNTER, early_flaws=False)

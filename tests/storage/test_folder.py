@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from peer.config.resolved import from_wire
+from peer.config.resolved import from_wire, wire_id
 from peer.errors import BadInput, Failure
 from peer.storage import files
 from peer.storage.files import Damaged, replacing
@@ -86,7 +86,7 @@ def test_a_damaged_run_file_is_refused_unless_a_checkpoint_knows_the_spec(tmp_pa
     "stored", [{"format": 99, "spec": wire_spec()}, {"format": 1, "spec": wire_spec() | {"spec_version": 99}}]
 )
 def test_a_later_run_file_asks_for_an_upgrade(tmp_path, stored):
-    (tmp_path / "run.json").write_text(json.dumps(stored))
+    (tmp_path / "run.json").write_text(json.dumps(stored | {"run_id": wire_id(stored["spec"])}))
     with pytest.raises(Failure, match="Upgrade"):
         Folder(tmp_path).spec()
 

@@ -16,7 +16,7 @@ from peer.swarm.catchup import CatchUp, Unavailable, rules_of
 from peer.swarm.donor import REQUEST, ChunksRequest, Donor, ManifestRequest
 from peer.swarm.pace import Pace
 from tests.network.loopback import PATIENCE, in_loop, nodes
-from tests.storage.samples import Stored, encoded
+from tests.storage.samples import Stored, encoded, flip
 
 VALUES = 2 * STATE_CHUNK_VALUES + 100
 STATE_BYTES = 8 * VALUES
@@ -251,3 +251,15 @@ def test_a_newcomer_that_is_not_gaining_is_told_the_bandwidth_it_needs():
 def test_a_newcomer_that_gains_however_slowly_goes_on():
     download(Pace(round_bytes=10**7, min_seconds=30), 1_100_000, seconds_a_round=10)
     download(Pace(round_bytes=10**7, min_seconds=30), 1, seconds_a_round=10**6)
+
+
+@in_loop
+async def test_a_donor_whose_checkpoint_rotted_falls_back_to_the_one_before(new):
+    donor = new().found().train(9)
+    flip(donor.archive.checkpoints()[0].path, -1000)
+    async with network() as taking:
+        taker = taking(new())
+        with pytest.raises(NetworkError):
+            await taker.fetch(donor)
+        await taker.fetch(donor)
+    assert taker.replica.head == donor.head
