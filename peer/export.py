@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from peer.cli.exits import exit_status
+from peer.cli.exits import exit_status, must_finish
 from peer.cli.flags import add_machine_flags, machine_settings, new_parser
 from peer.errors import BadInput
 from peer.report.display import say
@@ -20,6 +20,7 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+@must_finish("the export")
 def _export(args: argparse.Namespace) -> None:
     settings, out = machine_settings(args), Path(args.out).expanduser()
     if bool(settings.dir) == bool(settings.initial_peers) or (settings.dir and settings.run):

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from peer.cli.exits import exit_status
+from peer.cli.exits import exit_status, must_finish
 from peer.cli.flags import add_machine_flags, add_spec_flags, machine_settings, new_parser
 from peer.cli.signals import gentle_signals
 from peer.config.loading import load_spec
@@ -45,6 +45,11 @@ def _train(args: argparse.Namespace) -> None:
     if not spec.swarm.min_peers <= args.peers <= MAX_PEERS:
         raise BadInput(f"--peers must be from {spec.swarm.min_peers} (swarm.min_peers) to {MAX_PEERS}")
 
+    if (root / "model").exists():
+        from peer.training.export import check_export_folder  # Slow to load.
+
+        check_export_folder(root / "model")
+
     spec_flags = [] if args.config is None else [f"--config={args.config}"]
     spec_flags += [f"--set={assignment}" for assignment in args.set]
     flags = [f"--data={path}" for path in settings.data]
@@ -58,8 +63,12 @@ def _train(args: argparse.Namespace) -> None:
         finisher = swarm.run(display, leaving)
     if finisher is None:
         say(f"Stopped, with all work saved. Resume with the same command and --dir {root}")
-        return
+    else:
+        _conclude(swarm, finisher, root)
 
+
+@must_finish("the export")
+def _conclude(swarm: LocalSwarm, finisher: Folder, root: Path) -> None:
     from peer.trainer.exporting import from_folder
 
     trained = from_folder(finisher.path, say)

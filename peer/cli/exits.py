@@ -1,7 +1,8 @@
 """Turns the way that a command ended into its exit status, and an expected failure into a message."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from peer.cli.signals import abrupt_signals
 from peer.errors import Failure
@@ -24,6 +25,15 @@ def exit_status(command: Callable[[], None]) -> int:
         _complain(plain(cause if error.filename is None else f"{error.filename}: {cause}"))
         return Failure.exit_status
     return 0
+
+
+@contextmanager
+def must_finish(what: str) -> Iterator[None]:
+    """For work that a script may rely on next, where leaving early is no success."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise Failure(f"{what} was interrupted. Run the command again") from None
 
 
 def _complain(message: str) -> None:

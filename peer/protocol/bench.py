@@ -10,7 +10,7 @@ REJECTIONS = ("non-finite", "huge")
 
 EXPLANATIONS: dict[BenchReason, str] = {
     "slow": "its link held up the sync (a faster link, or a larger swarm.max_sync_seconds, would help)",
-    "unresponsive": "it did not stop training in time (try a smaller --micro-batch-size)",
+    "unresponsive": "it did not answer in time (if its steps are long, try a smaller --micro-batch-size)",
     "non-finite": "its update was not finite",
     "huge": "its update was over 10 times the size of the others'",
 }
@@ -37,7 +37,7 @@ class Benched:
 
     def add(self, peer: str, reason: BenchReason, counter: int) -> None:
         """A rejected update costs this round alone. Holding others up costs 1, 2, 4... rounds."""
-        strikes = self._known[peer].strikes if peer in self._known else 0
+        strikes = min(self._known[peer].strikes, MAX_STRIKES) if peer in self._known else 0
         rounds = 1
         if reason not in REJECTIONS:
             if peer not in self._new:

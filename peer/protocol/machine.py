@@ -39,6 +39,8 @@ class Machine:
         self._task_moved = False
         self._checked = False
         self._settled_at = 0.0  # when the head last moved or was checked
+        self._partners: set[str] = set()  # in the all-reduce that made our head, if we were in it
+        self._at_the_end = {me}  # seen to hold the run's last round
         self._finished = False
         self._status: Status | None = None
         self._status_at = 0.0
@@ -68,6 +70,8 @@ class Machine:
         if self.round and isinstance(message, Plan):
             self.round.check(message)
         self.links.receive(peer, message)
+        if isinstance(message, Status) and message.head and message.head.round == self._rules.rounds:
+            self._at_the_end.add(peer)
 
     def heard(self, peer: str) -> None:
         """Bulk data counts as a sign of life, so a full link evicts nobody."""
@@ -102,6 +106,7 @@ class Machine:
         elif before and self._work.running and commit.plan.parent == before.parent.id:
             self._actions.append(LeftOut(commit.round, self._why_left_out(commit.plan)))
         self._checked = before is not None and before.parent.id == commit.id
+        self._partners = set(commit.plan.participants) if isinstance(self._task, Apply) else set()
         self._task_moved, self._settled_at = True, self.links.now
         self._work.discard()
         self.round = Round(
@@ -192,10 +197,13 @@ class Machine:
         return winner != ours.state
 
     def _linger(self, round: Round) -> None:
-        behind = [status for status in self.links.statuses.values() if status.head != round.head]
-        patience = self._rules.patience(busy=any(s.phase in (Phase.REDUCING, Phase.FETCHING) for s in behind))
-        self.doing = f"waiting: {len(behind)} still lack the last round"
-        if not self._finished and (not behind or self.links.now - self._settled_at > patience):
+        behind = {peer: s.phase for peer, s in self.links.statuses.items() if s.head != round.head}
+        busy = any(phase in (Phase.REDUCING, Phase.FETCHING) for phase in behind.values())
+        patience = self._rules.patience(busy=busy) if behind else self._rules.timeout_seconds
+        # A participant whose link broke just now would otherwise end the run on a commit of its own.
+        lacking = behind.keys() | (self._partners - self._at_the_end)
+        self.doing = f"waiting: {len(lacking)} still lack the last round"
+        if not self._finished and (not lacking or self.links.now - self._settled_at > patience):
             self._finished = True
             self._actions.append(Finish())
 
@@ -235,6 +243,7 @@ class Machine:
                 round.called,
                 round.offer,
                 round.benched.new(),
+                round.held_by,
             )
         linked = self.links.heard_at
         if status != self._status or self.links.now - self._status_at >= self._rules.heartbeat_seconds:

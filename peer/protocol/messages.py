@@ -64,6 +64,7 @@ class Status:
     called: Peers = ()  # a leader's call
     offer: Offer | None = None
     benched: Benches = ()  # since this head
+    held_by: PeerId | None = None  # whom a leader waits for before it can call
 
 
 Message = Status | Plan

@@ -9,7 +9,8 @@
 Two rules keep linked peers on one history:
 
 1. A peer that leaves an attempt never applies it.
-2. A leader calls only while every peer that it reaches at this head is IDLE and follows it.
+2. A leader calls only while every peer that it reaches at this head, but for the benched, is IDLE
+   and follows it.
 
 So whoever could still apply an attempt holds back the next one, and whoever did apply it shows a
 heavier head, which the others fetch instead of retrying. A retry sends the same outer gradients.
@@ -56,11 +57,11 @@ class Round:
         self.plan: Plan | None = None  # the last that we saw
         self.can_lead = False
         self.follows: str | None = None
+        self.held_by: str | None = None
         self.doing = "training"
         self._me, self._listens, self._rules, self._links = me, listens, rules, links
         self._work, self._emit = work, emit
         self._peers: dict[str, Status] = {}  # the others at this head
-        self._ignored: set[str] = set()
         self._closing_since: float | None = None
         self._phase_since = self.progress_at = self._waiting_since = links.now
         self._waiting_on: object = None
@@ -76,9 +77,7 @@ class Round:
         self._peers = {
             peer: s
             for peer, s in self._links.statuses.items()
-            if s.head == self.head
-            and peer not in self._ignored
-            and not (s.attempt and s.attempt.counter > plausible)
+            if s.head == self.head and not (s.attempt and s.attempt.counter > plausible)
         }
         trainers = 0 if self._work.state is Work.NONE else 1
         for status in self._peers.values():
@@ -90,6 +89,7 @@ class Round:
             self._emit(Rejected(rejection, self._work.reject()))
         self.can_lead = may_lead and self._listens and trainers >= self._rules.min_peers
 
+        self.held_by = None
         if self.phase is REDUCING:
             self._watch_reduce()
         elif self.phase is CALLED and self.follows != self._me:
@@ -113,11 +113,8 @@ class Round:
         elif leader is None:
             self.doing = "waiting: no peer that accepts connections can lead"
         elif leader != self._me:
-            busy = self._peers[leader].follows != leader or any(
-                s.phase in _BUSY for s in self._peers.values()
-            )
-            self._wait_for(leader, "to start the sync", busy=busy)
-        elif not self._held_back(crew):
+            self._await_call(leader, crew)
+        elif not self._held_back():
             newest = [s.attempt.counter for s in self._peers.values() if s.attempt]
             self._enter(Attempt(1 + max([*newest, self._counter]), self._me))
             self.called = tuple(sorted(crew.keys() - {self._me}))
@@ -157,28 +154,38 @@ class Round:
         self.doing = f"waiting: {late} still training"
         return not late or now - self._closing_since >= rules.grace_seconds
 
-    def _held_back(self, crew: dict[str, Work]) -> bool:
+    def _await_call(self, leader: str, crew: dict[str, Work]) -> None:
+        status, rules = self._peers[leader], self._rules
+        if Work.DONE not in (status.work, crew.get(self._me)):
+            self._waiting_on = None  # Whoever has finished may be out of the leader's reach.
+        elif status.held_by or status.follows != leader or status.phase in _BUSY:
+            # Its own patience must run out before ours, so that the right peer is benched.
+            patience = rules.patience(busy=True) + rules.timeout_seconds
+            self._wait_for(
+                leader, f"to hear from {short(status.held_by or status.follows or leader)}", patience
+            )
+        else:
+            self._wait_for(leader, "to start the sync", rules.patience(busy=False))
+
+    def _held_back(self) -> bool:
         """Rule 2."""
         for peer, status in self._peers.items():
-            if peer not in crew:
-                continue
-            if status.phase in _BUSY or (status.phase is CALLED and self.phase is IDLE):
-                self._wait_for(peer, "to finish syncing", busy=True)
-                return True
-            if status.follows != self._me:
-                elsewhere = status.follows is not None and status.follows not in self._peers
-                self._wait_for(peer, "to settle on a leader", busy=elsewhere)
+            busy = status.phase in _BUSY or (status.phase is CALLED and self.phase is IDLE)
+            if (busy or status.follows != self._me) and peer not in self.benched:
+                elsewhere = status.follows not in (None, self._me) and status.follows not in self._peers
+                what = "to finish syncing" if busy else "to settle on a leader"
+                self._wait_for(peer, what, self._rules.patience(busy=busy or elsewhere))
+                self.held_by = peer
                 return True
         return False
 
-    def _wait_for(self, peer: str, what: str, *, busy: bool) -> None:
+    def _wait_for(self, peer: str, what: str, patience: float) -> None:
         """Wait, but not for ever: a peer that only sends heartbeats cannot hold the round open."""
         self.doing = f"waiting: for {short(peer)} {what}"
-        waiting_on, now = (peer, what, busy, self.attempt), self._links.now
+        waiting_on, now = (peer, what, patience, self.attempt), self._links.now
         if waiting_on != self._waiting_on:
             self._waiting_on, self._waiting_since = waiting_on, now
-        elif now - self._waiting_since > self._rules.patience(busy=busy):
-            self._ignored.add(peer)
+        elif now - self._waiting_since > patience:
             self.benched.add(peer, "unresponsive", self._counter)
             self.leave_attempt()
 
@@ -216,7 +223,7 @@ class Round:
     def _gather(self) -> None:
         assert self.attempt is not None
         called = {peer: self._peers[peer] for peer in self.called if peer in self._peers}
-        if not self.can_lead or self._held_back(self._crew()) or any(map(self._has_left, called.values())):
+        if not self.can_lead or self._held_back() or any(map(self._has_left, called.values())):
             self.leave_attempt()
             return
         offers = {peer: s.offer for peer, s in called.items() if s.offer and s.attempt == self.attempt}
@@ -257,7 +264,7 @@ class Round:
         elif status is None or status.attempt != self.attempt or status.phase is not CALLED:
             self.leave_attempt()
         else:
-            self._wait_for(leader, "to send the plan", busy=False)
+            self._wait_for(leader, "to send the plan", self._rules.patience(busy=False))
 
     def check(self, plan: Plan) -> None:
         """Raise PeerFault if this is the plan that we await, and it cannot be followed."""
@@ -284,6 +291,8 @@ class Round:
         self.doing = "syncing: averaging"
         stalled = (self._links.now - self.progress_at) / self._rules.timeout_seconds
         overdue = (self._links.now - self._phase_since) / self._rules.max_sync_seconds
+        if any(peer in self.benched for peer in self.plan.senders):
+            overdue = 0  # min_peers needs the slow peer, so a retry could be no faster.
         needed = self.plan.needed_by(self._me)
         if not needed <= self._links.heard_at.keys():
             self.leave_attempt()

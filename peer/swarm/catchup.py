@@ -63,7 +63,11 @@ class CatchUp:
         self._replica, self._rules, self._in_worker = replica, rules, in_worker
         self._on_move, self._on_bytes = on_move, on_bytes
         self._chunks = state_chunks(replica.encoding.values)
+        self.forget()
+
+    def forget(self) -> None:
         self.download: Download | None = None
+        self._staged: Snapshot | None = None  # a whole checkpoint, on its way to outweighing ours
 
     @property
     def fraction(self) -> float | None:
@@ -76,12 +80,17 @@ class CatchUp:
         if not repair and await self._replay(channel, donor_round):
             return
         ours = self._replica.snapshot.head if self._replica.snapshot else None
-        staged = await self._checkpoint(channel, at_head=repair)
+        if repair or self._staged is None:
+            await self._stage_checkpoint(channel, at_head=repair)
+        staged = self._staged
+        assert staged is not None
         while not (staged.head.outweighs(ours) or (repair and ours and staged.commit.id == ours.commit)):
             entry = await self._entry(channel, staged)
             if entry is None:
+                self._staged = None
                 raise Unavailable("its log ends before its branch outweighs ours")
             await self._in_worker(staged.advance, *entry, self._replica.spec)
+        self._staged = None
         if staged.head == ours:
             raise Unavailable("its state is the same as ours")
         reason: AdoptReason = "join"
@@ -100,7 +109,8 @@ class CatchUp:
             if entry is None:
                 break
             await self._in_worker(self._replica.apply, *entry)
-            moved, self.download = True, None
+            moved = True
+            self.forget()
             self._on_move(None)
         return moved
 
@@ -129,7 +139,7 @@ class CatchUp:
             raise PeerFault("sent a gradient that fails its digest")
         return commit, gradient
 
-    async def _checkpoint(self, channel: Channel, *, at_head: bool) -> Snapshot:
+    async def _stage_checkpoint(self, channel: Channel, *, at_head: bool) -> None:
         wanted = self.download.manifest.commit.id if self.download else None
         await channel.send(REQUEST.encode(ManifestRequest(wanted, at_head)))
         if (reply := await channel.receive(MAX_MANIFEST_BYTES)) == NOT_HERE:
@@ -142,8 +152,9 @@ class CatchUp:
 
         # After a short fork, we have the donor's checkpoint ourselves.
         if local := await self._in_worker(self._load_local, manifest):
+            self._staged = Snapshot(manifest.commit, local, manifest.lineage)
             await channel.send(REQUEST.encode(ChunksRequest(len(self._chunks))))
-            return Snapshot(manifest.commit, local, manifest.lineage)
+            return
 
         if self.download is None or self.download.leaves != leaves:
             self.download = None  # Frees the old one first.
@@ -159,7 +170,7 @@ class CatchUp:
             download.chunks_done += 1
         self.download = None
         weights, momentum = download.tensors.values()
-        return Snapshot(manifest.commit, SharedState(weights, momentum, leaves), manifest.lineage)
+        self._staged = Snapshot(manifest.commit, SharedState(weights, momentum, leaves), manifest.lineage)
 
     def _checked(self, manifest: Manifest) -> Manifest:
         commit = manifest.commit

@@ -174,7 +174,8 @@ class Swarm:
         sent, received = traffic.sent - self._counted[0], traffic.received - self._counted[1]
         self._counted = traffic.sent, traffic.received
         # Not cancelled: a slower participant may still be receiving our shard.
-        self._reduce = self._gradient = self._average = self._job = self._catch_up.download = None
+        self._reduce = self._gradient = self._average = self._job = None
+        self._catch_up.forget()
         self._order(Moved(snapshot.commit, snapshot.state.hash, adopted, sent, received))
         self._tell(self._machine.moved, snapshot.commit, snapshot.state.hash)
         self._in_background(self._replica.checkpoint_if_due)

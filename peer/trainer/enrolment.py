@@ -96,17 +96,17 @@ class Enroller:
         self._require_agreement(
             stored, f"{holds}, whose spec differs", f"{fix}, or drop --config and --set to resume"
         )
-        if self._settings.initial_peers:
-            runs = survey_of(self._settings.initial_peers).runs
-            for run in runs:
-                if run.id == run_id(stored):
-                    run.spec()  # Says who must upgrade, if either side must.
-                    return Enrolment(stored, folder, contacts=run.addresses)
-            if other := next((run for run in runs if run.direct), None):
-                raise BadInput(f"{holds}, but the initial peers train {other.name} ({other.id[:12]}). {fix}")
-        # It founds only if it was stopped before its first checkpoint.
-        joined = bool(self._settings.initial_peers or folder.memory().initial_peers)
-        return Enrolment(stored, folder, founds=self._configured is not None or not joined)
+        # `founds` matters only to a peer that was stopped before its first checkpoint.
+        if not self._settings.initial_peers:
+            return Enrolment(stored, folder, founds=not folder.memory().initial_peers)
+        found = survey_of(self._settings.initial_peers)
+        for run in found.runs:
+            if run.id == run_id(stored):
+                run.spec()  # Says who must upgrade, if either side must.
+                return Enrolment(stored, folder, contacts=run.addresses)
+        if other := next((run for run in found.runs if run.direct), None):
+            raise BadInput(f"{holds}, but the initial peers train {other.name} ({other.id[:12]}). {fix}")
+        return Enrolment(stored, folder, founds=bool(found.answered and self._configured))
 
     def _join(self, folder: Folder | None) -> Enrolment:
         peers, deadline, told = self._settings.initial_peers, None, None

@@ -131,11 +131,11 @@ class Command:
 
 
 class Peer(Command):
-    def __init__(self, folder, args, *rest, **options):
+    def __init__(self, folder, args, *rest, device="cpu", **options):
         self.folder = folder
         self._earlier = len(read_metrics(folder / "metrics.jsonl"))
         super().__init__(
-            "peer.run", ["--dir", folder, "--threads", 1, "--device", "cpu", *args], *rest, **options
+            "peer.run", ["--dir", folder, "--threads", 1, "--device", device, *args], *rest, **options
         )
 
     def events(self, kind, /, **fields):

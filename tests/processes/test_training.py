@@ -67,6 +67,25 @@ def test_unlike_processors_hold_the_same_bits(lab, codec):
     assert len({(folder / "model.safetensors").read_bytes() for folder in exports}) == 1
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_gpu_and_cpu_peers_hold_the_same_bits_and_a_gpu_peer_resumes(lab):
+    founder = lab.founder("a", *spec(swarm__min_peers=3, eval__every_rounds=20), device="cuda")
+    peers = [
+        founder,
+        lab.joiner("b", founder, "--precision", "fp32", device="cuda"),
+        lab.joiner("c", founder),
+    ]
+    together(peers, after=20)
+    founder.kill()
+    peers[0] = lab.peer("a", device="cuda")
+    together(peers, after=40)
+    assert_one_history([founder, *peers])
+    assert "on cuda" in founder.output
+    losses = [peer.await_event("eval", round=20)["val_loss"] for peer in peers[1:]]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+    assert losses[0] < 0.6 * founder.events("eval")[0]["val_loss"]
+
+
 def inner_steps(model, optimizer, run, batches, round, steps):
     inner = run.inner
     for step in range(steps):

@@ -316,7 +316,7 @@ def test_a_member_that_never_stops_training_is_benched_after_the_timeout():
     assert not table.reducing
     table.wait(0.5)
     assert table.complete().participants == (A,)
-    assert "did not stop training" in table.did(B, LeftOut)[0].reason
+    assert "did not answer in time" in table.did(B, LeftOut)[0].reason
 
 
 @pytest.mark.parametrize("hollow", [A, B], ids=["leader", "member"])

@@ -23,6 +23,7 @@ class Checks:
         self.calm = False  # Peers only crash for good, so survivors may neither fork nor lose work.
         self._by_attempt = {}
         self._corrupted = set()
+        self._last_commits = set()
         self._done_since = {}
 
     def true_state(self, commit):
@@ -76,6 +77,11 @@ class Checks:
         while commit.round > ancestor.round:
             commit = self.commits[commit.plan.parent]
         return commit.id == ancestor.id
+
+    def finishing(self, process):
+        require(process.commit.round == self.rules.rounds, "finished before the last round")
+        self._last_commits.add(process.commit.id)
+        require(not self.calm or len(self._last_commits) == 1, "survivors finished on different commits")
 
     def rejected(self, process, update):
         require(update is not None and update.squared_norm != 1, "a sound update was rejected")

@@ -337,6 +337,7 @@ class Process:
         self.checks.left_out(self)
 
     def do_finish(self, _action):
+        self.checks.finishing(self)
         self.finished = True
         self.kill()
 
