@@ -16,7 +16,8 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--out", required=True, metavar="FOLDER", help="A new or empty folder, or an earlier export."
     )
-    add_machine_flags(parser, only=["dir", "initial_peers", "run"])
+    parser.add_argument("--dir", metavar="FOLDER", help="A peer's folder. Its peer may be running.")
+    add_machine_flags(parser, only=["initial_peers", "run"])
     return parser
 
 

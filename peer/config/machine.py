@@ -103,7 +103,10 @@ class MachineSettings(Section):
         default=None, ge=1, le=4096, description="CPU threads to train with. Default: all cores."
     )
     micro_batch_size: Whole | None = Field(
-        default=None, ge=1, le=2**20, description="Sequences in one forward pass. Default: what fits."
+        default=None,
+        ge=1,
+        le=2**20,
+        description="Sequences in one forward pass. Default: about 4,096 tokens.",
     )
     name: _Label | None = Field(
         default=None, description="What others see this peer called. Default: the end of its peer id."

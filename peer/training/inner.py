@@ -18,6 +18,8 @@ from peer.training.schedule import learning_rate
 
 # Adam's first steps move every weight by the full rate, which would jolt a model that has been trained.
 OWN_WARMUP_STEPS = 10
+# Enough to keep a GPU busy, and few enough that a large batch fits one.
+MICRO_BATCH_TOKENS = 4096
 
 _STATE = ("step", "exp_avg", "exp_avg_sq")
 
@@ -38,7 +40,8 @@ class InnerLoop:
         self._spec = spec
         self._device = device
         self._bf16 = bf16
-        self._micro_batch_size = min(micro_batch_size or spec.inner.batch_size, spec.inner.batch_size)
+        usual = max(1, MICRO_BATCH_TOKENS // spec.data.seq_len)
+        self._micro_batch_size = min(micro_batch_size or usual, spec.inner.batch_size)
         self._parameters = trained_parameters(model)
         self._optimizer = torch.optim.AdamW(
             self._parameters.values(), lr=spec.inner.lr, weight_decay=spec.inner.weight_decay
