@@ -8,11 +8,13 @@ would put held-out text into training.
 
 import hashlib
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from peer.data.compression import PIECE_BYTES
 from peer.data.files import Files
-from peer.data.text import PIECE_BYTES, read_text
+from peer.data.records import documents
 from peer.data.tokens import END_MARK, tokenize
 from peer.errors import BadInput
 
@@ -53,7 +55,7 @@ def _spool_document(path: Path, encoding: str, spool: IO[bytes]) -> bytes | None
     """Append the file's text and return its digest, or None if it holds only white space."""
     digest = hashlib.sha256()
     blank = True
-    for piece in read_text(path, encoding):
+    for piece in _pieces(path, encoding):
         blank = blank and not piece.strip()
         text = piece.encode()
         digest.update(text)
@@ -61,3 +63,9 @@ def _spool_document(path: Path, encoding: str, spool: IO[bytes]) -> bytes | None
     digest.update(END_MARK)
     spool.write(END_MARK)
     return None if blank else digest.digest()
+
+
+def _pieces(path: Path, encoding: str) -> Iterator[str]:
+    with path.open("rb") as file:
+        for document in documents(file, str(path), encoding, "text"):
+            yield from document

@@ -1,0 +1,125 @@
+"""A tokenizer as one blob of JSON, which the founder makes and any peer can check and load.
+
+A bundle holds the tokenizers library's own JSON and the names of the special tokens. Nothing in it is
+code or a path, so a chat template is left out.
+"""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import tokenizers
+from pydantic import BaseModel, ValidationError
+
+from peer.errors import BadInput, Failure
+
+MAX_BUNDLE_BYTES = 32 << 20
+
+# We add no tokens to a text, cut none from it, and want the same ids every time.
+_UNUSED = dict.fromkeys(["post_processor", "truncation", "padding"])
+_CHOICES = "Set tokenizer to bytes, a Hub id such as HuggingFaceTB/SmolLM2-135M, or a tokenizer's folder."
+
+
+class SpecialTokens(BaseModel, extra="forbid", strict=True):
+    eos_token: str
+    bos_token: str | None
+    pad_token: str | None
+    unk_token: str | None
+
+
+class _Bundle(BaseModel, extra="forbid", strict=True):
+    format: Literal[1]
+    special_tokens: SpecialTokens
+    tokenizer: dict[str, Any]
+
+
+def bundle_of(name: str) -> bytes:
+    """The bundle of a Hub id or a folder on this machine."""
+    loaded = _load(name)
+    backend = getattr(loaded, "backend_tokenizer", None)
+    if backend is None:
+        raise BadInput(f"Tokenizer {name} has no tokenizer.json, and can't be converted to one. {_CHOICES}")
+    # Given only a model's config, transformers makes up a tokenizer that knows no words.
+    if not backend.get_vocab().keys() - loaded.get_added_vocab().keys() - {"▁"}:
+        raise BadInput(f"{name} holds no tokenizer. {_CHOICES}")
+    if loaded.eos_token is None:
+        raise BadInput(
+            f"Tokenizer {name} has no end token to put between documents. "
+            "Choose a causal language model's tokenizer, or set eos_token in its tokenizer_config.json."
+        )
+    description = json.loads(backend.to_str()) | _UNUSED
+    if "dropout" in description["model"]:
+        description["model"]["dropout"] = None
+    special = {role: getattr(loaded, role) for role in SpecialTokens.model_fields}
+    content = {"format": 1, "special_tokens": special, "tokenizer": description}
+    bundle = json.dumps(content, ensure_ascii=False, sort_keys=True, separators=(",", ":")).encode()
+    try:
+        open_bundle(bundle)
+    except Failure as error:
+        raise BadInput(f"{name}: {error}") from error
+    return bundle
+
+
+def open_bundle(bundle: bytes) -> tuple[tokenizers.Tokenizer, SpecialTokens]:
+    """Check and load a bundle, which may come from anyone."""
+    if len(bundle) > MAX_BUNDLE_BYTES:
+        raise _unusable(f"it has {len(bundle):,} bytes, and the limit is {MAX_BUNDLE_BYTES:,}")
+    try:
+        content = _Bundle.model_validate_json(bundle)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise _unusable(f"{'.'.join(map(str, first['loc']))[:60] or 'its JSON'}: {first['msg']}") from error
+    with blaming_the_tokenizer():
+        backend = tokenizers.Tokenizer.from_str(json.dumps(content.tokenizer))
+    if any(content.tokenizer.get(key) for key in _UNUSED) or getattr(backend.model, "dropout", None):
+        raise _unusable("it pads, cuts, adds to or randomly splits a text")
+    vocabulary = backend.get_vocab()
+    if sorted(vocabulary.values()) != list(range(len(vocabulary))):
+        raise _unusable("its ids have gaps or repeats")  # a model has one embedding for each token
+    named = {token for _, token in content.special_tokens if token is not None}
+    if not named <= {token.content for token in backend.get_added_tokens_decoder().values() if token.special}:
+        raise _unusable("it names a special token that it does not have")
+    backend.encode_special_tokens = True  # text that spells one out is only text
+    return backend, content.special_tokens
+
+
+@contextmanager
+def blaming_the_tokenizer() -> Iterator[None]:
+    """The library raises plain Exception, and on some malformed input a panic, which is not even that."""
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        raise _unusable(repr(str(error)[:200])) from error
+
+
+def _unusable(reason: str) -> Failure:
+    return Failure(
+        f"The run's tokenizer can't be used: {reason}. If `pip install -U diloco-peer tokenizers` "
+        "does not help, the run needs another tokenizer."
+    )
+
+
+def _load(name: str) -> Any:
+    from transformers import AutoTokenizer
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
+
+    path = os.path.expanduser(name)
+    is_folder = os.path.isdir(path)
+    if not is_folder and (os.path.exists(path) or name.startswith(("/", ".", "~")) or not name):
+        raise BadInput(f"Tokenizer {name!r} is not a folder. {_CHOICES}")
+    try:
+        if "auto_map" not in get_tokenizer_config(path):
+            return AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+    except Exception as error:  # transformers raises many kinds for a missing or broken file
+        cause = " ".join(str(error).split())[:300]
+        if is_folder:
+            raise BadInput(f"{name} holds no tokenizer that loads ({cause}). {_CHOICES}") from error
+        raise BadInput(
+            f"Can't get tokenizer {name} from the Hugging Face Hub ({cause}). Check the id and the "
+            f"connection, and if it is gated, accept its terms and run `hf auth login`. {_CHOICES}"
+        ) from error
+    raise BadInput(f"Tokenizer {name} needs code of its own, which peers never run. {_CHOICES}")

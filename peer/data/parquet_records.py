@@ -1,0 +1,55 @@
+"""Reads the text column of a Parquet file, one row group after another."""
+
+import tempfile
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from peer.data.compression import Source, unpacked
+from peer.data.fields import checked_text, find_field
+from peer.errors import BadInput
+
+_MAGIC = b"PAR1"
+_BUFFER_BYTES = 1 << 20  # without a buffer, pyarrow reads a row group's whole column at once
+_BATCH_ROWS = 64
+
+
+def parquet_texts(file: BinaryIO, name: str, compression: str | None, text_field: str) -> Iterator[str]:
+    # People also put .gz after a Parquet file whose columns are compressed inside it.
+    if compression is None or _is_parquet(file):
+        yield from _texts(file, name, text_field)
+        return
+    with tempfile.TemporaryFile() as whole:  # Parquet is read from its end
+        whole.writelines(unpacked(file, name, compression))
+        yield from _texts(whole, name, text_field)
+
+
+def _is_parquet(file: BinaryIO) -> bool:
+    start = Source(file).read(len(_MAGIC))
+    file.seek(0)
+    return start == _MAGIC
+
+
+def _texts(file: BinaryIO, name: str, text_field: str) -> Iterator[str]:
+    import pyarrow
+    from pyarrow.parquet import ParquetFile
+
+    source, row = Source(file), 0
+    with source.refusing(name, "Parquet", OSError, pyarrow.ArrowException, UnicodeDecodeError):
+        # No reading ahead and no threads: one that is still calling into Python hangs the exit.
+        table = ParquetFile(
+            source, pre_buffer=False, buffer_size=_BUFFER_BYTES, page_checksum_verification=True
+        )
+        names = table.schema_arrow.names
+        column = names[find_field(names, text_field, name)]
+        for group in range(table.num_row_groups):
+            for batch in table.iter_batches(_BATCH_ROWS, [group], [column], use_threads=False):
+                for cell in batch.column(column):
+                    row += 1
+                    place = f"{name}, row {row}"
+                    try:
+                        value = cell.as_py()
+                    except UnicodeDecodeError as error:
+                        raise BadInput(
+                            f"{place}: the text is not valid UTF-8, which Parquet requires. Remove the row."
+                        ) from error
+                    yield checked_text(value, column, place)

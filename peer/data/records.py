@@ -1,0 +1,58 @@
+"""Reads the documents of one file, in the format that its name says.
+
+The same text gives the same documents in every format: each line ends in a line feed, and records with
+no text are skipped. Parquet apart, the file is read in order, at most one record and one piece ahead.
+"""
+
+from collections.abc import Iterable, Iterator
+from pathlib import PurePath
+from typing import BinaryIO
+
+from peer.data.compression import COMPRESSIONS, unpacked
+from peer.data.csv_records import csv_texts
+from peer.data.json_records import json_texts
+from peer.data.parquet_records import parquet_texts
+from peer.data.text import check_encoding, decode
+from peer.errors import BadInput
+
+_JSON = {".json", ".jsonl", ".ndjson"}
+_SEPARATORS = {".csv": ",", ".tsv": "\t"}
+
+# Much of these would decode without an error, and the model would learn their syntax.
+_OTHER_FORMATS = {".arrow", ".pdf", ".rtf", ".doc", ".docx", ".odt", ".epub", ".xls", ".xlsx"}
+_ARCHIVES = {".lzma", ".lz4", ".zip", ".7z", ".rar", ".tar", ".tgz"}
+
+
+def documents(file: BinaryIO, name: str, encoding: str, text_field: str) -> Iterator[Iterable[str]]:
+    """Each document as its pieces. What `file` raises passes through unchanged, and it stays open."""
+    check_encoding(encoding)
+    kind, compression = format_of(name)
+    if kind == ".parquet":
+        texts = parquet_texts(file, name, compression, text_field)
+    else:
+        pieces = decode(unpacked(file, name, compression), name, encoding)
+        if kind in _JSON:
+            texts = json_texts(pieces, name, text_field)
+        elif kind in _SEPARATORS:
+            texts = csv_texts(pieces, name, text_field, _SEPARATORS[kind])
+        else:
+            yield pieces
+            return
+    for text in texts:
+        if text.strip():
+            yield (text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text,)
+
+
+def format_of(name: str) -> tuple[str, str | None]:
+    """The extensions that name the format and the compression, unless we don't read that kind of file."""
+    path = PurePath(name.lower())
+    compression = path.suffix if path.suffix in COMPRESSIONS else None
+    kind = PurePath(path.stem).suffix if compression else path.suffix
+    if kind in _ARCHIVES or kind in COMPRESSIONS:
+        raise BadInput(f"{name} is an archive of a kind that we don't read. Unpack it, and use its files.")
+    if kind in _OTHER_FORMATS:
+        raise BadInput(
+            f"{name} is a {kind} file, which we don't read. "
+            "Save its text as plain text, JSON Lines, CSV or Parquet, or leave it out."
+        )
+    return kind, compression
