@@ -1,40 +1,92 @@
-"""Keeps packed tokens on disk, at two bytes each, for all the peers of a machine.
+"""Keeps packed text and its tokens on disk, for all the peers of a machine.
 
-An entry is one file, named ORIGIN-STATE-DIGEST-SIZE.tokens: what was asked for, the state of those files
-when they were read, the corpus digest and the entry's own size. One rename publishes all of that at once.
+An entry is one file, ORIGIN-STATE-DIGEST-SIZE.text or ORIGIN-STATE-TOKENIZER-SIZE.tokens: what was asked
+for, the state of those files when they were read, the corpus digest or the tokenizer, and the entry's own
+size. One rename publishes all of that at once.
 """
 
 import hashlib
 import json
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
-from numpy.typing import NDArray
 
-from peer.data.files import Files, unreadable
-from peer.data.pack import pack
-from peer.data.tokens import TOKEN_TYPE
+from peer.data.files import Files, status_of
+from peer.data.pack import blocks_of, pack, verify
+from peer.data.progress import Progress
+from peer.data.tokenizer import Tokenizer, Tokens
 from peer.errors import Failure
 
-_FORMAT = 1
+_FORMAT = 2
 
 
-def cached_tokens(files: Files, encoding: str, cache: Path) -> tuple[str, NDArray[np.uint16]]:
-    """The corpus digest and the memory-mapped tokens, packed first unless the cache has them."""
-    origin = _key(files.origin)
-    prefix = f"{origin}-{_key([_FORMAT, encoding, [_state(path) for path in files.paths]])}"
+def cached_files(
+    files: Files, encoding: str, text_field: str, tokenizer: Tokenizer, cache: Path, progress: Progress | None
+) -> tuple[str, Path, Tokens]:
+    """The corpus digest, the packed text and its memory-mapped tokens. Only what is missing is made."""
+    state = [encoding, [_state(path, status_of(path)) for path in files.paths]]
+    with _shelf(cache, [files.origin, text_field], state) as shelf:
+        text = shelf.find("*", "text") or shelf.add(
+            "text", lambda target: pack(files, encoding, text_field, target, progress)
+        )
+        tokens = shelf.find(_key(tokenizer.digest), "tokens") or _tokenize(shelf, text, tokenizer, progress)
+        return text.stem.split("-")[2], text, np.memmap(tokens, tokenizer.dtype, mode="r")
+
+
+def cached_packed(
+    text: Path, digest: str, tokenizer: Tokenizer, cache: Path, progress: Progress | None
+) -> Tokens:
+    """The memory-mapped tokens of a packed file, which is verified unless it is as it was last time."""
+    try:
+        state = _state(text, text.stat())
+    except OSError as error:
+        raise Failure(f"Can't read the corpus text in {text}: {error.strerror}. Start again.") from error
+    with _shelf(cache, ["packed", digest], state) as shelf:
+        tokens = shelf.find(_key(tokenizer.digest), "tokens")
+        if tokens is None:
+            verify(text, digest, progress)
+            tokens = _tokenize(shelf, text, tokenizer, progress)
+        return np.memmap(tokens, tokenizer.dtype, mode="r")
+
+
+class _Shelf:
+    """The entries of one origin in one state."""
+
+    def __init__(self, cache: Path, prefix: str) -> None:
+        self._cache, self._prefix = cache, prefix
+
+    def find(self, label: str, kind: str) -> Path | None:
+        entries = self._cache.glob(f"{self._prefix}-{label}-*.{kind}")
+        return next((entry for entry in entries if entry.stem.endswith(f"-{entry.stat().st_size}")), None)
+
+    def add(self, kind: str, write: Callable[[Path], str]) -> Path:
+        """`write` fills a file, and returns its label."""
+        partial = self._cache / f"{self._prefix}.partial"
+        try:
+            label = write(partial)
+            with partial.open("r+b") as file:
+                os.fsync(file.fileno())
+            return partial.replace(self._cache / f"{self._prefix}-{label}-{partial.stat().st_size}.{kind}")
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def _shelf(cache: Path, origin: object, state: object) -> Iterator[_Shelf]:
+    name = _key(origin)
+    prefix = f"{name}-{_key([_FORMAT, state])}"
     try:
         cache.mkdir(parents=True, exist_ok=True)
-        with FileLock(cache / f"{origin}.lock"):
-            entry = next(filter(_is_whole, cache.glob(f"{prefix}-*.tokens")), None)
-            if entry is None:
-                # A peer that has mapped a stale entry keeps its tokens when the name goes.
-                for stale in cache.glob(f"{origin}-*"):
-                    stale.unlink()
-                entry = _write_entry(files, encoding, cache, prefix)
-            return entry.stem.split("-")[2], np.memmap(entry, TOKEN_TYPE, mode="r")
+        with FileLock(cache / f"{name}.lock"):
+            # A peer that has opened or mapped a stale entry keeps its content when the name goes.
+            for entry in cache.glob(f"{name}-*"):
+                if not entry.name.startswith(prefix):
+                    entry.unlink()
+            yield _Shelf(cache, prefix)
     except OSError as error:
         raise Failure(
             f"Can't keep the prepared text in {cache}: {error.strerror}. "
@@ -42,26 +94,17 @@ def cached_tokens(files: Files, encoding: str, cache: Path) -> tuple[str, NDArra
         ) from error
 
 
-def _write_entry(files: Files, encoding: str, cache: Path, prefix: str) -> Path:
-    partial = cache / f"{prefix}.partial"
-    try:
-        digest = pack(files, encoding, partial)
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
-        return partial.replace(cache / f"{prefix}-{digest}-{partial.stat().st_size}.tokens")
-    finally:
-        partial.unlink(missing_ok=True)
+def _tokenize(shelf: _Shelf, text: Path, tokenizer: Tokenizer, progress: Progress | None) -> Path:
+    def write(target: Path) -> str:
+        with target.open("wb") as out:
+            for tokens in tokenizer.encode_packed(blocks_of(text, "Tokenizing", progress)):
+                out.write(tokens.data)
+        return _key(tokenizer.digest)
+
+    return shelf.add("tokens", write)
 
 
-def _is_whole(entry: Path) -> bool:
-    return entry.stem.endswith(f"-{entry.stat().st_size}")
-
-
-def _state(path: Path) -> tuple[str, int, int, int]:
-    try:
-        status = path.stat()
-    except OSError as error:
-        raise unreadable(path, error) from error
+def _state(path: Path, status: os.stat_result) -> tuple[str, int, int, int]:
     # ctime also moves when a tool puts the old mtime back.
     return str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 

@@ -1,14 +1,17 @@
 """A corpus: tokens cut into sequences, a few held out for validation and the rest grouped into units."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from peer.data.cache import cached_tokens
+from peer.data.cache import cached_files, cached_packed
 from peer.data.files import builtin_files, find_files
+from peer.data.progress import Progress
 from peer.data.text import check_encoding
+from peer.data.tokenizer import Tokenizer, Tokens
 from peer.errors import BadInput
 
 # Peers that share a corpus must cut it alike, so these are part of the protocol.
@@ -20,14 +23,15 @@ MIN_SEQUENCES = 10  # for each one that is held out
 class Corpus:
     """Sequences don't overlap, and the tokens after the last whole one are not used."""
 
-    def __init__(self, digest: str, tokens: NDArray[np.uint16], seq_len: int) -> None:
+    def __init__(self, digest: str, tokens: Tokens, seq_len: int, text_path: Path = Path(os.devnull)) -> None:
         count = len(tokens) // seq_len
         if count < MIN_SEQUENCES:
             raise BadInput(
-                f"Too little text: {len(tokens):,} tokens (bytes), and data.seq_len {seq_len} needs at least "
+                f"Too little text: {len(tokens):,} tokens, and data.seq_len {seq_len} needs at least "
                 f"{MIN_SEQUENCES * seq_len:,}. Give --data more text, or lower data.seq_len."
             )
         self.digest = digest
+        self.text_path = text_path  # the packed text, whose SHA-256 is the digest
         self.tokens = len(tokens)
         self.seq_len = seq_len
         self._sequences = tokens[: count * seq_len].reshape(count, seq_len)
@@ -50,11 +54,33 @@ class Corpus:
         return np.array(self._sequences[trained + skipped], np.int64)
 
 
-def open_corpus(paths: Sequence[str], encoding: str, seq_len: int, cache: Path) -> Corpus:
-    """The corpus of these text files, folders and globs or, with none, the builtin one."""
+def open_corpus(
+    paths: Sequence[str],
+    encoding: str,
+    seq_len: int,
+    cache: Path,
+    *,
+    text_field: str = "text",
+    tokenizer: Tokenizer | None = None,
+    progress: Progress | None = None,
+) -> Corpus:
+    """The corpus of these files, folders and globs or, with none, the builtin one."""
     check_encoding(encoding)
-    if paths:
-        digest, tokens = cached_tokens(find_files(paths), encoding, cache)
-    else:
-        digest, tokens = cached_tokens(builtin_files(), "utf-8", cache)
-    return Corpus(digest, tokens, seq_len)
+    files, encoding = (find_files(paths), encoding) if paths else (builtin_files(), "utf-8")
+    tokenizer = tokenizer or Tokenizer(None)
+    digest, text_path, tokens = cached_files(files, encoding, text_field, tokenizer, cache, progress)
+    return Corpus(digest, tokens, seq_len, text_path)
+
+
+def open_packed(
+    path: Path,
+    digest: str,
+    seq_len: int,
+    cache: Path,
+    *,
+    tokenizer: Tokenizer | None = None,
+    progress: Progress | None = None,
+) -> Corpus:
+    """The same corpus, from a copy of its `text_path` that may come from anyone. The file stays in place."""
+    tokens = cached_packed(path, digest, tokenizer or Tokenizer(None), cache, progress)
+    return Corpus(digest, tokens, seq_len, path)

@@ -8,12 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
+from peer.data.records import format_of
 from peer.errors import BadInput
-
-# Much of these would decode without an error, and the model would learn their syntax.
-_STRUCTURED = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow"}
-_DOCUMENTS = {".pdf", ".rtf", ".doc", ".docx", ".odt", ".epub", ".xls", ".xlsx"}
-_COMPRESSED = {".gz", ".bz2", ".xz", ".lzma", ".zst", ".zstd", ".lz4", ".zip", ".7z", ".rar", ".tar", ".tgz"}
 
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
 # Written when Python is built, so they differ between two installations of one release.
@@ -38,7 +34,7 @@ def find_files(arguments: Sequence[str]) -> Files:
             raise BadInput("--data is empty. Give it a text file, a folder or a glob.")
         name = os.path.expanduser(argument)
         try:
-            found = {_plain_text(path) for match in _matches(name) for path in _files_at(match)}
+            found = {_checked(path) for match in _matches(name) for path in _files_at(match)}
         except OSError as error:
             raise unreadable(error.filename or name, error) from error
         if not found:
@@ -58,6 +54,13 @@ def builtin_files() -> Files:
         folders[:] = [f for f in folders if f not in _NOT_LIBRARY and not f.startswith(_BUILD_RECORDS)]
         paths += [Path(folder, n) for n in names if n.endswith(".py") and not n.startswith(_BUILD_RECORDS)]
     return Files(("builtin", root), tuple(sorted(filter(Path.is_file, paths))), skip_unreadable=True)
+
+
+def status_of(path: Path) -> os.stat_result:
+    try:
+        return path.stat()
+    except OSError as error:
+        raise unreadable(path, error) from error
 
 
 def unreadable(path: Path | str, error: OSError) -> BadInput:
@@ -98,19 +101,13 @@ def _raise(error: OSError) -> NoReturn:
     raise error
 
 
-def _plain_text(path: Path) -> Path:
-    """The file's real path, unless it is of a kind that we don't read."""
-    suffix = path.suffix.lower()
-    if suffix in _COMPRESSED:
-        raise BadInput(f"{path} is compressed or an archive. Unpack it, and give --data the text files.")
-    if suffix in _STRUCTURED | _DOCUMENTS:
-        raise BadInput(
-            f"{path} is a {suffix} file, and this release reads only plain text. "
-            "Save its text as a .txt file, or leave it out of --data."
-        )
+def _checked(path: Path) -> Path:
+    """The file's absolute path, unless it is of a kind that we don't read."""
+    format_of(str(path))
     if not path.is_file():
         raise BadInput(
             f"{path} is a broken link, a pipe or a device, not a file. "
             "Save the text in a file, or leave it out of --data."
         )
-    return path.resolve()
+    # A link's own name says the format: in the Hub's cache, its target has no extension.
+    return path.parent.resolve() / path.name

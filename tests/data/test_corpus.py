@@ -2,6 +2,7 @@
 
 import gzip
 import hashlib
+import json
 import os
 import subprocess
 import sys
@@ -12,9 +13,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from peer.data import cache, text
-from peer.data.corpus import Corpus, open_corpus
+from peer.data import cache, compression
+from peer.data.corpus import Corpus, open_corpus, open_packed
+from peer.data.tokenizer import Tokenizer
 from peer.errors import BadInput, Failure
+from tests.data.samples import bpe_bundle, word_bundle
 
 TEXT = "".join(f"Line {n}: naïve café, “quoted”.\n" for n in range(100))
 OTHER = "".join(f"Zeile {n} 日本語 🙂\n" for n in range(50))
@@ -31,12 +34,12 @@ def write(name, content=TEXT):
     return name
 
 
-def corpus_of(*paths, encoding="utf-8", seq_len=8):
-    return open_corpus(paths, encoding, seq_len, Path("cache"))
+def corpus_of(*paths, encoding="utf-8", seq_len=8, **options):
+    return open_corpus(paths, encoding, seq_len, Path("cache"), **options)
 
 
-def entries():
-    return sorted(path for path in Path("cache").iterdir() if path.suffix != ".lock")
+def entries(kind="tokens"):
+    return sorted(Path("cache").glob(f"*-*.{kind}"))
 
 
 def all_tokens():
@@ -50,12 +53,13 @@ def test_documents_are_packed_in_the_order_of_their_digests():
     first, second = (by_digest[digest].encode() for digest in sorted(by_digest))
     assert all_tokens() == [*first, 256, *second, 256]
     assert corpus.tokens == len(first) + len(second) + 2
-    assert corpus.digest == hashlib.sha256(b"".join(sorted(by_digest))).hexdigest()
+    assert corpus.text_path.read_bytes() == first + b"\xff" + second + b"\xff"
+    assert corpus.digest == hashlib.sha256(corpus.text_path.read_bytes()).hexdigest()
 
 
 def test_golden_digest():
     assert corpus_of(write("a.txt"), write("b.txt", OTHER)).digest == (
-        "ee7c6005df6b3d712cc0262d11742066b8ef3c2f35a1c8b97e132b9c69b80d78"
+        "faefc231fe94daabdd4fa23a95928698f9e9394255bfb82dfbc9a24f4f1c982b"
     )
 
 
@@ -111,7 +115,7 @@ def test_linked_folders_are_followed_but_not_in_circles():
     ids=["bom", "bom wins", "utf-16 crlf", "utf-16be", "utf-16 named", "crlf", "cr", "cp1252"],
 )
 def test_a_file_as_people_save_it_gives_the_clean_tokens(content, encoding, piece_bytes, monkeypatch):
-    monkeypatch.setattr(text, "PIECE_BYTES", piece_bytes)
+    monkeypatch.setattr(compression, "PIECE_BYTES", piece_bytes)
     corpus_of(write("a.txt", content), encoding=encoding)
     assert all_tokens() == [*TEXT.encode(), 256]
 
@@ -126,20 +130,22 @@ def test_a_file_as_people_save_it_gives_the_clean_tokens(content, encoding, piec
         ("a.txt", TEXT.encode("utf-32"), "binary"),
         ("a.txt", gzip.compress(TEXT.encode()), "not valid utf-8"),
         ("a.txt", b"caf\xc3", "offset 3 is not valid"),
-        ("a.txt.gz", TEXT, "a.txt.gz is compressed"),
-        *[(f"a.{kind}", TEXT, "only plain text") for kind in ("jsonl", "json", "CSV", "parquet", "pdf")],
+        ("a.txt.gz", TEXT, "a.txt.gz is .* not a .gz file"),
+        ("a.csv", "text\n", "a.csv is empty"),
+        ("a.tar.gz", TEXT, "is an archive"),
+        ("a.PDF", TEXT, "is a .pdf file"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 40 else "",
 )
 def test_a_bad_file_is_refused_beside_a_good_one(name, content, message):
     with pytest.raises(BadInput, match=message):
         corpus_of(write("good.txt"), write(name, content))
-    assert not Path("cache").exists() or not entries()
+    assert not Path("cache").exists() or not entries("*")
 
 
 @pytest.mark.parametrize("piece_bytes", [5, 1 << 20])
 def test_an_invalid_byte_is_placed(piece_bytes, monkeypatch):
-    monkeypatch.setattr(text, "PIECE_BYTES", piece_bytes)
+    monkeypatch.setattr(compression, "PIECE_BYTES", piece_bytes)
     before = TEXT.replace("\n", "\r\n").encode("utf-8-sig")
     with pytest.raises(BadInput, match=rf"a.txt, line 101: byte 0xe9 at offset {len(before)} .*--encoding"):
         corpus_of(write("a.txt", before + b"\xe9 and on\n"))
@@ -153,13 +159,13 @@ def test_an_invalid_byte_is_placed(piece_bytes, monkeypatch):
         ("", "--data is empty"),
         ("hidden", "holds no files"),
         ("blank", "no text in .*blank"),
-        ("mixed", "b.csv is a .csv file"),
+        ("mixed", "b.pdf is a .pdf file"),
         ("pipe", "not a file"),
         ("broken", "broken link"),
     ],
 )
 def test_a_bad_path_is_refused(argument, message):
-    write("hidden/.a"), write("blank/a.txt", ""), write("mixed/a.txt"), write("mixed/b.csv")
+    write("hidden/.a"), write("blank/a.txt", ""), write("mixed/a.txt"), write("mixed/b.pdf")
     os.mkfifo("pipe"), os.symlink("gone", "broken")
     with pytest.raises(BadInput, match=message):
         corpus_of(argument)
@@ -218,7 +224,7 @@ def test_a_change_is_noticed_and_replaces_only_its_own_entry():
     changed = corpus_of(os.path.dirname(write("d/a.txt", TEXT.replace("Line", "Lane"))))
     grown = corpus_of(os.path.dirname(write("d/b.txt", OTHER)))
     assert len({old.digest, changed.digest, grown.digest}) == 3
-    assert len(entries()) == 2
+    assert len(entries()) == len(entries("text")) == 2
     assert np.array_equal(old.validation(), held_out)
 
 
@@ -227,10 +233,12 @@ def test_another_encoding_is_not_served_from_the_cache():
     assert corpus_of("a.txt").digest != corpus_of("a.txt", encoding="latin1").digest
 
 
-def test_a_cut_entry_is_packed_again():
+@pytest.mark.parametrize("kind", ["text", "tokens"])
+def test_a_cut_entry_is_made_again(kind):
     corpus_of(write("a.txt"))
-    os.truncate(entries()[0], 100)
-    assert corpus_of("a.txt").tokens == len(TEXT.encode()) + 1
+    os.truncate(entries(kind)[0], 100)
+    corpus = corpus_of("a.txt")
+    assert corpus.tokens == corpus.text_path.stat().st_size == len(TEXT.encode()) + 1
 
 
 def test_a_cache_that_cannot_be_written_is_named():
@@ -267,3 +275,72 @@ assert corpus.tokens > 5_000_000 and corpus.validation().shape == (128, 128)
 assert not {"torch", "transformers"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def sequences(corpus):
+    return np.concatenate([corpus.validation(), *map(corpus.unit, range(corpus.units))]).tolist()
+
+
+def test_the_digest_is_that_of_the_text_whatever_the_format_or_tokenizer():
+    expected = corpus_of(write("a.txt")).digest
+    write("blob", gzip.compress(json.dumps({"text": OTHER, "body": TEXT}).encode()))
+    os.symlink("blob", "a.json.gz")
+    assert corpus_of("a.json.gz").digest != expected
+    assert corpus_of("a.json.gz", text_field="body").digest == expected
+    assert corpus_of(write("a.csv", f'text\n"{TEXT}"')).digest == expected
+    assert corpus_of("a.txt", tokenizer=Tokenizer(bpe_bundle())).digest == expected
+
+
+def test_records_are_tokenized_with_an_end_token_after_each():
+    tokenizer = Tokenizer(bpe_bundle())
+    write("a.jsonl", "".join(json.dumps({"text": each}) + "\n" for each in (TEXT, OTHER)))
+    corpus = corpus_of("a.jsonl", tokenizer=tokenizer)
+    first, second = tokenizer.pretrained()([TEXT, OTHER])["input_ids"]
+    assert all_tokens() == [*first, tokenizer.end_token, *second, tokenizer.end_token]
+    assert corpus_of("a.jsonl").tokens == len((TEXT + OTHER).encode()) + 2 != corpus.tokens
+
+
+def test_ids_above_65535_survive_the_cache():
+    corpus = corpus_of(write("a.txt", "w69999 " * 100), tokenizer=Tokenizer(word_bundle(70_000)))
+    assert np.unique(sequences(corpus)).tolist() == [69_999]
+
+
+def test_progress_is_reported_only_for_real_work():
+    def reported(**options):
+        calls = {}
+        corpus_of("a.txt", progress=lambda label, *at: calls.setdefault(label, []).append(at), **options)
+        return calls
+
+    size = len(Path(write("a.txt", TEXT * 200)).read_bytes())
+    calls = reported()
+    assert [each[-1] for each in calls.values()] == [(size, size), *[(size + 1, size + 1)] * 2]
+    assert all(len(each) > 2 and each == sorted(set(each)) for each in calls.values())
+    assert not reported()
+    assert list(reported(tokenizer=Tokenizer(word_bundle(10)))) == ["Tokenizing"]
+
+
+@pytest.mark.parametrize("bundle", [None, bpe_bundle()], ids=["bytes", "bpe"])
+def test_a_copy_of_the_packed_text_gives_the_same_corpus(bundle):
+    ours = corpus_of(write("a.txt"), write("b.txt", OTHER), tokenizer=Tokenizer(bundle))
+    copy = Path(write("fetched", ours.text_path.read_bytes()))
+    theirs = open_packed(copy, ours.digest, 8, Path("theirs"), tokenizer=Tokenizer(bundle))
+    assert (theirs.digest, theirs.text_path, sequences(theirs)) == (ours.digest, copy, sequences(ours))
+
+    write("fetched", copy.read_bytes().replace(b"Line 7:", b"Line 7!"))
+    with pytest.raises(Failure, match="does not match the corpus digest"):
+        open_packed(copy, ours.digest, 8, Path("theirs"), tokenizer=Tokenizer(bundle))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"caf\xe9 \xff", "not valid UTF-8"),
+        (b"caf\xc3\xff\xa9\xff", "not valid UTF-8"),
+        (b"one\xfftwo", "middle of a document"),
+        (b"", "middle of a document"),
+    ],
+)
+def test_packed_text_is_checked_even_if_its_digest_matches(content, message):
+    with pytest.raises(Failure, match=message):
+        open_packed(Path(write("fetched", content)), hashlib.sha256(content).hexdigest(), 1, Path("cache"))
+    assert not entries("*")

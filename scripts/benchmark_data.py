@@ -1,0 +1,83 @@
+"""Measure the time and peak memory of preparing generated local text. Linux only.
+
+python scripts/benchmark_data.py
+python scripts/benchmark_data.py --tokenizer HuggingFaceTB/SmolLM2-135M --megabytes 10 100
+
+Each case runs in a fresh process, with an empty cache. Memory is anonymous memory, sampled every 10 ms:
+the pages of cached and mapped files are the kernel's to drop. It needs disk for four times the largest size.
+"""
+
+import argparse
+import json
+import random
+import re
+import string
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor, wait
+from itertools import accumulate
+from multiprocessing import get_context
+from os import getpid
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from peer.data.corpus import open_corpus
+from peer.data.tokenizer import Tokenizer, bundle_of
+
+
+def generate(path: Path, size: int) -> None:
+    """Documents of about 2 kB, as in C4, of made-up words with Zipf's frequencies."""
+    rng = random.Random(0)
+    words = ["".join(rng.choices(string.ascii_lowercase + "é", k=rng.randint(2, 8))) for _ in range(50_000)]
+    weights = list(accumulate(1 / rank for rank in range(1, len(words) + 1)))
+    texts = [" ".join(rng.choices(words, cum_weights=weights, k=350)) + ".\n" for _ in range(2000)]
+    if path.suffix == ".jsonl":
+        texts = [json.dumps({"id": n, "text": text}) + "\n" for n, text in enumerate(texts)]
+    records = [text.encode() for text in texts]
+    with path.open("wb") as file:
+        while size > 0:
+            size -= file.write(rng.choice(records))
+
+
+def prepare(path: Path, bundle: bytes | None) -> tuple[int, float, float]:
+    """Tokens, wall seconds and CPU seconds."""
+    wall, cpu = time.perf_counter(), time.process_time()
+    corpus = open_corpus([str(path)], "utf-8", 1024, path.parent / "cache", tokenizer=Tokenizer(bundle))
+    return corpus.tokens, time.perf_counter() - wall, time.process_time() - cpu
+
+
+def anonymous_megabytes(pid: int) -> float:
+    found = re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(found[1]) * 1024 / 1e6 if found else 0
+
+
+def measure(path: Path, bundle: bytes | None) -> str:
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        pid = pool.submit(getpid).result()
+        idle = peak = anonymous_megabytes(pid)
+        job = pool.submit(prepare, path, bundle)
+        while wait([job], timeout=0.01).not_done:
+            peak = max(peak, anonymous_megabytes(pid))
+        tokens, wall, cpu = job.result()
+    return f"{tokens:,} | {wall:.1f} | {cpu:.1f} | {peak:.0f} | {idle:.0f}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--tokenizer", default="bytes", help="bytes, a Hub id or a folder")
+    parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 1000], help="file sizes")
+    arguments = parser.parse_args()
+    bundle = None if arguments.tokenizer == "bytes" else bundle_of(arguments.tokenizer)
+    print("| Format | MB | Tokens | Wall s | CPU s | Peak MB | MB before |\n" + "|---" * 7 + "|")
+    for kind in ("txt", "jsonl"):
+        for megabytes in arguments.megabytes:
+            with tempfile.TemporaryDirectory() as folder:
+                path = Path(folder, f"corpus.{kind}")
+                generate(path, megabytes * 10**6)
+                print(f"| {kind} | {megabytes} | {measure(path, bundle)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
