@@ -24,6 +24,11 @@ def unit_at(number: int, units: int, digest: str, seed: int) -> int:
             return index
 
 
+def own_start(peer_id: str, units: int) -> int:
+    """Under no deal a peer reads an epoch of its own, so it meets others' units only by chance."""
+    return stable_hash(peer_id) % 2**24 * units
+
+
 def stable_hash(*parts: str | int) -> int:
     """64 bits that depend only on the parts."""
     return int.from_bytes(hashlib.sha256("/".join(map(str, parts)).encode()).digest()[:8], "big")

@@ -1,14 +1,52 @@
 """Reads one peer's share of a corpus, and remembers its place across rounds and restarts."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
 from peer.data.corpus import Corpus
-from peer.data.order import stable_hash, unit_at
+from peer.data.order import own_start, unit_at
 from peer.types import Count, Deal
+
+
+class Batches(Protocol):
+    """One peer's share of a corpus. All calls come from one thread."""
+
+    def deal(self, deal: Deal | None, key: str) -> None:
+        """Start a round under the commit `key`."""
+
+    @property
+    def cursor(self) -> int:
+        """What the next commit's cursor must reach, so that nobody is dealt a unit that we have begun."""
+
+    def waiting(self, n: int) -> str | None:
+        """Why `read(n)` would block, or None, within 0.1 s. Raises Failure if waiting can't help.
+
+        Like `read` it may begin a unit, so call neither between reporting `cursor` and the next deal.
+        """
+
+    def read(self, n: int) -> NDArray[np.int64]:
+        """The next n sequences."""
+
+    def position(self) -> dict[str, Any]:
+        """Where this reader is, as JSON values. Cheap enough to ask before every step."""
+
+    def restore(self, position: object) -> None:
+        """Go back to a position. A malformed one, or another corpus's, is ignored."""
+
+    def taken(self) -> list[tuple[int, bool]]:
+        """The numbers of the units begun since the last call, and whether each was dealt.
+
+        A unit may be named again if the read that began it was undone.
+        """
+
+    def pop_notes(self) -> list[str]:
+        """What the user should hear of since the last call."""
+
+    def close(self) -> None:
+        """Returns promptly, whatever the network does."""
 
 
 class _Position(BaseModel, extra="forbid"):
@@ -25,8 +63,8 @@ class Reader:
     def __init__(self, corpus: Corpus, seed: int, peer_id: str) -> None:
         self._corpus = corpus
         self._seed = seed
-        # Under no deal a peer reads an epoch of its own, so it meets others' units only by chance.
-        self._own_start = stable_hash(peer_id) % 2**24 * corpus.units
+        self._own_start = own_start(peer_id, corpus.units)
+        self._taken: list[tuple[int, bool]] = []
         self._at = _Position(order=f"{corpus.digest}/{corpus.seq_len}/{seed}")
 
     def deal(self, deal: Deal | None, key: str) -> None:
@@ -48,6 +86,7 @@ class Reader:
         while filled < n:
             if at.unit is None:
                 at.unit, at.offset = self._take_unit(), 0
+                self._taken.append((at.unit, at.deal is not None))
             unit = corpus.unit(unit_at(at.unit, corpus.units, corpus.digest, self._seed))
             sequences = unit[at.offset : at.offset + n - filled]
             batch[filled : filled + len(sequences)] = sequences
@@ -69,6 +108,19 @@ class Reader:
             return
         if at.order == self._at.order and (at.deal is None or (at.deal.first >= 0 and at.deal.stride > 0)):
             self._at = at
+
+    def waiting(self, n: int) -> str | None:
+        return None
+
+    def taken(self) -> list[tuple[int, bool]]:
+        taken, self._taken = self._taken, []
+        return taken
+
+    def pop_notes(self) -> list[str]:
+        return []
+
+    def close(self) -> None:
+        pass
 
     def _take_unit(self) -> int:
         at = self._at

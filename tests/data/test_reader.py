@@ -131,3 +131,15 @@ def test_a_foreign_or_malformed_position_is_ignored():
         source = reader(Deal(0, 1))
         source.restore(bad)
         assert take(source, 5) == take(reader(Deal(0, 1)), 5)
+
+
+def test_the_units_begun_are_named_once():
+    source = reader(Deal(10, 3))
+    assert source.waiting(5) is None
+    source.read(5)
+    assert source.taken() == [(10, True), (13, True)]
+    source.read(7)
+    assert source.taken() == [(16, True)]
+    source.deal(None, "commit 1")
+    source.read(1)
+    assert [dealt for _, dealt in source.taken()] == [False]

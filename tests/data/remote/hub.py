@@ -4,6 +4,7 @@ Like the Hub, it answers the API itself and redirects downloads to a store on an
 """
 
 import contextlib
+import functools
 import gzip
 import hashlib
 import io
@@ -25,6 +26,7 @@ PAGE = 50  # entries in one page of a listing
 WORDS = [f"{a}{b}{c}" for a in "bdfgklmnprst" for b in ("a", "ee", "i", "oo", "u") for c in "dlmnrst"]
 
 
+@functools.lru_cache(20_000)
 def document(file, row, words=40):
     return f"file {file} row {row}: " + " ".join(random.Random(f"{file}/{row}").choices(WORDS, k=words))
 

@@ -1,0 +1,1 @@
+"""Streams a corpus from the Hugging Face Hub or from URLs."""

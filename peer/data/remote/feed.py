@@ -1,0 +1,161 @@
+"""The thread that turns the files it is given into tokens, a bounded way ahead of training."""
+
+import atexit
+import threading
+from collections import deque
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from peer.data.remote.corpus import RemoteCorpus
+from peer.data.remote.download import Changed
+from peer.data.remote.patience import Patience
+from peer.data.remote.source import Place
+from peer.data.remote.spool import discard, keep_only
+from peer.data.remote.web import Refused, Web
+from peer.errors import BadInput
+
+CLOSE_SECONDS = 2.0
+_DOWNLOADING = "waiting: for data (downloading)"
+
+
+class Task(NamedTuple):
+    unit: int
+    file: int
+    place: Place
+
+
+class Chunk(NamedTuple):
+    unit: int
+    place: Place
+    tokens: NDArray[np.int64]
+
+
+class Feed:
+    def __init__(self, corpus: RemoteCorpus, spool: Path, tasks: Sequence[Task]) -> None:
+        self.reason = _DOWNLOADING
+        self.error: Exception | None = None  # ended the thread
+        self.notes: deque[str] = deque()
+        self._corpus, self._spool = corpus, spool
+        self._patience = Patience(self._on_wait)
+        self._useless: set[int] = set()
+        self._changed = threading.Condition()  # guards the four below
+        self._tasks = deque(tasks)  # The first is being read.
+        self._chunks: deque[Chunk] = deque()
+        self._tokens = 0
+        self._wanted = 0
+        self._thread = threading.Thread(target=self._run, name="data-feed", daemon=True)
+        self._thread.start()
+        # A thread that is still inside pyarrow can hang or abort the interpreter's exit.
+        atexit.register(self.close)
+
+    def want(self, tokens: int) -> bool:
+        """Read this far ahead. True if that takes another task."""
+        with self._changed:
+            self._wanted = tokens
+            self._changed.notify_all()
+            return not self._tasks and self._tokens < tokens
+
+    def add(self, task: Task) -> None:
+        with self._changed:
+            self._tasks.append(task)
+            self._changed.notify_all()
+
+    def has(self, tokens: int, seconds: float) -> bool:
+        """Waits for them that long, unless the thread has nothing to do."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._tokens >= tokens or not self._tasks or self.error, seconds)
+            return self._tokens >= tokens
+
+    def take(self, tokens: int) -> list[Chunk]:
+        taken = []
+        with self._changed:
+            self._tokens -= tokens
+            while tokens:
+                unit, place, values = self._chunks.popleft()
+                if len(values) > tokens:
+                    self._chunks.appendleft(Chunk(unit, place.plus(tokens), values[tokens:]))
+                taken.append(Chunk(unit, place, values[:tokens]))
+                tokens -= len(taken[-1].tokens)
+            self._changed.notify_all()
+        return taken
+
+    def put_back(self, chunks: Sequence[Chunk]) -> None:
+        with self._changed:
+            self._chunks.extendleft(reversed(chunks))
+            self._tokens += sum(len(chunk.tokens) for chunk in chunks)
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        with self._changed:
+            self._patience.called_off.set()
+            self._changed.notify_all()
+        self._thread.join(CLOSE_SECONDS)
+
+    def _run(self) -> None:
+        source = self._corpus.source
+        previous: list[int] = []  # A saved position may still lie in it.
+        try:
+            with closing(source.connect()) as web:
+                while True:
+                    with self._changed:
+                        while not self._tasks:
+                            self._wait()
+                        task, files = self._tasks[0], [task.file for task in self._tasks]
+                    keep_only(self._spool, [source.urls[file] for file in previous + files])
+                    self._read_or_skip(task, web)
+                    previous = [task.file]
+                    with self._changed:
+                        self._tasks.popleft()
+                        self._changed.notify_all()
+        except Exception as error:
+            with self._changed:
+                self.error = error
+                self._changed.notify_all()
+
+    def _read_or_skip(self, task: Task, web: Web) -> None:
+        url, problem = self._corpus.source.urls[task.file], ""
+        try:
+            # A file that was taken up again may well have been at its end.
+            if not self._read(task, web) and task.place == Place():
+                self._useless.add(task.file)
+        except Refused:
+            raise
+        except BadInput as error:
+            self._patience.check()
+            discard(self._spool, url)  # The fault may be the disk's.
+            problem = f" {error}"
+            if task.file not in self._useless:
+                self.notes.append(f"Skipped the rest of a file. {error}")
+            if not isinstance(error, Changed):
+                self._useless.add(task.file)
+        if len(self._useless) == self._corpus.files:
+            raise BadInput(f"Every file of the run's data is malformed or has no text to train on.{problem}")
+
+    def _read(self, task: Task, web: Web) -> bool:
+        """Whether there were any tokens."""
+        source, start, found = self._corpus.source, self._corpus.start(task.file), False
+        if start is None:
+            return False
+        pieces = source.pieces(task.file, max(start, task.place), web, self._spool, self._patience)
+        with closing(pieces):
+            for place, tokens in pieces:
+                found, self.reason = True, _DOWNLOADING
+                with self._changed:
+                    self._chunks.append(Chunk(task.unit, place, tokens))
+                    self._tokens += len(tokens)
+                    self._changed.notify_all()
+                    while self._tokens >= self._wanted:
+                        self._wait()
+        return found
+
+    def _wait(self) -> None:
+        self._patience.check()
+        self._changed.wait()
+
+    def _on_wait(self, reason: str) -> None:
+        self.reason = reason

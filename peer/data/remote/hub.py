@@ -1,0 +1,125 @@
+"""Asks the Hub for a data set's commit, card and file names.
+
+`datasets.load_dataset` is never called: it prefers a local folder of the same name, and follows a card to
+local paths and other hosts.
+"""
+
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+
+import httpx2
+from huggingface_hub import HfApi, RepoFile, constants, errors, hf_hub_url
+from huggingface_hub.utils import build_hf_headers, validate_repo_id
+
+from peer.data.remote.download import Download
+from peer.data.remote.patience import Patience
+from peer.data.remote.spool import Spool
+from peer.data.remote.web import Missing, Web, failure, outage
+from peer.errors import BadInput, Failure
+
+PIN_SECONDS = 20.0
+SECONDS_A_TRY = 60.0  # The library's requests have no timeout of their own.
+MAX_CARD_BYTES = 1 << 22
+
+
+def pin_revision(dataset: str, revision: str | None) -> str:
+    """The commit that a branch, a tag or, for None, the main branch stands at."""
+    check_name(dataset)
+
+    def ask() -> str | None:
+        with _explained(dataset, revision):
+            HfApi().auth_check(dataset, repo_type="dataset")
+            return HfApi().dataset_info(dataset, revision=revision, expand=["sha"]).sha
+
+    commit = Patience(lambda _: None, PIN_SECONDS).persist(ask)
+    if commit is None or not is_commit(commit):
+        raise Failure(f"{constants.ENDPOINT} named no commit for {dataset}. Check HF_ENDPOINT.")
+    return commit
+
+
+def is_commit(revision: str) -> bool:
+    return re.fullmatch("[0-9a-f]{40}", revision) is not None
+
+
+def check_name(dataset: str) -> None:
+    try:
+        validate_repo_id(dataset)
+    except errors.HFValidationError as error:
+        raise BadInput(
+            f"data.dataset {dataset!r} is not a Hub id such as allenai/c4. For local files, pass --data."
+        ) from error
+
+
+def connect() -> Web:
+    """Carries the user's token, so it is only for the addresses that `file_url` makes."""
+    if constants.HF_HUB_OFFLINE:
+        raise _offline()
+    return Web(httpx2.Client(headers=build_hf_headers()), "the Hub")
+
+
+def file_url(dataset: str, commit: str, path: str) -> str:
+    return hf_hub_url(dataset, path, repo_type="dataset", revision=commit)
+
+
+def read_card(dataset: str, commit: str, patience: Patience) -> str:
+    """The README, or nothing if the data set has none."""
+    url = file_url(dataset, commit, constants.REPOCARD_NAME)
+    with (
+        closing(connect()) as web,
+        tempfile.TemporaryDirectory() as spool,
+        Download(url, web, Spool(Path(spool), url), patience, in_order=True, pinned=True) as file,
+    ):
+        try:
+            return (file.read(MAX_CARD_BYTES) or b"").decode("utf-8-sig", "replace")
+        except Missing:
+            return ""
+
+
+def lister(dataset: str, commit: str, patience: Patience) -> Callable[[str], list[str]]:
+    """A function from a folder to all the files below it. It never gives only some of them."""
+
+    def ask(folder: str) -> list[str]:
+        with _explained(dataset, commit):
+            tree = HfApi().list_repo_tree(
+                dataset, folder, recursive=True, revision=commit, repo_type="dataset"
+            )
+            try:
+                return [entry.path for entry in tree if isinstance(entry, RepoFile)]
+            except errors.EntryNotFoundError:
+                return []
+
+    return lambda folder: patience.persist(partial(ask, folder), SECONDS_A_TRY)
+
+
+@contextmanager
+def _explained(dataset: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise BadInput(
+            f"The data set {dataset} is gated. Ask for access on its page, and log in with `hf auth login`."
+        ) from error
+    except errors.RepositoryNotFoundError as error:
+        raise BadInput(
+            f"The Hub has no data set {dataset}. Check data.dataset; if it is private, run `hf auth login`."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise BadInput(f"{dataset} has no revision {revision}. Check data.revision.") from error
+    except errors.HfHubHTTPError as error:
+        raise failure(error.response, "the Hub", dataset) from error
+    except errors.OfflineModeIsEnabled as error:
+        raise _offline() from error
+    except httpx2.TransportError as error:
+        raise outage(error, "the Hub") from error
+    except (ValueError, KeyError, TypeError) as error:  # such as a hotel's login page
+        raise Failure(
+            f"{constants.ENDPOINT} does not answer like the Hub. Check the connection and HF_ENDPOINT."
+        ) from error
+
+
+def _offline() -> Failure:
+    return Failure("The run's data is on the Hub, and HF_HUB_OFFLINE is set. Unset it, or pass --data.")

@@ -1,0 +1,278 @@
+"""What streaming readers give and download, through restarts and faults."""
+
+import json
+import random
+import re
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from peer.data.order import unit_at
+from peer.data.remote import web
+from peer.data.remote.spool import Spool, Version
+from peer.data.tokens import END_TOKEN
+from peer.errors import Failure
+from peer.types import Deal
+from tests.data.remote.hub import FINEWEB, document, json_lines
+
+HELD_OUT = 16_384
+ROWS = 1200
+
+
+def packed(file, rows):
+    text = "".join(document(file, row) + "\0" for row in range(rows))
+    tokens = np.frombuffer(text.encode(), np.uint8).astype(np.int64)
+    return np.where(tokens, tokens, END_TOKEN)
+
+
+def rows_in(tokens):
+    return re.findall(rb"file (\d+) row (\d+):", tokens.astype(np.uint8).tobytes())
+
+
+def take(source, n, batches=1):
+    return np.concatenate([source.read(n).ravel() for _ in range(batches)])
+
+
+def reason_with(words, source):
+    """Read on until the reader names this reason to wait. Returns the batches that it gave."""
+    batches, deadline = [], time.monotonic() + 10
+    while words not in (reason := source.waiting(8) or ""):
+        assert time.monotonic() < deadline, reason
+        if not reason:
+            batches.append(take(source, 8))
+    return batches
+
+
+@pytest.fixture(params=["c4", "fineweb"])
+def one_file(request, hub, from_hub):
+    if request.param == "c4":
+        hub.add_c4(1, ROWS)
+        return from_hub()
+    hub.add_fineweb(1, ROWS)
+    return from_hub(FINEWEB, "sample-10BT")
+
+
+@pytest.fixture(scope="module")
+def trained():
+    return packed(0, ROWS)[HELD_OUT:]
+
+
+@pytest.mark.parametrize("rows", [30, 200])  # The held-out text is several files, or part of one.
+def test_epochs_give_all_but_the_held_out_text_in_order(hub, from_hub, reader, tmp_path, rows):
+    hub.add_c4(6, rows)
+    corpus, files = from_hub(), [packed(file, rows) for file in range(6)]
+    assert np.array_equal(corpus.validation().ravel(), np.concatenate(files)[:HELD_OUT])
+    files = [tokens[max(0, HELD_OUT - sum(map(len, files[:n]))) :] for n, tokens in enumerate(files)]
+    expected = np.concatenate([files[unit_at(n, 6, corpus.digest, 0)] for n in range(12)])
+    got = take(reader(corpus), 5, len(expected) // 640)
+    assert np.array_equal(got, expected[: len(got)])
+    assert len(list((tmp_path / "spools" / "a").iterdir())) <= 2
+
+
+def test_four_readers_repeat_nothing_and_share_the_download(hub, from_hub, reader, monkeypatch):
+    hub.add_c4(150, 60)
+    corpus, members = from_hub(), []
+    for name in "abcd":
+        monkeypatch.setenv("HF_TOKEN", name)
+        members.append(reader(corpus, name, Deal(len(members), 4)))
+        members[-1].read(1)
+    cursor, seen = 0, []
+    for round in range(8):
+        for index, member in enumerate(members):
+            member.deal(Deal(cursor + index, 4), f"commit {round}")
+            seen += rows_in(take(member, 4, 20 + index))
+        cursor = max(member.cursor for member in members)
+    units = [unit for member in members for unit in member.taken()]
+    assert len(set(units)) == len(units) > 20
+    assert max(units) == (cursor - 1, True)
+    assert cursor <= corpus.files
+    assert len(set(seen)) == len(seen) > 1500
+    shares = [hub.bytes_by_client[name] for name in "abcd"]
+    assert all(0.18 < share / sum(shares) < 0.32 for share in shares)
+
+
+def test_the_cursor_covers_what_was_begun_and_rests_within_a_file(hub, from_hub, reader):
+    hub.add_c4(8, 400)
+    corpus = from_hub()
+    source, joiner = reader(corpus, deal=Deal(5, 2)), reader(corpus, "b", None)
+    for deal in (Deal(5, 2), None, Deal(2, 3), Deal(6, 1), Deal(2, 3)):
+        source.deal(deal, str(deal))
+        take(source, 8, 3)
+        assert source.cursor == 6
+        joiner.read(8)
+        joiner.deal(Deal(7, 2), "commit 1")
+    assert source.taken() == [(5, True)]
+    assert ([dealt for _, dealt in joiner.taken()], joiner.cursor) == ([False], 0)
+    while not (taken := source.taken()):
+        assert rows_in(take(source, 8))[0][0] == b"%d" % unit_at(5, 8, corpus.digest, 0)
+    assert (taken, source.cursor) == ([(8, True)], 9)  # by the read-ahead, and not 2 or 5 again
+
+
+def test_undoing_a_read_is_exact_and_costs_nothing(hub, from_hub, reader):
+    hub.add_c4(30, 10)
+    corpus = from_hub()
+    source, steady = reader(corpus), reader(corpus, "b")
+    threads = set(threading.enumerate())
+    for _ in range(40):
+        position = source.position()
+        undone = source.read(7)
+        source.restore(position)
+        source.restore(position)
+        assert np.array_equal(source.read(7), undone)
+        assert np.array_equal(steady.read(7), undone)
+    assert {thread for thread in threading.enumerate() if thread.name == "data-feed"} <= threads
+    assert [unit for unit, _ in source.taken()] == [*range(source.cursor)]
+
+
+def test_a_restart_resumes_at_the_token_from_the_spool(hub, one_file, reader, trained):
+    source = reader(one_file)
+    start = take(source, 100, 6)
+    position = json.loads(json.dumps(source.position()))
+    source.read(50)
+    source.close()
+    hub.fault = "down"
+    restarted = reader(one_file)
+    restarted.restore(position)
+    assert (restarted.waiting(1), restarted.cursor, restarted.taken())[1:] == (1, [])
+    resumed = take(restarted, 50)
+    hub.fault = None
+    got = np.concatenate([start, resumed, take(restarted, 100, 9)])
+    assert np.array_equal(got, trained[: len(got)])
+    for bad in (None, position | {"order": "another"}, position | {"place": [-1, 0]}):
+        fresh = reader(one_file, "b")
+        fresh.restore(bad)
+        assert np.array_equal(take(fresh, 1), trained[:128])
+        fresh.close()
+
+
+def test_parquet_is_fetched_by_row_group_and_column(hub, from_hub, reader):
+    commit = hub.add_fineweb(1, 1200, words=300)
+    corpus, path = from_hub(FINEWEB, "sample-10BT"), "sample/10BT/000_00000.parquet"
+    hub.bytes_by_file.clear()
+    share = len(rows_in(take(reader(corpus), 32, 200))) / 1200
+    assert hub.bytes_by_file[path] < 0.85 * share * len(hub.commits[FINEWEB, commit][path])
+
+
+def test_a_large_file_is_fetched_only_as_it_is_read(hub, from_urls, reader):
+    corpus = from_urls(hub.add_file("a.jsonl", json_lines([document(0, 0)]) * 100_000))
+    hub.bytes_by_file.clear()
+    take(reader(corpus), 8, 10)
+    time.sleep(0.2)
+    assert hub.bytes_by_file["a.jsonl"] < 1_500_000
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"), [("down", "broke"), ("429", "the Hub answered 429"), ("502", "502")]
+)
+def test_an_outage_loses_and_repeats_nothing(hub, one_file, reader, trained, fault, words):
+    source = reader(one_file)
+    hub.fault, hub.retry_after = fault, 0
+    batches = reason_with(words, source)
+    hub.fault = None
+    got = np.concatenate([*batches, take(source, 100, 17)])
+    assert np.array_equal(got, trained[: len(got)])
+
+
+@pytest.mark.parametrize("fault", ["cut", "stall"])
+def test_a_broken_download_goes_on_at_the_same_byte(hub, from_urls, reader, trained, monkeypatch, fault):
+    content = json_lines(document(0, row) for row in range(200))
+    corpus = from_urls(hub.add_file("a.jsonl", content))
+    monkeypatch.setattr(web, "TIMEOUT_SECONDS", 0.08)
+    hub.bytes_by_file.clear()
+    hub.fault = fault
+    assert np.array_equal(take(reader(corpus), 150), trained[: 150 * 128])
+    assert len(content) <= hub.bytes_by_file["a.jsonl"] < 1.9 * len(content)
+
+
+def test_retry_after_is_honoured(hub, from_urls, reader):
+    source = reader(from_urls(hub.add_file("a.txt", b"word " * 1000)))
+    hub.fault, hub.retry_after = "429", 60
+    reason_with("429", source)
+    requests = hub.requests
+    time.sleep(0.3)
+    assert hub.requests == requests
+
+
+def test_a_server_without_ranges_is_read_once_and_survives_a_cut(hub, one_file, reader, trained):
+    hub.ranges = False
+    hub.bytes_by_file.clear()
+    assert np.array_equal(take(reader(one_file), 100, 17), trained[:217_600])
+    ((path, served),) = hub.bytes_by_file.items()
+    assert served == len(next(iter(hub.commits.values()))[path])
+    hub.fault, source = "cut", reader(one_file, "b")
+    batches = reason_with("broke", source)
+    hub.fault = None
+    got = np.concatenate([*batches, take(source, 100, 12)])
+    assert np.array_equal(got, trained[: len(got)])
+
+
+def test_a_file_that_changes_is_noticed(hub, from_urls, reader):
+    source = reader(from_urls(hub.add_file("a.txt", b"a" * 3_000_000)))
+    source.read(8)
+    hub.add_file("a.txt", b"b" * 3_000_000)
+    tokens = take(source, 1000, 20)
+    assert ["changed" in note for note in source.pop_notes()] == [True]
+    assert tokens[-1] == ord("b")
+
+
+def test_a_malformed_file_is_skipped_unless_all_are(hub, from_urls, reader):
+    good = json_lines(document(0, row) for row in range(200))
+    corpus = from_urls(hub.add_file("a.jsonl", good), hub.add_file("b.jsonl.gz", b"not packed"))
+    source = reader(corpus)
+    take(source, 100, 10)
+    assert ["b.jsonl.gz" in note for note in source.pop_notes()] == [True]
+    hub.add_file("a.jsonl", b"{oops\n")
+    with pytest.raises(Failure, match="Every file"):
+        reader(corpus, "b").read(1)
+
+
+def test_a_file_that_is_gone_is_a_failure(hub, from_urls, reader):
+    source = reader(from_urls(hub.add_file("a.txt", b"word " * 1000)))
+    hub.files.clear()
+    with pytest.raises(Failure, match=r"a\.txt.*404"):
+        reason_with("never", source)
+
+
+def test_a_stall_holds_up_neither_waiting_nor_closing(hub, one_file, reader):
+    hub.fault, source = "stall", reader(one_file)
+    began = time.monotonic()
+    assert all(source.waiting(8).startswith("waiting: for data") for _ in range(3))
+    source.close()
+    assert time.monotonic() - began < 1.5
+    assert "data-feed" not in {thread.name for thread in threading.enumerate()}
+
+
+def test_a_process_exits_in_the_middle_of_parquet_without_closing(hub, tmp_path):
+    hub.add_fineweb(2, 1000)
+    script = f"""
+from pathlib import Path
+from peer.data.remote.corpus import hub_corpus
+from peer.data.remote.hub import pin_revision
+from peer.data.remote.reader import StreamReader
+from peer.data.tokenizer import Tokenizer
+name, folder = {FINEWEB!r}, Path({str(tmp_path)!r})
+corpus = hub_corpus(name, "sample-10BT", "train", pin_revision(name, None), text_field="text", seq_len=128,
+                    tokenizer=Tokenizer(None), cache=folder, on_wait=print)
+StreamReader(corpus, 0, "a", folder / "spool").read(8)
+"""
+    done = subprocess.run([sys.executable, "-c", script], env=hub.environment(tmp_path, "a"), timeout=100)
+    assert done.returncode == 0
+    assert list(hub.bytes_by_client) == ["a"]
+
+
+def test_the_spool_keeps_each_byte_once_in_any_order(tmp_path):
+    chance, spool = random.Random(0), Spool(tmp_path, "url")
+    content, held = chance.randbytes(300), set()
+    spool.set_version(Version(size=300))
+    for _ in range(25):
+        at, size = chance.randrange(270), chance.randrange(1, 30)
+        spool.add(at, content[at : at + size])
+        held |= set(range(at, at + size))
+    for each in (spool, Spool(tmp_path, "url")):
+        assert {at for at in range(300) if each.holds(at)} == held
+        assert all(content[at:].startswith(each.read(at, 50)) for at in held)
+    assert sum(path.stat().st_size for path in tmp_path.glob("*/[0-9]*")) == len(held)
