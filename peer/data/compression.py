@@ -68,7 +68,7 @@ def _open_zstd(source: Source) -> Any:
     return pyarrow.CompressedInputStream(source, "zstd")
 
 
-COMPRESSIONS: dict[str, Callable[[Source], Any]] = {
+COMPRESSIONS: dict[str, Callable[[Any], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,

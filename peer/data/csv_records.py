@@ -10,6 +10,7 @@ from peer.errors import BadInput
 
 _SEPARATORS = ",;\t|"
 _BEFORE_HEADER = re.compile(r'[\s,;|"]*|"?sep=."?\s*')  # an empty row, or Excel's hint
+_HEADER_FIRST = " The first row must name the columns, so remove any title or comment above it."
 _QUOTING = 'Put double quotes around text that holds a separator, a line break or a quote, and write " as "".'
 
 
@@ -27,7 +28,7 @@ def csv_texts(pieces: Iterator[str], name: str, text_field: str, usual_separator
         spaced = 0 < header.count(separator) == header.count(separator + " ")
         rows = csv.reader(chain([header], unread), delimiter=separator, skipinitialspace=spaced, strict=True)
         names = next(rows)
-        column = find_field(names, text_field, lines.place)
+        column = find_field(names, text_field, lines.place, _HEADER_FIRST)
         lines.end_row()
         for row in rows:
             if len(row) == len(names):

@@ -17,7 +17,7 @@ def matching(names: Sequence[str], text_field: str) -> list[int]:
     return exact or [index for index, name in enumerate(names) if name.strip().casefold() == wanted]
 
 
-def find_field(names: Sequence[str], text_field: str, place: str) -> int:
+def find_field(names: Sequence[str], text_field: str, place: str, hint: str = "") -> int:
     found = matching(names, text_field)
     if len(found) > 1:
         raise BadInput(f"{place}: {len(found)} fields are called {text_field!r}. Rename all but one of them.")
@@ -26,7 +26,7 @@ def find_field(names: Sequence[str], text_field: str, place: str) -> int:
         more = ", ..." if len(names) > _LISTED_FIELDS else ""
         raise BadInput(
             f"{place}: there is no field {text_field!r}. The fields are: {listed}{more}. "
-            "Name the one with the text by --set data.text_field=NAME, or rename it in the file."
+            f"Name the one with the text by --set data.text_field=NAME, or rename it in the file.{hint}"
         )
     return found[0]
 

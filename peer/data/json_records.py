@@ -7,6 +7,7 @@ never whole in memory.
 import json
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from peer.data.fields import MAX_RECORD_CHARACTERS, checked_text, find_field, too_large
 from peer.errors import BadInput
@@ -68,8 +69,8 @@ class _Window:
             + (f"but found {found!r}. Mend or remove it." if found else "but the file ends. Copy it again.")
         )
 
-    def _record(self, place: str) -> list[tuple[str, object]]:
-        pairs: list[tuple[str, object]]
+    def _record(self, place: str) -> Any:
+        """The (key, value) pairs of the object that starts here."""
         while True:
             try:
                 pairs, end = _DECODER.raw_decode(self._buffer, self._at)

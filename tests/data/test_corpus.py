@@ -302,7 +302,7 @@ def test_records_are_tokenized_with_an_end_token_after_each():
 
 def test_ids_above_65535_survive_the_cache():
     corpus = corpus_of(write("a.txt", "w69999 " * 100), tokenizer=Tokenizer(word_bundle(70_000)))
-    assert np.unique(sequences(corpus)).tolist() == [69_999]
+    assert np.unique(corpus.validation()).tolist() == [69_999]
 
 
 def test_progress_is_reported_only_for_real_work():

@@ -132,6 +132,7 @@ REFUSED = [
     ("a.json", "[" + GOOD, "line 2: .*the file ends"),
     ("a.json", "[" + GOOD + GOOD + "]", "line 2: expected a comma"),
     ("a.csv", "id;body\n1;a\n", "line 1: .*are: 'id', 'body'"),
+    ("a.csv", "Report,\nid,text\n1,a\n", "line 1: .*remove any title"),
     ("a.csv", "Text,TEXT\na,b\n", "2 fields are called"),
     ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', "line 4: the row has 3 fields, and the header has 2"),
     ("a.csv", "text,id\na,1\nb", "line 3: the row has 1 fields"),
