@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from email.utils import mktime_tz, parsedate_tz
 
 import httpx2
-from huggingface_hub.utils import parse_ratelimit_headers
+from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from peer.data.remote.patience import Outage
 from peer.errors import BadInput

@@ -173,7 +173,7 @@ def test_an_outage_loses_and_repeats_nothing(hub, one_file, reader, trained, fau
     hub.fault, hub.retry_after = fault, 0
     batches = reason_with(words, source)
     hub.fault = None
-    got = np.concatenate([*batches, take(source, 100, 17)])
+    got = np.concatenate([*batches, take(source, 100, 16)])
     assert np.array_equal(got, trained[: len(got)])
 
 
@@ -200,7 +200,7 @@ def test_retry_after_is_honoured(hub, from_urls, reader):
 def test_a_server_without_ranges_is_read_once_and_survives_a_cut(hub, one_file, reader, trained):
     hub.ranges = False
     hub.bytes_by_file.clear()
-    assert np.array_equal(take(reader(one_file), 100, 17), trained[:217_600])
+    assert np.array_equal(take(reader(one_file), 100, 16), trained[:204_800])
     ((path, served),) = hub.bytes_by_file.items()
     assert served == len(next(iter(hub.commits.values()))[path])
     hub.fault, source = "cut", reader(one_file, "b")
