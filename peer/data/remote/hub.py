@@ -13,7 +13,7 @@ from pathlib import Path
 
 import httpx2
 from huggingface_hub import HfApi, RepoFile, constants, errors, hf_hub_url
-from huggingface_hub.utils import build_hf_headers, validate_repo_id
+from huggingface_hub.utils import build_hf_headers, validate_repo_id  # type: ignore[attr-defined]
 
 from peer.data.remote.download import Download
 from peer.data.remote.patience import Patience
