@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 from datasets.data_files import get_data_patterns, resolve_pattern, sanitize_patterns
 from datasets.utils.metadata import MetadataConfigs
-from fsspec.implementations.memory import MemoryFileSystem  # type: ignore[import-untyped]
+from fsspec.implementations.memory import MemoryFileSystem
 from huggingface_hub import DatasetCard
 
 from peer.errors import BadInput
