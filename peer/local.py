@@ -11,13 +11,16 @@ from peer.cli.exits import exit_status, must_finish
 from peer.cli.flags import add_machine_flags, add_spec_flags, machine_settings, new_parser
 from peer.cli.signals import gentle_signals
 from peer.config.loading import load_spec
+from peer.config.machine import MachineSettings
+from peer.config.spec import BYTES, RunSpec
 from peer.errors import BadInput
 from peer.protocol.commit import MAX_PEERS
 from peer.report.display import open_display, say
 from peer.storage.folder import Folder
+from peer.trainer.homes import corpus_cache
 from peer.trainer.local_swarm import LocalSwarm
 
-PASSED_ON = ["data", "encoding", "device", "precision", "threads", "micro_batch_size"]
+PASSED_ON = ["data", "encoding", "allow_private_urls", "device", "precision", "threads", "micro_batch_size"]
 SAMPLE_TOKENS = 120
 
 
@@ -36,6 +39,19 @@ def _new_folder() -> Path:
     return next(path for n in itertools.count(1) if not (path := Path("runs", f"local-{n}")).exists())
 
 
+def _prepare(spec: RunSpec, settings: MachineSettings) -> None:
+    """Fills the cache that the peers share, here where a progress bar can be seen."""
+    from peer.data.corpus import open_corpus
+    from peer.data.tokenizer import Tokenizer, bundle_of
+
+    tokenizer = Tokenizer(None if spec.tokenizer == BYTES else bundle_of(spec.tokenizer))
+    with open_display(spec.rounds) as display:
+        open_corpus(
+            settings.data, settings.encoding, spec.data.seq_len, corpus_cache(),
+            text_field=spec.data.text_field, tokenizer=tokenizer, progress=display.prepare,
+        )  # fmt: skip
+
+
 def _train(args: argparse.Namespace) -> None:
     settings = machine_settings(args)
     root = (settings.dir or _new_folder()).absolute()
@@ -50,12 +66,15 @@ def _train(args: argparse.Namespace) -> None:
 
         check_export_folder(root / "model")
 
+    if settings.data and stored is None:
+        _prepare(spec, settings)
+
     spec_flags = [] if args.config is None else [f"--config={args.config}"]
     spec_flags += [f"--set={assignment}" for assignment in args.set]
     flags = [f"--data={path}" for path in settings.data]
     chosen = {"threads": max(1, (os.cpu_count() or 1) // args.peers)}
     chosen |= settings.model_dump(include=set(PASSED_ON) - {"data"}, exclude_unset=True)
-    flags += [f"--{key}={value}" for key, value in chosen.items()]
+    flags += [f"--{key}" if value is True else f"--{key}={value}" for key, value in chosen.items()]
 
     say(f"Starting {args.peers} peers in {root}")
     swarm = LocalSwarm(root, args.peers, spec.swarm.min_peers, spec_flags, flags)
@@ -76,7 +95,7 @@ def _conclude(swarm: LocalSwarm, finisher: Folder, root: Path) -> None:
     before, after = swarm.losses()
     prompt = "def " if trained.spec.data.source == "builtin" else "The "
     say(
-        f"\nValidation loss: {before:.3f} before, {after:.3f} after (nats a byte)\n"
+        f"\nValidation loss: {before:.3f} before, {after:.3f} after (nats a token)\n"
         f"\nSample:\n{trained.sample(prompt, SAMPLE_TOKENS)}\n"
         f"\nModel: {root / 'model'}"
     )

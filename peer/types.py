@@ -58,6 +58,21 @@ class Evaluated:
     val_loss: float
 
 
+Runs = tuple[tuple[int, int, int], ...]  # numbers, as (start, stop, step) ranges
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """The units that this peer began to read in a round. Unit n is in epoch n // units."""
+
+    round: int
+    corpus: str
+    units: int
+    dealt: Runs
+    undealt: Runs
+    wait_seconds: float  # that training stood still for data
+
+
 @dataclass(frozen=True)
 class Notice:
     """Something that the volunteer should know, such as why a round did not count their work."""
@@ -71,4 +86,4 @@ class Stopped:
     reason: str
 
 
-Event = Started | Adopted | RoundApplied | Evaluated | Notice | Stopped
+Event = Started | Adopted | RoundApplied | Evaluated | Sampled | Notice | Stopped

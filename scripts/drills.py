@@ -4,9 +4,12 @@ python scripts/drills.py kills            what kill -9 costs the survivors, by r
 python scripts/drills.py freezes          the same for a freeze, and how soon the peer is back
 python scripts/drills.py failed-rounds    memory, descriptors and tasks over 200 failed attempts
 python scripts/drills.py founders         four peers found one run at once, 20 times
+    python scripts/drills.py hub              four peers stream from a stand-in Hub, through an outage
+    python scripts/drills.py local-wait       the share of time spent waiting for local text
 """
 
 import argparse
+import gzip
 import itertools
 import signal
 import statistics
@@ -20,8 +23,9 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from peer.report.metrics import read_metrics
+from tests.data.remote.hub import C4, StandIn
 from tests.processes import sabotage
-from tests.processes.lab import Lab, spec, struck, together, until
+from tests.processes.lab import Lab, Peer, spec, struck, together, until
 
 FREEZE_TIMEOUT_SECONDS = 5
 
@@ -105,12 +109,66 @@ def founders() -> bool:
     return True
 
 
+def hub() -> bool:
+    with new_lab() as lab, StandIn() as server:
+        server.add_c4(2000, 150)
+        source = {"data.source": "hub", "data.dataset": C4, "data.subset": "en"}
+        flags = [
+            "--config=tiny",
+            "--set=rounds=10000",
+            *(f"--set={key}={value}" for key, value in source.items()),
+        ]
+        peers = [lab.founder("p0", *flags, "--start-peers=4", **lab.using(server, "p0"))]
+        peers += [
+            lab.joiner(f"p{i}", peers[0], "--start-peers=4", **lab.using(server, f"p{i}")) for i in (1, 2, 3)
+        ]
+        together(peers, after=20)
+        print_wait(peers)
+        for fault, seconds in [("down", 60), ("429", 20)]:
+            server.fault, before = fault, peers[0].round
+            time.sleep(seconds)
+            server.fault, ended, during = None, time.time(), peers[0].round
+            back = together(peers, after=during + 1)["time"] - ended
+            print(
+                f"{fault} for {seconds} s: {during - before} rounds meanwhile, all back {back:.0f} s after"
+            )
+        last = together(peers, after=peers[0].round + 20)
+        for peer in peers:
+            peer.leave()
+        served = server.bytes_by_client
+        print("shares of the bytes served:", *(f"{count / served.total():.1%}" for count in served.values()))
+        files = [
+            unit for peer in peers for e in peer.events("data") for run in e["dealt"] for unit in range(*run)
+        ]
+        print(f"{len(files)} files dealt, {len(files) - len(set(files))} of them twice")
+        shard = server.commits[C4, server.main[C4]]["en/c4-train.00001-of-02000.json.gz"]
+        trained = last["total_tokens"] * len(shard) / len(gzip.decompress(shard))
+        print(f"{served.total():,} bytes served, for text trained on that takes about {trained:,.0f}")
+    return len(files) == len(set(files))
+
+
+def local_wait() -> bool:
+    with new_lab() as lab:
+        peer = lab.founder("a", "--config=tiny")
+        peer.wait()
+        print_wait([peer])
+    return True
+
+
+def print_wait(peers: list[Peer]) -> None:
+    waited = sum(event["wait_seconds"] for peer in peers for event in peer.events("data"))
+    trained = sum(event["train_seconds"] for peer in peers for event in peer.events("round"))
+    print(f"waiting for data took {waited / trained:.2%} of the training time", flush=True)
+
+
 def main() -> int:
     drills = {
         "kills": lambda: strikes(signal.SIGKILL, 30, limit=5),
         "freezes": lambda: strikes(signal.SIGSTOP, FREEZE_TIMEOUT_SECONDS, limit=FREEZE_TIMEOUT_SECONDS + 5),
         "failed-rounds": failed_rounds,
         "founders": founders,
+        "hub": hub,
+        "local-wait": local_wait,
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("drill", choices=drills)

@@ -15,7 +15,15 @@ from peer.errors import BadInput
 
 DEFAULT_PRESET = "tiny"
 
-_TEXT_KEYS = ("name", "data.text_field")
+_TEXT_KEYS = (
+    "name",
+    "tokenizer",
+    "data.text_field",
+    "data.dataset",
+    "data.subset",
+    "data.split",
+    "data.revision",
+)
 
 
 def presets() -> dict[str, Path]:

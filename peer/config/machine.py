@@ -93,6 +93,12 @@ class MachineSettings(Section):
     encoding: Annotated[str, AfterValidator(_check_encoding)] = Field(
         default="utf-8", description="Of the --data files that have no byte-order mark. Default: utf-8."
     )
+    share_data: StrictBool = Field(
+        default=False, description="Send this peer's text to whoever has the run's address and asks for it."
+    )
+    allow_private_urls: StrictBool = Field(
+        default=False, description="Let the run's data.urls be plain HTTP, or lead into your own network."
+    )
     device: Annotated[str, AfterValidator(_check_device)] | None = Field(
         default=None, description="Where to train: cpu, cuda, cuda:N or mps. Default: the best there is."
     )

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +10,7 @@ from pydantic import ValidationError
 
 from peer.config.architecture import without_local_defaults
 from peer.config.problems import problems
-from peer.config.spec import SPEC_VERSION, RunSpec
+from peer.config.spec import BYTES, SPEC_VERSION, RunSpec
 from peer.errors import BadInput, Failure
 
 _UPGRADE = "Upgrade diloco-peer on this machine to take part"
@@ -38,7 +39,7 @@ def from_wire(data: object) -> RunSpec:
     if isinstance(version, int) and version > SPEC_VERSION:
         raise Failure(f"the run's spec is newer than version {SPEC_VERSION}, which is ours. {_UPGRADE}")
     try:
-        return RunSpec.model_validate(data)
+        spec = RunSpec.model_validate(data)
     except ValidationError as error:
         if unknown := next((each for each in error.errors() if each["type"] == "extra_forbidden"), None):
             key = ".".join(map(str, unknown["loc"]))
@@ -48,6 +49,15 @@ def from_wire(data: object) -> RunSpec:
             f"the run's spec is refused ({message}). "
             "Upgrade diloco-peer if the run uses a later release, or else tell the run's owner"
         ) from None
+    if (spec.tokenizer == BYTES) != (spec.tokenizer_digest is None):
+        raise Failure("the run's spec does not pin its tokenizer. Tell the run's owner")
+    if spec.data.source == "hub" and not is_commit(spec.data.revision):
+        raise Failure("the run's spec does not pin its data set to a commit. Tell the run's owner")
+    return spec
+
+
+def is_commit(revision: str | None) -> bool:
+    return bool(re.fullmatch(r"[0-9a-f]{40}", revision or ""))
 
 
 def run_id(spec: RunSpec) -> str:

@@ -1,14 +1,16 @@
 """The run spec: everything that the peers of a run must agree on."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, StrictStr
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, StrictStr, model_validator
 
 from peer.config.architecture import check_architecture
 from peer.config.values import Number, Section, Whole, supported
+from peer.types import Digest
 
 SPEC_VERSION = 1
+BYTES = "bytes"
 
 # Far beyond any real run, and still safe to add, multiply and hand to a timer.
 _MANY = 10**9
@@ -21,6 +23,27 @@ def _check_name(name: str) -> str:
             "beginning with a letter or digit"
         )
     return name
+
+
+def _check_hub_id(name: str) -> str:
+    if not re.fullmatch(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", name, re.ASCII) or ".." in name:
+        raise ValueError(f"{name!r:.80} is not a Hub id. Write OWNER/NAME, or give files with --data")
+    return name
+
+
+def _check_hub_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w./+=-]{0,199}", name, re.ASCII) or ".." in name:
+        raise ValueError(f"{name!r:.80} is not allowed. Give the name as the data set's page has it")
+    return name
+
+
+def _check_url(url: str) -> str:
+    if not re.fullmatch(r"https?://[!-~]{1,2000}", url):
+        raise ValueError(f"{url!r:.80} is not a URL. Write https://HOST/PATH, or give files with --data")
+    return url
+
+
+_HubName = Annotated[StrictStr, AfterValidator(_check_hub_name)]
 
 
 def _refuse_auto(value: object) -> object:
@@ -42,9 +65,23 @@ class ModelSpec(Section):
 
 
 class DataSpec(Section):
-    source: Annotated[Literal["builtin", "local"], supported("builtin", "local")] = Field(
+    source: Literal["builtin", "local", "hub", "urls"] = Field(
         default="builtin",
-        description="Where the text comes from: builtin (Python's standard library) or local (--data).",
+        description="Where the text comes from: builtin (Python's standard library), local (--data), "
+        "hub or urls.",
+    )
+    dataset: Annotated[StrictStr, AfterValidator(_check_hub_id)] | None = Field(
+        default=None, description="For hub: the data set's id, such as allenai/c4."
+    )
+    subset: _HubName | None = Field(
+        default=None, description="For hub: its subset. If null, the default one."
+    )
+    split: _HubName = Field(default="train", description="For hub: its split.")
+    revision: _HubName | None = Field(
+        default=None, description="For hub: a branch, tag or commit. Founding pins it to a commit."
+    )
+    urls: tuple[Annotated[StrictStr, AfterValidator(_check_url)], ...] = Field(
+        default=(), max_length=4096, description="For urls: the files, which all peers download."
     )
     text_field: StrictStr = Field(
         default="text",
@@ -52,6 +89,15 @@ class DataSpec(Section):
         description="The field of a record that holds its text. Plain text files have no fields.",
     )
     seq_len: Whole = Field(default=128, ge=2, le=2**20, description="Tokens in a sequence.")
+
+    @model_validator(mode="after")
+    def _check_source(self) -> Self:
+        for source, key, value in [("hub", "dataset", self.dataset), ("urls", "urls", self.urls)]:
+            if self.source == source and not value:
+                raise ValueError(f"source {source} needs data.{key}. Add it")
+            if self.source != source and value:
+                raise ValueError(f"data.{key} would go unread. Set data.source to {source}, or remove it")
+        return self
 
 
 class InnerSpec(Section):
@@ -125,8 +171,14 @@ class RunSpec(Section):
     )
     rounds: Whole = Field(default=30, ge=1, le=_MANY, description="The run ends after this many rounds.")
     model: ModelSpec = Field(description="The model to train.")
-    tokenizer: Annotated[Literal["bytes"], supported("bytes")] = Field(
-        default="bytes", description="How text becomes tokens. This release supports only bytes."
+    tokenizer: StrictStr = Field(
+        default=BYTES,
+        min_length=1,
+        max_length=1024,
+        description="bytes, a Hub id, or a folder on the founder's machine. Others get it from the swarm.",
+    )
+    tokenizer_digest: Digest | None = Field(
+        default=None, description="Filled in by founding, for any tokenizer but bytes."
     )
     data: DataSpec = Field(default=DataSpec(), description="The text to train on.")
     inner: InnerSpec = Field(default=InnerSpec(), description="The steps that each peer takes alone.")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Self, TextIO, cast
 
 from rich.console import Console, Group, RenderableType
+from rich.filesize import decimal
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.segment import Segment, Segments
@@ -31,6 +32,7 @@ class Display:
         self._output = output
         self._wait: tuple[int, str] | None = None
         self._tell_at: float | None = None
+        self._prepare_at = 0.0
 
     def __enter__(self) -> Self:
         return self
@@ -57,6 +59,12 @@ class Display:
             self._tell_at = None
             self.say(plain(doing))
 
+    def prepare(self, label: str, done: int, total: int) -> None:
+        """The progress of work that comes before training."""
+        if (now := time.monotonic()) >= self._prepare_at:
+            self._prepare_at = now + _LONG_WAIT_SECONDS
+            self.say(f"{label}: {done / max(total, 1):.0%} of {decimal(total)}")
+
     def _write(self, text: str) -> None:
         self._output.write(text)
 
@@ -76,6 +84,7 @@ class _TerminalDisplay(Display):
     def __init__(self, rounds: int, output: Output, console: Console) -> None:
         super().__init__(rounds, output)
         self._progress: _Progress | None = None
+        self._preparing: tuple[str, int, int] | None = None
         self._live = Live(
             console=console,
             get_renderable=self._render,
@@ -94,26 +103,31 @@ class _TerminalDisplay(Display):
     def update(self, *, round: int, fraction: float, peers: int, loss: float | None, doing: str) -> None:
         self._progress = _Progress(round, fraction, peers, loss, doing)
 
+    def prepare(self, label: str, done: int, total: int) -> None:
+        self._preparing = (label, done, total) if done < total else None
+
     def _write(self, text: str) -> None:
         self._live.console.print(Segments([Segment(text)]), crop=False)
 
     def _render(self) -> RenderableType:
         now = self._progress
         if now is None:
-            return Text()
+            if (preparing := self._preparing) is None:
+                return Text()
+            label, count, total = preparing
+            return _bar(plain(label), count / total, f"{count / total:.0%} of {decimal(total)}")
         done = min((now.round + min(max(now.fraction, 0.0), 1.0)) / self._rounds, 1.0)
         figures = f"{int(100 * done):3}%  {count_peers(now.peers)}"
         if now.loss is not None:
             figures += f"  loss {now.loss:.3f}"
-        row = Table.grid(
-            Column(no_wrap=True), Column(ratio=1), Column(no_wrap=True), padding=(0, 1), expand=True
-        )
-        row.add_row(
-            Text(f"round {min(now.round + 1, self._rounds)}/{self._rounds}", style="bold"),
-            ProgressBar(total=1.0, completed=done),
-            Text(figures),
-        )
+        row = _bar(f"round {min(now.round + 1, self._rounds)}/{self._rounds}", done, figures)
         return Group(row, Text(plain(now.doing), style="dim"))
+
+
+def _bar(label: str, done: float, figures: str) -> Table:
+    row = Table.grid(Column(no_wrap=True), Column(ratio=1), Column(no_wrap=True), padding=(0, 1), expand=True)
+    row.add_row(Text(label, style="bold"), ProgressBar(total=1.0, completed=done), Text(figures))
+    return row
 
 
 def say(text: str) -> None:

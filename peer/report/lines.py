@@ -1,7 +1,7 @@
 """The line that tells a person about each event."""
 
 from peer.report.text import plain
-from peer.types import Adopted, Evaluated, Event, Notice, RoundApplied, Started, Stopped
+from peer.types import Adopted, Evaluated, Event, Notice, RoundApplied, Sampled, Started, Stopped
 
 _ADOPTED = {
     "found": "founded the run",
@@ -15,7 +15,7 @@ _ADOPTED = {
 
 def describe(event: Event, rounds: int) -> str | None:
     match event:
-        case Started():
+        case Started() | Sampled():
             return None
         case Adopted():
             return plain(f"{_ADOPTED[event.reason]} at round {event.round} (run id {event.run_id[:12]})")

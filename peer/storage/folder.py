@@ -35,6 +35,9 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
         self.identity, self.metrics = self.path / "identity.key", self.path / "metrics.jsonl"
+        self.tokenizer, self.fetched, self.spool = (
+            self.path / name for name in ("tokenizer.json", "corpus", "spool")
+        )
         self._run, self._memory = self.path / "run.json", self.path / "memory.json"
         self._lock = FileLock(self.path / "lock")
 

@@ -28,6 +28,7 @@ from peer.swarm.meeting import by_peer
 from peer.swarm.mesh import Mesh
 from peer.swarm.orders import Crashed, Moved, Order
 from peer.swarm.pace import Pace
+from peer.swarm.sharing import Shelf
 from peer.swarm.tasks import Tasks
 from peer.types import Notice
 
@@ -42,11 +43,13 @@ class Swarm:
         node: Node,
         replica: Replica,
         name: str,
+        shelf: Shelf,
         order: Callable[[Order], None],
         notify: Callable[[Notice], None],
         remember: Callable[[tuple[str, ...]], None],
     ) -> None:
         self._node, self._replica, self._order, self._notify = node, replica, order, notify
+        self._shelf = shelf
         self._rules = rules = rules_of(replica)
         self._machine = Machine(node.peer_id, rules, time.clock_gettime(_CLOCK), listens=bool(node.addresses))
         self._tasks = Tasks(self._crash)
@@ -76,6 +79,7 @@ class Swarm:
             self._machine.moved(snapshot.commit, snapshot.state.hash)
             self._machine.remember(by_peer(remembered))
         await self._mesh.start()
+        await self._mesh.serve("files", self._shelf.serve)
         await self._mesh.serve(
             "fetch", Donor(self._replica, partial(self._in_worker, self._replica.checkpoint)).serve
         )

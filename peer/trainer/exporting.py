@@ -15,13 +15,14 @@ from dht.node import Node
 from dht.thread import NetworkThread
 from peer.config.resolved import run_id
 from peer.config.spec import RunSpec
-from peer.data.tokenizer import byte_tokenizer
+from peer.data.tokenizer import Tokenizer
 from peer.errors import BadInput, Failure, PeerFault
 from peer.storage.folder import Folder
 from peer.storage.replica import Replica
 from peer.swarm.catchup import CatchUp, Unavailable, rules_of
 from peer.swarm.meeting import by_peer, stream
-from peer.trainer.enrolment import choose_run, no_run, survey_of
+from peer.trainer.choosing import choose_run, no_run, survey_of
+from peer.trainer.supplies import obtain_tokenizer
 from peer.training.export import export_model, sample_text
 from peer.training.model import build_model
 from peer.training.parameters import Parameters
@@ -31,14 +32,15 @@ from peer.training.parameters import Parameters
 class Trained:
     spec: RunSpec
     model: PreTrainedModel
+    tokenizer: Tokenizer
     round: int
     state_hash: str
 
     def export(self, folder: Path) -> None:
-        export_model(self.model, byte_tokenizer(), folder)
+        export_model(self.model, self.tokenizer.pretrained(), folder)
 
     def sample(self, prompt: str, tokens: int) -> str:
-        return sample_text(self.model, byte_tokenizer(), prompt, tokens)
+        return sample_text(self.model, self.tokenizer.pretrained(), prompt, tokens)
 
 
 def from_folder(path: Path, say: Callable[[str], None]) -> Trained:
@@ -46,7 +48,9 @@ def from_folder(path: Path, say: Callable[[str], None]) -> Trained:
     spec = Folder(path).spec()
     if spec is None:
         raise BadInput(f"{path} holds no run. Give the folder that a peer printed when it started")
-    return _load(spec, path, Replica.restore, say)
+    # A head in forks/ has its tokenizer two folders up.
+    places = [Folder(path).tokenizer, Folder(path.absolute().parent.parent).tokenizer]
+    return _load(spec, obtain_tokenizer(spec, places, (), path), path, Replica.restore, say)
 
 
 def from_swarm(initial_peers: Sequence[str], wanted: str | None, say: Callable[[str], None]) -> Trained:
@@ -55,12 +59,18 @@ def from_swarm(initial_peers: Sequence[str], wanted: str | None, say: Callable[[
     if run is None:
         raise no_run(found, initial_peers, wanted)
     with tempfile.TemporaryDirectory() as scratch, NetworkThread() as network:
-        return _load(
-            run.spec(), Path(scratch), lambda replica: network.run(_fetch(replica, run.addresses)), say
-        )
+        spec, root = run.spec(), Path(scratch)
+        tokenizer = obtain_tokenizer(spec, (), run.addresses, root)
+        return _load(spec, tokenizer, root, lambda replica: network.run(_fetch(replica, run.addresses)), say)
 
 
-def _load(spec: RunSpec, root: Path, fill: Callable[[Replica], None], say: Callable[[str], None]) -> Trained:
+def _load(
+    spec: RunSpec,
+    tokenizer: Tokenizer,
+    root: Path,
+    fill: Callable[[Replica], None],
+    say: Callable[[str], None],
+) -> Trained:
     model = build_model(spec.model.config, spec.seed)
     parameters = Parameters(model)
     replica = Replica(root, spec, parameters.layout, lambda notice: say(notice.message), read_only=True)
@@ -70,7 +80,7 @@ def _load(spec: RunSpec, root: Path, fill: Callable[[Replica], None], say: Calla
             f"{root} has no sound checkpoint. Export from another peer's folder, or with --initial-peers"
         )
     parameters.load(replica.snapshot.state.weights)
-    return Trained(spec, model, replica.snapshot.commit.round, replica.snapshot.state.hash)
+    return Trained(spec, model, tokenizer, replica.snapshot.commit.round, replica.snapshot.state.hash)
 
 
 async def _fetch(replica: Replica, addresses: Sequence[str]) -> None:

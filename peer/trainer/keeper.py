@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from peer.data.reader import Reader
+from peer.data.reader import Batches
 from peer.outer.codecs import Floats
 from peer.storage.files import Damaged
 from peer.storage.inner import Effort, InnerStore
@@ -23,7 +23,7 @@ class Keeper:
         store: InnerStore,
         inner: InnerLoop,
         parameters: Parameters,
-        reader: Reader,
+        reader: Batches,
         notify: Callable[[Notice], None],
     ) -> None:
         self._store, self._inner, self._parameters, self._reader = store, inner, parameters, reader

@@ -1,6 +1,5 @@
 """A peer from start to stop: build the model, take up the state, go online, train, and leave."""
 
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -8,14 +7,11 @@ from contextlib import AbstractContextManager, ExitStack
 
 import numpy as np
 import torch
-from platformdirs import user_cache_path
 
 from dht.addresses import peer_id_of
 from dht.thread import NetworkThread
 from peer.config.machine import MachineSettings
 from peer.config.resolved import run_id
-from peer.data.corpus import Corpus, open_corpus
-from peer.data.reader import Reader
 from peer.errors import BadInput, Failure
 from peer.outer.state import SharedState
 from peer.protocol.commit import first_commit
@@ -26,8 +22,10 @@ from peer.storage.replica import Replica
 from peer.storage.snapshot import Snapshot
 from peer.swarm.swarm import Swarm
 from peer.trainer.enrolment import Enrolment
+from peer.trainer.feed import Feed
 from peer.trainer.keeper import Keeper
 from peer.trainer.listening import invitation, start_node
+from peer.trainer.supplies import Supplies
 from peer.trainer.worker import Worker
 from peer.training.device import choose_device, use_bf16
 from peer.training.inner import InnerLoop
@@ -39,22 +37,13 @@ from peer.types import Adopted, Event, Started, Stopped
 CO_FOUNDER_SECONDS = 3.0
 
 
-def read_corpus(paths: tuple[str, ...], encoding: str, seq_len: int) -> Corpus:
-    return open_corpus(paths, encoding, seq_len, user_cache_path("diloco-peer") / "corpora")
-
-
 class Life:
     def __init__(self, enrolment: Enrolment, settings: MachineSettings, display: Display) -> None:
-        """Does all that bad input can stop, and writes nothing to the folder."""
+        """Does all that bad input can stop, and overwrites nothing in the folder."""
         self._enrolment, self._settings, self._display = enrolment, settings, display
         self._spec, self._folder = spec, folder = enrolment.spec, enrolment.folder
         self._memory = memory = folder.memory()
-        self._data = tuple(map(os.path.abspath, settings.data)) or memory.data
-        given = settings.data or "encoding" in settings.model_fields_set
-        self._encoding = settings.encoding if given else memory.encoding
-        if spec.data.source == "local" and not self._data:
-            raise BadInput(f"the run {spec.name} trains on its peers' own text. Give yours with --data PATH")
-        self._corpus = read_corpus(self._data, self._encoding, spec.data.seq_len)
+        self._supplies = Supplies(enrolment, settings, display)
 
         if settings.threads:
             torch.set_num_threads(settings.threads)
@@ -97,28 +86,32 @@ class Life:
 
     def _take_part(self, network: NetworkThread, leaving: threading.Event) -> bool:
         spec, folder, node, replica = self._spec, self._folder, self._node, self._replica
+        supplies = self._supplies
+        supplies.save()
         folder.save_spec(spec)
         folder.remember(
             initial_peers=self._initial_peers,
             host_maddrs=self._settings.host_maddrs or self._memory.host_maddrs,
-            data=self._data,
-            encoding=self._encoding,
+            data=supplies.paths,
+            encoding=supplies.encoding,
         )
         self._display.say(
             f"run {spec.name} ({run_id(spec)[:12]}): {self._parameters.size:,} parameters on {self._device}, "
-            f"{self._corpus.tokens:,} tokens of text\nfolder: {folder.path}"
+            f"{supplies}\nfolder: {folder.path}"
         )
         adopted = self._take_up_state()
-        reader = Reader(self._corpus, spec.seed, node.peer_id)
+        reader = supplies.reader(node.peer_id)
+        feed = Feed(node.peer_id, spec, supplies.corpus, reader, self._report)
         keeper = Keeper(InnerStore(folder), self._inner, self._parameters, reader, self._report)
         worker = Worker(
-            node.peer_id, replica, self._parameters, self._inner, self._corpus, reader, keeper,
+            node.peer_id, replica, self._parameters, self._inner, feed, keeper,
             self._report, self._display, leaving,
         )  # fmt: skip
         self._swarm = swarm = Swarm(
             node,
             replica,
             self._settings.name or "",
+            supplies.shelf(),
             worker.orders.put,
             self._report,
             lambda known: folder.remember(known_peers=known),
@@ -129,12 +122,15 @@ class Life:
             self._report(Started(node.peer_id, node.addresses))
             if adopted:
                 self._report(adopted)
-            self._display.say(invitation(node, spec))
+            self._display.say(
+                invitation(node, needs_data=spec.data.source == "local" and not self._settings.share_data)
+            )
             return worker.run(swarm, self._held_back)
         finally:
             network.run(swarm.close())
             replica.checkpoint()
             worker.wind_down()
+            reader.close()
             if not replica.is_durable:
                 raise Failure(
                     f"the newest rounds could not be saved in {folder.path}. Free some space, then run the "
@@ -151,7 +147,7 @@ class Life:
             weights = self._parameters.read(0, self._parameters.size)
             state = SharedState(weights, np.zeros_like(weights))
             commit = first_commit(
-                run_id(self._spec), state.hash, me, self._corpus.digest, replica.encoding.chunks
+                run_id(self._spec), state.hash, me, self._supplies.corpus.digest, replica.encoding.chunks
             )
             replica.adopt(Snapshot(commit, state))
             self._start_at = time.monotonic() + (CO_FOUNDER_SECONDS if self._initial_peers else 0)

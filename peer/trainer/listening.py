@@ -6,7 +6,6 @@ from dht.addresses import default_host, farthest_reaching, port_of
 from dht.errors import DaemonError, IdentityError
 from dht.node import Node
 from peer.config.machine import MachineSettings
-from peer.config.spec import RunSpec
 from peer.errors import BadInput
 from peer.storage.folder import Folder
 
@@ -45,9 +44,9 @@ def _on_port(address: str, port: int) -> str:
     return f"{address.rpartition('/')[0]}/{port}"
 
 
-def invitation(node: Node, spec: RunSpec) -> str:
+def invitation(node: Node, *, needs_data: bool) -> str:
     addresses, reach = farthest_reaching(node.addresses)
     if not addresses:
         return f"{reach} Others join through a peer that does."
-    data = " --data THEIR_TEXT" if spec.data.source == "local" else ""
+    data = " --data THEIR_TEXT" if needs_data else ""
     return f"Others join with:\n  python -m peer.run --initial-peers {' '.join(addresses)}{data}\n{reach}"

@@ -7,8 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from peer.config.resolved import run_id
-from peer.data.corpus import Corpus
-from peer.data.reader import Reader
 from peer.errors import Failure
 from peer.protocol.actions import Finish, LeftOut, Rejected, Stop, Train
 from peer.protocol.bench import EXPLANATIONS
@@ -19,6 +17,7 @@ from peer.storage.inner import Effort
 from peer.storage.replica import Replica
 from peer.swarm.orders import Crashed, Moved, Order
 from peer.swarm.swarm import Swarm
+from peer.trainer.feed import Feed
 from peer.trainer.keeper import Keeper
 from peer.training.inner import InnerLoop
 from peer.training.parameters import Parameters
@@ -43,8 +42,7 @@ class Worker:
         replica: Replica,
         parameters: Parameters,
         inner: InnerLoop,
-        corpus: Corpus,
-        reader: Reader,
+        feed: Feed,
         keeper: Keeper,
         report: Callable[[Event], None],
         display: Display,
@@ -52,7 +50,7 @@ class Worker:
     ) -> None:
         self.orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
         self._me, self._replica, self._parameters, self._inner = me, replica, parameters, inner
-        self._corpus, self._reader, self._keeper = corpus, reader, keeper
+        self._feed, self._keeper = feed, keeper
         self._report, self._display, self._leaving = report, display, leaving
         self._spec, self._run_id = replica.spec, run_id(replica.spec)
         self._job: Job | None = None
@@ -65,7 +63,10 @@ class Worker:
         self._swarm = swarm
         while not self._leaving.is_set():
             job, reason = self._job, held_back()
-            training = job is not None and job.stopped_at is None and reason is None
+            active = job is not None and job.stopped_at is None
+            if active and reason is None:
+                reason = self._feed.waiting()
+            training = active and reason is None
             self._show(TRAINING if training else reason or swarm.doing)
             try:
                 order = self.orders.get(block=not training, timeout=IDLE_SECONDS)
@@ -84,6 +85,7 @@ class Worker:
         while not self.orders.empty():
             if isinstance(order := self.orders.get(), Moved):
                 self._moved(order)
+        self._feed.log()
         self._keeper.save(self._job.effort if self._job and self._job.effort.steps else None)
 
     def _follow(self, order: Order) -> None:
@@ -115,7 +117,7 @@ class Worker:
         if evaluate and self._evaluated != head.state:
             self._evaluated = head.state
             self._show("evaluating")
-            self._report(Evaluated(head.round, self._inner.evaluate(self._corpus.validation())))
+            self._report(Evaluated(head.round, self._inner.evaluate(self._feed.corpus.validation())))
         return head.state
 
     def _begin(self, order: Train) -> None:
@@ -123,7 +125,7 @@ class Worker:
         state = self._load(parent, evaluate=parent.round % self._spec.eval.every_rounds == 0)
         if state is None:
             return
-        self._reader.deal(parent.deal(self._me, self._corpus.digest), parent.id)
+        self._feed.deal(parent)
         self._job = job = Job(order.job, parent, self._keeper.take_up(parent.id, state))
         if job.effort.steps:
             self._stepped(job)
@@ -136,12 +138,12 @@ class Worker:
         return self._leaving.is_set() or not self.orders.empty()
 
     def _step(self, job: Job) -> None:
-        began, position, effort = time.monotonic(), self._reader.position(), job.effort
-        batch = self._reader.read(self._spec.inner.batch_size)
+        began, position, effort = time.monotonic(), self._feed.reader.position(), job.effort
+        batch = self._feed.read()
         loss = self._inner.step(batch, job.parent.round, self._fraction(effort), self._interrupted)
         effort.seconds += time.monotonic() - began
         if loss is None:
-            self._reader.restore(position)
+            self._feed.reader.restore(position)
             return
         effort.steps += 1
         effort.loss_sum += loss
@@ -163,7 +165,7 @@ class Worker:
             gradient = snapshot.state.outer_gradient(self._replica.encoding, self._parameters.read)
         steps = job.effort.steps
         contribution = Contribution(
-            steps * self._inner.tokens_per_step, steps, self._corpus.digest, self._reader.cursor
+            steps * self._inner.tokens_per_step, steps, self._feed.corpus.digest, self._feed.reader.cursor
         )
         self._swarm.report_stop(job.number, contribution, gradient)
         self._keeper.save_while_idle()
@@ -171,6 +173,7 @@ class Worker:
     def _moved(self, order: Moved) -> None:
         job, self._job, commit = self._job, None, order.commit
         self._round = commit.round
+        self._feed.log()
         if order.adopted:
             if order.adopted == "fork":  # They describe a model that is no longer ours.
                 self._inner.clear_moments()

@@ -170,7 +170,7 @@ def test_a_bad_set_is_named_with_the_cause(load, sets, message):
     assert message in str(caught.value)
 
 
-UNSUPPORTED = """model.pretrained=gpt2 model.lora={} tokenizer=gpt2 data.source=hub outer.lr=auto
+UNSUPPORTED = """model.pretrained=gpt2 model.lora={} outer.lr=auto
 outer.momentum=auto outer.codec=int4 swarm.access=invite eval.prompts=[a] spec_version=2"""
 
 

@@ -192,6 +192,12 @@ class Lab(contextlib.AbstractContextManager):
         self.commands.append(Peer(self.root / name, args, self._log(name), environment, **options))
         return self.commands[-1]
 
+    def using(self, hub, name):
+        """Options for a peer with caches of its own, and a stand-in for the Hub."""
+        environment = hub.environment(self.root / f"hub-{name}", name)
+        environment |= {"HF_HUB_OFFLINE": "0", "XDG_CACHE_HOME": str(self.root / f"cache-{name}")}
+        return {"environment": environment, "fresh": True}  # The Hub's client reads these as it loads.
+
     def founder(self, name, *args, **options):
         return self.peer(name, "--host-maddrs", LOOPBACK, *args, **options)
 

@@ -1,0 +1,139 @@
+"""Files that a newcomer needs before it can train: the run's tokenizer and, if a peer shares it, its text.
+
+A file is known by its SHA-256. Requests name a kind of file and never a path.
+"""
+
+import asyncio
+import hashlib
+import shutil
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import TypeAdapter
+
+from dht.channel import Channel
+from dht.errors import NetworkError
+from dht.node import Node
+from peer.errors import Failure, PeerFault
+from peer.protocol.messages import Wire
+from peer.swarm.meeting import by_peer, stream
+from peer.types import Count, Digest
+
+Kind = Literal["tokenizer", "corpus"]
+PIECE_BYTES = 256 * 1024
+_MAX_HEADER_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class FileRequest:
+    kind: Kind
+    start: Count | None  # None asks for the listing alone
+
+
+@dataclass(frozen=True, order=True)
+class Listing:
+    size: Count
+    digest: Digest
+
+
+FILE_REQUEST = Wire(TypeAdapter(FileRequest))
+LISTING = Wire[Listing | None](TypeAdapter(Listing | None))
+
+
+class Shelf:
+    """Serves these files, each given with its digest, and nothing else."""
+
+    def __init__(self, files: Mapping[Kind, tuple[Path, str]]) -> None:
+        self._files = files
+
+    async def serve(self, channel: Channel) -> None:
+        request = FILE_REQUEST.decode(await channel.receive(_MAX_HEADER_BYTES))
+        if request.kind not in self._files:
+            await channel.send(LISTING.encode(None))
+        else:
+            path, digest = self._files[request.kind]
+            with suppress(OSError), path.open("rb") as file:
+                size = file.seek(0, 2)
+                await channel.send(LISTING.encode(Listing(size, digest)))
+                file.seek(size if request.start is None else min(request.start, size))
+                while piece := await asyncio.to_thread(file.read, PIECE_BYTES):
+                    await channel.send(piece)
+        await channel.wait_for_close()
+
+
+@dataclass(frozen=True)
+class Errand:
+    run_id: str
+    kind: Kind
+    folder: Path  # gets the file, named by its digest
+    timeout: float
+    max_bytes: int
+    digest: str | None = None  # None: whichever most peers offer
+    progress: Callable[[int, int], None] = lambda *_: None
+
+
+async def fetch_file(addresses: Sequence[str], errand: Errand) -> Path | None:
+    """None if no peer offers the file. An interrupted download goes on where it was, from any peer."""
+    node = await Node.start()
+    try:
+        peers = by_peer(addresses)
+        listings = await asyncio.gather(*(_ask(node, peer, own, errand) for peer, own in peers.items()))
+        offers = Counter(each for each in listings if each and errand.digest in (None, each.digest))
+        if not offers:
+            return None
+        wanted = max(offers, key=lambda listing: (offers[listing], listing))
+        errand.folder.mkdir(parents=True, exist_ok=True)
+        part = errand.folder / f"{wanted.digest}.part"
+        part.touch()
+        if wanted.size > min(errand.max_bytes, part.stat().st_size + shutil.disk_usage(part).free):
+            raise Failure(
+                f"the run's {errand.kind} takes {wanted.size:,} bytes, which is too much for {part.parent}"
+            )
+        problems = []
+        # Twice round, since a wrong digest may be the fault of whoever sent the first part.
+        for peer in [peer for peer, each in zip(peers, listings, strict=True) if each == wanted] * 2:
+            try:
+                await _download(node, peer, errand, wanted, part)
+                return part.replace(part.with_suffix(""))
+            except (NetworkError, PeerFault) as error:
+                problems.append(str(error))
+        raise Failure(
+            f"the run's {errand.kind} did not arrive: its peer {problems[-1]}. Run the command again"
+        )
+    finally:
+        await node.close()
+
+
+async def _ask(node: Node, peer: str, addresses: Sequence[str], errand: Errand) -> Listing | None:
+    with suppress(NetworkError, PeerFault):
+        await node.connect(peer, addresses)
+        with await node.open(peer, stream(errand.run_id, "files"), errand.timeout) as channel:
+            await channel.send(FILE_REQUEST.encode(FileRequest(errand.kind, None)))
+            return LISTING.decode(await channel.receive(_MAX_HEADER_BYTES))
+    return None
+
+
+async def _download(node: Node, peer: str, errand: Errand, wanted: Listing, part: Path) -> None:
+    with (
+        await node.open(peer, stream(errand.run_id, "files"), errand.timeout) as channel,
+        part.open("ab") as file,
+    ):
+        await channel.send(FILE_REQUEST.encode(FileRequest(errand.kind, file.tell())))
+        if LISTING.decode(await channel.receive(_MAX_HEADER_BYTES)) != wanted:
+            raise PeerFault("offered another file")
+        while (left := wanted.size - file.tell()) > 0:
+            if not file.write(await channel.receive(min(PIECE_BYTES, left))):
+                raise PeerFault("sent an empty piece")
+            errand.progress(file.tell(), wanted.size)
+    if digest_of(part) != wanted.digest:
+        part.write_bytes(b"")
+        raise PeerFault("sent a file that fails its digest")
+
+
+def digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

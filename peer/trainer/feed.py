@@ -1,0 +1,100 @@
+"""Deals this peer its text each round, logs what it read, and warns when the text runs thin."""
+
+import time
+from collections.abc import Callable, Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from peer.config.spec import RunSpec
+from peer.data.corpus import Corpus
+from peer.data.reader import Batches
+from peer.data.remote.corpus import RemoteCorpus
+from peer.protocol.commit import Commit
+from peer.types import Event, Notice, Runs, Sampled
+
+MANY_EPOCHS = 5
+_ADVICE = "A model then learns its text by heart. Give it more text, or fewer rounds."
+
+
+class Feed:
+    def __init__(
+        self,
+        me: str,
+        spec: RunSpec,
+        corpus: Corpus | RemoteCorpus,
+        reader: Batches,
+        report: Callable[[Event], None],
+    ) -> None:
+        self.corpus, self.reader = corpus, reader
+        self._me, self._spec, self._report = me, spec, report
+        self._units = corpus.units if isinstance(corpus, Corpus) else corpus.files
+        self._round = 0
+        self._wait_seconds, self._waiting_since = 0.0, 0.0
+        self._warned: set[str] = set()
+
+    def deal(self, parent: Commit) -> None:
+        self.log()
+        self._round, self._waiting_since = parent.round + 1, 0.0
+        deal = parent.deal(self._me, self.corpus.digest)
+        self.reader.deal(deal, parent.id)
+        if deal is None:
+            return
+        epochs = deal.first / self._units
+        if isinstance(self.corpus, Corpus) and self._spec.inner.round_seconds is None:
+            spec = self._spec
+            steps_to_come = (spec.rounds - parent.round) * spec.inner.steps * deal.stride
+            epochs += steps_to_come * spec.inner.batch_size * spec.data.seq_len / self.corpus.tokens
+            if epochs >= MANY_EPOCHS:
+                self._warn(
+                    "epochs", f"This run is going to read its text about {epochs:,.0f} times over. {_ADVICE}"
+                )
+        elif self._units < deal.stride:
+            problem = f"{deal.stride} peers share {self._units} units of text, so some read the same"
+            self._warn("files", f"{problem}. Split it into more files.")
+        elif epochs >= MANY_EPOCHS:  # How far timed rounds or remote files will go cannot be foreseen.
+            self._warn("epochs", f"This run has been through its text {epochs:,.0f} times. {_ADVICE}")
+
+    def _warn(self, kind: str, message: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            self._report(Notice(kind, message))
+
+    def waiting(self) -> str | None:
+        """Why the next batch is not here yet."""
+        began = self._waiting_since or time.monotonic()
+        reason = self.reader.waiting(self._spec.inner.batch_size)
+        self._wait_seconds += time.monotonic() - began
+        self._waiting_since = time.monotonic() if reason else 0.0
+        for note in self.reader.pop_notes():
+            self._report(Notice("data", note))
+        return reason
+
+    def read(self) -> NDArray[np.int64]:
+        began = time.monotonic()
+        batch = self.reader.read(self._spec.inner.batch_size)
+        self._wait_seconds += time.monotonic() - began
+        return batch
+
+    def log(self) -> None:
+        if self._round:
+            taken = dict.fromkeys(self.reader.taken())  # An interrupted step takes its units twice.
+            dealt, undealt = (
+                as_runs(unit for unit, was in taken if was is wanted) for wanted in (True, False)
+            )
+            self._report(
+                Sampled(self._round, self.corpus.digest, self._units, dealt, undealt, self._wait_seconds)
+            )
+        self._round, self._wait_seconds = 0, 0.0
+
+
+def as_runs(numbers: Iterable[int]) -> Runs:
+    """A round's units are evenly spaced, so thousands of them fit one range."""
+    runs: list[range] = []
+    for number in numbers:
+        last = runs[-1] if runs else range(0)
+        if last and number > last[-1] and (len(last) == 1 or number - last[-1] == last.step):
+            runs[-1] = range(last.start, number + 1, number - last[-1])
+        else:
+            runs.append(range(number, number + 1))
+    return tuple((run.start, run.stop, run.step) for run in runs)

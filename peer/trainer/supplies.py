@@ -1,0 +1,134 @@
+"""Gets this peer its tokenizer and its text: from its own files, its folder, the swarm or the web."""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from dht.thread import NetworkThread
+from peer.config.machine import MachineSettings
+from peer.config.resolved import run_id
+from peer.config.spec import RunSpec
+from peer.data.corpus import Corpus, open_corpus, open_packed
+from peer.data.reader import Batches, Reader
+from peer.data.remote.corpus import RemoteCorpus, hub_corpus, url_corpus
+from peer.data.remote.reader import StreamReader
+from peer.data.tokenizer import MAX_BUNDLE_BYTES, Tokenizer
+from peer.errors import BadInput, Failure
+from peer.report.display import Display
+from peer.storage.files import replacing
+from peer.swarm.sharing import Errand, Kind, Shelf, digest_of, fetch_file
+from peer.trainer.enrolment import Enrolment
+from peer.trainer.homes import corpus_cache
+
+
+def obtain_tokenizer(
+    spec: RunSpec, places: Sequence[Path], contacts: Sequence[str], scratch: Path
+) -> Tokenizer:
+    """From the first sound file among `places`, or else from peers. Never from where the spec names."""
+    digest = spec.tokenizer_digest
+    if digest is None:
+        return Tokenizer(None)
+    for path in places:
+        if path.is_file() and digest_of(path) == digest:
+            return Tokenizer(path.read_bytes())
+    errand = Errand(run_id(spec), "tokenizer", scratch, spec.swarm.timeout_seconds, MAX_BUNDLE_BYTES, digest)
+    if fetched := _fetch(contacts, errand):
+        bundle = fetched.read_bytes()
+        fetched.unlink()
+        return Tokenizer(bundle)
+    where = f"{places[0]} is missing or damaged, and " if places else ""
+    raise Failure(f"{where}no peer has sent the run's tokenizer. Give --initial-peers of a running peer")
+
+
+def _fetch(contacts: Sequence[str], errand: Errand) -> Path | None:
+    if not contacts:
+        return None
+    with NetworkThread() as network:
+        return network.run(fetch_file(contacts, errand))
+
+
+class Supplies:
+    def __init__(self, enrolment: Enrolment, settings: MachineSettings, display: Display) -> None:
+        self._enrolment, self._settings, self._display = enrolment, settings, display
+        self._spec, self._folder = spec, folder = enrolment.spec, enrolment.folder
+        memory = folder.memory()
+        self.paths = tuple(map(os.path.abspath, settings.data)) or memory.data
+        given = settings.data or "encoding" in settings.model_fields_set
+        self.encoding = settings.encoding if given else memory.encoding
+        if settings.share_data and not (self.paths or spec.data.source == "local"):
+            raise BadInput(
+                "--share-data offers this peer's --data, and it has none. Give some, or drop the flag"
+            )
+        self.tokenizer = (
+            Tokenizer(enrolment.tokenizer)
+            if enrolment.tokenizer
+            else obtain_tokenizer(spec, [folder.tokenizer], enrolment.contacts, folder.path)
+        )
+        self.corpus = self._open_corpus()
+
+    def _open_corpus(self) -> Corpus | RemoteCorpus:
+        data, tokenizer, progress = self._spec.data, self.tokenizer, self._display.prepare
+        if self.paths or data.source == "builtin":
+            return open_corpus(
+                self.paths, self.encoding, data.seq_len, corpus_cache(),
+                text_field=data.text_field, tokenizer=tokenizer, progress=progress,
+            )  # fmt: skip
+        if data.source == "local":
+            path = self._shared_text()
+            return open_packed(
+                path, path.name, data.seq_len, corpus_cache(), tokenizer=tokenizer, progress=progress
+            )
+        if data.dataset and data.revision:
+            remote = partial(hub_corpus, data.dataset, data.subset, data.split, data.revision)
+        else:
+            remote = partial(url_corpus, data.urls, allow_private=self._settings.allow_private_urls)
+        return remote(
+            text_field=data.text_field,
+            seq_len=data.seq_len,
+            tokenizer=tokenizer,
+            cache=corpus_cache(),
+            on_wait=self._display.say,
+        )
+
+    def _shared_text(self) -> Path:
+        spec, folder = self._spec, self._folder.fetched
+        for path in folder.glob("?" * 64):
+            if digest_of(path) == path.name:
+                return path
+        progress = partial(self._display.prepare, "fetching the run's text")
+        errand = Errand(run_id(spec), "corpus", folder, spec.swarm.timeout_seconds, 2**62, progress=progress)
+        if fetched := _fetch(self._enrolment.contacts, errand):
+            return fetched
+        raise BadInput(
+            f"the run {spec.name} trains on its peers' own text, and none of them shares theirs. "
+            "Give yours with --data PATH, or ask a peer to add --share-data"
+        )
+
+    def save(self) -> None:
+        path = self._folder.tokenizer
+        if self.tokenizer.bundle and not (path.exists() and digest_of(path) == self.tokenizer.digest):
+            with replacing(path) as draft:
+                draft.write_bytes(self.tokenizer.bundle)
+
+    def shelf(self) -> Shelf:
+        """Text is on it only with --share-data."""
+        files: dict[Kind, tuple[Path, str]] = {}
+        if self.tokenizer.bundle:
+            files["tokenizer"] = self._folder.tokenizer, self.tokenizer.digest
+        if self._settings.share_data and isinstance(self.corpus, Corpus):
+            files["corpus"] = self.corpus.text_path, self.corpus.digest
+        return Shelf(files)
+
+    def reader(self, peer_id: str) -> Batches:
+        if isinstance(self.corpus, Corpus):
+            return Reader(self.corpus, self._spec.seed, peer_id)
+        return StreamReader(self.corpus, self._spec.seed, peer_id, self._folder.spool)
+
+    def __str__(self) -> str:
+        corpus = self.corpus
+        return (
+            f"{corpus.tokens:,} tokens of text"
+            if isinstance(corpus, Corpus)
+            else f"{corpus.files:,} files to stream"
+        )

@@ -1,0 +1,72 @@
+"""What is pinned at founding, and what a later command may differ in."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from peer.config.loading import load_spec
+from peer.config.resolved import from_wire, to_wire
+from peer.errors import BadInput, Failure
+from peer.trainer.feed import as_runs
+from peer.trainer.founding import complete, disagreement
+
+HUB = ["data.source=hub", "data.dataset=allenai/c4"]
+
+
+@pytest.fixture
+def pinned(monkeypatch):
+    monkeypatch.setattr("peer.data.remote.hub.pin_revision", lambda *_: "a" * 40)
+    return complete(load_spec(None, HUB), own_data=False)[0]
+
+
+def test_a_branch_that_has_moved_is_no_disagreement_but_another_commit_is(pinned):
+    def against(*sets, own_data=False):
+        return disagreement(load_spec(None, sets), pinned, own_data=own_data)
+
+    assert against(*HUB) == against(*HUB, "data.revision=main") == against(own_data=True) == []
+    assert "data.revision" in against(*HUB, f"data.revision={'b' * 40}")[0]
+    assert against(*HUB, "tokenizer=some/other") == ['tokenizer: "some/other" here, "bytes" in the run']
+
+
+def test_own_data_replaces_a_presets_source():
+    spec, _ = complete(load_spec(None, HUB), own_data=True)
+    assert (spec.data.source, spec.data.dataset) == ("local", None)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"revision": "main"},
+        {"dataset": "/etc"},
+        {"dataset": "../data"},
+        {"subset": "../x"},
+        {"urls": ["file:///x"]},
+    ],
+)
+def test_a_remote_spec_names_no_path_and_nothing_that_can_move(pinned, change):
+    wire = to_wire(pinned)
+    assert from_wire(wire) == pinned
+    with pytest.raises(Failure):
+        from_wire(wire | {"data": wire["data"] | change})
+    with pytest.raises(Failure, match="tokenizer"):
+        from_wire(wire | {"tokenizer": "/home/somebody"})
+
+
+@pytest.mark.parametrize(
+    ("sets", "fix"),
+    [
+        (["data.source=hub"], "data.dataset"),
+        (["data.source=urls"], "data.urls"),
+        (HUB[1:], "data.source to hub"),
+    ],
+)
+def test_a_source_and_its_keys_go_together(sets, fix):
+    with pytest.raises(BadInput, match=fix):
+        load_spec(None, sets)
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(st.integers(0, 12)))
+def test_sample_ids_survive_being_written_as_ranges(numbers):
+    assert [number for run in as_runs(numbers) for number in range(*run)] == numbers
+    assert as_runs(range(3, 4000, 4)) == ((3, 4000, 4),)
