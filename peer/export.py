@@ -37,7 +37,7 @@ def _export(args: argparse.Namespace) -> None:
         if settings.dir
         else from_swarm(settings.initial_peers, settings.run, say)
     )
-    trained.export(out)
+    trained.export(out, say)
     say(f"Exported round {trained.round} of {trained.spec.name} (state {trained.state_hash[:12]}) to {out}")
 
 

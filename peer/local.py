@@ -91,7 +91,7 @@ def _conclude(swarm: LocalSwarm, finisher: Folder, root: Path) -> None:
     from peer.trainer.exporting import from_folder
 
     trained = from_folder(finisher.path, say)
-    trained.export(root / "model")
+    trained.export(root / "model", say)
     before, after = swarm.losses()
     prompt = "def " if trained.spec.data.source == "builtin" else "The "
     say(

@@ -129,9 +129,7 @@ def hub() -> bool:
             time.sleep(seconds)
             server.fault, ended, during = None, time.time(), peers[0].round
             back = together(peers, after=during + 1)["time"] - ended
-            print(
-                f"{fault} for {seconds} s: {during - before} rounds meanwhile, all back {back:.0f} s after"
-            )
+            print(f"{fault} for {seconds} s: {during - before} rounds meanwhile, all back {back:.0f} s after")
         last = together(peers, after=peers[0].round + 20)
         for peer in peers:
             peer.leave()

@@ -15,6 +15,7 @@ from peer.data.parquet_records import parquet_texts
 from peer.data.text import check_encoding, decode
 from peer.errors import BadInput
 
+_PIECE = 1 << 16
 _JSON = {".json", ".jsonl", ".ndjson"}
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 
@@ -36,11 +37,25 @@ def documents(file: BinaryIO, name: str, encoding: str, text_field: str) -> Iter
         elif kind in _SEPARATORS:
             texts = csv_texts(pieces, name, text_field, _SEPARATORS[kind])
         else:
-            yield pieces
+            yield _without_blank_ends(pieces)
             return
     for text in texts:
         if text.strip():
             yield (text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text,)
+
+
+def _without_blank_ends(pieces: Iterable[str]) -> Iterator[str]:
+    """Editors add and drop blank lines around a text, and its last line feed. Those inside it stay."""
+    begun, held = False, 0
+    for piece in pieces:
+        piece = piece if begun else piece.lstrip("\n")
+        if body := piece.rstrip("\n"):
+            for start in range(0, held, _PIECE):
+                yield "\n" * min(_PIECE, held - start)
+            yield body
+            begun, held = True, 0
+        held += len(piece) - len(body)
+    yield "\n" * begun
 
 
 def format_of(name: str) -> tuple[str, str | None]:

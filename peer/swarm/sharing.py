@@ -5,6 +5,7 @@ A file is known by its SHA-256. Requests name a kind of file and never a path.
 
 import asyncio
 import hashlib
+import os
 import shutil
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -48,20 +49,24 @@ class Shelf:
     """Serves these files, each given with its digest, and nothing else."""
 
     def __init__(self, files: Mapping[Kind, tuple[Path, str]]) -> None:
-        self._files = files
+        # Held open, since another process may clear them from the cache.
+        self._files = {kind: (path.open("rb"), digest) for kind, (path, digest) in files.items()}
+
+    def close(self) -> None:
+        for file, _ in self._files.values():
+            file.close()
 
     async def serve(self, channel: Channel) -> None:
         request = FILE_REQUEST.decode(await channel.receive(_MAX_HEADER_BYTES))
         if request.kind not in self._files:
             await channel.send(LISTING.encode(None))
         else:
-            path, digest = self._files[request.kind]
-            with suppress(OSError), path.open("rb") as file:
-                size = file.seek(0, 2)
+            file, digest = self._files[request.kind]
+            with suppress(OSError, ValueError):  # A bad disk, or we are leaving.
+                size = os.fstat(file.fileno()).st_size
                 await channel.send(LISTING.encode(Listing(size, digest)))
-                file.seek(size if request.start is None else min(request.start, size))
-                while piece := await asyncio.to_thread(file.read, PIECE_BYTES):
-                    await channel.send(piece)
+                for at in range(size if request.start is None else request.start, size, PIECE_BYTES):
+                    await channel.send(await asyncio.to_thread(os.pread, file.fileno(), PIECE_BYTES, at))
         await channel.wait_for_close()
 
 

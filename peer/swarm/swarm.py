@@ -92,6 +92,7 @@ class Swarm:
         self._halted = True
         self._mesh.close()
         await self._tasks.close()
+        self._shelf.close()
         await asyncio.to_thread(self._worker.shutdown)
 
     # For the training thread

@@ -23,9 +23,11 @@ from peer.swarm.catchup import CatchUp, Unavailable, rules_of
 from peer.swarm.meeting import by_peer, stream
 from peer.trainer.choosing import choose_run, no_run, survey_of
 from peer.trainer.supplies import obtain_tokenizer
-from peer.training.export import export_model, sample_text
+from peer.training.export import export_model, loaded_ids, sample_text
 from peer.training.model import build_model
 from peer.training.parameters import Parameters
+
+_PROBE = "It's 12345  o'clock:\n\n\tcafe\N{COMBINING ACUTE ACCENT} (the END)."
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,14 @@ class Trained:
     round: int
     state_hash: str
 
-    def export(self, folder: Path) -> None:
+    def export(self, folder: Path, say: Callable[[str], None]) -> None:
         export_model(self.model, self.tokenizer.pretrained(), folder)
+        # Beside some model types, such as qwen2, transformers puts that family's own pipeline in its place.
+        if loaded_ids(folder, _PROBE) != self.tokenizer.encode(_PROBE).tolist():
+            say(
+                "warning: for this model_type, AutoTokenizer gives other ids than the run trained on. "
+                f"Load the tokenizer with PreTrainedTokenizerFast.from_pretrained({str(folder)!r})"
+            )
 
     def sample(self, prompt: str, tokens: int) -> str:
         return sample_text(self.model, self.tokenizer.pretrained(), prompt, tokens)

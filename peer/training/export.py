@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from peer.errors import BadInput, Failure
 from peer.training.config_values import context_of
@@ -92,6 +92,13 @@ def _publish(staging: Path, folder: Path) -> None:
         if _MANIFEST in present:
             (staging / "old" / _MANIFEST).replace(folder / _MANIFEST)
         raise
+
+
+def loaded_ids(folder: Path, text: str) -> list[int]:
+    """What a user of the export gets for this text."""
+    with quiet():
+        tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True)
+        return list(tokenizer.encode(text, add_special_tokens=False))
 
 
 def sample_text(

@@ -189,9 +189,9 @@ def test_an_unknown_encoding_is_refused():
 
 
 def test_too_little_text_says_how_much_is_needed():
-    assert len(corpus_of(write("a.txt", "x" * 1279), seq_len=128).validation()) == 1
+    assert len(corpus_of(write("a.txt", "x" * 1278), seq_len=128).validation()) == 1
     with pytest.raises(BadInput, match=r"1,279 tokens.*at least 1,280"):
-        corpus_of(write("a.txt", "x" * 1278), seq_len=128)
+        corpus_of(write("a.txt", "x" * 1277), seq_len=128)
 
 
 @pytest.mark.parametrize(
@@ -251,7 +251,7 @@ def test_a_large_file_is_never_whole_in_memory():
     write("a.txt", b"one line " * 3_000_000)
     tracemalloc.start()
     try:
-        assert corpus_of("a.txt").tokens == 27_000_001
+        assert corpus_of("a.txt").tokens == 27_000_002  # with a last line feed and the end token
         assert tracemalloc.get_traced_memory()[1] < 10_000_000
     finally:
         tracemalloc.stop()

@@ -76,7 +76,9 @@ def test_every_format_and_compression_gives_the_same_documents(kind, packing):
 
 @pytest.mark.parametrize("packing", COMPRESS)
 def test_text_is_one_document_even_in_joined_archives(packing):
-    assert read(f"a{packing}", COMPRESS[packing](b"one\r\n") + COMPRESS[packing](b"\ntwo")) == ["one\n\ntwo"]
+    assert read(f"a{packing}", COMPRESS[packing](b"one\r\n") + COMPRESS[packing](b"\ntwo")) == [
+        "one\n\ntwo\n"
+    ]
 
 
 SAVED = {
@@ -214,3 +216,12 @@ found = documents(open(sys.argv[1], "rb"), "a.parquet", "utf-8", "text")
 next(found)
 """
     subprocess.run([sys.executable, "-c", script, tmp_path / "a.parquet"], check=True, timeout=60)
+
+
+@pytest.mark.parametrize(
+    "saved", [b"a\n\nb", b"a\n\nb\n", b"\r\n\r\na\r\n\r\nb\r\n\r\n", b"a\n\nb" + b"\n" * 3_000_000], ids=len
+)
+def test_blank_lines_around_a_text_make_no_difference(saved):
+    assert ["".join(document) for document in documents(io.BytesIO(saved), "a.txt", "utf-8", "text")] == [
+        "a\n\nb\n"
+    ]
