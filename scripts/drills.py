@@ -122,7 +122,8 @@ def hub() -> bool:
         peers += [
             lab.joiner(f"p{i}", peers[0], "--start-peers=4", **lab.using(server, f"p{i}")) for i in (1, 2, 3)
         ]
-        together(peers, after=20)
+        for round in (10, 20):
+            together(peers, after=round)
         print_wait(peers)
         for fault, seconds in [("down", 60), ("429", 20)]:
             server.fault, before = fault, peers[0].round
@@ -130,7 +131,8 @@ def hub() -> bool:
             server.fault, ended, during = None, time.time(), peers[0].round
             back = together(peers, after=during + 1)["time"] - ended
             print(f"{fault} for {seconds} s: {during - before} rounds meanwhile, all back {back:.0f} s after")
-        last = together(peers, after=peers[0].round + 20)
+        for _ in range(2):
+            last = together(peers, after=peers[0].round + 10)
         for peer in peers:
             peer.leave()
         served = server.bytes_by_client

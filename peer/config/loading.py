@@ -23,6 +23,7 @@ _TEXT_KEYS = (
     "data.subset",
     "data.split",
     "data.revision",
+    "data.branch",
 )
 
 

@@ -120,7 +120,7 @@ class MachineSettings(Section):
 
     @model_validator(mode="after")
     def _check_client_mode(self) -> Self:
-        for key in ("host_maddrs", "announce_maddrs"):
+        for key in ("host_maddrs", "announce_maddrs", "share_data"):
             if self.client_mode and getattr(self, key):
                 raise ValueError(
                     f"--client-mode accepts no connections, which contradicts {flag_of(key)}. Drop one"

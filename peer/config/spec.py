@@ -80,6 +80,9 @@ class DataSpec(Section):
     revision: _HubName | None = Field(
         default=None, description="For hub: a branch, tag or commit. Founding pins it to a commit."
     )
+    branch: _HubName | None = Field(
+        default=None, description="Filled in by founding: the branch or tag that the commit was taken from."
+    )
     urls: tuple[Annotated[StrictStr, AfterValidator(_check_url)], ...] = Field(
         default=(), max_length=4096, description="For urls: the files, which all peers download."
     )

@@ -52,17 +52,15 @@ class Enroller:
                 return self._join(folder)
             if settings.run:
                 raise BadInput("--run picks among the runs at --initial-peers. Give those too, or drop --run")
-            return self._found(folder)
+            return (folder is None and self._founded_before()) or self._found(folder)
         except BaseException:
             if folder:
                 folder.release()
             raise
 
     def _found(self, folder: Folder | None) -> Enrolment:
-        if folder is None and (earlier := self._founded_before()):
-            return earlier
         spec, tokenizer = complete(self._default, own_data=self._own_data)
-        folder = folder or default_folder(spec, self._settings.data)
+        folder = folder or default_folder(spec, self._settings)
         if self._settings.client_mode and folder.spec() is None:
             raise BadInput("a run needs a peer that accepts connections. Found it without --client-mode")
         return Enrolment(spec, folder, founds=True, tokenizer=tokenizer)
@@ -97,13 +95,11 @@ class Enroller:
                 spec = run.spec()
                 fix = "Drop --config and --set to join it as it is, or give your own run another name"
                 self._require_agreement(spec, f"the run {spec.name} has another spec", fix)
-                return Enrolment(
-                    spec, folder or default_folder(spec, self._settings.data), contacts=run.addresses
-                )
-            if found.answered and self._configured:
-                return self._found(folder)
+                return Enrolment(spec, folder or default_folder(spec, self._settings), contacts=run.addresses)
             if folder is None and (earlier := self._joined_before()):
                 return earlier
+            if found.answered and self._configured:
+                return self._found(folder)
             deadline = deadline or time.monotonic() + RUN_APPEARS_SECONDS
             if not self._settings.wait and (not found.answered or time.monotonic() > deadline):
                 raise no_run(found, peers, self._wanted, " With --wait, this peer keeps trying.")
@@ -125,22 +121,22 @@ class Enroller:
 
     def _founded_before(self) -> Enrolment | None:
         """Found by what was asked, since a Hub branch may by now give another run id."""
-        for _, spec in earlier_folders(self._settings.data):
+        for _, spec in earlier_folders(self._settings):
             if spec.name == self._default.name and not disagreement(
                 self._default, spec, own_data=self._own_data
             ):
-                return Enrolment(spec, default_folder(spec, self._settings.data), founds=True)
+                return Enrolment(spec, default_folder(spec, self._settings), founds=True)
         return None
 
     def _joined_before(self) -> Enrolment | None:
         """The same command finds its folder again, even when the peers that it names are gone."""
         ids = set(map(peer_id_of, self._settings.initial_peers))
-        for folder, spec in earlier_folders(self._settings.data):
+        for folder, spec in earlier_folders(self._settings):
             named = not self._wanted or is_named(self._wanted, spec.name, run_id(spec))
             if (
                 named
                 and ids & set(map(peer_id_of, folder.memory().initial_peers))
                 and not self._disagreement(spec)
             ):
-                return Enrolment(spec, default_folder(spec, self._settings.data))
+                return Enrolment(spec, default_folder(spec, self._settings))
         return None

@@ -10,6 +10,7 @@ from peer.config.spec import RunSpec
 from peer.data.corpus import Corpus
 from peer.data.reader import Batches
 from peer.data.remote.corpus import RemoteCorpus
+from peer.data.remote.reader import StreamReader
 from peer.protocol.commit import Commit
 from peer.types import Event, Notice, Runs, Sampled
 
@@ -29,7 +30,7 @@ class Feed:
         self.corpus, self.reader = corpus, reader
         self._me, self._spec, self._report = me, spec, report
         self._units = corpus.units if isinstance(corpus, Corpus) else corpus.files
-        self._round = 0
+        self._round, self._dealt_by = 0, ""
         self._wait_seconds, self._waiting_since = 0.0, 0.0
         self._warned: set[str] = set()
 
@@ -37,7 +38,10 @@ class Feed:
         self.log()
         self._round, self._waiting_since = parent.round + 1, 0.0
         deal = parent.deal(self._me, self.corpus.digest)
+        if isinstance(self.reader, StreamReader) and parent.plan.parent == self._dealt_by:
+            self.reader.keep_passed(dict(parent.plan.cursors).get(self.corpus.digest, 0))
         self.reader.deal(deal, parent.id)
+        self._dealt_by = parent.id
         if deal is None:
             return
         epochs = deal.first / self._units

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 # A founder's paths stay on the founder's machine.
 _FOLDER = "folder"
-_SOURCE_KEYS = {"source", "dataset", "subset", "split", "revision", "urls"}
+_SOURCE_KEYS = {"source", "dataset", "subset", "split", "revision", "branch", "urls"}
 _FROM_TOKENIZER = (
     "model.config.vocab_size:",
     *(f"model.config.{t}_token_id:" for t in ("bos", "eos", "pad")),
@@ -31,7 +31,9 @@ def complete(spec: RunSpec, *, own_data: bool) -> tuple[RunSpec, bytes | None]:
     if own_data:
         spec = _with_source(spec, DataSpec(source="local"))
     if spec.data.dataset:
-        spec = _with_data(spec, revision=pin_revision(spec.data.dataset, spec.data.revision))
+        asked = spec.data.revision or "main"
+        branch = spec.data.branch if is_commit(asked) else asked
+        spec = _with_data(spec, revision=pin_revision(spec.data.dataset, asked), branch=branch)
     bundle = None if spec.tokenizer == BYTES else bundle_of(spec.tokenizer)
     tokenizer = Tokenizer(bundle)
     digest = tokenizer.digest if bundle else None
@@ -52,10 +54,15 @@ def disagreement(asked: RunSpec, theirs: RunSpec, *, own_data: bool) -> list[str
 
     if own_data:  # A peer with --data reads that, whatever the run's source.
         asked = _with_source(asked, theirs.data)
-    elif not is_commit(asked.data.revision):
-        asked = _with_data(asked, revision=theirs.data.revision)
+    elif is_commit(asked.data.revision):
+        asked = _with_data(asked, branch=theirs.data.branch)
+    else:
+        asked = _with_data(
+            asked, revision=theirs.data.revision, branch=asked.data.revision or theirs.data.branch
+        )
     label, digest = asked.tokenizer, asked.tokenizer_digest or theirs.tokenizer_digest
-    if label != BYTES and _is_folder(label):
+    # The run's own word for its tokenizer came from the network, so it is never looked up on disk.
+    if label not in (BYTES, theirs.tokenizer) and _is_folder(label):
         label, digest = theirs.tokenizer, Tokenizer(bundle_of(label)).digest
     asked = _resolved(
         asked.model_copy(update={"tokenizer": label, "tokenizer_digest": digest}), Tokenizer(None)

@@ -3,12 +3,13 @@
 import hashlib
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from platformdirs import user_cache_path, user_data_path
 
+from peer.config.machine import MachineSettings
 from peer.config.resolved import run_id
 from peer.config.spec import RunSpec
 from peer.errors import Failure
@@ -23,9 +24,13 @@ def _home() -> Path:
     return user_data_path("diloco-peer") / "runs"
 
 
-def default_folder(spec: RunSpec, data: Sequence[str]) -> Folder:
-    """Claims the first free one for this run and these --data paths."""
-    key = "\0".join([run_id(spec), *sorted(map(os.path.abspath, data))])
+def default_folder(spec: RunSpec, settings: MachineSettings) -> Folder:
+    """Claims the first free one for this run and these --data paths.
+
+    Founding never lands in a folder that joined: it would dial that swarm, and offer it our text.
+    """
+    way = "joined" if settings.initial_peers else "founded"
+    key = "\0".join([run_id(spec), way, *sorted(map(os.path.abspath, settings.data))])
     name = f"{spec.name}-{hashlib.sha256(os.fsencode(key)).hexdigest()[:8]}"
     for slot in itertools.count(1):
         with suppress(InUse):
@@ -33,12 +38,13 @@ def default_folder(spec: RunSpec, data: Sequence[str]) -> Folder:
     raise AssertionError
 
 
-def earlier_folders(data: Sequence[str]) -> Iterator[tuple[Folder, RunSpec]]:
+def earlier_folders(settings: MachineSettings) -> Iterator[tuple[Folder, RunSpec]]:
     """Those that are free and were used with these --data paths, the most recent first."""
-    paths = sorted(map(os.path.abspath, data))
+    paths, joins = sorted(map(os.path.abspath, settings.data)), bool(settings.initial_peers)
     for metrics in sorted(_home().glob("*/metrics.jsonl"), key=lambda path: -path.stat().st_mtime):
         folder, spec = Folder(metrics.parent), None
-        if sorted(folder.memory().data) == paths:
+        memory = folder.memory()
+        if (sorted(memory.data), bool(memory.initial_peers)) == (paths, joins):
             with suppress(Failure):  # in use, damaged or a later release's
                 folder.claim().release()
                 spec = folder.spec()

@@ -133,6 +133,20 @@ def test_the_same_command_finds_its_default_folder_and_a_second_peer_gets_its_ow
     assert folder_of(lab.command(*command)) == folder_of(first)
 
 
+def test_founding_finds_its_default_folder_again_but_never_one_that_joined(lab):
+    founder = lab.founder("a", *spec())
+    joiner = lab.command("peer.run", "--threads", 1, "--initial-peers", founder.address)
+    until(lambda: "joined at" in joiner.output, "the join")
+    joiner.leave()
+    folders = []
+    for expected in ("founded the run", "resumed"):
+        own = lab.command("peer.run", "--threads", 1, "--host-maddrs", LOOPBACK, *spec())
+        until(lambda own=own: "Others join" in own.output, "the start")
+        assert expected in own.leave()
+        folders.append(folder_of(own))
+    assert folders[0] == folders[1] != folder_of(joiner)
+
+
 def test_a_copied_identity_is_refused(lab):
     founder = lab.founder("a", *spec())
     assert "another running peer" in lab.joiner(

@@ -25,7 +25,13 @@ def test_a_branch_that_has_moved_is_no_disagreement_but_another_commit_is(pinned
 
     assert against(*HUB) == against(*HUB, "data.revision=main") == against(own_data=True) == []
     assert "data.revision" in against(*HUB, f"data.revision={'b' * 40}")[0]
+    assert against(*HUB, "data.revision=v2") == ['data.branch: "v2" here, "main" in the run']
     assert against(*HUB, "tokenizer=some/other") == ['tokenizer: "some/other" here, "bytes" in the run']
+
+
+def test_a_runs_tokenizer_is_never_looked_up_on_disk(pinned, tmp_path):
+    theirs = from_wire(to_wire(pinned) | {"tokenizer": str(tmp_path), "tokenizer_digest": "0" * 64})
+    assert disagreement(theirs, theirs, own_data=False) == []
 
 
 def test_own_data_replaces_a_presets_source():

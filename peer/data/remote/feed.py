@@ -43,6 +43,8 @@ class Feed:
         self._corpus, self._spool = corpus, spool
         self._patience = Patience(self._on_wait)
         self._useless: set[int] = set()
+        self._noted: set[int] = set()
+        self._found = False  # whether the present file has given any tokens
         self._changed = threading.Condition()  # guards the four below
         self._tasks = deque(tasks)  # The first is being read.
         self._chunks: deque[Chunk] = deque()
@@ -119,39 +121,38 @@ class Feed:
 
     def _read_or_skip(self, task: Task, web: Web) -> None:
         url, problem = self._corpus.source.urls[task.file], ""
+        self._found = task.place != Place()  # A file that was taken up again may well be at its end.
         try:
-            # A file that was taken up again may well have been at its end.
-            if not self._read(task, web) and task.place == Place():
-                self._useless.add(task.file)
+            self._read(task, web)
         except Refused:
             raise
         except BadInput as error:
             self._patience.check()
             discard(self._spool, url)  # The fault may be the disk's.
             problem = f" {error}"
-            if task.file not in self._useless:
+            if task.file not in self._noted:
+                self._noted.add(task.file)
                 self.notes.append(f"Skipped the rest of a file. {error}")
-            if not isinstance(error, Changed):
-                self._useless.add(task.file)
+            self._found |= isinstance(error, Changed)
+        if not self._found:
+            self._useless.add(task.file)
         if len(self._useless) == self._corpus.files:
             raise BadInput(f"Every file of the run's data is malformed or has no text to train on.{problem}")
 
-    def _read(self, task: Task, web: Web) -> bool:
-        """Whether there were any tokens."""
-        source, start, found = self._corpus.source, self._corpus.start(task.file), False
+    def _read(self, task: Task, web: Web) -> None:
+        source, start = self._corpus.source, self._corpus.start(task.file)
         if start is None:
-            return False
+            return
         pieces = source.pieces(task.file, max(start, task.place), web, self._spool, self._patience)
         with closing(pieces):
             for place, tokens in pieces:
-                found, self.reason = True, _DOWNLOADING
+                self._found, self.reason = True, _DOWNLOADING
                 with self._changed:
                     self._chunks.append(Chunk(task.unit, place, tokens))
                     self._tokens += len(tokens)
                     self._changed.notify_all()
                     while self._tokens >= self._wanted:
                         self._wait()
-        return found
 
     def _wait(self) -> None:
         self._patience.check()

@@ -45,7 +45,10 @@ class Patience:
                 return self._try(call, min(seconds_a_try, deadline - time.monotonic()))
             except Outage as outage:
                 # The spread keeps a swarm from coming back all at once.
-                rest = min(outage.retry_after, MAX_RETRY_AFTER_SECONDS) + pause * random.uniform(0.5, 1)
+                asked = min(outage.retry_after, MAX_RETRY_AFTER_SECONDS)
+                rest = asked + pause * random.uniform(0.5, 1)
+                if asked:  # A server that says when to come back is worth waiting for.
+                    deadline += rest
                 if time.monotonic() + rest >= deadline:
                     raise Failure(
                         f"Can't fetch the data: {outage}. Check the connection, or try again later."

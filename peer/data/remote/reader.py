@@ -22,6 +22,7 @@ from peer.types import Count, Deal
 MIN_BATCHES_AHEAD = 4
 MAX_TOKENS_AHEAD = 1 << 20
 WAIT_SECONDS = 0.05
+MAX_KEPT_UNITS = 4
 
 
 class _Position(BaseModel, extra="forbid"):
@@ -29,6 +30,7 @@ class _Position(BaseModel, extra="forbid"):
     cursor: Count = 0
     undealt: Count = 0  # units ever begun under no deal
     tokens: Count = 0  # ever read
+    kept: list[Count] = []  # dealt to us, passed by the cursor, and not yet begun
     units: list[Count] = []  # begun and not yet left behind, in order
     place: tuple[Count, Count] = (0, 0)  # of the next token, in the first of those
 
@@ -53,6 +55,20 @@ class StreamReader:
     def deal(self, deal: Deal | None, key: str) -> None:
         """The units that were begun are finished first. Later ones come from this deal."""
         self._deal = deal
+
+    def keep_passed(self, cursor: int) -> None:
+        """Call with the cursor of the very next commit, before its deal.
+
+        Members finish their files in different rounds, and each then moves the cursor past the others'
+        units. Those stay theirs. Without this, most files would be skipped.
+        """
+        if deal := self._deal:
+            passed = range(self._next_dealt(deal), cursor, deal.stride)
+            self._at.kept = [*self._at.kept, *passed[:MAX_KEPT_UNITS]][:MAX_KEPT_UNITS]
+
+    def _next_dealt(self, deal: Deal) -> int:
+        """The first of our share that is past all that we have begun."""
+        return max(deal.first, self._at.cursor + (deal.first - self._at.cursor) % deal.stride)
 
     @property
     def cursor(self) -> int:
@@ -122,15 +138,17 @@ class StreamReader:
 
     def _begin_unit(self) -> int:
         at, deal = self._at, self._deal
-        if deal is None:
+        dealt = bool(at.kept or deal)
+        if at.kept:
+            unit = at.kept.pop(0)
+        elif deal:
+            unit = self._next_dealt(deal)
+            at.cursor = unit + 1
+        else:
             unit = self._own_start + at.undealt
             at.undealt += 1
-        else:
-            # The first of our share that is past all that we have begun.
-            unit = max(deal.first, at.cursor + (deal.first - at.cursor) % deal.stride)
-            at.cursor = unit + 1
         at.units.append(unit)
-        self._taken.append((unit, deal is not None))
+        self._taken.append((unit, dealt))
         return unit
 
     def _task(self, unit: int, place: Place) -> Task:

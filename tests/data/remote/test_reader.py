@@ -95,6 +95,29 @@ def test_four_readers_repeat_nothing_and_share_the_download(hub, from_hub, reade
     assert all(0.18 < share / sum(shares) < 0.32 for share in shares)
 
 
+def test_files_that_the_cursor_passes_stay_with_the_member_that_they_were_dealt_to(hub, from_hub, reader):
+    hub.add_c4(100, 30)
+    corpus, cursor = from_hub(), 0
+    members = [reader(corpus, name, None) for name in "abcd"]
+    for round in range(120):
+        for index, member in enumerate(members):
+            member.keep_passed(cursor)
+            member.deal(Deal(cursor + index, 4), f"commit {round}")
+        take(members[round % 4], 4, 4)  # one at a time, so that none finishes a file along with another
+        cursor = max(member.cursor for member in members)
+    units = [unit for member in members for unit, _ in member.taken()]
+    assert len(set(units)) == len(units) > 20
+    assert len(units) >= cursor - 8
+
+
+def test_a_bad_record_ends_its_file_and_not_the_run(hub, from_urls, reader):
+    lines = b"".join(b'{"text": "row %d of a file that is fine for a long while"}\n' % i for i in range(3000))
+    source = reader(from_urls(hub.add_file("a.jsonl", lines + b'{"text": null}\n')))
+    while source.cursor < 3:
+        source.read(64)
+    assert len(source.pop_notes()) == 1
+
+
 def test_the_cursor_covers_what_was_begun_and_rests_within_a_file(hub, from_hub, reader):
     hub.add_c4(8, 400)
     corpus = from_hub()
