@@ -172,7 +172,7 @@ class Schedule:
             host.troubles.clear()
             if host.process:
                 host.process.thaw()
-        for host in self.hosts:
+        for host in () if self.calm else self.hosts:  # A peer that came back would be no survivor.
             alive = [process.host for process in self.living()]
             viable = any(h.dialable for h in alive) and any(h.disk for h in alive)
             if not viable or sum(h.trains for h in alive) < self.rules.min_peers:

@@ -107,7 +107,8 @@ def test_files_that_the_cursor_passes_stay_with_the_member_that_they_were_dealt_
         cursor = max(member.cursor for member in members)
     units = [unit for member in members for unit, _ in member.taken()]
     assert len(set(units)) == len(units) > 20
-    assert len(units) >= cursor - 8
+    kept = [unit for member in members for unit in member.position()["kept"]]
+    assert len({*units, *kept}) == len(units + kept) > 0.9 * cursor  # A member keeps only so many.
 
 
 def test_a_bad_record_ends_its_file_and_not_the_run(hub, from_urls, reader):
