@@ -14,6 +14,7 @@ import pytest
 
 from dht import presence
 from peer.config.resolved import from_wire, run_id
+from peer.data.tokenizer import Tokenizer
 from peer.outer.codecs import CODECS, Encoding
 from peer.outer.state import SharedState
 from peer.protocol import messages
@@ -23,6 +24,7 @@ from peer.storage.snapshot import COMMIT, MANIFEST
 from peer.swarm.allreduce import AllReduce
 from peer.swarm.donor import REQUEST
 from peer.swarm.meeting import CARD, MEET, stream
+from peer.swarm.sharing import FILE_REQUEST, LISTING, FileRequest, Listing
 from tests.golden import samples
 from tests.network.loopback import in_loop
 from tests.protocol.samples import A, B
@@ -81,6 +83,17 @@ def test_a_commits_id_is_the_hash_of_its_json():
 
 def test_run_id():
     assert run_id(from_wire(wire_spec())) == PINS["run id"]
+
+
+def test_how_shared_files_are_asked_for():
+    assert FILE_REQUEST.encode(FileRequest("corpus", 5)) == b'{"kind":"corpus","start":5}'
+    assert LISTING.encode(Listing(7, "a" * 64)) == b'{"size":7,"digest":"%s"}' % (b"a" * 64)
+    assert LISTING.decode(b"null") is None
+
+
+def test_a_stored_tokenizer_still_opens():
+    tokenizer = Tokenizer((HERE / "tokenizer.json").read_bytes())
+    assert (tokenizer.encode("ab b").tolist(), tokenizer.end_token) == ([4, 3, 2], 0)
 
 
 def test_how_peers_find_each_other():
