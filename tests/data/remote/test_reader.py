@@ -131,9 +131,11 @@ def test_the_cursor_covers_what_was_begun_and_rests_within_a_file(hub, from_hub,
         joiner.deal(Deal(7, 2), "commit 1")
     assert source.taken() == [(5, True)]
     assert ([dealt for _, dealt in joiner.taken()], joiner.cursor) == ([False], 0)
-    while not (taken := source.taken()):
-        assert rows_in(take(source, 8))[0][0] == b"%d" % unit_at(5, 8, corpus.digest, 0)
-    assert (taken, source.cursor) == ([(8, True)], 9)  # by the read-ahead, and not 2 or 5 again
+    batch = take(source, 8)
+    while not (taken := source.taken()):  # The read that begins the next file may already hold some of it.
+        assert rows_in(batch)[0][0] == b"%d" % unit_at(5, 8, corpus.digest, 0)
+        batch = take(source, 8)
+    assert (taken, source.cursor) == ([(8, True)], 9)  # and not 2 or 5 again
 
 
 def test_undoing_a_read_is_exact_and_costs_nothing(hub, from_hub, reader):
