@@ -16,7 +16,7 @@ from peer.data.tokens import END_TOKEN, TOKEN_TYPE, tokenize
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
-__all__ = ["MAX_BUNDLE_BYTES", "Tokenizer", "Tokens", "bundle_of", "byte_tokenizer"]
+__all__ = ["MAX_BUNDLE_BYTES", "Tokenizer", "Tokens", "bundle_of"]
 
 Tokens = NDArray[np.unsignedinteger[Any]]
 
@@ -94,10 +94,6 @@ class Tokenizer:
                 yield from (each for letter in letters for each in letter if each not in self._reserved)
             else:
                 yield id_
-
-
-def byte_tokenizer() -> "PreTrainedTokenizerFast":
-    return Tokenizer(None).pretrained()
 
 
 def _byte_backend() -> tokenizers.Tokenizer:

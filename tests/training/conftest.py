@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from peer.data.tokenizer import byte_tokenizer
+from peer.data.tokenizer import Tokenizer
 from peer.training.model import build_model, resolve_model_config
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 32}
@@ -15,7 +15,7 @@ CONFIGS = {
 
 @pytest.fixture(scope="session")
 def tokenizer():
-    return byte_tokenizer()
+    return Tokenizer(None).pretrained()
 
 
 @pytest.fixture(scope="session")

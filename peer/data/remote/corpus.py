@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
+from peer.config.resolved import is_commit
 from peer.data.corpus import VALIDATION_TOKENS
 from peer.data.remote import hub
 from peer.data.remote.guard import PublicOnly, check_url, public_addresses
@@ -67,7 +68,7 @@ def hub_corpus(
 ) -> RemoteCorpus:
     """`revision` is a commit, as `pin_revision` gives it."""
     hub.check_name(dataset)
-    if not hub.is_commit(revision):
+    if not is_commit(revision):
         raise BadInput(f"data.revision {revision!r} is not a commit, so peers might read different text.")
     patience = Patience(on_wait, OPENING_SECONDS)
 

@@ -4,7 +4,6 @@
 local paths and other hosts.
 """
 
-import re
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -15,6 +14,7 @@ import httpx2
 from huggingface_hub import HfApi, RepoFile, constants, errors, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, validate_repo_id  # type: ignore[attr-defined]
 
+from peer.config.resolved import is_commit
 from peer.data.remote.download import Download
 from peer.data.remote.patience import Patience
 from peer.data.remote.spool import Spool
@@ -39,10 +39,6 @@ def pin_revision(dataset: str, revision: str | None) -> str:
     if commit is None or not is_commit(commit):
         raise Failure(f"{constants.ENDPOINT} named no commit for {dataset}. Check HF_ENDPOINT.")
     return commit
-
-
-def is_commit(revision: str) -> bool:
-    return re.fullmatch("[0-9a-f]{40}", revision) is not None
 
 
 def check_name(dataset: str) -> None:
