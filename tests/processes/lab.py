@@ -20,7 +20,7 @@ from peer.report.metrics import read_metrics
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
-PATIENCE = 120
+PATIENCE = 240  # only to end a hang, so far beyond what a busy machine needs
 
 # About 30,000 parameters, which is two chunks of gradient, and a round of a few hundredths of a second.
 SMALL = {
