@@ -237,8 +237,8 @@ def break_reduces():
         swarm._loop.call_later(0.005, lambda: [swarm._mesh.drop(peer) for peer in list(swarm._mesh.links)])
 
     @around(AllReduce, "_end")
-    def _(*_args):
-        pass
+    def _(_end, reduce, reducer, norms):
+        reduce._norms[reducer] = norms  # It can still end its own shard, but never applies the commit.
 
     @around(Swarm, "_perform")
     def _(perform, swarm, action):
