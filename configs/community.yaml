@@ -25,8 +25,8 @@ inner:
   weight_decay: 0.1
   warmup_steps: 500
 outer:
-  lr: 0.7
-  momentum: 0.7
+  lr: auto
+  momentum: auto
   codec: int8
 swarm:
   grace_seconds: 10

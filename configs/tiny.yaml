@@ -21,6 +21,6 @@ inner:
   clip_norm: 1.0
   warmup_steps: 25
 outer:
-  lr: 0.7
-  momentum: 0.7
+  lr: auto
+  momentum: auto
   codec: int8

@@ -95,6 +95,13 @@ def without_id(address: str) -> str:
     return address.partition("/p2p/")[0]
 
 
+def by_peer(addresses: Sequence[str]) -> dict[str, list[str]]:
+    grouped: dict[str, list[str]] = {}
+    for address in addresses:
+        grouped.setdefault(peer_id_of(address), []).append(address)
+    return grouped
+
+
 def host_of(address: str) -> str:
     return address.split("/")[2]
 

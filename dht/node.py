@@ -14,7 +14,7 @@ from hivemind.p2p import P2P, P2PDaemonError, PeerID
 from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure
 from hivemind.utils.multiaddr import Multiaddr
 
-from dht.addresses import is_peer_address, peer_id_of, without_id
+from dht.addresses import by_peer, is_peer_address, without_id
 from dht.channel import Channel, Traffic
 from dht.errors import DaemonError, NetworkError
 from dht.identity import ensure_identity
@@ -76,9 +76,7 @@ class Node:
 
     async def join(self, initial_peers: Sequence[str]) -> set[str]:
         """Enter the DHT through these addresses, and return the ids of the peers that answered."""
-        addresses: dict[str, list[str]] = {}
-        for address in initial_peers:
-            addresses.setdefault(peer_id_of(address), []).append(address)
+        addresses = by_peer(initial_peers)
         addresses.pop(self.peer_id, None)
         tries = {asyncio.create_task(self._enter(peer, own)): peer for peer, own in addresses.items()}
         for task in tries:  # Stragglers go on in the background.

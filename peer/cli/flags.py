@@ -8,7 +8,7 @@ from typing import Any, NoReturn, get_args, get_origin
 from dht import __version__
 from peer.config.loading import DEFAULT_PRESET, presets
 from peer.config.machine import MachineSettings, flag_of, load_machine
-from peer.config.values import Whole
+from peer.config.values import Number, Whole
 from peer.errors import BadInput
 from peer.report.text import plain
 
@@ -88,6 +88,8 @@ def _options(key: str) -> dict[str, Any]:
         return {"action": "extend", "nargs": "+", "metavar": _METAVARS.get(key)}
     if kind is int or Whole in get_args(kind):
         return {"action": _Once, "type": int, "metavar": "N"}
+    if Number in get_args(kind):
+        return {"action": _Once, "type": float, "metavar": "N"}
     return {"action": _Once, "metavar": _METAVARS.get(key)}
 
 

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, Validat
 from dht.addresses import AnnounceAddress, HostAddress, PeerAddress
 from peer.config.documents import read_document
 from peer.config.problems import problems
-from peer.config.values import Section, Whole
+from peer.config.values import Number, Section, Whole
 from peer.errors import BadInput
 
 
@@ -80,6 +80,12 @@ class MachineSettings(Section):
     )
     client_mode: StrictBool = Field(default=False, description="Only dial out, and accept no connections.")
     nat_port_map: StrictBool = Field(default=False, description="Ask the router to forward a port.")
+    bandwidth_mbps: Number | None = Field(
+        default=None,
+        gt=0,
+        le=10**6,
+        description="This link's slower direction in Mbit/s. It sizes our shard. Default: like the others.",
+    )
     wait: StrictBool = Field(default=False, description="Keep trying while no initial peer answers.")
     start_peers: Whole = Field(
         default=1,
@@ -112,7 +118,14 @@ class MachineSettings(Section):
         default=None,
         ge=1,
         le=2**20,
-        description="Sequences in one forward pass. Default: about 4,096 tokens.",
+        description="The most sequences in one pass. It shrinks if memory runs out. Default: what fits.",
+    )
+    compile: StrictBool = Field(
+        default=False, description="Train with torch.compile: a slow first step, then faster ones."
+    )
+    gradient_checkpointing: StrictBool = Field(
+        default=False,
+        description="Compute activations twice instead of keeping them: slower, in less memory.",
     )
     name: _Label | None = Field(
         default=None, description="What others see this peer called. Default: the end of its peer id."

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, StrictStr, model_validator
 
 from peer.config.architecture import check_architecture
-from peer.config.values import Number, Section, Whole, supported
+from peer.config.values import Number, Section, Whole, or_auto, supported
 from peer.types import Digest
 
 SPEC_VERSION = 1
@@ -44,12 +44,6 @@ def _check_url(url: str) -> str:
 
 
 _HubName = Annotated[StrictStr, AfterValidator(_check_hub_name)]
-
-
-def _refuse_auto(value: object) -> object:
-    if value == "auto":
-        raise ValueError("'auto' is not supported by this release. Give a number")
-    return value
 
 
 class ModelSpec(Section):
@@ -121,14 +115,15 @@ class InnerSpec(Section):
 
 
 class OuterSpec(Section):
-    lr: Annotated[Number, BeforeValidator(_refuse_auto)] = Field(
-        default=0.7, gt=0, le=10, description="Learning rate of the outer Nesterov step."
+    lr: Annotated[float | Literal["auto"], or_auto(Field(gt=0, le=10))] = Field(
+        default="auto", description="Learning rate of the outer Nesterov step, or auto."
     )
-    momentum: Annotated[Number, BeforeValidator(_refuse_auto)] = Field(
-        default=0.7, ge=0, lt=1, description="Momentum of the outer Nesterov step."
+    momentum: Annotated[float | Literal["auto"], or_auto(Field(ge=0, lt=1))] = Field(
+        default="auto",
+        description="Momentum of the outer Nesterov step, or auto, which follows the swarm's size.",
     )
-    codec: Annotated[Literal["fp32", "bf16", "int8"], supported("fp32", "bf16", "int8")] = Field(
-        default="int8", description="How outer gradients travel: fp32, bf16 or block-wise int8."
+    codec: Literal["fp32", "bf16", "int8", "int4"] = Field(
+        default="int8", description="How outer gradients travel: fp32, bf16, or block-wise int8 or int4."
     )
 
 

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Strict, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Strict, TypeAdapter, model_validator
 
 _EXPONENT = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]+")
 
@@ -33,6 +33,18 @@ def _read_whole(value: object) -> object:
 # Strict, because Python would take `true` for 1.
 Number = Annotated[float, Strict(), BeforeValidator(read_exponent)]
 Whole = Annotated[int, Strict(), BeforeValidator(_read_whole)]
+
+
+def or_auto(bounds: object) -> BeforeValidator:
+    """Checks the number on its own, since a union would give one complaint for each alternative."""
+    number = TypeAdapter[float](Annotated[Number, bounds], config=ConfigDict(allow_inf_nan=False))
+
+    def check(value: object) -> object:
+        if isinstance(read_exponent(value), str) and value != "auto":
+            raise ValueError(f"{value!r:.80} is not allowed. Give auto, or a number without quotes")
+        return value if value == "auto" else number.validate_python(value)
+
+    return BeforeValidator(check)
 
 
 def supported(*values: object) -> BeforeValidator:

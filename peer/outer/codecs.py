@@ -1,4 +1,4 @@
-"""How an outer gradient becomes bytes: 4 a value in fp32, 2 in bf16 and 1.016 in int8.
+"""How an outer gradient becomes bytes: 4 a value in fp32, 2 in bf16, 1.016 in int8 and 0.531 in int4.
 
 The gradient is cut into chunks that are encoded alone, so the bytes do not depend on who reduces
 what. Only decoding has to give the same bits everywhere: every peer decodes the reducer's bytes.
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from peer.errors import PeerFault
 
 CHUNK_VALUES = 16_384
-BLOCK_VALUES = 256
+_SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
 
 Floats = NDArray[np.float32]
 Bytes = bytes | bytearray | memoryview
@@ -23,6 +23,8 @@ Bytes = bytes | bytearray | memoryview
 
 class Codec(ABC):
     """Values that are not finite stay so, for the reducer to notice."""
+
+    feeds_error_back = False  # whether a sender adds what rounding took to its next gradient
 
     @abstractmethod
     def size(self, count: int) -> int: ...
@@ -56,46 +58,92 @@ class Bf16(Codec):
         return 2 * count
 
     def encode(self, values: Floats) -> bytes:
-        return torch.tensor(values).bfloat16().view(torch.int16).numpy().astype("<i2", copy=False).tobytes()
+        return to_bf16(values).astype("<u2", copy=False).tobytes()
 
     def _decode(self, data: Bytes, count: int) -> Floats:
-        return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
+        return from_bf16(np.frombuffer(data, "<u2"))
 
 
 class Int8(Codec):
     """One fp32 scale for each block, then one signed byte for each value."""
 
+    BLOCK = 256
+
     def size(self, count: int) -> int:
-        return 4 * _block_count(count) + count
+        return 4 * -(-count // self.BLOCK) + count
 
     def encode(self, values: Floats) -> bytes:
-        blocks = _in_blocks(values)
+        blocks = _in_blocks(values, self.BLOCK)
         with np.errstate(all="ignore"):
-            scales = np.abs(blocks).max(axis=1) / np.float32(127)
-            usable = (scales > 0) & np.isfinite(scales)
-            levels = np.rint(blocks / np.where(usable, scales, np.float32(1))[:, None])
-            levels[~usable] = 0
-            levels = levels.clip(-127, 127).astype(np.int8)
-        return bytes(scales.astype("<f4").tobytes() + levels.reshape(-1)[: len(values)].tobytes())
+            scales = _largest(blocks) / np.float32(127)
+            levels = _levels(blocks, scales, 127)
+        return scales.astype("<f4", copy=False).tobytes() + levels[: len(values)].tobytes()
 
     def _decode(self, data: Bytes, count: int) -> Floats:
-        scales = np.frombuffer(data, "<f4", _block_count(count))
-        blocks = _in_blocks(np.frombuffer(data, np.int8, offset=scales.nbytes).astype(np.float32))
-        blocks *= scales[:, None]
-        return blocks.reshape(-1)[:count]
+        scales = np.frombuffer(data, "<f4", -(-count // self.BLOCK))
+        return _scaled(np.frombuffer(data, np.int8, offset=scales.nbytes), scales, self.BLOCK)[:count]
 
 
-def _block_count(count: int) -> int:
-    return -(-count // BLOCK_VALUES)
+class Int4(Codec):
+    """One bf16 scale for each block, then two signed values to a byte.
+
+    The low halves of the bytes hold the first half of the values, and the high halves the rest.
+    """
+
+    BLOCK = 64
+    feeds_error_back = True
+
+    def size(self, count: int) -> int:
+        return (2 + self.BLOCK // 2) * -(-count // self.BLOCK)
+
+    def encode(self, values: Floats) -> bytes:
+        blocks = _in_blocks(values, self.BLOCK)
+        with np.errstate(all="ignore"):
+            scales = to_bf16(_largest(blocks) / np.float32(7))
+            low, high = _levels(blocks, from_bf16(scales), 7).view(np.uint8).reshape(2, -1)
+        return scales.astype("<u2", copy=False).tobytes() + bytes(low & 15 | high * 16)
+
+    def _decode(self, data: Bytes, count: int) -> Floats:
+        scales = np.frombuffer(data, "<u2", -(-count // self.BLOCK))
+        pairs = np.frombuffer(data, np.int8, offset=scales.nbytes)
+        return _scaled(np.concatenate([pairs * 16, pairs]) >> 4, from_bf16(scales), self.BLOCK)[:count]
 
 
-def _in_blocks(values: Floats) -> Floats:
-    if short_by := -len(values) % BLOCK_VALUES:
+def to_bf16(values: Floats) -> NDArray[np.uint16]:
+    return torch.tensor(values).bfloat16().view(torch.int16).numpy().view(np.uint16)
+
+
+def from_bf16(bits: NDArray[np.uint16]) -> Floats:
+    return (bits.astype(np.uint32) << 16).view(np.float32)
+
+
+def _in_blocks(values: Floats, block: int) -> Floats:
+    if short_by := -len(values) % block:
         values = np.pad(values, (0, short_by))
-    return values.reshape(-1, BLOCK_VALUES)
+    return values.reshape(-1, block)
 
 
-CODECS: dict[str, Codec] = {"fp32": Fp32(), "bf16": Bf16(), "int8": Int8()}
+def _largest(blocks: Floats) -> Floats:
+    """Magnitudes sort as their bits do, with NaN on top, and integers compare several times faster."""
+    largest: Floats = (blocks.view(np.int32) & 0x7FFFFFFF).max(axis=1).view(np.float32)
+    return largest
+
+
+def _levels(blocks: Floats, scales: Floats, top: int) -> NDArray[np.int8]:
+    levels = blocks / scales[:, None]
+    # Only a scale that is zero, denormal or not finite can put a level out of range.
+    if len(odd := np.flatnonzero(~((scales >= _SMALLEST_NORMAL) & (scales < np.inf)))):
+        levels[odd] = np.nan_to_num(levels[odd], posinf=0, neginf=0).clip(-top, top)
+    return np.rint(levels, out=levels).astype(np.int8).reshape(-1)
+
+
+def _scaled(levels: NDArray[np.signedinteger], scales: Floats, block: int) -> Floats:
+    blocks = _in_blocks(levels.astype(np.float32), block)
+    blocks *= scales[:, None]
+    return blocks.reshape(-1)
+
+
+CODECS: dict[str, Codec] = {"fp32": Fp32(), "bf16": Bf16(), "int8": Int8(), "int4": Int4()}
 
 
 class Encoding:

@@ -1,16 +1,15 @@
 """The state that all peers hold bit for bit, and the one operation that changes it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import torch
 
-from peer.outer.codecs import CHUNK_VALUES, Bytes, Encoding, Floats, leaf, root
+from peer.outer.codecs import Bytes, Encoding, Floats, leaf, root
 
 STATE_CHUNK_VALUES = 65_536
 TENSORS = ("weights", "momentum")
-_READ_CHUNKS = 64  # Reading from a GPU has a fixed cost, so take many chunks at once.
 
 
 def state_chunks(values: int) -> list[tuple[str, slice]]:
@@ -51,18 +50,6 @@ class SharedState:
                 update *= eta
                 self.weights[span] -= update
         self.leaves = self._hash_chunks()
-
-    def outer_gradient(self, encoding: Encoding, read_local: Callable[[int, int], Floats]) -> bytearray:
-        """Shared weights minus local weights, encoded."""
-        encoded = bytearray(encoding.nbytes)
-        for first in range(0, encoding.chunks, _READ_CHUNKS):
-            start = first * CHUNK_VALUES
-            stop = min(start + _READ_CHUNKS * CHUNK_VALUES, encoding.values)
-            with np.errstate(all="ignore"):
-                difference = self.weights[start:stop] - read_local(start, stop)
-            for chunk, at in enumerate(range(0, stop - start, CHUNK_VALUES), first):
-                encoded[encoding.byte_span(chunk)] = encoding.codec.encode(difference[at : at + CHUNK_VALUES])
-        return encoded
 
 
 @contextmanager

@@ -5,19 +5,20 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 from peer.outer.codecs import Floats
+from peer.outer.gradient import Residue
 from peer.protocol.messages import Wire
 from peer.storage.files import Damaged, parsing, read_tensors, write_tensors
 from peer.storage.folder import Folder
 
 Arrays = Mapping[str, NDArray[Any]]
-_WEIGHTS = "local weights"
+_WEIGHTS, _RESIDUE = "local weights", "residue"
 
 
 @dataclass
@@ -29,6 +30,12 @@ class Effort:
     steps: int = 0
     loss_sum: float = 0.0
     seconds: float = 0.0
+
+
+class Kept(NamedTuple):
+    moments: Arrays
+    unfinished: tuple[Effort, Floats] | None = None  # with the local weights
+    residue: Residue | None = None
 
 
 @dataclass(frozen=True)
@@ -45,21 +52,22 @@ class InnerStore:
         self._folder = folder
         self.path = folder.path / "inner.safetensors"
 
-    def save(self, moments: Arrays, unfinished: tuple[Effort, Floats] | None = None) -> None:
-        tensors = {**moments, _WEIGHTS: unfinished[1]} if unfinished else moments
-        header = _Header(_digest(tensors), unfinished[0] if unfinished else None)
-        write_tensors(self.path, _HEADER.encode(header), tensors)
+    def save(self, kept: Kept) -> None:
+        effort, weights = kept.unfinished or (None, None)
+        extras = {_WEIGHTS: weights, _RESIDUE: kept.residue}
+        tensors = {**kept.moments, **{name: values for name, values in extras.items() if values is not None}}
+        write_tensors(self.path, _HEADER.encode(_Header(_digest(tensors), effort)), tensors)
 
-    def load(self) -> tuple[Arrays, tuple[Effort, Floats] | None]:
+    def load(self) -> Kept:
         """Raises Damaged."""
         if not self.path.exists():
-            return {}, None
+            return Kept({})
         with read_tensors(self.path) as (encoded, file), parsing():
             header, tensors = _HEADER.decode(encoded), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if _digest(tensors) != header.digest:
             raise Damaged("its contents fail their digest")
-        weights = tensors.pop(_WEIGHTS, None)
-        return tensors, (header.unfinished, weights) if header.unfinished else None
+        weights, residue = tensors.pop(_WEIGHTS, None), tensors.pop(_RESIDUE, None)
+        return Kept(tensors, (header.unfinished, weights) if header.unfinished else None, residue)
 
     def save_position(self, position: object) -> None:
         self._folder.write("position.json", json.dumps(position), durable=False)

@@ -9,6 +9,7 @@ from pydantic import Field, TypeAdapter
 from peer.config.resolved import to_wire
 from peer.config.spec import RunSpec
 from peer.outer.codecs import Bytes, Encoding
+from peer.outer.rates import outer_rates
 from peer.outer.state import SharedState
 from peer.protocol.commit import Commit, Head
 from peer.protocol.messages import Wire
@@ -56,7 +57,8 @@ class Snapshot:
     def advance(self, commit: Commit, gradient: Bytes, spec: RunSpec) -> None:
         assert self.is_parent_of(commit)
         encoding = Encoding(spec.outer.codec, len(self.state.weights))
-        self.state.step(encoding, gradient, spec.outer.lr, spec.outer.momentum)
+        rates = outer_rates(spec.outer, commit.round, [member.tokens for member in commit.plan.members])
+        self.state.step(encoding, gradient, *rates)
         self.commit, self.lineage = commit, (*self.lineage, short_id(commit.id))[-LINEAGE_ROUNDS:]
 
 

@@ -24,6 +24,8 @@ PART, MEAN, END = b"p", b"m", b"e"
 MAX_FRAME_BYTES = HEADER.size + 4 * CHUNK_VALUES
 CHUNKS_IN_FLIGHT = 256  # over all senders: 16 MiB in fp32, or about a second at 100 Mbit/s
 
+Gradient = Callable[[int], Bytes]  # gives one of our chunks, encoded
+
 
 def tag_of(parent: str, attempt: Attempt) -> bytes:
     return hashlib.sha256(f"{parent}/{attempt.counter}/{attempt.leader}".encode()).digest()[:16]
@@ -57,13 +59,13 @@ class AllReduce:
         me: str,
         plan: Plan,
         encoding: Encoding,
-        gradient: Bytes | None,
+        gradient: Gradient | None,
         send: Callable[[str, bytes, Bytes], Awaitable[None]],
         on_progress: Callable[[], None],
         on_done: Callable[[Average], None],
     ) -> None:
         self.plan, self.tag = plan, tag_of(plan.parent, plan.attempt)
-        self._me, self._encoding, self._gradient = me, encoding, memoryview(gradient or b"")
+        self._me, self._encoding, self._gradient = me, encoding, gradient
         self._send, self._on_progress, self._on_done = send, on_progress, on_done
         self._shards = {shard.reducer: range(shard.start, shard.stop) for shard in plan.shards}
         self._own = self._shards.get(me, range(0))
@@ -160,8 +162,10 @@ class AllReduce:
         for chunk in self._own:
             while not all(self._parts.values()):
                 await self._wait(self._me)
-            own = self._gradient[self._encoding.byte_span(chunk)]
-            parts = [own if peer == self._me else self._parts[peer].popleft() for peer in self.plan.senders]
+            parts = [
+                self._own_part(chunk) if peer == self._me else self._parts[peer].popleft()
+                for peer in self.plan.senders
+            ]
             self._keep_mean(self._me, chunk, mean.of(chunk, parts))
             if chunk == self._own[-1]:
                 self._end(self._me, tuple(mean.squared_norms))
@@ -176,10 +180,11 @@ class AllReduce:
         with suppress(NetworkError):  # The state machine hears of it when the link ends.
             while parts < len(theirs) or means < len(self._own):
                 if means < self._means.get(self._me, 0):
-                    await self._send_chunk(peer, MEAN, self._own[means], memoryview(self._average))
+                    mean = memoryview(self._average)[self._encoding.byte_span(self._own[means])]
+                    await self._send_chunk(peer, MEAN, self._own[means], mean)
                     means += 1
                 elif parts < min(len(theirs), self._means.get(peer, 0) + self._window):
-                    await self._send_chunk(peer, PART, theirs[parts], self._gradient)
+                    await self._send_chunk(peer, PART, theirs[parts], self._own_part(theirs[parts]))
                     parts += 1
                 else:
                     await self._wait(peer)
@@ -187,8 +192,12 @@ class AllReduce:
                 ending = self._shard_digest(self._me) + self._norms_format.pack(*self._norms[self._me])
                 await self._send(peer, HEADER.pack(self.tag, END, 0), ending)
 
-    async def _send_chunk(self, peer: str, kind: bytes, chunk: int, source: memoryview) -> None:
-        await self._send(peer, HEADER.pack(self.tag, kind, chunk), source[self._encoding.byte_span(chunk)])
+    async def _send_chunk(self, peer: str, kind: bytes, chunk: int, payload: Bytes) -> None:
+        await self._send(peer, HEADER.pack(self.tag, kind, chunk), payload)
+
+    def _own_part(self, chunk: int) -> Bytes:
+        assert self._gradient is not None, "a member has a gradient"
+        return self._gradient(chunk)
 
     async def _wait(self, peer: str) -> None:
         self._news[peer].clear()

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from dht import presence
-from dht.addresses import peer_id_of, short
+from dht.addresses import by_peer, peer_id_of, short
 from dht.channel import Channel
 from dht.errors import NetworkError
 from dht.node import DIAL_SECONDS, Node
@@ -21,7 +21,7 @@ from peer.errors import PeerFault
 from peer.protocol.commit import MAX_PEERS
 from peer.protocol.messages import VERSION
 from peer.storage.replica import Replica
-from peer.swarm.meeting import CARD, MAX_CARD_BYTES, MEET, Card, by_peer, meet
+from peer.swarm.meeting import CARD, MAX_CARD_BYTES, MEET, Card, meet
 from peer.swarm.mesh import Mesh
 from peer.swarm.tasks import Tasks
 

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 from pydantic import Field, TypeAdapter
 
 from dht import presence
-from dht.addresses import PeerAddress, peer_id_of
+from dht.addresses import PeerAddress, by_peer
 from dht.errors import NetworkError
 from dht.node import DIAL_SECONDS, STRAGGLER_SECONDS, Node
 from peer.config.resolved import from_wire, run_id
@@ -53,13 +53,6 @@ async def meet(node: Node, peer: str, addresses: Sequence[str], card: Card) -> C
     with await node.open(peer, MEET, DIAL_SECONDS) as channel:
         await channel.send(CARD.encode(card))
         return CARD.decode(await channel.receive(MAX_CARD_BYTES))
-
-
-def by_peer(addresses: Sequence[str]) -> dict[str, list[str]]:
-    grouped: dict[str, list[str]] = {}
-    for address in addresses:
-        grouped.setdefault(peer_id_of(address), []).append(address)
-    return grouped
 
 
 @dataclass

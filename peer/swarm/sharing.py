@@ -16,12 +16,13 @@ from typing import Literal
 
 from pydantic import TypeAdapter
 
+from dht.addresses import by_peer
 from dht.channel import Channel
 from dht.errors import NetworkError
 from dht.node import Node
 from peer.errors import Failure, PeerFault
 from peer.protocol.messages import Wire
-from peer.swarm.meeting import by_peer, stream
+from peer.swarm.meeting import stream
 from peer.types import Count, Digest
 
 Kind = Literal["tokenizer", "corpus"]

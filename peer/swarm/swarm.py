@@ -10,21 +10,21 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+from dht.addresses import by_peer
 from dht.errors import NetworkError
 from dht.node import Node
+from peer.config.machine import MachineSettings
 from peer.config.resolved import run_id
 from peer.errors import Failure, PeerFault
-from peer.outer.codecs import Bytes
 from peer.protocol import actions, messages
 from peer.protocol.commit import Commit, Plan
 from peer.protocol.machine import Machine
 from peer.protocol.messages import Contribution, Phase
 from peer.storage.replica import Replica
-from peer.swarm.allreduce import AllReduce, Average, Frame, tag_of
+from peer.swarm.allreduce import AllReduce, Average, Frame, Gradient, tag_of
 from peer.swarm.catchup import AdoptReason, CatchUp, Unavailable, rules_of
 from peer.swarm.contacts import Contacts
 from peer.swarm.donor import Donor
-from peer.swarm.meeting import by_peer
 from peer.swarm.mesh import Mesh
 from peer.swarm.orders import Crashed, Moved, Order
 from peer.swarm.pace import Pace
@@ -42,7 +42,7 @@ class Swarm:
         self,
         node: Node,
         replica: Replica,
-        name: str,
+        settings: MachineSettings,
         shelf: Shelf,
         order: Callable[[Order], None],
         notify: Callable[[Notice], None],
@@ -56,11 +56,16 @@ class Swarm:
         self._mesh = Mesh(node, run_id(replica.spec), rules.timeout_seconds, self, self._tasks)
         self._worker = ThreadPoolExecutor(1, "replica")  # the one thread that changes the replica
         self._contacts = Contacts(
-            node, self._mesh, replica, name, self._tasks, partial(self._in_background, remember)
+            node,
+            self._mesh,
+            replica,
+            settings.name or "",
+            self._tasks,
+            partial(self._in_background, remember),
         )
         self._catch_up = CatchUp(replica, rules, self._in_worker, self._moved, self._downloaded)
         self._pace = Pace(replica.encoding.nbytes, rules.timeout_seconds)
-        self._gradient: Bytes | None = None
+        self._gradient: Gradient | None = None
         self._job: int | None = None
         self._reduce: tuple[AllReduce, asyncio.Task[None]] | None = None
         self._average: Average | None = None
@@ -100,7 +105,7 @@ class Swarm:
     def report_step(self, job: int) -> None:
         self._loop.call_soon_threadsafe(self._tell, self._machine.stepped, job)
 
-    def report_stop(self, job: int, contribution: Contribution, gradient: Bytes) -> None:
+    def report_stop(self, job: int, contribution: Contribution, gradient: Gradient) -> None:
         self._loop.call_soon_threadsafe(self._stopped, job, contribution, gradient)
 
     @property
@@ -135,7 +140,7 @@ class Swarm:
         self._halted = True
         self._order(Crashed(error))
 
-    def _stopped(self, job: int, contribution: Contribution, gradient: Bytes) -> None:
+    def _stopped(self, job: int, contribution: Contribution, gradient: Gradient) -> None:
         if job == self._job:
             self._gradient = gradient
             self._tell(self._machine.stopped, job, contribution)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from transformers import PreTrainedModel
 
-from dht.addresses import short
+from dht.addresses import by_peer, short
 from dht.errors import NetworkError
 from dht.node import Node
 from dht.thread import NetworkThread
@@ -20,7 +20,7 @@ from peer.errors import BadInput, Failure, PeerFault
 from peer.storage.folder import Folder
 from peer.storage.replica import Replica
 from peer.swarm.catchup import CatchUp, Unavailable, rules_of
-from peer.swarm.meeting import by_peer, stream
+from peer.swarm.meeting import stream
 from peer.trainer.choosing import choose_run, no_run, survey_of
 from peer.trainer.supplies import obtain_tokenizer
 from peer.training.export import export_model, loaded_ids, sample_text

@@ -7,8 +7,9 @@ import torch
 
 from peer.data.reader import Batches
 from peer.outer.codecs import Floats
+from peer.outer.gradient import Residue
 from peer.storage.files import Damaged
-from peer.storage.inner import Effort, InnerStore
+from peer.storage.inner import Effort, InnerStore, Kept
 from peer.training.inner import InnerLoop
 from peer.training.parameters import Parameters
 from peer.types import Notice
@@ -29,14 +30,15 @@ class Keeper:
         self._store, self._inner, self._parameters, self._reader = store, inner, parameters, reader
         self._notify = notify
         self._unfinished: tuple[Effort, Floats] | None = None
+        self.residue: Residue | None = None  # of our last committed gradient
         self._due_at = 0.0
         self._failing = False
         reader.restore(store.load_position())
         try:
-            moments, self._unfinished = store.load()
-            inner.restore_moments({name: torch.from_numpy(values) for name, values in moments.items()})
+            kept = store.load()
+            inner.restore_moments({name: torch.from_numpy(values) for name, values in kept.moments.items()})
+            self._unfinished, self.residue = kept.unfinished, kept.residue
         except (Damaged, ValueError) as damage:
-            self._unfinished = None
             notify(Notice("damaged", f"{store.path} is damaged ({damage}). Adam's moments start afresh."))
 
     def take_up(self, commit: str, state: str) -> Effort:
@@ -50,24 +52,27 @@ class Keeper:
     def save_while_idle(self) -> None:
         """Called as a sync begins, when the moments stand still and this thread would only wait."""
         if time.monotonic() >= self._due_at:
-            self.save(None)
+            self.save_moments()
         else:
             self._write(lambda: self._store.save_position(self._reader.position()))
 
-    def save(self, unfinished: Effort | None) -> None:
+    def save_moments(self) -> None:
+        """Without the residue, which the next commit outdates."""
+        began = time.monotonic()
+        self._save(self._unfinished, None)
+        self._due_at = began + max(MIN_SECONDS_APART, (time.monotonic() - began) / MAX_SHARE_OF_TIME)
+
+    def save_on_leaving(self, effort: Effort | None) -> None:
+        local = (effort, self._parameters.read(0, self._parameters.size)) if effort else self._unfinished
+        self._save(local, self.residue)
+
+    def _save(self, unfinished: tuple[Effort, Floats] | None, residue: Residue | None) -> None:
         def write() -> None:
             moments = {name: tensor.numpy() for name, tensor in self._inner.moments().items()}
-            local = (
-                (unfinished, self._parameters.read(0, self._parameters.size))
-                if unfinished
-                else self._unfinished
-            )
-            self._store.save(moments, local)
+            self._store.save(Kept(moments, unfinished, residue))
             self._store.save_position(self._reader.position())
 
-        began = time.monotonic()
         self._write(write)
-        self._due_at = began + max(MIN_SECONDS_APART, (time.monotonic() - began) / MAX_SHARE_OF_TIME)
 
     def _write(self, write: Callable[[], None]) -> None:
         try:

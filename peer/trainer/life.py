@@ -22,12 +22,13 @@ from peer.storage.replica import Replica
 from peer.storage.snapshot import Snapshot
 from peer.swarm.swarm import Swarm
 from peer.trainer.enrolment import Enrolment
+from peer.trainer.evaluator import Evaluator
 from peer.trainer.feed import Feed
 from peer.trainer.keeper import Keeper
 from peer.trainer.listening import invitation, start_node
 from peer.trainer.supplies import Supplies
 from peer.trainer.worker import Worker
-from peer.training.device import choose_device, use_bf16
+from peer.training.device import choose_device
 from peer.training.inner import InnerLoop
 from peer.training.model import build_model
 from peer.training.parameters import Parameters
@@ -49,9 +50,7 @@ class Life:
             torch.set_num_threads(settings.threads)
         self._device = device = choose_device(settings.device)
         model = build_model(spec.model.config, spec.seed)
-        self._inner = InnerLoop(
-            model, spec, device, use_bf16(device, settings.precision), settings.micro_batch_size
-        )
+        self._inner = InnerLoop(model, spec, device, settings, self._report)
         self._parameters = Parameters(model)
         self._replica = Replica(folder.path, spec, self._parameters.layout, self._report)
         self._initial_peers = settings.initial_peers or memory.initial_peers
@@ -103,14 +102,15 @@ class Life:
         reader = supplies.reader(node.peer_id)
         feed = Feed(node.peer_id, spec, supplies.corpus, reader, self._report)
         keeper = Keeper(InnerStore(folder), self._inner, self._parameters, reader, self._report)
+        evaluator = Evaluator(spec, self._inner, supplies.corpus.validation, self._report)
         worker = Worker(
-            node.peer_id, replica, self._parameters, self._inner, feed, keeper,
+            node.peer_id, replica, self._parameters, self._inner, feed, keeper, evaluator,
             self._report, self._display, leaving,
         )  # fmt: skip
         self._swarm = swarm = Swarm(
             node,
             replica,
-            self._settings.name or "",
+            self._settings,
             supplies.shelf(),
             worker.orders.put,
             self._report,

@@ -4,10 +4,13 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import torch
 
 from peer.config.resolved import run_id
 from peer.errors import Failure
+from peer.outer.gradient import OuterGradient
 from peer.protocol.actions import Finish, LeftOut, Rejected, Stop, Train
 from peer.protocol.bench import EXPLANATIONS
 from peer.protocol.commit import Commit
@@ -17,14 +20,16 @@ from peer.storage.inner import Effort
 from peer.storage.replica import Replica
 from peer.swarm.orders import Crashed, Moved, Order
 from peer.swarm.swarm import Swarm
+from peer.trainer.evaluator import Evaluator
 from peer.trainer.feed import Feed
 from peer.trainer.keeper import Keeper
 from peer.training.inner import InnerLoop
 from peer.training.parameters import Parameters
-from peer.types import Adopted, Evaluated, Event, Notice, RoundApplied
+from peer.types import Adopted, Event, Notice, RoundApplied
 
 MAX_REJECTIONS = 3
 IDLE_SECONDS = 0.2
+SETTLE_SECONDS = 1.0  # between looks at the loss, each of which waits for the device
 
 
 @dataclass
@@ -33,6 +38,18 @@ class Job:
     parent: Commit
     effort: Effort
     stopped_at: float | None = None
+    gradient: OuterGradient | None = None
+    losses: list[torch.Tensor] = field(default_factory=list)  # not yet in the effort
+    settled_at: float = 0.0
+
+    def settle(self) -> Effort:
+        """Bring the effort up to date with the steps that the device may still be taking."""
+        began = time.monotonic()
+        self.effort.loss_sum += sum(loss.item() for loss in self.losses)
+        self.losses.clear()
+        self.settled_at = time.monotonic()
+        self.effort.seconds += self.settled_at - began
+        return self.effort
 
 
 class Worker:
@@ -44,18 +61,18 @@ class Worker:
         inner: InnerLoop,
         feed: Feed,
         keeper: Keeper,
+        evaluator: Evaluator,
         report: Callable[[Event], None],
         display: Display,
         leaving: threading.Event,
     ) -> None:
         self.orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
         self._me, self._replica, self._parameters, self._inner = me, replica, parameters, inner
-        self._feed, self._keeper = feed, keeper
+        self._feed, self._keeper, self._evaluator = feed, keeper, evaluator
         self._report, self._display, self._leaving = report, display, leaving
         self._spec, self._run_id = replica.spec, run_id(replica.spec)
         self._job: Job | None = None
         self._round = replica.snapshot.commit.round if replica.snapshot else 0
-        self._evaluated: str | None = None
         self._loss: float | None = None
 
     def run(self, swarm: Swarm, held_back: Callable[[], str | None]) -> bool:
@@ -75,7 +92,7 @@ class Worker:
                     self._step(job)
                 continue
             if isinstance(order, Finish):
-                self._load(evaluate=True)
+                self._load(None)
                 return True
             self._follow(order)
         return False
@@ -86,7 +103,7 @@ class Worker:
             if isinstance(order := self.orders.get(), Moved):
                 self._moved(order)
         self._feed.log()
-        self._keeper.save(self._job.effort if self._job and self._job.effort.steps else None)
+        self._keeper.save_on_leaving(self._job.settle() if self._job and self._job.effort.steps else None)
 
     def _follow(self, order: Order) -> None:
         match order:
@@ -106,23 +123,25 @@ class Worker:
                 if not self._leaving.wait(IDLE_SECONDS):
                     raise error
 
-    def _load(self, commit: Commit | None = None, *, evaluate: bool) -> str | None:
-        """Put the shared weights in the model and return their hash, unless they have moved on."""
+    def _load(self, commit: Commit | None) -> str | None:
+        """Put the shared weights in the model and return their hash, unless they have moved on.
+
+        With no commit, the run is over. Only then, and at our start, does an evaluation hold us up.
+        """
         with self._replica.lock:
             snapshot = self._replica.snapshot
             if snapshot is None or (commit and snapshot.commit.id != commit.id):
                 return None
             self._parameters.load(snapshot.state.weights)
             head = snapshot.head
-        if evaluate and self._evaluated != head.state:
-            self._evaluated = head.state
+        if commit is None or (self._evaluator.is_new and self._evaluator.is_due(head)):
             self._show("evaluating")
-            self._report(Evaluated(head.round, self._inner.evaluate(self._feed.corpus.validation())))
+            self._evaluator.evaluate(head)
         return head.state
 
     def _begin(self, order: Train) -> None:
         parent = order.commit
-        state = self._load(parent, evaluate=parent.round % self._spec.eval.every_rounds == 0)
+        state = self._load(parent)
         if state is None:
             return
         self._feed.deal(parent)
@@ -146,8 +165,9 @@ class Worker:
             self._feed.reader.restore(position)
             return
         effort.steps += 1
-        effort.loss_sum += loss
-        self._loss = effort.loss_sum / effort.steps
+        job.losses.append(loss)
+        if began - job.settled_at > SETTLE_SECONDS:
+            self._loss = job.settle().loss_sum / effort.steps
         self._stepped(job, first=effort.steps == 1)
 
     def _stepped(self, job: Job, *, first: bool = True) -> None:
@@ -157,17 +177,27 @@ class Worker:
             self._swarm.report_step(job.number)
 
     def _stop(self, job: Job) -> None:
+        steps, replica = job.settle().steps, self._replica
         job.stopped_at = time.monotonic()
-        with self._replica.lock:
-            snapshot = self._replica.snapshot
-            if snapshot is None or snapshot.commit.id != job.parent.id:
-                return
-            gradient = snapshot.state.outer_gradient(self._replica.encoding, self._parameters.read)
-        steps = job.effort.steps
         contribution = Contribution(
             steps * self._inner.tokens_per_step, steps, self._feed.corpus.digest, self._feed.reader.cursor
         )
-        self._swarm.report_stop(job.number, contribution, gradient)
+        with replica.lock:
+            snapshot = replica.snapshot
+            if snapshot is None or snapshot.commit.id != job.parent.id:
+                return
+            head, shared = snapshot.head, snapshot.state.weights
+            job.gradient = OuterGradient(
+                replica.encoding, shared, self._parameters.read, self._keeper.residue
+            )
+            self._swarm.report_stop(job.number, contribution, job.gradient.chunk)
+            copies = self._parameters.copy_of(shared) if self._evaluator.is_due(head) else None
+        # The rest is done while the sync is under way, when this thread would only wait.
+        self._show(self._swarm.doing)
+        if copies:
+            with self._parameters.replaced_by(copies):
+                self._evaluator.evaluate(head)
+            copies.clear()
         self._keeper.save_while_idle()
 
     def _moved(self, order: Moved) -> None:
@@ -175,11 +205,14 @@ class Worker:
         self._round = commit.round
         self._feed.log()
         if order.adopted:
+            self._keeper.residue = None
             if order.adopted == "fork":  # They describe a model that is no longer ours.
                 self._inner.clear_moments()
             self._report(Adopted(self._run_id, commit.round, commit.id, order.state, order.adopted))
             return
-        effort = job.effort if job else Effort("", "")
+        if self._me in commit.plan.senders:
+            self._keeper.residue = job.gradient.residue if job and job.gradient else None
+        effort = job.settle() if job else Effort("", "")
         self._report(
             RoundApplied(
                 run_id=self._run_id,
@@ -200,7 +233,7 @@ class Worker:
     def _rejected(self, order: Rejected) -> None:
         self._job = None
         self._inner.clear_moments()
-        self._keeper.save(None)
+        self._keeper.save_moments()
         why = EXPLANATIONS[order.bench.reason]
         if order.times >= MAX_REJECTIONS:
             raise Failure(

@@ -1,25 +1,29 @@
 """The inner loop: the AdamW steps that a peer takes alone, and the evaluation of its weights."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.nn.functional import cross_entropy
+from transformers import PreTrainedModel
 
+from peer.config.machine import MachineSettings
 from peer.config.spec import RunSpec
+from peer.training.device import use_bf16
 from peer.training.memory import CPU_TRAINING_BYTES, explain_out_of_memory, require_memory
+from peer.training.micro_batches import MicroBatches
+from peer.training.options import compiled, enable_checkpointing
 from peer.training.parameters import trained_parameters
 from peer.training.quiet import quiet
 from peer.training.repeatable import Repeatable
 from peer.training.schedule import learning_rate
+from peer.types import Notice
 
 # Adam's first steps move every weight by the full rate, which would jolt a model that has been trained.
 OWN_WARMUP_STEPS = 10
-# Enough to keep a GPU busy, and few enough that a large batch fits one.
-MICRO_BATCH_TOKENS = 4096
 
 _STATE = ("step", "exp_avg", "exp_avg_sq")
 
@@ -27,62 +31,73 @@ _STATE = ("step", "exp_avg", "exp_avg_sq")
 class InnerLoop:
     def __init__(
         self,
-        model: torch.nn.Module,
+        model: PreTrainedModel,
         spec: RunSpec,
         device: torch.device,
-        bf16: bool,
-        micro_batch_size: int | None,
+        settings: MachineSettings,
+        notify: Callable[[Notice], None],
     ) -> None:
         if device.type == "cpu":
             require_memory(model, CPU_TRAINING_BYTES)
         with explain_out_of_memory(f"The model does not fit on {device}. Free it, or pass --device cpu."):
-            self._model = model.to(device)
-        self._spec = spec
-        self._device = device
-        self._bf16 = bf16
-        usual = max(1, MICRO_BATCH_TOKENS // spec.data.seq_len)
-        self._micro_batch_size = min(micro_batch_size or usual, spec.inner.batch_size)
+            self._model = torch.nn.Module.to(model, device).train()
+        if settings.gradient_checkpointing:
+            enable_checkpointing(model)
+        self._loss = compiled(self._plain_loss) if settings.compile else self._plain_loss
+        self._spec, self._device = spec, device
+        self._bf16 = use_bf16(device, settings.precision)
+        self._micro_batches = MicroBatches(spec, device, settings.micro_batch_size, notify)
         self._parameters = trained_parameters(model)
         self._optimizer = torch.optim.AdamW(
-            self._parameters.values(), lr=spec.inner.lr, weight_decay=spec.inner.weight_decay
+            self._parameters.values(), lr=spec.inner.lr, weight_decay=spec.inner.weight_decay, fused=True
         )
-        self._repeatable = Repeatable()
+        self._repeatable = Repeatable(device)
         self._steps = 0  # since the moments were fresh
         self._joined_late = False  # whether that was after round 0
         self.tokens_per_step = spec.inner.batch_size * spec.data.seq_len
 
     def step(
         self, batch: NDArray[np.int64], round: int, fraction: float, interrupted: Callable[[], bool]
-    ) -> float | None:
-        """Take one whole step and return its loss or, if interrupted before a micro-batch, change nothing."""
+    ) -> torch.Tensor | None:
+        """Take one whole step and return its loss or, if interrupted before a micro-batch, change nothing.
+
+        Nothing here waits for the device, so the next batch is read while a GPU works on this one.
+        """
         # Dropout's masks follow from counts that a checkpoint holds, so a resumed peer draws the same ones.
-        seed = hashlib.sha256(f"{self._spec.seed}/{round}/{self._steps}".encode()).digest()[:8]
-        self._model.train()
+        seed = int.from_bytes(
+            hashlib.sha256(f"{self._spec.seed}/{round}/{self._steps}".encode()).digest()[:8]
+        )
         try:
-            with self._explaining_memory(), quiet():
-                loss = self._repeatable.run(int.from_bytes(seed), lambda: self._backward(batch, interrupted))
-                if loss is not None:
+            with quiet():
+                loss = self._micro_batches.run(
+                    batch,
+                    lambda parts: self._repeatable.run(seed, lambda: self._backward(parts, interrupted)),
+                )
+            if loss is not None:
+                with self._explaining_memory():
                     self._update(round, fraction)
-                return loss
+            return loss
         finally:
             self._optimizer.zero_grad()
 
-    @torch.no_grad()
     def evaluate(self, sequences: NDArray[np.int64]) -> float:
         """Nats a predicted token. Always in fp32, so that peers' figures can be compared."""
+
+        def summed(tokens: torch.Tensor) -> float:
+            logits = self._model(input_ids=tokens, use_cache=False).logits[:, :-1].float()
+            return cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten()).item() * len(tokens)
+
         self._model.eval()
-        total = 0.0
         try:
-            with self._explaining_memory(), quiet(), torch.random.fork_rng(devices=[]):
-                for tokens in self._micro_batches(sequences):
-                    logits = self._model(input_ids=tokens, use_cache=False).logits[:, :-1].float()
-                    total += cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten()).item() * len(tokens)
+            with torch.no_grad(), quiet(), torch.random.fork_rng(devices=[]):
+                return self._micro_batches.run(sequences, lambda parts: sum(map(summed, parts))) / len(
+                    sequences
+                )
         finally:
             self._model.train()
-        return total / len(sequences)
 
     def moments(self) -> dict[str, torch.Tensor]:
-        """A copy of the optimizer's state on the CPU. It is empty while the moments are fresh."""
+        """The optimizer's state, on the CPU, valid until the next step. Empty while the moments are fresh."""
         if not self._steps:
             return {}
         tensors = {"progress": torch.tensor([self._steps, self._joined_late])}
@@ -91,11 +106,11 @@ class InnerLoop:
             state = self._optimizer.state.get(parameter)
             for key in _STATE:
                 value = state[key] if state else torch.zeros(_shape(key, parameter))
-                tensors[f"{key}/{name}"] = value.detach().to("cpu", copy=True).contiguous()
+                tensors[f"{key}/{name}"] = value.detach().cpu().contiguous()
         return tensors
 
     def restore_moments(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        """Take a copy of what `moments` gave. If it does not fit, raise ValueError and change nothing."""
+        """Take over what `moments` gave. If it does not fit, raise ValueError and change nothing."""
         if not tensors:
             self.clear_moments()
             return
@@ -106,7 +121,7 @@ class InnerLoop:
             raise ValueError("these moments are not finite")
         saved = self._optimizer.state_dict()
         saved["state"] = {
-            index: {key: tensors[f"{key}/{name}"].clone() for key in _STATE}
+            index: {key: tensors[f"{key}/{name}"] for key in _STATE}
             for index, name in enumerate(self._parameters)
         }
         with self._explaining_memory():
@@ -117,18 +132,23 @@ class InnerLoop:
         self._optimizer.state.clear()
         self._steps = 0
 
-    def _backward(self, batch: NDArray[np.int64], interrupted: Callable[[], bool]) -> float | None:
-        self._optimizer.zero_grad()
-        mean = 0.0
-        for tokens in self._micro_batches(batch):
+    def _plain_loss(self, tokens: torch.Tensor) -> torch.Tensor:
+        loss: torch.Tensor = self._model(input_ids=tokens, labels=tokens, use_cache=False).loss
+        return loss
+
+    def _backward(
+        self, parts: Sequence[torch.Tensor], interrupted: Callable[[], bool]
+    ) -> torch.Tensor | None:
+        self._optimizer.zero_grad()  # This may be a second try.
+        shares, sequences = [], sum(map(len, parts))
+        for tokens in parts:
             if interrupted():
                 return None
             with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bf16):
-                loss = self._model(input_ids=tokens, labels=tokens, use_cache=False).loss
-            share = loss * (len(tokens) / len(batch))
+                share = self._loss(tokens) * (len(tokens) / sequences)
             share.backward()
-            mean += share.item()  # waits for the device, so that an interruption is not queued behind work
-        return mean
+            shares.append(share.detach())
+        return torch.stack(shares).sum()
 
     def _update(self, round: int, fraction: float) -> None:
         if not self._steps:
@@ -138,19 +158,15 @@ class InnerLoop:
         if self._joined_late:
             rate *= min(1.0, self._steps / OWN_WARMUP_STEPS)
         self._optimizer.param_groups[0]["lr"] = rate
-        torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._spec.inner.clip_norm)
+        torch.nn.utils.clip_grad_norm_(
+            self._parameters.values(), self._spec.inner.clip_norm, foreach=self._device.type != "mps"
+        )
         self._optimizer.step()
 
-    def _micro_batches(self, sequences: NDArray[np.int64]) -> tuple[torch.Tensor, ...]:
-        tokens = torch.tensor(sequences, dtype=torch.int64, device=self._device)
-        return tuple(tokens.split(self._micro_batch_size))
-
     def _explaining_memory(self) -> AbstractContextManager[None]:
-        size = self._micro_batch_size
-        fix = f"Pass --micro-batch-size {size // 2} or less: the steps stay the same."
-        if size == 1:
-            fix = "--micro-batch-size is already 1, so free some memory or use another --device."
-        return explain_out_of_memory(f"{self._device} ran out of memory at {size} sequences a time. {fix}")
+        return explain_out_of_memory(
+            f"Adam's moments do not fit on {self._device}. Free some memory, or use another --device."
+        )
 
 
 def _shape(key: str, parameter: torch.Tensor) -> tuple[int, ...]:

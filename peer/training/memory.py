@@ -37,14 +37,18 @@ def require_memory(model: torch.nn.Module, bytes_each: int) -> None:
         )
 
 
+def is_out_of_memory(error: RuntimeError) -> bool:
+    # Only CUDA's allocator has an exception of its own.
+    return isinstance(error, torch.OutOfMemoryError) or any(
+        words in str(error) for words in ("out of memory", "can't allocate memory")
+    )
+
+
 @contextmanager
 def explain_out_of_memory(message: str) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        # Only CUDA's allocator has an exception of its own.
-        if isinstance(error, torch.OutOfMemoryError) or any(
-            words in str(error) for words in ("out of memory", "can't allocate memory")
-        ):
+        if is_out_of_memory(error):
             raise Failure(message) from error
         raise

@@ -1,6 +1,8 @@
 """Shows a model's trained parameters as the one flat fp32 vector that peers share."""
 
 from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import accumulate
 
 import numpy as np
@@ -16,22 +18,48 @@ def trained_parameters(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
 
 
 class Parameters:
+    """The model must already be on its device."""
+
     def __init__(self, model: torch.nn.Module) -> None:
         named = trained_parameters(model)
         self._tensors = list(named.values())
-        self._offsets = [0, *accumulate(tensor.numel() for tensor in self._tensors)]
+        for tensor in self._tensors:
+            tensor.data = tensor.data.contiguous()
+        self._values = [tensor.detach().view(-1) for tensor in self._tensors]
+        self._offsets = [0, *accumulate(map(len, self._values))]
         self.layout: Layout = tuple((name, tuple(tensor.shape)) for name, tensor in named.items())
         self.size = self._offsets[-1]
 
-    @torch.no_grad()
     def load(self, flat: NDArray[np.float32]) -> None:
         """Copy the vector into the model."""
+        self._copy(flat, self._values)
+
+    def copy_of(self, flat: NDArray[np.float32]) -> list[torch.Tensor]:
+        """The vector on the model's device. Between steps it fits in the room of the gradients."""
+        copies = [torch.empty_like(values) for values in self._values]
+        self._copy(flat, copies)
+        return copies
+
+    @contextmanager
+    def replaced_by(self, copies: list[torch.Tensor]) -> Iterator[None]:
+        """The model computes with `copies` meanwhile. `read`, on any thread, still gives its own weights."""
+        try:
+            self._point_at(copies)
+            yield
+        finally:
+            self._point_at(self._values)
+
+    def _point_at(self, storage: list[torch.Tensor]) -> None:
+        for tensor, values in zip(self._tensors, storage, strict=True):
+            tensor.data = values.view(tensor.shape)
+
+    def _copy(self, flat: NDArray[np.float32], targets: list[torch.Tensor]) -> None:
         if flat.shape != (self.size,):
             raise ValueError(f"expected {self.size} values, got shape {flat.shape}")
-        for tensor, offset in zip(self._tensors, self._offsets, strict=False):
+        for target, offset in zip(targets, self._offsets, strict=False):
             # torch warns of read-only arrays, such as a mapped file, so those are copied a tensor at a time.
-            values = np.require(flat[offset : offset + tensor.numel()], np.float32, ["C", "W"])
-            tensor.copy_(torch.from_numpy(values).view(tensor.shape))
+            values = np.require(flat[offset : offset + len(target)], np.float32, ["C", "W"])
+            target.copy_(torch.from_numpy(values))
 
     def read(self, start: int, stop: int) -> NDArray[np.float32]:
         """A copy of the vector's values from `start` up to `stop`."""
@@ -42,7 +70,7 @@ class Parameters:
         while at < stop:
             index = bisect_right(self._offsets, at) - 1
             offset, end = self._offsets[index], min(stop, self._offsets[index + 1])
-            piece = self._tensors[index].detach().reshape(-1)[at - offset : end - offset]
+            piece = self._values[index][at - offset : end - offset]
             torch.from_numpy(values[at - start : end - start]).copy_(piece)
             at = end
         return values

@@ -12,7 +12,8 @@ T = TypeVar("T")
 class Repeatable:
     """Asks torch for deterministic kernels, until the model turns out to need one that has none."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._possible = True
         # Some torch releases call cuBLAS deterministic only with this.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -26,7 +27,7 @@ class Repeatable:
             # Not "warn", under which CUDA's attention keeps its unrepeatable backward pass.
             torch.set_deterministic_debug_mode("error")
             try:
-                torch.manual_seed(seed)
+                self._seed(seed)
                 return work()
             except RuntimeError as error:
                 if "deterministic" not in str(error).lower():
@@ -34,5 +35,13 @@ class Repeatable:
                 self._possible = False
             finally:
                 torch.set_deterministic_debug_mode(mode)
-        torch.manual_seed(seed)
+        self._seed(seed)
         return work()
+
+    def _seed(self, seed: int) -> None:
+        # torch.manual_seed takes a stack trace for each kind of device that is not in use.
+        torch.default_generator.manual_seed(seed)
+        if self._device.type == "cuda":
+            torch.cuda.default_generators[self._device.index or 0].manual_seed(seed)
+        elif self._device.type == "mps":
+            torch.mps.manual_seed(seed)

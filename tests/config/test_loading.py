@@ -62,7 +62,7 @@ def test_an_installed_wheel_has_its_presets_inside_the_package(tmp_path, monkeyp
 def test_the_defaults_are_the_documented_ones(load):
     written = load(EVERY_KEY)
     assert written.outer.momentum == 0.9
-    left_out = load(MODEL, "outer.momentum=0.9")
+    left_out = load(MODEL, "outer.lr=0.7", "outer.momentum=0.9")
     config = written.model.config
     assert run_id(resolve(left_out, config)) == run_id(resolve(written, config))
 
@@ -78,8 +78,24 @@ def test_values_mean_what_people_mean(load):
         "name: 007\nseed: 080\nrounds: 1e3\ninner: {lr: 4e-4, steps: 050}\nouter:\n  # lr: 1\n"
     )
     assert (spec.name, spec.seed, spec.rounds) == ("007", 80, 1000)
-    assert (spec.inner.lr, spec.inner.steps, spec.outer.lr) == (0.0004, 50, 0.7)
+    assert (spec.inner.lr, spec.inner.steps, spec.outer.lr) == (0.0004, 50, "auto")
     assert spec.model.config["rms_norm_eps"] == 0.00001
+
+
+@pytest.mark.parametrize(
+    ("assignment", "fix"),
+    [
+        ("outer.lr=atuo", "Give auto, or a number"),
+        ("outer.lr=0", "a number above 0"),
+        ("outer.lr=true", "Give a number"),
+        ("outer.momentum=1", "a number below 1"),
+        ("outer.momentum=.nan", "not allowed"),
+    ],
+)
+def test_an_outer_setting_is_auto_or_a_number_in_range(assignment, fix):
+    with pytest.raises(BadInput, match=fix) as caught:
+        load_spec(None, [assignment])
+    assert "\n" not in str(caught.value)
 
 
 def test_set_changes_only_its_key(load):
@@ -170,8 +186,7 @@ def test_a_bad_set_is_named_with_the_cause(load, sets, message):
     assert message in str(caught.value)
 
 
-UNSUPPORTED = """model.pretrained=gpt2 model.lora={} outer.lr=auto
-outer.momentum=auto outer.codec=int4 swarm.access=invite eval.prompts=[a] spec_version=2"""
+UNSUPPORTED = """model.pretrained=gpt2 model.lora={} swarm.access=invite eval.prompts=[a] spec_version=2"""
 
 
 @pytest.mark.parametrize("assignment", UNSUPPORTED.split())

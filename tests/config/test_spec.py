@@ -106,7 +106,7 @@ def test_absent_keys_are_not_hashed():
 
 def test_golden_run_id():
     """That of a spec founded without the keys that a release has added since."""
-    stored = to_wire(resolve(make(), LLAMA | {"rms_norm_eps": 1e-6}))
+    stored = to_wire(resolve(make(outer={"lr": 0.7, "momentum": 0.7}), LLAMA | {"rms_norm_eps": 1e-6}))
     del stored["tokenizer_digest"]
     stored["data"] = {key: stored["data"][key] for key in ("source", "text_field", "seq_len")}
     assert run_id(from_wire(stored)) == "9a25b72f02d3337b7f502a07dc28699b3afdf976dd1d8454be16736e7eac0cc4"

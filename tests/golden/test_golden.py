@@ -62,7 +62,9 @@ async def frames():
         shard = replace(samples.PLAN.shards[0], reducer=reducer, stop=1)
         plan = replace(samples.PLAN, members=samples.PLAN.members[:1], watchers=(B,), shards=(shard,))
         gradient = np.array([1, -2, 0.5], "<f4").tobytes()
-        await AllReduce(A, plan, Encoding("fp32", 3), gradient, send, lambda: None, lambda _: None).run()
+        await AllReduce(
+            A, plan, Encoding("fp32", 3), [gradient].__getitem__, send, lambda: None, lambda _: None
+        ).run()
     return sent
 
 
@@ -139,7 +141,7 @@ def test_a_stored_folder_still_opens(tmp_path):
     assert not replica.notices
 
     store, effort = InnerStore(folder), Effort(replica.head.commit, replica.head.state, 3, 7.5, 1.25)
-    np.testing.assert_equal(store.load(), ({"exp_avg": numbers(300, 4)}, (effort, numbers(300, 5))))
+    np.testing.assert_equal(store.load(), ({"exp_avg": numbers(300, 4)}, (effort, numbers(300, 5)), None))
     assert store.load_position() == PINS["position"]
 
     (folder.path / "run.json").unlink()

@@ -26,7 +26,10 @@ def allowed_error(name, values):
         return 0 * sizes
     if name == "bf16":  # half a step of 8 significant bits, or of bf16's smallest denormal
         return np.maximum(sizes * 2.0**-8, 2.0**-134)
-    peaks = np.array([sizes[at - at % 256 :][:256].max() for at in range(len(sizes))])
+    block = {"int8": 256, "int4": 64}[name]
+    peaks = np.array([sizes[at - at % block :][:block].max() for at in range(len(sizes))])
+    if name == "int4":  # half a level, with a scale that is rounded to bf16
+        return peaks / 14 * (1 + 2.0**-7) + 7 * 2.0**-133
     return peaks / 254 * 1.0001 + 127 * SMALLEST  # half a level, and a denormal scale's rounding
 
 
@@ -62,6 +65,7 @@ def test_denormals_stay_small_and_keep_their_sign(name, peak):
 @pytest.mark.parametrize("count", COUNTS)
 def test_sizes(count):
     sizes = {"fp32": 4 * count, "bf16": 2 * count, "int8": count + 4 * len(range(0, count, 256))}
+    sizes["int4"] = 34 * len(range(0, count, 64))
     assert {name: codec.size(count) for name, codec in CODECS.items()} == sizes
     assert {name: len(codec.encode(np.ones(count, np.float32))) for name, codec in CODECS.items()} == sizes
 
@@ -96,6 +100,15 @@ def test_byte_layouts():
     assert CODECS["fp32"].encode(values) == struct.pack("<3f", *values)
     assert CODECS["bf16"].encode(values) == struct.pack("<3H", 0x42FE, 0xC27F, 0x3E80)
     assert CODECS["int8"].encode(values) == struct.pack("<f3b", 1.0, 127, -64, 0)
+    values = np.zeros(34, np.float32)
+    values[[0, 1, 32, 33]] = 14, -2.4, -14, 5.5
+    assert CODECS["int4"].encode(values) == struct.pack("<H2B30x", 0x4000, 0x97, 0x3F)
+
+
+@each_codec
+def test_a_lone_members_gradient_loses_nothing_more_at_its_reducer(name):
+    once = through(name, np.random.default_rng(0).normal(size=CHUNK_VALUES))
+    np.testing.assert_allclose(through(name, once), once, rtol=1e-6)
 
 
 @each_codec

@@ -106,14 +106,6 @@ def test_hash_sees_one_bit_of_weights_or_momentum_at_every_edge():
     assert len(set(hashes)) == len(hashes)
 
 
-@pytest.mark.parametrize("name", CODECS)
-@pytest.mark.parametrize("count", [5, 65 * CHUNK_VALUES + 7])
-def test_outer_gradient_is_shared_minus_local(name, count):
-    state, local = SharedState(normal(0, count), normal(1, count)), normal(2, count)
-    gradient = state.outer_gradient(Encoding(name, count), lambda start, stop: local[start:stop])
-    assert gradient == encoded(name, normal(0, count) - local)
-
-
 @pytest.mark.parametrize(("name", "tolerance"), [("fp32", 1e-6), ("bf16", 0.02), ("int8", 0.02)])
 def test_mean_is_weighted_by_tokens(name, tolerance):
     encoding, tokens = Encoding(name, COUNT), [1000, 10, 3000]
@@ -133,4 +125,4 @@ def test_a_poisoned_part_shows_in_its_senders_norm_and_never_in_the_mean(name, p
     bad[7] = poison
     mean = WeightedMean(encoding, [1, 1])
     assert np.isfinite(decoded(encoding, mean.of(0, [encoded(name, good), encoded(name, bad)]))).all()
-    assert mean.squared_norms == [pytest.approx(300), np.inf]
+    assert mean.squared_norms == [pytest.approx(300, rel=0.01 if name == "int4" else 1e-6), np.inf]

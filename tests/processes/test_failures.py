@@ -96,7 +96,11 @@ def test_both_sides_of_a_partition_go_on_and_then_hold_the_heavier_branch(lab):
     assert_one_history(winners)
     for peer in losers:
         assert peer.events("adopt", reason="fork")
-        assert f"Peer first ({winners[0].id[-6:]}) has gone silent" in peer.output
+        # This partition lets a close through, so only the end whose deadline comes first sees silence.
+        assert (
+            f"Peer first ({winners[0].id[-6:]}) has gone silent" in peer.output
+            or f"Peer {peer.id[-6:]} has gone silent" in winners[0].output
+        )
         (kept,) = (peer.folder / "forks").iterdir()
         assert str(kept) in peer.events("notice", kind="fork")[0]["message"]
         assert lost["commit"][:12] in Archive(kept).checkpoints()[0].load()[0].lineage
@@ -183,7 +187,7 @@ def test_a_killed_peer_resumes_at_its_last_round_with_its_moments_and_its_place_
     first = lab.founder("a", *spec(), sabotage=[sabotage.record_batches(lab.root / "before")])
     first.await_event("round", round=13)
     first.kill()
-    moments, _ = InnerStore(Folder(first.folder)).load()
+    moments = InnerStore(Folder(first.folder)).load().moments
     assert moments["progress"][0] >= 4
 
     second = lab.peer("a", sabotage=[sabotage.record_batches(lab.root / "after")])

@@ -44,7 +44,7 @@ def test_peer_local_trains_three_peers_and_exports_a_model(lab):
     assert model(tokens, labels=tokens).loss < losses[0] / 2
 
 
-@pytest.mark.parametrize("codec", ["fp32", "bf16", "int8"])
+@pytest.mark.parametrize("codec", ["fp32", "bf16", "int8", "int4"])
 def test_unlike_processors_hold_the_same_bits(lab, codec):
     # Asking for more than the processor has ends in an illegal instruction.
     best = {"AVX512": 2, "AVX2": 1}.get(torch.backends.cpu.get_cpu_capability(), 0)
@@ -113,6 +113,7 @@ def test_a_swarm_with_unequal_tokens_follows_algorithm_1_of_the_paper(lab):
         rounds=4,
         inner__steps=8,
         outer__codec="fp32",
+        outer__lr=0.7,
         outer__momentum=0.9,
         swarm__min_peers=3,
         swarm__grace_seconds=0,
@@ -160,8 +161,9 @@ def test_one_peer_without_outer_momentum_is_plain_adamw(lab):
 
 
 def test_a_lone_founder_reaches_the_same_bits_even_if_it_leaves_in_mid_round(lab):
-    straight = lab.founder("a", *spec(rounds=6))
-    lab.founder("b", *spec(rounds=6), sabotage=[sabotage.signal_at(4, 2, signal.SIGINT)]).wait()
+    flags = spec(rounds=6, outer__codec="int4")  # whose error must be kept too
+    straight = lab.founder("a", *flags)
+    lab.founder("b", *flags, sabotage=[sabotage.signal_at(4, 2, signal.SIGINT)]).wait()
     resumed = lab.peer("b", sabotage=[sabotage.record_batches(lab.root / "batches")])
     straight.wait()
     resumed.wait()

@@ -10,7 +10,7 @@ from peer.errors import BadInput, Failure
 from peer.storage import files
 from peer.storage.files import Damaged, replacing
 from peer.storage.folder import Folder, InUse, Memory
-from peer.storage.inner import Effort, InnerStore
+from peer.storage.inner import Effort, InnerStore, Kept
 from tests.protocol.samples import A
 from tests.storage.samples import Stored, flip, numbers, wire_spec
 
@@ -107,16 +107,15 @@ def store(tmp_path):
 
 
 def test_inner_store_returns_moments_and_an_unfinished_round(store):
-    assert store.load() == ({}, None)
+    assert store.load() == Kept({})
     effort = Effort("commit", "state", 3, 7.5, 1.25)
-    store.save(MOMENTS, (effort, numbers(40, 3)))
-    np.testing.assert_equal(store.load(), (MOMENTS, (effort, numbers(40, 3))))
-    store.save(MOMENTS)
-    np.testing.assert_equal(store.load(), (MOMENTS, None))
+    for kept in (Kept(MOMENTS, (effort, numbers(40, 3)), np.arange(40, dtype=np.uint16)), Kept(MOMENTS)):
+        store.save(kept)
+        np.testing.assert_equal(store.load(), kept)
 
 
 def test_inner_store_notices_every_flipped_bit(store):
-    store.save(MOMENTS, (Effort("commit", "state", 3), numbers(40, 3)))
+    store.save(Kept(MOMENTS, (Effort("commit", "state", 3), numbers(40, 3))))
     for at in range(store.path.stat().st_size):
         flip(store.path, at, at % 8)
         with pytest.raises(Damaged):
@@ -127,7 +126,7 @@ def test_inner_store_notices_every_flipped_bit(store):
 def test_inner_store_of_a_later_format_asks_for_an_upgrade(store, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(files, "FORMAT", files.FORMAT + 1)
-        store.save(MOMENTS)
+        store.save(Kept(MOMENTS))
     with pytest.raises(Failure, match="Upgrade"):
         store.load()
 

@@ -50,7 +50,8 @@ class Wired:
             self.queues[me, peer].append(b"".join(parts))
 
         done = partial(self.results.__setitem__, me)
-        return AllReduce(me, self.plan, self.encoding, self.gradients.get(me), send, lambda: None, done)
+        own = list(self.encoding.pieces(self.gradients.get(me, b"")))
+        return AllReduce(me, self.plan, self.encoding, own.__getitem__, send, lambda: None, done)
 
     def decoded(self, data):
         pieces = enumerate(self.encoding.pieces(data))
@@ -98,7 +99,7 @@ async def test_all_get_the_same_bytes_of_the_weighted_mean_whatever_the_shards(c
     inputs = np.array([wired.decoded(wired.gradients[peer]) for peer in senders])
     expected = np.average(inputs, axis=0, weights=[member.tokens for member in plan.members])
     np.testing.assert_allclose(
-        wired.decoded(average), expected, rtol=0, atol=1e-6 if codec == "fp32" else 0.004
+        wired.decoded(average), expected, rtol=0, atol={"fp32": 1e-6, "int4": 1 / 14}.get(codec, 0.004)
     )
     np.testing.assert_allclose(results[A].squared_norms, (inputs**2).sum(axis=1), rtol=1e-5)
 

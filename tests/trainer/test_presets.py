@@ -8,6 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from peer.config.loading import load_spec, presets
+from peer.config.machine import MachineSettings
 from peer.data.tokenizer import Tokenizer
 from peer.training.inner import InnerLoop
 from peer.training.model import build_model, resolve_model_config
@@ -41,8 +42,10 @@ def test_a_preset_is_within_a_tenth_of_its_stated_size(name):
 def test_a_preset_cut_to_one_layer_takes_a_step(name):
     spec = load_spec(name, ["model.config.num_hidden_layers=1", "data.seq_len=16", "inner.batch_size=1"])
     vocabulary = STATED[name][1]
-    inner = InnerLoop(build_model(config_of(spec, vocabulary), 0), spec, torch.device("cpu"), False, None)
+    inner = InnerLoop(
+        build_model(config_of(spec, vocabulary), 0), spec, torch.device("cpu"), MachineSettings(), print
+    )
     batch = np.arange(16)[None]
-    before = inner.step(batch, 5, 0.0, lambda: False)
+    before = inner.step(batch, 5, 0.0, lambda: False).item()
     assert before == pytest.approx(math.log(vocabulary), rel=0.3)
     assert inner.evaluate(batch) < before

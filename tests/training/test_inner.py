@@ -1,11 +1,14 @@
 """The inner loop against plain AdamW, and what survives an interruption or a restart."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
 from torch.nn.utils import parameters_to_vector
 
+from peer.config.machine import MachineSettings
 from peer.config.spec import RunSpec
 from peer.errors import Failure
 from peer.training import memory
@@ -28,16 +31,23 @@ def never():
     return False
 
 
-def loop_of(model, device=CPU, micro_batch_size=None, bf16=False):
-    return InnerLoop(model, SPEC, device, bf16, micro_batch_size)
+def loop_of(model, device=CPU, micro_batch_size=None, bf16=False, notify=pytest.fail, **flags):
+    settings = MachineSettings(
+        micro_batch_size=micro_batch_size, precision="bf16" if bf16 else "fp32", **flags
+    )
+    return InnerLoop(model, SPEC, device, settings, notify)
 
 
 def train(loop, steps):
-    return [loop.step(BATCHES[step], step // 4, step % 4 / 4, never) for step in steps]
+    return [loop.step(BATCHES[step], step // 4, step % 4 / 4, never).item() for step in steps]
 
 
 def weights(model):
     return parameters_to_vector(model.parameters()).detach().cpu()
+
+
+def copied(moments):
+    return {name: tensor.clone() for name, tensor in moments.items()}
 
 
 def same(ours, theirs):
@@ -68,7 +78,7 @@ def test_an_interrupted_step_leaves_no_trace(make_model, base, device):
     model, undisturbed = make_model(base), make_model(base)
     loop = loop_of(model, device, 2)
     train(loop, [0])
-    before, moments = weights(model), loop.moments()
+    before, moments = weights(model), copied(loop.moments())
     assert loop.step(BATCHES[9], 0, 0.25, iter([False, False, True]).__next__) is None
     assert torch.equal(weights(model), before)
     assert same(loop.moments(), moments)
@@ -83,17 +93,15 @@ def test_a_restart_reaches_the_same_bits_dropout_included(make_model, base, devi
     model, restarted = make_model(base), make_model(base, seed=1)
     loop, resumed = loop_of(model, device, bf16=bf16), loop_of(restarted, device, bf16=bf16)
     train(loop, range(first, first + 2))
-    moments = loop.moments()
+    saved = safetensors.torch.save(loop.moments())
     restarted.load_state_dict(model.state_dict())
-    train(loop, range(first + 2, first + 5))  # must not change the copy
+    train(loop, range(first + 2, first + 5))
 
-    loaded = safetensors.torch.load(safetensors.torch.save(moments))
-    resumed.restore_moments(loaded)
+    resumed.restore_moments(safetensors.torch.load(saved))
     resumed.evaluate(BATCHES[0])
     torch.rand(3)
     train(resumed, range(first + 2, first + 5))
     assert torch.equal(weights(model), weights(restarted))
-    assert same(loaded, moments)
 
 
 def test_cuda_repeats_itself_at_a_size_where_its_kernels_race(make_model):
@@ -145,7 +153,7 @@ def test_fresh_moments_after_round_0_add_a_warm_up(make_model, monkeypatch):
 def test_moments_that_do_not_fit_change_nothing(make_model):
     loop, wider = loop_of(make_model()), loop_of(make_model(hidden_size=32))
     train(loop, [0]), train(wider, [0])
-    good = loop.moments()
+    good = copied(loop.moments())
     broken = good | {"exp_avg/lm_head.weight": good["exp_avg/lm_head.weight"] * torch.nan}
     for bad in (wider.moments(), dict(list(good.items())[:-1]), good | {"extra": torch.ones(1)}, broken):
         with pytest.raises(ValueError, match="moments"):
@@ -178,11 +186,69 @@ def test_evaluation_is_the_next_token_loss_without_dropout_or_extras(make_model,
         assert loss == pytest.approx(-odds.mean().item(), rel=1e-5)
 
 
-def test_running_out_of_memory_names_the_flag(make_model, device):
-    model = make_model()
-    model.register_forward_hook(lambda *_: torch.empty(2**50, device=device))
-    with pytest.raises(Failure, match="--micro-batch-size 2 "):
-        train(loop_of(model, device), [0])
+def with_room_for(sequences, model, device):
+    """Fails in the backward pass, when some of the gradients are already there."""
+
+    def backward(gradient):
+        if len(gradient) > sequences:
+            torch.empty(2**50, device=device)
+
+    def forward(module, args, output):
+        output.register_hook(backward) if output.requires_grad else backward(output)
+
+    model.get_input_embeddings().register_forward_hook(forward)
+    return model
+
+
+def test_the_micro_batch_shrinks_when_memory_runs_out_and_the_step_stays(make_model, device):
+    cramped, roomy, notices = with_room_for(2, make_model(), device), make_model(), []
+    loop = loop_of(cramped, device, notify=notices.append)
+    assert train(loop, range(3)) == train(loop_of(roomy, device, 2), range(3))
+    assert torch.equal(weights(cramped), weights(roomy))
+    (notice,) = notices
+    assert "2 sequences at a time" in notice.message
+    fresh = loop_of(cramped, device, notify=notices.append)
+    assert fresh.evaluate(BATCHES[0]) == loop.evaluate(BATCHES[0])
+
+
+def test_no_room_for_one_sequence_names_the_flag(make_model, device):
+    with pytest.raises(Failure, match="--gradient-checkpointing"):
+        train(loop_of(with_room_for(0, make_model(), device), device), [0])
+
+
+def test_gradient_checkpointing_runs_each_layer_twice_for_the_same_step(make_model, base, device):
+    plain, model, passes = make_model(base), make_model(base), []
+    layer = next(module for name, module in model.named_modules() if name.endswith("0.mlp"))
+    layer.register_forward_pre_hook(lambda *_: passes.append(1))
+    train(loop_of(plain, device), range(3))
+    train(loop_of(model, device, gradient_checkpointing=True), range(3))
+    assert len(passes) == 6
+    torch.testing.assert_close(weights(model), weights(plain), rtol=0, atol=1e-6)
+
+
+def test_a_compiled_step_is_the_same_step(make_model, device, monkeypatch):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    if device == CPU:  # The real compiler takes a minute there.
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    plain, model = make_model(), make_model()
+    losses = train(loop_of(model, device, compile=True), range(4))
+    assert losses == pytest.approx(train(loop_of(plain, device), range(4)), rel=1e-4)
+    assert graphs or device != CPU
+
+
+def test_a_compiler_that_fails_names_the_flag(make_model, monkeypatch):
+    def backend(graph, inputs):
+        raise RuntimeError("no compiler")
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    with pytest.raises(Failure, match="drop --compile"):
+        train(loop_of(make_model(), compile=True), [0])
 
 
 def test_a_model_too_large_to_train_on_the_cpu_is_refused(make_model, monkeypatch):
@@ -199,6 +265,6 @@ def test_a_kernel_with_no_deterministic_form_still_runs():
         modes.append(torch.are_deterministic_algorithms_enabled())
         return torch.zeros(2).put_(torch.tensor([0]), torch.ones(1)).sum()
 
-    repeatable = Repeatable()
+    repeatable = Repeatable(CPU)
     assert repeatable.run(0, work) == repeatable.run(0, work) == 1
     assert modes == [True, False, False]
