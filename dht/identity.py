@@ -13,6 +13,11 @@ _ED25519 = b"\x08\x01\x12"
 _ANY_TYPE = tuple(bytes([8, key_type, 0x12]) for key_type in range(4))
 
 
+def encode_key(key: Ed25519PrivateKey) -> bytes:
+    pair = key.private_bytes_raw() + key.public_key().public_bytes_raw()
+    return _ED25519 + bytes([len(pair)]) + pair
+
+
 def ensure_identity(path: Path) -> None:
     """Create the key, readable by its owner alone, unless it is there already."""
     if path.exists():
@@ -21,13 +26,11 @@ def ensure_identity(path: Path) -> None:
                 f"{path} is not a libp2p key. Restore it, or name a new file to get a new identity"
             )
         return
-    key = Ed25519PrivateKey.generate()
-    pair = key.private_bytes_raw() + key.public_key().public_bytes_raw()
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".identity-")
     try:
         with os.fdopen(descriptor, "wb") as file:
-            file.write(_ED25519 + bytes([len(pair)]) + pair)
+            file.write(encode_key(Ed25519PrivateKey.generate()))
             file.flush()
             os.fsync(descriptor)
         os.replace(draft, path)

@@ -82,7 +82,7 @@ class MachineSettings(Section):
     nat_port_map: StrictBool = Field(default=False, description="Ask the router to forward a port.")
     bandwidth_mbps: Number | None = Field(
         default=None,
-        gt=0,
+        ge=0.01,
         le=10**6,
         description="This link's slower direction in Mbit/s. It sizes our shard. Default: like the others.",
     )

@@ -26,12 +26,19 @@ from peer.protocol.work import OwnWork
 
 class Machine:
     def __init__(
-        self, me: str, rules: Rules, clock: float, *, listens: bool = True, trains: bool = True
+        self,
+        me: str,
+        rules: Rules,
+        clock: float,
+        *,
+        listens: bool = True,
+        trains: bool = True,
+        mbps: float | None = None,
     ) -> None:
         self.links = Links(me, rules, clock)
         self.round: Round | None = None
         self.doing = "looking for peers"
-        self._me, self._rules, self._listens = me, rules, listens
+        self._me, self._rules, self._listens, self._mbps = me, rules, listens, mbps
         self._work = OwnWork(trains)
         self._donors = Donors(me, rules, self.links)
         self._actions: list[Action] = []
@@ -110,8 +117,9 @@ class Machine:
         self._task_moved, self._settled_at = True, self.links.now
         self._work.discard()
         self.round = Round(
-            self._me, self._listens, self._rules, self.links, self._work, commit, state, self._actions.append
-        )
+            self._me, self._listens, self._mbps, self._rules, self.links, self._work,
+            commit, state, self._actions.append,
+        )  # fmt: skip
 
     def task_ended(self) -> None:
         task, self._task = self._task, None
@@ -244,6 +252,7 @@ class Machine:
                 round.offer,
                 round.benched.new(),
                 round.held_by,
+                self._mbps,
             )
         linked = self.links.heard_at
         if status != self._status or self.links.now - self._status_at >= self._rules.heartbeat_seconds:

@@ -65,6 +65,7 @@ class Status:
     offer: Offer | None = None
     benched: Benches = ()  # since this head
     held_by: PeerId | None = None  # whom a leader waits for before it can call
+    mbps: Annotated[float, Field(ge=1e-3, le=1e6)] | None = None  # as stated by its user
 
 
 Message = Status | Plan

@@ -3,14 +3,15 @@
 import hashlib
 import math
 import statistics
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 from peer.errors import PeerFault
 from peer.protocol.bench import MAX_SENTENCE_ROUNDS, Benched
-from peer.protocol.commit import MAX_CORPORA, MAX_PEERS, Attempt, BenchReason, Commit, Member, Plan, Shard
+from peer.protocol.commit import MAX_CORPORA, MAX_PEERS, Attempt, BenchReason, Commit, Member, Plan
 from peer.protocol.messages import Offer
 from peer.protocol.rules import Rules
+from peer.protocol.shards import cut_shards
 
 HUGE_NORM_FACTOR = 10
 
@@ -26,11 +27,14 @@ def make_plan(
     state: str,
     attempt: Attempt,
     offers: Mapping[str, Offer],
-    listeners: Set[str],
+    listeners: Mapping[str, float | None],
     benched: Benched,
     rules: Rules,
 ) -> Plan | None:
-    """The leader's plan, or None if fewer than min_peers have anything to give."""
+    """The leader's plan, or None if fewer than min_peers have anything to give.
+
+    `listeners` has the stated bandwidth of each peer that accepts connections.
+    """
     given = {peer: offer.contribution for peer, offer in sorted(offers.items()) if offer.contribution}
     if len(given) < rules.min_peers:
         return None
@@ -43,10 +47,10 @@ def make_plan(
         if unreached := present.intersection(offers[peer].unreached):
             cut_off |= unreached | {peer}
     # The leader reaches everybody, so it can always stand in.
-    able = (present & listeners) - cut_off or {attempt.leader}
+    able = (present & listeners.keys()) - cut_off or {attempt.leader}
     # By lot, so that a model with few chunks does not leave one peer leading every round.
     reducers = sorted({peer for peer in able if peer not in benched} or able, key=lambda p: lot(parent.id, p))
-    reducers = reducers[: rules.chunks]
+    shards = cut_shards({peer: listeners.get(peer) for peer in reducers}, len(present), rules.chunks)
 
     cursors = dict(parent.plan.cursors)
     for peer in chosen:
@@ -62,17 +66,12 @@ def make_plan(
         owner=parent.plan.owner,
         attempt=attempt,
         members=members,
-        watchers=tuple(sorted(present.union(reducers).difference(chosen))),
-        shards=_equal_shards(reducers, rules.chunks),
+        watchers=tuple(sorted(present.union(shard.reducer for shard in shards).difference(chosen))),
+        shards=shards,
         cursors=tuple(cursors.items())[-MAX_CORPORA:],
         total_tokens=parent.plan.total_tokens + sum(member.tokens for member in members),
         benched=benched.for_commit(),
     )
-
-
-def _equal_shards(reducers: Sequence[str], chunks: int) -> tuple[Shard, ...]:
-    n = len(reducers)
-    return tuple(Shard(peer, chunks * i // n, chunks * (i + 1) // n) for i, peer in enumerate(reducers))
 
 
 def check_plan(plan: Plan, parent: Commit, state: str, rules: Rules) -> None:

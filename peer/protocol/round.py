@@ -41,6 +41,7 @@ class Round:
         self,
         me: str,
         listens: bool,
+        mbps: float | None,
         rules: Rules,
         links: Links,
         work: OwnWork,
@@ -60,7 +61,7 @@ class Round:
         self.held_by: str | None = None
         self.doing = "training"
         self._me, self._listens, self._rules, self._links = me, listens, rules, links
-        self._work, self._emit = work, emit
+        self._mbps, self._work, self._emit = mbps, work, emit
         self._peers: dict[str, Status] = {}  # the others at this head
         self._closing_since: float | None = None
         self._phase_since = self.progress_at = self._waiting_since = links.now
@@ -236,7 +237,7 @@ class Round:
             for peer in missing:
                 self.benched.add(peer, "unresponsive", self.attempt.counter)
         self._bench_slowest(offers)
-        listeners = {self._me, *(peer for peer, status in called.items() if status.listens)}
+        listeners = {self._me: self._mbps} | {peer: s.mbps for peer, s in called.items() if s.listens}
         plan = make_plan(
             self.parent, self.head.state, self.attempt, offers, listeners, self.benched, self._rules
         )

@@ -51,7 +51,13 @@ class Swarm:
         self._node, self._replica, self._order, self._notify = node, replica, order, notify
         self._shelf = shelf
         self._rules = rules = rules_of(replica)
-        self._machine = Machine(node.peer_id, rules, time.clock_gettime(_CLOCK), listens=bool(node.addresses))
+        self._machine = Machine(
+            node.peer_id,
+            rules,
+            time.clock_gettime(_CLOCK),
+            listens=bool(node.addresses),
+            mbps=settings.bandwidth_mbps,
+        )
         self._tasks = Tasks(self._crash)
         self._mesh = Mesh(node, run_id(replica.spec), rules.timeout_seconds, self, self._tasks)
         self._worker = ThreadPoolExecutor(1, "replica")  # the one thread that changes the replica

@@ -29,7 +29,18 @@ PLAN = Plan(
 COMMIT = Commit(PLAN, digest("gradient"))
 OFFER = Offer(Contribution(25600, 25, CORPUS, 43), (C,), D)
 STATUS = Status(
-    COMMIT.head(STATE), Work.DONE, Phase.CALLED, True, True, True, A, Attempt(1, A), (B, C), OFFER, (BENCH,)
+    COMMIT.head(STATE),
+    Work.DONE,
+    Phase.CALLED,
+    True,
+    True,
+    True,
+    A,
+    Attempt(1, A),
+    (B, C),
+    OFFER,
+    (BENCH,),
+    mbps=20.5,
 )
 FIRST_STATUS = Status(None, Work.STARTED, Phase.FETCHING, False)
 CARD = Card(1, digest("run"), "0123456789abcdef", (ADDRESS,), (OTHER_ADDRESS,), wire_spec())

@@ -44,6 +44,7 @@ _forks.set_forkserver_preload(
         "peer.trainer.life",
         "peer.trainer.exporting",
         "transformers.models.llama.modeling_llama",
+        "transformers.models.gpt2.modeling_gpt2",
         "torch._dynamo",
     ]
 )

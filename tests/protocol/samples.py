@@ -32,7 +32,7 @@ def offer(tokens=100, *, corpus=CORPUS, cursor=0, unreached=()):
 def planned(offers, *, parent=ROOT, listeners=PEERS, benched=None, rules=RULES):
     """The plan that A would make."""
     benched = benched or Benched(parent.round + 1, ())
-    return make_plan(parent, STATE, Attempt(1, A), offers, set(listeners), benched, rules)
+    return make_plan(parent, STATE, Attempt(1, A), offers, dict.fromkeys(listeners), benched, rules)
 
 
 def child(parent, state=STATE, *, tokens=100, gradient=None, chunks=RULES.chunks):

@@ -55,8 +55,14 @@ class Process:
         self.alive, self.frozen, self.finished = True, False, False
         self.backlog = []
         self.clock_offset = world.random.uniform(0, 1000)
+        mbps = (None, None, 10, 300)[int(self.clock_offset) % 4]
         self.machine = Machine(
-            self.id, rules, world.seconds + self.clock_offset, listens=host.listens, trains=host.trains
+            self.id,
+            rules,
+            world.seconds + self.clock_offset,
+            listens=host.listens,
+            trains=host.trains,
+            mbps=mbps,
         )
         self.links = {}  # peer id -> (link, process)
         self.commit = self.state = self.status = None
