@@ -14,8 +14,10 @@ import pytest
 
 from dht import presence
 from peer.config.resolved import from_wire, run_id
+from peer.config.spec import OuterSpec
 from peer.data.tokenizer import Tokenizer
 from peer.outer.codecs import CODECS, Encoding
+from peer.outer.rates import outer_rates
 from peer.outer.state import SharedState
 from peer.protocol import messages
 from peer.storage.folder import Folder, Memory
@@ -124,6 +126,13 @@ def test_codec_bytes(codec):
 @pytest.mark.parametrize("codec", CODECS)
 def test_outer_step_bits(codec):
     assert hashlib.sha256(stepped(codec)).hexdigest() == PINS["step"][codec]
+
+
+def test_auto_rates_bits():
+    """A stored log replays only under the same rule."""
+    cases = [(OuterSpec(), 3), (OuterSpec(), 50), (OuterSpec(lr=0.7), 50), (OuterSpec(momentum=0.9), 50)]
+    rates = [outer_rates(outer, round, [3, 2**40, 10**12, 7 * 10**11]) for outer, round in cases]
+    assert [[rate.hex() for rate in pair] for pair in rates] == PINS["auto rates"]
 
 
 def test_a_stored_folder_still_opens(tmp_path):

@@ -1,0 +1,174 @@
+"""One training run on real peer processes, from its settings to its figures."""
+
+import hashlib
+import random
+import signal
+import statistics
+import time
+from dataclasses import dataclass, fields
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from dht.identity import encode_key
+from peer.protocol.commit import Commit
+from peer.protocol.machine import Machine
+from peer.trainer.exporting import from_folder
+from peer.trainer.life import Life
+from peer.training.inner import InnerLoop
+from scripts.reproduction.texts import KINDS, Texts
+from tests.processes import sabotage
+from tests.processes.lab import Lab, Peer, assert_one_history
+
+SPEC = Path(__file__).with_name("spec.yaml")
+BATCH_SIZE = 4
+CURVE_POINTS = 10
+
+
+@dataclass(frozen=True)
+class Trial:
+    phases: tuple[tuple[int, int], ...]  # each a number of peers, and the steps that each of them takes
+    h: int
+    lr: float
+    seed: int = 0
+    batch_size: int = BATCH_SIZE
+    codec: str = "int8"
+    outer: tuple[float | str, float | str] = ("auto", "auto")
+    text: Literal["manual", "kinds", "mixed"] = "manual"
+    missed: float = 0  # the share of rounds in which each peer does no work
+    small_batch_steps: int = 0  # at first, in which a synchronous run is still one worker
+    curve: bool = False
+
+    @property
+    def key(self) -> str:
+        given = (field for field in fields(self) if getattr(self, field.name) != field.default)
+        return " ".join(f"{field.name}={getattr(self, field.name)}".replace(" ", "") for field in given)
+
+    @property
+    def sizes(self) -> list[int]:
+        """Of the swarm, in each round."""
+        return [peers for peers, steps in self.phases for _ in range(steps // self.h)]
+
+    @property
+    def members(self) -> list[int]:
+        absences = self.absences()
+        return [sum(round not in gone for gone in absences[:size]) for round, size in enumerate(self.sizes)]
+
+    def absences(self) -> list[set[int]]:
+        """The rounds, counted from 0, that each peer misses. Somebody is always there."""
+        chance, rounds = random.Random(self.seed), range(len(self.sizes))
+        while True:
+            drawn = [
+                set(chance.sample(rounds, round(self.missed * len(rounds)))) for _ in range(max(self.sizes))
+            ]
+            if not set.intersection(*drawn):
+                return drawn
+
+
+def follow_schedule(trial: Trial, peer: int) -> None:
+    """Planted in each peer. Rounds wait for those due to join, so that a trial repeats exactly."""
+    sizes, absences = trial.sizes, trial.absences()[peer]
+
+    @sabotage.around(Life, "_held_back")
+    def _(held_back: Any, life: Life) -> str | None:
+        snapshot = life._replica.snapshot
+        wanted = sizes[min(snapshot.commit.round, len(sizes) - 1)] if snapshot else 0
+        return held_back(life) or ("waiting for newcomers" if life._swarm.peers < wanted else None)
+
+    @sabotage.around(Machine, "moved")
+    def _(moved: Any, machine: Machine, commit: Commit, state: str) -> None:
+        machine._work._trains = commit.round not in absences
+        moved(machine, commit, state)
+
+    @sabotage.around(InnerLoop, "step")
+    def _(step: Any, inner: InnerLoop, batch: Any, round: int, *rest: Any) -> Any:
+        return step(
+            inner, batch[:BATCH_SIZE] if round * trial.h < trial.small_batch_steps else batch, round, *rest
+        )
+
+
+class Running:
+    def __init__(self, trial: Trial, texts: Texts, lab: Lab) -> None:
+        self.trial, self._texts, self.lab = trial, texts, lab
+        self._began = time.monotonic()
+        rounds = len(trial.sizes)
+        keys = {
+            "seed": trial.seed,
+            "rounds": rounds,
+            "inner.steps": trial.h,
+            "inner.lr": trial.lr,
+            "inner.batch_size": trial.batch_size,
+            "outer.codec": trial.codec,
+            "outer.lr": trial.outer[0],
+            "outer.momentum": trial.outer[1],
+            "eval.every_rounds": max(rounds // CURVE_POINTS, 1) if trial.curve else rounds,
+        }
+        self.peers: list[Peer] = []
+        self._start("--config", SPEC, *(f"--set={key}={value}" for key, value in keys.items()))
+
+    def _start(self, *flags: object) -> None:
+        trial, i = self.trial, len(self.peers)
+        # Ids decide who is dealt which text.
+        key = Ed25519PrivateKey.from_private_bytes(hashlib.sha256(f"{trial.seed}/{i}".encode()).digest())
+        (identity := self.lab.root / f"{i}.key").write_bytes(encode_key(key))
+        names = {"manual": ["manual"], "kinds": [KINDS[i % len(KINDS)]], "mixed": KINDS}[trial.text]
+        flags += ("--identity-path", identity, "--data", *(self._texts.train[name] for name in names))
+        planted = [partial(follow_schedule, trial, i)]
+        if (last := max(round for round, size in enumerate(trial.sizes, 1) if size > i)) < len(trial.sizes):
+            planted.append(sabotage.signal_at(last + 1, 0, signal.SIGTERM))
+        start = partial(self.lab.joiner, f"p{i}", self.peers[0]) if i else partial(self.lab.founder, "p0")
+        self.peers.append(start(*flags, sabotage=planted))
+
+    def is_over(self) -> bool:
+        """Also starts the peers that are due."""
+        sizes = self.trial.sizes
+        while len(self.peers) < max(sizes) and len(self.peers) < sizes[self.peers[0].round]:
+            self._start()
+        for peer in self.peers:
+            if peer.status:
+                raise SystemExit(
+                    f"error: a peer of the trial {self.trial.key} failed:\n{peer.output[-2000:]}"
+                )
+        return all(peer.status == 0 for peer in self.peers)
+
+    def figures(self) -> dict[str, Any]:
+        trial, founder = self.trial, self.peers[0]
+        assert_one_history(self.peers)
+        rounds, due = founder.events("round"), trial.members
+        assert [len(event["members"]) for event in rounds] == due, "the swarm did not keep to its schedule"
+        model = from_folder(founder.folder, print).model
+        held_out = b"".join(
+            self._texts.held_out[name] for name in (["manual"] if trial.text == "manual" else KINDS)
+        )
+        # A round's count begins with the commit before it, so the first also has the joining.
+        sent = [
+            e["bytes_sent"]
+            for peer in self.peers
+            for e in peer.events("round")[1:]
+            if len(e["members"]) == max(due)
+        ]
+        left_unread = trial.small_batch_steps * (trial.batch_size - BATCH_SIZE) * model.config.n_positions
+        return {
+            "loss": round(_loss(model, held_out), 5),
+            "tokens": rounds[-1]["total_tokens"] - left_unread,
+            "h": trial.h,
+            "parameters": model.num_parameters(),
+            "bytes_a_round": round(statistics.mean(sent)),
+            "curve": [(e["round"] * trial.h, round(e["val_loss"], 4)) for e in founder.events("eval")],
+            "state_hash": rounds[-1]["state_hash"],
+            "seconds": round(time.monotonic() - self._began),
+        }
+
+
+@torch.no_grad()
+def _loss(model: Any, text: bytes) -> float:
+    length = model.config.max_position_embeddings
+    sequences = torch.tensor(list(text[: len(text) // length * length])).view(-1, length)
+    model.eval()
+    total = sum(
+        model(part, labels=part, use_cache=False).loss.item() * len(part) for part in sequences.split(64)
+    )
+    return total / len(sequences)
