@@ -3,9 +3,10 @@
 import os
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 _INSIDE = "DILOCO_PEER_ISOLATED"
+_LIMIT = "tc qdisc add dev {} root tbf rate {}mbit burst 128kb latency 50ms"
 
 
 def isolate() -> None:
@@ -13,7 +14,8 @@ def isolate() -> None:
     if _INSIDE not in os.environ:
         command = ["unshare", "-nmpf", "--kill-child", "--mount-proc", sys.executable, *sys.argv]
         os.execvpe(command[0], command, os.environ | {_INSIDE: "1"})
-    run("mount -t tmpfs none /run", "ip link set lo up", "ip link add br0 type bridge", "ip link set br0 up")
+    run("mount -t tmpfs none /run", "mount -t tmpfs none /dev/shm")
+    run("ip link set lo up", "ip link add br0 type bridge", "ip link set br0 up")
 
 
 def run(*commands: str) -> None:
@@ -25,12 +27,16 @@ def address(host: int) -> str:
     return f"10.77.0.{host + 1}"
 
 
-def add_host(host: int) -> str:
+def veth(outer: str, inner: str, host: str) -> None:
+    run(f"ip link add {outer} type veth peer name {inner} netns {host}")
+
+
+def add_host(host: int, cable: Callable[[str, str, str], None] = veth) -> str:
     name = f"h{host}"
     inside = f"ip netns exec {name}"
+    run(f"ip netns add {name}")
+    cable(f"v{host}", "eth0", name)
     run(
-        f"ip netns add {name}",
-        f"ip link add v{host} type veth peer name eth0 netns {name}",
         f"ip link set v{host} master br0 up",
         f"{inside} ip address add {address(host)}/24 dev eth0",
         f"{inside} ip link set eth0 up",
@@ -54,4 +60,8 @@ def heal(hosts: Iterable[int]) -> None:
 
 
 def limit_download(host: int, mbps: float) -> None:
-    run(f"tc qdisc add dev v{host} root tbf rate {mbps}mbit burst 128kb latency 50ms")
+    run(_LIMIT.format(f"v{host}", mbps))
+
+
+def limit_upload(host: int, mbps: float) -> None:
+    run(f"ip netns exec h{host} " + _LIMIT.format("eth0", mbps))

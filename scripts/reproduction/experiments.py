@@ -18,7 +18,7 @@ HEADLINE = Trial(((PEERS, LONG_STEPS),), h=84, lr=LR, codec="int4", curve=True)
 ONE_WORKER = replace(HEADLINE, phases=((1, LONG_STEPS),), **PLAIN)
 SYNCHRONOUS = replace(ONE_WORKER, batch_size=PEERS * ONE_WORKER.batch_size)
 BASE = Trial(((PEERS, SHORT_STEPS),), h=50, lr=LR)
-RATES = {"one worker": (ONE_WORKER, (1e-3, 2e-3, 4e-3)), "synchronous": (SYNCHRONOUS, (3e-3, 6e-3, 12e-3))}
+RATES = {"one worker": (ONE_WORKER, (1e-3, 2e-3, 4e-3)), "synchronous": (SYNCHRONOUS, (1.5e-3, 3e-3, 6e-3))}
 
 Experiment = dict[str, list[Trial]]  # each row's trials, which differ only by seed
 
