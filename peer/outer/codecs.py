@@ -15,6 +15,10 @@ from numpy.typing import NDArray
 from peer.errors import PeerFault
 
 CHUNK_VALUES = 16_384
+# A chunk costs about 0.2 ms whatever its size, so large models have larger ones where the codec is small.
+# Small models don't, as they would have too few to share among their reducers.
+LARGE_MODEL_VALUES = 2**22
+MAX_CHUNK_BYTES = 65 * 1024
 _SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
 
 Floats = NDArray[np.float32]
@@ -24,6 +28,7 @@ Bytes = bytes | bytearray | memoryview
 class Codec(ABC):
     """Values that are not finite stay so, for the reducer to notice."""
 
+    large_chunk_values: int
     feeds_error_back = False  # whether a sender adds what rounding took to its next gradient
 
     @abstractmethod
@@ -43,6 +48,8 @@ class Codec(ABC):
 
 
 class Fp32(Codec):
+    large_chunk_values = CHUNK_VALUES
+
     def size(self, count: int) -> int:
         return 4 * count
 
@@ -54,6 +61,8 @@ class Fp32(Codec):
 
 
 class Bf16(Codec):
+    large_chunk_values = 2 * CHUNK_VALUES
+
     def size(self, count: int) -> int:
         return 2 * count
 
@@ -68,6 +77,7 @@ class Int8(Codec):
     """One fp32 scale for each block, then one signed byte for each value."""
 
     BLOCK = 256
+    large_chunk_values = 4 * CHUNK_VALUES
 
     def size(self, count: int) -> int:
         return 4 * -(-count // self.BLOCK) + count
@@ -91,6 +101,7 @@ class Int4(Codec):
     """
 
     BLOCK = 64
+    large_chunk_values = 4 * CHUNK_VALUES
     feeds_error_back = True
 
     def size(self, count: int) -> int:
@@ -110,7 +121,13 @@ class Int4(Codec):
 
 
 def to_bf16(values: Floats) -> NDArray[np.uint16]:
-    return torch.tensor(values).bfloat16().view(torch.int16).numpy().view(np.uint16)
+    return (
+        torch.from_numpy(np.require(values, requirements="W"))
+        .bfloat16()
+        .view(torch.int16)
+        .numpy()
+        .view(np.uint16)
+    )
 
 
 def from_bf16(bits: NDArray[np.uint16]) -> Floats:
@@ -125,7 +142,9 @@ def _in_blocks(values: Floats, block: int) -> Floats:
 
 def _largest(blocks: Floats) -> Floats:
     """Magnitudes sort as their bits do, with NaN on top, and integers compare several times faster."""
-    largest: Floats = (blocks.view(np.int32) & 0x7FFFFFFF).max(axis=1).view(np.float32)
+    magnitudes = blocks.view(np.int32).reshape(-1) & 0x7FFFFFFF
+    starts = np.arange(0, blocks.size, blocks.shape[1])
+    largest: Floats = np.maximum.reduceat(magnitudes, starts).view(np.float32)
     return largest
 
 
@@ -151,12 +170,17 @@ class Encoding:
 
     def __init__(self, codec: str, values: int) -> None:
         self.codec, self.values = CODECS[codec], values
-        self.chunks = -(-values // CHUNK_VALUES)
-        self._chunk_bytes = self.codec.size(CHUNK_VALUES)
-        self.nbytes = values // CHUNK_VALUES * self._chunk_bytes + self.codec.size(values % CHUNK_VALUES)
+        self._chunk_values = self.codec.large_chunk_values if values >= LARGE_MODEL_VALUES else CHUNK_VALUES
+        self._chunk_bytes = self.codec.size(self._chunk_values)
+        whole, rest = divmod(values, self._chunk_values)
+        self.chunks, self.nbytes = whole + bool(rest), whole * self._chunk_bytes + self.codec.size(rest)
 
     def value_span(self, chunk: int) -> slice:
-        return slice(chunk * CHUNK_VALUES, min((chunk + 1) * CHUNK_VALUES, self.values))
+        return slice(chunk * self._chunk_values, min((chunk + 1) * self._chunk_values, self.values))
+
+    def chunks_in(self, values: slice) -> range:
+        """Those that begin in this span, which itself begins with one."""
+        return range(self.chunks)[values.start // self._chunk_values : values.stop // self._chunk_values]
 
     def byte_span(self, chunk: int) -> slice:
         return slice(chunk * self._chunk_bytes, min((chunk + 1) * self._chunk_bytes, self.nbytes))

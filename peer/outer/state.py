@@ -1,6 +1,7 @@
 """The state that all peers hold bit for bit, and the one operation that changes it."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
@@ -8,7 +9,8 @@ import torch
 
 from peer.outer.codecs import Bytes, Encoding, Floats, leaf, root
 
-STATE_CHUNK_VALUES = 65_536
+STATE_CHUNK_VALUES = 65_536  # a whole number of any gradient's chunks
+MAX_THREADS = 8
 TENSORS = ("weights", "momentum")
 
 
@@ -23,14 +25,13 @@ class SharedState:
         """`leaves` are the chunk hashes, for a caller that has already verified them."""
         self.weights, self.momentum = weights, momentum
         self.tensors = dict(zip(TENSORS, (weights, momentum), strict=True))
-        self.leaves = leaves or self._hash_chunks()
+        self.leaves = leaves or [
+            leaf(self.tensors[name][span].data) for name, span in state_chunks(len(weights))
+        ]
 
     @property
     def hash(self) -> str:
         return root(self.leaves)
-
-    def _hash_chunks(self) -> list[bytes]:
-        return [leaf(self.tensors[name][span].data) for name, span in state_chunks(len(self.weights))]
 
     def step(self, encoding: Encoding, gradient: Bytes, lr: float, momentum: float) -> None:
         """Nesterov: m = mu * m + g, then weights -= lr * (g + mu * m).
@@ -38,18 +39,26 @@ class SharedState:
         Each product and sum is its own numpy call. A fused multiply-add, as torch's SGD uses where
         the processor has one, rounds once instead of twice and so gives other bits.
         """
-        eta, mu = np.float32(lr), np.float32(momentum)
-        with _denormals_kept(), np.errstate(all="ignore"):
-            for chunk, piece in enumerate(encoding.pieces(gradient)):
-                span = encoding.value_span(chunk)
-                g, m = encoding.decode(chunk, piece), self.momentum[span]
-                m *= mu
-                m += g
-                update = m * mu
-                update += g
-                update *= eta
-                self.weights[span] -= update
-        self.leaves = self._hash_chunks()
+        eta, mu, encoded = np.float32(lr), np.float32(momentum), memoryview(gradient)
+
+        def step_and_hash(start: int) -> list[bytes]:
+            whole = slice(start, start + STATE_CHUNK_VALUES)
+            with _denormals_kept(), np.errstate(all="ignore"):
+                for chunk in encoding.chunks_in(whole):
+                    span = encoding.value_span(chunk)
+                    g, m = encoding.decode(chunk, encoded[encoding.byte_span(chunk)]), self.momentum[span]
+                    m *= mu
+                    m += g
+                    update = m * mu
+                    update += g
+                    update *= eta
+                    self.weights[span] -= update
+            return [leaf(tensor[whole].data) for tensor in self.tensors.values()]
+
+        # Training waits for this, so its cores are free.
+        with ThreadPoolExecutor(min(torch.get_num_threads(), MAX_THREADS), "outer step") as pool:
+            hashes = list(pool.map(step_and_hash, range(0, len(self.weights), STATE_CHUNK_VALUES)))
+        self.leaves = [each for of_tensor in zip(*hashes, strict=True) for each in of_tensor]
 
 
 @contextmanager

@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from peer.outer.codecs import Bytes, Encoding, leaf, root
 from peer.outer.state import TENSORS, SharedState, state_chunks
 from peer.protocol.commit import Commit
-from peer.storage.files import Damaged, parsing, read_tensors, write_tensors
+from peer.storage.files import Damaged, parsing, read_tensors, tensor_offsets, write_tensors
 from peer.storage.snapshot import COMMIT, MANIFEST, Manifest, Snapshot, short_id
 from peer.types import Layout
 
@@ -46,6 +46,13 @@ class Checkpoint:
                 manifest = MANIFEST.decode(header)
             yield manifest, file
 
+    @contextmanager
+    def open_chunks(self) -> Iterator["OpenCheckpoint"]:
+        with self.open() as (manifest, file), self.path.open("rb") as raw:
+            with parsing():
+                opened = OpenCheckpoint(manifest, _leaves(manifest, file), raw)
+            yield opened
+
     def load(self) -> tuple[Manifest, Snapshot]:
         with self.open() as (manifest, file), parsing():
             tensors = [file.get_tensor(name) for name in TENSORS]
@@ -61,16 +68,15 @@ class Checkpoint:
 class OpenCheckpoint:
     """Reads a checkpoint a chunk at a time, and raises Damaged rather than pass on a bad one."""
 
-    def __init__(self, manifest: Manifest, file: Any) -> None:
-        self.manifest, self._file = manifest, file
+    def __init__(self, manifest: Manifest, leaves: list[bytes], file: BinaryIO) -> None:
+        self.manifest, self.leaves, self._file = manifest, leaves, file
         self._chunks = state_chunks(size_of(manifest.layout))
-        with parsing():
-            self.leaves = _leaves(manifest, file)
+        self._offsets = tensor_offsets(file)
 
     def chunks(self, first: int) -> Iterator[Bytes]:
         for (name, span), expected in zip(self._chunks[first:], self.leaves[first:], strict=True):
-            with parsing():
-                chunk = self._file.get_slice(name)[span].data.cast("B")
+            self._file.seek(self._offsets.get(name, 0) + 4 * span.start)
+            chunk = self._file.read(4 * (span.stop - span.start))
             if leaf(chunk) != expected:
                 raise Damaged("its contents fail their hash")
             yield chunk

@@ -1,12 +1,13 @@
 """Writing a file whole or not at all, and the safetensors layout that all our large files share."""
 
 import hashlib
+import json
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -71,7 +72,7 @@ def write_tensors(
 def read_tensors(path: Path) -> Iterator[tuple[bytes, Any]]:
     """Yields the header and the open file, which stays readable even if it is deleted meanwhile."""
     try:
-        file = safe_open(path, "numpy")
+        file = safe_open(path, "numpy", backend="pread")  # Mapped pages would count as our memory.
     except SafetensorError as error:
         raise Damaged(str(error)) from None
     with file:
@@ -81,6 +82,13 @@ def read_tensors(path: Path) -> Iterator[tuple[bytes, Any]]:
             raise Damaged("its header fails its checksum")
         check_format(path, int(version))
         yield header, file
+
+
+def tensor_offsets(file: BinaryIO) -> dict[str, int]:
+    """Where each tensor's bytes begin. safetensors reads or maps a whole tensor to give a slice of it."""
+    size = int.from_bytes(file.read(8), "little")
+    entries = json.loads(file.read(size))
+    return {name: 8 + size + entry["data_offsets"][0] for name, entry in entries.items() if "shape" in entry}
 
 
 @contextmanager

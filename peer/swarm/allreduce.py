@@ -15,14 +15,16 @@ from dataclasses import dataclass
 
 from dht.errors import NetworkError
 from peer.errors import PeerFault
-from peer.outer.codecs import CHUNK_VALUES, Bytes, Encoding, leaf, root
+from peer.outer.codecs import MAX_CHUNK_BYTES, Bytes, Encoding, leaf, root
 from peer.outer.mean import WeightedMean
 from peer.protocol.commit import Attempt, Plan
 
 HEADER = struct.Struct(">16scI")  # the attempt's tag, the kind of frame, the chunk
 PART, MEAN, END = b"p", b"m", b"e"
-MAX_FRAME_BYTES = HEADER.size + 4 * CHUNK_VALUES
-CHUNKS_IN_FLIGHT = 256  # over all senders: 16 MiB in fp32, or about a second at 100 Mbit/s
+MAX_FRAME_BYTES = HEADER.size + MAX_CHUNK_BYTES
+# Over all senders: 4 MiB, which fills 300 Mbit/s at a round trip of 150 ms. With more, some streams race
+# ahead, and their links then stand idle while the others finish.
+CHUNKS_IN_FLIGHT = 64
 
 Gradient = Callable[[int], Bytes]  # gives one of our chunks, encoded
 

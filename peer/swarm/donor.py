@@ -93,8 +93,8 @@ class Donor:
             await channel.send(NOT_HERE)
             return
         try:
-            with checkpoint.open() as opened:
-                await self._send_contents(channel, OpenCheckpoint(*opened))
+            with checkpoint.open_chunks() as opened:
+                await self._send_contents(channel, opened)
         except Damaged as damage:
             self._replica.on_damage(checkpoint.path, damage)
             raise

@@ -88,7 +88,8 @@ def measure(case: Case, system: str, root: Path, torchft: Path) -> dict[str, obj
         seconds = stopwatch.laps(shape)
         assert_one_history(lab.commands)
         for peer in lab.commands:
-            assert [len(e["members"]) for e in peer.events("round")] == [len(hosts)] * (WARM_UPS + LAPS)
+            members = [len(event["members"]) for event in peer.events("round")]
+            assert members == [len(hosts)] * (WARM_UPS + LAPS), peer.output
             assert f"{parameters(case.millions):,} parameters" in peer.output
         return {"seconds": seconds}
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from peer.outer.codecs import CHUNK_VALUES, CODECS, Encoding
+from peer.outer.codecs import CHUNK_VALUES, CODECS, LARGE_MODEL_VALUES, MAX_CHUNK_BYTES, Encoding
 from peer.outer.mean import WeightedMean
 from peer.outer.state import STATE_CHUNK_VALUES, SharedState, state_chunks
 
@@ -126,3 +126,19 @@ def test_a_poisoned_part_shows_in_its_senders_norm_and_never_in_the_mean(name, p
     mean = WeightedMean(encoding, [1, 1])
     assert np.isfinite(decoded(encoding, mean.of(0, [encoded(name, good), encoded(name, bad)]))).all()
     assert mean.squared_norms == [pytest.approx(300, rel=0.01 if name == "int4" else 1e-6), np.inf]
+
+
+@pytest.mark.parametrize("name", CODECS)
+def test_a_large_models_chunks_and_threads_change_no_bit(name, monkeypatch):
+    count = LARGE_MODEL_VALUES + 300
+    encoding, values, (weights, momentum) = Encoding(name, count), normal(0, count), normal(1, (2, count))
+    pieces = [CODECS[name].encode(values[encoding.value_span(chunk)]) for chunk in range(encoding.chunks)]
+    assert MAX_CHUNK_BYTES / 2 < len(pieces[0]) <= MAX_CHUNK_BYTES
+    g = CODECS[name].decode(CODECS[name].encode(values), count)
+    m = momentum * np.float32(0.9) + g
+    expected = SharedState(weights - np.float32(0.7) * (g + np.float32(0.9) * m), m)
+
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    state = SharedState(weights, momentum)
+    state.step(encoding, b"".join(pieces), 0.7, 0.9)
+    assert state.hash == expected.hash == SharedState(weights, momentum).hash
