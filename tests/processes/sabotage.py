@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import hashlib
 import json
 import os
 import signal
@@ -160,6 +161,25 @@ def flip_bit(round):
             await swarm._in_worker(lambda: None)  # after any checkpoint that is being written
             swarm._replica.snapshot.state.weights.view(np.uint32)[5] ^= 1 << 20
         await apply(swarm, commit)
+
+
+@planted
+def record_residues(path):
+    """Appends, for each outer gradient, digests of the error that went into it and of what it left."""
+
+    def digest(residue):
+        return None if residue is None else hashlib.sha256(residue).hexdigest()
+
+    def record(follow, worker, order):
+        if (job := worker._job) and job.gradient:
+            carried, left = digest(job.gradient._carried), digest(job.gradient.residue)
+            with open(path, "a") as file:
+                line = {"event": "gradient", "round": job.parent.round + 1, "carried": carried, "left": left}
+                print(json.dumps(line), file=file)
+        follow(worker, order)
+
+    around(Worker, "_moved")(record)
+    around(Worker, "_rejected")(record)
 
 
 @planted

@@ -172,6 +172,22 @@ def test_a_lone_founder_reaches_the_same_bits_even_if_it_leaves_in_mid_round(lab
     assert resumed.events("round")[-1]["state_hash"] == straight.events("round")[-1]["state_hash"]
 
 
+def test_int4s_error_changes_only_on_commit_and_is_cleared_on_adopting_a_state(lab):
+    faults = [[], [sabotage.spoil_weights(10.0, [3])], [sabotage.flip_bit(5)]]
+    flags = spec(outer__codec="int4", swarm__grace_seconds=600)
+    peers = lab.swarm(3, flags, lambda i: [sabotage.record_residues(lab.root / f"r{i}"), *faults[i]])
+    together(peers, after=7)
+    steady, rejected, repaired = ({e["round"]: e for e in read_metrics(lab.root / f"r{i}")} for i in range(3))
+
+    assert steady[1]["carried"] is None
+    assert len({steady[round]["left"] for round in range(1, 7)}) == 6
+    for round in range(2, 7):  # Round 3 took two attempts.
+        assert steady[round]["carried"] == steady[round - 1]["left"]
+    assert rejected[4]["carried"] == rejected[2]["left"] != rejected[3]["left"]
+    assert peers[2].events("adopt", reason="repair", round=5)
+    assert (repaired[5]["carried"], repaired[6]["carried"]) == (repaired[4]["left"], None)
+
+
 def test_peers_deal_the_text_among_them_without_overlap(lab):
     flags = spec(rounds=8, swarm__min_peers=3)
     for peer in lab.swarm(3, flags, lambda i: [sabotage.record_batches(lab.root / f"b{i}")]):
