@@ -41,9 +41,11 @@ def measurements(torchft: Path) -> dict[str, Measurement]:
 
 
 def take(name: str, out: Path) -> None:
-    """In a process of its own, whose namespaces take all that it started with them."""
+    """In a process of its own. A sync's namespaces take all that it started with them."""
     with tempfile.TemporaryDirectory() as scratch:
         command = [sys.executable, __file__, "--out", out, "--measure", name, "--scratch", scratch]
+        if name.startswith("sync"):
+            command = [*namespaces.ISOLATED, *command]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
     outcome = f"failed:\n{done.stderr[-3000:]}" if done.returncode else (out / f"{name}.json").read_text()
     print(f"{name}: {outcome}", flush=True)

@@ -6,14 +6,14 @@ import sys
 from collections.abc import Callable, Iterable
 
 _INSIDE = "DILOCO_PEER_ISOLATED"
+ISOLATED = ["unshare", "-nmpf", "--kill-child", "--mount-proc", "env", f"{_INSIDE}=1"]
 _LIMIT = "tc qdisc add dev {} root tbf rate {}mbit burst 128kb latency 50ms"
 
 
 def isolate() -> None:
-    """Start this script again in namespaces of its own, so that nothing gets out or is left behind."""
+    """Unless ISOLATED started it, start this script again that way. Nothing gets out or is left behind."""
     if _INSIDE not in os.environ:
-        command = ["unshare", "-nmpf", "--kill-child", "--mount-proc", sys.executable, *sys.argv]
-        os.execvpe(command[0], command, os.environ | {_INSIDE: "1"})
+        os.execvp(ISOLATED[0], [*ISOLATED, sys.executable, *sys.argv])
     run("mount -t tmpfs none /run", "mount -t tmpfs none /dev/shm")
     run("ip link set lo up", "ip link add br0 type bridge", "ip link set br0 up")
 
