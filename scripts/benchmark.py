@@ -1,11 +1,12 @@
 """Measures the sync beside its rivals, the inner loop, and memory. docs/performance.md has the outcome.
 
 It needs Linux and root, for network namespaces. Each measurement is kept in a file of its own as it
-ends, and the same command goes on from there.
+ends, and the same command goes on from there. After changing the code, give another --out.
 """
 
 import argparse
 import json
+import os
 import re
 import subprocess
 import sys
@@ -40,6 +41,11 @@ def measurements(torchft: Path) -> dict[str, Measurement]:
     return planned
 
 
+def conditions() -> dict[str, object]:
+    congestion = Path("/proc/sys/net/ipv4/tcp_congestion_control").read_text().strip()
+    return {"congestion control": congestion, "cores": os.cpu_count(), "torch": torch.__version__}
+
+
 def take(name: str, out: Path) -> None:
     """In a process of its own. A sync's namespaces take all that it started with them."""
     with tempfile.TemporaryDirectory() as scratch:
@@ -67,7 +73,8 @@ def main() -> int:
     if args.measure:
         if args.measure.startswith("sync"):
             namespaces.isolate()
-        (out / f"{args.measure}.json").write_text(json.dumps(planned[args.measure](args.scratch)))
+        figures = planned[args.measure](args.scratch) | conditions()
+        (out / f"{args.measure}.json").write_text(json.dumps(figures))
         return 0
 
     def missing() -> list[str]:

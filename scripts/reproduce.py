@@ -1,6 +1,7 @@
 """Tests the DiLoCo paper's claims with swarms of real peers on loopback. docs/results.md has the outcome.
 
 Each trial's figures go to results.json as it ends, and the same command goes on from there.
+After changing the code, give another --out.
 """
 
 import argparse

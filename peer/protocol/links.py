@@ -4,12 +4,14 @@ Every deadline runs on `now`, a clock of our own that stands still while our pro
 that wakes therefore times nobody out, and no rule compares two machines' clocks.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from peer.errors import PeerFault
 from peer.protocol.commit import Plan
 from peer.protocol.messages import Message, Status
 from peer.protocol.rules import Rules
+
+DOUBT_ROUNDS = 32
 
 
 class Links:
@@ -22,6 +24,7 @@ class Links:
         self._silenced: dict[str, float] = {}
         self._missed: set[str] = set()
         self._missed_until = 0.0
+        self._doubted: dict[str, int] = {}  # the last round in which each one's stated bandwidth is ignored
 
     def tick(self, clock: float) -> None:
         gap, self._clock = clock - self._clock, clock
@@ -64,6 +67,15 @@ class Links:
         earlier = self._missed if self.now < self._missed_until else set()
         self._missed = {self._me, *peers, *earlier}
         self._missed_until = self.now + self._rules.timeout_seconds
+
+    def believed(self, stated_mbps: Mapping[str, float | None], round: int) -> dict[str, float | None]:
+        return {
+            peer: None if round <= self._doubted.get(peer, 0) else mbps for peer, mbps in stated_mbps.items()
+        }
+
+    def doubt(self, peers: Iterable[str], round: int) -> None:
+        self._doubted = {peer: until for peer, until in self._doubted.items() if until >= round}
+        self._doubted.update(dict.fromkeys(peers, round + DOUBT_ROUNDS))
 
     @property
     def redialling(self) -> bool:

@@ -237,7 +237,7 @@ class Round:
             for peer in missing:
                 self.benched.add(peer, "unresponsive", self.attempt.counter)
         self._bench_slowest(offers)
-        listeners = {self._me: self._mbps} | {peer: s.mbps for peer, s in called.items() if s.listens}
+        listeners = self._speeds(self._me, *(peer for peer, s in called.items() if s.listens))
         plan = make_plan(
             self.parent, self.head.state, self.attempt, offers, listeners, self.benched, self._rules
         )
@@ -246,6 +246,10 @@ class Round:
             return
         self._emit(Send(tuple(called), plan))
         self._start(plan)
+
+    def _speeds(self, *peers: str) -> dict[str, float | None]:
+        stated = {peer: status.mbps for peer, status in self._links.statuses.items()} | {self._me: self._mbps}
+        return self._links.believed({peer: stated.get(peer) for peer in peers}, self.head.round + 1)
 
     def _bench_slowest(self, offers: dict[str, Offer]) -> None:
         assert self.attempt is not None
@@ -301,9 +305,16 @@ class Round:
             self._has_left(self._peers[p]) for p in needed & self._peers.keys()
         ):
             # One peer's deadline ends the attempt for all, so those that were close to theirs vote too.
-            if max(stalled, overdue) > 0.5 and self._me in self.plan.reducers:
-                self._blames = self.laggard
+            if max(stalled, overdue) > 0.5:
+                self._lay_blame(self.plan.reducers)
             self.leave_attempt()
+
+    def _lay_blame(self, reducers: Sequence[str]) -> None:
+        """Only reducers of equal shards can tell who is slow, so stated bandwidths are the first suspects."""
+        if stating := [peer for peer, mbps in self._speeds(*reducers).items() if mbps]:
+            self._links.doubt(stating, self.head.round + 1)
+        elif self._me in reducers:
+            self._blames = self.laggard
 
     def _has_left(self, status: Status) -> bool:
         if status.attempt is None or self.attempt is None:

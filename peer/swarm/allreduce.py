@@ -8,6 +8,7 @@ stays at most a window of chunks ahead of the means that come back, which bounds
 import asyncio
 import hashlib
 import struct
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -18,13 +19,12 @@ from peer.errors import PeerFault
 from peer.outer.codecs import MAX_CHUNK_BYTES, Bytes, Encoding, leaf, root
 from peer.outer.mean import WeightedMean
 from peer.protocol.commit import Attempt, Plan
+from peer.protocol.shards import USUAL_MBPS
+from peer.swarm.window import Window, limit
 
 HEADER = struct.Struct(">16scI")  # the attempt's tag, the kind of frame, the chunk
 PART, MEAN, END = b"p", b"m", b"e"
 MAX_FRAME_BYTES = HEADER.size + MAX_CHUNK_BYTES
-# Over all senders: 4 MiB, which fills 300 Mbit/s at a round trip of 150 ms. With more, some streams race
-# ahead, and their links then stand idle while the others finish.
-CHUNKS_IN_FLIGHT = 64
 
 Gradient = Callable[[int], Bytes]  # gives one of our chunks, encoded
 
@@ -65,13 +65,18 @@ class AllReduce:
         send: Callable[[str, bytes, Bytes], Awaitable[None]],
         on_progress: Callable[[], None],
         on_done: Callable[[Average], None],
+        mbps: float | None = None,
     ) -> None:
         self.plan, self.tag = plan, tag_of(plan.parent, plan.attempt)
         self._me, self._encoding, self._gradient = me, encoding, gradient
         self._send, self._on_progress, self._on_done = send, on_progress, on_done
         self._shards = {shard.reducer: range(shard.start, shard.stop) for shard in plan.shards}
         self._own = self._shards.get(me, range(0))
-        self._window = max(8, CHUNKS_IN_FLIGHT // len(plan.members))
+        gradients_a_second = (mbps or USUAL_MBPS) * 1e6 / 8 / encoding.nbytes
+        self._windows = {
+            peer: Window(gradients_a_second * len(shard), len(plan.members))
+            for peer, shard in self._shards.items()
+        }
         self._norms_format = struct.Struct(f">{len(plan.members)}d")
         self._average = bytearray(encoding.nbytes)
         self._leaves = [b""] * encoding.chunks
@@ -108,6 +113,7 @@ class AllReduce:
             if not self._encoding.is_finite(frame.chunk, frame.payload):
                 raise PeerFault("sent a mean that is not finite")
             self._keep_mean(peer, frame.chunk, frame.payload)
+            self._windows[peer].answered(time.monotonic())
         elif frame.kind == END and peer in self._shards and peer not in self._norms:
             self._accept_end(peer, frame.payload)
         else:
@@ -124,7 +130,7 @@ class AllReduce:
     def _accept_part(self, peer: str, frame: Frame) -> None:
         waiting = self._parts[peer]
         self._expect(frame, self._own, self._means[self._me] + len(waiting))
-        if len(waiting) >= self._window:
+        if len(waiting) >= limit(len(self.plan.members)):
             raise PeerFault("sent chunks beyond the window")
         waiting.append(frame.payload)
         self._news[self._me].set()
@@ -185,7 +191,8 @@ class AllReduce:
                     mean = memoryview(self._average)[self._encoding.byte_span(self._own[means])]
                     await self._send_chunk(peer, MEAN, self._own[means], mean)
                     means += 1
-                elif parts < min(len(theirs), self._means.get(peer, 0) + self._window):
+                elif parts < len(theirs) and self._windows[peer].is_open:
+                    self._windows[peer].sent(time.monotonic())
                     await self._send_chunk(peer, PART, theirs[parts], self._own_part(theirs[parts]))
                     parts += 1
                 else:

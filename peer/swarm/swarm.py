@@ -49,14 +49,14 @@ class Swarm:
         remember: Callable[[tuple[str, ...]], None],
     ) -> None:
         self._node, self._replica, self._order, self._notify = node, replica, order, notify
-        self._shelf = shelf
+        self._shelf, self._mbps = shelf, settings.bandwidth_mbps
         self._rules = rules = rules_of(replica)
         self._machine = Machine(
             node.peer_id,
             rules,
             time.clock_gettime(_CLOCK),
             listens=bool(node.addresses),
-            mbps=settings.bandwidth_mbps,
+            mbps=self._mbps,
         )
         self._tasks = Tasks(self._crash)
         self._mesh = Mesh(node, run_id(replica.spec), rules.timeout_seconds, self, self._tasks)
@@ -253,7 +253,9 @@ class Swarm:
             self._tell(self._machine.reduced, plan, average.digest, average.squared_norms)
 
         me, encoding, progressed = self._node.peer_id, self._replica.encoding, self._machine.progressed
-        reduce = AllReduce(me, plan, encoding, self._gradient, self._mesh.send_bulk, progressed, done)
+        reduce = AllReduce(
+            me, plan, encoding, self._gradient, self._mesh.send_bulk, progressed, done, self._mbps
+        )
         self._reduce = reduce, self._tasks.spawn(reduce.run())
 
     async def _run_task(self, task: actions.Task) -> None:

@@ -9,7 +9,7 @@ from scripts.benchmarks.swarms import little_text, run_flags, time_syncs
 from tests.processes.lab import Lab, Peer, together
 
 SIZES = (15, 50, 150)
-CODECS = ("fp32", "int8", "int4")
+CODECS = ("int8", "int4")
 
 
 def peak_bytes(peer: Peer) -> int:

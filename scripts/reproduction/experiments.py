@@ -9,7 +9,7 @@ from scripts.reproduction.trial import Trial
 PEERS = 8
 LR = 3e-3
 SEEDS = (0, 1, 2)
-LONG_STEPS, SHORT_STEPS = 5040, 1600
+LONG_STEPS, SHORT_STEPS = 5040, 1200
 PLAIN: dict[str, Any] = {"outer": (1.0, 0.0), "codec": "fp32"}  # A lone peer is then exactly AdamW.
 
 # The most frequent sync that still takes 500 times fewer bytes, the protocol's own messages included.
@@ -53,7 +53,7 @@ def experiments(loss_of: Callable[[Trial], float]) -> dict[str, Experiment]:
     one_worker, synchronous = (
         min((replace(trial, lr=lr) for lr in rates), key=loss_of) for trial, rates in RATES.values()
     )
-    alone, after = 2000, 6000
+    alone, after = 1500, 4000
     recipe = {"phases": ((1, alone + after),), "h": 500}
     growing = tuple((peers, SHORT_STEPS // 4) for peers in (1, 2, 5, 8))
     unsteady = {f"{share:.0%} of rounds missed": replace(BASE, missed=share) for share in (0.1, 0.3, 0.5)}
@@ -78,7 +78,7 @@ def experiments(loss_of: Callable[[Trial], float]) -> dict[str, Experiment]:
             "Nesterov 0.7/0.9": [replace(BASE, outer=(0.7, 0.9))],
             "federated averaging": [replace(BASE, outer=(1.0, 0.0))],
         },
-        "H": {str(h): [replace(BASE, h=h)] for h in (BASE.h, 16, 160, 400)},
+        "H": {str(h): [replace(BASE, h=h)] for h in (BASE.h, 20, 120, 400)},
         "the paper's recipe": {
             "one worker": [replace(one_worker, **recipe)],
             "synchronous": [replace(synchronous, **recipe, small_batch_steps=alone)],

@@ -128,6 +128,11 @@ def test_outer_step_bits(codec):
     assert hashlib.sha256(stepped(codec)).hexdigest() == PINS["step"][codec]
 
 
+def test_chunk_counts():
+    counts = {name: [Encoding(name, values).chunks for values in (2**22 - 1, 2**22)] for name in CODECS}
+    assert counts == {"fp32": [256, 256], "bf16": [256, 128], "int8": [256, 64], "int4": [256, 64]}
+
+
 def test_auto_rates_bits():
     """A stored log replays only under the same rule."""
     cases = [(OuterSpec(), 3), (OuterSpec(), 50), (OuterSpec(lr=0.7), 50), (OuterSpec(momentum=0.9), 50)]

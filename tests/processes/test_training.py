@@ -188,6 +188,31 @@ def test_int4s_error_changes_only_on_commit_and_is_cleared_on_adopting_a_state(l
     assert (repaired[5]["carried"], repaired[6]["carried"]) == (repaired[4]["left"], None)
 
 
+def test_each_round_is_evaluated_on_the_shared_weights(lab):
+    flags = spec(eval__every_rounds=1, swarm__grace_seconds=600, rounds=3)
+    peers = lab.swarm(2, flags)
+    for peer in peers:
+        peer.wait()
+    ours, theirs = ([(e["round"], e["val_loss"]) for e in peer.events("eval")] for peer in peers)
+    assert ours == theirs  # Their local weights differ.
+    assert [round for round, _ in ours] == [0, 1, 2, 3]
+    assert len({loss for _, loss in ours}) == 4
+
+
+def test_a_slow_link_carries_only_its_own_gradient(lab):
+    flags = spec(rounds=3, model__config__hidden_size=256, outer__codec="fp32", swarm__min_peers=4)
+    founder = lab.founder("a", *flags, "--bandwidth-mbps", 20)
+    peers = [founder, *(lab.joiner(name, founder) for name in "bcd")]
+    for peer in peers:
+        peer.wait()
+    gradient = 4 * sum(
+        p.numel() for p in build_model(Folder(founder.folder).spec().model.config, 0).parameters()
+    )
+    slow, *fast = (peer.events("round")[-1]["bytes_sent"] / gradient for peer in peers)
+    assert slow == pytest.approx(1, abs=0.05)
+    assert sum(fast) == pytest.approx(5, abs=0.15)
+
+
 def test_peers_deal_the_text_among_them_without_overlap(lab):
     flags = spec(rounds=8, swarm__min_peers=3)
     for peer in lab.swarm(3, flags, lambda i: [sabotage.record_batches(lab.root / f"b{i}")]):

@@ -14,7 +14,9 @@ TOKENS_A_STEP = 10
 
 
 class Table:
-    def __init__(self, *peers, head=ROOT, states=None, dial_out=(), watching=(), linked=True, **rules):
+    def __init__(
+        self, *peers, head=ROOT, states=None, dial_out=(), watching=(), linked=True, mbps=None, **rules
+    ):
         self.rules, self.clock = replace(RULES, **rules), 1000.0
         self.machines, self.links, self.log = {}, set(), defaultdict(list)
         self.jobs, self.steps, self.reducing, self.last_status = {}, {}, {}, {}
@@ -25,7 +27,9 @@ class Table:
         self.rechecks = {}  # the state hash that a peer finds on its disk
         for peer in peers:
             listens, trains = peer not in dial_out, peer not in watching
-            self.machines[peer] = Machine(peer, self.rules, self.clock, listens=listens, trains=trains)
+            self.machines[peer] = Machine(
+                peer, self.rules, self.clock, listens=listens, trains=trains, mbps=(mbps or {}).get(peer)
+            )
             self.machines[peer].moved(head, (states or {}).get(peer, STATE))
         for pair in combinations(peers, 2) if linked else ():
             self.link(*pair)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from peer.protocol.actions import Abort, Finish
+from peer.protocol.links import DOUBT_ROUNDS
 from peer.protocol.messages import Phase
 from tests.protocol.samples import A, B, C, D
 from tests.protocol.table import Table
@@ -84,3 +85,34 @@ def test_a_slow_sync_runs_to_its_end_when_min_peers_needs_the_slow_peer():
     table.wait(300, trickle(table, B))
     assert len(table.did(A, Abort)) == 1
     assert table.complete().senders == (A, B)
+
+
+def test_a_slow_peer_that_claims_a_fast_link_loses_its_shard_and_no_healthy_peer_is_benched():
+    table = Table(A, B, C, D, mbps={D: 1000}, rounds=100)
+    table.finish(A, B, C, D)
+    assert table.plan().reducers == (D,)
+    table.wait(40.5, trickle(table, D))
+    assert (set(table.plan().reducers), table.plan().benched) == ({A, B, C, D}, ())
+    table.complete()
+
+    table.finish(A, B, C, D)
+    assert set(table.plan().reducers) == {A, B, C, D}, "it is not believed again at once"
+    table.wait(40.5, trickle(table, D))
+    assert [bench.peer for bench in table.complete().benched] == [D]
+
+    for _ in range(DOUBT_ROUNDS):
+        table.finish(D, A, B, C)
+        plan = table.complete()
+    assert plan.reducers == (D,)
+
+
+def test_a_sole_reducer_that_sends_nothing_cannot_hold_the_round_open():
+    table = Table(A, B, C, D, mbps={D: 1000})
+    table.finish(A, B, C, D)
+    for _ in range(100):
+        table.wait(
+            0.5, lambda: [machine.lagging(D if peer != D else A) for peer, machine in table.machines.items()]
+        )
+        if D not in table.plan().participants:
+            break
+    assert table.complete().senders == (A, B, C)

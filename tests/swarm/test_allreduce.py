@@ -16,7 +16,7 @@ from dht.errors import NetworkError
 from peer.errors import PeerFault
 from peer.outer.codecs import CHUNK_VALUES, CODECS, Encoding
 from peer.protocol.commit import Attempt, Member, Shard
-from peer.swarm import allreduce
+from peer.swarm import window
 from peer.swarm.allreduce import END, HEADER, MAX_FRAME_BYTES, MEAN, PART, AllReduce, Frame, tag_of
 from tests.network.loopback import in_loop
 from tests.protocol.samples import CORPUS, PEERS, ROOT, A, B, C, D, E, digest
@@ -122,7 +122,7 @@ async def test_a_vanished_watcher_holds_nobody_up():
 
 @in_loop
 async def test_a_fast_sender_stays_one_window_ahead_of_a_slow_one_who_is_named(monkeypatch):
-    monkeypatch.setattr(allreduce, "CHUNKS_IN_FLIGHT", 30)
+    monkeypatch.setattr(window, "MOST_BUFFERED_CHUNKS", 40)
     wired = Wired(plan_of([A, B, C], [A], [0, 25]), "int8", 25 * CHUNK_VALUES)
     assert not await wired.run(held=[C])
     assert len(wired.queues[C, A]) == 10
