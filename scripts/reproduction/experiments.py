@@ -69,9 +69,9 @@ def experiments(loss_of: Callable[[Trial], float]) -> dict[str, Experiment]:
             **{str(peers): seeded(of_size(peers)) for peers in (1, 2, 4, PEERS)},
             "1, outer 0.7/0.9": seeded(of_size(1, outer=(0.7, 0.9))),
         },
-        "codec": {codec: seeded(replace(BASE, codec=codec)) for codec in ("fp32", "int8", "int4")},
-        "bf16": {codec: [replace(BASE, codec=codec)] for codec in ("fp32", "bf16")},
-        "text": {text: [replace(BASE, text=text)] for text in ("mixed", "kinds")},
+        "codec": {codec: seeded(of_size(4, codec=codec)) for codec in ("fp32", "int8", "int4")},
+        "bf16": {codec: [of_size(4, codec=codec)] for codec in ("fp32", "bf16")},
+        "text": {text: [of_size(4, text=text)] for text in ("mixed", "kinds")},
         **{name: {"steady": [steady_like(trial)], name: [trial]} for name, trial in unsteady.items()},
         "outer step": {
             "auto": [BASE],
