@@ -1,6 +1,6 @@
 """Reads one peer's share of a remote corpus, in which a unit is a whole file.
 
-Units are begun only inside `waiting` and `read`, never by the feed's thread. So none is begun between
+Units are begun only inside `waiting` and `read`, never by the thread that reads ahead. So none is begun between
 reporting `cursor` and the next deal, when no commit would cover it.
 """
 
@@ -14,7 +14,7 @@ from pydantic import BaseModel, ValidationError
 
 from peer.data.order import own_start, unit_at
 from peer.data.remote.corpus import RemoteCorpus
-from peer.data.remote.feed import Chunk, Feed, Task
+from peer.data.remote.read_ahead import Chunk, ReadAhead, Task
 from peer.data.remote.source import Place
 from peer.types import Count, Deal
 
@@ -50,7 +50,7 @@ class StreamReader:
         self._deal: Deal | None = None
         self._taken: list[tuple[int, bool]] = []
         self._last_read: _LastRead | None = None
-        self._feed = Feed(corpus, spool, [])
+        self._ahead = ReadAhead(corpus, spool, [])
 
     def deal(self, deal: Deal | None, key: str) -> None:
         """The units that were begun are finished first. Later ones come from this deal."""
@@ -76,25 +76,25 @@ class StreamReader:
         return self._at.cursor
 
     def waiting(self, n: int) -> str | None:
-        needed, feed = n * self._corpus.seq_len, self._feed
+        needed, thread = n * self._corpus.seq_len, self._ahead
         ahead = max(MIN_BATCHES_AHEAD * needed, min(self._at.tokens // 8, MAX_TOKENS_AHEAD))
         deadline = time.monotonic() + WAIT_SECONDS
         while True:
-            if feed.want(ahead):
-                feed.add(self._task(self._begin_unit(), Place()))
-            if feed.has(needed, deadline - time.monotonic()):
+            if thread.want(ahead):
+                thread.add(self._task(self._begin_unit(), Place()))
+            if thread.has(needed, deadline - time.monotonic()):
                 return None
-            if feed.error:
-                raise feed.error
+            if thread.error:
+                raise thread.error
             if time.monotonic() >= deadline:
-                return feed.reason
+                return thread.reason
 
     def read(self, n: int) -> NDArray[np.int64]:
         """The next n sequences, however long they take."""
         while self.waiting(n):
             pass
         at, seq_len = self._at, self._corpus.seq_len
-        chunks = self._feed.take(n * seq_len)
+        chunks = self._ahead.take(n * seq_len)
         last = chunks[-1]
         left = at.units.index(last.unit)
         self._last_read = _LastRead(at.tokens, at.place, at.units[:left], chunks)
@@ -118,23 +118,23 @@ class StreamReader:
         if last and (last.tokens_before, last.place_before) == (to.tokens, to.place):
             # Units begun since then stay begun.
             at.tokens, at.place, at.units = to.tokens, to.place, last.units_left + at.units
-            self._feed.put_back(last.chunks)
+            self._ahead.put_back(last.chunks)
             return
-        self._feed.close()
+        self._ahead.close()
         to.cursor = max(to.cursor, at.cursor)
         tasks = [self._task(unit, Place() if i else Place(*to.place)) for i, unit in enumerate(to.units)]
-        self._at, self._feed = to, Feed(self._corpus, self._spool, tasks)
+        self._at, self._ahead = to, ReadAhead(self._corpus, self._spool, tasks)
 
     def taken(self) -> list[tuple[int, bool]]:
         taken, self._taken = self._taken, []
         return taken
 
     def pop_notes(self) -> list[str]:
-        notes = self._feed.notes
+        notes = self._ahead.notes
         return [notes.popleft() for _ in range(len(notes))]
 
     def close(self) -> None:
-        self._feed.close()
+        self._ahead.close()
 
     def _begin_unit(self) -> int:
         at, deal = self._at, self._deal

@@ -35,7 +35,7 @@ class Chunk(NamedTuple):
     tokens: NDArray[np.int64]
 
 
-class Feed:
+class ReadAhead:
     def __init__(self, corpus: RemoteCorpus, spool: Path, tasks: Sequence[Task]) -> None:
         self.reason = _DOWNLOADING
         self.error: Exception | None = None  # ended the thread
