@@ -1,5 +1,6 @@
 """The few values that sibling packages share."""
 
+import operator
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -8,6 +9,8 @@ from pydantic import Field
 # SHA-256, in hexadecimal.
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
+# Left out of a message unless it is true.
+Flag = Annotated[bool, Field(exclude_if=operator.not_)]
 
 # The trained parameters' names and shapes, in the order in which the flat shared state holds them.
 Layout = tuple[tuple[str, tuple[int, ...]], ...]

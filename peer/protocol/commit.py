@@ -12,7 +12,7 @@ from typing import Annotated, Literal
 from pydantic import Field, TypeAdapter
 
 from dht.addresses import PeerId
-from peer.types import Count, Deal, Digest
+from peer.types import Count, Deal, Digest, Flag
 
 MAX_PEERS = 128
 MAX_CORPORA = 1024
@@ -76,6 +76,7 @@ class Plan:
     cursors: Annotated[tuple[tuple[Digest, Count], ...], Field(max_length=MAX_CORPORA)]
     total_tokens: Count
     benched: Benches
+    last: Flag = False  # every member's text is spent, so the run ends here
 
     @cached_property
     def senders(self) -> tuple[str, ...]:
@@ -113,7 +114,7 @@ class Commit:
 
     def head(self, state: str) -> "Head":
         plan = self.plan
-        return Head(self.id, state, plan.round, plan.total_tokens, plan.parent, plan.attempt)
+        return Head(self.id, state, plan.round, plan.total_tokens, plan.parent, plan.attempt, plan.last)
 
     def deal(self, peer: str, corpus: str) -> Deal | None:
         """The units that `peer` reads next, or None if it was no member with this corpus."""
@@ -136,6 +137,7 @@ class Head:
     total_tokens: Count = field(compare=False)
     parent: Digest = field(compare=False)
     attempt: Attempt = field(compare=False)
+    last: Flag = field(default=False, compare=False)
 
     def outweighs(self, other: "Head | None") -> bool:
         """The fork rule. Every commit adds tokens, so a descendant outweighs its ancestors too."""

@@ -77,7 +77,7 @@ class Machine:
         if self.round and isinstance(message, Plan):
             self.round.check(message)
         self.links.receive(peer, message)
-        if isinstance(message, Status) and message.head and message.head.round == self._rules.rounds:
+        if isinstance(message, Status) and message.head and self._rules.ends_at(message.head):
             self._at_the_end.add(peer)
 
     def heard(self, peer: str) -> None:
@@ -154,7 +154,7 @@ class Machine:
         disputed = len(holders) > 1 and round.phase is Phase.IDLE
         if disputed and self._dispute(round, heads, holders):
             return True
-        if round.head.round >= self._rules.rounds:
+        if self._rules.ends_at(round.head):
             self._linger(round)
         else:
             self._play(round)

@@ -13,7 +13,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from dht.addresses import PeerId
 from peer.errors import PeerFault
 from peer.protocol.commit import Attempt, Benches, Head, Peers, Plan
-from peer.types import Digest
+from peer.types import Digest, Flag
 
 VERSION = 1
 MAX_MESSAGE_BYTES = 256 * 1024
@@ -42,6 +42,7 @@ class Contribution:
     steps: Positive
     corpus: Digest
     cursor: Annotated[int, Field(ge=0, lt=2**62)]  # one past the furthest dealt unit that it took
+    spent: Flag = False  # with this, its text has been read data.max_epochs times
 
 
 @dataclass(frozen=True, slots=True)

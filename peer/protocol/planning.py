@@ -71,6 +71,7 @@ def make_plan(
         cursors=tuple(cursors.items())[-MAX_CORPORA:],
         total_tokens=parent.plan.total_tokens + sum(member.tokens for member in members),
         benched=benched.for_commit(),
+        last=all(given[peer].spent for peer in chosen),
     )
 
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from peer.protocol.commit import Head
+
 
 @dataclass(frozen=True, slots=True)
 class Rules:
@@ -15,6 +17,9 @@ class Rules:
     @property
     def heartbeat_seconds(self) -> float:
         return self.timeout_seconds / 4
+
+    def ends_at(self, head: Head) -> bool:
+        return head.last or head.round >= self.rounds
 
     def patience(self, *, busy: bool) -> float:
         """How long a linked peer may hold us up: longer than any deadline that it may be waiting on."""

@@ -24,6 +24,7 @@ class Table:
         self.hollow = set()  # only repeat their last status
         self.unstoppable = set()  # never answer Stop
         self.broken_donors = set()
+        self.spent = set()  # have read their text data.max_epochs times
         self.rechecks = {}  # the state hash that a peer finds on its disk
         for peer in peers:
             listens, trains = peer not in dial_out, peer not in watching
@@ -118,7 +119,8 @@ class Table:
 
     def _stop(self, peer):
         steps = self.steps[peer]
-        self[peer].stopped(self.jobs[peer], Contribution(TOKENS_A_STEP * steps, steps, CORPUS, 0))
+        contribution = Contribution(TOKENS_A_STEP * steps, steps, CORPUS, 0, peer in self.spent)
+        self[peer].stopped(self.jobs[peer], contribution)
 
     def _perform(self, peer, action):
         machine = self[peer]

@@ -503,6 +503,17 @@ def test_peers_linger_until_the_others_have_the_last_commit():
     assert len(table.did(A, Train)) == 1
 
 
+def test_a_run_ends_once_the_text_of_every_member_is_spent():
+    table = Table(A, B)
+    for peer, last in [(A, False), (B, True)]:
+        table.spent.add(peer)
+        table.finish(A, B)
+        assert table.complete().last is last
+        table.wait(1)
+        assert table.did(A, Finish) == table.did(B, Finish) == [Finish()] * last
+    assert len(table.did(A, Train)) == 2
+
+
 def test_lingering_is_not_for_ever():
     table = reducing(A, B, rounds=1)
     table.hollow.add(B)
