@@ -1,4 +1,4 @@
-"""Write a run's newest shared weights as a Hugging Face folder."""
+"""Write a run's shared weights as a Hugging Face folder."""
 
 import argparse
 import sys
@@ -11,12 +11,27 @@ from peer.errors import BadInput
 from peer.report.display import say
 
 
+def _round(text: str) -> int | str:
+    if text != "best" and not (text.isascii() and text.isdigit()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a round. Give a whole number, or best")
+    return text if text == "best" else int(text)
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = new_parser("export", __doc__)
     parser.add_argument(
         "--out", required=True, metavar="FOLDER", help="A new or empty folder, or an earlier export."
     )
     parser.add_argument("--dir", metavar="FOLDER", help="A peer's folder. Its peer may be running.")
+    parser.add_argument(
+        "--round",
+        type=_round,
+        metavar="N|best",
+        help="With --dir: that round, or the one with the lowest validation loss. Default: the newest.",
+    )
+    parser.add_argument(
+        "--adapter", action="store_true", help="Of a LoRA run: the adapter alone, and not the merged model."
+    )
     add_machine_flags(parser, only=["initial_peers", "run"])
     return parser
 
@@ -26,6 +41,8 @@ def _export(args: argparse.Namespace) -> None:
     settings, out = machine_settings(args), Path(args.out).expanduser()
     if bool(settings.dir) == bool(settings.initial_peers) or (settings.dir and settings.run):
         raise BadInput("say where the model is, with either --dir, or --initial-peers and perhaps --run")
+    if args.round is not None and not settings.dir:
+        raise BadInput("--round needs a peer's --dir, since peers send only their newest state")
     from peer.training.export import check_export_folder
 
     # isort: split
@@ -33,12 +50,13 @@ def _export(args: argparse.Namespace) -> None:
 
     check_export_folder(out)
     trained = (
-        from_folder(settings.dir, say)
+        from_folder(settings.dir, say, args.round, adapter=args.adapter)
         if settings.dir
-        else from_swarm(settings.initial_peers, settings.run, say)
+        else from_swarm(settings.initial_peers, settings.run, say, adapter=args.adapter)
     )
     trained.export(out, say)
-    say(f"Exported round {trained.round} of {trained.spec.name} (state {trained.state_hash[:12]}) to {out}")
+    history = trained.history
+    say(f"Exported round {history.round} of {trained.spec.name} (state {history.state_hash[:12]}) to {out}")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -17,10 +17,20 @@ from peer.errors import BadInput
 from peer.protocol.commit import MAX_PEERS
 from peer.report.display import open_display, say
 from peer.storage.folder import Folder
+from peer.trainer.founding import complete
 from peer.trainer.homes import corpus_cache
 from peer.trainer.local_swarm import LocalSwarm
 
-PASSED_ON = ["data", "encoding", "allow_private_urls", "device", "precision", "threads", "micro_batch_size"]
+PASSED_ON = [
+    "data",
+    "encoding",
+    "allow_private_urls",
+    "keep_checkpoints",
+    "device",
+    "precision",
+    "threads",
+    "micro_batch_size",
+]
 SAMPLE_TOKENS = 120
 
 
@@ -40,11 +50,14 @@ def _new_folder() -> Path:
 
 
 def _prepare(spec: RunSpec, settings: MachineSettings) -> None:
-    """Fills the cache that the peers share, here where a progress bar can be seen."""
+    """Fills the caches that the peers share, here where a progress bar can be seen."""
     from peer.data.corpus import open_corpus
     from peer.data.tokenizer import Tokenizer, bundle_of
 
-    tokenizer = Tokenizer(None if spec.tokenizer == BYTES else bundle_of(spec.tokenizer))
+    if spec.model.pretrained:
+        tokenizer = Tokenizer(complete(spec, own_data=True)[1])
+    else:
+        tokenizer = Tokenizer(None if (name := spec.tokenizer or BYTES) == BYTES else bundle_of(name))
     with open_display(spec.rounds) as display:
         open_corpus(
             settings.data, settings.encoding, spec.data.seq_len, corpus_cache(),
@@ -77,7 +90,7 @@ def _train(args: argparse.Namespace) -> None:
     flags += [f"--{key}" if value is True else f"--{key}={value}" for key, value in chosen.items()]
 
     say(f"Starting {args.peers} peers in {root}")
-    swarm = LocalSwarm(root, args.peers, spec.swarm.min_peers, spec_flags, flags)
+    swarm = LocalSwarm(root, args.peers, spec, spec_flags, flags)
     with gentle_signals() as leaving, open_display(spec.rounds) as display:
         finisher = swarm.run(display, leaving)
     if finisher is None:

@@ -8,6 +8,7 @@ from pydantic import Field
 
 # SHA-256, in hexadecimal.
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+ShortId = Annotated[str, Field(pattern=r"^[0-9a-f]{12}$")]  # how a commit's id begins
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 # Left out of a message unless it is true.
 Flag = Annotated[bool, Field(exclude_if=operator.not_)]
@@ -53,12 +54,22 @@ class RoundApplied:
     sync_seconds: float
     bytes_sent: int
     bytes_received: int
+    epochs: float | None = None  # of this peer's text, in a run with data.max_epochs
 
 
 @dataclass(frozen=True)
 class Evaluated:
     round: int
     val_loss: float
+
+
+@dataclass(frozen=True)
+class Wrote:
+    """What the shared weights make of one of eval.prompts."""
+
+    round: int
+    prompt: str
+    text: str
 
 
 Runs = tuple[tuple[int, int, int], ...]  # numbers, as (start, stop, step) ranges
@@ -89,4 +100,4 @@ class Stopped:
     reason: str
 
 
-Event = Started | Adopted | RoundApplied | Evaluated | Sampled | Notice | Stopped
+Event = Started | Adopted | RoundApplied | Evaluated | Wrote | Sampled | Notice | Stopped

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from dht import bootstrap
 from peer import export, local, run
+from peer.config.problems import section_of
 from peer.config.spec import RunSpec
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "reference.md"
@@ -24,16 +25,17 @@ def flag_rows(parser: argparse.ArgumentParser) -> Iterator[str]:
         if action.help != argparse.SUPPRESS and action.dest not in ("help", "version"):
             value = "" if action.nargs == 0 else f" {action.metavar or action.dest.upper()}"
             value += "..." if action.nargs == "+" else ""
-            yield f"| `{action.option_strings[0]}{value}` | {cell(action.help or '')} |"
+            yield f"| `{action.option_strings[0]}{cell(value)}` | {cell(action.help or '')} |"
 
 
 def key_rows(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
     for name, field in section.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            yield from key_rows(field.annotation, f"{prefix}{name}.")
-        else:
+        inner = section_of(field)
+        if inner is None or field.default is None:
             default = "required" if field.is_required() else f"`{json.dumps(field.default)}`".replace('"', "")
             yield f"| `{prefix}{name}` | {default} | {cell(field.description or '')} |"
+        if inner:
+            yield from key_rows(inner, f"{prefix}{name}.")
 
 
 def render() -> str:

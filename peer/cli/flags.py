@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any, NoReturn, get_args, get_origin
 
 from dht import __version__
-from peer.config.loading import DEFAULT_PRESET, presets
+from peer.config.loading import DEFAULT_PRESET, FINETUNE_PRESET, presets
 from peer.config.machine import MachineSettings, flag_of, load_machine
 from peer.config.values import Number, Whole
 from peer.errors import BadInput
@@ -51,7 +51,8 @@ def add_spec_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--config",
         action=_Once,
-        help=f"A YAML file or a preset ({', '.join(presets())}). Default for a new run: {DEFAULT_PRESET}.",
+        help=f"A YAML file or a preset ({', '.join(presets())}). Default for a new run: {DEFAULT_PRESET}, "
+        f"or {FINETUNE_PRESET} with --set model.pretrained.",
     )
     group.add_argument(
         "--set",

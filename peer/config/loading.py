@@ -14,9 +14,13 @@ from peer.config.spec import RunSpec
 from peer.errors import BadInput
 
 DEFAULT_PRESET = "tiny"
+FINETUNE_PRESET = "finetune"
 
 _TEXT_KEYS = (
     "name",
+    "model.pretrained",
+    "model.revision",
+    "model.branch",
     "tokenizer",
     "data.text_field",
     "data.dataset",
@@ -24,6 +28,7 @@ _TEXT_KEYS = (
     "data.split",
     "data.revision",
     "data.branch",
+    "eval.prompts",
 )
 
 
@@ -35,7 +40,9 @@ def presets() -> dict[str, Path]:
 
 
 def load_spec(config: str | None, sets: Sequence[str]) -> RunSpec:
-    document = read_document(_find(DEFAULT_PRESET if config is None else config), _TEXT_KEYS)
+    if config is None:  # The usual default's tokenizer and rates would wreck a pretrained model.
+        config = FINETUNE_PRESET if _read_sets(sets).get("model.pretrained") else DEFAULT_PRESET
+    document = read_document(_find(config), _TEXT_KEYS)
     return _build(document.keys, sets, document.place)
 
 
@@ -83,13 +90,19 @@ def _read_sets(sets: Sequence[str]) -> dict[str, object]:
         for earlier in changes:
             if key == earlier or _is_inside(key, earlier) or _is_inside(earlier, key):
                 raise BadInput(f"--set: {max(key, earlier)} is given twice. Keep one")
-        changes[key] = text if key in _TEXT_KEYS else read_value(text, f"--set {key}")
+        changes[key] = _value_of(key, text)
     return changes
+
+
+def _value_of(key: str, text: str) -> object:
+    if key == "eval.prompts":  # A question mark or a comma would trouble YAML, so a lone one is as typed.
+        return read_value(text, f"--set {key}") if text.startswith("[") else [text]
+    return text if key in _TEXT_KEYS and text != "null" else read_value(text, f"--set {key}")
 
 
 def _check_settable(key: str) -> None:
     known = list(dotted_keys(RunSpec))
-    if inside := [each for each in known if _is_inside(each, key)]:
+    if key != "model.lora" and (inside := [each for each in known if _is_inside(each, key)]):
         raise BadInput(f"--set: {key} is a whole section. Set one of its keys, such as {inside[0]}")
     if key not in known and not _is_inside(key, "model.config"):
         raise BadInput(f"--set: {unknown_key(key, known)}")

@@ -105,6 +105,13 @@ class MachineSettings(Section):
     allow_private_urls: StrictBool = Field(
         default=False, description="Let the run's data.urls be plain HTTP, or lead into your own network."
     )
+    keep_checkpoints: Whole | None = Field(
+        default=None,
+        ge=1,
+        le=10**6,
+        description="How many to keep besides the best round's. Every round since the oldest can be "
+        "exported. Default: 3.",
+    )
     device: Annotated[str, AfterValidator(_check_device)] | None = Field(
         default=None, description="Where to train: cpu, cuda, cuda:N or mps. Default: the best there is."
     )

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 from difflib import SequenceMatcher
+from typing import get_args
 
 from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 # What each of pydantic's kinds of error asks for, with its context in braces.
@@ -21,7 +23,8 @@ _WANTED = {
     "string_too_long": "at most {max_length} characters",
     "path_type": "a path",
     "literal_error": "{expected}",
-    "tuple_type": "a list",
+    "tuple_type": "a list, such as [one, two]",
+    "too_long": "at most {max_length} items",
     "model_type": "keys and values, each on an indented line as `key: value`",
 }
 
@@ -30,8 +33,14 @@ def dotted_keys(model: type[BaseModel]) -> Iterator[str]:
     """Every key of the model and of its sections, such as `inner` and `inner.lr`."""
     for name, field in model.model_fields.items():
         yield name
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            yield from (f"{name}.{key}" for key in dotted_keys(field.annotation))
+        if section := section_of(field):
+            yield from (f"{name}.{key}" for key in dotted_keys(section))
+
+
+def section_of(field: FieldInfo) -> type[BaseModel] | None:
+    """The keys that this key holds, if it is a section or an optional one."""
+    kinds = field.annotation, *get_args(field.annotation)
+    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
 
 
 def unknown_key(key: str, known: Iterable[str]) -> str:
@@ -40,7 +49,8 @@ def unknown_key(key: str, known: Iterable[str]) -> str:
     def likeness(candidate: str) -> float:
         ours, theirs = key.lower(), candidate.lower()
         last_parts = SequenceMatcher(None, ours.rpartition(".")[2], theirs.rpartition(".")[2]).ratio()
-        return last_parts + SequenceMatcher(None, ours, theirs).ratio() / 2
+        same_section = ours.rpartition(".")[0] == theirs.rpartition(".")[0]
+        return last_parts + SequenceMatcher(None, ours, theirs).ratio() / 2 + same_section / 8
 
     key = key[:200]
     nearest = max(sorted(known), key=likeness, default=None)

@@ -9,6 +9,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from peer.config.architecture import without_local_defaults
+from peer.config.model import ModelSpec
+from peer.config.names import FOLDER, is_hub_id
 from peer.config.problems import problems
 from peer.config.spec import BYTES, SPEC_VERSION, RunSpec
 from peer.errors import BadInput, Failure
@@ -20,6 +22,9 @@ def resolve(spec: RunSpec, model_config: dict[str, Any]) -> RunSpec:
     """Sets every key, so that the run does not depend on the defaults of any release."""
     keys = spec.model_dump(mode="json")
     keys["model"]["config"] = without_local_defaults(model_config)
+    keys["tokenizer"] = spec.tokenizer or BYTES
+    if "lr" not in spec.inner.model_fields_set:
+        keys["inner"]["lr"] = spec.model.safe_lr or spec.inner.lr
     keys["inner"]["decay_rounds"] = spec.inner.decay_rounds or spec.rounds
     try:
         return RunSpec.model_validate(keys)
@@ -49,11 +54,21 @@ def from_wire(data: object) -> RunSpec:
             f"the run's spec is refused ({message}). "
             "Upgrade diloco-peer if the run uses a later release, or else tell the run's owner"
         ) from None
-    if (spec.tokenizer == BYTES) != (spec.tokenizer_digest is None):
+    if (spec.tokenizer in (None, BYTES)) != (spec.tokenizer_digest is None):
         raise Failure("the run's spec does not pin its tokenizer. Tell the run's owner")
     if spec.data.source == "hub" and not is_commit(spec.data.revision):
         raise Failure("the run's spec does not pin its data set to a commit. Tell the run's owner")
+    if spec.model.pretrained and not _is_pinned(spec.model):
+        raise Failure("the run's spec does not pin its pretrained model. Tell the run's owner")
     return spec
+
+
+def _is_pinned(model: ModelSpec) -> bool:
+    if model.revision is None:
+        origin = model.pretrained == FOLDER and model.folder_digest is not None
+    else:
+        origin = is_hub_id(model.pretrained or "") and is_commit(model.revision)
+    return origin and bool(model.config) and (model.lora is None or model.frozen_digest is not None)
 
 
 def is_commit(revision: str | None) -> bool:

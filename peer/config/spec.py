@@ -1,11 +1,11 @@
 """The run spec: everything that the peers of a run must agree on."""
 
-import re
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, StrictStr, model_validator
+from pydantic import Field, StrictStr, model_validator
 
-from peer.config.architecture import check_architecture
+from peer.config.model import ModelSpec
+from peer.config.names import DatasetId, HubName, RunName, Url
 from peer.config.values import Number, Section, Whole, or_auto, supported
 from peer.types import Digest
 
@@ -16,68 +16,24 @@ BYTES = "bytes"
 _MANY = 10**9
 
 
-def _check_name(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", name):
-        raise ValueError(
-            f"{name!r:.80} cannot name a run. Use 1 to 64 of A-Z, a-z, 0-9, '.', '_' and '-', "
-            "beginning with a letter or digit"
-        )
-    return name
-
-
-def _check_hub_id(name: str) -> str:
-    if not re.fullmatch(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", name, re.ASCII) or ".." in name:
-        raise ValueError(f"{name!r:.80} is not a Hub id. Write OWNER/NAME, or give files with --data")
-    return name
-
-
-def _check_hub_name(name: str) -> str:
-    if not re.fullmatch(r"\w[\w./+=-]{0,199}", name, re.ASCII) or ".." in name:
-        raise ValueError(f"{name!r:.80} is not allowed. Give the name as the data set's page has it")
-    return name
-
-
-def _check_url(url: str) -> str:
-    if not re.fullmatch(r"https?://[!-~]{1,2000}", url):
-        raise ValueError(f"{url!r:.80} is not a URL. Write https://HOST/PATH, or give files with --data")
-    return url
-
-
-_HubName = Annotated[StrictStr, AfterValidator(_check_hub_name)]
-
-
-class ModelSpec(Section):
-    config: Annotated[dict[str, JsonValue], BeforeValidator(check_architecture)] = Field(
-        description="The transformers config of a causal language model, with its model_type."
-    )
-    pretrained: Annotated[None, supported(None)] = Field(
-        default=None, description="Weights to start from. This release supports only null."
-    )
-    lora: Annotated[None, supported(None)] = Field(
-        default=None, description="Adapters to train instead of the weights. This release supports only null."
-    )
-
-
 class DataSpec(Section):
     source: Literal["builtin", "local", "hub", "urls"] = Field(
         default="builtin",
         description="Where the text comes from: builtin (Python's standard library), local (--data), "
         "hub or urls.",
     )
-    dataset: Annotated[StrictStr, AfterValidator(_check_hub_id)] | None = Field(
+    dataset: DatasetId | None = Field(
         default=None, description="For hub: the data set's id, such as allenai/c4."
     )
-    subset: _HubName | None = Field(
-        default=None, description="For hub: its subset. If null, the default one."
-    )
-    split: _HubName = Field(default="train", description="For hub: its split.")
-    revision: _HubName | None = Field(
+    subset: HubName | None = Field(default=None, description="For hub: its subset. If null, the default one.")
+    split: HubName = Field(default="train", description="For hub: its split.")
+    revision: HubName | None = Field(
         default=None, description="For hub: a branch, tag or commit. Founding pins it to a commit."
     )
-    branch: _HubName | None = Field(
+    branch: HubName | None = Field(
         default=None, description="Filled in by founding: the branch or tag that the commit was taken from."
     )
-    urls: tuple[Annotated[StrictStr, AfterValidator(_check_url)], ...] = Field(
+    urls: tuple[Url, ...] = Field(
         default=(), max_length=4096, description="For urls: the files, which all peers download."
     )
     text_field: StrictStr = Field(
@@ -86,6 +42,12 @@ class DataSpec(Section):
         description="The field of a record that holds its text. Plain text files have no fields.",
     )
     seq_len: Whole = Field(default=128, ge=2, le=2**20, description="Tokens in a sequence.")
+    max_epochs: Number | None = Field(
+        default=None,
+        gt=0,
+        le=10**6,
+        description="If set, the run ends once every member's text has been read this many times.",
+    )
 
     @model_validator(mode="after")
     def _check_source(self) -> Self:
@@ -103,7 +65,13 @@ class InnerSpec(Section):
         default=None, gt=0, le=_MANY, description="If set, a round lasts this long, whatever steps says."
     )
     batch_size: Whole = Field(default=8, ge=1, le=2**20, description="Sequences in one step of one peer.")
-    lr: Number = Field(default=3e-3, gt=0, le=10, description="AdamW's peak learning rate.")
+    lr: Number = Field(
+        default=3e-3,
+        gt=0,
+        le=10,
+        description="AdamW's peak learning rate. For a pretrained model the default is 5e-5, "
+        "or 5e-4 with lora.",
+    )
     weight_decay: Number = Field(default=0.1, ge=0, le=100, description="AdamW's weight decay.")
     clip_norm: Number = Field(default=1.0, gt=0, description="Gradients are scaled down to this norm.")
     warmup_steps: Whole = Field(
@@ -152,8 +120,10 @@ class EvalSpec(Section):
         le=_MANY,
         description="Rounds between evaluations. Round 0 and the last round are always evaluated.",
     )
-    prompts: Annotated[tuple[str, ...], supported([], ())] = Field(
-        default=(), description="Texts for the model to continue. This release supports only []."
+    prompts: tuple[Annotated[StrictStr, Field(min_length=1, max_length=4096)], ...] = Field(
+        default=(),
+        max_length=16,
+        description="Texts that the model continues at each evaluation, or answers if the data has chats.",
     )
 
 
@@ -161,19 +131,22 @@ class RunSpec(Section):
     spec_version: Annotated[Whole, supported(SPEC_VERSION)] = Field(
         default=SPEC_VERSION, description="The version of this format."
     )
-    name: Annotated[StrictStr, AfterValidator(_check_name)] = Field(
+    name: RunName = Field(
         default="tiny", description="What the run is called: up to 64 letters, digits, '.', '_' and '-'."
     )
     seed: Whole = Field(
         default=0, ge=0, lt=2**63, description="Seeds the initial weights and the order of the data."
     )
-    rounds: Whole = Field(default=30, ge=1, le=_MANY, description="The run ends after this many rounds.")
+    rounds: Whole = Field(
+        default=30, ge=1, le=_MANY, description="The run ends after this many rounds, at the latest."
+    )
     model: ModelSpec = Field(description="The model to train.")
-    tokenizer: StrictStr = Field(
-        default=BYTES,
+    tokenizer: StrictStr | None = Field(
+        default=None,
         min_length=1,
         max_length=1024,
-        description="bytes, a Hub id, or a folder on the founder's machine. Others get it from the swarm.",
+        description="bytes, a Hub id, or a folder on the founder's machine. Others get it from the swarm. "
+        "If null, the pretrained model's, or else bytes.",
     )
     tokenizer_digest: Digest | None = Field(
         default=None, description="Filled in by founding, for any tokenizer but bytes."

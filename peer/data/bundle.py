@@ -1,7 +1,7 @@
 """A tokenizer as one blob of JSON, which the founder makes and any peer can check and load.
 
-A bundle holds the tokenizers library's own JSON and the names of the special tokens. Nothing in it is
-code or a path, so a chat template is left out.
+A bundle holds the tokenizers library's own JSON, the names of the special tokens and any chat template.
+It holds no path, and the template runs only in a sandbox.
 """
 
 import json
@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any, Literal
 
 import tokenizers
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from peer.errors import BadInput, Failure
 
@@ -29,15 +29,17 @@ class SpecialTokens(BaseModel, extra="forbid", strict=True):
     unk_token: str | None
 
 
-class _Bundle(BaseModel, extra="forbid", strict=True):
+class Bundle(BaseModel, extra="forbid", strict=True):
     format: Literal[1]
     special_tokens: SpecialTokens
     tokenizer: dict[str, Any]
+    chat_template: str | None = Field(default=None, max_length=1 << 18)
+    adds_start: bool = False  # whether bos_token goes before every text
 
 
-def bundle_of(name: str) -> bytes:
-    """The bundle of a Hub id or a folder on this machine."""
-    loaded = _load(name)
+def bundle_of(name: str, revision: str | None = None, *, pretrained: bool = False) -> bytes:
+    """The bundle of a Hub id or a folder on this machine. Only a `pretrained` model needs its start token."""
+    loaded = _load(name, revision)
     backend = getattr(loaded, "backend_tokenizer", None)
     if backend is None:
         raise BadInput(f"Tokenizer {name} has no tokenizer.json, and can't be converted to one. {_CHOICES}")
@@ -54,6 +56,14 @@ def bundle_of(name: str) -> bytes:
         description["model"]["dropout"] = None
     special = {role: getattr(loaded, role) for role in SpecialTokens.model_fields}
     content = {"format": 1, "special_tokens": special, "tokenizer": description}
+    template = loaded.chat_template
+    if template := template.get("default") if isinstance(template, dict) else template:
+        content["chat_template"] = template
+    if pretrained and loaded.encode("a")[:2] == [
+        loaded.bos_token_id,
+        *backend.encode("a", add_special_tokens=False).ids[:1],
+    ]:
+        content["adds_start"] = True
     bundle = json.dumps(content, ensure_ascii=False, sort_keys=True, separators=(",", ":")).encode()
     try:
         open_bundle(bundle)
@@ -62,12 +72,12 @@ def bundle_of(name: str) -> bytes:
     return bundle
 
 
-def open_bundle(bundle: bytes) -> tuple[tokenizers.Tokenizer, SpecialTokens]:
+def open_bundle(bundle: bytes) -> tuple[tokenizers.Tokenizer, Bundle]:
     """Check and load a bundle, which may come from anyone."""
     if len(bundle) > MAX_BUNDLE_BYTES:
         raise _unusable(f"it has {len(bundle):,} bytes, and the limit is {MAX_BUNDLE_BYTES:,}")
     try:
-        content = _Bundle.model_validate_json(bundle)
+        content = Bundle.model_validate_json(bundle)
     except ValidationError as error:
         first = error.errors()[0]
         raise _unusable(f"{'.'.join(map(str, first['loc']))[:60] or 'its JSON'}: {first['msg']}") from error
@@ -81,8 +91,10 @@ def open_bundle(bundle: bytes) -> tuple[tokenizers.Tokenizer, SpecialTokens]:
     named = {token for _, token in content.special_tokens if token is not None}
     if not named <= {token.content for token in backend.get_added_tokens_decoder().values() if token.special}:
         raise _unusable("it names a special token that it does not have")
+    if content.adds_start and content.special_tokens.bos_token is None:
+        raise _unusable("it adds a start token that it does not have")
     backend.encode_special_tokens = True  # text that spells one out is only text
-    return backend, content.special_tokens
+    return backend, content.model_copy(update={"tokenizer": {}})  # Its JSON is large, and done with.
 
 
 @contextmanager
@@ -103,7 +115,7 @@ def _unusable(reason: str) -> Failure:
     )
 
 
-def _load(name: str) -> Any:
+def _load(name: str, revision: str | None) -> Any:
     from transformers import AutoTokenizer
     from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
@@ -112,8 +124,8 @@ def _load(name: str) -> Any:
     if not is_folder and (os.path.exists(path) or name.startswith(("/", ".", "~")) or not name):
         raise BadInput(f"Tokenizer {name!r} is not a folder. {_CHOICES}")
     try:
-        if "auto_map" not in get_tokenizer_config(path):
-            return AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+        if "auto_map" not in get_tokenizer_config(path, revision=revision):
+            return AutoTokenizer.from_pretrained(path, revision=revision, trust_remote_code=False)
     except Exception as error:  # transformers raises many kinds for a missing or broken file
         cause = " ".join(str(error).split())[:300]
         if is_folder:

@@ -2,7 +2,8 @@
 
 An entry is one file, ORIGIN-STATE-DIGEST-SIZE.text or ORIGIN-STATE-TOKENIZER-SIZE.tokens: what was asked
 for, the state of those files when they were read, the corpus digest or the tokenizer, and the entry's own
-size. One rename publishes all of that at once.
+size. Text with chats has ORIGIN-STATE-LAYOUT-CHATS-SPLIT-SIZE.rows instead of tokens. One rename publishes
+all of that at once.
 """
 
 import hashlib
@@ -11,6 +12,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from filelock import FileLock
@@ -18,39 +20,55 @@ from filelock import FileLock
 from peer.data.files import Files, status_of
 from peer.data.pack import blocks_of, pack, verify
 from peer.data.progress import Progress
+from peer.data.rows import MASKED_TYPE, Rows, pieces_of
 from peer.data.tokenizer import Tokenizer, Tokens
-from peer.errors import Failure
+from peer.data.tokens import CHAT_MARK
+from peer.errors import BadInput, Failure
 
-_FORMAT = 2
+_FORMAT = 3
+
+
+class Prepared(NamedTuple):
+    tokens: Tokens  # memory-mapped
+    chats: int = 0
+    split_chats: int = 0  # longer than a sequence
 
 
 def cached_files(
-    files: Files, encoding: str, text_field: str, tokenizer: Tokenizer, cache: Path, progress: Progress | None
-) -> tuple[str, Path, Tokens]:
-    """The corpus digest, the packed text and its memory-mapped tokens. Only what is missing is made."""
+    files: Files,
+    encoding: str,
+    text_field: str,
+    tokenizer: Tokenizer,
+    seq_len: int,
+    cache: Path,
+    progress: Progress | None,
+) -> tuple[str, Path, Prepared]:
+    """The corpus digest, the packed text and its tokens. Only what is missing is made."""
     state = [encoding, [_state(path, status_of(path)) for path in files.paths]]
     with _shelf(cache, [files.origin, text_field], state) as shelf:
         text = shelf.find("*", "text") or shelf.add(
             "text", lambda target: pack(files, encoding, text_field, target, progress)
         )
-        tokens = shelf.find(_key(tokenizer.digest), "tokens") or _tokenize(shelf, text, tokenizer, progress)
-        return text.stem.split("-")[2], text, np.memmap(tokens, tokenizer.dtype, mode="r")
+        tokens = _find_tokens(shelf, tokenizer, seq_len) or _tokenize(
+            shelf, text, tokenizer, seq_len, progress
+        )
+        return text.stem.split("-")[2], text, _mapped(tokens, tokenizer)
 
 
 def cached_packed(
-    text: Path, digest: str, tokenizer: Tokenizer, cache: Path, progress: Progress | None
-) -> Tokens:
-    """The memory-mapped tokens of a packed file, which is verified unless it is as it was last time."""
+    text: Path, digest: str, tokenizer: Tokenizer, seq_len: int, cache: Path, progress: Progress | None
+) -> Prepared:
+    """The tokens of a packed file, which is verified unless it is as it was last time."""
     try:
         state = _state(text, text.stat())
     except OSError as error:
         raise Failure(f"Can't read the corpus text in {text}: {error.strerror}. Start again.") from error
     with _shelf(cache, ["packed", digest], state) as shelf:
-        tokens = shelf.find(_key(tokenizer.digest), "tokens")
+        tokens = _find_tokens(shelf, tokenizer, seq_len)
         if tokens is None:
             verify(text, digest, progress)
-            tokens = _tokenize(shelf, text, tokenizer, progress)
-        return np.memmap(tokens, tokenizer.dtype, mode="r")
+            tokens = _tokenize(shelf, text, tokenizer, seq_len, progress)
+        return _mapped(tokens, tokenizer)
 
 
 class _Shelf:
@@ -94,14 +112,38 @@ def _shelf(cache: Path, origin: object, state: object) -> Iterator[_Shelf]:
         ) from error
 
 
-def _tokenize(shelf: _Shelf, text: Path, tokenizer: Tokenizer, progress: Progress | None) -> Path:
+def _find_tokens(shelf: _Shelf, tokenizer: Tokenizer, seq_len: int) -> Path | None:
+    return shelf.find(_key(tokenizer.digest), "tokens") or shelf.find(
+        _key([tokenizer.digest, seq_len]), "rows"
+    )
+
+
+def _mapped(entry: Path, tokenizer: Tokenizer) -> Prepared:
+    if entry.suffix == ".tokens":
+        return Prepared(np.memmap(entry, tokenizer.dtype, mode="r"))
+    return Prepared(np.memmap(entry, MASKED_TYPE, mode="r"), *map(int, entry.stem.split("-")[3:5]))
+
+
+def _tokenize(
+    shelf: _Shelf, text: Path, tokenizer: Tokenizer, seq_len: int, progress: Progress | None
+) -> Path:
+    def write_rows(target: Path) -> str:
+        rows, blocks = Rows(tokenizer, seq_len), blocks_of(text, "Tokenizing", progress)
+        with target.open("wb") as out:
+            for tokens in rows.lay_out(pieces_of(blocks, tokenizer, f"A chat in {text}")):
+                out.write(tokens.data)
+            if not out.tell():
+                raise BadInput("The data has nothing to learn from. Give --data text, or chats with answers.")
+        return f"{_key([tokenizer.digest, seq_len])}-{rows.chats}-{rows.split}"
+
     def write(target: Path) -> str:
         with target.open("wb") as out:
             for tokens in tokenizer.encode_packed(blocks_of(text, "Tokenizing", progress)):
                 out.write(tokens.data)
         return _key(tokenizer.digest)
 
-    return shelf.add("tokens", write)
+    has_chats = any(CHAT_MARK in block for block in blocks_of(text, "", None))
+    return shelf.add("rows", write_rows) if has_chats else shelf.add("tokens", write)
 
 
 def _state(path: Path, status: os.stat_result) -> tuple[str, int, int, int]:

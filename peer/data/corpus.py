@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from peer.data.cache import cached_files, cached_packed
+from peer.data.cache import Prepared, cached_files, cached_packed
 from peer.data.files import builtin_files, find_files
 from peer.data.progress import Progress
 from peer.data.text import check_encoding
@@ -23,7 +23,16 @@ MIN_SEQUENCES = 10  # for each one that is held out
 class Corpus:
     """Sequences don't overlap, and the tokens after the last whole one are not used."""
 
-    def __init__(self, digest: str, tokens: Tokens, seq_len: int, text_path: Path = Path(os.devnull)) -> None:
+    def __init__(
+        self,
+        digest: str,
+        tokens: Tokens | Prepared,
+        seq_len: int,
+        text_path: Path = Path(os.devnull),
+        tokenizer: Tokenizer | None = None,
+    ) -> None:
+        tokens, self.chats, self.split_chats = tokens if isinstance(tokens, Prepared) else Prepared(tokens)
+        self._with_start = (tokenizer or Tokenizer(None)).with_start
         count = len(tokens) // seq_len
         if count < MIN_SEQUENCES:
             raise BadInput(
@@ -40,18 +49,18 @@ class Corpus:
         # The middle sequence of each of `held` equal stretches.
         self._held_out = (2 * np.arange(held) + 1) * count // (2 * held)
         self._trained_before_held_out = self._held_out - np.arange(held)
-        self._trained = count - held
-        self.units = -(-self._trained // UNIT_SEQUENCES)
+        self.trained = count - held  # the sequences of an epoch
+        self.units = -(-self.trained // UNIT_SEQUENCES)
 
     def validation(self) -> NDArray[np.int64]:
         """The held-out sequences, which are in no unit."""
-        return np.array(self._sequences[self._held_out], np.int64)
+        return self._with_start(np.array(self._sequences[self._held_out], np.int64))
 
     def unit(self, index: int) -> NDArray[np.int64]:
         """The sequences of one of the `units`. They lie far apart, so that even a small batch is mixed."""
-        trained = np.arange(index, self._trained, self.units)
+        trained = np.arange(index, self.trained, self.units)
         skipped = np.searchsorted(self._trained_before_held_out, trained, side="right")
-        return np.array(self._sequences[trained + skipped], np.int64)
+        return self._with_start(np.array(self._sequences[trained + skipped], np.int64))
 
 
 def open_corpus(
@@ -68,8 +77,8 @@ def open_corpus(
     check_encoding(encoding)
     files, encoding = (find_files(paths), encoding) if paths else (builtin_files(), "utf-8")
     tokenizer = tokenizer or Tokenizer(None)
-    digest, text_path, tokens = cached_files(files, encoding, text_field, tokenizer, cache, progress)
-    return Corpus(digest, tokens, seq_len, text_path)
+    digest, text_path, tokens = cached_files(files, encoding, text_field, tokenizer, seq_len, cache, progress)
+    return Corpus(digest, tokens, seq_len, text_path, tokenizer)
 
 
 def open_packed(
@@ -82,5 +91,5 @@ def open_packed(
     progress: Progress | None = None,
 ) -> Corpus:
     """The same corpus, from a copy of its `text_path` that may come from anyone. The file stays in place."""
-    tokens = cached_packed(path, digest, tokenizer or Tokenizer(None), cache, progress)
-    return Corpus(digest, tokens, seq_len, path)
+    tokens = cached_packed(path, digest, tokenizer or Tokenizer(None), seq_len, cache, progress)
+    return Corpus(digest, tokens, seq_len, path, tokenizer)

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator
 from itertools import chain
 
-from peer.data.fields import MAX_RECORD_CHARACTERS, find_field, matching, too_large
+from peer.data.columns import find_columns, has_document
+from peer.data.fields import MAX_RECORD_CHARACTERS, too_large
 from peer.errors import BadInput
 
 _SEPARATORS = ",;\t|"
@@ -28,11 +29,11 @@ def csv_texts(pieces: Iterator[str], name: str, text_field: str, usual_separator
         spaced = 0 < header.count(separator) == header.count(separator + " ")
         rows = csv.reader(chain([header], unread), delimiter=separator, skipinitialspace=spaced, strict=True)
         names = next(rows)
-        column = find_field(names, text_field, lines.place, _HEADER_FIRST)
+        columns = find_columns(names, text_field, lines.place, _HEADER_FIRST)
         lines.end_row()
         for row in rows:
             if len(row) == len(names):
-                yield row[column]
+                yield columns.document(row, text_field, lines.place)
             elif any(map(str.strip, row)):
                 raise BadInput(
                     f"{lines.place}: the row has {len(row)} fields, and the header has {len(names)} "
@@ -48,7 +49,7 @@ def csv_texts(pieces: Iterator[str], name: str, text_field: str, usual_separator
 
 def _fit(header: str, separator: str, text_field: str) -> tuple[bool, int]:
     names = next(csv.reader([header], delimiter=separator, skipinitialspace=True))
-    return bool(matching(names, text_field)), len(names)
+    return has_document(names, text_field), len(names)
 
 
 class _Lines:

@@ -9,11 +9,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from peer.data.fields import MAX_RECORD_CHARACTERS, checked_text, find_field, too_large
+from peer.data.columns import find_columns
+from peer.data.conversations import DECODER
+from peer.data.fields import MAX_RECORD_CHARACTERS, too_large
 from peer.errors import BadInput
 
-# Pairs keep a key that is given twice. Numbers are never used, and int() refuses long ones.
-_DECODER = json.JSONDecoder(object_pairs_hook=list, parse_int=float)
 _NOT_SPACE = re.compile(r"[^ \t\n\ufeff]")  # joined files have a byte-order mark where they meet
 _LONGEST_WORD = 16  # a word, number or escape that is cut fails at its start, within this of the end
 
@@ -59,8 +59,8 @@ class _Window:
         self._records += 1
         place = f"{self._name}, line {self._line} (record {self._records})"
         pairs = self._record(place)
-        _, value = pairs[find_field([key for key, _ in pairs], text_field, place)]
-        return checked_text(value, text_field, place)
+        columns = find_columns([key for key, _ in pairs], text_field, place)
+        return columns.document([value for _, value in pairs], text_field, place)
 
     def unexpected(self, wanted: str) -> BadInput:
         found = self._buffer[self._at : self._at + 20].partition("\n")[0]
@@ -73,7 +73,7 @@ class _Window:
         """The (key, value) pairs of the object that starts here."""
         while True:
             try:
-                pairs, end = _DECODER.raw_decode(self._buffer, self._at)
+                pairs, end = DECODER.raw_decode(self._buffer, self._at)
                 break
             except RecursionError:
                 raise BadInput(f"{place}: the record is nested too deeply. Remove it.") from None

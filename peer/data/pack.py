@@ -1,9 +1,9 @@
 """Packs the text of a corpus into one file, whose SHA-256 is the corpus digest.
 
-That file holds every document in UTF-8, each followed by the end mark. A source file's documents stay
-together and in order, and source files are ordered by the SHA-256 of their part. Names, places, formats,
-encodings and the tokenizer therefore play no part. Files with the same text count once, or a copy would
-put held-out text into training.
+That file holds every document in UTF-8, each followed by the end mark. A chat is the chat mark and its
+messages as JSON. A source file's documents stay together and in order, and source files are ordered by the
+SHA-256 of their part. Names, places, formats, encodings and the tokenizer therefore play no part. Files with
+the same text count once, or a copy would put held-out text into training.
 """
 
 import codecs
@@ -13,11 +13,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from peer.data.conversations import Conversation
 from peer.data.files import Files, status_of, unreadable
 from peer.data.progress import Meter, Progress
 from peer.data.records import documents
 from peer.data.tokenizer import BLOCK_BYTES
-from peer.data.tokens import END_MARK
+from peer.data.tokens import CHAT_MARK, END_MARK
 from peer.errors import BadInput, Failure
 
 
@@ -56,7 +57,7 @@ def verify(packed: Path, digest: str, progress: Progress | None) -> None:
     try:
         for block in blocks_of(packed, "Checking text", progress):
             actual.update(block)
-            decoder.decode(block.replace(END_MARK, b"\n"))
+            decoder.decode(block.replace(END_MARK, b"\n").replace(CHAT_MARK, b"\n"))
     except UnicodeDecodeError as error:
         raise _not_the_corpus(packed, "is not valid UTF-8") from error
     if actual.hexdigest() != digest:
@@ -83,6 +84,7 @@ def _spool_files(
         try:
             for piece, position in _pieces(path, encoding, text_field):
                 text = END_MARK if piece is None else piece.encode()
+                text = CHAT_MARK + text if isinstance(piece, Conversation) else text
                 blank = blank and not (piece and piece.strip())
                 digest.update(text)
                 spool.write(text)

@@ -4,8 +4,8 @@ import tempfile
 from collections.abc import Iterator
 from typing import BinaryIO
 
+from peer.data.columns import find_columns
 from peer.data.compression import Source, unpacked
-from peer.data.fields import checked_text, find_field
 from peer.errors import BadInput
 
 _MAGIC = b"PAR1"
@@ -40,16 +40,17 @@ def _texts(file: BinaryIO, name: str, text_field: str) -> Iterator[str]:
             source, pre_buffer=False, buffer_size=_BUFFER_BYTES, page_checksum_verification=True
         )
         names = table.schema_arrow.names
-        column = names[find_field(names, text_field, name)]
+        read = [names[index] for index in find_columns(names, text_field, name) if index is not None]
+        columns = find_columns(read, text_field, name)
         for group in range(table.num_row_groups):
-            for batch in table.iter_batches(_BATCH_ROWS, [group], [column], use_threads=False):
-                for cell in batch.column(column):
+            for batch in table.iter_batches(_BATCH_ROWS, [group], read, use_threads=False):
+                for cells in zip(*map(batch.column, read), strict=True):
                     row += 1
                     place = f"{name}, row {row}"
                     try:
-                        value = cell.as_py()
+                        values = [cell.as_py() for cell in cells]
                     except UnicodeDecodeError as error:
                         raise BadInput(
                             f"{place}: the text is not valid UTF-8, which Parquet requires. Remove the row."
                         ) from error
-                    yield checked_text(value, column, place)
+                    yield columns.document(values, text_field, place)

@@ -25,7 +25,10 @@ _ARCHIVES = {".lzma", ".lz4", ".zip", ".7z", ".rar", ".tar", ".tgz"}
 
 
 def documents(file: BinaryIO, name: str, encoding: str, text_field: str) -> Iterator[Iterable[str]]:
-    """Each document as its pieces. What `file` raises passes through unchanged, and it stays open."""
+    """Each document as its pieces, of which a chat has one, a Conversation.
+
+    What `file` raises passes through unchanged, and it stays open.
+    """
     check_encoding(encoding)
     kind, compression = format_of(name)
     if kind == ".parquet":

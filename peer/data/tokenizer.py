@@ -2,14 +2,16 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tokenizers
 from numpy.typing import NDArray
-from tokenizers import decoders, models, pre_tokenizers
+from tokenizers import decoders, models, pre_tokenizers, processors
 
 from peer.data.bundle import MAX_BUNDLE_BYTES, blaming_the_tokenizer, bundle_of, open_bundle
+from peer.data.chat import BUILTIN_TEMPLATE, ChatEncoder
 from peer.data.passages import passages
 from peer.data.tokens import END_TOKEN, TOKEN_TYPE, tokenize
 
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
 
 __all__ = ["MAX_BUNDLE_BYTES", "Tokenizer", "Tokens", "bundle_of"]
 
-Tokens = NDArray[np.unsignedinteger[Any]]
+Tokens = NDArray[np.integer[Any]]
 
 BLOCK_BYTES = 1 << 18  # tokenized at once, on all cores
 
@@ -33,10 +35,20 @@ class Tokenizer:
         self.digest = "bytes" if bundle is None else hashlib.sha256(bundle).hexdigest()
         self.end_token: int = END_TOKEN
         self.dtype: np.dtype[np.unsignedinteger[Any]] = TOKEN_TYPE
+        self.start_token: int | None = None  # if the model expects one before every text
+        self.chat_template = BUILTIN_TEMPLATE
+        self._named = {"bos_token": _END_TEXT, "eos_token": _END_TEXT}
         if bundle is None:
             return
-        self._backend, special = open_bundle(bundle)
+        self._backend, content = open_bundle(bundle)
+        special = content.special_tokens
+        self._named = special.model_dump(exclude_none=True)
         self.end_token = self._backend.get_vocab()[special.eos_token]
+        if content.adds_start:
+            self.start_token = self._backend.token_to_id(self._named["bos_token"])
+        self.chat_template = (
+            content.chat_template or "{{ bos_token }}" * content.adds_start + BUILTIN_TEMPLATE
+        )
         if self._backend.get_vocab_size() > 1 << 16:
             self.dtype = np.dtype("<u4")
         added = self._backend.get_added_tokens_decoder()
@@ -46,6 +58,35 @@ class Tokenizer:
             for id_, each in added.items()
             if each.special and each.content != special.unk_token
         }
+
+    @property
+    def separator(self) -> list[int]:
+        """What goes between documents."""
+        start = self.start_token
+        return [self.end_token] + ([] if start is None or start == self.end_token else [start])
+
+    @cached_property
+    def chat(self) -> ChatEncoder:
+        """Starts the sandbox's process."""
+        return ChatEncoder(
+            self.chat_template, self._plain_backend(), self._named, lambda text: self.encode(text).tolist()
+        )
+
+    def ends(self, *, chats: bool) -> list[int]:
+        """The tokens at which a model should stop writing."""
+        closer = self.chat.closer() if chats else None
+        return [self.end_token] + ([] if closer is None or closer == self.end_token else [closer])
+
+    def decode(self, ids: list[int]) -> str:
+        backend = _byte_backend() if self.bundle is None else self._backend
+        with blaming_the_tokenizer():
+            return str(backend.decode(ids))
+
+    def with_start(self, sequences: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The start token takes the place of the first, which nothing predicts. A chat has its own start."""
+        if self.start_token is not None:
+            sequences[sequences[:, 0] >= 0, 0] = self.start_token
+        return sequences
 
     def encode(self, text: str) -> Tokens:
         """The ids that a corpus gives this document, without the end token."""
@@ -63,24 +104,37 @@ class Tokenizer:
             for each, (_, ends) in zip(self._ids([text for text, _ in batch]), batch, strict=True):
                 ids += each if self._reserved.keys().isdisjoint(each) else self._spelt_out(each)
                 if ends:
-                    ids.append(self.end_token)
+                    ids += self.separator
             yield np.array(ids, self.dtype)
 
-    def pretrained(self) -> "PreTrainedTokenizerFast":
-        """A copy that transformers saves, and loads again offline."""
+    def pretrained(self, *, chats: bool = False) -> "PreTrainedTokenizerFast":
+        """A copy that transformers saves, and loads again offline.
+
+        Text that spells out a special token is only text, except with `chats`, whose template needs them.
+        """
         from transformers import PreTrainedTokenizerFast
 
-        if self.bundle is None:
-            backend, special = _byte_backend(), {"bos_token": _END_TEXT, "eos_token": _END_TEXT}
-        else:
-            backend, named = open_bundle(self.bundle)
-            special = named.model_dump(exclude_none=True)
+        backend = self._plain_backend()
+        if self.start_token is not None:
+            start = self._named["bos_token"]
+            backend.post_processor = processors.TemplateProcessing(
+                single=[start, "$A"],
+                pair=[start, "$A", start, "$B"],
+                special_tokens=[(start, self.start_token)],
+            )
         return PreTrainedTokenizerFast(
             tokenizer_object=backend,
-            split_special_tokens=True,  # text that spells out the end token is only text
+            split_special_tokens=not chats,
             clean_up_tokenization_spaces=False,
-            **special,
+            **({"chat_template": self.chat_template} if chats else {}),
+            **self._named,
         )
+
+    def _plain_backend(self) -> tokenizers.Tokenizer:
+        """A copy that reads special tokens as such."""
+        backend = _byte_backend() if self.bundle is None else open_bundle(self.bundle)[0]
+        backend.encode_special_tokens = False
+        return backend
 
     def _ids(self, texts: list[str]) -> list[list[int]]:
         with blaming_the_tokenizer():
@@ -105,4 +159,5 @@ def _byte_backend() -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer(models.BPE(vocabulary | {_END_TEXT: END_TOKEN}, merges=[]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens([_END_TEXT])
     return backend

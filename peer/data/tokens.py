@@ -8,6 +8,8 @@ TOKEN_TYPE = np.dtype("<u2")
 
 # Ends each document in decoded text. UTF-8 never uses this byte, so no text can imitate it.
 END_MARK = b"\xff"
+# Begins a document that is a chat. UTF-8 never uses this byte either.
+CHAT_MARK = b"\xfe"
 
 
 def tokenize(text: bytes) -> NDArray[np.uint16]:

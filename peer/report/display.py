@@ -48,8 +48,20 @@ class Display:
         """Prints a lasting line, never wrapped or styled, so that it can be copied and pasted."""
         self._write(plain(text, keep_newlines=True) + "\n")
 
-    def update(self, *, round: int, fraction: float, peers: int, loss: float | None, doing: str) -> None:
-        """`round` counts the commits so far, and `fraction` is of the round after them."""
+    def update(
+        self,
+        *,
+        round: int,
+        fraction: float,
+        peers: int,
+        loss: float | None,
+        doing: str,
+        spent: float | None = None,
+    ) -> None:
+        """`round` counts the commits so far, and `fraction` is of the round after them.
+
+        `spent` is the part of data.max_epochs that is used up, in a run that has such a limit.
+        """
         now = time.monotonic()
         wait = round, doing.partition(" (")[0]  # A detail in brackets, such as progress, makes no new wait.
         if wait != self._wait:
@@ -76,6 +88,7 @@ class _Progress:
     peers: int
     loss: float | None
     doing: str
+    spent: float | None
 
 
 class _TerminalDisplay(Display):
@@ -100,8 +113,17 @@ class _TerminalDisplay(Display):
     def __exit__(self, *exception: object) -> None:
         self._live.stop()
 
-    def update(self, *, round: int, fraction: float, peers: int, loss: float | None, doing: str) -> None:
-        self._progress = _Progress(round, fraction, peers, loss, doing)
+    def update(
+        self,
+        *,
+        round: int,
+        fraction: float,
+        peers: int,
+        loss: float | None,
+        doing: str,
+        spent: float | None = None,
+    ) -> None:
+        self._progress = _Progress(round, fraction, peers, loss, doing, spent)
 
     def prepare(self, label: str, done: int, total: int) -> None:
         self._preparing = (label, done, total) if done < total else None
@@ -117,11 +139,15 @@ class _TerminalDisplay(Display):
             label, count, total = preparing
             return _bar(plain(label), count / total, f"{count / total:.0%} of {decimal(total)}")
         done = min((now.round + min(max(now.fraction, 0.0), 1.0)) / self._rounds, 1.0)
+        label = f"round {min(now.round + 1, self._rounds)}"
+        if now.spent is None:
+            label += f"/{self._rounds}"
+        else:
+            done = max(done, min(now.spent, 1.0))
         figures = f"{int(100 * done):3}%  {count_peers(now.peers)}"
         if now.loss is not None:
             figures += f"  loss {now.loss:.3f}"
-        row = _bar(f"round {min(now.round + 1, self._rounds)}/{self._rounds}", done, figures)
-        return Group(row, Text(plain(now.doing), style="dim"))
+        return Group(_bar(label, done, figures), Text(plain(now.doing), style="dim"))
 
 
 def _bar(label: str, done: float, figures: str) -> Table:

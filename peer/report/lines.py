@@ -1,7 +1,7 @@
 """The line that tells a person about each event."""
 
 from peer.report.text import plain
-from peer.types import Adopted, Evaluated, Event, Notice, RoundApplied, Sampled, Started, Stopped
+from peer.types import Adopted, Evaluated, Event, Notice, RoundApplied, Sampled, Started, Stopped, Wrote
 
 _ADOPTED = {
     "found": "founded the run",
@@ -21,13 +21,18 @@ def describe(event: Event, rounds: int) -> str | None:
             return plain(f"{_ADOPTED[event.reason]} at round {event.round} (run id {event.run_id[:12]})")
         case RoundApplied():
             loss = "no step taken here" if event.train_loss is None else f"loss {event.train_loss:.3f}"
+            place = f"/{rounds}" if event.epochs is None else f", epoch {event.epochs:.2f}"
             return (
-                f"round {event.round}/{rounds}: {count_peers(len(event.members))}, {loss}, "
+                f"round {event.round}{place}: {count_peers(len(event.members))}, {loss}, "
                 f"{event.total_tokens:,} tokens, train {event.train_seconds:.1f} s, "
                 f"sync {event.sync_seconds:.1f} s"
             )
         case Evaluated():
             return f"validation loss {event.val_loss:.3f} at round {event.round}"
+        case Wrote():
+            # Indented, so that a model's words can't pass for ours.
+            words = plain(f"{event.prompt}\n-> {event.text}", keep_newlines=True).replace("\n", "\n  ")
+            return f"sample at round {event.round}:\n  {words}"
         case Notice():
             return f"note: {plain(event.message)}"
         case Stopped():

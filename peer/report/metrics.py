@@ -16,13 +16,14 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from peer.report.output import Output
-from peer.types import Adopted, Evaluated, Event, Notice, RoundApplied, Sampled, Started, Stopped
+from peer.types import Adopted, Evaluated, Event, Notice, RoundApplied, Sampled, Started, Stopped, Wrote
 
 _NAMES = {
     Started: "start",
     Adopted: "adopt",
     RoundApplied: "round",
     Evaluated: "eval",
+    Wrote: "sample",
     Sampled: "data",
     Notice: "notice",
     Stopped: "stop",

@@ -3,9 +3,10 @@
 Every peer checkpoints the same rounds, so a newcomer can change donors in the middle of a download.
 """
 
+import itertools
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,7 +63,7 @@ class Checkpoint:
         state = SharedState(*tensors)
         if state.leaves != leaves:
             raise Damaged("its contents fail their hash")
-        return manifest, Snapshot(manifest.commit, state, manifest.lineage)
+        return manifest, manifest.snapshot(state)
 
 
 class OpenCheckpoint:
@@ -156,17 +157,33 @@ class Archive:
         except Damaged as damage:
             on_damage(self._entry(snapshot.commit.round + 1), damage)
 
-    def prune(self, head: Snapshot, interval: int) -> None:
-        """Call only once the head has a checkpoint."""
-        ours = [c for c in self.checkpoints() if c.commit in head.lineage]
-        kept = {ours[0], *[c for c in ours if c.round % interval == 0][:KEPT_CHECKPOINTS]}
-        kept.update([c for c in ours if c not in kept][: max(KEPT_CHECKPOINTS - len(kept), 0)])
-        for checkpoint in set(self.checkpoints()) - kept:
-            checkpoint.path.unlink()
-        needed = {self._entry(round) for round in range(min(kept).round + 1, head.commit.round + 1)}
-        for path in set(self._log.glob("round-*.safetensors")) - needed:
-            path.unlink()
+    def rounds(self) -> list[range]:
+        """Those that a checkpoint and the log after it lead to, oldest first."""
+        spans: list[range] = []
+        for first in sorted({checkpoint.round for checkpoint in self.checkpoints()}):
+            if not spans or first not in spans[-1]:
+                stop = next(round for round in itertools.count(first + 1) if not self._entry(round).exists())
+                start = spans.pop().start if spans and spans[-1].stop == first else first
+                spans.append(range(start, stop))
+        return spans
 
-    def clear_log(self) -> None:
-        for path in self._log.glob("round-*.safetensors"):
+    def prune(self, head: Snapshot, interval: int, keep: int, pinned: Collection[int] = ()) -> None:
+        """Call only once the head has a checkpoint. The `pinned` rounds, all of its branch, stay in reach."""
+        stored, forgotten = self.checkpoints(), head.commit.round - len(head.lineage)
+        ours = [c for c in stored if c.commit in head.lineage]
+        kept = {ours[0], *[c for c in ours if c.round % interval == 0][:keep]}
+        kept.update([c for c in ours if c not in kept][: max(keep - len(kept), 0)])
+        rounds = set(range(min(kept).round + 1, head.commit.round + 1))
+        for round in pinned:
+            if start := next(
+                (c for c in stored if c.round <= round and (c in ours or c.round <= forgotten)), None
+            ):
+                kept.add(start)
+                rounds.update(range(start.round + 1, round + 1))
+        for checkpoint in set(stored) - kept:
+            checkpoint.path.unlink()
+        self.clear_log(rounds)
+
+    def clear_log(self, but: Iterable[int] = ()) -> None:
+        for path in set(self._log.glob("round-*.safetensors")) - set(map(self._entry, but)):
             path.unlink()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from filelock import FileLock, Timeout
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, PositiveInt, ValidationError
 
 from dht.addresses import HostAddress, PeerAddress
 from peer.config.resolved import from_wire, run_id, to_wire, wire_id
@@ -29,14 +29,15 @@ class Memory(BaseModel):
     known_peers: tuple[PeerAddress, ...] = ()
     data: tuple[str, ...] = ()
     encoding: str = "utf-8"
+    keep_checkpoints: PositiveInt | None = None
 
 
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
         self.identity, self.metrics = self.path / "identity.key", self.path / "metrics.jsonl"
-        self.tokenizer, self.fetched, self.spool = (
-            self.path / name for name in ("tokenizer.json", "corpus", "spool")
+        self.tokenizer, self.frozen, self.fetched, self.spool = (
+            self.path / name for name in ("tokenizer.json", "frozen.safetensors", "corpus", "spool")
         )
         self._run, self._memory = self.path / "run.json", self.path / "memory.json"
         self._lock = FileLock(self.path / "lock")

@@ -30,6 +30,7 @@ class Effort:
     steps: int = 0
     loss_sum: float = 0.0
     seconds: float = 0.0
+    masked: int = 0  # tokens that were read but not learnt
 
 
 class Kept(NamedTuple):

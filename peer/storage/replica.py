@@ -3,6 +3,7 @@
 One thread changes it and writes its checkpoints. Other threads read it under `lock`.
 """
 
+import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,9 +12,10 @@ from pathlib import Path
 from peer.config.spec import RunSpec
 from peer.errors import Failure
 from peer.outer.codecs import Bytes, Encoding
-from peer.protocol.commit import Commit
-from peer.storage.archive import Archive, Checkpoint, checkpoint_interval, size_of
+from peer.protocol.commit import Commit, Head
+from peer.storage.archive import KEPT_CHECKPOINTS, Archive, Checkpoint, checkpoint_interval, size_of
 from peer.storage.files import Damaged
+from peer.storage.notes import Loss, Notebook
 from peer.storage.snapshot import Snapshot, first_difference, short_id
 from peer.types import Layout, Notice
 
@@ -27,14 +29,18 @@ class Replica:
         notify: Callable[[Notice], None],
         *,
         read_only: bool = False,
+        keep: int | None = None,
     ) -> None:
         self.spec, self.layout = spec, layout
         self.encoding = Encoding(spec.outer.codec, size_of(layout))
         self.archive = Archive(root)
+        self.notebook = Notebook(root, read_only=read_only)
         self.lock = threading.Lock()
         self.snapshot: Snapshot | None = None
         self._notify, self._read_only = notify, read_only
         self._interval = checkpoint_interval(self.encoding)
+        self._keep = keep or KEPT_CHECKPOINTS
+        self._candidate: Head | None = None
         self._saved = False  # whether the head has a checkpoint
         self._disk_failing = False
         self._unlogged: tuple[Commit, Bytes] | None = None
@@ -43,15 +49,20 @@ class Replica:
         """Take up the newest sound checkpoint and the log that follows it, if there is one."""
         self.snapshot = self._from_disk()
 
+    def restore_round(self, round: int) -> None:
+        """Take up an earlier round, or nothing if that is out of reach."""
+        found = self._from_disk(round, round + 1)
+        self.snapshot = found if found and found.commit.round == round else None
+
     def rebuild(self) -> Snapshot | None:
         """The head once more, from a checkpoint that a later commit vouches for, if it then differs."""
         assert self.snapshot is not None
         head = self.snapshot.head
-        rebuilt = self._from_disk(until_round=head.round)
+        rebuilt = self._from_disk(head.round, max(head.round, 1))
         return rebuilt if rebuilt and rebuilt.commit.id == head.commit and rebuilt.head != head else None
 
-    def _from_disk(self, until_round: float = float("inf")) -> Snapshot | None:
-        found = self.archive.newest(self.on_damage, max(until_round, 1))
+    def _from_disk(self, until_round: float = math.inf, start_before: float = math.inf) -> Snapshot | None:
+        found = self.archive.newest(self.on_damage, start_before)
         if found is None:
             return None
         manifest, snapshot = found
@@ -94,9 +105,12 @@ class Replica:
             self._set_aside(old)
         with self.lock:
             self.snapshot, self._saved, self._unlogged = snapshot, False, None
+            if forked:
+                self._candidate = None
+                self.notebook.keep_only(snapshot.lineage)
         self.checkpoint()
         if self._saved and forked:
-            self.archive.clear_log()
+            self.archive.clear_log(but=range(max(self._pinned(), default=0) + 1))
         return forked
 
     def _set_aside(self, loser: Snapshot) -> None:
@@ -125,10 +139,25 @@ class Replica:
         with self._writing():
             self.archive.write_checkpoint(self.snapshot.manifest(self.spec, self.layout), self.snapshot.state)
             self._saved = True
-            self.archive.prune(self.snapshot, self._interval)
+            self.archive.prune(self.snapshot, self._interval, self._keep, self._pinned())
             if self._disk_failing:
                 self._disk_failing = False
                 self._notify(Notice("disk", f"{self.archive.root} can be written again, and is up to date."))
+
+    # For the training thread
+
+    def nominate(self, head: Head) -> None:
+        """Call under the lock. This head may prove the best, which is known only after we have moved on."""
+        self._candidate = head
+
+    def measured(self, head: Head, val_loss: float, corpus: str) -> None:
+        if head == self._candidate:  # Otherwise its branch has lost meanwhile.
+            self.notebook.measured(Loss(head.round, short_id(head.commit), val_loss), corpus)
+            self._candidate = None
+
+    def _pinned(self) -> list[int]:
+        candidate, best = self._candidate, self.notebook.best  # In this order, as one becomes the other.
+        return [each.round for each in (candidate, best and best.loss) if each]
 
     @property
     def is_durable(self) -> bool:

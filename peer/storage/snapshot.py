@@ -1,7 +1,8 @@
 """The shared state at one commit, with all that it takes to use it elsewhere."""
 
+import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter
@@ -13,10 +14,11 @@ from peer.outer.rates import outer_rates
 from peer.outer.state import SharedState
 from peer.protocol.commit import Commit, Head
 from peer.protocol.messages import Wire
-from peer.types import Digest, Layout
+from peer.storage.notes import Notes
+from peer.storage.tally import Tally
+from peer.types import Digest, Layout, ShortId
 
 LINEAGE_ROUNDS = 4096
-ShortId = Annotated[str, Field(pattern=r"^[0-9a-f]{12}$")]
 
 
 def short_id(commit_id: str) -> str:
@@ -33,6 +35,11 @@ class Manifest:
     state: Digest
     # The commits that lead here, ending with this one. They tell falling behind from losing a fork.
     lineage: Annotated[tuple[ShortId, ...], Field(min_length=1, max_length=LINEAGE_ROUNDS)]
+    tally: Annotated[Tally, Field(exclude_if=operator.not_)] = field(default_factory=Tally)
+    notes: Annotated[Notes, Field(exclude_if=operator.not_)] = field(default_factory=Notes)  # only as sent
+
+    def snapshot(self, state: SharedState) -> "Snapshot":
+        return Snapshot(self.commit, state, self.lineage, self.tally)
 
 
 MANIFEST = Wire(TypeAdapter(Manifest), max_values=2**17)  # room for some 20,000 tensors
@@ -40,8 +47,10 @@ COMMIT = Wire(TypeAdapter(Commit))
 
 
 class Snapshot:
-    def __init__(self, commit: Commit, state: SharedState, lineage: Sequence[str] = ()) -> None:
-        self.commit, self.state = commit, state
+    def __init__(
+        self, commit: Commit, state: SharedState, lineage: Sequence[str] = (), tally: Tally | None = None
+    ) -> None:
+        self.commit, self.state, self.tally = commit, state, tally or Tally()
         self.lineage = tuple(lineage) or (short_id(commit.id),)
 
     @property
@@ -49,7 +58,7 @@ class Snapshot:
         return self.commit.head(self.state.hash)
 
     def manifest(self, spec: RunSpec, layout: Layout) -> Manifest:
-        return Manifest(to_wire(spec), layout, self.commit, self.state.hash, self.lineage)
+        return Manifest(to_wire(spec), layout, self.commit, self.state.hash, self.lineage, self.tally)
 
     def is_parent_of(self, commit: Commit) -> bool:
         return (commit.plan.parent, commit.plan.parent_state) == (self.commit.id, self.state.hash)
@@ -60,6 +69,7 @@ class Snapshot:
         rates = outer_rates(spec.outer, commit.round, [member.tokens for member in commit.plan.members])
         self.state.step(encoding, gradient, *rates)
         self.commit, self.lineage = commit, (*self.lineage, short_id(commit.id))[-LINEAGE_ROUNDS:]
+        self.tally = self.tally.after(commit.plan)
 
 
 def first_difference(ours: Layout, theirs: Layout) -> str | None:

@@ -145,6 +145,7 @@ class CatchUp:
         if (reply := await channel.receive(MAX_MANIFEST_BYTES)) == NOT_HERE:
             raise Unavailable("it has no checkpoint to offer")
         manifest = self._checked(MANIFEST.decode(reply))
+        await self._in_worker(self._replica.notebook.take_over, manifest.notes)
         hashes = await self._receive(channel, 32 * len(self._chunks))
         leaves = [hashes[at : at + 32] for at in range(0, len(hashes), 32)]
         if root(leaves) != manifest.state:
@@ -152,7 +153,7 @@ class CatchUp:
 
         # After a short fork, we have the donor's checkpoint ourselves.
         if local := await self._in_worker(self._load_local, manifest):
-            self._staged = Snapshot(manifest.commit, local, manifest.lineage)
+            self._staged = manifest.snapshot(local)
             await channel.send(REQUEST.encode(ChunksRequest(len(self._chunks))))
             return
 
@@ -170,7 +171,7 @@ class CatchUp:
             download.chunks_done += 1
         self.download = None
         weights, momentum = download.tensors.values()
-        self._staged = Snapshot(manifest.commit, SharedState(weights, momentum, leaves), manifest.lineage)
+        self._staged = manifest.snapshot(SharedState(weights, momentum, leaves))
 
     def _checked(self, manifest: Manifest) -> Manifest:
         commit = manifest.commit
@@ -183,7 +184,8 @@ class CatchUp:
             )
         if manifest.lineage[-1] != short_id(commit.id) or commit.round > self._rules.rounds:
             raise PeerFault("sent a manifest that contradicts itself")
-        if commit.plan.total_tokens >= 2**62:  # Later commits could not count on from there.
+        if commit.plan.total_tokens >= 2**62 or not manifest.tally.fits(commit.plan):
+            # Later commits could not count on from there.
             raise PeerFault("sent a checkpoint with an impossible number of tokens")
         if commit.round == 0 and commit.plan.parent_state != manifest.state:
             raise PeerFault("sent other initial weights than commit 0 names")

@@ -159,6 +159,7 @@ class Contacts:
         own = [address for address in card.addresses if peer_id_of(address) == peer]
         contact.addresses = tuple(dict.fromkeys([*own, *contact.addresses]))[: presence.MAX_ADDRESSES]
         contact.met, contact.session, contact.name, contact.failures = True, card.session, card.name, 0
+        self._replica.notebook.name({peer: card.name})
         self._learn(card.known)
         self._on_change(self._known(lambda contact: contact.met))
         if peer > self._node.peer_id:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
@@ -100,7 +100,7 @@ class Donor:
             raise
 
     async def _send_contents(self, channel: Channel, checkpoint: OpenCheckpoint) -> None:
-        await channel.send(MANIFEST.encode(checkpoint.manifest))
+        await channel.send(MANIFEST.encode(replace(checkpoint.manifest, notes=self._replica.notebook.notes)))
         await channel.send(b"".join(checkpoint.leaves))
         request = await _next_request(channel)
         if not isinstance(request, ChunksRequest):

@@ -1,4 +1,4 @@
-"""Files that a newcomer needs before it can train: the run's tokenizer and, if a peer shares it, its text.
+"""Files that a newcomer needs before it can train: the run's tokenizer, its frozen weights, and shared text.
 
 A file is known by its SHA-256. Requests name a kind of file and never a path.
 """
@@ -25,7 +25,8 @@ from peer.protocol.messages import Wire
 from peer.swarm.meeting import stream
 from peer.types import Count, Digest
 
-Kind = Literal["tokenizer", "corpus"]
+Kind = Literal["tokenizer", "frozen", "corpus"]
+_CALLED = {"tokenizer": "tokenizer", "frozen": "pretrained model", "corpus": "corpus"}
 PIECE_BYTES = 256 * 1024
 _MAX_HEADER_BYTES = 1024
 
@@ -97,7 +98,8 @@ async def fetch_file(addresses: Sequence[str], errand: Errand) -> Path | None:
         part.touch()
         if wanted.size > min(errand.max_bytes, part.stat().st_size + shutil.disk_usage(part).free):
             raise Failure(
-                f"the run's {errand.kind} takes {wanted.size:,} bytes, which is too much for {part.parent}"
+                f"the run's {_CALLED[errand.kind]} takes {wanted.size:,} bytes, "
+                f"which is too much for {part.parent}"
             )
         problems = []
         # Twice round, since a wrong digest may be the fault of whoever sent the first part.
@@ -108,7 +110,7 @@ async def fetch_file(addresses: Sequence[str], errand: Errand) -> Path | None:
             except (NetworkError, PeerFault) as error:
                 problems.append(str(error))
         raise Failure(
-            f"the run's {errand.kind} did not arrive: its peer {problems[-1]}. Run the command again"
+            f"the run's {_CALLED[errand.kind]} did not arrive: its peer {problems[-1]}. Run the command again"
         )
     finally:
         await node.close()

@@ -3,7 +3,7 @@
 import importlib
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from dht.addresses import peer_id_of
 from peer.config.loading import load_spec, override
@@ -26,6 +26,7 @@ class Enrolment:
     founds: bool = False
     contacts: list[str] = field(default_factory=list)
     tokenizer: bytes | None = None  # a founder's bundle
+    origin: str | None = None  # model.pretrained as this command has it, which is never a stranger's word
 
 
 class Enroller:
@@ -43,6 +44,9 @@ class Enroller:
             )
 
     def enrol(self) -> Enrolment:
+        return replace(self._enrol(), origin=self._default.model.pretrained)
+
+    def _enrol(self) -> Enrolment:
         settings = self._settings
         folder = Folder(settings.dir).claim() if settings.dir else None
         try:
@@ -59,6 +63,8 @@ class Enroller:
             raise
 
     def _found(self, folder: Folder | None) -> Enrolment:
+        if self._default.data.source == "local" and not self._own_data:
+            raise BadInput("this run trains on your own text and chats. Give them with --data PATH")
         spec, tokenizer = complete(self._default, own_data=self._own_data)
         folder = folder or default_folder(spec, self._settings)
         if self._settings.client_mode and folder.spec() is None:

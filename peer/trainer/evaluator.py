@@ -1,25 +1,54 @@
-"""Measures the shared weights on held-out text."""
+"""Measures the shared weights on held-out text, and shows what they make of the run's prompts."""
 
 from collections.abc import Callable
 
-import numpy as np
-from numpy.typing import NDArray
+from transformers import PreTrainedModel
 
-from peer.config.spec import RunSpec
+from peer.data.corpus import Corpus
+from peer.data.remote.corpus import RemoteCorpus
+from peer.data.tokenizer import Tokenizer
 from peer.protocol.commit import Head
+from peer.storage.replica import Replica
 from peer.training.inner import InnerLoop
-from peer.types import Evaluated, Event
+from peer.training.samples import likeliest
+from peer.types import Evaluated, Event, Wrote
+
+SAMPLE_TOKENS = 64
+
+
+class Prompter:
+    """A peer whose data has chats puts each prompt as a user's turn. Any other has it continued."""
+
+    def __init__(
+        self, model: PreTrainedModel, tokenizer: Tokenizer, prompts: tuple[str, ...], *, chats: bool
+    ) -> None:
+        self._model, self._tokenizer = model, tokenizer
+        self._ends = tokenizer.ends(chats=chats and bool(prompts))
+        start = [] if tokenizer.start_token is None else [tokenizer.start_token]
+        self._tokens = {
+            prompt: tokenizer.chat.question(prompt) if chats else start + tokenizer.encode(prompt).tolist()
+            for prompt in prompts
+        }
+
+    def samples(self, round: int) -> list[Wrote]:
+        return [Wrote(round, prompt, self._write(tokens)) for prompt, tokens in self._tokens.items()]
+
+    def _write(self, tokens: list[int]) -> str:
+        written = likeliest(self._model, tokens or self._ends[:1], SAMPLE_TOKENS, self._ends)
+        return self._tokenizer.decode([each for each in written if each not in self._ends])
 
 
 class Evaluator:
     def __init__(
         self,
-        spec: RunSpec,
+        replica: Replica,
         inner: InnerLoop,
-        validation: Callable[[], NDArray[np.int64]],
+        corpus: Corpus | RemoteCorpus,
+        prompter: Prompter,
         report: Callable[[Event], None],
     ) -> None:
-        self._spec, self._inner, self._validation, self._report = spec, inner, validation, report
+        self._replica, self._inner, self._corpus = replica, inner, corpus
+        self._prompter, self._report = prompter, report
         self._evaluated: str | None = None
 
     @property
@@ -27,10 +56,14 @@ class Evaluator:
         return self._evaluated is None
 
     def is_due(self, head: Head) -> bool:
-        return head.round % self._spec.eval.every_rounds == 0 and head.state != self._evaluated
+        return head.round % self._replica.spec.eval.every_rounds == 0 and head.state != self._evaluated
 
     def evaluate(self, head: Head) -> None:
-        """The model must be computing with this head's weights."""
+        """The model must be computing with this head's weights, which the replica was told to nominate."""
         if head.state != self._evaluated:
             self._evaluated = head.state
-            self._report(Evaluated(head.round, self._inner.evaluate(self._validation())))
+            loss = self._inner.evaluate(self._corpus.validation())
+            self._replica.measured(head, loss, self._corpus.digest)
+            self._report(Evaluated(head.round, loss))
+            for sample in self._prompter.samples(head.round):
+                self._report(sample)

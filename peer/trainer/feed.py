@@ -12,7 +12,9 @@ from peer.data.reader import Batches
 from peer.data.remote.corpus import RemoteCorpus
 from peer.data.remote.reader import StreamReader
 from peer.protocol.commit import Commit
-from peer.types import Event, Notice, Runs, Sampled
+from peer.storage.tally import Tally
+from peer.trainer.epochs import Allowance, LocalAllowance, StreamAllowance
+from peer.types import Deal, Event, Notice, Runs, Sampled
 
 MANY_EPOCHS = 5
 _ADVICE = "A model then learns its text by heart. Give it more text, or fewer rounds."
@@ -33,8 +35,9 @@ class Feed:
         self._round, self._dealt_by = 0, ""
         self._wait_seconds, self._waiting_since = 0.0, 0.0
         self._warned: set[str] = set()
+        self.allowance: Allowance | None = None  # in a run with data.max_epochs
 
-    def deal(self, parent: Commit) -> None:
+    def deal(self, parent: Commit, tally: Tally) -> None:
         self.log()
         self._round, self._waiting_since = parent.round + 1, 0.0
         deal = parent.deal(self._me, self.corpus.digest)
@@ -42,11 +45,24 @@ class Feed:
             self.reader.keep_passed(dict(parent.plan.cursors).get(self.corpus.digest, 0))
         self.reader.deal(deal, parent.id)
         self._dealt_by = parent.id
-        if deal is None:
-            return
-        epochs = deal.first / self._units
-        if isinstance(self.corpus, Corpus) and self._spec.inner.round_seconds is None:
-            spec = self._spec
+        spec, limit = self._spec, self._spec.data.max_epochs
+        if isinstance(self.corpus, Corpus):
+            self.allowance = LocalAllowance(self._me, spec, self.corpus, parent, tally) if limit else None
+            if split := self.corpus.split_chats:
+                self._warn(
+                    "long-chats",
+                    f"{split:,} of {self.corpus.chats:,} chats are longer than data.seq_len "
+                    f"({spec.data.seq_len}), so their ends are learnt without their beginnings.",
+                )
+        elif isinstance(self.reader, StreamReader) and limit:
+            self.allowance = StreamAllowance(self.reader, limit)
+        if deal is not None:
+            self._warn_of_repeats(parent, deal)
+
+    def _warn_of_repeats(self, parent: Commit, deal: Deal) -> None:
+        spec, epochs = self._spec, deal.first / self._units
+        # Where max_epochs ends the run, its number of rounds says nothing.
+        if isinstance(self.corpus, Corpus) and not (spec.inner.round_seconds or spec.data.max_epochs):
             steps_to_come = (spec.rounds - parent.round) * spec.inner.steps * deal.stride
             epochs += steps_to_come * spec.inner.batch_size * spec.data.seq_len / self.corpus.tokens
             if epochs >= MANY_EPOCHS:
@@ -56,7 +72,8 @@ class Feed:
         elif self._units < deal.stride:
             problem = f"{deal.stride} peers share {self._units} units of text, so some read the same"
             self._warn("files", f"{problem}. Split it into more files.")
-        elif epochs >= MANY_EPOCHS:  # How far timed rounds or remote files will go cannot be foreseen.
+        elif epochs >= max(MANY_EPOCHS, 2 * (spec.data.max_epochs or 0)):
+            # How far timed rounds or remote files will go cannot be foreseen.
             self._warn("epochs", f"This run has been through its text {epochs:,.0f} times. {_ADVICE}")
 
     def _warn(self, kind: str, message: str) -> None:

@@ -6,6 +6,8 @@ transformers takes seconds to load, so it is imported only when a function here 
 import os
 from typing import TYPE_CHECKING, Any
 
+from peer.config.model import ModelSpec
+from peer.config.names import FOLDER
 from peer.config.resolved import differences, is_commit, resolve
 from peer.config.spec import BYTES, DataSpec, RunSpec
 from peer.errors import BadInput
@@ -13,8 +15,7 @@ from peer.errors import BadInput
 if TYPE_CHECKING:
     from peer.data.tokenizer import Tokenizer
 
-# A founder's paths stay on the founder's machine.
-_FOLDER = "folder"
+_FILLED_IN = ("config", "folder_digest", "frozen_digest")
 _SOURCE_KEYS = {"source", "dataset", "subset", "split", "revision", "branch", "urls"}
 _FROM_TOKENIZER = (
     "model.config.vocab_size:",
@@ -34,17 +35,20 @@ def complete(spec: RunSpec, *, own_data: bool) -> tuple[RunSpec, bytes | None]:
         asked = spec.data.revision or "main"
         branch = spec.data.branch if is_commit(asked) else asked
         spec = _with_data(spec, revision=pin_revision(spec.data.dataset, asked), branch=branch)
-    bundle = None if spec.tokenizer == BYTES else bundle_of(spec.tokenizer)
+    name, model = _tokenizer_of(spec), spec.model
+    if model.pretrained:
+        from peer.trainer.origin import pin_pretrained
+
+        model, bundle = pin_pretrained(spec)
+    else:
+        bundle = None if name == BYTES else bundle_of(name)
     tokenizer = Tokenizer(bundle)
     digest = tokenizer.digest if bundle else None
     if spec.tokenizer_digest not in (None, digest):
-        raise BadInput(
-            f"tokenizer_digest is not that of {spec.tokenizer}. Remove it, and founding fills it in"
-        )
-    label = _FOLDER if bundle and _is_folder(spec.tokenizer) else spec.tokenizer
-    return _resolved(
-        spec.model_copy(update={"tokenizer": label, "tokenizer_digest": digest}), tokenizer
-    ), bundle
+        raise BadInput(f"tokenizer_digest is not that of {name}. Remove it, and founding fills it in")
+    label = FOLDER if bundle and _is_folder(name) else name
+    spec = spec.model_copy(update={"model": model, "tokenizer": label, "tokenizer_digest": digest})
+    return _resolved(spec, tokenizer), bundle
 
 
 def disagreement(asked: RunSpec, theirs: RunSpec, *, own_data: bool) -> list[str]:
@@ -54,20 +58,38 @@ def disagreement(asked: RunSpec, theirs: RunSpec, *, own_data: bool) -> list[str
 
     if own_data:  # A peer with --data reads that, whatever the run's source.
         asked = _with_source(asked, theirs.data)
-    elif is_commit(asked.data.revision):
-        asked = _with_data(asked, branch=theirs.data.branch)
     else:
-        asked = _with_data(
-            asked, revision=theirs.data.revision, branch=asked.data.revision or theirs.data.branch
-        )
-    label, digest = asked.tokenizer, asked.tokenizer_digest or theirs.tokenizer_digest
+        asked = _with_data(asked, **_as_pinned(asked.data, theirs.data))
+    label, digest = _tokenizer_of(asked), asked.tokenizer_digest or theirs.tokenizer_digest
     # The run's own word for its tokenizer came from the network, so it is never looked up on disk.
-    if label not in (BYTES, theirs.tokenizer) and _is_folder(label):
-        label, digest = theirs.tokenizer, Tokenizer(bundle_of(label)).digest
-    asked = _resolved(
-        asked.model_copy(update={"tokenizer": label, "tokenizer_digest": digest}), Tokenizer(None)
-    )
-    return [line for line in differences(asked, theirs) if not line.startswith(_FROM_TOKENIZER)]
+    if label not in (BYTES, theirs.tokenizer, theirs.model.pretrained) and _is_folder(label):
+        bundle = bundle_of(label, pretrained=bool(asked.model.pretrained))
+        label, digest = theirs.tokenizer or BYTES, Tokenizer(bundle).digest
+    model = _model_as_pinned(asked.model, theirs.model) if asked.model.pretrained else asked.model
+    asked = asked.model_copy(update={"model": model, "tokenizer": label, "tokenizer_digest": digest})
+    lines = differences(_resolved(asked, Tokenizer(None)), theirs)
+    return [line for line in lines if not line.startswith(_FROM_TOKENIZER)]
+
+
+def _as_pinned(asked: DataSpec | ModelSpec, theirs: DataSpec | ModelSpec) -> dict[str, str | None]:
+    """A branch that has moved since the founding is still the same branch."""
+    if is_commit(asked.revision):
+        return {"branch": theirs.branch}
+    return {"revision": theirs.revision, "branch": asked.revision or theirs.branch}
+
+
+def _model_as_pinned(asked: ModelSpec, theirs: ModelSpec) -> ModelSpec:
+    from peer.training.model_files import in_folder
+
+    keys: dict[str, Any] = dict(_as_pinned(asked, theirs))
+    keys |= {key: getattr(asked, key) or getattr(theirs, key) for key in _FILLED_IN}
+    if asked.pretrained and asked.pretrained != theirs.pretrained and _is_folder(asked.pretrained):
+        keys |= {"pretrained": FOLDER, "folder_digest": in_folder(asked.pretrained).digest()}
+    return asked.model_copy(update=keys)
+
+
+def _tokenizer_of(spec: RunSpec) -> str:
+    return spec.tokenizer or spec.model.pretrained or BYTES
 
 
 def _is_folder(name: str) -> bool:
@@ -85,4 +107,6 @@ def _with_source(spec: RunSpec, source: DataSpec) -> RunSpec:
 def _resolved(spec: RunSpec, tokenizer: "Tokenizer") -> RunSpec:
     from peer.training.model import resolve_model_config
 
+    if spec.model.pretrained:
+        return resolve(spec, spec.model.config)
     return resolve(spec, resolve_model_config(spec.model.config, tokenizer.pretrained(), spec.data.seq_len))

@@ -17,25 +17,27 @@ from peer.outer.state import SharedState
 from peer.protocol.commit import first_commit
 from peer.report.display import Display
 from peer.report.metrics import MetricsFile
+from peer.storage.archive import Archive
 from peer.storage.inner import InnerStore
 from peer.storage.replica import Replica
 from peer.storage.snapshot import Snapshot
 from peer.swarm.swarm import Swarm
 from peer.trainer.enrolment import Enrolment
-from peer.trainer.evaluator import Evaluator
+from peer.trainer.evaluator import Evaluator, Prompter
 from peer.trainer.feed import Feed
 from peer.trainer.keeper import Keeper
 from peer.trainer.listening import invitation, start_node
 from peer.trainer.supplies import Supplies
+from peer.trainer.weights import Weights
 from peer.trainer.worker import Worker
 from peer.training.device import choose_device
 from peer.training.inner import InnerLoop
-from peer.training.model import build_model
 from peer.training.parameters import Parameters
-from peer.types import Adopted, Event, Started, Stopped
+from peer.types import Adopted, Event, Notice, Started, Stopped
 
 # Peers that found one run at the same moment need this long to meet, and a short run could end sooner.
 CO_FOUNDER_SECONDS = 3.0
+RISKY_LR_FACTOR = 10
 
 
 class Life:
@@ -49,10 +51,17 @@ class Life:
         if settings.threads:
             torch.set_num_threads(settings.threads)
         self._device = device = choose_device(settings.device)
-        model = build_model(spec.model.config, spec.seed)
+        # Fresh weights must never take the place of trained ones.
+        self._founds = enrolment.founds and not Archive(folder.path).ever_used()
+        weights = Weights(spec, folder.frozen, display, enrolment.contacts, enrolment.origin)
+        model = (weights.initial() if self._founds else weights.awaiting_state()).model
+        self._prompter = Prompter(
+            model, self._supplies.tokenizer, spec.eval.prompts, chats=bool(self._supplies.corpus.chats)
+        )
         self._inner = InnerLoop(model, spec, device, settings, self._report)
         self._parameters = Parameters(model)
-        self._replica = Replica(folder.path, spec, self._parameters.layout, self._report)
+        self._keep = settings.keep_checkpoints or memory.keep_checkpoints
+        self._replica = Replica(folder.path, spec, self._parameters.layout, self._report, keep=self._keep)
         self._initial_peers = settings.initial_peers or memory.initial_peers
         self._start_at = 0.0
         self._gathered = False
@@ -93,16 +102,24 @@ class Life:
             host_maddrs=self._settings.host_maddrs or self._memory.host_maddrs,
             data=supplies.paths,
             encoding=supplies.encoding,
+            keep_checkpoints=self._keep,
         )
+        replica.notebook.name({node.peer_id: self._settings.name or ""})
+        trained = f"{self._parameters.size:,} {'adapter ' * bool(spec.model.lora)}parameters"
         self._display.say(
-            f"run {spec.name} ({run_id(spec)[:12]}): {self._parameters.size:,} parameters on {self._device}, "
-            f"{supplies}\nfolder: {folder.path}"
+            f"run {spec.name} ({run_id(spec)[:12]}): {trained} on {self._device}, {supplies}\n"
+            f"folder: {folder.path}"
         )
+        if (safe := spec.model.safe_lr) and spec.inner.lr > RISKY_LR_FACTOR * safe:
+            message = (
+                f"inner.lr is {spec.inner.lr:g}, which may wreck the pretrained model. {safe:g} is safe."
+            )
+            self._report(Notice("rate", message))
         adopted = self._take_up_state()
         reader = supplies.reader(node.peer_id)
         feed = Feed(node.peer_id, spec, supplies.corpus, reader, self._report)
         keeper = Keeper(InnerStore(folder), self._inner, self._parameters, reader, self._report)
-        evaluator = Evaluator(spec, self._inner, supplies.corpus.validation, self._report)
+        evaluator = Evaluator(replica, self._inner, supplies.corpus, self._prompter, self._report)
         worker = Worker(
             node.peer_id, replica, self._parameters, self._inner, feed, keeper, evaluator,
             self._report, self._display, leaving,
@@ -138,11 +155,8 @@ class Life:
                 )
 
     def _take_up_state(self) -> Adopted | None:
-        replica, me = self._replica, self._node.peer_id
-        used = replica.archive.ever_used()
+        replica, me, founds = self._replica, self._node.peer_id, self._founds
         replica.restore()
-        # Fresh weights must never take the place of trained ones.
-        founds = self._enrolment.founds and not used
         if founds:
             weights = self._parameters.read(0, self._parameters.size)
             state = SharedState(weights, np.zeros_like(weights))

@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+from peer.config.spec import RunSpec
 from peer.errors import BadInput, Failure
 from peer.report.display import TRAINING, Display
 from peer.report.metrics import MetricsTail, read_metrics
 from peer.storage.folder import Folder
-from peer.types import Adopted, Evaluated, Event, Notice, RoundApplied, Started, Stopped
+from peer.types import Adopted, Evaluated, Event, Notice, RoundApplied, Started, Stopped, Wrote
 
 LEAVE_SECONDS = 120
 
@@ -45,10 +46,11 @@ class LocalPeer:
 
 class LocalSwarm:
     def __init__(
-        self, root: Path, size: int, min_peers: int, spec_flags: Sequence[str], flags: Sequence[str]
+        self, root: Path, size: int, spec: RunSpec, spec_flags: Sequence[str], flags: Sequence[str]
     ) -> None:
         self._folders = [Folder(root / f"peer-{i}") for i in range(size)]
-        self._min_peers, self._spec_flags = min_peers, spec_flags
+        self._min_peers, self._spec_flags = spec.swarm.min_peers, spec_flags
+        self._max_epochs = spec.data.max_epochs
         self._flags = [*flags, f"--start-peers={size}"]
         self._peers: list[LocalPeer] = []
         self._last: RoundApplied | None = None
@@ -86,16 +88,20 @@ class LocalSwarm:
     def _show(self, display: Display, peer: LocalPeer, event: Event, *, speaks: bool) -> None:
         if isinstance(event, Notice):
             display.show(Notice(event.kind, f"{peer.folder.path.name}: {event.message}"))
-        elif speaks and isinstance(event, RoundApplied | Evaluated | Adopted):
+        elif speaks and isinstance(event, RoundApplied | Evaluated | Wrote | Adopted):
             display.show(event)
             if isinstance(event, RoundApplied):
                 self._last, self._round_began = event, time.monotonic()
             self._round = event.round
 
     def _update(self, display: Display) -> None:
-        if (last := self._last) is None:
+        last, limit = self._last, self._max_epochs
+        spent = limit and (last.epochs or 0.0 if last else 0.0) / limit
+        if last is None:
             doing = "starting the peers, and training the first round"
-            display.update(round=self._round, fraction=0, peers=len(self._peers), loss=None, doing=doing)
+            display.update(
+                round=self._round, fraction=0, peers=len(self._peers), loss=None, doing=doing, spent=spent
+            )
             return
         fraction = (time.monotonic() - self._round_began) / max(last.train_seconds + last.sync_seconds, 0.1)
         display.update(
@@ -104,6 +110,7 @@ class LocalSwarm:
             peers=len(last.members),
             loss=last.train_loss,
             doing=TRAINING,
+            spent=spent,
         )
 
     def _stop(self) -> None:

@@ -33,7 +33,7 @@ def obtain_tokenizer(
         if path.is_file() and digest_of(path) == digest:
             return Tokenizer(path.read_bytes())
     errand = Errand(run_id(spec), "tokenizer", scratch, spec.swarm.timeout_seconds, MAX_BUNDLE_BYTES, digest)
-    if fetched := _fetch(contacts, errand):
+    if fetched := fetch(contacts, errand):
         bundle = fetched.read_bytes()
         fetched.unlink()
         return Tokenizer(bundle)
@@ -41,7 +41,7 @@ def obtain_tokenizer(
     raise Failure(f"{where}no peer has sent the run's tokenizer. Give --initial-peers of a running peer")
 
 
-def _fetch(contacts: Sequence[str], errand: Errand) -> Path | None:
+def fetch(contacts: Sequence[str], errand: Errand) -> Path | None:
     if not contacts:
         return None
     with NetworkThread() as network:
@@ -98,7 +98,7 @@ class Supplies:
                 return path
         progress = partial(self._display.prepare, "fetching the run's text")
         errand = Errand(run_id(spec), "corpus", folder, spec.swarm.timeout_seconds, 2**62, progress=progress)
-        if fetched := _fetch(self._enrolment.contacts, errand):
+        if fetched := fetch(self._enrolment.contacts, errand):
             return fetched
         raise BadInput(
             f"the run {spec.name} trains on its peers' own text, and none of them shares theirs. "
@@ -116,6 +116,8 @@ class Supplies:
         files: dict[Kind, tuple[Path, str]] = {}
         if self.tokenizer.bundle:
             files["tokenizer"] = self._folder.tokenizer, self.tokenizer.digest
+        if digest := self._spec.model.frozen_digest:
+            files["frozen"] = self._folder.frozen, digest
         if self._settings.share_data and isinstance(self.corpus, Corpus):
             files["corpus"] = self.corpus.text_path, self.corpus.digest
         return Shelf(files)
@@ -127,8 +129,6 @@ class Supplies:
 
     def __str__(self) -> str:
         corpus = self.corpus
-        return (
-            f"{corpus.tokens:,} tokens of text"
-            if isinstance(corpus, Corpus)
-            else f"{corpus.files:,} files to stream"
-        )
+        if not isinstance(corpus, Corpus):
+            return f"{corpus.files:,} files to stream"
+        return f"{corpus.tokens:,} tokens of text" + f" with {corpus.chats:,} chats" * bool(corpus.chats)

@@ -18,6 +18,7 @@ from peer.protocol.messages import Contribution
 from peer.report.display import TRAINING, Display
 from peer.storage.inner import Effort
 from peer.storage.replica import Replica
+from peer.storage.tally import Tally
 from peer.swarm.orders import Crashed, Moved, Order
 from peer.swarm.swarm import Swarm
 from peer.trainer.evaluator import Evaluator
@@ -74,6 +75,7 @@ class Worker:
         self._job: Job | None = None
         self._round = replica.snapshot.commit.round if replica.snapshot else 0
         self._loss: float | None = None
+        self._shown_spent = 0.0 if self._spec.data.max_epochs else None
 
     def run(self, swarm: Swarm, held_back: Callable[[], str | None]) -> bool:
         """Returns True when the run is over, and False when told to leave."""
@@ -123,8 +125,8 @@ class Worker:
                 if not self._leaving.wait(IDLE_SECONDS):
                     raise error
 
-    def _load(self, commit: Commit | None) -> str | None:
-        """Put the shared weights in the model and return their hash, unless they have moved on.
+    def _load(self, commit: Commit | None) -> tuple[str, Tally] | None:
+        """Put the shared weights in the model and return their hash and tally, unless they have moved on.
 
         With no commit, the run is over. Only then, and at our start, does an evaluation hold us up.
         """
@@ -133,18 +135,19 @@ class Worker:
             if snapshot is None or (commit and snapshot.commit.id != commit.id):
                 return None
             self._parameters.load(snapshot.state.weights)
-            head = snapshot.head
+            head, tally = snapshot.head, snapshot.tally
+            self._replica.nominate(head)
         if commit is None or (self._evaluator.is_new and self._evaluator.is_due(head)):
             self._show("evaluating")
             self._evaluator.evaluate(head)
-        return head.state
+        return head.state, tally
 
     def _begin(self, order: Train) -> None:
         parent = order.commit
-        state = self._load(parent)
-        if state is None:
+        if (loaded := self._load(parent)) is None:
             return
-        self._feed.deal(parent)
+        state, tally = loaded
+        self._feed.deal(parent, tally)
         self._job = job = Job(order.job, parent, self._keeper.take_up(parent.id, state))
         if job.effort.steps:
             self._stepped(job)
@@ -153,25 +156,32 @@ class Worker:
         inner = self._spec.inner
         return effort.seconds / inner.round_seconds if inner.round_seconds else effort.steps / inner.steps
 
+    def _spent(self, effort: Effort) -> float:
+        allowance, peers = self._feed.allowance, max(self._swarm.peers, self._spec.swarm.min_peers)
+        return allowance.spent(effort.steps, peers) if allowance else 0.0
+
     def _interrupted(self) -> bool:
         return self._leaving.is_set() or not self.orders.empty()
 
     def _step(self, job: Job) -> None:
         began, position, effort = time.monotonic(), self._feed.reader.position(), job.effort
         batch = self._feed.read()
-        loss = self._inner.step(batch, job.parent.round, self._fraction(effort), self._interrupted)
+        loss = self._inner.step(
+            batch, job.parent.round, self._fraction(effort), self._interrupted, self._spent(effort)
+        )
         effort.seconds += time.monotonic() - began
         if loss is None:
             self._feed.reader.restore(position)
             return
         effort.steps += 1
+        effort.masked += int((batch < 0).sum())
         job.losses.append(loss)
         if began - job.settled_at > SETTLE_SECONDS:
             self._loss = job.settle().loss_sum / effort.steps
         self._stepped(job, first=effort.steps == 1)
 
     def _stepped(self, job: Job, *, first: bool = True) -> None:
-        if self._fraction(job.effort) >= 1:
+        if max(self._fraction(job.effort), self._spent(job.effort)) >= 1:
             self._stop(job)
         elif first:
             self._swarm.report_step(job.number)
@@ -179,9 +189,9 @@ class Worker:
     def _stop(self, job: Job) -> None:
         steps, replica = job.settle().steps, self._replica
         job.stopped_at = time.monotonic()
-        contribution = Contribution(
-            steps * self._inner.tokens_per_step, steps, self._feed.corpus.digest, self._feed.reader.cursor
-        )
+        feed, tokens = self._feed, max(steps * self._inner.tokens_per_step - job.effort.masked, steps)
+        spent = feed.allowance is not None and feed.allowance.spent(steps) >= 1
+        contribution = Contribution(tokens, steps, feed.corpus.digest, feed.reader.cursor, spent)
         with replica.lock:
             snapshot = replica.snapshot
             if snapshot is None or snapshot.commit.id != job.parent.id:
@@ -212,7 +222,7 @@ class Worker:
             return
         if self._me in commit.plan.senders:
             self._keeper.residue = job.gradient.residue if job and job.gradient else None
-        effort = job.settle() if job else Effort("", "")
+        effort, allowance = job.settle() if job else Effort("", ""), self._feed.allowance if job else None
         self._report(
             RoundApplied(
                 run_id=self._run_id,
@@ -227,6 +237,7 @@ class Worker:
                 sync_seconds=time.monotonic() - job.stopped_at if job and job.stopped_at else 0.0,
                 bytes_sent=order.bytes_sent,
                 bytes_received=order.bytes_received,
+                epochs=allowance.epochs_at(commit) if allowance else None,
             )
         )
 
@@ -245,6 +256,13 @@ class Worker:
 
     def _show(self, doing: str) -> None:
         fraction = self._fraction(self._job.effort) if self._job else 0.0
+        if self._job and self._feed.allowance:
+            self._shown_spent = self._spent(self._job.effort)
         self._display.update(
-            round=self._round, fraction=fraction, peers=self._swarm.peers, loss=self._loss, doing=doing
+            round=self._round,
+            fraction=fraction,
+            peers=self._swarm.peers,
+            loss=self._loss,
+            doing=doing,
+            spent=self._shown_spent,
         )

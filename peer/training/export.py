@@ -1,27 +1,30 @@
-"""Hands the model to its users: as a Hugging Face folder, and as a sample of its text.
+"""Hands the model to its users: as a Hugging Face folder.
 
 An export is written in a hidden folder inside its target, then moved into place file by file. The target
 itself is never renamed, since it may be a mount, somebody's working directory or hold their own files.
-config.json is the first to go and the last to arrive, so a mix of two exports never loads.
+The config is the first to go and the last to arrive, so a mix of two exports never loads.
 """
 
+import hashlib
 import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-import torch
 from safetensors import SafetensorError
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from peer.errors import BadInput, Failure
-from peer.training.config_values import context_of
 from peer.training.quiet import quiet
 
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+CARD, SPARE_CARD = "README.md", "README.new.md"
 _MANIFEST = ".diloco-peer-export"  # names the files that are ours to replace, one a line
 _STAGING = ".diloco-peer-partial"
-_CONFIG = "config.json"
+_CONFIGS = {"config.json", "adapter_config.json"}
 
 
 def check_export_folder(folder: Path) -> None:
@@ -39,16 +42,27 @@ def check_export_folder(folder: Path) -> None:
         raise BadInput(f"{folder} holds files that are not an earlier export. Name a new or empty folder.")
 
 
-def export_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
-    """Write the weights, config and tokenizer. If that fails, the folder stays as it was."""
+def export_model(
+    model: "PreTrainedModel | PeftModel", tokenizer: PreTrainedTokenizerBase, folder: Path, card: str = ""
+) -> None:
+    """Write the weights, config, tokenizer and card. If that fails, the folder stays as it was.
+
+    A README.md that the user wrote or edited stays, and the card goes beside it.
+    """
     check_export_folder(folder)
     existed, staging = folder.exists(), folder / _STAGING
     shutil.rmtree(staging, ignore_errors=True)  # left by an export that was killed
     try:
         (staging / "new").mkdir(parents=True)
         with quiet():
-            model.save_pretrained(staging / "new")
+            if isinstance(model, PreTrainedModel):
+                model.save_pretrained(staging / "new")
+            else:  # Left to decide about the embeddings, peft would ask the Hub.
+                model.save_pretrained(str(staging / "new"), save_embedding_layers=False)
             tokenizer.save_pretrained(staging / "new")
+        (staging / "new" / CARD).write_text(card, "utf-8")
+        if (folder / CARD).exists() and _fingerprint(folder / CARD) not in _ours(folder):
+            (staging / "new" / CARD).replace(staging / "new" / SPARE_CARD)
         _publish(staging, folder)
     except (OSError, SafetensorError) as error:
         raise Failure(f"Can't export to {folder}: {error}. Make room, or name another folder.") from error
@@ -59,29 +73,38 @@ def export_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, fol
                 folder.rmdir()
 
 
+def _ours(folder: Path) -> set[str]:
+    return set((folder / _MANIFEST).read_text().splitlines()) if (folder / _MANIFEST).exists() else set()
+
+
+def _fingerprint(path: Path) -> str:
+    """What the manifest calls a file: its name, and for the card, which people edit, its digest too."""
+    return f"{CARD} {hashlib.sha256(path.read_bytes()).hexdigest()}" if path.name == CARD else path.name
+
+
 def _publish(staging: Path, folder: Path) -> None:
     present = set(os.listdir(folder))
-    old = present & set((folder / _MANIFEST).read_text().splitlines()) if _MANIFEST in present else set()
+    old = {name for name in present if _fingerprint(folder / name) in _ours(folder)}
     new = set(os.listdir(staging / "new"))
     if theirs := sorted(new & present - old):
         raise BadInput(
             f"{folder / theirs[0]} is not from an earlier export. Move it, or name another folder."
         )
 
+    (staging / "manifest").write_text("".join(f"{_fingerprint(staging / 'new' / n)}\n" for n in sorted(new)))
     for name in new:
         # safetensors makes its files private, whatever the umask.
-        shutil.copymode(staging / "new" / _CONFIG, staging / "new" / name)
+        shutil.copymode(staging / "manifest", staging / "new" / name)
         with (staging / "new" / name).open("r+b") as file:
             os.fsync(file.fileno())
-    (staging / "manifest").write_text("".join(f"{name}\n" for name in sorted(new)))
     (staging / "old").mkdir()
     if _MANIFEST in present:
         shutil.copy(folder / _MANIFEST, staging / "old" / _MANIFEST)
 
     # The manifest changes in between, so that it always names whichever of our files are there.
-    moves = [(folder / name, staging / "old" / name) for name in sorted(old, key=lambda n: n != _CONFIG)]
+    moves = [(folder / name, staging / "old" / name) for name in sorted(old, key=lambda n: n not in _CONFIGS)]
     moves += [(staging / "manifest", folder / _MANIFEST)]
-    moves += [(staging / "new" / name, folder / name) for name in sorted(new, key=lambda n: n == _CONFIG)]
+    moves += [(staging / "new" / name, folder / name) for name in sorted(new, key=lambda n: n in _CONFIGS)]
     try:
         for source, target in moves:
             source.replace(target)
@@ -99,40 +122,3 @@ def loaded_ids(folder: Path, text: str) -> list[int]:
     with quiet():
         tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True)
         return list(tokenizer.encode(text, add_special_tokens=False))
-
-
-def sample_text(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompt: str, max_tokens: int
-) -> str:
-    """The prompt and its continuation, the same each time for the same weights, and safe to print."""
-    tokens = tokenizer.encode(prompt, add_special_tokens=False) or [tokenizer.eos_token_id]
-    _, context = context_of(model.config) or ("", len(tokens) + max_tokens)
-    # A prompt that leaves no room is read only as far back as half the context.
-    seen = tokens if len(tokens) < context else tokens[-(context // 2) :]
-    if (count := min(max_tokens, context - len(seen))) > 0:
-        tokens = tokens + _continuation(model, seen, count)
-    text = str(tokenizer.decode(tokens, skip_special_tokens=True))
-    # Bytes from a model can spell a terminal's escape sequences.
-    return "".join(c if c.isprintable() or c in "\n\t" else "\N{REPLACEMENT CHARACTER}" for c in text)
-
-
-def _continuation(model: Any, tokens: list[int], count: int) -> list[int]:
-    training = model.training
-    model.eval()
-    try:
-        with quiet(), torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
-            prompt = torch.tensor([tokens], device=model.device)
-            output = model.generate(
-                prompt,
-                attention_mask=torch.ones_like(prompt),
-                min_new_tokens=count,  # a sample that ends at once shows nothing
-                max_new_tokens=count,
-                do_sample=True,
-                top_k=20,
-                temperature=0.8,
-                remove_invalid_values=True,
-            )
-    finally:
-        model.train(training)
-    return list(output[0, len(tokens) :].tolist())

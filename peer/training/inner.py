@@ -25,6 +25,7 @@ from peer.types import Notice
 # Adam's first steps move every weight by the full rate, which would jolt a model that has been trained.
 OWN_WARMUP_STEPS = 10
 
+_NO_LABEL = -100  # as torch and transformers have it
 _STATE = ("step", "exp_avg", "exp_avg_sq")
 
 
@@ -57,11 +58,17 @@ class InnerLoop:
         self.tokens_per_step = spec.inner.batch_size * spec.data.seq_len
 
     def step(
-        self, batch: NDArray[np.int64], round: int, fraction: float, interrupted: Callable[[], bool]
+        self,
+        batch: NDArray[np.int64],
+        round: int,
+        fraction: float,
+        interrupted: Callable[[], bool],
+        spent: float = 0.0,
     ) -> torch.Tensor | None:
         """Take one whole step and return its loss or, if interrupted before a micro-batch, change nothing.
 
         Nothing here waits for the device, so the next batch is read while a GPU works on this one.
+        A token written as ~id is read but not learnt. `spent` is the part of data.max_epochs that is used up.
         """
         # Dropout's masks follow from counts that a checkpoint holds, so a resumed peer draws the same ones.
         seed = int.from_bytes(
@@ -71,11 +78,13 @@ class InnerLoop:
             with quiet():
                 loss = self._micro_batches.run(
                     batch,
-                    lambda parts: self._repeatable.run(seed, lambda: self._backward(parts, interrupted)),
+                    lambda parts: self._repeatable.run(
+                        seed, lambda: self._backward(_weighed(batch, parts), interrupted)
+                    ),
                 )
             if loss is not None:
                 with self._explaining_memory():
-                    self._update(round, fraction)
+                    self._update(round, fraction, spent)
             return loss
         finally:
             self._optimizer.zero_grad()
@@ -83,15 +92,17 @@ class InnerLoop:
     def evaluate(self, sequences: NDArray[np.int64]) -> float:
         """Nats a predicted token. Always in fp32, so that peers' figures can be compared."""
 
-        def summed(tokens: torch.Tensor) -> float:
-            logits = self._model(input_ids=tokens, use_cache=False).logits[:, :-1].float()
-            return cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten()).item() * len(tokens)
+        def mean(tokens: torch.Tensor) -> float:
+            inputs, labels = _unmasked(tokens)
+            logits = self._model(input_ids=inputs, use_cache=False).logits[:, :-1].float()
+            return cross_entropy(logits.flatten(0, 1), labels[:, 1:].flatten()).item()
 
         self._model.eval()
         try:
             with torch.no_grad(), quiet(), torch.random.fork_rng(devices=[]):
-                return self._micro_batches.run(sequences, lambda parts: sum(map(summed, parts))) / len(
-                    sequences
+                return self._micro_batches.run(
+                    sequences,
+                    lambda parts: sum(mean(part) * share for part, share in _weighed(sequences, parts)),
                 )
         finally:
             self._model.train()
@@ -133,28 +144,29 @@ class InnerLoop:
         self._steps = 0
 
     def _plain_loss(self, tokens: torch.Tensor) -> torch.Tensor:
-        loss: torch.Tensor = self._model(input_ids=tokens, labels=tokens, use_cache=False).loss
+        inputs, labels = _unmasked(tokens)
+        loss: torch.Tensor = self._model(input_ids=inputs, labels=labels, use_cache=False).loss
         return loss
 
     def _backward(
-        self, parts: Sequence[torch.Tensor], interrupted: Callable[[], bool]
+        self, parts: Sequence[tuple[torch.Tensor, float]], interrupted: Callable[[], bool]
     ) -> torch.Tensor | None:
         self._optimizer.zero_grad()  # This may be a second try.
-        shares, sequences = [], sum(map(len, parts))
-        for tokens in parts:
+        shares = []
+        for tokens, weight in parts:
             if interrupted():
                 return None
             with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bf16):
-                share = self._loss(tokens) * (len(tokens) / sequences)
+                share = self._loss(tokens) * weight
             share.backward()
             shares.append(share.detach())
-        return torch.stack(shares).sum()
+        return torch.stack(shares).sum() if shares else torch.zeros(())
 
-    def _update(self, round: int, fraction: float) -> None:
+    def _update(self, round: int, fraction: float, spent: float) -> None:
         if not self._steps:
             self._joined_late = round > 0
         self._steps += 1
-        rate = learning_rate(self._spec.inner, self._spec.rounds, round, fraction)
+        rate = learning_rate(self._spec.inner, self._spec.rounds, round, fraction, spent)
         if self._joined_late:
             rate *= min(1.0, self._steps / OWN_WARMUP_STEPS)
         self._optimizer.param_groups[0]["lr"] = rate
@@ -167,6 +179,19 @@ class InnerLoop:
         return explain_out_of_memory(
             f"Adam's moments do not fit on {self._device}. Free some memory, or use another --device."
         )
+
+
+def _unmasked(tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The inputs and the labels."""
+    masked = tokens < 0
+    return torch.where(masked, ~tokens, tokens), tokens.masked_fill(masked, _NO_LABEL)
+
+
+def _weighed(batch: NDArray[np.int64], parts: Sequence[torch.Tensor]) -> list[tuple[torch.Tensor, float]]:
+    """The parts that have anything to predict, each with its share of that. Counted on the host."""
+    starts = np.cumsum([0, *map(len, parts[:-1])])
+    counts = np.add.reduceat((batch[:, 1:] >= 0).sum(axis=1), starts).tolist()
+    return [(part, count / sum(counts)) for part, count in zip(parts, counts, strict=True) if count]
 
 
 def _shape(key: str, parameter: torch.Tensor) -> tuple[int, ...]:

@@ -9,7 +9,8 @@ import torch
 
 from peer.errors import Failure
 
-# Bytes a parameter. Every peer's host holds the model, the shared weights and the outer momentum.
+WEIGHT_BYTES = 4  # and a frozen parameter takes no more
+# Bytes a trained parameter. Every peer's host holds the model, the shared weights and the outer momentum.
 # Training on the CPU adds the gradient and Adam's two moments.
 HOST_BYTES = 12
 CPU_TRAINING_BYTES = 24
@@ -28,12 +29,14 @@ def machine_bytes() -> int:
 def require_memory(model: torch.nn.Module, bytes_each: int) -> None:
     """`model` may be on the meta device."""
     parameters = sum(parameter.numel() for parameter in model.parameters())
-    needed = parameters * bytes_each + sum(buffer.nbytes for buffer in model.buffers())
+    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    needed = trained * bytes_each + (parameters - trained) * WEIGHT_BYTES
+    needed += sum(buffer.nbytes for buffer in model.buffers())
     if needed > (available := machine_bytes()):
         raise Failure(
             f"A model of {parameters:,} parameters needs at least {needed / 1e9:.1f} GB of memory, and this "
-            f"machine has {available / 1e9:.1f} GB. Use a larger machine, or found a run with a smaller "
-            "model.config (a size that it leaves out gets transformers' default, which is large)."
+            f"machine has {available / 1e9:.1f} GB. Use a larger machine, or found a run with model.lora or "
+            "a smaller model (a size that model.config leaves out gets transformers' large default)."
         )
 
 

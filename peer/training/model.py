@@ -16,12 +16,12 @@ from transformers import (
 )
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_TYPES
 
-from peer.config.architecture import check_architecture, is_forbidden
+from peer.config.architecture import check_architecture, is_forbidden, without_local_defaults
 from peer.config.problems import unknown_key
 from peer.errors import BadInput, Failure
 from peer.training.config_keys import check_keys, declared_keys, unknown_keys
 from peer.training.config_values import check_ranges, check_relations
-from peer.training.memory import HOST_BYTES, require_memory
+from peer.training.memory import HOST_BYTES, WEIGHT_BYTES, require_memory
 from peer.training.quiet import quiet
 
 # These describe a saved file, not the model, and would make a run's id depend on the founder's machine.
@@ -56,14 +56,30 @@ def resolve_model_config(
 
         resolved = kind(**values)
         check_relations(resolved, seq_len)
-        plain: dict[str, Any] = json.loads(resolved.to_json_string(use_diff=False), object_hook=_portable)
-        with torch.device("meta"):
-            _instantiate(plain)
+        plain = _plain(resolved)
+        skeleton(plain)
         return plain
 
 
-def build_model(config: Mapping[str, Any], seed: int) -> PreTrainedModel:
-    """A new model in fp32 on the CPU, in train mode."""
+def travelling_config(saved: str) -> dict[str, Any]:
+    """The config as it travels, from the text of a pretrained model's config.json."""
+    with quiet(), _blaming_the_config():
+        values = without_local_defaults(json.loads(saved, object_hook=_portable))
+        return _plain(transformers_config(values, pretrained=True))
+
+
+def build_model(config: Mapping[str, Any], seed: int, *, pretrained: bool = False) -> PreTrainedModel:
+    """A new model with random weights, in fp32 on the CPU, in train mode."""
+    require_memory(skeleton(config, pretrained=pretrained), WEIGHT_BYTES if pretrained else HOST_BYTES)
+    with quiet(), _blaming_the_config(), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        model = _instantiate(config, pretrained)
+    check_predicts_next_token(model)
+    return model
+
+
+def skeleton(config: Mapping[str, Any], *, pretrained: bool = False) -> PreTrainedModel:
+    """The model on the meta device, where it takes no memory."""
     with quiet(), _blaming_the_config(), torch.random.fork_rng(devices=[]):
         if (model_type := _checked_values(config)["model_type"]) not in CONFIG_MAPPING:
             raise Failure(
@@ -71,12 +87,12 @@ def build_model(config: Mapping[str, Any], seed: int) -> PreTrainedModel:
                 f"does not have. To take part, {_UPGRADE}."
             )
         with torch.device("meta"):
-            require_memory(_instantiate(config), HOST_BYTES)
-        torch.default_generator.manual_seed(seed)
-        model = _instantiate(config)
-        _check_predicts_next_token(model)
-        model.train()
-        return model
+            return _instantiate(config, pretrained)
+
+
+def _plain(config: PreTrainedConfig) -> dict[str, Any]:
+    plain: dict[str, Any] = json.loads(config.to_json_string(use_diff=False), object_hook=_portable)
+    return plain
 
 
 def _checked_values(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -112,28 +128,36 @@ def _config_class(model_type: str) -> type[PreTrainedConfig]:
     return kind
 
 
-def _instantiate(config: Mapping[str, Any]) -> PreTrainedModel:
+def transformers_config(config: Mapping[str, Any], *, pretrained: bool) -> PreTrainedConfig:
     values = _checked_values(config)
     kind = _config_class(values["model_type"])
-    # A founder with a later transformers fills in defaults that this one has never heard of.
+    # A founder with a later transformers fills in defaults that this one has never heard of. But some
+    # pretrained models rely on a plain value that their config does not declare, as Qwen2 does on head_dim.
     for key in unknown_keys(kind, values):
-        del values[key]
+        if not pretrained or hasattr(kind, key) or isinstance(values[key], dict):
+            del values[key]
+    return kind(**values)
+
+
+def _instantiate(config: Mapping[str, Any], pretrained: bool) -> PreTrainedModel:
     model: PreTrainedModel = AutoModelForCausalLM.from_config(
-        kind(**values), dtype=torch.float32, trust_remote_code=False
+        transformers_config(config, pretrained=pretrained), dtype=torch.float32, trust_remote_code=False
     )
     return model
 
 
 @torch.no_grad()
-def _check_predicts_next_token(model: PreTrainedModel) -> None:
+def check_predicts_next_token(model: PreTrainedModel) -> None:
     """Some "causal" models see ahead, or expect shifted labels. Their loss falls, and means nothing."""
-    model.eval()
 
     def run(tokens: list[int], labels: list[int]) -> Any:
         return model(input_ids=torch.tensor([tokens]), labels=torch.tensor([labels]), use_cache=False)
 
     # The second token and the first label play no part in predicting the second token.
-    plain, other_token, other_label = run([5, 6], [5, 6]), run([5, 7], [5, 6]), run([5, 6], [7, 6])
+    with quiet(), _blaming_the_config(), torch.random.fork_rng(devices=[]):
+        model.eval()
+        plain, other_token, other_label = run([5, 6], [5, 6]), run([5, 7], [5, 6]), run([5, 6], [7, 6])
+        model.train()
     if not plain.loss.isfinite():
         raise BadInput("model.config: the new model's loss is not finite. Check its scales and ranges.")
     leak = (plain.logits[0, 0] - other_token.logits[0, 0]).abs().max()

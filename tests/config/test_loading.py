@@ -186,7 +186,7 @@ def test_a_bad_set_is_named_with_the_cause(load, sets, message):
     assert message in str(caught.value)
 
 
-UNSUPPORTED = """model.pretrained=gpt2 model.lora={} swarm.access=invite eval.prompts=[a] spec_version=2"""
+UNSUPPORTED = "swarm.access=invite spec_version=2"
 
 
 @pytest.mark.parametrize("assignment", UNSUPPORTED.split())

@@ -1,5 +1,6 @@
 """The run spec, its travelling form and the run id."""
 
+import functools
 import hashlib
 import json
 import math
@@ -78,10 +79,11 @@ def test_the_model_config_is_small_plain_data(config, cause):
 
 
 def test_resolving_sets_every_key():
-    keys = to_wire(resolve(make(rounds=7), LLAMA | {"vocab_size": 257}))
+    spec = make(rounds=7, model={"pretrained": "a/b", "lora": {}})
+    keys = to_wire(resolve(spec, LLAMA | {"vocab_size": 257}))
     for key in dotted_keys(RunSpec):
-        section, _, name = key.rpartition(".")
-        assert name in (keys[section] if section else keys)
+        *sections, name = key.split(".")
+        assert name in functools.reduce(dict.get, sections, keys)
     assert keys["inner"]["decay_rounds"] == 7
     assert keys["model"]["config"] == LLAMA | {"vocab_size": 257}
     assert resolve(make(rounds=7, inner={"decay_rounds": 3}), LLAMA).inner.decay_rounds == 3
@@ -108,6 +110,7 @@ def test_golden_run_id():
     """That of a spec founded without the keys that a release has added since."""
     stored = to_wire(resolve(make(outer={"lr": 0.7, "momentum": 0.7}), LLAMA | {"rms_norm_eps": 1e-6}))
     del stored["tokenizer_digest"]
+    stored["model"] = {key: stored["model"][key] for key in ("config", "pretrained", "lora")}
     stored["data"] = {key: stored["data"][key] for key in ("source", "text_field", "seq_len")}
     assert run_id(from_wire(stored)) == "9a25b72f02d3337b7f502a07dc28699b3afdf976dd1d8454be16736e7eac0cc4"
 

@@ -1,11 +1,15 @@
 """One of each thing that travels or is stored, with every field in use."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from dht.presence import Presence
 from peer.protocol.commit import Attempt, Bench, Commit, Member, Plan, Shard
 from peer.protocol.messages import Contribution, Offer, Phase, Status, Work
+from peer.storage.notes import Loss, Notes
 from peer.storage.snapshot import Manifest
+from peer.storage.tally import Tally
 from peer.swarm.donor import ChunksRequest, EntryRequest, ManifestRequest
 from peer.swarm.meeting import Card
 from tests.protocol.samples import CORPUS, STATE, A, B, C, D, digest
@@ -45,6 +49,17 @@ STATUS = Status(
 FIRST_STATUS = Status(None, Work.STARTED, Phase.FETCHING, False)
 CARD = Card(1, digest("run"), "0123456789abcdef", (ADDRESS,), (OTHER_ADDRESS,), wire_spec())
 MANIFEST = Manifest(wire_spec(), (("matrix", (2, 3)),), COMMIT, STATE, (PLAN.parent[:12], COMMIT.id[:12]))
+TALLIED_MANIFEST = replace(
+    MANIFEST,
+    commit=replace(COMMIT, plan=replace(PLAN, last=True)),
+    tally=Tally({A: 150_000, B: 50_000}, {CORPUS: 196}),
+    notes=Notes({A: "Ann"}, (Loss(6, PLAN.parent[:12], 2.5),)),
+)
+LAST_STATUS = replace(
+    STATUS,
+    head=TALLIED_MANIFEST.commit.head(STATE),
+    offer=replace(OFFER, contribution=replace(OFFER.contribution, spent=True)),
+)
 REQUESTS = (EntryRequest(7, COMMIT.id, STATE), ManifestRequest(COMMIT.id, True), ChunksRequest(3))
 PRESENCE = Presence(peer=A, group=digest("run"), addresses=(ADDRESS,))
 

@@ -11,10 +11,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from dht import presence
 from peer.config.resolved import from_wire, run_id
 from peer.config.spec import OuterSpec
+from peer.data.files import find_files
+from peer.data.pack import pack
 from peer.data.tokenizer import Tokenizer
 from peer.outer.codecs import CODECS, Encoding
 from peer.outer.rates import outer_rates
@@ -27,6 +30,7 @@ from peer.swarm.allreduce import AllReduce
 from peer.swarm.donor import REQUEST
 from peer.swarm.meeting import CARD, MEET, stream
 from peer.swarm.sharing import FILE_REQUEST, LISTING, FileRequest, Listing
+from peer.training.frozen import frozen_file
 from tests.golden import samples
 from tests.network.loopback import in_loop
 from tests.protocol.samples import A, B
@@ -41,6 +45,8 @@ MESSAGES = {
     "commit": (COMMIT, samples.COMMIT),
     "card": (CARD, samples.CARD),
     "manifest": (MANIFEST, samples.MANIFEST),
+    "tallied-manifest": (MANIFEST, samples.TALLIED_MANIFEST),
+    "last-status": (messages, samples.LAST_STATUS),
     **{f"{request.kind}-request": (REQUEST, request) for request in samples.REQUESTS},
 }
 
@@ -98,6 +104,19 @@ def test_how_shared_files_are_asked_for():
 def test_a_stored_tokenizer_still_opens():
     tokenizer = Tokenizer((HERE / "tokenizer.json").read_bytes())
     assert (tokenizer.encode("ab b").tolist(), tokenizer.end_token) == ([4, 3, 2], 0)
+
+
+def test_how_chats_and_frozen_weights_are_laid_out(tmp_path):
+    record = {"messages": [{"role": "user", "content": "é"}, {"role": "assistant", "content": "b"}]}
+    (tmp_path / "a.jsonl").write_text(json.dumps(record))
+    pack(find_files([str(tmp_path / "a.jsonl")]), "utf-8", "text", tmp_path / "packed", None)
+    chat = '[{"role":"user","content":"é"},{"role":"assistant","content":"b"}]'
+    assert (tmp_path / "packed").read_bytes() == b"\xfe" + chat.encode() + b"\xff"
+
+    file = b"".join(frozen_file({"a": torch.tensor([1.0]), "b": torch.tensor([1 + 2**-23])}))
+    header = b'{"b":{"dtype":"F32","shape":[1],"data_offsets":[0,4]},'
+    header += b'"a":{"dtype":"BF16","shape":[1],"data_offsets":[4,6]}}    '
+    assert file == (112).to_bytes(8, "little") + header + bytes.fromhex("0100803f803f")
 
 
 def test_how_peers_find_each_other():

@@ -56,8 +56,8 @@ def spec(**keys):
     return ["--config", "tiny", *(f"--set={key}={value}" for key, value in keys.items())]
 
 
-def until(condition, what, patience=PATIENCE):
-    deadline = time.monotonic() + patience
+def until(condition, what, patience=None):
+    deadline = time.monotonic() + (patience or PATIENCE)
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.05)

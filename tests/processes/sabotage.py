@@ -118,8 +118,8 @@ def record_batches(folder):
     os.makedirs(folder, exist_ok=True)
 
     @around(InnerLoop, "step")
-    def _(step, inner, batch, round, fraction, interrupted):
-        if (loss := step(inner, batch, round, fraction, interrupted)) is not None:
+    def _(step, inner, batch, round, fraction, *rest):
+        if (loss := step(inner, batch, round, fraction, *rest)) is not None:
             np.save(f"{folder}/{round}-{round_step(inner, fraction)}.npy", batch)
         return loss
 

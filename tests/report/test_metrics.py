@@ -45,6 +45,7 @@ def test_every_event_can_be_read_at_once(path, metrics):
     ]
     assert records[0] == {"peer_id": "me", "addresses": ["here"]}
     assert records[2] == {
+        "epochs": None,
         "run_id": "id",
         "round": 1,
         "commit": "c",

@@ -12,10 +12,12 @@ from dht.errors import NetworkError
 from peer.errors import Failure, PeerFault
 from peer.outer.state import STATE_CHUNK_VALUES, SharedState
 from peer.storage.snapshot import Snapshot
+from peer.storage.tally import Tally
 from peer.swarm.catchup import CatchUp, Unavailable, rules_of
 from peer.swarm.donor import REQUEST, ChunksRequest, Donor, ManifestRequest
 from peer.swarm.pace import Pace
 from tests.network.loopback import PATIENCE, in_loop, nodes
+from tests.protocol.samples import A
 from tests.storage.samples import Stored, encoded, flip
 
 VALUES = 2 * STATE_CHUNK_VALUES + 100
@@ -263,3 +265,18 @@ async def test_a_donor_whose_checkpoint_rotted_falls_back_to_the_one_before(new)
             await taker.fetch(donor)
         await taker.fetch(donor)
     assert taker.replica.head == donor.head
+
+
+@in_loop
+async def test_a_newcomer_gets_the_tally_and_the_names_but_no_impossible_tally(new):
+    donor = new().found().train(10)
+    donor.notebook.name({A: "Ann"})
+    liar = new().found().train(7)
+    liar.snapshot.tally = Tally({A: 2**63 - 1000})
+    async with network() as taking:
+        taker = taking(new())
+        with pytest.raises(PeerFault, match="impossible"):
+            await taker.fetch(liar.train(1))
+        await taker.fetch(donor)
+    newcomer = taker.replica.restarted()
+    assert (newcomer.snapshot.tally.tokens, newcomer.notebook.notes.names) == ({A: 1000}, {A: "Ann"})

@@ -2,6 +2,7 @@ import pytest
 
 from peer.config.loading import load_spec
 from peer.data.tokenizer import Tokenizer
+from peer.report.card import History
 from peer.trainer.exporting import Trained
 from peer.trainer.founding import complete
 from peer.training.model import build_model
@@ -12,5 +13,7 @@ def test_an_export_says_so_if_auto_tokenizer_would_give_other_ids(tmp_path, mode
     sets = [f"model.config.model_type={model_type}", "model.config.num_key_value_heads=2"]
     spec, _ = complete(load_spec(None, sets), own_data=False)
     said = []
-    Trained(spec, build_model(spec.model.config, 0), Tokenizer(None), 0, "").export(tmp_path, said.append)
+    Trained(
+        spec, build_model(spec.model.config, 0), Tokenizer(None), History(0, "", 0, {}, {}, {}, False)
+    ).export(tmp_path, said.append)
     assert any("other ids" in line for line in said) == warns

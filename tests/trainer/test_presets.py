@@ -23,12 +23,16 @@ STATED = {
 }
 
 
+def test_every_other_preset_starts_from_a_pretrained_model():
+    assert {name for name in presets() if not load_spec(name, []).model.pretrained} == STATED.keys()
+
+
 def config_of(spec, vocabulary):
     config = resolve_model_config(spec.model.config, Tokenizer(None).pretrained(), spec.data.seq_len)
     return config | {"vocab_size": vocabulary}
 
 
-@pytest.mark.parametrize("name", presets())
+@pytest.mark.parametrize("name", STATED)
 def test_a_preset_is_within_a_tenth_of_its_stated_size(name):
     millions, vocabulary = STATED[name]
     with torch.device("meta"):
@@ -38,7 +42,7 @@ def test_a_preset_is_within_a_tenth_of_its_stated_size(name):
     assert model.num_parameters() / 1e6 == pytest.approx(millions, rel=0.1)
 
 
-@pytest.mark.parametrize("name", presets())
+@pytest.mark.parametrize("name", STATED)
 def test_a_preset_cut_to_one_layer_takes_a_step(name):
     spec = load_spec(name, ["model.config.num_hidden_layers=1", "data.seq_len=16", "inner.batch_size=1"])
     vocabulary = STATED[name][1]

@@ -7,7 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from peer.errors import BadInput, Failure
-from peer.training.export import check_export_folder, export_model, sample_text
+from peer.training.export import check_export_folder, export_model
+from peer.training.samples import sample_text
 
 
 def contents(folder):
@@ -26,12 +27,17 @@ def test_an_export_is_silent_and_loads_offline(make_model, base, device, tokeniz
 
 
 def test_a_later_export_replaces_ours_and_keeps_the_users_files(make_model, tokenizer, tmp_path, monkeypatch):
-    export_model(make_model("gpt2"), tokenizer, tmp_path / "expected")
-    export_model(make_model(), tokenizer, tmp_path / "out")
+    export_model(make_model("gpt2"), tokenizer, tmp_path / "expected", "new card")
+    export_model(make_model(), tokenizer, tmp_path / "out", "old card")
     monkeypatch.chdir(tmp_path / "out")
-    Path("README.md").write_text("mine")
-    export_model(make_model("gpt2"), tokenizer, Path("."))
-    assert contents(Path(".")) == contents(tmp_path / "expected") | {"README.md": b"mine"}
+    Path("NOTES.md").write_text("mine")
+    export_model(make_model("gpt2"), tokenizer, Path("."), "new card")
+    assert contents(Path(".")) == contents(tmp_path / "expected") | {"NOTES.md": b"mine"}
+
+    Path("README.md").write_text("edited")
+    for card in ("one", "two"):
+        export_model(make_model(), tokenizer, Path("."), card)
+        assert (Path("README.md").read_text(), Path("README.new.md").read_text()) == ("edited", card)
 
 
 def test_a_place_that_is_not_ours_is_refused(make_model, tokenizer, tmp_path):

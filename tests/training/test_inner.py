@@ -268,3 +268,35 @@ def test_a_kernel_with_no_deterministic_form_still_runs():
     repeatable = Repeatable(CPU)
     assert repeatable.run(0, work) == repeatable.run(0, work) == 1
     assert modes == [True, False, False]
+
+
+@pytest.mark.parametrize("micro_batch_size", [1, 2, 5])
+def test_only_tokens_that_count_are_learnt_and_each_weighs_the_same(make_model, micro_batch_size):
+    counts = np.arange(16) >= np.array([1, 14, 16, 9, 15])[:, None]
+    tokens, labels = torch.tensor(BATCHES[0]), torch.tensor(np.where(counts, BATCHES[0], -100))
+    plain = make_model()
+    expected = plain(input_ids=tokens, labels=labels).loss
+    expected.backward()
+    torch.nn.utils.clip_grad_norm_(plain.parameters(), SPEC.inner.clip_norm)
+
+    loop, batch = (
+        loop_of(make_model(), micro_batch_size=micro_batch_size),
+        np.where(counts, BATCHES[0], ~BATCHES[0]),
+    )
+    assert loop.evaluate(batch) == pytest.approx(expected.item(), rel=1e-5)
+    assert loop.step(batch, 0, 0.0, never).item() == pytest.approx(expected.item(), rel=1e-5)
+    for name, parameter in plain.named_parameters():
+        torch.testing.assert_close(
+            loop.moments()[f"exp_avg/{name}"], 0.1 * parameter.grad, atol=1e-7, rtol=1e-4
+        )
+
+
+def test_a_batch_with_nothing_to_learn_changes_no_weight(make_model):
+    model = make_model()
+    assert loop_of(model).step(~BATCHES[0], 0, 0.0, never).item() == 0
+    assert torch.equal(weights(model), weights(make_model()))
+
+
+def test_the_rate_decays_with_the_epochs_where_they_end_the_run_sooner():
+    rates = [learning_rate(SPEC.inner, 10**6, 1, 0.0, spent) for spent in (0.0, 0.5, 1.0, 7.0)]
+    assert rates == pytest.approx([0.01, 0.0055, 0.001, 0.001])

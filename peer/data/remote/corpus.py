@@ -41,11 +41,13 @@ class RemoteCorpus:
     def __init__(self, digest: str, source: Source, seq_len: int, opening: _Opening) -> None:
         self.digest, self.source, self.seq_len = digest, source, seq_len
         self.files = len(source.urls)
+        self.chats = min(opening.validation) < 0  # as far as its beginning shows
         self._opening = opening
 
     def validation(self) -> NDArray[np.int64]:
         """The held-out sequences, which no reader gives."""
-        return np.array(self._opening.validation, np.int64).reshape(-1, self.seq_len)
+        sequences = np.array(self._opening.validation, np.int64).reshape(-1, self.seq_len)
+        return self.source.tokenizer.with_start(sequences)
 
     def start(self, file: int) -> Place | None:
         """Where a file's training text starts, or None if all of it is held out."""
@@ -80,7 +82,7 @@ def hub_corpus(
 
     def source(names: list[str]) -> Source:
         urls = [hub.file_url(dataset, revision, name) for name in names]
-        return Source(urls, hub.connect, True, text_field, tokenizer)
+        return Source(urls, hub.connect, True, text_field, tokenizer, seq_len)
 
     digest = _digest("hub", dataset, subset, split, revision, text_field)
     return _open(digest, names, source, seq_len, tokenizer, cache, patience)
@@ -110,7 +112,7 @@ def url_corpus(
     def connect() -> Web:
         return Web(httpx2.Client(transport=None if allow_private else PublicOnly()))
 
-    source = Source(urls, connect, False, text_field, tokenizer)
+    source = Source(urls, connect, False, text_field, tokenizer, seq_len)
     digest = _digest("urls", urls, text_field)
     return _open(digest, names, lambda _: source, seq_len, tokenizer, cache, patience)
 

@@ -1,7 +1,7 @@
 """Reads one peer's share of a remote corpus, in which a unit is a whole file.
 
-Units are begun only inside `waiting` and `read`, never by the thread that reads ahead. So none is begun between
-reporting `cursor` and the next deal, when no commit would cover it.
+Units are begun only inside `waiting` and `read`, never by the thread that reads ahead. So none is begun
+between reporting `cursor` and the next deal, when no commit would cover it.
 """
 
 import time
@@ -75,6 +75,14 @@ class StreamReader:
         """One past the furthest dealt unit ever begun: the round that began it may not have counted us."""
         return self._at.cursor
 
+    @property
+    def epochs(self) -> float:
+        """How often the run has been through the corpus, going by the dealt file that we are reading."""
+        at = self._at
+        if not at.units or 0 <= at.units[0] - self._own_start < at.undealt:
+            return 0.0
+        return at.units[0] / self._corpus.files
+
     def waiting(self, n: int) -> str | None:
         needed, thread = n * self._corpus.seq_len, self._ahead
         ahead = max(MIN_BATCHES_AHEAD * needed, min(self._at.tokens // 8, MAX_TOKENS_AHEAD))
@@ -100,7 +108,8 @@ class StreamReader:
         self._last_read = _LastRead(at.tokens, at.place, at.units[:left], chunks)
         at.tokens += n * seq_len
         at.units, at.place = at.units[left:], (last.place.piece, last.place.offset + len(last.tokens))
-        return np.concatenate([chunk.tokens for chunk in chunks]).reshape(n, seq_len)
+        sequences = np.concatenate([chunk.tokens for chunk in chunks]).reshape(n, seq_len)
+        return self._corpus.source.tokenizer.with_start(sequences)
 
     def position(self) -> dict[str, Any]:
         return self._at.model_dump(mode="json")

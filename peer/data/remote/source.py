@@ -3,6 +3,7 @@
 import io
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby, islice
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, cast
 from urllib.parse import unquote, urlsplit
@@ -10,12 +11,17 @@ from urllib.parse import unquote, urlsplit
 import numpy as np
 from numpy.typing import NDArray
 
+from peer.data.conversations import Conversation
 from peer.data.records import documents, format_of
 from peer.data.remote.download import Download
 from peer.data.remote.patience import Patience
 from peer.data.remote.spool import Spool
 from peer.data.remote.web import Web
-from peer.data.tokenizer import Tokenizer
+from peer.data.rows import Rows
+from peer.data.tokenizer import Tokenizer, Tokens
+
+# Laid out together, as whole sequences. Peers must cut a file alike, so this is part of the protocol.
+CHATS_A_PIECE = 64
 
 
 class Place(NamedTuple):
@@ -35,6 +41,7 @@ class Source:
     pinned: bool
     text_field: str
     tokenizer: Tokenizer
+    seq_len: int
 
     def pieces(
         self, file: int, start: Place, web: Web, spool: Path, patience: Patience
@@ -45,20 +52,33 @@ class Source:
         in_order = format_of(name)[0] != ".parquet"
         with Download(url, web, Spool(spool, url), patience, in_order=in_order, pinned=self.pinned) as raw:
             stream = cast(BinaryIO, io.BufferedReader(raw) if in_order else raw)
-            for piece, text in enumerate(_texts(documents(stream, name, "utf-8", self.text_field))):
+            for piece, text in enumerate(_grouped(_texts(documents(stream, name, "utf-8", self.text_field)))):
                 patience.check()
                 if piece >= start.piece:
                     place = max(start, Place(piece))
-                    tokens = [self.tokenizer.end_token] if text is None else self.tokenizer.encode(text)
+                    tokens = self._tokens(text)
                     if len(tokens) > place.offset:
-                        yield place, np.asarray(tokens, np.int64)[place.offset :]
+                        yield place, tokens.astype(np.int64)[place.offset :]
+
+    def _tokens(self, text: str | list[Conversation] | None) -> Tokens:
+        if isinstance(text, list):
+            return np.concatenate(list(Rows(self.tokenizer, self.seq_len).lay_out(text)))
+        return np.array(self.tokenizer.separator) if text is None else self.tokenizer.encode(text)
+
+
+def _grouped(texts: Iterable[str | None]) -> Iterator[str | list[Conversation] | None]:
+    for are_chats, run in groupby(texts, lambda text: isinstance(text, Conversation)):
+        if not are_chats:
+            yield from run
+        while are_chats and (chats := list(islice(run, CHATS_A_PIECE))):
+            yield cast(list[Conversation], chats)
 
 
 def _texts(documents: Iterable[Iterable[str]]) -> Iterator[str | None]:
-    """The pieces of each document that has any, and then None."""
+    """The pieces of each document that has any, and then None unless it is a chat."""
     for document in documents:
         text = None
         for text in filter(None, document):
             yield text
-        if text is not None:
+        if text is not None and not isinstance(text, Conversation):
             yield None

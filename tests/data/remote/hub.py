@@ -1,6 +1,7 @@
 """A stand-in for the Hugging Face Hub on loopback, which the real client accepts as HF_ENDPOINT.
 
-Like the Hub, it answers the API itself and redirects downloads to a store on another origin.
+Like the Hub, it answers the API itself and redirects downloads to a store on another origin. A model is
+added and served like a data set.
 """
 
 import contextlib
@@ -163,7 +164,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.reply(int(hub.fault), headers={"Retry-After": hub.retry_after} if hub.fault == "429" else {})
         elif match := re.fullmatch(r"/files/(.+)", path):
             self.loose_file(unquote(match[1]))
-        elif match := re.fullmatch(r"(?:/api)?/datasets/([^/]+/[^/]+)/?([^/]*)/?([^/]*)/?(.*)", path):
+        elif match := re.fullmatch(
+            r"(?:/api)?(?:/datasets|/models)?/([^/]+/[^/]+)/?([^/]*)/?([^/]*)/?(.*)", path
+        ):
             self.dataset(*map(unquote, match.groups()))
         else:
             self.missing("RepoNotFound")

@@ -302,3 +302,25 @@ def test_the_spool_keeps_each_byte_once_in_any_order(tmp_path):
         assert {at for at in range(300) if each.holds(at)} == held
         assert all(content[at:].startswith(each.read(at, 50)) for at in held)
     assert sum(path.stat().st_size for path in tmp_path.glob("*/[0-9]*")) == len(held)
+
+
+def test_streamed_chats_stay_whole_and_resume_exactly(hub, from_urls, reader):
+    turns = [
+        [{"role": "user", "content": f"{n}?"}, {"role": "assistant", "content": "a" * (n % 50 + 1)}]
+        for n in range(600)
+    ]
+    corpus = from_urls(
+        hub.add_file("chats.jsonl", "".join(json.dumps({"messages": each}) + "\n" for each in turns).encode())
+    )
+    first = reader(corpus)
+    sequences, position = first.read(40), first.position()
+    assert corpus.chats
+    for sequence in (*corpus.validation(), *sequences):
+        text = "".join(chr(~each) if each < 0 else chr(each).upper() for each in sequence)
+        assert re.fullmatch("(User:\\n\\d+\\?\\nAssistant:\\nA+\u0100)+\u0100*", text)
+    again = reader(corpus, "b")
+    again.restore(position)
+    assert first.epochs == 0
+    assert np.array_equal(again.read(20), first.read(20))
+    first.read(200)
+    assert first.epochs >= 1

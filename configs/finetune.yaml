@@ -1,0 +1,26 @@
+# Tunes a small open model on your own text and chats, which --data names. See docs/finetuning.md.
+name: finetune
+rounds: 1000  # at most: data.max_epochs usually ends the run sooner
+model:
+  pretrained: HuggingFaceTB/SmolLM2-135M-Instruct
+  lora:  # null trains all the weights
+    r: 16
+    alpha: 32
+    target_modules: all-linear
+data:
+  source: local
+  seq_len: 512
+  max_epochs: 3
+inner:
+  # lr is left out, so that it follows lora: 5e-4 with adapters, and 5e-5 without.
+  steps: 20
+  batch_size: 4
+  weight_decay: 0.0
+  warmup_steps: 10
+outer:
+  lr: auto
+  momentum: auto
+  codec: int8
+swarm:
+  grace_seconds: 60  # Each friend's text should count, even from a slow laptop.
+  timeout_seconds: 120

@@ -1,0 +1,108 @@
+"""What a peer has learnt beside the shared state: others' names, its evaluations, and its best round.
+
+None of it needs agreement. A damaged file counts as an empty one, and training goes on without one.
+"""
+
+import math
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from dht.addresses import PeerId
+from peer.storage.files import replacing
+from peer.types import Count, ShortId
+
+MAX_NAMES = 1024
+MAX_LOSSES = 128
+
+Name = Annotated[str, Field(max_length=64)]
+
+
+class Loss(NamedTuple):
+    round: Count
+    commit: ShortId
+    val_loss: Annotated[float, Field(allow_inf_nan=False)]
+
+
+@dataclass(frozen=True)
+class Notes:
+    """For the model card. A donor sends its own along with a checkpoint."""
+
+    names: Annotated[dict[PeerId, Name], Field(max_length=MAX_NAMES)] = field(default_factory=dict)
+    losses: Annotated[tuple[Loss, ...], Field(max_length=MAX_LOSSES)] = ()  # the first, best and latest
+
+    def __bool__(self) -> bool:
+        return bool(self.names or self.losses)
+
+
+@dataclass(frozen=True)
+class Best:
+    loss: Loss
+    corpus: str  # whose held-out text that was measured on
+
+
+@dataclass(frozen=True)
+class _Stored:
+    notes: Notes = field(default_factory=Notes)
+    best: Best | None = None
+
+
+_STORED = TypeAdapter(_Stored)
+
+
+class Notebook:
+    """Any thread may use it."""
+
+    def __init__(self, root: Path, *, read_only: bool) -> None:
+        self._path, self._read_only = root / "notes.json", read_only
+        self._lock = threading.Lock()
+        stored = _Stored()
+        with suppress(OSError, ValidationError):
+            stored = _STORED.validate_json(self._path.read_bytes())
+        self.notes, self.best = stored.notes, stored.best
+
+    def name(self, names: Mapping[str, str]) -> None:
+        with self._lock:
+            known = self.notes.names
+            if new := {peer: name for peer, name in names.items() if known.get(peer, "") != name}:
+                merged = [(peer, name) for peer, name in (known | new).items() if name]
+                self._save(replace(self.notes, names=dict(merged[:MAX_NAMES])), self.best)
+
+    def take_over(self, theirs: Notes) -> None:
+        """A peer measures losses on its own text, so only an export has a use for another's."""
+        self.name(theirs.names | self.notes.names)
+        if self._read_only:
+            self.notes = replace(self.notes, losses=theirs.losses)
+
+    def measured(self, loss: Loss, corpus: str) -> None:
+        if not math.isfinite(loss.val_loss):
+            return
+        with self._lock:
+            best, losses = self.best, self.notes.losses
+            if best and best.corpus != corpus:  # Losses on other text can't be compared.
+                best, losses = None, ()
+            if best is None or loss.val_loss < best.loss.val_loss:
+                best = Best(loss, corpus)
+            losses = (*(each for each in losses if each.round < loss.round), loss)
+            if len(losses) > MAX_LOSSES:
+                dropped = next(each for each in losses[1:] if each != best.loss)
+                losses = tuple(each for each in losses if each != dropped)
+            self._save(replace(self.notes, losses=losses), best)
+
+    def keep_only(self, lineage: tuple[str, ...]) -> None:
+        """After a fork, forget the rounds of the branch that lost."""
+        with self._lock:
+            losses = tuple(each for each in self.notes.losses if each.commit in lineage)
+            best = self.best if self.best and self.best.loss.commit in lineage else None
+            self._save(replace(self.notes, losses=losses), best)
+
+    def _save(self, notes: Notes, best: Best | None) -> None:
+        changed, self.notes, self.best = (notes, best) != (self.notes, self.best), notes, best
+        if changed and not self._read_only:
+            with suppress(OSError), replacing(self._path, durable=False) as draft:
+                draft.write_bytes(_STORED.dump_json(_Stored(notes, best)))

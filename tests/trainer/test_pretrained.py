@@ -1,0 +1,280 @@
+"""Founding on a pretrained model: every peer gets that very model, or the founder hears why not."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from peer.config.loading import load_spec
+from peer.config.resolved import from_wire, run_id, to_wire
+from peer.errors import BadInput, Failure
+from peer.report.display import Display
+from peer.report.output import Output
+from peer.trainer.founding import complete, disagreement
+from peer.trainer.weights import Weights
+from peer.training.parameters import Parameters, trained_parameters
+from tests.data.remote.hub import StandIn
+from tests.training.folders import (
+    FAMILIES,
+    edit_config,
+    files_of,
+    logits_of,
+    reference,
+    save_model,
+    tokenizer_with,
+)
+
+SILENT = Display(0, Output(None))
+FULL = "model.lora=null"
+
+
+def asked(model, *sets):
+    return load_spec("finetune", [f"model.pretrained={model}", "data.seq_len=32", *sets])
+
+
+def found(model, *sets):
+    return from_wire(to_wire(complete(asked(model, *sets), own_data=True)[0]))
+
+
+def both_models(spec, folder, frozen):
+    """The founder's, and that of a newcomer who has only the spec, the frozen file and the shared state."""
+    founder = Weights(spec, frozen, SILENT, origin=str(folder)).initial().model
+    newcomer = Weights(spec, frozen, SILENT).awaiting_state().model
+    shared = Parameters(founder)
+    assert Parameters(newcomer).layout == shared.layout
+    Parameters(newcomer).load(shared.read(0, shared.size))
+    return founder, newcomer
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def folder(saved, tmp_path):
+    return shutil.copytree(saved, tmp_path / "model")
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with StandIn() as stand_in:
+        stand_in.aim(monkeypatch)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+        yield stand_in
+
+
+@pytest.mark.parametrize("sets", [[], [FULL]], ids=["lora", "full"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_founder_and_newcomer_hold_the_pretrained_model_in_fp32(tmp_path, family, sets):
+    folder = save_model(tmp_path / "model", family)
+    spec = found(folder, *sets)
+    assert str(tmp_path) not in spec.model_dump_json()
+    assert (spec.model.frozen_digest is None) == (sets == [FULL] and family != "glm4_moe")
+    for model in both_models(spec, folder, tmp_path / "frozen"):
+        assert model.training
+        assert {each.dtype for each in model.parameters()} == {torch.float32}
+        assert {"lora_" in name for name in trained_parameters(model)} == {not sets}
+        assert torch.equal(logits_of(model), logits_of(reference(folder)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_the_frozen_base_is_exact_and_no_larger_than_its_checkpoint(tmp_path, dtype):
+    folder = save_model(tmp_path / "model", dtype=dtype, shard="20KB")
+    edit_config(folder, dtype="bfloat16")  # which may be untrue
+    for model in both_models(found(folder), folder, tmp_path / "frozen"):
+        assert torch.equal(logits_of(model), logits_of(reference(folder)))
+    shards = list(folder.glob("*.safetensors"))
+    assert len(shards) > 1
+    assert (tmp_path / "frozen").stat().st_size <= sum(shard.stat().st_size for shard in shards)
+
+
+def test_a_parameter_that_the_architecture_freezes_stays_frozen_and_pretrained(folder, tmp_path, monkeypatch):
+    from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+    build = LlamaRMSNorm.__init__
+
+    def frozen(norm, *args, **options):
+        build(norm, *args, **options)
+        norm.weight.requires_grad_(False)
+
+    monkeypatch.setattr(LlamaRMSNorm, "__init__", frozen)
+    tensors = load_file(folder / "model.safetensors")
+    save_file(tensors | {"model.norm.weight": torch.rand(32)}, folder / "model.safetensors")
+    for model in both_models(found(folder, FULL), folder, tmp_path / "frozen"):
+        assert not any("norm" in name for name in trained_parameters(model))
+        assert torch.equal(logits_of(model), logits_of(reference(folder)))
+
+
+def test_embeddings_that_only_the_config_ties_stay_apart(tmp_path):
+    folder = save_model(tmp_path / "model", tie_word_embeddings=False)
+    expected = logits_of(reference(folder))
+    edit_config(folder, tie_word_embeddings=True)
+    for model in both_models(found(folder, FULL), folder, tmp_path / "frozen"):
+        assert torch.equal(logits_of(model), expected)
+
+
+def test_a_base_that_fails_its_digest_is_never_used(folder, tmp_path):
+    spec, frozen = found(folder), tmp_path / "frozen"
+    both_models(spec, folder, frozen)
+    frozen.write_bytes(frozen.read_bytes()[:-1] + b"\1")
+    with pytest.raises(Failure, match="missing or damaged"):
+        Weights(spec, frozen, SILENT).awaiting_state()
+    other = save_model(tmp_path / "other", dtype=torch.float32)
+    with pytest.raises(BadInput, match="does not name that folder as it was"):
+        Weights(spec, frozen, SILENT, origin=str(other)).initial()
+    forged = spec.model_copy(update={"model": spec.model.model_copy(update={"frozen_digest": "0" * 64})})
+    with pytest.raises(Failure, match="other frozen weights"):
+        Weights(forged, frozen, SILENT, origin=str(folder)).initial()
+
+
+def test_a_hub_model_is_pinned_and_never_taken_from_a_local_folder(hub, saved, tmp_path, monkeypatch):
+    commit = hub.add("club/tiny", files_of(saved))
+    spec = found("club/tiny")
+    assert (spec.model.revision, spec.model.branch, spec.tokenizer) == (commit, "main", "club/tiny")
+
+    monkeypatch.chdir(tmp_path)
+    hub.add("club/tiny", files_of(save_model(tmp_path / "club" / "tiny", dtype=torch.float32)))
+    shutil.rmtree(tmp_path / "hub")
+    said = []
+    display = Display(0, Output(None))
+    monkeypatch.setattr(display, "prepare", lambda label, *_: said.append(label))
+    newcomer = Weights(spec, tmp_path / "frozen", display).awaiting_state().model
+    assert torch.equal(logits_of(newcomer), logits_of(reference(saved)))
+    assert "downloading club/tiny" in said
+    assert disagreement(asked("club/tiny"), spec, own_data=True) == []
+
+
+def test_the_same_command_means_the_same_run_until_the_folder_changes(folder):
+    spec = found(folder)
+    assert run_id(found(folder)) == run_id(spec)
+    assert disagreement(asked(folder), spec, own_data=True) == []
+    assert disagreement(asked(folder, "model.lora.r=4"), spec, own_data=True) == [
+        "model.lora.r: 4 here, 16 in the run"
+    ]
+    save_model(folder, dtype=torch.float32)
+    assert "model.folder_digest" in disagreement(asked(folder), spec, own_data=True)[0]
+
+
+def test_rates_are_safe_unless_given(saved):
+    rates = [found(saved, *sets).inner.lr for sets in ([], [FULL], [FULL, "inner.lr=3e-3"])]
+    assert rates == [5e-4, 5e-5, 3e-3]
+    assert load_spec(None, [f"model.pretrained={saved}"]).name == "finetune"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"pretrained": "/home/somebody/model"},
+        {"pretrained": "../model", "revision": "a" * 40},
+        {"pretrained": "club/tiny", "revision": "main"},
+        {"frozen_digest": None},
+        {"config": {}},
+        {"lora": {"target_modules": "(a+)+$"}},
+    ],
+)
+def test_a_remote_spec_names_no_path_no_pattern_and_nothing_that_can_move(saved, change):
+    wire = to_wire(found(saved))
+    with pytest.raises(Failure):
+        from_wire(wire | {"model": wire["model"] | change})
+
+
+@pytest.mark.parametrize(
+    ("sets", "cause"),
+    [
+        (["model.lora.target_modules=[q_proj, query]"], "query matches no layer.* q_proj, up_proj"),
+        (["model.lora.target_modules=lm_head"], "lm_head is not a linear layer with a weight of its own"),
+        (["model.lora.target_modules=mlp"], "mlp is not a linear layer"),
+        (["model.lora.rank=4"], "Did you mean 'model.lora."),
+        (["model.config={model_type: llama}"], "both given"),
+        (["model.revision=main"], "is a folder"),
+        (["tokenizer=bytes"], "other ids"),
+    ],
+)
+def test_a_bad_key_is_refused_with_the_cause(saved, sets, cause):
+    with pytest.raises(BadInput, match=cause):
+        found(saved, *sets)
+
+
+def test_a_sequence_past_the_context_is_refused(saved):
+    with pytest.raises(BadInput, match=r"seq_len \(512\) is past the context of .* \(128\)"):
+        complete(load_spec("finetune", [f"model.pretrained={saved}"]), own_data=True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, "needs remote code"),
+        ({"auto_map": {"AutoModelForCausalLM": "mine.BetterLlama"}}, "needs remote code"),
+        ({"model_type": "llama99"}, "does not know"),
+        ({"model_type": "t5"}, "not a causal language model"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantized"),
+        ({"num_hidden_layers": 2}, "lacks model.layers.1"),
+        ({"intermediate_size": 64}, "another shape for model.layers.0.mlp"),
+    ],
+)
+def test_a_model_that_is_not_what_it_seems_is_refused(folder, changes, cause):
+    edit_config(folder, **changes)
+    with pytest.raises(BadInput, match=cause):
+        found(folder)
+
+
+def test_layers_that_the_config_leaves_out_are_not_dropped(tmp_path):
+    edit_config(save_model(tmp_path, num_hidden_layers=2), num_hidden_layers=1)
+    with pytest.raises(BadInput, match=r"no place for model\.layers\.1"):
+        found(tmp_path)
+
+
+def test_a_copy_of_code_that_transformers_has_is_ignored(folder):
+    edit_config(folder, auto_map={"AutoModelForCausalLM": "modeling_llama.LlamaForCausalLM"})
+    (folder / "modeling_llama.py").write_text("raise SystemExit('remote code ran')")
+    assert "auto_map" not in found(folder).model.config
+
+
+def test_a_tokenizer_larger_than_the_embedding_is_refused(folder):
+    tokenizer = tokenizer_with()
+    tokenizer.add_tokens([f"new{n}" for n in range(9)])
+    tokenizer.save_pretrained(folder)
+    with pytest.raises(BadInput, match=r"313 tokens, and the embedding of .* only 312"):
+        found(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("model.safetensors", None, "no .bin"),
+        ("model.safetensors", b"version https://git-lfs.github.com/spec/v1", "does not load"),
+        ("config.json", None, "has no config.json"),
+        ("config.json", b"{", "malformed"),
+        ("adapter_config.json", b"{}", "holds an adapter"),
+    ],
+)
+def test_a_broken_folder_is_refused(folder, name, content, cause):
+    (folder / name).unlink(missing_ok=True)
+    if content:
+        (folder / name).write_bytes(content)
+    with pytest.raises(BadInput, match=cause):
+        found(folder)
+
+
+def test_what_the_hub_will_not_give_is_refused(hub, saved):
+    files = files_of(saved)
+    hub.add("club/gated", files)
+    hub.gated.add("club/gated")
+    del files["model.safetensors"]
+    hub.add("club/pickled", files | {"pytorch_model.bin": b""})
+    hub.add(
+        "club/escaping",
+        files | {"model.safetensors.index.json": b'{"weight_map": {"a": "../a.safetensors"}}'},
+    )
+    for name, sets, cause in [
+        ("club/unknown", [], "has no model club/unknown"),
+        ("club/gated", [], "is gated"),
+        ("club/pickled", [], "no .bin"),
+        ("club/pickled", ["model.revision=v9"], "no revision v9"),
+        ("club/escaping", [], "malformed"),
+        ("./nowhere", [], "neither a folder nor a Hub id"),
+    ]:
+        with pytest.raises(BadInput, match=cause):
+            found(name, *sets)
