@@ -62,6 +62,7 @@ def hub(monkeypatch, tmp_path):
     with StandIn() as stand_in:
         stand_in.aim(monkeypatch)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None)  # It remembers an earlier endpoint.
         yield stand_in
 
 
