@@ -13,8 +13,8 @@ data:
   max_epochs: 3
 inner:
   # lr is left out, so that it follows lora: 5e-4 with adapters, and 5e-5 without.
-  steps: 20
-  batch_size: 4
+  steps: 40
+  batch_size: 1  # A club's text is small, and larger batches would leave it too few steps.
   weight_decay: 0.0
   warmup_steps: 10
 outer:

@@ -17,6 +17,7 @@ from pydoc_data.topics import topics
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
+from huggingface_hub import constants
 from safetensors.numpy import load_file
 
 from peer.outer.codecs import Encoding
@@ -28,14 +29,23 @@ CASES = {
     "full": ("distilbert/distilgpt2", ["model.lora=null"]),
 }
 # The preset, cut down to what a CPU does in minutes.
-SHORT = ["data.seq_len=64", "data.max_epochs=1", "inner.steps=5", "inner.warmup_steps=2", "swarm.min_peers=2"]
+SHORT = [
+    "data.seq_len=64",
+    "data.max_epochs=1",
+    "inner.steps=5",
+    "inner.batch_size=4",
+    "inner.warmup_steps=2",
+    "swarm.min_peers=2",
+]
 PARAGRAPHS = 60  # for each peer, and for the judge
 MAX_TRAFFIC = 1.1
 
 JUDGE = """
 import json, sys, torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 torch.set_num_threads(1)
+logging.set_verbosity_error()
+logging.disable_progress_bar()
 texts = json.load(sys.stdin)
 for name in sys.argv[1:]:
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
@@ -62,9 +72,9 @@ def train(lab: Lab, model: str, sets: list[str], texts: list[list[str]]) -> list
         data.append(["--name", name, "--data", lab.root / f"{name}.jsonl"])
     flags = ["--config=finetune", *(f"--set={each}" for each in [f"model.pretrained={model}", *SHORT, *sets])]
     # The cache stays the user's own, so that a model is downloaded once.
-    online = {"HF_HUB_OFFLINE": "0", "HF_HOME": str(Path.home() / ".cache" / "huggingface")}
+    online = {"HF_HUB_OFFLINE": "0", "HF_HOME": constants.HF_HOME}
     founder = lab.founder("founder", *flags, *data[0], environment=online, fresh=True)
-    friend = lab.joiner("friend", founder, *data[1], fresh=True)
+    friend = lab.joiner("friend", founder, *data[1], environment={"HF_HOME": str(lab.root)}, fresh=True)
     for peer in (founder, friend):
         peer.wait()
     return [founder, friend]

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -67,11 +68,10 @@ class Notebook:
         self.notes, self.best = stored.notes, stored.best
 
     def name(self, names: Mapping[str, str]) -> None:
+        """A peer that comes back without a name keeps the one that it had."""
         with self._lock:
-            known = self.notes.names
-            if new := {peer: name for peer, name in names.items() if known.get(peer, "") != name}:
-                merged = [(peer, name) for peer, name in (known | new).items() if name]
-                self._save(replace(self.notes, names=dict(merged[:MAX_NAMES])), self.best)
+            merged = self.notes.names | {peer: name for peer, name in names.items() if name}
+            self._save(replace(self.notes, names=dict(islice(merged.items(), MAX_NAMES))), self.best)
 
     def take_over(self, theirs: Notes) -> None:
         """A peer measures losses on its own text, so only an export has a use for another's."""

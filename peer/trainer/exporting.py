@@ -17,6 +17,7 @@ from dht.node import Node
 from dht.thread import NetworkThread
 from peer.config.resolved import run_id
 from peer.config.spec import RunSpec
+from peer.data.chat import BUILTIN_TEMPLATE
 from peer.data.tokenizer import Tokenizer
 from peer.errors import BadInput, Failure, PeerFault
 from peer.report.card import History, model_card
@@ -57,7 +58,10 @@ class Trained:
         if whole and chats:
             self._stop_at_the_end_of_a_reply()
         card = model_card(self.spec, self.history, adapter=not whole)
-        export_model(self.model, self.tokenizer.pretrained(chats=chats), folder, card)
+        tokenizer = self.tokenizer.pretrained(chats=chats)
+        if not self.history.had_chats and self.tokenizer.chat_template.endswith(BUILTIN_TEMPLATE):
+            tokenizer.chat_template = None  # The model has never seen it.
+        export_model(self.model, tokenizer, folder, card)
         if (folder / SPARE_CARD).exists():
             say(f"note: {folder / CARD} is yours, so the new model card is in {SPARE_CARD}")
         # Beside some model types, such as qwen2, transformers puts that family's own pipeline in its place.
@@ -88,7 +92,9 @@ def from_folder(
     if spec is None:
         raise BadInput(f"{path} holds no run. Give the folder that a peer printed when it started")
     # A head in forks/ has its tokenizer and frozen weights two folders up.
-    home = Folder(path.absolute().parent.parent if path.absolute().parent.name == "forks" else path)
+    home = Folder(path)
+    if home.path.parent.name == "forks" and not home.identity.exists():
+        home = Folder(home.path.parent.parent)
     tokenizer = obtain_tokenizer(spec, [home.tokenizer], (), path)
 
     def fill(replica: Replica) -> None:

@@ -21,12 +21,14 @@ from peer.swarm.sharing import Errand, digest_of
 from peer.trainer.supplies import fetch
 from peer.training.adapters import add_adapters
 from peer.training.frozen import frozen_digest, frozen_file, frozen_tensors, load_frozen, max_file_bytes
-from peer.training.model import build_model
-from peer.training.model_files import in_folder, on_hub
+from peer.training.model import build_model, skeleton
+from peer.training.model_files import Progress, in_folder, on_hub
 from peer.training.pretrained import load_pretrained
 
 if TYPE_CHECKING:
     from peft import PeftModel
+
+SPARE_DOWNLOAD_BYTES = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ class Weights:
     def _from_origin(self) -> PreTrainedModel:
         wanted = self.spec.model
         if wanted.pretrained and wanted.revision:
-            files = on_hub(wanted.pretrained, wanted.revision, self.display.prepare)
+            files = on_hub(wanted.pretrained, wanted.revision, self._bounded_progress())
         elif not self.origin or (files := in_folder(self.origin)).digest() != wanted.folder_digest:
             raise BadInput(
                 "this run starts from a model's folder, and the command does not name that folder as it was. "
@@ -99,6 +101,19 @@ class Weights:
             with replacing(self.frozen) as draft, draft.open("wb") as file:
                 file.writelines(frozen_file(tensors))
         return model
+
+    def _bounded_progress(self) -> Progress:
+        """A stranger's spec may name a repository of any size."""
+        values = skeleton(self.spec.model.config, pretrained=True).num_parameters()
+        sizes: dict[str, int] = {}
+
+        def progress(label: str, done: int, total: int) -> None:
+            sizes[label] = total
+            if sum(sizes.values()) > 8 * values + SPARE_DOWNLOAD_BYTES:
+                raise Failure(f"{self.spec.model.pretrained} is far larger than the run's model.")
+            self.display.prepare(label, done, total)
+
+        return progress
 
     def _fetch(self, max_bytes: int) -> None:
         spec, progress = self.spec, partial(self.display.prepare, "fetching the pretrained model")

@@ -94,11 +94,15 @@ def on_hub(name: str, revision: str, progress: Progress | None = None) -> ModelF
 def _download(model: str, name: str, revision: str, progress: Progress | None) -> Path:
     class Bar(tqdm):  # type: ignore[misc]
         def __init__(self, *args: Any, **options: Any) -> None:
+            self._report(0, options.get("total"))  # It may refuse the file, and no lock is held yet.
             super().__init__(*args, **options | {"file": io.StringIO(), "disable": False})
 
         def display(self, *_: object, **__: object) -> None:
-            if progress and self.total:
-                progress(f"downloading {model}", int(self.n), int(self.total))
+            self._report(self.n, self.total)
+
+        def _report(self, done: float, total: float | None) -> None:
+            if progress and total:
+                progress(f"downloading {model}/{name}", int(done), int(total))
 
     with _explained(model, name, revision):
         return Path(hf_hub_download(model, name, revision=revision, tqdm_class=Bar if progress else None))

@@ -6,7 +6,13 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    CONFIG_MAPPING,
+    AutoModelForCausalLM,
+    GenerationConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_TYPES
 
 from peer.errors import BadInput
@@ -68,12 +74,13 @@ def load_pretrained(files: ModelFiles, config: Mapping[str, Any]) -> PreTrainedM
     """In fp32 on the CPU, in train mode. Its config says whether the embeddings turned out to be tied."""
     require_memory(skeleton(config, pretrained=True), WEIGHT_BYTES)
     files.weights()
+    settings = transformers_config(config, pretrained=True)
     try:
         with quiet(), torch.random.fork_rng(devices=[]):
             loaded: Any = AutoModelForCausalLM.from_pretrained(
                 files.folder,
-                config=transformers_config(config, pretrained=True),
-                generation_config=transformers.GenerationConfig(),  # so that the folder's is not read
+                config=settings,
+                generation_config=GenerationConfig.from_model_config(settings),  # as all other peers have it
                 dtype=torch.float32,  # In bf16, most of a small update would be rounded away.
                 use_safetensors=True,
                 local_files_only=True,

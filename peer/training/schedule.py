@@ -5,6 +5,7 @@ import math
 from peer.config.spec import InnerSpec
 
 FLOOR = 0.1  # of the peak
+MAX_WARMUP = 0.1  # of data.max_epochs, which for a small text may be only a few steps
 
 
 def learning_rate(inner: InnerSpec, rounds: int, round: int, fraction: float, spent: float = 0.0) -> float:
@@ -15,8 +16,8 @@ def learning_rate(inner: InnerSpec, rounds: int, round: int, fraction: float, sp
     of data.max_epochs that is used up, if that is further along.
     """
     step = (round + fraction) * inner.steps
-    if step < inner.warmup_steps:
-        return inner.lr * min(1.0, (step + 1) / inner.warmup_steps)
+    if step < inner.warmup_steps and spent < MAX_WARMUP:
+        return inner.lr * min(1.0, max((step + 1) / inner.warmup_steps, spent / MAX_WARMUP))
     decay_steps = (inner.decay_rounds or rounds) * inner.steps - inner.warmup_steps
     progress = min(1.0, (step - inner.warmup_steps) / decay_steps) if decay_steps > 0 else 1.0
     progress = max(progress, min(spent, 1.0))

@@ -22,6 +22,7 @@ ANSWER = "Line 7: café"
 SHORT = {
     "data.seq_len": 64,
     "inner.steps": 4,
+    "inner.batch_size": 4,
     "inner.lr": 4e-3,
     "inner.warmup_steps": 0,
     "data.max_epochs": "null",

@@ -2,17 +2,26 @@
 
 import shutil
 
+import numpy as np
 import pytest
 import torch
+from peft import PeftModel
 from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
 
 from peer.config.loading import load_spec
+from peer.config.machine import MachineSettings
 from peer.config.resolved import from_wire, run_id, to_wire
+from peer.data.tokenizer import Tokenizer
 from peer.errors import BadInput, Failure
+from peer.report.card import History
 from peer.report.display import Display
 from peer.report.output import Output
+from peer.trainer.exporting import Trained
 from peer.trainer.founding import complete, disagreement
 from peer.trainer.weights import Weights
+from peer.training.adapters import finished
+from peer.training.inner import InnerLoop
 from peer.training.parameters import Parameters, trained_parameters
 from tests.data.remote.hub import StandIn
 from tests.training.folders import (
@@ -143,8 +152,38 @@ def test_a_hub_model_is_pinned_and_never_taken_from_a_local_folder(hub, saved, t
     monkeypatch.setattr(display, "prepare", lambda label, *_: said.append(label))
     newcomer = Weights(spec, tmp_path / "frozen", display).awaiting_state().model
     assert torch.equal(logits_of(newcomer), logits_of(reference(saved)))
-    assert "downloading club/tiny" in said
+    assert "downloading club/tiny/model.safetensors" in said
     assert disagreement(asked("club/tiny"), spec, own_data=True) == []
+
+
+def test_a_newcomer_downloads_no_more_than_the_model_can_need(hub, saved, tmp_path, monkeypatch):
+    hub.add("club/tiny", files_of(saved))
+    spec = found("club/tiny")
+    commit = hub.add("club/tiny", files_of(saved) | {"model.safetensors": bytes(10**6)})
+    spec = spec.model_copy(update={"model": spec.model.model_copy(update={"revision": commit})})
+    monkeypatch.setattr("peer.trainer.weights.SPARE_DOWNLOAD_BYTES", 0)
+    with pytest.raises(Failure, match="far larger"):
+        Weights(spec, tmp_path / "frozen", SILENT).initial()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_adapters_train_and_both_exports_give_the_model_that_was_trained(tmp_path, family):
+    folder = save_model(tmp_path / "model", family, tokenizer=tokenizer_with(None))
+    spec, bundle = complete(asked(folder, "inner.lr=0.02", "inner.warmup_steps=0"), own_data=True)
+    built = Weights(spec, tmp_path / "frozen", SILENT, origin=str(folder)).initial()
+    settings = MachineSettings(gradient_checkpointing=True, precision="bf16" if family == "llama" else "fp32")
+    InnerLoop(built.model, spec, torch.device("cpu"), settings, print).step(np.arange(32)[None], 0, 0.0, bool)
+    trained, history = logits_of(built.model), History(1, "", 0, {}, {}, {}, False)
+    assert (trained - logits_of(reference(folder))).abs().max() > 0.01
+    for name in ("adapter", "merged"):
+        model = finished(built.adapted, spec.model, merge=name == "merged")
+        Trained(spec, model, Tokenizer(bundle), history).export(tmp_path / name, print)
+    for model in (
+        reference(tmp_path / "merged"),
+        PeftModel.from_pretrained(reference(folder), tmp_path / "adapter"),
+    ):
+        torch.testing.assert_close(logits_of(model), trained, atol=1e-5, rtol=1e-4)
+    assert AutoTokenizer.from_pretrained(tmp_path / "merged").chat_template is None, "it saw no chat"
 
 
 def test_the_same_command_means_the_same_run_until_the_folder_changes(folder):

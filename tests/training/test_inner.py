@@ -300,3 +300,6 @@ def test_a_batch_with_nothing_to_learn_changes_no_weight(make_model):
 def test_the_rate_decays_with_the_epochs_where_they_end_the_run_sooner():
     rates = [learning_rate(SPEC.inner, 10**6, 1, 0.0, spent) for spent in (0.0, 0.5, 1.0, 7.0)]
     assert rates == pytest.approx([0.01, 0.0055, 0.001, 0.001])
+    slow = SPEC.inner.model_copy(update={"warmup_steps": 100})
+    rates = [learning_rate(slow, 10**6, 0, 0.0, spent) for spent in (0.0, 0.05, 0.5)]
+    assert rates == pytest.approx([0.0001, 0.005, 0.0055])
