@@ -35,9 +35,11 @@ class Corpus:
         self._with_start = (tokenizer or Tokenizer(None)).with_start
         count = len(tokens) // seq_len
         if count < MIN_SEQUENCES:
+            fits = 2 ** (len(tokens) // MIN_SEQUENCES).bit_length() // 2
             raise BadInput(
                 f"Too little text: {len(tokens):,} tokens, and data.seq_len {seq_len} needs at least "
-                f"{MIN_SEQUENCES * seq_len:,}. Give --data more text, or lower data.seq_len."
+                f"{MIN_SEQUENCES * seq_len:,}. Give --data more text, or lower data.seq_len"
+                + (f" with --set data.seq_len={fits}." if fits >= 16 else ".")
             )
         self.digest = digest
         self.text_path = text_path  # the packed text, whose SHA-256 is the digest
