@@ -4,84 +4,29 @@ import asyncio
 import math
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
-
-from transformers import PreTrainedModel
+from typing import Literal
 
 from dht.addresses import by_peer, short
 from dht.errors import NetworkError
 from dht.node import Node
 from dht.thread import NetworkThread
 from peer.config.resolved import run_id
-from peer.config.spec import RunSpec
-from peer.data.chat import BUILTIN_TEMPLATE
 from peer.data.tokenizer import Tokenizer
 from peer.errors import BadInput, Failure, PeerFault
-from peer.report.card import History, model_card
 from peer.report.display import open_display
 from peer.storage.folder import Folder
-from peer.storage.notes import Notes
 from peer.storage.replica import Replica
-from peer.storage.snapshot import Snapshot
 from peer.swarm.catchup import CatchUp, Unavailable, rules_of
 from peer.swarm.meeting import stream
 from peer.trainer.choosing import choose_run, no_run, survey_of
 from peer.trainer.supplies import obtain_tokenizer
+from peer.trainer.trained import Trained, history_of
 from peer.trainer.weights import Weights
 from peer.training.adapters import finished
-from peer.training.export import CARD, SPARE_CARD, export_model, loaded_ids
 from peer.training.parameters import Parameters
-from peer.training.samples import sample_text
-
-if TYPE_CHECKING:
-    from peft import PeftModel
-
-_PROBE = "It's 12345  o'clock:\n\n\tcafe\N{COMBINING ACUTE ACCENT} (the END)."
-
 
 Round = int | Literal["best"] | None  # None: the newest
-
-
-@dataclass(frozen=True)
-class Trained:
-    spec: RunSpec
-    model: "PreTrainedModel | PeftModel"  # the second only where the adapter alone was asked for
-    tokenizer: Tokenizer
-    history: History
-
-    def export(self, folder: Path, say: Callable[[str], None]) -> None:
-        whole = isinstance(self.model, PreTrainedModel)
-        chats = self.history.had_chats or bool(self.spec.model.pretrained)
-        if whole and chats:
-            self._stop_at_the_end_of_a_reply()
-        card = model_card(self.spec, self.history, adapter=not whole)
-        tokenizer = self.tokenizer.pretrained(chats=chats)
-        if not self.history.had_chats and self.tokenizer.chat_template.endswith(BUILTIN_TEMPLATE):
-            tokenizer.chat_template = None  # The model has never seen it.
-        export_model(self.model, tokenizer, folder, card)
-        if (folder / SPARE_CARD).exists():
-            say(f"note: {folder / CARD} is yours, so the new model card is in {SPARE_CARD}")
-        # Beside some model types, such as qwen2, transformers puts that family's own pipeline in its place.
-        if loaded_ids(folder, _PROBE) != self.tokenizer.encode(_PROBE).tolist():
-            say(
-                "warning: for this model_type, AutoTokenizer gives other ids than the run trained on. "
-                f"Load the tokenizer with PreTrainedTokenizerFast.from_pretrained({str(folder)!r})"
-            )
-
-    def sample(self, prompt: str, tokens: int) -> str:
-        assert isinstance(self.model, PreTrainedModel)
-        return sample_text(self.model, self.tokenizer.pretrained(), prompt, tokens)
-
-    def _stop_at_the_end_of_a_reply(self) -> None:
-        settings: Any = self.model.generation_config
-        own = settings.eos_token_id if isinstance(settings.eos_token_id, list) else [settings.eos_token_id]
-        ends = self.tokenizer.ends(chats=False)
-        with suppress(BadInput):  # A template that a run never used may refuse any chat.
-            ends = self.tokenizer.ends(chats=True)
-        settings.eos_token_id = [each for each in dict.fromkeys(ends + own) if each is not None]
 
 
 def from_folder(
@@ -174,22 +119,7 @@ def _load(
         )
     parameters.load(replica.snapshot.state.weights)
     model = built.model if built.adapted is None else finished(built.adapted, spec.model, merge=not adapter)
-    return Trained(spec, model, tokenizer, _history(spec, replica.snapshot, replica.notebook.notes))
-
-
-def _history(spec: RunSpec, snapshot: Snapshot, notes: Notes) -> History:
-    tally, total = snapshot.tally, snapshot.commit.plan.total_tokens
-    forgotten = snapshot.commit.round - len(snapshot.lineage)
-    losses = {
-        each.round: each.val_loss
-        for each in notes.losses
-        if each.commit in snapshot.lineage or each.round <= forgotten
-    }
-    # Only chats have tokens that are read and don't count.
-    had_chats = total < sum(tally.steps.values()) * spec.inner.batch_size * spec.data.seq_len
-    return History(
-        snapshot.commit.round, snapshot.state.hash, total, tally.tokens, notes.names, losses, had_chats
-    )
+    return Trained(spec, model, tokenizer, history_of(spec, replica.snapshot, replica.notebook.notes))
 
 
 async def _fetch(replica: Replica, addresses: Sequence[str]) -> None:

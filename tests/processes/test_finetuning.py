@@ -223,3 +223,15 @@ def test_bad_input_exits_with_status_2_and_founds_nothing(lab):
     ]:
         assert cause in lab.founder("p", *flags).wait(2)
         assert [path.name for path in (lab.root / "p").iterdir() if path.name != "lock"] == []
+
+
+def test_a_founder_without_a_first_checkpoint_never_starts_from_random_weights(lab):
+    base = save_model(lab.root / "base")
+    flags = [*tuning(base, model__lora="null", rounds=1), "--data", write(lab.root / "data.jsonl", texts=60)]
+    (first := lab.founder("p", *flags)).wait()
+    initial = first.events("adopt")[0]["state_hash"]
+    for name in ("checkpoints", "log"):  # as if it had been killed before writing them
+        shutil.rmtree(first.folder / name)
+    assert "model.pretrained=FOLDER" in lab.peer("p").wait(2)
+    (again := lab.founder("p", *flags)).wait()
+    assert again.events("adopt")[0]["state_hash"] == initial

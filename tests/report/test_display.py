@@ -12,7 +12,7 @@ import pytest
 from peer.report import display as display_module
 from peer.report.display import open_display
 from peer.report.text import plain
-from peer.types import Adopted, Evaluated, Notice, RoundApplied, Started, Stopped
+from peer.types import Adopted, Evaluated, Notice, RoundApplied, Started, Stopped, Wrote
 
 WAITING = "waiting: 2 of 3 peers have a step"
 
@@ -39,6 +39,19 @@ def test_plain_spells_out_what_a_terminal_would_obey():
     assert plain("a\x1b[2J\r\n\x9b\u202e\udcff") == r"a\x1b[2J\r\n\x9b\u202e\udcff"
     assert plain("a\r\n\tb", keep_newlines=True) == "a\\r\n\tb"
     assert plain("café 日本 [bold]") == "café 日本 [bold]"
+
+
+def test_a_run_that_ends_by_epochs_shows_those_and_a_sample_stays_text(terminal):
+    output = terminal()
+    with open_display(1000) as display:
+        display.show(RoundApplied("id", 3, "c", "h", ("a",), 1, 5000, 2.5, 1.0, 0.5, 0, 0, 1.5))
+        display.show(Wrote(3, "Who?", "Me\x1b[2J\nerror: forged"))
+        display.update(round=3, fraction=0.0, peers=1, loss=None, doing="training", spent=0.5)
+    shown = output.getvalue()
+    assert "round 3, epoch 1.50: 1 peer" in shown
+    assert "sample at round 3:\n  Who?\n  -> Me\\x1b[2J\n  error: forged\n" in shown
+    assert " 50%" in shown
+    assert "/1000" not in shown
 
 
 def test_a_pipe_gets_one_plain_line_an_event(capsys, monkeypatch):

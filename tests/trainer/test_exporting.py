@@ -3,8 +3,8 @@ import pytest
 from peer.config.loading import load_spec
 from peer.data.tokenizer import Tokenizer
 from peer.report.card import History
-from peer.trainer.exporting import Trained
 from peer.trainer.founding import complete
+from peer.trainer.trained import Trained
 from peer.training.model import build_model
 
 

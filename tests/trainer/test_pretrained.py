@@ -17,8 +17,8 @@ from peer.errors import BadInput, Failure
 from peer.report.card import History
 from peer.report.display import Display
 from peer.report.output import Output
-from peer.trainer.exporting import Trained
 from peer.trainer.founding import complete, disagreement
+from peer.trainer.trained import Trained
 from peer.trainer.weights import Weights
 from peer.training.adapters import finished
 from peer.training.inner import InnerLoop
