@@ -30,9 +30,8 @@ def describe(event: Event, rounds: int) -> str | None:
         case Evaluated():
             return f"validation loss {event.val_loss:.3f} at round {event.round}"
         case Wrote():
-            # Indented, so that a model's words can't pass for ours.
-            words = plain(f"{event.prompt}\n-> {event.text}", keep_newlines=True).replace("\n", "\n  ")
-            return f"sample at round {event.round}:\n  {words}"
+            # On one line, so that a model's words can't pass for ours.
+            return plain(f"sample at round {event.round}: {event.prompt} -> {event.text}")
         case Notice():
             return f"note: {plain(event.message)}"
         case Stopped():

@@ -124,7 +124,7 @@ def test_friends_tune_adapters_for_a_model_that_only_the_founder_has(lab):
     assert "r: 16" in card
     assert str(lab.root) not in card + (adapter / "adapter_config.json").read_text()
     assert ann.events("sample", round=0, prompt="Who?")
-    assert "sample at round 1:\n  Who?\n  -> " in bo.output
+    assert "sample at round 1: Who? -> " in bo.output
 
 
 def test_a_model_from_the_hub_learns_to_answer_and_stops_after_its_epochs(lab):
@@ -141,7 +141,7 @@ def test_a_model_from_the_hub_learns_to_answer_and_stops_after_its_epochs(lab):
     with StandIn() as hub:
         commit = hub.add("club/tiny", files_of(save_model(lab.root / "base")))
         ann = lab.founder("ann", *flags, "--data", data, "--share-data", **lab.using(hub, "ann"))
-        bo = lab.joiner("bo", ann)  # with no way to the Hub
+        bo = lab.joiner("bo", ann)
         for peer in (ann, bo):
             peer.wait()
     assert_one_history([ann, bo])

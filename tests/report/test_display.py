@@ -49,7 +49,7 @@ def test_a_run_that_ends_by_epochs_shows_those_and_a_sample_stays_text(terminal)
         display.update(round=3, fraction=0.0, peers=1, loss=None, doing="training", spent=0.5)
     shown = output.getvalue()
     assert "round 3, epoch 1.50: 1 peer" in shown
-    assert "sample at round 3:\n  Who?\n  -> Me\\x1b[2J\n  error: forged\n" in shown
+    assert r"sample at round 3: Who? -> Me\x1b[2J\nerror: forged" in shown
     assert " 50%" in shown
     assert "/1000" not in shown
 

@@ -156,6 +156,18 @@ def test_a_hub_model_is_pinned_and_never_taken_from_a_local_folder(hub, saved, t
     assert disagreement(asked("club/tiny"), spec, own_data=True) == []
 
 
+def test_a_newcomer_whom_the_hub_refuses_asks_its_peers(hub, saved, tmp_path, monkeypatch):
+    hub.add("club/tiny", files_of(saved))
+    spec = found("club/tiny")
+    Weights(spec, tmp_path / "founders", SILENT).initial()
+    shutil.rmtree(tmp_path / "hub")
+    hub.gated.add("club/tiny")
+    shelf = {("frozen", spec.model.frozen_digest): tmp_path / "founders"}
+    monkeypatch.setattr("peer.trainer.weights.fetch", lambda _, errand: shelf[errand.kind, errand.digest])
+    newcomer = Weights(spec, tmp_path / "frozen", SILENT).awaiting_state().model
+    assert torch.equal(logits_of(newcomer), logits_of(reference(saved)))
+
+
 def test_a_newcomer_downloads_no_more_than_the_model_can_need(hub, saved, tmp_path, monkeypatch):
     hub.add("club/tiny", files_of(saved))
     spec = found("club/tiny")
