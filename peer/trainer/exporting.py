@@ -4,83 +4,113 @@ import asyncio
 import math
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-
-from transformers import PreTrainedModel
+from typing import Literal
 
 from dht.addresses import by_peer, short
 from dht.errors import NetworkError
 from dht.node import Node
 from dht.thread import NetworkThread
 from peer.config.resolved import run_id
-from peer.config.spec import RunSpec
 from peer.data.tokenizer import Tokenizer
 from peer.errors import BadInput, Failure, PeerFault
+from peer.report.display import open_display
 from peer.storage.folder import Folder
 from peer.storage.replica import Replica
 from peer.swarm.catchup import CatchUp, Unavailable, rules_of
 from peer.swarm.meeting import stream
 from peer.trainer.choosing import choose_run, no_run, survey_of
 from peer.trainer.supplies import obtain_tokenizer
-from peer.training.export import export_model, loaded_ids, sample_text
-from peer.training.model import build_model
+from peer.trainer.trained import Trained, history_of
+from peer.trainer.weights import Weights
+from peer.training.adapters import finished
 from peer.training.parameters import Parameters
 
-_PROBE = "It's 12345  o'clock:\n\n\tcafe\N{COMBINING ACUTE ACCENT} (the END)."
+Round = int | Literal["best"] | None  # None: the newest
 
 
-@dataclass(frozen=True)
-class Trained:
-    spec: RunSpec
-    model: PreTrainedModel
-    tokenizer: Tokenizer
-    round: int
-    state_hash: str
-
-    def export(self, folder: Path, say: Callable[[str], None]) -> None:
-        export_model(self.model, self.tokenizer.pretrained(), folder)
-        # Beside some model types, such as qwen2, transformers puts that family's own pipeline in its place.
-        if loaded_ids(folder, _PROBE) != self.tokenizer.encode(_PROBE).tolist():
-            say(
-                "warning: for this model_type, AutoTokenizer gives other ids than the run trained on. "
-                f"Load the tokenizer with PreTrainedTokenizerFast.from_pretrained({str(folder)!r})"
-            )
-
-    def sample(self, prompt: str, tokens: int) -> str:
-        return sample_text(self.model, self.tokenizer.pretrained(), prompt, tokens)
-
-
-def from_folder(path: Path, say: Callable[[str], None]) -> Trained:
+def from_folder(
+    path: Path, say: Callable[[str], None], round: Round = None, *, adapter: bool = False
+) -> Trained:
     """Changes nothing in the folder, so its peer may be running."""
     spec = Folder(path).spec()
     if spec is None:
         raise BadInput(f"{path} holds no run. Give the folder that a peer printed when it started")
-    # A head in forks/ has its tokenizer two folders up.
-    places = [Folder(path).tokenizer, Folder(path.absolute().parent.parent).tokenizer]
-    return _load(spec, obtain_tokenizer(spec, places, (), path), path, Replica.restore, say)
+    # A head in forks/ has its tokenizer and frozen weights two folders up.
+    home = Folder(path)
+    if home.path.parent.name == "forks" and not home.identity.exists():
+        home = Folder(home.path.parent.parent)
+    tokenizer = obtain_tokenizer(spec, [home.tokenizer], (), path)
+
+    def fill(replica: Replica) -> None:
+        if round is not None:
+            return _restore_round(replica, round)
+        replica.restore()
+        best, losses = replica.notebook.best, replica.notebook.notes.losses
+        if best and losses and best.loss != losses[-1]:
+            say(f"note: the validation loss was lowest at round {best.loss.round}. Try --round best")
+
+    with open_display(spec.rounds) as display:
+        weights = Weights(spec, home.frozen, display, read_only=True)
+        return _load(weights, tokenizer, path, fill, say, adapter)
 
 
-def from_swarm(initial_peers: Sequence[str], wanted: str | None, say: Callable[[str], None]) -> Trained:
+def from_swarm(
+    initial_peers: Sequence[str], wanted: str | None, say: Callable[[str], None], *, adapter: bool = False
+) -> Trained:
     found = survey_of(initial_peers)
     run = choose_run(found, wanted)
     if run is None:
         raise no_run(found, initial_peers, wanted)
-    with tempfile.TemporaryDirectory() as scratch, NetworkThread() as network:
-        spec, root = run.spec(), Path(scratch)
+    spec = run.spec()
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        NetworkThread() as network,
+        open_display(spec.rounds) as display,
+    ):
+        root = Path(scratch)
         tokenizer = obtain_tokenizer(spec, (), run.addresses, root)
-        return _load(spec, tokenizer, root, lambda replica: network.run(_fetch(replica, run.addresses)), say)
+        weights = Weights(spec, Folder(root).frozen, display, run.addresses, read_only=True)
+        return _load(
+            weights,
+            tokenizer,
+            root,
+            lambda replica: network.run(_fetch(replica, run.addresses)),
+            say,
+            adapter,
+        )
+
+
+def _restore_round(replica: Replica, round: int | Literal["best"]) -> None:
+    root, best = replica.archive.root, replica.notebook.best
+    if round == "best":
+        if best is None:
+            raise BadInput(f"{root} has evaluated no round yet. Drop --round to export the newest")
+        round = best.loss.round
+    replica.restore_round(round)
+    if replica.snapshot is None:
+        spans = [
+            f"{span[0]} to {span[-1]}" if span[1:] else str(span[0]) for span in replica.archive.rounds()
+        ]
+        raise BadInput(
+            f"{root} can't give round {round}. It holds: {', '.join(spans) or 'none'}. "
+            "A peer with a larger --keep-checkpoints keeps more"
+        )
 
 
 def _load(
-    spec: RunSpec,
+    weights: Weights,
     tokenizer: Tokenizer,
     root: Path,
     fill: Callable[[Replica], None],
     say: Callable[[str], None],
+    adapter: bool,
 ) -> Trained:
-    model = build_model(spec.model.config, spec.seed)
-    parameters = Parameters(model)
+    spec = weights.spec
+    if adapter and not spec.model.lora:
+        raise BadInput(f"the run {spec.name} trains all the weights, so it has no adapter. Drop --adapter")
+    built = weights.hollow() if adapter else weights.awaiting_state()
+    parameters = Parameters(built.model)
     replica = Replica(root, spec, parameters.layout, lambda notice: say(notice.message), read_only=True)
     fill(replica)
     if replica.snapshot is None:
@@ -88,7 +118,8 @@ def _load(
             f"{root} has no sound checkpoint. Export from another peer's folder, or with --initial-peers"
         )
     parameters.load(replica.snapshot.state.weights)
-    return Trained(spec, model, tokenizer, replica.snapshot.commit.round, replica.snapshot.state.hash)
+    model = built.model if built.adapted is None else finished(built.adapted, spec.model, merge=not adapter)
+    return Trained(spec, model, tokenizer, history_of(spec, replica.snapshot, replica.notebook.notes))
 
 
 async def _fetch(replica: Replica, addresses: Sequence[str]) -> None:
