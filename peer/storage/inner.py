@@ -36,13 +36,14 @@ class Effort:
 class Kept(NamedTuple):
     moments: Arrays
     unfinished: tuple[Effort, Floats] | None = None  # with the local weights
-    residue: Residue | None = None
+    residue: tuple[str, Residue] | None = None  # with the state hash at which it was saved
 
 
 @dataclass(frozen=True)
 class _Header:
     digest: str
     unfinished: Effort | None
+    residue_at: str = ""
 
 
 _HEADER = Wire(TypeAdapter(_Header))
@@ -55,9 +56,10 @@ class InnerStore:
 
     def save(self, kept: Kept) -> None:
         effort, weights = kept.unfinished or (None, None)
-        extras = {_WEIGHTS: weights, _RESIDUE: kept.residue}
+        residue_at, residue = kept.residue or ("", None)
+        extras = {_WEIGHTS: weights, _RESIDUE: residue}
         tensors = {**kept.moments, **{name: values for name, values in extras.items() if values is not None}}
-        write_tensors(self.path, _HEADER.encode(_Header(_digest(tensors), effort)), tensors)
+        write_tensors(self.path, _HEADER.encode(_Header(_digest(tensors), effort, residue_at)), tensors)
 
     def load(self) -> Kept:
         """Raises Damaged."""
@@ -68,7 +70,8 @@ class InnerStore:
         if _digest(tensors) != header.digest:
             raise Damaged("its contents fail their digest")
         weights, residue = tensors.pop(_WEIGHTS, None), tensors.pop(_RESIDUE, None)
-        return Kept(tensors, (header.unfinished, weights) if header.unfinished else None, residue)
+        unfinished = (header.unfinished, weights) if header.unfinished else None
+        return Kept(tensors, unfinished, None if residue is None else (header.residue_at, residue))
 
     def save_position(self, position: object) -> None:
         self._folder.write("position.json", json.dumps(position), durable=False)

@@ -21,6 +21,7 @@ from peer.protocol.commit import Commit, Plan
 from peer.protocol.machine import Machine
 from peer.protocol.messages import Contribution, Phase
 from peer.storage.replica import Replica
+from peer.storage.snapshot import Snapshot
 from peer.swarm.allreduce import AllReduce, Average, Frame, Gradient, tag_of
 from peer.swarm.catchup import AdoptReason, CatchUp, Unavailable, rules_of
 from peer.swarm.contacts import Contacts
@@ -105,6 +106,10 @@ class Swarm:
         await self._tasks.close()
         self._shelf.close()
         await asyncio.to_thread(self._worker.shutdown)
+        # The replica finishes a change that it has begun, and the training thread must hear of it.
+        round, snapshot = self._machine.round, self._replica.snapshot
+        if round and snapshot and snapshot.head != round.head:
+            self._announce(None if snapshot.commit.plan.parent == round.head.commit else "behind")
 
     # For the training thread
 
@@ -184,15 +189,19 @@ class Swarm:
             return False
         return tag == tag_of(round.head.commit, round.attempt)
 
-    def _moved(self, adopted: AdoptReason | None) -> None:
+    def _announce(self, adopted: AdoptReason | None) -> Snapshot:
         snapshot, traffic = self._replica.snapshot, self._node.traffic
         assert snapshot is not None
         sent, received = traffic.sent - self._counted[0], traffic.received - self._counted[1]
         self._counted = traffic.sent, traffic.received
+        self._order(Moved(snapshot.commit, snapshot.state.hash, adopted, sent, received))
+        return snapshot
+
+    def _moved(self, adopted: AdoptReason | None) -> None:
         # Not cancelled: a slower participant may still be receiving our shard.
         self._reduce = self._gradient = self._average = self._job = None
         self._catch_up.forget()
-        self._order(Moved(snapshot.commit, snapshot.state.hash, adopted, sent, received))
+        snapshot = self._announce(adopted)
         self._tell(self._machine.moved, snapshot.commit, snapshot.state.hash)
         self._in_background(self._replica.checkpoint_if_due)
 

@@ -30,6 +30,7 @@ class Keeper:
         self._store, self._inner, self._parameters, self._reader = store, inner, parameters, reader
         self._notify = notify
         self._unfinished: tuple[Effort, Floats] | None = None
+        self._saved_residue: tuple[str, Residue] | None = None
         self.residue: Residue | None = None  # of our last committed gradient
         self._due_at = 0.0
         self._failing = False
@@ -37,13 +38,16 @@ class Keeper:
         try:
             kept = store.load()
             inner.restore_moments({name: torch.from_numpy(values) for name, values in kept.moments.items()})
-            self._unfinished, self.residue = kept.unfinished, kept.residue
+            self._unfinished, self._saved_residue = kept.unfinished, kept.residue
         except (Damaged, ValueError) as damage:
             notify(Notice("damaged", f"{store.path} is damaged ({damage}). Adam's moments start afresh."))
 
     def take_up(self, commit: str, state: str) -> Effort:
         """Go on with the round that we left, if the run is still in it. The model then changes."""
         unfinished, self._unfinished = self._unfinished, None
+        saved, self._saved_residue = self._saved_residue, None
+        if saved and saved[0] == state:  # Otherwise a commit may have used it up before we were killed.
+            self.residue = saved[1]
         if unfinished and (unfinished[0].commit, unfinished[0].state) == (commit, state):
             self._parameters.load(unfinished[1])
             return unfinished[0]
@@ -62,11 +66,11 @@ class Keeper:
         self._save(self._unfinished, None)
         self._due_at = began + max(MIN_SECONDS_APART, (time.monotonic() - began) / MAX_SHARE_OF_TIME)
 
-    def save_on_leaving(self, effort: Effort | None) -> None:
+    def save_on_leaving(self, effort: Effort | None, state: str) -> None:
         local = (effort, self._parameters.read(0, self._parameters.size)) if effort else self._unfinished
-        self._save(local, self.residue)
+        self._save(local, self._saved_residue if self.residue is None else (state, self.residue))
 
-    def _save(self, unfinished: tuple[Effort, Floats] | None, residue: Residue | None) -> None:
+    def _save(self, unfinished: tuple[Effort, Floats] | None, residue: tuple[str, Residue] | None) -> None:
         def write() -> None:
             moments = {name: tensor.numpy() for name, tensor in self._inner.moments().items()}
             self._store.save(Kept(moments, unfinished, residue))

@@ -105,7 +105,9 @@ class Worker:
             if isinstance(order := self.orders.get(), Moved):
                 self._moved(order)
         self._feed.log()
-        self._keeper.save_on_leaving(self._job.settle() if self._job and self._job.effort.steps else None)
+        job, snapshot = self._job, self._replica.snapshot
+        effort = job.settle() if job and job.effort.steps else None
+        self._keeper.save_on_leaving(effort, snapshot.state.hash if snapshot else "")
 
     def _follow(self, order: Order) -> None:
         match order:
@@ -198,7 +200,7 @@ class Worker:
                 return
             head, shared = snapshot.head, snapshot.state.weights
             job.gradient = OuterGradient(
-                replica.encoding, shared, self._parameters.read, self._keeper.residue
+                replica.encoding, shared, self._parameters.reader(), self._keeper.residue
             )
             self._swarm.report_stop(job.number, contribution, job.gradient.chunk)
             copies = self._parameters.copy_of(shared) if self._evaluator.is_due(head) else None

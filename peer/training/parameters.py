@@ -1,7 +1,7 @@
 """Shows a model's trained parameters as the one flat fp32 vector that peers share."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 
@@ -60,6 +60,13 @@ class Parameters:
             # torch warns of read-only arrays, such as a mapped file, so those are copied a tensor at a time.
             values = np.require(flat[offset : offset + len(target)], np.float32, ["C", "W"])
             target.copy_(torch.from_numpy(values))
+
+    def reader(self) -> Callable[[int, int], NDArray[np.float32]]:
+        """`read` for another thread. MPS is not safe to use from two, so there it reads from a copy."""
+        if self._values[0].device.type != "mps":
+            return self.read
+        copy = self.read(0, self.size)
+        return lambda start, stop: copy[start:stop]
 
     def read(self, start: int, stop: int) -> NDArray[np.float32]:
         """A copy of the vector's values from `start` up to `stop`."""

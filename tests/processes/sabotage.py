@@ -20,6 +20,7 @@ from peer.outer.state import state_chunks
 from peer.protocol import actions
 from peer.protocol.commit import Plan
 from peer.protocol.messages import Phase
+from peer.storage.replica import Replica
 from peer.swarm.allreduce import MEAN, PART, AllReduce
 from peer.swarm.donor import Donor
 from peer.swarm.mesh import Mesh
@@ -136,6 +137,24 @@ def signal_at(round, step, number):
             os.kill(os.getpid(), number)
             worker._leaving.wait()
         take_step(worker, job)
+
+
+@planted
+def interrupt_outer_step(round):
+    swarms = []
+
+    @around(Swarm, "_apply")
+    async def _(apply, swarm, commit):
+        swarms[:] = [swarm]
+        await apply(swarm, commit)
+
+    @around(Replica, "apply")
+    def _(apply, replica, commit, gradient):
+        if commit.round == round:
+            os.kill(os.getpid(), signal.SIGINT)
+            while not swarms[0]._worker._shutdown:
+                time.sleep(0.01)
+        apply(replica, commit, gradient)
 
 
 @planted

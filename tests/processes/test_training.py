@@ -163,7 +163,10 @@ def test_one_peer_without_outer_momentum_is_plain_adamw(lab):
 def test_a_lone_founder_reaches_the_same_bits_even_if_it_leaves_in_mid_round(lab):
     flags = spec(rounds=6, outer__codec="int4")  # whose error must be kept too
     straight = lab.founder("a", *flags)
-    lab.founder("b", *flags, sabotage=[sabotage.signal_at(4, 2, signal.SIGINT)]).wait()
+    first = lab.founder("b", *flags, sabotage=[sabotage.interrupt_outer_step(2)])
+    first.wait()
+    assert first.round == 2
+    lab.peer("b", sabotage=[sabotage.signal_at(4, 2, signal.SIGINT)]).wait()
     resumed = lab.peer("b", sabotage=[sabotage.record_batches(lab.root / "batches")])
     straight.wait()
     resumed.wait()
@@ -186,6 +189,18 @@ def test_int4s_error_changes_only_on_commit_and_is_cleared_on_adopting_a_state(l
     assert rejected[4]["carried"] == rejected[2]["left"] != rejected[3]["left"]
     assert peers[2].events("adopt", reason="repair", round=5)
     assert (repaired[5]["carried"], repaired[6]["carried"]) == (repaired[4]["left"], None)
+
+
+def test_int4s_saved_error_is_not_sent_twice_after_a_kill(lab):
+    first = lab.founder("a", *spec(outer__codec="int4"), sabotage=[sabotage.signal_at(3, 0, signal.SIGINT)])
+    first.wait()
+    saved = (first.folder / "inner.safetensors").read_bytes()
+    for round, name in [(4, "once"), (5, "again")]:
+        (first.folder / "inner.safetensors").write_bytes(saved)  # as if killed before it could save again
+        faults = [sabotage.record_residues(lab.root / name), sabotage.signal_at(round, 0, signal.SIGINT)]
+        lab.peer("a", sabotage=faults).wait()
+    assert read_metrics(lab.root / "once")[0]["carried"] is not None
+    assert read_metrics(lab.root / "again")[0]["carried"] is None
 
 
 def test_each_round_is_evaluated_on_the_shared_weights(lab):

@@ -109,7 +109,10 @@ def store(tmp_path):
 def test_inner_store_returns_moments_and_an_unfinished_round(store):
     assert store.load() == Kept({})
     effort = Effort("commit", "state", 3, 7.5, 1.25)
-    for kept in (Kept(MOMENTS, (effort, numbers(40, 3)), np.arange(40, dtype=np.uint16)), Kept(MOMENTS)):
+    for kept in (
+        Kept(MOMENTS, (effort, numbers(40, 3)), ("state", np.arange(40, dtype=np.uint16))),
+        Kept(MOMENTS),
+    ):
         store.save(kept)
         np.testing.assert_equal(store.load(), kept)
 
