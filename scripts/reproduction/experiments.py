@@ -17,7 +17,7 @@ HEADLINE = Trial(((PEERS, LONG_STEPS),), h=84, lr=LR, codec="int4", curve=True)
 # One peer with eight times the batch computes what eight workers do that all-reduce at every step.
 ONE_WORKER = replace(HEADLINE, phases=((1, LONG_STEPS),), **PLAIN)
 SYNCHRONOUS = replace(ONE_WORKER, batch_size=PEERS * ONE_WORKER.batch_size)
-BASE = Trial(((PEERS, SHORT_STEPS),), h=50, lr=LR)
+BASE = Trial(((4, SHORT_STEPS),), h=50, lr=LR)
 RATES = {"one worker": (ONE_WORKER, (1e-3, 2e-3, 4e-3)), "synchronous": (SYNCHRONOUS, (1.5e-3, 3e-3, 6e-3))}
 
 Experiment = dict[str, list[Trial]]  # each row's trials, which differ only by seed
@@ -69,9 +69,9 @@ def experiments(loss_of: Callable[[Trial], float]) -> dict[str, Experiment]:
             **{str(peers): seeded(of_size(peers)) for peers in (1, 2, 4, PEERS)},
             "1, outer 0.7/0.9": seeded(of_size(1, outer=(0.7, 0.9))),
         },
-        "codec": {codec: seeded(of_size(4, codec=codec)) for codec in ("fp32", "int8", "int4")},
-        "bf16": {codec: [of_size(4, codec=codec)] for codec in ("fp32", "bf16")},
-        "text": {text: [of_size(4, text=text)] for text in ("mixed", "kinds")},
+        "codec": {codec: seeded(replace(BASE, codec=codec)) for codec in ("fp32", "int8", "int4")},
+        "bf16": {codec: [replace(BASE, codec=codec)] for codec in ("fp32", "bf16")},
+        "text": {text: [replace(BASE, text=text)] for text in ("mixed", "kinds")},
         **{name: {"steady": [steady_like(trial)], name: [trial]} for name, trial in unsteady.items()},
         "outer step": {
             "auto": [BASE],
