@@ -153,7 +153,8 @@ def _levels(blocks: Floats, scales: Floats, top: int) -> NDArray[np.int8]:
     # Only a scale that is zero, denormal or not finite can put a level out of range.
     if len(odd := np.flatnonzero(~((scales >= _SMALLEST_NORMAL) & (scales < np.inf)))):
         levels[odd] = np.nan_to_num(levels[odd], posinf=0, neginf=0).clip(-top, top)
-    return np.rint(levels, out=levels).astype(np.int8).reshape(-1)
+    np.rint(levels, out=levels)
+    return levels.astype(np.int8).reshape(-1)
 
 
 def _scaled(levels: NDArray[np.signedinteger], scales: Floats, block: int) -> Floats:

@@ -75,11 +75,12 @@ Message = Status | Plan
 class Wire(Generic[T]):
     """The JSON form of one type. Whatever the bytes, decoding gives a value or a PeerFault."""
 
-    def __init__(self, adapter: TypeAdapter[T], max_values: int = 8192) -> None:
-        self._adapter, self._max_values = adapter, max_values
+    def __init__(self, adapter: TypeAdapter[T], max_values: int = 8192, *, terse: bool = False) -> None:
+        """A terse form leaves out the fields that have their defaults."""
+        self._adapter, self._max_values, self._terse = adapter, max_values, terse
 
     def encode(self, value: T) -> bytes:
-        return self._adapter.dump_json(value)
+        return self._adapter.dump_json(value, exclude_defaults=self._terse)
 
     def decode(self, data: bytes) -> T:
         # Counted first, since each value that fails costs the validator kilobytes.
@@ -91,7 +92,7 @@ class Wire(Generic[T]):
             raise PeerFault(f"sent a malformed {error.title[:40]}") from None
 
 
-_STATUS = Wire(TypeAdapter(Status))
+_STATUS = Wire(TypeAdapter(Status), terse=True)
 _PLAN = Wire(TypeAdapter(Plan))
 
 

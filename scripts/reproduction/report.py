@@ -40,13 +40,13 @@ def tables(experiments: dict[str, Rows]) -> str:
                 f"| {label} | {mean(seeds):.3f} | {change} | {each} | {mean(seeds, 'tokens'):,.0f} |"
             )
         if name in AGAINST_SYNCHRONOUS:
-            lines.append(f"\n{_headline(rows)}.")
+            lines.append(f"\n{_headline(rows)}, at {times_fewer_bytes(rows):,.0f} times fewer bytes.")
     return "\n".join(lines)
 
 
 def _headline(rows: Rows) -> str:
-    share, fewer = share_of_gain(rows), times_fewer_bytes(rows)
-    return f"{share:.0%} of the synchronous gain, at {fewer:,.0f} times fewer bytes"
+    h = mean(rows["8 peers"], "h")
+    return f"Syncing every {h:.0f} steps, 8 peers get {share_of_gain(rows):.0%} of the synchronous gain"
 
 
 def draw(experiments: dict[str, Rows], folder: Path) -> None:
