@@ -1,4 +1,4 @@
-"""Tries a grid of outer settings in one process, with all replicas batched on one GPU.
+"""Tries a grid of outer settings in one process, with all replicas in one batch, on a GPU if there is one.
 
 This is plain DiLoCo with no peers, network or codec. It is how the `auto` rule was chosen, and
 scripts/reproduce.py then tests that rule with real swarms. Prints one line of JSON for each setting.
