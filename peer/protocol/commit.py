@@ -5,6 +5,7 @@ and every shard derives it alone, with no vote.
 """
 
 import hashlib
+import operator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Literal
@@ -76,6 +77,8 @@ class Plan:
     cursors: Annotated[tuple[tuple[Digest, Count], ...], Field(max_length=MAX_CORPORA)]
     total_tokens: Count
     benched: Benches
+    # Peers that all could reach, but that got no shard. They take their turn at leading, like the reducers.
+    spares: Annotated[Peers, Field(exclude_if=operator.not_)] = ()
     last: Flag = False  # every member's text is spent, so the run ends here
 
     @cached_property

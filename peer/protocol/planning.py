@@ -71,6 +71,7 @@ def make_plan(
         cursors=tuple(cursors.items())[-MAX_CORPORA:],
         total_tokens=parent.plan.total_tokens + sum(member.tokens for member in members),
         benched=benched.for_commit(),
+        spares=tuple(sorted(set(reducers) - {shard.reducer for shard in shards})),
         last=all(given[peer].spent for peer in chosen),
     )
 

@@ -121,12 +121,13 @@ class Round:
             self.called = tuple(sorted(crew.keys() - {self._me}))
 
     def _best_candidate(self) -> str | None:
-        """The parent's reducers come first, since every member could reach them."""
+        """The parent's reducers and spares come first, since every member could reach them."""
         candidates = [peer for peer, status in self._peers.items() if status.can_lead]
         if self.can_lead:
             candidates.append(self._me)
-        benched, reducers, salt = self.benched, self.parent.plan.reducers, self.head.commit
-        return min(candidates, key=lambda p: (p in benched, p not in reducers, lot(salt, p)), default=None)
+        benched, before, salt = self.benched, self.parent.plan, self.head.commit
+        reached = {*before.reducers, *before.spares}
+        return min(candidates, key=lambda p: (p in benched, p not in reached, lot(salt, p)), default=None)
 
     def _crew(self) -> dict[str, Work]:
         """Who takes part, ourselves included: the benched only if min_peers needs them."""

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import json
+import math
 import shutil
 from collections import Counter
 
@@ -30,9 +31,15 @@ def own_cache(lab, name):
     return {"environment": {"XDG_CACHE_HOME": str(lab.root / f"cache-{name}")}}
 
 
-def units_of(folder, kind):
+def units_of(folder, kind, until_round=math.inf):
     events = [event for event in read_metrics(folder / "metrics.jsonl") if event["event"] == "data"]
-    return [unit for event in events for run in event[kind] for unit in range(*run)]
+    return [
+        unit
+        for event in events
+        if event["round"] <= until_round
+        for run in event[kind]
+        for unit in range(*run)
+    ]
 
 
 def test_files_as_people_save_them_train_to_the_same_bits(lab, text):
@@ -127,7 +134,7 @@ def test_a_tokenizer_from_the_founders_folder_reaches_newcomers_and_exports(lab,
         assert AutoModelForCausalLM.from_pretrained(lab.root / name).config.vocab_size == 400
 
 
-@pytest.mark.parametrize("dataset", [C4, FINEWEB])
+@pytest.mark.parametrize("dataset", [C4, pytest.param(FINEWEB, marks=pytest.mark.slow)])
 def test_a_swarm_streams_a_pinned_data_set_through_an_outage(lab, dataset):
     with StandIn() as hub:
         add = hub.add_c4 if dataset == C4 else hub.add_fineweb
@@ -148,7 +155,8 @@ def test_a_swarm_streams_a_pinned_data_set_through_an_outage(lab, dataset):
         together(peers, after=founder.round + 5)
         for peer in peers:
             peer.leave()
-    dealt = [unit for peer in peers for unit in units_of(peer.folder, "dealt")]
+    # No commit records what a peer took in the round that it left, so the other may be dealt that again.
+    dealt = [unit for peer in peers for unit in units_of(peer.folder, "dealt", until_round=peer.round)]
     assert len(set(dealt)) == len(dealt) > 2
     assert {e["val_loss"] for peer in peers for e in peer.events("eval", round=0)} == {
         founder.events("eval")[0]["val_loss"]

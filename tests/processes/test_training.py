@@ -44,7 +44,9 @@ def test_peer_local_trains_three_peers_and_exports_a_model(lab):
     assert model(tokens, labels=tokens).loss < losses[0] / 2
 
 
-@pytest.mark.parametrize("codec", ["fp32", "bf16", "int8", "int4"])
+@pytest.mark.parametrize(
+    "codec", ["int8", *(pytest.param(codec, marks=pytest.mark.slow) for codec in ("fp32", "bf16", "int4"))]
+)
 def test_unlike_processors_hold_the_same_bits(lab, codec):
     # Asking for more than the processor has ends in an illegal instruction.
     best = {"AVX512": 2, "AVX2": 1}.get(torch.backends.cpu.get_cpu_capability(), 0)

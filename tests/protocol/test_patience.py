@@ -116,3 +116,12 @@ def test_a_sole_reducer_that_sends_nothing_cannot_hold_the_round_open():
         if D not in table.plan().participants:
             break
     assert table.complete().senders == (A, B, C)
+
+
+def test_a_sole_reducer_does_not_lead_every_round():
+    """A peer with no link to it would otherwise never be a member."""
+    table, leaders = Table(A, B, C, D, mbps={D: 1000}, rounds=100), set()
+    for _ in range(20):
+        table.finish(A, B, C, D)
+        leaders.add(table.complete().attempt.leader)
+    assert len(leaders) > 1
