@@ -29,6 +29,7 @@ class Deal:
 class Started:
     peer_id: str
     addresses: tuple[str, ...]
+    device: str = ""
 
 
 @dataclass(frozen=True)

@@ -87,6 +87,12 @@ class MachineSettings(Section):
         description="This link's slower direction in Mbit/s. It sizes our shard. Default: like the others.",
     )
     wait: StrictBool = Field(default=False, description="Keep trying while no initial peer answers.")
+    no_train: StrictBool = Field(
+        default=False, description="Hold the model, average for others and serve newcomers, without training."
+    )
+    when_idle: StrictBool = Field(
+        default=False, description="Train only while no other program needs the processor or the GPU."
+    )
     start_peers: Whole = Field(
         default=1,
         ge=1,
@@ -136,6 +142,12 @@ class MachineSettings(Section):
     )
     name: _Label | None = Field(
         default=None, description="What others see this peer called. Default: the end of its peer id."
+    )
+    tensorboard: StrictBool = Field(
+        default=False, description="Also write the metrics for TensorBoard, into --dir. Needs that extra."
+    )
+    wandb: _Label | None = Field(
+        default=None, description="Also send the metrics to this Weights & Biases project. Needs that extra."
     )
 
     @model_validator(mode="after")

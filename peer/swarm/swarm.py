@@ -31,7 +31,7 @@ from peer.swarm.orders import Crashed, Moved, Order
 from peer.swarm.pace import Pace
 from peer.swarm.sharing import Shelf
 from peer.swarm.tasks import Tasks
-from peer.types import Notice
+from peer.types import Event, Notice
 
 TICK_SECONDS = 0.1
 # Linux's monotonic clock stops while a laptop sleeps, which would hide the sleep from us.
@@ -57,6 +57,7 @@ class Swarm:
             rules,
             time.clock_gettime(_CLOCK),
             listens=bool(node.addresses),
+            trains=not settings.no_train,
             mbps=self._mbps,
         )
         self._tasks = Tasks(self._crash)
@@ -118,6 +119,9 @@ class Swarm:
 
     def report_stop(self, job: int, contribution: Contribution, gradient: Gradient) -> None:
         self._loop.call_soon_threadsafe(self._stopped, job, contribution, gradient)
+
+    def note(self, event: Event) -> None:
+        """Any thread tells us each event of this peer, for those who ask after the run."""
 
     @property
     def doing(self) -> str:

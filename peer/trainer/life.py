@@ -16,7 +16,7 @@ from peer.errors import BadInput, Failure
 from peer.outer.state import SharedState
 from peer.protocol.commit import first_commit
 from peer.report.display import Display
-from peer.report.metrics import MetricsFile
+from peer.report.outputs import open_outputs
 from peer.storage.archive import Archive
 from peer.storage.inner import InnerStore
 from peer.storage.replica import Replica
@@ -65,6 +65,7 @@ class Life:
         self._initial_peers = settings.initial_peers or memory.initial_peers
         self._start_at = 0.0
         self._gathered = False
+        self._swarm: Swarm | None = None
 
     def live(self, gentle_signals: Callable[[], AbstractContextManager[threading.Event]]) -> bool:
         """Returns whether the run is over. Inside `gentle_signals`, a signal sets its event."""
@@ -79,7 +80,7 @@ class Life:
                     f"another running peer has the key in {settings.identity_path or folder.identity}. "
                     "If this is a copy, delete the file to get an identity of its own"
                 )
-            self._metrics = MetricsFile(folder.metrics)
+            self._metrics = open_outputs(folder.metrics, settings, self._spec)
             stack.callback(self._metrics.close)
             reason = "failed"
             try:
@@ -136,7 +137,7 @@ class Life:
         try:
             # Whoever reads our address from the log may dial at once, so it comes out once we answer.
             network.run(swarm.start(self._initial_peers, self._enrolment.contacts, self._memory.known_peers))
-            self._report(Started(node.peer_id, node.addresses))
+            self._report(Started(node.peer_id, node.addresses, str(self._device)))
             if adopted:
                 self._report(adopted)
             self._display.say(
@@ -180,6 +181,7 @@ class Life:
     def _held_back(self) -> str | None:
         """Why we may not train yet."""
         swarm, wanted = self._swarm, self._settings.start_peers
+        assert swarm is not None
         patience = 4 * self._spec.swarm.timeout_seconds
         starved = self._replica.snapshot is None and time.monotonic() - swarm.last_download_at > patience
         if starved and not (self._settings.wait or self._memory.known_peers):
@@ -194,3 +196,5 @@ class Life:
     def _report(self, event: Event) -> None:
         self._metrics.write(event)
         self._display.show(event)
+        if self._swarm:
+            self._swarm.note(event)
