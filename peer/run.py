@@ -27,10 +27,10 @@ def _run(args: argparse.Namespace) -> None:
     settings = machine_settings(args)
     enrolment = Enroller(args.config, args.set, settings, say).enrol()
     try:
-        from peer.trainer.life import Life  # Slow to load, so errors in the flags come first.
+        from peer.trainer.running import Running  # Slow to load, so errors in the flags come first.
 
         with open_display(enrolment.spec.rounds) as display:
-            finished = Life(enrolment, settings, display).live(gentle_signals)
+            finished = Running(enrolment, settings, display, gentle_signals).run()
     finally:
         enrolment.folder.release()
     folder = shlex.quote(str(enrolment.folder.path))

@@ -30,9 +30,14 @@ def abrupt_signals() -> Iterator[None]:
 
 
 @contextmanager
-def gentle_signals() -> Iterator[threading.Event]:
-    """A signal sets the event, and the work stops where it is safe to."""
-    leaving = threading.Event()
-    # On another thread, because the interrupted code may hold the event's lock.
-    with _handled_by(lambda *_: threading.Thread(target=leaving.set).start()):
-        yield leaving
+def gentle_signals(*others: threading.Event) -> Iterator[threading.Event]:
+    """A signal sets the event and then the others, and the work stops where it is safe to."""
+    signalled = threading.Event()
+
+    def set_all() -> None:
+        for event in (signalled, *others):
+            event.set()
+
+    # On another thread, because the interrupted code may hold an event's lock.
+    with _handled_by(lambda *_: threading.Thread(target=set_all).start()):
+        yield signalled

@@ -54,6 +54,15 @@ _LocalPath = Annotated[Path, BeforeValidator(_expand)]
 _Pattern = Annotated[str, BeforeValidator(_expand)]
 _Label = Annotated[str, AfterValidator(_check_label)]
 _one_or_many = BeforeValidator(_listed)
+_FOR_TRAINING = (
+    "when_idle",
+    "start_peers",
+    "device",
+    "precision",
+    "micro_batch_size",
+    "compile",
+    "gradient_checkpointing",
+)
 
 
 class MachineSettings(Section):
@@ -157,6 +166,17 @@ class MachineSettings(Section):
                 raise ValueError(
                     f"--client-mode accepts no connections, which contradicts {flag_of(key)}. Drop one"
                 )
+        return self
+
+    @model_validator(mode="after")
+    def _check_no_train(self) -> Self:
+        if not self.no_train:
+            return self
+        for key in _FOR_TRAINING:
+            if getattr(self, key) != type(self).model_fields[key].default and getattr(self, key) != "cpu":
+                raise ValueError(f"--no-train takes no steps, which contradicts {flag_of(key)}. Drop one")
+        if self.data and not self.share_data:
+            raise ValueError("--no-train reads no --data. Drop one, or add --share-data to serve that text")
         return self
 
 

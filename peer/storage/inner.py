@@ -30,7 +30,7 @@ class Effort:
     steps: int = 0
     loss_sum: float = 0.0
     seconds: float = 0.0
-    masked: int = 0  # tokens that were read but not learnt
+    tokens: int = 0  # that were learnt
 
 
 class Kept(NamedTuple):

@@ -246,6 +246,7 @@ class Swarm:
                 self._mesh.drop(peer)
                 self._tasks.spawn(self._node.disconnect(peer))
             case actions.Reduce(plan):
+                self._pace.reset()  # We have caught up, even if we never train.
                 self._start_reduce(plan)
             case actions.Abort():
                 if self._reduce:

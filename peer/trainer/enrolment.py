@@ -63,7 +63,7 @@ class Enroller:
             raise
 
     def _found(self, folder: Folder | None) -> Enrolment:
-        if self._default.data.source == "local" and not self._own_data:
+        if self._default.data.source == "local" and not (self._own_data or self._settings.no_train):
             raise BadInput("this run trains on your own text and chats. Give them with --data PATH")
         spec, tokenizer = complete(self._default, own_data=self._own_data)
         folder = folder or default_folder(spec, self._settings)

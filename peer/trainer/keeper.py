@@ -1,31 +1,45 @@
 """Saves and restores the inner loop, so that a restart repeats neither warm-up nor text."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 
-from peer.data.reader import Batches
 from peer.outer.codecs import Floats
 from peer.outer.gradient import Residue
 from peer.storage.files import Damaged
 from peer.storage.inner import Effort, InnerStore, Kept
-from peer.training.inner import InnerLoop
 from peer.training.parameters import Parameters
 from peer.types import Notice
 
+if TYPE_CHECKING:
+    from peer.data.reader import Batches
+
 MIN_SECONDS_APART = 5.0
 MAX_SHARE_OF_TIME = 0.02
+
+
+class Moments(Protocol):
+    """An optimizer's state."""
+
+    def moments(self) -> dict[str, torch.Tensor]:
+        """On the CPU, and valid until the next step."""
+
+    def restore_moments(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Raises ValueError, having changed nothing, if they do not fit."""
+
+    def clear_moments(self) -> None: ...
 
 
 class Keeper:
     def __init__(
         self,
         store: InnerStore,
-        inner: InnerLoop,
+        inner: Moments,
         parameters: Parameters,
-        reader: Batches,
         notify: Callable[[Notice], None],
+        reader: "Batches | None" = None,
     ) -> None:
         self._store, self._inner, self._parameters, self._reader = store, inner, parameters, reader
         self._notify = notify
@@ -34,13 +48,14 @@ class Keeper:
         self.residue: Residue | None = None  # of our last committed gradient
         self._due_at = 0.0
         self._failing = False
-        reader.restore(store.load_position())
+        if reader:
+            reader.restore(store.load_position())
         try:
             kept = store.load()
             inner.restore_moments({name: torch.from_numpy(values) for name, values in kept.moments.items()})
             self._unfinished, self._saved_residue = kept.unfinished, kept.residue
         except (Damaged, ValueError) as damage:
-            notify(Notice("damaged", f"{store.path} is damaged ({damage}). Adam's moments start afresh."))
+            notify(Notice("damaged", f"{store.path} is damaged ({damage}). The optimizer starts afresh."))
 
     def take_up(self, commit: str, state: str) -> Effort:
         """Go on with the round that we left, if the run is still in it. The model then changes."""
@@ -58,7 +73,10 @@ class Keeper:
         if time.monotonic() >= self._due_at:
             self.save_moments()
         else:
-            self._write(lambda: self._store.save_position(self._reader.position()))
+            self._write(self._save_position)
+
+    def clear_moments(self) -> None:
+        self._inner.clear_moments()
 
     def save_moments(self) -> None:
         """Without the residue, which the next commit outdates."""
@@ -74,9 +92,13 @@ class Keeper:
         def write() -> None:
             moments = {name: tensor.numpy() for name, tensor in self._inner.moments().items()}
             self._store.save(Kept(moments, unfinished, residue))
-            self._store.save_position(self._reader.position())
+            self._save_position()
 
         self._write(write)
+
+    def _save_position(self) -> None:
+        if self._reader:
+            self._store.save_position(self._reader.position())
 
     def _write(self, write: Callable[[], None]) -> None:
         try:
@@ -84,5 +106,5 @@ class Keeper:
             self._failing = False
         except OSError as error:
             if not self._failing:
-                self._notify(Notice("disk", f"Cannot save Adam's moments and the data position: {error}."))
+                self._notify(Notice("disk", f"Cannot save this peer's optimizer and its place: {error}."))
             self._failing = True

@@ -1,81 +1,81 @@
-"""A peer from start to stop: build the model, take up the state, go online, train, and leave."""
+"""Any peer from start to stop: take up the state, go online in some role, and leave."""
 
 import threading
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Protocol, TypeVar
 
 import numpy as np
-import torch
 
 from dht.addresses import peer_id_of
 from dht.thread import NetworkThread
 from peer.config.machine import MachineSettings
 from peer.config.resolved import run_id
 from peer.errors import BadInput, Failure
+from peer.outer.codecs import Floats
 from peer.outer.state import SharedState
 from peer.protocol.commit import first_commit
 from peer.report.display import Display
 from peer.report.outputs import open_outputs
-from peer.storage.archive import Archive
-from peer.storage.inner import InnerStore
+from peer.storage.archive import Archive, size_of
 from peer.storage.replica import Replica
 from peer.storage.snapshot import Snapshot
+from peer.swarm.sharing import Shelf
 from peer.swarm.swarm import Swarm
 from peer.trainer.enrolment import Enrolment
-from peer.trainer.evaluator import Evaluator, Prompter
-from peer.trainer.feed import Feed
-from peer.trainer.keeper import Keeper
+from peer.trainer.follower import Follower, Post
 from peer.trainer.listening import invitation, start_node
-from peer.trainer.supplies import Supplies
-from peer.trainer.weights import Weights
-from peer.trainer.worker import Worker
-from peer.training.device import choose_device
-from peer.training.inner import InnerLoop
-from peer.training.parameters import Parameters
-from peer.types import Adopted, Event, Notice, Started, Stopped
+from peer.types import Adopted, Event, Layout, Notice, Started, Stopped
 
 # Peers that found one run at the same moment need this long to meet, and a short run could end sooner.
 CO_FOUNDER_SECONDS = 3.0
 RISKY_LR_FACTOR = 10
 
+F_co = TypeVar("F_co", bound=Follower, covariant=True)
+
+
+class Role(Protocol[F_co]):
+    """What a peer does in a run. Making one does all that bad input can stop, and overwrites nothing."""
+
+    layout: Layout
+    device: str
+    corpus: str  # its digest
+    summary: str  # follows the number of parameters
+
+    def initial_weights(self) -> Floats:
+        """Asked of a founder only."""
+
+    def settle_in(self) -> Shelf:
+        """Write to the folder what a later start needs, and return the files that others may fetch."""
+
+    def follower(self, post: Post) -> F_co: ...
+
 
 class Life:
     def __init__(self, enrolment: Enrolment, settings: MachineSettings, display: Display) -> None:
-        """Does all that bad input can stop, and overwrites nothing in the folder."""
-        self._enrolment, self._settings, self._display = enrolment, settings, display
-        self._spec, self._folder = spec, folder = enrolment.spec, enrolment.folder
-        self._memory = memory = folder.memory()
-        self._supplies = Supplies(enrolment, settings, display)
-
-        if settings.threads:
-            torch.set_num_threads(settings.threads)
-        self._device = device = choose_device(settings.device)
+        self.enrolment, self.settings, self.display = enrolment, settings, display
+        self._spec, self._folder = enrolment.spec, enrolment.folder
+        self._memory = memory = self._folder.memory()
         # Fresh weights must never take the place of trained ones.
-        self._founds = enrolment.founds and not Archive(folder.path).ever_used()
-        weights = Weights(spec, folder.frozen, display, enrolment.contacts, enrolment.origin)
-        model = (weights.initial() if self._founds else weights.awaiting_state()).model
-        self._prompter = Prompter(
-            model, self._supplies.tokenizer, spec.eval.prompts, chats=bool(self._supplies.corpus.chats)
-        )
-        self._inner = InnerLoop(model, spec, device, settings, self._report)
-        self._parameters = Parameters(model)
+        self.founds = enrolment.founds and not Archive(self._folder.path).ever_used()
+        self.why_leaving = "interrupted"
+        self.gathered = False  # whether --start-peers was met
         self._keep = settings.keep_checkpoints or memory.keep_checkpoints
-        self._replica = Replica(folder.path, spec, self._parameters.layout, self._report, keep=self._keep)
         self._initial_peers = settings.initial_peers or memory.initial_peers
         self._start_at = 0.0
-        self._gathered = False
         self._swarm: Swarm | None = None
 
-    def live(self, gentle_signals: Callable[[], AbstractContextManager[threading.Event]]) -> bool:
-        """Returns whether the run is over. Inside `gentle_signals`, a signal sets its event."""
-        folder, settings = self._folder, self._settings
+    @contextmanager
+    def online(self, role: Role[F_co], leaving: threading.Event) -> Iterator[F_co]:
+        """The swarm runs inside. However that ends, the others need not wait, and our work is saved."""
+        folder, settings = self._folder, self.settings
+        self._replica = Replica(folder.path, self._spec, role.layout, self.report, keep=self._keep)
         with ExitStack() as stack:
-            leaving = stack.enter_context(gentle_signals())
             network = stack.enter_context(NetworkThread())
-            self._node = node = network.run(start_node(settings, folder))
+            self.node = node = network.run(start_node(settings, folder))
             stack.callback(lambda: network.run(node.close()))
-            if node.peer_id in map(peer_id_of, self._enrolment.contacts):
+            if node.peer_id in map(peer_id_of, self.enrolment.contacts):
                 raise BadInput(
                     f"another running peer has the key in {settings.identity_path or folder.identity}. "
                     "If this is a copy, delete the file to get an identity of its own"
@@ -84,86 +84,81 @@ class Life:
             stack.callback(self._metrics.close)
             reason = "failed"
             try:
-                finished = self._take_part(network, leaving)
-                reason = "finished" if finished else "interrupted"
+                with self._taking_part(role, network, leaving) as follower:
+                    yield follower
+                reason = "finished" if follower.finished else self.why_leaving
             except Failure as failure:
                 reason = f"failed: {failure}"
                 raise
             finally:
                 self._metrics.write(Stopped(reason))
-        return finished
 
-    def _take_part(self, network: NetworkThread, leaving: threading.Event) -> bool:
-        spec, folder, node, replica = self._spec, self._folder, self._node, self._replica
-        supplies = self._supplies
-        supplies.save()
-        folder.save_spec(spec)
-        folder.remember(
-            initial_peers=self._initial_peers,
-            host_maddrs=self._settings.host_maddrs or self._memory.host_maddrs,
-            data=supplies.paths,
-            encoding=supplies.encoding,
-            keep_checkpoints=self._keep,
+    @contextmanager
+    def _taking_part(
+        self, role: Role[F_co], network: NetworkThread, leaving: threading.Event
+    ) -> Iterator[F_co]:
+        spec, folder, node, replica = self._spec, self._folder, self.node, self._replica
+        shelf = role.settle_in()
+        self._settle_in(role)
+        adopted = self._take_up_state(role)
+        follower = role.follower(
+            Post(node.peer_id, replica, self.report, self.display, leaving, self._held_back)
         )
-        replica.notebook.name({node.peer_id: self._settings.name or ""})
-        trained = f"{self._parameters.size:,} {'adapter ' * bool(spec.model.lora)}parameters"
-        self._display.say(
-            f"run {spec.name} ({run_id(spec)[:12]}): {trained} on {self._device}, {supplies}\n"
-            f"folder: {folder.path}"
-        )
-        if (safe := spec.model.safe_lr) and spec.inner.lr > RISKY_LR_FACTOR * safe:
-            message = (
-                f"inner.lr is {spec.inner.lr:g}, which may wreck the pretrained model. {safe:g} is safe."
-            )
-            self._report(Notice("rate", message))
-        adopted = self._take_up_state()
-        reader = supplies.reader(node.peer_id)
-        feed = Feed(node.peer_id, spec, supplies.corpus, reader, self._report)
-        keeper = Keeper(InnerStore(folder), self._inner, self._parameters, reader, self._report)
-        evaluator = Evaluator(replica, self._inner, supplies.corpus, self._prompter, self._report)
-        worker = Worker(
-            node.peer_id, replica, self._parameters, self._inner, feed, keeper, evaluator,
-            self._report, self._display, leaving,
-        )  # fmt: skip
-        self._swarm = swarm = Swarm(
+        self._swarm = follower.swarm = swarm = Swarm(
             node,
             replica,
-            self._settings,
-            supplies.shelf(),
-            worker.orders.put,
-            self._report,
+            self.settings,
+            shelf,
+            follower.orders.put,
+            self.report,
             lambda known: folder.remember(known_peers=known),
         )
         try:
             # Whoever reads our address from the log may dial at once, so it comes out once we answer.
-            network.run(swarm.start(self._initial_peers, self._enrolment.contacts, self._memory.known_peers))
-            self._report(Started(node.peer_id, node.addresses, str(self._device)))
+            network.run(swarm.start(self._initial_peers, self.enrolment.contacts, self._memory.known_peers))
+            self.report(Started(node.peer_id, node.addresses, role.device))
             if adopted:
-                self._report(adopted)
-            self._display.say(
-                invitation(node, needs_data=spec.data.source == "local" and not self._settings.share_data)
+                self.report(adopted)
+            self.display.say(
+                invitation(node, needs_data=spec.data.source == "local" and not self.settings.share_data)
             )
-            return worker.run(swarm, self._held_back)
+            yield follower
         finally:
             network.run(swarm.close())
             replica.checkpoint()
-            worker.wind_down()
-            reader.close()
+            follower.wind_down()
             if not replica.is_durable:
                 raise Failure(
                     f"the newest rounds could not be saved in {folder.path}. Free some space, then run the "
                     "same command again to fetch them from other peers, or to train them again"
                 )
 
-    def _take_up_state(self) -> Adopted | None:
-        replica, me, founds = self._replica, self._node.peer_id, self._founds
+    def _settle_in(self, role: Role[Follower]) -> None:
+        spec, folder = self._spec, self._folder
+        folder.save_spec(spec)
+        folder.remember(
+            initial_peers=self._initial_peers,
+            host_maddrs=self.settings.host_maddrs or self._memory.host_maddrs,
+            keep_checkpoints=self._keep,
+        )
+        self._replica.notebook.name({self.node.peer_id: self.settings.name or ""})
+        trained = f"{size_of(role.layout):,} {'adapter ' * bool(spec.model.lora)}parameters"
+        self.display.say(
+            f"run {spec.name} ({run_id(spec)[:12]}): {trained} {role.summary}\nfolder: {folder.path}"
+        )
+        if (safe := spec.model.safe_lr) and spec.inner.lr > RISKY_LR_FACTOR * safe:
+            message = (
+                f"inner.lr is {spec.inner.lr:g}, which may wreck the pretrained model. {safe:g} is safe."
+            )
+            self.report(Notice("rate", message))
+
+    def _take_up_state(self, role: Role[Follower]) -> Adopted | None:
+        replica, me, founds = self._replica, self.node.peer_id, self.founds
         replica.restore()
         if founds:
-            weights = self._parameters.read(0, self._parameters.size)
+            weights = role.initial_weights()
             state = SharedState(weights, np.zeros_like(weights))
-            commit = first_commit(
-                run_id(self._spec), state.hash, me, self._supplies.corpus.digest, replica.encoding.chunks
-            )
+            commit = first_commit(run_id(self._spec), state.hash, me, role.corpus, replica.encoding.chunks)
             replica.adopt(Snapshot(commit, state))
             self._start_at = time.monotonic() + (CO_FOUNDER_SECONDS if self._initial_peers else 0)
         if replica.snapshot:
@@ -180,21 +175,22 @@ class Life:
 
     def _held_back(self) -> str | None:
         """Why we may not train yet."""
-        swarm, wanted = self._swarm, self._settings.start_peers
+        swarm, wanted = self._swarm, self.settings.start_peers
         assert swarm is not None
         patience = 4 * self._spec.swarm.timeout_seconds
         starved = self._replica.snapshot is None and time.monotonic() - swarm.last_download_at > patience
-        if starved and not (self._settings.wait or self._memory.known_peers):
+        if starved and not (self.settings.wait or self._memory.known_peers):
             raise Failure(
                 f"no peer has sent us the model for {patience:g} s. With --wait, this peer keeps trying"
             )
-        self._gathered |= swarm.peers >= wanted
-        if not self._gathered:
+        self.gathered |= swarm.peers >= wanted
+        if not self.gathered:
             return f"waiting: {swarm.peers} of {wanted} peers connected (--start-peers)"
         return "looking for peers" if time.monotonic() < self._start_at else None
 
-    def _report(self, event: Event) -> None:
+    def report(self, event: Event) -> None:
+        """From any thread, while we are online."""
         self._metrics.write(event)
-        self._display.show(event)
+        self.display.show(event)
         if self._swarm:
             self._swarm.note(event)

@@ -65,9 +65,13 @@ class Supplies:
             if enrolment.tokenizer
             else obtain_tokenizer(spec, [folder.tokenizer], enrolment.contacts, folder.path)
         )
-        self.corpus = self._open_corpus()
+        self.corpus: Corpus | RemoteCorpus | None = None
 
-    def _open_corpus(self) -> Corpus | RemoteCorpus:
+    def open_corpus(self) -> Corpus | RemoteCorpus:
+        self.corpus = self._find_corpus()
+        return self.corpus
+
+    def _find_corpus(self) -> Corpus | RemoteCorpus:
         data, tokenizer, progress = self._spec.data, self.tokenizer, self._display.prepare
         if self.paths or data.source == "builtin":
             return open_corpus(
@@ -106,6 +110,7 @@ class Supplies:
         )
 
     def save(self) -> None:
+        self._folder.remember(data=self.paths, encoding=self.encoding)
         path = self._folder.tokenizer
         if self.tokenizer.bundle and not (path.exists() and digest_of(path) == self.tokenizer.digest):
             with replacing(path) as draft:
@@ -123,12 +128,15 @@ class Supplies:
         return Shelf(files)
 
     def reader(self, peer_id: str) -> Batches:
+        assert self.corpus is not None
         if isinstance(self.corpus, Corpus):
             return Reader(self.corpus, self._spec.seed, peer_id)
         return StreamReader(self.corpus, self._spec.seed, peer_id, self._folder.spool)
 
     def __str__(self) -> str:
         corpus = self.corpus
+        if corpus is None:
+            return "no text"
         if not isinstance(corpus, Corpus):
             return f"{corpus.files:,} files to stream"
         return f"{corpus.tokens:,} tokens of text" + f" with {corpus.chats:,} chats" * bool(corpus.chats)

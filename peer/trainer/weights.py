@@ -23,7 +23,9 @@ from peer.training.adapters import add_adapters
 from peer.training.frozen import frozen_digest, frozen_file, frozen_tensors, load_frozen, max_file_bytes
 from peer.training.model import build_model, skeleton
 from peer.training.model_files import Progress, in_folder, on_hub
+from peer.training.parameters import layout_of
 from peer.training.pretrained import load_pretrained
+from peer.types import Layout
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -61,7 +63,7 @@ class Weights:
         wanted = self.spec.model
         if not wanted.pretrained:
             return self.hollow()
-        kept = self.frozen.is_file() and digest_of(self.frozen) == wanted.frozen_digest
+        kept = self._is_kept()
         # A whole base comes faster from the Hub than over a friend's uplink.
         if wanted.lora and not kept and (wanted.revision or self.origin):
             try:
@@ -74,6 +76,17 @@ class Weights:
             self._fetch(max_file_bytes(tensors))
         load_frozen(tensors, self.frozen if wanted.frozen_digest else None)
         return self._adapted(model)
+
+    def layout_alone(self) -> Layout:
+        """For a peer that never computes. The frozen tensors go to disk only, to be served from there."""
+        wanted = self.spec.model
+        empty = skeleton(wanted.config, pretrained=bool(wanted.pretrained))
+        if wanted.frozen_digest and not self._is_kept():
+            self._fetch(max_file_bytes(frozen_tensors(empty, lora=wanted.lora is not None)))
+        return layout_of(self._adapted(empty).model)
+
+    def _is_kept(self) -> bool:
+        return self.frozen.is_file() and digest_of(self.frozen) == self.spec.model.frozen_digest
 
     def _random(self) -> PreTrainedModel:
         return build_model(

@@ -10,9 +10,10 @@ import torch
 from peer.errors import Failure
 
 WEIGHT_BYTES = 4  # and a frozen parameter takes no more
-# Bytes a trained parameter. Every peer's host holds the model, the shared weights and the outer momentum.
-# Training on the CPU adds the gradient and Adam's two moments.
-HOST_BYTES = 12
+# Bytes a trained parameter. Every peer's host holds the shared weights and the outer momentum, and one that
+# trains builds the model there. Training on the CPU adds the gradient and Adam's two moments.
+STATE_BYTES = 8
+HOST_BYTES = WEIGHT_BYTES + STATE_BYTES
 CPU_TRAINING_BYTES = 24
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -37,6 +38,14 @@ def require_memory(model: torch.nn.Module, bytes_each: int) -> None:
             f"A model of {parameters:,} parameters needs at least {needed / 1e9:.1f} GB of memory, and this "
             f"machine has {available / 1e9:.1f} GB. Use a larger machine, or found a run with model.lora or "
             "a smaller model (a size that model.config leaves out gets transformers' large default)."
+        )
+
+
+def require_room_for_state(trained: int) -> None:
+    if (needed := trained * STATE_BYTES) > (available := machine_bytes()):
+        raise Failure(
+            f"Holding {trained:,} parameters needs at least {needed / 1e9:.1f} GB of memory, and this "
+            f"machine has {available / 1e9:.1f} GB. Use a larger machine."
         )
 
 

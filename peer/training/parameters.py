@@ -17,17 +17,20 @@ def trained_parameters(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
     return {name: value for name, value in sorted(model.named_parameters()) if value.requires_grad}
 
 
+def layout_of(model: torch.nn.Module) -> Layout:
+    return tuple((name, tuple(tensor.shape)) for name, tensor in trained_parameters(model).items())
+
+
 class Parameters:
     """The model must already be on its device."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        named = trained_parameters(model)
-        self._tensors = list(named.values())
+        self._tensors = list(trained_parameters(model).values())
         for tensor in self._tensors:
             tensor.data = tensor.data.contiguous()
         self._values = [tensor.detach().view(-1) for tensor in self._tensors]
         self._offsets = [0, *accumulate(map(len, self._values))]
-        self.layout: Layout = tuple((name, tuple(tensor.shape)) for name, tensor in named.items())
+        self.layout = layout_of(model)
         self.size = self._offsets[-1]
 
     def load(self, flat: NDArray[np.float32]) -> None:

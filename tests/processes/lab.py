@@ -41,7 +41,7 @@ _forks.set_forkserver_preload(
     [
         "peer.training",
         "peer.run",
-        "peer.trainer.life",
+        "peer.trainer.running",
         "peer.trainer.exporting",
         "transformers.models.llama.modeling_llama",
         "transformers.models.gpt2.modeling_gpt2",

@@ -7,6 +7,7 @@ import json
 import os
 import signal
 import time
+import weakref
 from functools import partial, wraps
 
 import hivemind.dht.node
@@ -25,6 +26,8 @@ from peer.swarm.allreduce import MEAN, PART, AllReduce
 from peer.swarm.donor import Donor
 from peer.swarm.mesh import Mesh
 from peer.swarm.swarm import Swarm
+from peer.trainer import idling
+from peer.trainer.load import Load
 from peer.trainer.worker import Worker
 from peer.training.inner import InnerLoop
 
@@ -199,6 +202,34 @@ def record_residues(path):
 
     around(Worker, "_moved")(record)
     around(Worker, "_rejected")(record)
+
+
+@planted
+def outside_load(switch):
+    """Other programs are busy while `switch` exists. Each reading notes how many models are in memory."""
+    idling.READING_SECONDS, idling.CALM_SECONDS = 0.05, 0.3
+    models = weakref.WeakSet()
+
+    @around(InnerLoop, "__init__")
+    def _(init, inner, model, *rest):
+        models.add(next(model.children()))
+        init(inner, model, *rest)
+
+    @around(Load, "other_cores")
+    def _(_read, _load):
+        with switch.with_suffix(".models").open("a") as file:
+            file.write(str(len(models)))
+        return 1000.0 * switch.exists()
+
+
+@planted
+def forbid_models():
+    """The peer fails if it builds the model. Adapters are small, and peft makes them in memory first."""
+
+    def refuse(_module, name, parameter):
+        assert parameter.is_meta or parameter.numel() <= 4096, f"{name} was allocated"
+
+    torch.nn.modules.module.register_module_parameter_registration_hook(refuse)
 
 
 @planted

@@ -1,0 +1,230 @@
+"""Turns somebody's optimizer steps into rounds. The command's own loop and a user's both go through here.
+
+while job := contributor.next_job():    # syncs, if the round has closed
+    ...                                 # one step
+    contributor.count(job, tokens, loss)
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from peer.errors import Failure
+from peer.outer.gradient import OuterGradient
+from peer.protocol.actions import LeftOut, Rejected, Stop, Train
+from peer.protocol.bench import EXPLANATIONS
+from peer.protocol.commit import Commit, Head
+from peer.protocol.messages import Contribution
+from peer.report.display import TRAINING
+from peer.storage.inner import Effort
+from peer.storage.snapshot import Snapshot
+from peer.storage.tally import Tally
+from peer.swarm.orders import Moved, Order
+from peer.trainer.follower import Follower, Post
+from peer.trainer.keeper import Keeper
+from peer.training.parameters import Parameters
+from peer.types import Notice, RoundApplied
+
+MAX_REJECTIONS = 3
+SETTLE_SECONDS = 1.0  # between looks at the loss, each of which waits for the device
+NO_CORPUS = "0" * 64  # in place of a digest, where the swarm deals no text
+
+
+@dataclass
+class Job:
+    number: int
+    parent: Commit
+    effort: Effort
+    stopped_at: float | None = None
+    gradient: OuterGradient | None = None
+    losses: list[torch.Tensor] = field(default_factory=list)  # not yet in the effort
+    settled_at: float = 0.0
+
+    def settle(self) -> Effort:
+        """Bring the effort up to date with the steps that the device may still be taking."""
+        began = time.monotonic()
+        self.effort.loss_sum += sum(loss.item() for loss in self.losses)
+        self.losses.clear()
+        self.settled_at = time.monotonic()
+        self.effort.seconds += self.settled_at - began
+        return self.effort
+
+
+class Contributor(Follower):
+    _ADVICE = "Check this machine's hardware and data, and the learning rate"
+
+    def __init__(self, post: Post, parameters: Parameters, keeper: Keeper) -> None:
+        super().__init__(post)
+        self._parameters, self._keeper = parameters, keeper
+        self._job: Job | None = None
+        self._loss: float | None = None
+
+    def next_job(self) -> Job | None:
+        """Follows orders until a step is due. None means that the run is over, or that we must leave."""
+        while not (self.finished or self._leaving.is_set()):
+            job, reason = self._job, self._held_back()
+            active = job is not None and job.stopped_at is None
+            if active and reason is None:
+                reason = self._waiting()
+            training = active and reason is None
+            self._show(TRAINING if training else reason or self.swarm.doing)
+            if not self._follow_next(wait=not training) and training:
+                return job
+        return None
+
+    def count(self, job: Job, tokens: int, loss: torch.Tensor) -> None:
+        """A whole step was taken, and its seconds are in the job's effort."""
+        effort = job.effort
+        effort.steps += 1
+        effort.tokens += tokens
+        job.losses.append(loss)
+        if time.monotonic() - job.settled_at > SETTLE_SECONDS:
+            self._loss = job.settle().loss_sum / effort.steps
+        self._stepped(job, first=effort.steps == 1)
+
+    def wind_down(self) -> None:
+        """Also keeps what is only ours."""
+        super().wind_down()
+        job, snapshot = self._job, self._replica.snapshot
+        effort = job.settle() if job and job.effort.steps else None
+        self._keeper.save_on_leaving(effort, snapshot.state.hash if snapshot else "")
+
+    def _follow(self, order: Order) -> None:
+        match order:
+            case Train():
+                self._begin(order)
+            case Stop(number):
+                if self._job and self._job.number == number and self._job.stopped_at is None:
+                    self._stop(self._job)
+            case Rejected():
+                self._rejected(order)
+            case LeftOut(round, reason):
+                self._report(Notice("left-out", f"Round {round} did not count this peer's work: {reason}."))
+            case _:
+                super()._follow(order)
+
+    def _finish(self) -> None:
+        self._load(None)
+
+    def _load(self, commit: Commit | None) -> tuple[Head, Tally] | None:
+        """Put the shared weights in the model, unless they have moved on from the commit that is given."""
+        with self._replica.lock:
+            snapshot = self._replica.snapshot
+            if snapshot is None or (commit and snapshot.commit.id != commit.id):
+                return None
+            self._parameters.load(snapshot.state.weights)
+            self._loaded(snapshot.head)
+            return snapshot.head, snapshot.tally
+
+    def _begin(self, order: Train) -> None:
+        parent = order.commit
+        if (loaded := self._load(parent)) is None:
+            return
+        head, tally = loaded
+        self._prepare(parent, head, tally)
+        self._job = job = Job(order.job, parent, self._keeper.take_up(parent.id, head.state))
+        if job.effort.steps:
+            self._stepped(job)
+
+    def _fraction(self, effort: Effort) -> float:
+        inner = self._spec.inner
+        return effort.seconds / inner.round_seconds if inner.round_seconds else effort.steps / inner.steps
+
+    def _stepped(self, job: Job, *, first: bool = True) -> None:
+        if max(self._fraction(job.effort), self._spent(job.effort) or 0) >= 1:
+            self._stop(job)
+        elif first:
+            self.swarm.report_step(job.number)
+
+    def _stop(self, job: Job) -> None:
+        effort, replica = job.settle(), self._replica
+        job.stopped_at = time.monotonic()
+        contribution = self._contribution(max(effort.tokens, effort.steps), effort.steps)
+        with replica.lock:
+            snapshot = replica.snapshot
+            if snapshot is None or snapshot.commit.id != job.parent.id:
+                return
+            job.gradient = OuterGradient(
+                replica.encoding, snapshot.state.weights, self._parameters.reader(), self._keeper.residue
+            )
+            self.swarm.report_stop(job.number, contribution, job.gradient.chunk)
+            # The rest is done while the sync is under way, when this thread would only wait.
+            chore = self._chore(snapshot)
+        self._show(self.swarm.doing)
+        if chore:
+            chore()
+        self._keeper.save_while_idle()
+
+    def _moved(self, order: Moved) -> None:
+        job = self._job
+        if order.adopted:
+            self._keeper.residue = None
+            if order.adopted == "fork":  # They describe a model that is no longer ours.
+                self._keeper.clear_moments()
+        elif self._me in order.commit.plan.senders:
+            self._keeper.residue = job.gradient.residue if job and job.gradient else None
+        super()._moved(order)
+        self._job = None
+
+    def _applied(self, order: Moved) -> RoundApplied:
+        if (job := self._job) is None:
+            return super()._applied(order)
+        effort = job.settle()
+        return replace(
+            super()._applied(order),
+            train_loss=effort.loss_sum / effort.steps if effort.steps else None,
+            train_seconds=effort.seconds,
+            sync_seconds=time.monotonic() - job.stopped_at if job.stopped_at else 0.0,
+            epochs=self._epochs_at(order.commit),
+        )
+
+    def _rejected(self, order: Rejected) -> None:
+        self._job = None
+        self._keeper.clear_moments()
+        self._keeper.save_moments()
+        why = EXPLANATIONS[order.bench.reason]
+        if order.times >= MAX_REJECTIONS:
+            raise Failure(
+                f"this peer was left out {order.times} times running, because {why}. The shared model is "
+                f"unharmed. {self._ADVICE}"
+            )
+        self._report(Notice("rejected", f"This peer starts the round afresh, because {why}."))
+
+    def _show(self, doing: str) -> None:
+        effort = self._job.effort if self._job else None
+        self._display.update(
+            round=self.round,
+            fraction=self._fraction(effort) if effort else 0.0,
+            peers=self.swarm.peers,
+            loss=self._loss,
+            doing=doing,
+            spent=self._spent(effort),
+        )
+
+    # For a loop that also deals text and evaluates
+
+    def _waiting(self) -> str | None:
+        """Why the next step cannot begin yet."""
+        return None
+
+    def _loaded(self, head: Head) -> None:
+        """The model now holds this head's weights. Called under the replica's lock."""
+
+    def _prepare(self, parent: Commit, head: Head, tally: Tally) -> None:
+        """A round is about to begin."""
+
+    def _spent(self, effort: Effort | None) -> float | None:
+        """The part of data.max_epochs that is used up, in a run that has such a limit."""
+        return None
+
+    def _epochs_at(self, commit: Commit) -> float | None:
+        return None
+
+    def _contribution(self, tokens: int, steps: int) -> Contribution:
+        return Contribution(tokens, steps, NO_CORPUS, 0)
+
+    def _chore(self, snapshot: Snapshot) -> Callable[[], None] | None:
+        """What to do during the sync. Called under the replica's lock, which the chore runs without."""
+        return None

@@ -1,0 +1,105 @@
+"""Takes the swarm's orders on the main thread, and logs each round. A peer that only holds needs no more."""
+
+import queue
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from peer.config.resolved import run_id
+from peer.protocol.actions import Finish
+from peer.report.display import Display
+from peer.storage.replica import Replica
+from peer.swarm.orders import Crashed, Moved, Order
+from peer.swarm.swarm import Swarm
+from peer.types import Adopted, Event, RoundApplied
+
+IDLE_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Post:
+    """What a peer's life gives its follower to work with."""
+
+    me: str
+    replica: Replica
+    report: Callable[[Event], None]
+    display: Display
+    leaving: threading.Event
+    held_back: Callable[[], str | None]  # why we may not train yet
+
+
+class Follower:
+    swarm: Swarm  # which is made after us, since it fills our queue
+
+    def __init__(self, post: Post) -> None:
+        self.orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
+        self._me, self._replica, self._report = post.me, post.replica, post.report
+        self._display, self._leaving, self._held_back = post.display, post.leaving, post.held_back
+        self._spec, self._run_id = post.replica.spec, run_id(post.replica.spec)
+        self.round = post.replica.snapshot.commit.round if post.replica.snapshot else 0
+        self.finished = False
+
+    def run(self) -> None:
+        """Until told to leave, since newcomers and exports may want the model after the run's end too."""
+        while not self._leaving.is_set():
+            self._held_back()  # It raises if nobody sends us the model.
+            self._show("holding the finished model" if self.finished else self.swarm.doing)
+            self._follow_next(wait=True)
+
+    def wind_down(self) -> None:
+        """Once the swarm is closed: log the rounds that it still applied."""
+        while not self.orders.empty():
+            if isinstance(order := self.orders.get(), Moved):
+                self._moved(order)
+
+    def _follow_next(self, *, wait: bool) -> bool:
+        """Returns whether there was an order."""
+        try:
+            order = self.orders.get(block=wait, timeout=IDLE_SECONDS)
+        except queue.Empty:
+            return False
+        self._follow(order)
+        return True
+
+    def _follow(self, order: Order) -> None:
+        match order:
+            case Moved():
+                self._moved(order)
+            case Finish():
+                self.finished = True
+                self._finish()
+            case Crashed(error):
+                # Ctrl-C reaches our daemon too, and its death is then no failure.
+                if not self._leaving.wait(IDLE_SECONDS):
+                    raise error
+
+    def _finish(self) -> None:
+        self._display.say("The run is finished. This peer stays to serve the model, until Ctrl-C.")
+
+    def _moved(self, order: Moved) -> None:
+        commit = order.commit
+        self.round = commit.round
+        if order.adopted:
+            self._report(Adopted(self._run_id, commit.round, commit.id, order.state, order.adopted))
+        else:
+            self._report(self._applied(order))
+
+    def _applied(self, order: Moved) -> RoundApplied:
+        commit = order.commit
+        return RoundApplied(
+            run_id=self._run_id,
+            round=commit.round,
+            commit=commit.id,
+            state_hash=order.state,
+            members=commit.plan.senders,
+            tokens=commit.plan.tokens_of(self._me),
+            total_tokens=commit.plan.total_tokens,
+            train_loss=None,
+            train_seconds=0.0,
+            sync_seconds=0.0,
+            bytes_sent=order.bytes_sent,
+            bytes_received=order.bytes_received,
+        )
+
+    def _show(self, doing: str) -> None:
+        self._display.update(round=self.round, fraction=0.0, peers=self.swarm.peers, loss=None, doing=doing)

@@ -1,0 +1,90 @@
+"""The two things that `peer.run` can be: a peer that trains the spec's model, or one that only holds it."""
+
+import torch
+
+from peer.outer.codecs import Floats
+from peer.storage.archive import size_of
+from peer.storage.inner import InnerStore
+from peer.swarm.sharing import Shelf
+from peer.trainer.contributor import NO_CORPUS
+from peer.trainer.evaluator import Evaluator, Prompter
+from peer.trainer.feed import Feed
+from peer.trainer.follower import Follower, Post
+from peer.trainer.keeper import Keeper
+from peer.trainer.life import Life
+from peer.trainer.supplies import Supplies
+from peer.trainer.weights import Weights
+from peer.trainer.worker import Worker
+from peer.training.device import choose_device
+from peer.training.inner import InnerLoop
+from peer.training.memory import require_room_for_state
+from peer.training.parameters import Parameters, layout_of
+
+
+def role_of(life: Life) -> "Training | Holding":
+    if life.settings.threads:
+        torch.set_num_threads(life.settings.threads)
+    return Holding(life) if life.settings.no_train else Training(life)
+
+
+def _weights(life: Life) -> Weights:
+    enrolment = life.enrolment
+    return Weights(
+        enrolment.spec, enrolment.folder.frozen, life.display, enrolment.contacts, enrolment.origin
+    )
+
+
+class Training:
+    def __init__(self, life: Life) -> None:
+        spec, settings = life.enrolment.spec, life.settings
+        self._folder = life.enrolment.folder
+        self._supplies = supplies = Supplies(life.enrolment, settings, life.display)
+        self._corpus = corpus = supplies.open_corpus()
+        device, weights = choose_device(settings.device), _weights(life)
+        model = (weights.initial() if life.founds else weights.awaiting_state()).model
+        self._prompter = Prompter(model, supplies.tokenizer, spec.eval.prompts, chats=bool(corpus.chats))
+        self._inner = InnerLoop(model, spec, device, settings, life.report)
+        self._parameters = Parameters(model)
+        self.layout, self.device, self.corpus = self._parameters.layout, str(device), corpus.digest
+        self.summary = f"on {device}, {supplies}"
+
+    def initial_weights(self) -> Floats:
+        return self._parameters.read(0, self._parameters.size)
+
+    def settle_in(self) -> Shelf:
+        self._supplies.save()
+        return self._supplies.shelf()
+
+    def follower(self, post: Post) -> Worker:
+        reader = self._supplies.reader(post.me)
+        feed = Feed(post.me, post.replica.spec, self._corpus, reader, post.report)
+        keeper = Keeper(InnerStore(self._folder), self._inner, self._parameters, post.report, reader)
+        evaluator = Evaluator(post.replica, self._inner, self._corpus, self._prompter, post.report)
+        return Worker(post, self._parameters, keeper, self._inner, feed, evaluator)
+
+
+class Holding:
+    """With --no-train. Only a founder builds the model, and only for as long as it takes to read it."""
+
+    def __init__(self, life: Life) -> None:
+        self._supplies = Supplies(life.enrolment, life.settings, life.display)
+        self.corpus = self._supplies.open_corpus().digest if life.settings.share_data else NO_CORPUS
+        self.device, self.summary = "", "held without training"
+        self._initial: list[Floats] = []
+        if life.founds:
+            model = _weights(life).initial().model
+            self.layout = layout_of(model)
+            self._initial.append(Parameters(model).read(0, size_of(self.layout)))
+        else:
+            self.layout = _weights(life).layout_alone()
+        require_room_for_state(size_of(self.layout))
+
+    def initial_weights(self) -> Floats:
+        return self._initial.pop()  # The replica must be able to free them.
+
+    def settle_in(self) -> Shelf:
+        self._supplies.save()
+        return self._supplies.shelf()
+
+    def follower(self, post: Post) -> Follower:
+        return Follower(post)
