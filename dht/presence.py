@@ -38,12 +38,15 @@ async def announce(node: Node, group: str) -> None:
             await node.dht.store(KEY, record.model_dump_json(), time.time() + LIFETIME_SECONDS, node.peer_id)
 
 
-async def look_up(node: Node) -> list[Presence]:
-    """The well-formed records, newest first. There are none if the DHT does not answer."""
+async def look_up(node: Node, *, thorough: bool = True) -> list[Presence]:
+    """The well-formed records, newest first. There are none if the DHT does not answer.
+
+    A thorough look waits for every node that may hold some, which takes 3 s if one of them is frozen.
+    """
     entries = []
     with suppress(Exception):
         async with guarded():
-            found = await node.dht.get(KEY, latest=True)
+            found = await node.dht.get(KEY, latest=thorough)
         entries = sorted(found.value.values(), key=lambda entry: -entry.expiration_time)
     records = []
     for entry in islice(entries, MAX_RECORDS):

@@ -9,6 +9,7 @@ from dht import __version__
 COMMANDS = {
     "local": "train a small swarm on this machine",
     "run": "found, join or resume a run",
+    "status": "show a run without joining it, here or as a live web page",
     "export": "write the model as a Hugging Face folder",
 }
 

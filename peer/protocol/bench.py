@@ -32,6 +32,9 @@ class Benched:
     def __contains__(self, peer: str) -> bool:
         return peer in self._known and self._known[peer].until >= self._round
 
+    def reason(self, peer: str) -> BenchReason | None:
+        return self._known[peer].reason if peer in self else None
+
     def disfavour(self, peer: str) -> int:
         return 1 + self._known[peer].strikes if peer in self else 0
 

@@ -53,6 +53,11 @@ class Machine:
         self._status_at = 0.0
         self._untold: list[str] = []
 
+    @property
+    def status(self) -> Status:
+        """What we last told the others."""
+        return self._status or Status(None, self._work.state, Phase.FETCHING, self._listens)
+
     # Events
 
     def tick(self, clock: float) -> None:

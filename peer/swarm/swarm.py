@@ -25,6 +25,7 @@ from peer.storage.snapshot import Snapshot
 from peer.swarm.allreduce import AllReduce, Average, Frame, Gradient, tag_of
 from peer.swarm.catchup import AdoptReason, CatchUp, Unavailable, rules_of
 from peer.swarm.contacts import Contacts
+from peer.swarm.desk import Desk
 from peer.swarm.donor import Donor
 from peer.swarm.mesh import Mesh
 from peer.swarm.orders import Crashed, Moved, Order
@@ -72,6 +73,9 @@ class Swarm:
             partial(self._in_background, remember),
         )
         self._catch_up = CatchUp(replica, rules, self._in_worker, self._moved, self._downloaded)
+        self._desk = Desk(
+            node, self._mesh, self._machine, replica, settings, lambda: self._rules, self._tasks
+        )
         self._pace = Pace(replica.encoding.nbytes, rules.timeout_seconds)
         self._gradient: Gradient | None = None
         self._job: int | None = None
@@ -91,6 +95,7 @@ class Swarm:
         if snapshot := self._replica.snapshot:
             self._machine.moved(snapshot.commit, snapshot.state.hash)
             self._machine.remember(by_peer(remembered))
+        await self._desk.start()
         await self._mesh.start()
         await self._mesh.serve("files", self._shelf.serve)
         await self._mesh.serve(
@@ -111,6 +116,7 @@ class Swarm:
         round, snapshot = self._machine.round, self._replica.snapshot
         if round and snapshot and snapshot.head != round.head:
             self._announce(None if snapshot.commit.plan.parent == round.head.commit else "behind")
+        await self._desk.close()
 
     # For the training thread
 
@@ -122,6 +128,7 @@ class Swarm:
 
     def note(self, event: Event) -> None:
         """Any thread tells us each event of this peer, for those who ask after the run."""
+        self._desk.note(event)
 
     @property
     def doing(self) -> str:
@@ -198,6 +205,7 @@ class Swarm:
         assert snapshot is not None
         sent, received = traffic.sent - self._counted[0], traffic.received - self._counted[1]
         self._counted = traffic.sent, traffic.received
+        self._desk.moved(snapshot)
         self._order(Moved(snapshot.commit, snapshot.state.hash, adopted, sent, received))
         return snapshot
 

@@ -7,11 +7,15 @@ import numpy as np
 from dht.presence import Presence
 from peer.protocol.commit import Attempt, Bench, Commit, Member, Plan, Shard
 from peer.protocol.messages import Contribution, Offer, Phase, Status, Work
+from peer.storage.history import Figures, PageEntry, Row
 from peer.storage.notes import Loss, Notes
 from peer.storage.snapshot import Manifest
 from peer.storage.tally import Tally
+from peer.swarm.chronicle import Mark, Measure, Sample
 from peer.swarm.donor import ChunksRequest, EntryRequest, ManifestRequest
 from peer.swarm.meeting import Card
+from peer.swarm.news import Bulletin, Profile
+from peer.swarm.summary import Credit, Seen, Summary, Trend
 from tests.protocol.samples import CORPUS, STATE, A, B, C, D, digest
 from tests.storage.samples import numbers, wire_spec
 
@@ -62,6 +66,29 @@ LAST_STATUS = replace(
 )
 REQUESTS = (EntryRequest(7, COMMIT.id, STATE), ManifestRequest(COMMIT.id, True), ChunksRequest(3))
 PRESENCE = Presence(peer=A, group=digest("run"), addresses=(ADDRESS,))
+
+FIGURES = Figures(12.5, 10.0, 2.25, 2.75, 2.5, 0.5)
+ROWS = [Row(6, PLAN.parent[:12], 100, (B,)), Row(7, COMMIT.id[:12], 28672, (A, B), 2, FIGURES)]
+PROFILE = Profile("attic", "cuda:0", (ADDRESS,), True)
+SAMPLE, MARK = Sample(7, "def ", "main():"), Mark(7, COMMIT.id[:12], STATE)
+BULLETIN = Bulletin(PROFILE, (Measure(7, COMMIT.id[:12], 25600, FIGURES),), (SAMPLE,))
+SUMMARY = Summary(
+    head=COMMIT.head(STATE),
+    rounds=100,
+    min_peers=1,
+    doing="syncing: averaging",
+    head_seconds=11.5,
+    marks=(MARK,),
+    trend=Trend(2.75, 2.5, 7, 0.5, 2293.76, 12.5, 0.18, 1162.5),
+    peers=(
+        Seen(A, PROFILE, MARK, "syncing", True, None, None, 2560.0, 2.75),
+        Seen(D, Profile(), None, "catching up", False, "slow", 9.0),
+    ),
+    credits=(Credit(A, "attic", 150_000), Credit(B, "", 50_000)),
+    samples=(SAMPLE,),
+    pages=(PageEntry(6, 7, 3),),
+    session="0123456789abcdef",
+)
 
 # Two blocks, the second ragged, with both zeros, a denormal and a tie for bf16.
 VALUES = np.concatenate([numbers(256, 1), np.array([0.0, -0.0, 1e-40, 1 + 2**-8, -1000], np.float32)])

@@ -24,12 +24,15 @@ from peer.outer.rates import outer_rates
 from peer.outer.state import SharedState
 from peer.protocol import messages
 from peer.storage.folder import Folder, Memory
+from peer.storage.history import History, decode_page, encode_page
 from peer.storage.inner import Effort, InnerStore
 from peer.storage.snapshot import COMMIT, MANIFEST
 from peer.swarm.allreduce import AllReduce
 from peer.swarm.donor import REQUEST
 from peer.swarm.meeting import CARD, MEET, stream
+from peer.swarm.news import BULLETIN
 from peer.swarm.sharing import FILE_REQUEST, LISTING, FileRequest, Listing
+from peer.swarm.summary import QUESTION, SUMMARY, Question
 from peer.training.frozen import frozen_file
 from tests.golden import samples
 from tests.network.loopback import in_loop
@@ -47,6 +50,9 @@ MESSAGES = {
     "manifest": (MANIFEST, samples.MANIFEST),
     "tallied-manifest": (MANIFEST, samples.TALLIED_MANIFEST),
     "last-status": (messages, samples.LAST_STATUS),
+    "bulletin": (BULLETIN, samples.BULLETIN),
+    "summary": (SUMMARY, samples.SUMMARY),
+    "page-question": (QUESTION, Question(3)),
     **{f"{request.kind}-request": (REQUEST, request) for request in samples.REQUESTS},
 }
 
@@ -99,6 +105,14 @@ def test_how_shared_files_are_asked_for():
     assert FILE_REQUEST.encode(FileRequest("corpus", 5)) == b'{"kind":"corpus","start":5}'
     assert LISTING.encode(Listing(7, "a" * 64)) == b'{"size":7,"digest":"%s"}' % (b"a" * 64)
     assert LISTING.decode(b"null") is None
+
+
+def test_a_page_of_history_as_sent_and_as_stored(tmp_path):
+    pinned = (HERE / "history" / "page-000.json").read_bytes()
+    assert (encode_page(samples.ROWS), decode_page(pinned)) == (pinned, samples.ROWS)
+    history = History(shutil.copytree(HERE / "history", tmp_path / "history").parent)
+    history.load()
+    assert history.rows == samples.ROWS
 
 
 def test_a_stored_tokenizer_still_opens():

@@ -14,9 +14,12 @@ from peer.config.resolved import from_wire, run_id
 from peer.config.spec import RunSpec
 from peer.errors import Failure, PeerFault
 from peer.protocol import messages
+from peer.storage.history import decode_page, encode_page
 from peer.storage.snapshot import COMMIT, MANIFEST
 from peer.swarm.donor import REQUEST
 from peer.swarm.meeting import CARD, Card
+from peer.swarm.news import BULLETIN
+from peer.swarm.summary import QUESTION, SUMMARY, Question
 from tests.golden import samples
 from tests.storage.samples import wire_spec
 
@@ -53,6 +56,10 @@ DECODERS = {
     **{
         f"{request.kind} request": (through(REQUEST), REQUEST.encode(request)) for request in samples.REQUESTS
     },
+    "bulletin": (through(BULLETIN), BULLETIN.encode(samples.BULLETIN)),
+    "summary": (through(SUMMARY), SUMMARY.encode(samples.SUMMARY)),
+    "question": (through(QUESTION), QUESTION.encode(Question(3))),
+    "page": (through(SimpleNamespace(encode=encode_page, decode=decode_page)), encode_page(samples.ROWS)),
     "spec": (decode_spec, CARD.encode(Card(spec=FULL_SPEC))),
     "presence": (decode_presence, samples.PRESENCE.model_dump_json().encode()),
 }
@@ -132,6 +139,14 @@ def test_every_odd_value_in_every_place(name):
         ("card", "/tcp/", "/udp/"),
         ("manifest", samples.COMMIT.id[:12], "../elsewhere"),
         ("presence", "/ip4/", "/unix/"),
+        ("bulletin", "2.75", "NaN"),
+        ("bulletin", "attic", "a" * 65),
+        ("summary", "/tcp/4001/", "/tcp/4001;rm/"),
+        ("summary", "12.5", "-1"),
+        ("question", "3", "128"),
+        ("page", ',"3",', ',"7",'),
+        ("page", ',"3",2,', ',"3",3,'),
+        ("page", "[7,", "[6,"),
     ],
     ids=lambda text: text[:24],
 )

@@ -1,0 +1,203 @@
+"""Keeps this peer's account of the run, and gives it to whoever asks. No round waits for any of it.
+
+Answers come from memory. All askers together get a fixed allowance of bytes, and a small one during a sync.
+"""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from dht import presence
+from dht.addresses import farthest_reaching
+from dht.channel import Channel
+from dht.node import Node
+from peer.config.machine import MachineSettings
+from peer.protocol.machine import Machine
+from peer.protocol.messages import Phase, Status, Work
+from peer.protocol.rules import Rules
+from peer.storage.history import MAX_FIGURE, History
+from peer.storage.replica import Replica
+from peer.storage.snapshot import Snapshot
+from peer.swarm.backfill import Backfill
+from peer.swarm.chronicle import Chronicle, Mark
+from peer.swarm.mesh import Mesh
+from peer.swarm.news import News, Profile
+from peer.swarm.summary import (
+    MAX_DOING,
+    MAX_QUESTION_BYTES,
+    QUESTION,
+    SUMMARY,
+    Activity,
+    Credit,
+    Seen,
+    Summary,
+)
+from peer.swarm.tasks import Tasks
+from peer.swarm.trend import rate, trend_of
+from peer.types import Event, Started
+
+SAVE_SECONDS = 2.0
+FRESH_SECONDS = 0.25  # that a summary is used again
+BYTES_A_SECOND = 2_000_000
+BYTES_A_SECOND_IN_A_SYNC = 50_000
+LEAST_BYTES = 4096  # that an answer counts as
+
+
+class Desk:
+    def __init__(
+        self,
+        node: Node,
+        mesh: Mesh,
+        machine: Machine,
+        replica: Replica,
+        settings: MachineSettings,
+        rules: Callable[[], Rules],
+        tasks: Tasks,
+    ) -> None:
+        self._me, self._mesh, self._machine, self._replica = node.peer_id, mesh, machine, replica
+        self._rules, self._tasks = rules, tasks
+        self._history = History(replica.archive.root)
+        self._chronicle = Chronicle(self._me, self._history)
+        addresses = tuple(farthest_reaching(node.addresses)[0][: presence.MAX_ADDRESSES // 2])
+        profile = Profile(settings.name or "", "", addresses, settings.share_data)
+        self._news = News(self._me, profile, mesh, machine.links, self._chronicle, tasks)
+        self._backfill = Backfill(mesh, machine.links, self._chronicle, replica.notebook)
+        self._summaries, self._pages = asyncio.Lock(), asyncio.Lock()  # A long download delays no summary.
+        self._summary, self._summary_at = b"", 0.0
+        self._moved_at, self._session = time.monotonic(), secrets.token_hex(8)
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._writing: asyncio.Future[bool] | None = None
+        self._closed = False
+
+    async def start(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._history.load()
+        if snapshot := self._replica.snapshot:
+            self.moved(snapshot)
+        await self._mesh.serve("status", self._serve)
+        await self._news.start()
+        self._tasks.spawn(self._backfill.run())
+        self._tasks.spawn(self._keep_saved())
+
+    async def close(self) -> None:
+        """Call once the tasks have ended."""
+        if self._writing:
+            await self._writing
+        self._closed = True
+        self._history.save()
+
+    def moved(self, snapshot: Snapshot) -> None:
+        self._chronicle.moved(snapshot)
+        self._moved_at, self._summary_at = time.monotonic(), 0.0
+        if self._me not in snapshot.commit.plan.participants:
+            self._backfill.missed()
+
+    def note(self, event: Event) -> None:
+        """For any thread."""
+        if self._loop:
+            with suppress(RuntimeError):  # The loop has ended.
+                self._loop.call_soon_threadsafe(self._note, event, time.monotonic())
+
+    def _note(self, event: Event, now: float) -> None:
+        try:
+            if isinstance(event, Started):
+                self._news.profiles[self._me] = replace(
+                    self._news.profiles[self._me], device=event.device[:64]
+                )
+            if isinstance(event, Started) or self._chronicle.note(event, now):
+                self._news.publish()
+            if self._closed:  # The training thread logs its last round after we have left.
+                self._history.save()
+        except Exception as error:
+            self._tasks.on_crash(error)
+
+    async def _keep_saved(self) -> None:
+        while True:
+            await asyncio.sleep(SAVE_SECONDS)
+            for number, page in self._history.unsaved():
+                self._writing = asyncio.ensure_future(asyncio.to_thread(self._history.write, number, page))
+                if not await asyncio.shield(self._writing):
+                    self._history.save_again(number)  # The replica tells the user of a full disk.
+                    break
+
+    # Answers
+
+    async def _serve(self, channel: Channel) -> None:
+        while True:
+            page = QUESTION.decode(await channel.receive(MAX_QUESTION_BYTES)).page
+            async with self._summaries if page is None else self._pages:
+                answer = self._encoded_summary() if page is None else self._history.page(page)
+                channel.post(answer)  # Not awaited, so that a frozen asker holds up no other.
+                await self._pay_for(max(len(answer), LEAST_BYTES))
+
+    async def _pay_for(self, size: float) -> None:
+        while size > 0:
+            syncing = self._machine.round and self._machine.round.phase is not Phase.IDLE
+            speed = BYTES_A_SECOND_IN_A_SYNC if syncing else BYTES_A_SECOND
+            await asyncio.sleep(min(size / speed, 0.02))
+            size -= 0.02 * speed
+
+    def _encoded_summary(self) -> bytes:
+        if time.monotonic() - self._summary_at > FRESH_SECONDS:
+            self._summary, self._summary_at = SUMMARY.encode(self._summarise()), time.monotonic()
+        return self._summary
+
+    def _summarise(self) -> Summary:
+        chronicle, machine, rules = self._chronicle, self._machine, self._rules()
+        head, names = chronicle.head, self._replica.notebook.notes.names
+        rounds = head.round if head and rules.ends_at(head) else rules.rounds
+        statuses = {self._me: machine.status} | machine.links.statuses
+        peers = tuple(self._seen(peer, status, rules) for peer, status in statuses.items())
+        names = names | {seen.peer: seen.profile.name for seen in peers}
+        left = rounds - (head.round if head else 0)
+        return Summary(
+            head=head,
+            rounds=rounds,
+            min_peers=rules.min_peers,
+            doing=machine.doing[:MAX_DOING],
+            head_seconds=min(round(time.monotonic() - self._moved_at, 1), MAX_FIGURE),
+            marks=tuple(chronicle.marks),
+            trend=trend_of(self._history.rows, left, self._replica.spec.data.max_epochs),
+            peers=peers,
+            credits=tuple(
+                Credit(p, names.get(p, ""), tokens) for p, tokens in chronicle.tally.tokens.items()
+            ),
+            samples=chronicle.samples,
+            pages=self._history.index(),
+            session=self._session,
+        )
+
+    def _seen(self, peer: str, status: Status, rules: Rules) -> Seen:
+        links, round, work = self._machine.links, self._machine.round, self._chronicle.newest_work(peer)
+        profile = self._news.profiles.get(peer, Profile())
+        name = profile.name or self._replica.notebook.notes.names.get(peer, "")
+        head = self._chronicle.head if peer == self._me else status.head
+        silence = links.now - links.heard_at.get(peer, links.now)
+        return Seen(
+            peer=peer,
+            profile=replace(profile, name=name),
+            mark=Mark.of(head) if head else None,
+            activity=_activity(status),
+            listens=status.listens,
+            benched=round.benched.reason(peer) if round else None,
+            silent_seconds=float(int(silence)) if silence > rules.heartbeat_seconds + 1 else None,
+            tokens_per_second=work and rate(work.tokens, work.figures.train_seconds),
+            train_loss=work and work.figures.train_loss,
+        )
+
+
+_WHILE_IDLE: dict[Work, Activity] = {
+    Work.NONE: "helping",
+    Work.STARTED: "starting",
+    Work.STEPPED: "training",
+    Work.DONE: "waiting",
+}
+
+
+def _activity(status: Status) -> Activity:
+    if status.phase is Phase.IDLE:
+        return _WHILE_IDLE[status.work]
+    return "catching up" if status.phase is Phase.FETCHING else "syncing"

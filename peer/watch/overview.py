@@ -1,0 +1,181 @@
+"""Makes one account of the run out of its peers' answers. Its fields are those of `peer.status --json`."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from dht.addresses import farthest_reaching, peer_id_of, short
+from peer.config.resolved import run_id
+from peer.config.spec import RunSpec
+from peer.storage.history import Row
+from peer.swarm.chronicle import Mark, Sample
+from peer.swarm.summary import Seen, Summary
+
+JOIN_PEERS = 2
+
+
+@dataclass(frozen=True)
+class Peer:
+    peer_id: str
+    name: str
+    tokens: int  # accepted, over the whole run
+    device: str
+    tokens_per_second: float | None
+    train_loss: float | None
+    reachable: bool
+    phase: str
+    benched: str | None
+    silent_seconds: float | None
+    linked: bool  # with the peer whose view this is
+    round: int | None
+    state_hash: str | None
+    agrees: bool | None  # None: its head could not be compared
+
+
+@dataclass(frozen=True)
+class Contributor:
+    peer_id: str
+    name: str
+    tokens: int
+    share: float
+    online: bool
+
+
+@dataclass(frozen=True)
+class Overview:
+    name: str
+    run_id: str
+    round: int | None  # None: no peer that answered has the model yet
+    rounds: int
+    commit: str | None
+    state_hash: str | None
+    total_tokens: int
+    train_loss: float | None
+    val_loss: float | None
+    val_round: int | None
+    epochs: float | None
+    tokens_per_second: float | None
+    round_seconds: float | None
+    sync_share: float | None
+    seconds_left: float | None
+    seconds_in_round: float
+    doing: str
+    hashes_agree: bool | None
+    peers: list[Peer]
+    contributors: list[Contributor]
+    samples: tuple[Sample, ...]
+    join: str | None
+    source: str
+
+
+def overview_of(
+    spec: RunSpec, summaries: Sequence[Summary], dialled: Callable[[str], Sequence[str]]
+) -> Overview:
+    main, head = summaries[0], summaries[0].head
+    seen: dict[str, Seen] = {}
+    for summary in summaries:
+        seen = {each.peer: each for each in summary.peers} | seen
+    tokens, total = {each.peer: each.tokens for each in main.credits}, head.total_tokens if head else 0
+    linked = {each.peer for each in main.peers}
+    peers = [
+        Peer(
+            peer_id=each.peer,
+            name=each.profile.name or short(each.peer),
+            tokens=tokens.get(each.peer, 0),
+            device=each.profile.device,
+            tokens_per_second=each.tokens_per_second,
+            train_loss=each.train_loss,
+            reachable=each.listens,
+            phase=each.activity,
+            benched=each.benched,
+            silent_seconds=each.silent_seconds,
+            linked=each.peer in linked,
+            round=each.mark.round if each.mark else None,
+            state_hash=each.mark.state if each.mark else None,
+            agrees=_agrees(each.mark, main.marks),
+        )
+        for each in sorted(seen.values(), key=lambda each: (-tokens.get(each.peer, 0), each.peer))
+    ]
+    contributors = [
+        Contributor(peer, name or short(peer), count, count / max(total, count, 1), peer in seen)
+        for peer, name, count in sorted(main.credits, key=lambda credit: (-credit.tokens, credit.peer))
+    ]
+    return Overview(
+        name=spec.name,
+        run_id=run_id(spec),
+        round=head.round if head else None,
+        rounds=main.rounds,
+        commit=head.commit if head else None,
+        state_hash=head.state if head else None,
+        total_tokens=total,
+        **asdict(main.trend),
+        seconds_in_round=main.head_seconds,
+        doing=_doing(main, peers),
+        hashes_agree=_all_agree(peers) if head else None,
+        peers=peers,
+        contributors=contributors,
+        samples=main.samples,
+        join=_join_command(spec, [seen[peer.peer_id] for peer in peers], dialled),
+        source=main.peers[0].peer,
+    )
+
+
+def history_of(rows: Sequence[Row]) -> list[dict[str, Any]]:
+    return [
+        {k: v for k, v in row._asdict().items() if k != "figures"} | row.figures._asdict() for row in rows
+    ]
+
+
+def _agrees(mark: Mark | None, ours: Sequence[Mark]) -> bool | None:
+    return next((mark == each for each in ours if mark and each.round == mark.round), None)
+
+
+def _all_agree(peers: Sequence[Peer]) -> bool | None:
+    """A linked peer that is merely ahead or behind is no doubt. One that is cut off may be on a fork."""
+    if any(peer.agrees is False for peer in peers):
+        return False
+    return None if any(not p.linked and p.state_hash and p.agrees is None for p in peers) else True
+
+
+def _doing(main: Summary, peers: Sequence[Peer]) -> str:
+    """What the round waits for. The source's own reason counts only once it has done its part."""
+    source, trainers = main.peers[0], sum(seen.activity != "helping" for seen in main.peers)
+    if main.head and main.head.round >= main.rounds:
+        return "finished"
+    if main.head and trainers < main.min_peers:
+        return f"waiting: {trainers} of the {main.min_peers} training peers that a round needs are online"
+    activities = {seen.activity for seen in main.peers} - {"helping", "catching up"}
+    if activities == {"starting"}:
+        return "starting: no peer has finished a step yet"
+    if source.activity in ("starting", "training") or (activities and activities <= {"starting", "training"}):
+        return "training"
+    if main.doing.endswith("still training"):
+        late = [p.name for p in peers if p.linked and p.phase in ("starting", "training", "catching up")]
+        more = f" and {len(late) - 3} more" if late[3:] else ""
+        return f"waiting: for {', '.join(late[:3])}{more} to finish training" if late else "training"
+    names = {short(peer.peer_id): peer.name for peer in peers}
+    return re.sub(r"(?:(?<=for )|(?<=from ))\w{6}\b", lambda match: names.get(match[0], match[0]), main.doing)
+
+
+def _join_command(
+    spec: RunSpec, online: Sequence[Seen], dialled: Callable[[str], Sequence[str]]
+) -> str | None:
+    addresses = [
+        address
+        for seen in online
+        if seen.listens and seen.silent_seconds is None
+        for address in (*dialled(seen.peer)[:1], *seen.profile.addresses)
+        if peer_id_of(address) == seen.peer
+    ]
+    firsts: dict[str, str] = {}
+    for address in farthest_reaching(addresses)[0]:
+        firsts.setdefault(peer_id_of(address), address)
+    if not firsts:
+        return None
+    needs_data = spec.data.source == "local" and not any(seen.profile.shares_data for seen in online)
+    return (
+        f"python -m peer.run --initial-peers {' '.join(list(firsts.values())[:JOIN_PEERS])}"
+        + " --invite YOUR_INVITATION" * (spec.swarm.access != "open")
+        + " --data YOUR_TEXT" * needs_data
+    )

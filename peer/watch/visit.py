@@ -1,0 +1,118 @@
+"""A visit to a run, under a passing identity: one look, or a watch that lasts until it is stopped."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from dht.node import Node
+from peer.config.machine import MachineSettings
+from peer.config.spec import RunSpec
+from peer.errors import Failure
+from peer.storage.history import Row
+from peer.swarm.summary import Summary
+from peer.watch.dashboard import Dashboard
+from peer.watch.finding import Finder
+from peer.watch.overview import Overview, overview_of
+from peer.watch.server import PageServer
+from peer.watch.watcher import Watcher
+
+SHORTEST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 1.0, 5.0
+BYTES_A_SECOND = 10_000  # of summaries. A large swarm is looked at less often.
+SEARCH_SECONDS = 60.0
+LOST_SEARCH_SECONDS = 3.0
+
+
+@dataclass
+class Visit:
+    node: Node
+    spec: RunSpec
+    watcher: Watcher
+    summaries: list[Summary]  # the newest that we got
+
+    def overview(self) -> Overview:
+        return overview_of(self.spec, self.summaries, self.watcher.dialled)
+
+
+@asynccontextmanager
+async def visiting(settings: MachineSettings) -> AsyncIterator[Visit]:
+    node = await Node.start()
+    try:
+        run = await Finder(node, settings.initial_peers, settings.run).find()
+        spec, watcher = run.spec(), Watcher(node, run, settings.initial_peers)
+        if not (summaries := await watcher.look()):
+            raise Failure(f"the run {spec.name} is there, but none of its peers sent its status. Try again")
+        yield Visit(node, spec, watcher, summaries)
+    finally:
+        await node.close()
+
+
+async def look_once(settings: MachineSettings, *, history: bool) -> tuple[Overview, Sequence[Row]]:
+    async with visiting(settings) as visit:
+        if history and not await visit.watcher.read_history(visit.summaries[0]):
+            raise Failure("the peer that was sending the history went away. Try again")
+        return visit.overview(), visit.watcher.rows
+
+
+async def watch(settings: MachineSettings, server: PageServer, say: Callable[[str], None]) -> None:
+    async with visiting(settings) as visit:
+        dashboard, looked = Dashboard(visit.overview()), asyncio.Event()
+        server.start(dashboard)
+        others = (
+            "" if server.is_private else " Anyone who can reach that port sees the run, and how to join it."
+        )
+        say(f"Watching {visit.spec.name} at {server.url} until you press Ctrl-C.{others}")
+        tasks = [
+            asyncio.create_task(_keep_looking(visit, dashboard, looked, say)),
+            asyncio.create_task(_keep_reading(visit, dashboard, looked)),
+            asyncio.create_task(_keep_searching(visit, dashboard)),
+            asyncio.create_task(_watch_daemon(visit.node)),
+        ]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+
+async def _keep_looking(
+    visit: Visit, dashboard: Dashboard, looked: asyncio.Event, say: Callable[[str], None]
+) -> None:
+    lost = False
+    while True:
+        pause = SHORTEST_PAUSE_SECONDS
+        if summaries := await visit.watcher.look():
+            size = sum(300 * len(each.peers) + 80 * len(each.credits) for each in summaries)
+            pause = min(max(size / BYTES_A_SECOND, pause), LONGEST_PAUSE_SECONDS)
+            visit.summaries = summaries
+            dashboard.saw(visit.overview(), pause)
+            looked.set()
+        if lost != bool(dashboard.lost):
+            lost = not lost
+            say("No peer answers. Still looking." if lost else "Found the swarm again.")
+        await asyncio.sleep(pause)
+
+
+async def _keep_reading(visit: Visit, dashboard: Dashboard, looked: asyncio.Event) -> None:
+    """Apart from the looks, since a long history may take a while to come."""
+    while True:
+        await looked.wait()
+        looked.clear()
+        await visit.watcher.read_history(visit.summaries[0])
+        dashboard.read(visit.watcher.rows)
+
+
+async def _keep_searching(visit: Visit, dashboard: Dashboard) -> None:
+    searched_at = time.monotonic()
+    while True:
+        await asyncio.sleep(LOST_SEARCH_SECONDS)
+        if dashboard.lost or time.monotonic() - searched_at > SEARCH_SECONDS:
+            await visit.watcher.search()
+            searched_at = time.monotonic()
+
+
+async def _watch_daemon(node: Node) -> None:
+    status = await node.wait_for_exit()
+    await asyncio.sleep(1)  # Ctrl-C reaches it too, and we are then stopped meanwhile.
+    raise Failure(f"our libp2p daemon died (status {status}). Run the same command again")

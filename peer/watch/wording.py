@@ -1,0 +1,185 @@
+"""An overview in words, which the terminal and the page both show. All of it has been through `plain`."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from dht.addresses import short
+from peer.report.lines import count_peers
+from peer.report.text import plain
+from peer.watch.overview import Overview, Peer
+
+UNKNOWN = "\N{EN DASH}"
+LATE_FACTOR, LATE_SECONDS = 3, 5.0  # A round is late once it is past both.
+
+Tone = Literal["good", "warn", "bad", ""]
+
+_PHASES = {
+    "starting": "on its first step",
+    "waiting": "waiting for others",
+    "helping": "helping, not training",
+}
+_BENCHES = {
+    "slow": "slow link",
+    "unresponsive": "answered too late",
+    "non-finite": "update not finite",
+    "huge": "update too large",
+}
+
+
+@dataclass(frozen=True)
+class Line:
+    text: str
+    tone: Tone = ""
+
+
+@dataclass(frozen=True)
+class Fact:
+    label: str
+    value: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class PeerLine:
+    name: str
+    id: str
+    now: Line
+    device: str
+    speed: str
+    reachable: str
+    model: Line
+
+
+@dataclass(frozen=True)
+class CreditLine:
+    name: str
+    id: str
+    tokens: str
+    share: str
+    online: bool
+
+
+@dataclass(frozen=True)
+class Words:
+    name: str
+    run_id: str
+    facts: list[Fact]
+    now: Line
+    hashes: Line
+    peers: list[PeerLine]
+    contributors: list[CreditLine]
+    samples_title: str
+    samples: list[tuple[str, str]]
+    join: str | None
+
+
+def words_for(run: Overview) -> Words:
+    return Words(
+        name=run.name,
+        run_id=run.run_id[:12],
+        facts=_facts(run),
+        now=_now(run),
+        hashes=_hashes(run),
+        peers=[_peer(peer) for peer in run.peers],
+        contributors=[
+            CreditLine(plain(c.name), short(c.peer_id), f"{c.tokens:,}", f"{c.share:.1%}", c.online)
+            for c in run.contributors
+        ],
+        samples_title=f"What the model wrote at round {run.samples[0].round:,}" if run.samples else "",
+        samples=[
+            (plain(s.prompt, keep_newlines=True), plain(s.text, keep_newlines=True)) for s in run.samples
+        ],
+        join=run.join,
+    )
+
+
+def duration(seconds: float) -> str:
+    for unit, size, part, part_size in [("d", 86400, "h", 3600), ("h", 3600, "min", 60), ("min", 60, "s", 1)]:
+        if seconds >= size:
+            whole, rest = int(seconds // size), int(seconds % size // part_size)
+            return f"{whole:,} {unit}" + f" {rest} {part}" * (rest > 0 and whole < 10)
+    return f"{int(seconds)} s" if seconds >= 10 else f"{seconds:.2g} s"
+
+
+def compact(number: float) -> str:
+    for unit, size in [("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)]:
+        if number >= 0.9995 * size:
+            return f"{number / size:.3g}{unit}"
+    return f"{number:.3g}"
+
+
+def _facts(run: Overview) -> list[Fact]:
+    done = Fact("Rounds done", UNKNOWN, f"of {run.rounds:,}")
+    if run.round is not None:
+        epochs = "" if run.epochs is None else f" at most, epoch {run.epochs:.2f}"
+        done = Fact(done.label, f"{run.round:,}", done.detail + epochs)
+    training = "" if run.train_loss is None else f"{run.train_loss:.3f} in training"
+    loss = Fact("Loss", UNKNOWN, training or "not measured yet")
+    if run.val_loss is not None:
+        held_out = f"on held-out text at round {run.val_round:,}"
+        loss = Fact("Loss", f"{run.val_loss:.3f}", f"{held_out}; {training}" if training else held_out)
+    speed = Fact("Speed", UNKNOWN, "known after the first round")
+    left = Fact("Time left", UNKNOWN, speed.detail)
+    if run.tokens_per_second is not None:
+        syncing = "" if run.sync_share is None else f"; syncing {run.sync_share:.0%} of the time"
+        speed = Fact("Speed", compact(run.tokens_per_second), f"tokens a second{syncing}")
+    if run.seconds_left is not None and run.round_seconds is not None:
+        left = Fact("Time left", duration(run.seconds_left), f"at {duration(run.round_seconds)} a round")
+    tokens = Fact(
+        "Tokens", compact(run.total_tokens), f"of text trained on, by {count_peers(len(run.contributors))}"
+    )
+    return [done, loss, tokens, speed, left]
+
+
+def _now(run: Overview) -> Line:
+    if run.doing == "finished":
+        return Line("The run is finished.", "good")
+    if run.round is None:
+        return Line("No peer that answered has the model yet.", "warn")
+    text, usual = (
+        f"Round {run.round + 1:,} is {plain(run.doing).replace('waiting: for', 'waiting for')}.",
+        None,
+    )
+    if not run.doing.startswith(("training", "starting", "waiting", "syncing")):
+        text = f"Round {run.round + 1:,} is under way. The peer that answered is {plain(run.doing)}."
+    if run.round_seconds and run.seconds_in_round > max(LATE_FACTOR * run.round_seconds, LATE_SECONDS):
+        usual = duration(run.round_seconds)
+        text += f" It has taken {duration(run.seconds_in_round)} so far, where {usual} is usual."
+    return Line(text, "warn" if usual else "")
+
+
+def _hashes(run: Overview) -> Line:
+    if run.state_hash is None:
+        return Line("There is no hash to compare yet.")
+    if run.hashes_agree is False:
+        others = count_peers(sum(peer.agrees is False for peer in run.peers))
+        return Line(
+            f"Hashes differ: another model is held by {others}. Peers that meet settle on one.", "bad"
+        )
+    if cut_off := sum(not peer.linked for peer in run.peers) if run.hashes_agree is None else 0:
+        return Line(f"The run may have split: no link with {count_peers(cut_off)} at another round.", "warn")
+    late = sum(peer.agrees is None and peer.phase == "catching up" for peer in run.peers)
+    but = f", but for {late} still catching up" if late else ""
+    return Line(f"All hashes agree: the peers hold the same model ({run.state_hash[:12]}){but}.", "good")
+
+
+def _peer(peer: Peer) -> PeerLine:
+    now = Line(_PHASES.get(peer.phase, peer.phase))
+    if peer.silent_seconds is not None:
+        now = Line(f"silent for {duration(peer.silent_seconds)}", "bad")
+    elif peer.benched:
+        now = Line(f"sits out: {_BENCHES.get(peer.benched, peer.benched)}", "warn")
+    elif not peer.linked:
+        now = Line(f"{now.text}, cut off", "warn")
+    model = Line("none yet" if peer.round is None else f"at round {peer.round:,}")
+    if peer.agrees is not None:
+        model = Line("same", "good") if peer.agrees else Line("differs", "bad")
+    return PeerLine(
+        name=plain(peer.name),
+        id=short(peer.peer_id),
+        now=now,
+        device=plain(peer.device) or UNKNOWN,
+        speed=UNKNOWN if peer.tokens_per_second is None else compact(peer.tokens_per_second),
+        reachable="yes" if peer.reachable else "dials out",
+        model=model,
+    )

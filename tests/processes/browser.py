@@ -1,0 +1,56 @@
+"""The page of `peer.status --web`, in the system's Chromium."""
+
+import os
+import re
+import shutil
+from contextlib import contextmanager
+
+from playwright.sync_api import sync_playwright
+
+from tests.processes.lab import PATIENCE, until
+
+
+def serve_page(lab, address, *flags, **options):
+    server = lab.command("peer.status", "--initial-peers", address, "--web", 0, *flags, **options)
+
+    def url():
+        assert server.status is None, server.output
+        return re.search(r"http://\S+", server.output)
+
+    server.url = until(url, "the page's address")[0]
+    return server
+
+
+@contextmanager
+def chromium():
+    program = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
+    assert program, "this needs Chromium. Install it (apt-get install chromium), or set CHROMIUM to its path"
+    flags = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=program, args=flags) as browser,
+    ):
+        yield browser
+
+
+class Tab:
+    """Notes all that goes wrong in it, and all that it loads."""
+
+    def __init__(self, browser, url, width=1280, height=900, **options):
+        self.page = page = browser.new_page(viewport={"width": width, "height": height}, **options)
+        self.errors, self.requests = [], []
+        page.set_default_timeout(1000 * PATIENCE)
+        page.on("console", lambda said: said.type == "error" and self.errors.append(said.text))
+        page.on("pageerror", lambda error: self.errors.append(str(error)))
+        page.on("request", lambda request: self.requests.append(request.url))
+        page.goto(url, wait_until="commit")
+
+    def wait(self, selector, **options):
+        self.page.locator(selector, **options).first.wait_for()
+
+    def texts(self, selector):
+        return self.page.locator(selector).all_text_contents()
+
+    def plotted(self, chart, trace=0):
+        """The x and y of a line, as the plotting library holds them."""
+        return self.page.evaluate(f"(({{x, y}}) => [x, y])(document.getElementById('{chart}').data[{trace}])")

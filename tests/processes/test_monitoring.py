@@ -1,0 +1,144 @@
+"""`peer.status` and its page, against real peers and their own metrics."""
+
+import json
+import signal
+from statistics import fmean
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from peer.report.text import plain
+from peer.storage.history import History
+from tests.processes import pranks, sabotage
+from tests.processes.browser import Tab, chromium, serve_page
+from tests.processes.lab import spec, together, until
+
+
+def paced(*more, seconds=0.05):
+    """Rounds that mostly sleep."""
+    return {"sabotage": [sabotage.slow_steps(seconds), *more]}
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "text.txt").write_text("".join(f"{n} squared is {n * n}.\n" for n in range(300)))
+    return ["--data", tmp_path / "text.txt"]
+
+
+def status(lab, address, *flags):
+    return json.loads(lab.command("peer.status", "--initial-peers", address, "--json", *flags).wait())
+
+
+def stored_rows(peer):
+    history = History(peer.folder)
+    history.load()
+    return history.rows
+
+
+def test_status_agrees_with_the_metrics_after_the_founder_has_left_and_with_a_peer_frozen(lab, text):
+    meeting_point = lab.bootstrap()
+    flags = spec(inner__steps=1, eval__every_rounds=5, eval__prompts='["1 "]', swarm__grace_seconds=60)
+    founder = lab.joiner("a", meeting_point, *flags, *text, "--name", "first", "--tensorboard", **paced())
+    founder.await_event("round", round=9)  # The others then begin at a checkpoint, and never see round 1.
+    hidden = lab.joiner("b", founder, *text, "--name", "hidden", "--client-mode", **paced())
+    helper = lab.joiner("c", founder, *text, "--no-train")
+    shared = together([founder, hidden], helper.await_event("adopt")["round"])["round"]
+    until(
+        lambda: sum(r.round <= shared and r.reports == len(r.members) for r in stored_rows(helper)) > shared,
+        "the helper to have every round so far, with each member's report",
+    )
+    founder.leave()
+    together([hidden], founder.round + 5)
+
+    run = status(lab, helper.address, "--history")
+    head = hidden.await_event("round", round=run["round"])
+    for key in ("run_id", "commit", "state_hash", "total_tokens"):
+        assert run[key] == head[key]
+    logs = {peer.id: {e["round"]: e for e in peer.events("round")} for peer in (founder, hidden)}
+    tokens = {id: sum(e["tokens"] for n, e in log.items() if n <= run["round"]) for id, log in logs.items()}
+    assert [(c["peer_id"], c["tokens"]) for c in run["contributors"]] == sorted(
+        tokens.items(), key=lambda item: (-item[1], item[0])
+    )
+    assert {(c["name"], c["online"]) for c in run["contributors"]} == {("first", False), ("hidden", True)}
+    keys = "peer_id", "name", "tokens", "device", "reachable"
+    assert [tuple(peer[key] for key in keys) for peer in run["peers"]] == [
+        (hidden.id, "hidden", tokens[hidden.id], "cpu", False),
+        (helper.id, helper.id[-6:], 0, "cpu", True),
+    ]
+    speeds = [e["tokens"] / e["train_seconds"] for e in logs[hidden.id].values() if e["tokens"]]
+    assert pytest.approx(run["peers"][0]["tokens_per_second"], rel=1e-4) in speeds
+    assert run["hashes_agree"] is True
+    assert run["join"] == f"python -m peer.run --initial-peers {helper.address} --data YOUR_TEXT"
+    (sample,) = run["samples"]
+    assert sample["text"] == plain(
+        hidden.await_event("sample", round=sample["round"])["text"], keep_newlines=True
+    )
+
+    rows = run["history"]
+    assert [row["round"] for row in rows] == list(range(len(rows)))
+    assert len(rows) > run["round"] > shared
+    for row in rows[1 : run["round"] + 1]:
+        events = [logs[member][row["round"]] for member in row["members"]]
+        assert (row["commit"], row["members"]) == (events[0]["commit"][:12], events[0]["members"])
+        assert row["tokens"] == sum(event["tokens"] for event in events)
+        assert row["reports"] == len(events) or row["round"] > shared, "only the last reports can be missing"
+        for key in ("train_loss", "train_seconds", "sync_seconds") if row["reports"] == len(events) else ():
+            assert row[key] == pytest.approx(fmean(event[key] for event in events), rel=1e-4)
+    evaluated = {e["round"]: e["val_loss"] for peer in (founder, hidden) for e in peer.events("eval")}
+    assert [rows[n]["val_loss"] for n in (0, 5)] == pytest.approx([evaluated[0], evaluated[5]], rel=1e-4)
+    assert run["val_loss"] == pytest.approx(evaluated[run["val_round"]], rel=1e-4)
+
+    hidden.signal_group(signal.SIGSTOP)
+    stuck = status(lab, meeting_point.address)
+    assert (stuck["source"], stuck["peers"][0]["name"]) == (helper.id, "hidden")
+    helper.leave()
+    assert [row.commit for row in stored_rows(helper)][: len(rows)] == [row["commit"] for row in rows]
+
+    board = EventAccumulator(str(founder.folder / "tensorboard")).Reload()
+    assert {point.step: point.value for point in board.Scalars("loss/train")} == pytest.approx(
+        {n: event["train_loss"] for n, event in logs[founder.id].items() if event["train_loss"]}
+    )
+
+
+def test_the_page_follows_a_run_without_a_reload_and_shows_names_as_text(lab, text):
+    flags = spec(inner__steps=1, eval__every_rounds=4, eval__prompts='["<b>1</b>"]')
+    founder = lab.founder("a", *flags, *text, "--name", "first", **paced(seconds=0.5))
+    server = serve_page(lab, founder.address)
+    with chromium() as browser:
+        tab = Tab(browser, server.url, width=390)
+        tab.wait("#loss .trace .js-line")
+        assert tab.texts("#peers bdi") == ["first"]
+        assert founder.address in tab.texts("#join")[0]
+        before = tab.plotted("loss")[0]
+
+        guest = lab.joiner("b", founder, *text, **paced(pranks.nasty_name, seconds=0.5))
+        for table in ("#peers", "#contributors"):
+            tab.wait(f"{table} tr", has_text=guest.id[-6:])
+            assert tab.texts(f"{table} bdi") == ["first", pranks.NASTY_NAME_AS_SHOWN]
+        tab.wait("#lanes .ytick", has_text=pranks.NASTY_NAME_AS_SHOWN[:9])
+        tab.wait("#samples b", has_text="<b>1</b>")
+        assert tab.page.locator("main img, main a, #samples b b").count() == 0
+        assert tab.page.evaluate("document.documentElement.scrollWidth") == 390
+        rounds, losses = tab.plotted("loss")
+        assert rounds == list(range(1, len(rounds) + 1))
+        assert len(rounds) > len(before)
+        assert losses[0] == pytest.approx(founder.await_event("round", round=1)["train_loss"], rel=1e-4)
+
+        printed = lab.command("peer.status", "--initial-peers", founder.address).wait()
+        assert printed.count(pranks.NASTY_NAME_AS_SHOWN) == 2
+        assert "\x1b" not in printed + founder.output
+
+        # The founder is the one to leave, so the page must also turn to another peer.
+        founder.leave()
+        tab.wait("#contributors tr", has_text="offline")
+        assert tab.texts("#peers bdi") == [pranks.NASTY_NAME_AS_SHOWN]
+        until(lambda: tab.page.wait_for_timeout(300) or tab.plotted("loss")[0][-1] > founder.round, "rounds")
+        assert tab.plotted("loss")[1][0] == losses[0]
+        assert tab.page.locator("#lost").is_hidden()
+
+        guest.leave()
+        tab.wait("#lost", has_text="Lost the swarm")
+        assert tab.errors == []
+        assert all(url.startswith((server.url, "data:")) for url in tab.requests)
+        assert tab.requests.count(server.url) == 1
+    server.leave()

@@ -1,0 +1,181 @@
+"""What is made of the peers' answers: the verdicts, the words, the charts and the server."""
+
+import html
+import http.client
+import json
+from dataclasses import replace
+
+import pytest
+from markdown_it import MarkdownIt
+
+from peer import status
+from peer.config.resolved import from_wire
+from peer.report.card import History, model_card
+from peer.storage.history import Figures, Row
+from peer.swarm.chronicle import Sample
+from peer.swarm.news import Profile
+from peer.swarm.summary import Credit, Seen
+from peer.watch import dashboard, terminal
+from peer.watch.charts import MAX_COLUMNS, charts_of
+from peer.watch.overview import overview_of
+from peer.watch.server import PageServer
+from peer.watch.wording import compact, duration, words_for
+from tests.golden.samples import ADDRESS, MARK, SUMMARY
+from tests.processes.pranks import NASTY_NAME, NASTY_NAME_AS_SHOWN
+from tests.protocol.samples import STATE, A, B, digest
+from tests.storage.samples import wire_spec
+
+SPEC = from_wire(wire_spec())
+SOURCE, OTHER = SUMMARY.peers[0], Seen(B, Profile("cellar"), MARK, "training", False)
+
+
+def overview(*peers, more=(), **changes):
+    summary = replace(SUMMARY, peers=peers or (SOURCE, OTHER), **changes)
+    return overview_of(SPEC, [summary, *more], lambda _: ())
+
+
+@pytest.mark.parametrize(
+    ("mark", "linked", "agree", "said"),
+    [
+        (MARK, True, True, "All hashes agree"),
+        (MARK._replace(state=digest("flipped")), True, False, "Hashes differ"),
+        (MARK._replace(commit="0" * 12), True, False, "Hashes differ"),
+        (MARK._replace(round=8), True, True, "All hashes agree"),
+        (MARK._replace(round=8), False, None, "may have split"),
+    ],
+)
+def test_the_verdict_on_hashes(mark, linked, agree, said):
+    other = replace(OTHER, mark=mark)
+    run = overview(SOURCE, other) if linked else overview(SOURCE, more=[replace(SUMMARY, peers=(other,))])
+    assert run.hashes_agree is agree
+    assert said in words_for(run).hashes.text
+
+
+@pytest.mark.parametrize(
+    ("activity", "changes", "said"),
+    [
+        ("training", {"doing": "waiting: the others are training"}, "Round 8 is training."),
+        ("helping", {"doing": "waiting: 0 of 1 peers ready (swarm.min_peers)"}, "Round 8 is training."),
+        ("waiting", {"doing": "waiting: 1 still training"}, "waiting for cellar to finish training."),
+        ("syncing", {"doing": f"waiting: for {B[-6:]} to stop training"}, "waiting for cellar to stop"),
+        ("helping", {"min_peers": 2}, "1 of the 2 training peers that a round needs are online"),
+        (
+            "syncing",
+            {"head_seconds": 95.0},
+            "averaging. It has taken 1 min 35 s so far, where 12 s is usual.",
+        ),
+        ("waiting", {"rounds": 7}, "The run is finished."),
+        ("catching up", {"head": None}, "No peer that answered has the model yet."),
+    ],
+)
+def test_why_a_round_waits(activity, changes, said):
+    assert said in words_for(overview(replace(SOURCE, activity=activity), OTHER, **changes)).now.text
+
+
+def test_numbers_for_people():
+    assert list(map(compact, [0, 999, 999.6, 12_345, 999_999, 2.5e9])) == [
+        "0",
+        "999",
+        "1k",
+        "12.3k",
+        "1M",
+        "2.5B",
+    ]
+    assert list(map(duration, [0.034, 59.9, 60, 3725, 86400 * 12.5])) == [
+        "0.034 s",
+        "59 s",
+        "1 min",
+        "1 h 2 min",
+        "12 d",
+    ]
+
+
+def test_all_that_peers_say_stays_text_in_the_terminal_and_the_model_card(capsys):
+    nasty = replace(OTHER, profile=Profile(NASTY_NAME, NASTY_NAME))
+    changes = {"credits": (Credit(B, NASTY_NAME, 1),), "samples": (Sample(7, NASTY_NAME, NASTY_NAME + "\n"),)}
+    terminal.show(words_for(overview(SOURCE, nasty, doing=NASTY_NAME, **changes)))
+    printed = capsys.readouterr().out
+    assert printed.count(NASTY_NAME_AS_SHOWN) == 6
+    assert printed.replace("\n", "").isprintable()
+
+    name = NASTY_NAME + "|![](x)"
+    card = model_card(SPEC, History(7, STATE, 1, {B: 1}, {B: name}, {}, False), adapter=False)
+    rendered = MarkdownIt("commonmark").enable("table").render(card)
+    assert f"<td>{html.escape(NASTY_NAME_AS_SHOWN)}|![](x)</td>" in rendered
+
+
+def test_a_long_history_is_boiled_down_and_a_short_stretch_of_it_is_exact():
+    rows = [Row(0, "", 0, (), 0, Figures(val_loss=9.0))]
+    rows += [
+        Row(n, "", 60, (A, B) if n == 777 else (A,), 1, Figures(2, 1.5, 0.5, n % 2)) for n in range(1, 10_001)
+    ]
+    whole = charts_of(rows, {B: "cellar"}, 0, 2**63)
+    assert (whole["width"], len(whole["rounds"])) == (40, MAX_COLUMNS)
+    assert [set(whole[key]) for key in ("train_loss", "tokens_per_second", "sync_share")] == [
+        {0.5},
+        {30},
+        {0.25},
+    ]
+    assert (whole["val_rounds"], whole["val_loss"]) == ([0], [9.0])
+    assert [(lane["name"], sum(lane["percent"])) for lane in whole["lanes"]] == [
+        ("cellar", 3),
+        (A[-6:], 25_000),
+    ]
+    near = charts_of(rows, {B: "cellar"}, 776, 778)
+    assert (near["first"], near["rounds"], near["lanes"][0]["percent"]) == (776, [776, 777, 778], [0, 100, 0])
+    assert charts_of(rows, {}, 20_000, 30_000)["lanes"] == []
+
+
+@pytest.fixture(scope="module")
+def server():
+    with PageServer(status.LOOPBACK, 0) as server:
+        server.start(dashboard.Dashboard(overview()))
+        yield server
+
+
+def get(server, path, host="localhost:1"):
+    connection = http.client.HTTPConnection(*server.server_address)
+    connection.request("GET", path, headers={"Host": host})
+    with connection.getresponse() as response:
+        return response.status, response.read()
+
+
+@pytest.mark.parametrize(
+    ("path", "host", "code"),
+    [
+        *[("/", host, 200) for host in ("localhost:8080", "127.0.0.1", "[::1]:80")],
+        *[
+            ("/status.json", host, 403)
+            for host in ("example.org", "localhost.example.org", "192.0.2.1", "[", "")
+        ],
+        ("/../server.py", "localhost", 404),
+        ("/charts.json?first=x", "localhost", 400),
+    ],
+)
+def test_the_server_answers_only_its_own_names_and_paths(server, path, host, code):
+    assert get(server, path, host)[0] == code
+
+
+def test_the_page_is_told_when_the_swarm_is_lost_and_when_it_is_back(server, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(dashboard, "LOST_SECONDS", 0)
+        assert json.loads(get(server, "/status.json")[1])["lost"].startswith("Lost the swarm")
+    server.dashboard.saw(overview(), 3600)
+    assert json.loads(get(server, "/status.json")[1])["lost"] is None
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ([], "with --initial-peers"),
+        (["--json", "--web", "0"], "Drop one"),
+        (["--history"], "Add --json"),
+        (["--web-host", "localhost"], "Add --web PORT"),
+        (["--web", "TAKEN"], "Give another port with --web"),
+    ],
+)
+def test_bad_flags_are_refused_before_anything_is_dialled(server, capsys, flags, said):
+    flags = [flag.replace("TAKEN", str(server.server_address[1])) for flag in flags]
+    address = ADDRESS.replace("192.0.2.1/tcp/4001", f"127.0.0.1/tcp/{server.server_address[1]}")
+    assert status.main(flags and [*flags, "--initial-peers", address]) == 2
+    assert said in capsys.readouterr().err
