@@ -10,6 +10,7 @@ import pytest
 from peer.report.metrics import read_metrics
 from peer.storage.archive import Archive
 from peer.storage.folder import Folder
+from peer.storage.history import History
 from peer.storage.inner import InnerStore
 from tests.processes import sabotage
 from tests.processes.lab import assert_one_history, spec, struck, together, until
@@ -105,6 +106,14 @@ def test_both_sides_of_a_partition_go_on_and_then_hold_the_heavier_branch(lab):
         assert str(kept) in peer.events("notice", kind="fork")[0]["message"]
         assert lost["commit"][:12] in Archive(kept).checkpoints()[0].load()[0].lineage
     lab.command("peer.export", "--dir", kept, "--out", lab.root / "model").wait()
+
+    def story(peer, rounds):
+        history = History(peer.folder)
+        history.load()
+        return [(row.round, row.commit) for row in history.rows[1:] if row.reports][:rounds]
+
+    won = [(event["round"], event["commit"][:12]) for event in winners[0].events("round")]
+    until(lambda: story(losers[0], len(won)) == won, "a loser's history to be the winners'")
 
 
 @pytest.mark.parametrize("size", [2, 3])
