@@ -141,13 +141,18 @@ class Mesh:
         if link is None:
             raise NetworkError("is gone")
         try:
-            async with link.opening_bulk:
-                # A peer that awaits the plan stops reading, for up to one timeout.
-                link.bulk_out = link.bulk_out or await self.dial(peer, "bulk", 2 * self._timeout)
-            await link.bulk_out.send(*parts)
+            # Shielded: an aborted sync would drop the half-opened stream, and the peer would end the link.
+            channel = link.bulk_out or await asyncio.shield(self._open_bulk(link))
+            await channel.send(*parts)
         except NetworkError:
             link.control.close()
             raise
+
+    async def _open_bulk(self, link: Link) -> Channel:
+        async with link.opening_bulk:
+            # A peer that awaits the plan stops reading, for up to one timeout.
+            link.bulk_out = link.bulk_out or await self.dial(link.peer, "bulk", 2 * self._timeout)
+            return link.bulk_out
 
     async def dial(self, peer: str, purpose: str, timeout: float) -> Channel:
         """A stream that is closed at once if the link with the peer ends."""

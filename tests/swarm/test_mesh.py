@@ -1,0 +1,41 @@
+import asyncio
+from types import SimpleNamespace
+
+from peer.swarm.mesh import Mesh
+from peer.swarm.tasks import Tasks
+from tests.network.loopback import PATIENCE, in_loop, nodes
+
+
+@in_loop
+async def test_a_sync_that_is_aborted_while_it_opens_the_bulk_stream_leaves_the_link_alone():
+    heard = asyncio.Queue()
+    listener = SimpleNamespace(
+        link_up=lambda _: heard.put_nowait("up"),
+        link_down=lambda _: heard.put_nowait("down"),
+        bulk=lambda _, frame: heard.put(frame),
+    )
+    tasks = Tasks(heard.put_nowait)
+    async with nodes(2) as (a, b):
+        ours, theirs = (Mesh(node, "run", PATIENCE, listener, tasks) for node in (a, b))
+        await theirs.start()
+        await a.connect(b.peer_id, b.addresses)
+        tasks.spawn(ours.open(b.peer_id))
+        assert [await heard.get(), await heard.get()] == ["up", "up"]
+
+        really_open = a.open
+
+        async def open_and_be_aborted(*args):
+            channel = await really_open(*args)
+            sending.cancel()
+            try:
+                await asyncio.sleep(0.05)
+            except asyncio.CancelledError:
+                channel.close()  # as happens to a stream that nobody holds
+                raise
+            return channel
+
+        a.open = open_and_be_aborted
+        await asyncio.wait([sending := asyncio.create_task(ours.send_bulk(b.peer_id, b"aborted"))])
+        await ours.send_bulk(b.peer_id, b"retried")
+        assert await heard.get() == b"retried"
+        await tasks.close()
