@@ -13,7 +13,7 @@ from tests.processes.lab import LOOPBACK, REPOSITORY, spec, together, until
 
 # Port 1 on loopback, where nothing listens.
 DEAD = "/ip4/127.0.0.1/tcp/1/p2p/12D3KooWE42qnnxoaMUBdDVjLLxRwjHDDydc4TwHWfit3DSaRMpC"
-COMMANDS = ["peer.run", "peer.local", "peer.export", "dht.bootstrap", "peer"]
+COMMANDS = ["peer.run", "peer.local", "peer.status", "peer.export", "dht.bootstrap", "peer"]
 
 
 def contents(folder):
