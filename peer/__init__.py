@@ -1,1 +1,28 @@
-"""Peer-to-peer DiLoCo training. The commands are the interface; every module is internal."""
+"""Peer-to-peer DiLoCo training. The commands and the names here are the interface. All else is internal."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING
+
+from peer.errors import BadInput, Failure
+
+if TYPE_CHECKING:
+    from peer.trainer.callback import DiLoCoCallback
+    from peer.trainer.library import DiLoCo
+
+__all__ = ["BadInput", "DiLoCo", "DiLoCoCallback", "Failure"]
+
+# They load torch, which --help should not wait for.
+_LAZY = {"DiLoCo": "peer.trainer.library", "DiLoCoCallback": "peer.trainer.callback"}
+
+if not TYPE_CHECKING:  # Type checkers would otherwise accept any name.
+
+    def __getattr__(name):
+        if name not in _LAZY:
+            raise AttributeError(f"module 'peer' has no attribute {name!r}")
+        # That package forbids kernels from the Hub, against a stranger's spec. A script picks its own model.
+        before = os.environ.get("USE_HUB_KERNELS")
+        importlib.import_module("peer.training")
+        os.environ.pop("USE_HUB_KERNELS", None)
+        os.environ.update({} if before is None else {"USE_HUB_KERNELS": before})
+        return getattr(importlib.import_module(_LAZY[name]), name)

@@ -39,7 +39,9 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def load_spec(config: str | None, sets: Sequence[str]) -> RunSpec:
+def load_spec(config: str | RunSpec | None, sets: Sequence[str]) -> RunSpec:
+    if isinstance(config, RunSpec):
+        return override(config, sets)
     if config is None:  # The usual default's tokenizer and rates would wreck a pretrained model.
         config = FINETUNE_PRESET if _read_sets(sets).get("model.pretrained") else DEFAULT_PRESET
     document = read_document(_find(config), _TEXT_KEYS)

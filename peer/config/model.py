@@ -1,5 +1,6 @@
 """The spec's `model` section: an architecture or pretrained weights, and perhaps adapters."""
 
+import operator
 import re
 from typing import Annotated, Self
 
@@ -8,9 +9,12 @@ from pydantic import BeforeValidator, Field, JsonValue, StrictStr, model_validat
 from peer.config.architecture import check_architecture
 from peer.config.names import HubName
 from peer.config.values import Number, Section, Whole
-from peer.types import Digest
+from peer.types import Digest, Layout
 
 ALL_LINEAR = "all-linear"
+
+_Name = Annotated[StrictStr, Field(min_length=1, max_length=256)]
+_Shape = Annotated[tuple[Annotated[Whole, Field(ge=0, lt=2**40)], ...], Field(max_length=8)]
 
 
 def _check_targets(targets: object) -> object:
@@ -68,9 +72,19 @@ class ModelSpec(Section):
     lora: LoraSpec | None = Field(
         default=None, description="Adapters to train instead of the pretrained weights."
     )
+    parameters: dict[_Name, _Shape] = Field(
+        default={},
+        max_length=4096,  # so that the spec fits in a peer's card
+        exclude_if=operator.not_,
+        description="Filled in by the library, in place of config: the trained parameters' names and shapes.",
+    )
 
     @model_validator(mode="after")
     def _check_origin(self) -> Self:
+        if self.parameters:
+            if self.config or self.pretrained or self.lora:
+                raise ValueError("model.parameters is for the library's runs only. Remove it")
+            return self
         if not self.config and not self.pretrained:
             raise ValueError("it needs either config or pretrained. Add one")
         if not self.pretrained:
@@ -78,6 +92,11 @@ class ModelSpec(Section):
                 if getattr(self, key):
                     raise ValueError(f"model.{key} needs model.pretrained. Add that, or remove {key}")
         return self
+
+    @property
+    def layout(self) -> Layout:
+        """Of a script's model. Any other must be built to tell."""
+        return tuple(sorted(self.parameters.items()))
 
     @property
     def safe_lr(self) -> float | None:

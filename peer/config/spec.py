@@ -14,6 +14,7 @@ BYTES = "bytes"
 
 # Far beyond any real run, and still safe to add, multiply and hand to a timer.
 _MANY = 10**9
+ENDLESS = _MANY  # as a number of rounds
 
 
 class DataSpec(Section):

@@ -140,6 +140,17 @@ class Swarm:
         """Those that hold the model, and ourselves."""
         return 1 + sum(status.head is not None for status in list(self._machine.links.statuses.values()))
 
+    @property
+    def behind(self) -> int:
+        """Those that hold an earlier round than ours."""
+        ours, heads = self._replica.snapshot, [s.head for s in list(self._machine.links.statuses.values())]
+        return sum(head.round < ours.commit.round for head in heads if head and ours)
+
+    @property
+    def syncing(self) -> bool:
+        round = self._machine.round
+        return round is not None and round.phase is Phase.REDUCING
+
     # Events
 
     def _tell(self, event: Callable[..., None], *args: Any) -> None:

@@ -31,7 +31,11 @@ class Enrolment:
 
 class Enroller:
     def __init__(
-        self, config: str | None, sets: Sequence[str], settings: MachineSettings, say: Callable[[str], None]
+        self,
+        config: str | RunSpec | None,
+        sets: Sequence[str],
+        settings: MachineSettings,
+        say: Callable[[str], None],
     ) -> None:
         self._sets, self._settings, self._say = sets, settings, say
         self._own_data = bool(settings.data)
@@ -93,7 +97,8 @@ class Enroller:
 
     def _join(self, folder: Folder | None) -> Enrolment:
         peers, deadline, told = self._settings.initial_peers, None, None
-        if self._configured:  # Loaded now, so that little time passes between finding no run and founding it.
+        # Loaded now, so that little time passes between finding no run and founding it.
+        if self._configured and not self._configured.model.parameters:
             importlib.import_module("peer.training.model")
         while True:
             found = survey_of(peers)

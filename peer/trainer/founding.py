@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from peer.config.model import ModelSpec
 from peer.config.names import FOLDER
+from peer.config.options import founded_spec
 from peer.config.resolved import differences, is_commit, resolve
 from peer.config.spec import BYTES, DataSpec, RunSpec
 from peer.errors import BadInput
@@ -25,6 +26,8 @@ _FROM_TOKENIZER = (
 
 def complete(spec: RunSpec, *, own_data: bool) -> tuple[RunSpec, bytes | None]:
     """The spec with all that could change pinned, and its tokenizer's bundle."""
+    if spec.model.parameters:
+        return founded_spec(spec), None
     import peer.training  # noqa: F401  It must load before transformers does.
     from peer.data.remote.hub import pin_revision
     from peer.data.tokenizer import Tokenizer, bundle_of
@@ -53,6 +56,8 @@ def complete(spec: RunSpec, *, own_data: bool) -> tuple[RunSpec, bytes | None]:
 
 def disagreement(asked: RunSpec, theirs: RunSpec, *, own_data: bool) -> list[str]:
     """The keys in which a run is not what was asked for. It needs no Hub: what the run has pinned stands."""
+    if asked.model.parameters or theirs.model.parameters:
+        return _script_disagreement(asked, theirs)
     import peer.training  # noqa: F401
     from peer.data.tokenizer import Tokenizer, bundle_of
 
@@ -69,6 +74,19 @@ def disagreement(asked: RunSpec, theirs: RunSpec, *, own_data: bool) -> list[str
     asked = asked.model_copy(update={"model": model, "tokenizer": label, "tokenizer_digest": digest})
     lines = differences(_resolved(asked, Tokenizer(None)), theirs)
     return [line for line in lines if not line.startswith(_FROM_TOKENIZER)]
+
+
+def _script_disagreement(asked: RunSpec, theirs: RunSpec) -> list[str]:
+    from peer.storage.snapshot import first_difference
+
+    if not (asked.model.parameters and theirs.model.parameters):
+        kind = "a script's own, through the library" if theirs.model.parameters else "that of peer.run"
+        return [f"model: the run trains {kind}"]
+    if difference := first_difference(asked.model.layout, theirs.model.layout):
+        return [f"model: {difference}"]
+    if asked.model.frozen_digest != theirs.model.frozen_digest:
+        return ["model: its frozen parameters have other values. They do not travel, so load the same ones"]
+    return differences(asked, theirs)
 
 
 def _as_pinned(asked: DataSpec | ModelSpec, theirs: DataSpec | ModelSpec) -> dict[str, str | None]:

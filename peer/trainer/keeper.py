@@ -85,7 +85,7 @@ class Keeper:
         self._due_at = began + max(MIN_SECONDS_APART, (time.monotonic() - began) / MAX_SHARE_OF_TIME)
 
     def save_on_leaving(self, effort: Effort | None, state: str) -> None:
-        local = (effort, self._parameters.read(0, self._parameters.size)) if effort else self._unfinished
+        local = (effort, self._parameters.reader()(0, self._parameters.size)) if effort else self._unfinished
         self._save(local, self._saved_residue if self.residue is None else (state, self.residue))
 
     def _save(self, unfinished: tuple[Effort, Floats] | None, residue: tuple[str, Residue] | None) -> None:

@@ -90,6 +90,9 @@ class Life:
             except Failure as failure:
                 reason = f"failed: {failure}"
                 raise
+            except KeyboardInterrupt:  # in a user's script, whose signals we leave alone
+                reason = "interrupted"
+                raise
             finally:
                 self._metrics.write(Stopped(reason))
 

@@ -37,10 +37,11 @@ def _weights(life: Life) -> Weights:
 class Training:
     def __init__(self, life: Life) -> None:
         spec, settings = life.enrolment.spec, life.settings
-        self._folder = life.enrolment.folder
+        self._folder, weights = life.enrolment.folder, _weights(life)
+        weights.require_buildable()
         self._supplies = supplies = Supplies(life.enrolment, settings, life.display)
         self._corpus = corpus = supplies.open_corpus()
-        device, weights = choose_device(settings.device), _weights(life)
+        device = choose_device(settings.device)
         model = (weights.initial() if life.founds else weights.awaiting_state()).model
         self._prompter = Prompter(model, supplies.tokenizer, spec.eval.prompts, chats=bool(corpus.chats))
         self._inner = InnerLoop(model, spec, device, settings, life.report)

@@ -121,7 +121,7 @@ class Supplies:
         files: dict[Kind, tuple[Path, str]] = {}
         if self.tokenizer.bundle:
             files["tokenizer"] = self._folder.tokenizer, self.tokenizer.digest
-        if digest := self._spec.model.frozen_digest:
+        if (digest := self._spec.model.frozen_digest) and self._spec.model.pretrained:
             files["frozen"] = self._folder.frozen, digest
         if self._settings.share_data and isinstance(self.corpus, Corpus):
             files["corpus"] = self.corpus.text_path, self.corpus.digest

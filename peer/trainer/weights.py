@@ -80,6 +80,8 @@ class Weights:
     def layout_alone(self) -> Layout:
         """For a peer that never computes. The frozen tensors go to disk only, to be served from there."""
         wanted = self.spec.model
+        if wanted.parameters:
+            return wanted.layout
         empty = skeleton(wanted.config, pretrained=bool(wanted.pretrained))
         if wanted.frozen_digest and not self._is_kept():
             self._fetch(max_file_bytes(frozen_tensors(empty, lora=wanted.lora is not None)))
@@ -88,7 +90,15 @@ class Weights:
     def _is_kept(self) -> bool:
         return self.frozen.is_file() and digest_of(self.frozen) == self.spec.model.frozen_digest
 
+    def require_buildable(self) -> None:
+        if self.spec.model.parameters:
+            raise BadInput(
+                f"the run {self.spec.name} trains a script's own model, which only that script can build. "
+                "Use the script to train or to save the model. peer.run can help it with --no-train"
+            )
+
     def _random(self) -> PreTrainedModel:
+        self.require_buildable()
         return build_model(
             self.spec.model.config, self.spec.seed, pretrained=bool(self.spec.model.pretrained)
         )

@@ -1,5 +1,6 @@
 """Shows a model's trained parameters as the one flat fp32 vector that peers share."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,13 +26,15 @@ class Parameters:
     """The model must already be on its device."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        self._tensors = list(trained_parameters(model).values())
-        for tensor in self._tensors:
-            tensor.data = tensor.data.contiguous()
-        self._values = [tensor.detach().view(-1) for tensor in self._tensors]
-        self._offsets = [0, *accumulate(map(len, self._values))]
         self.layout = layout_of(model)
+        self._offsets = [0, *accumulate(math.prod(shape) for _, shape in self.layout)]
         self.size = self._offsets[-1]
+        self._bind(list(trained_parameters(model).values()))
+
+    def _bind(self, tensors: list[torch.nn.Parameter]) -> None:
+        for tensor in tensors:
+            tensor.data = tensor.data.contiguous()
+        self._tensors, self._values = tensors, [tensor.detach().view(-1) for tensor in tensors]
 
     def load(self, flat: NDArray[np.float32]) -> None:
         """Copy the vector into the model."""

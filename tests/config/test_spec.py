@@ -83,7 +83,8 @@ def test_resolving_sets_every_key():
     keys = to_wire(resolve(spec, LLAMA | {"vocab_size": 257}))
     for key in dotted_keys(RunSpec):
         *sections, name = key.split(".")
-        assert name in functools.reduce(dict.get, sections, keys)
+        # A script's shapes are left out of any other run, whose id they would change.
+        assert (name in functools.reduce(dict.get, sections, keys)) == (key != "model.parameters")
     assert keys["inner"]["decay_rounds"] == 7
     assert keys["model"]["config"] == LLAMA | {"vocab_size": 257}
     assert resolve(make(rounds=7, inner={"decay_rounds": 3}), LLAMA).inner.decay_rounds == 3

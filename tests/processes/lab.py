@@ -6,6 +6,7 @@ server that has done so once. `fresh=True` starts a new interpreter instead, as 
 
 import contextlib
 import importlib
+import json
 import multiprocessing
 import os
 import signal
@@ -132,12 +133,12 @@ class Command:
 
 
 class Peer(Command):
-    def __init__(self, folder, args, *rest, device="cpu", **options):
+    def __init__(self, folder, args, *rest, device="cpu", script=None, **options):
         self.folder = folder
         self._earlier = len(read_metrics(folder / "metrics.jsonl"))
-        super().__init__(
-            "peer.run", ["--dir", folder, "--threads", 1, "--device", device, *args], *rest, **options
-        )
+        module = "tests.processes.scripts" if script else "peer.run"
+        first = [script, folder] if script else ["--dir", folder, "--threads", 1, "--device", device]
+        super().__init__(module, [*first, *args], *rest, **options)
 
     def events(self, kind, /, **fields):
         """Those of this start of the peer."""
@@ -192,6 +193,10 @@ class Lab(contextlib.AbstractContextManager):
         environment = self.environment | (environment or {})
         self.commands.append(Peer(self.root / name, args, self._log(name), environment, **options))
         return self.commands[-1]
+
+    def script(self, name, function, **options):
+        """A peer that is one of the functions in scripts.py."""
+        return self.peer(name, json.dumps(options), script=function)
 
     def using(self, hub, name):
         """Options for a peer with caches of its own, and a stand-in for the Hub."""

@@ -1,0 +1,40 @@
+"""A classifier learns to tell two spirals apart. Start it once, then again with the address that it prints.
+
+python examples/plain_loop.py [ADDRESS]
+"""
+
+import sys
+import time
+
+import torch
+
+from peer import DiLoCo  # new
+
+
+def spirals(count):
+    labels, turn = torch.randint(2, (count,)), 0.5 + 6 * torch.rand(count)
+    angle = turn + torch.pi * labels
+    return turn[:, None] * torch.stack([angle.cos(), angle.sin()], 1) + 0.2 * torch.randn(count, 2), labels
+
+
+def main(**options):
+    layers = [torch.nn.Linear(2, 64), torch.nn.BatchNorm1d(64), torch.nn.ReLU()]
+    model = torch.nn.Sequential(*layers, torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 2))
+    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
+
+    with DiLoCo(model, optimizer, name="spirals", inner_steps=20, **options) as diloco:  # new
+        for _ in range(100_000):
+            points, labels = spirals(64)
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(points), labels).backward()
+            optimizer.step()
+            diloco.step(tokens=len(labels))  # new
+            time.sleep(0.01)  # so that there is time to join
+
+    points, labels = spirals(1000)
+    print(f"accuracy: {(model.eval()(points).argmax(1) == labels).float().mean():.1%}")
+    return model
+
+
+if __name__ == "__main__":
+    main(initial_peers=sys.argv[1:], rounds=200)

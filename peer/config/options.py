@@ -1,0 +1,108 @@
+"""The keyword arguments of the library, as a run spec and machine settings."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+from pydantic import ValidationError
+
+from peer.config.machine import MachineSettings, load_machine
+from peer.config.problems import problems, unknown_key
+from peer.config.spec import ENDLESS, RunSpec
+from peer.errors import BadInput
+
+
+class Options(TypedDict, total=False):
+    """docs/library.md describes them. None means the same as leaving one out."""
+
+    inner_steps: int | None
+    round_seconds: float | None
+    rounds: int | None
+    outer_lr: float | Literal["auto"] | None
+    outer_momentum: float | Literal["auto"] | None
+    codec: Literal["fp32", "bf16", "int8", "int4"] | None
+    min_peers: int | None
+    grace_seconds: float | None
+    timeout_seconds: float | None
+    max_sync_seconds: float | None
+
+    initial_peers: str | Sequence[str] | None
+    dir: str | os.PathLike[str] | None
+    host_maddrs: str | Sequence[str] | None
+    announce_maddrs: str | Sequence[str] | None
+    identity_path: str | os.PathLike[str] | None
+    client_mode: bool
+    nat_port_map: bool
+    bandwidth_mbps: float | None
+    wait: bool
+    start_peers: int | None
+    keep_checkpoints: int | None
+    peer_name: str | None
+    tensorboard: bool
+    wandb: str | None
+
+    quiet: bool
+
+
+# Any other option is the machine setting of the same name.
+_SPEC_KEYS = {
+    "inner_steps": "inner.steps",
+    "round_seconds": "inner.round_seconds",
+    "rounds": "rounds",
+    "outer_lr": "outer.lr",
+    "outer_momentum": "outer.momentum",
+    "codec": "outer.codec",
+    "min_peers": "swarm.min_peers",
+    "grace_seconds": "swarm.grace_seconds",
+    "timeout_seconds": "swarm.timeout_seconds",
+    "max_sync_seconds": "swarm.max_sync_seconds",
+}
+_OPTION_OF = {key: option for option, key in _SPEC_KEYS.items()} | {"--name": "peer_name"}
+
+
+def settings_of(options: Mapping[str, Any]) -> MachineSettings:
+    if unknown := options.keys() - Options.__annotations__.keys():
+        raise BadInput(unknown_key(min(unknown), Options.__annotations__))
+    keys = {key: value for key, value in options.items() if value is not None and key not in _SPEC_KEYS}
+    keys.pop("quiet", None)
+    keys["name"] = keys.pop("peer_name", None)
+    return load_machine(None, keys)
+
+
+def asked_spec(name: str, model: Mapping[str, object], options: Mapping[str, Any]) -> RunSpec:
+    """Only what was given is set, so a joiner takes the rest from the run."""
+    keys: dict[str, Any] = {"name": name, "model": model}
+    for option, key in _SPEC_KEYS.items():
+        if options.get(option) is not None:
+            section, _, last = key.rpartition(".")
+            (keys.setdefault(section, {}) if section else keys)[last] = options[option]
+    try:
+        return RunSpec.model_validate(keys)
+    except ValidationError as error:
+        raise BadInput("\n".join(message for _, message in problems(error, RunSpec))) from None
+
+
+def founded_spec(asked: RunSpec) -> RunSpec:
+    """Sets every key that bears on a script's run, and none that describes the command's own loop."""
+    whole = dict.fromkeys(("spec_version", "name", "outer", "swarm"), True)
+    parts = {"model": {"parameters", "frozen_digest"}, "inner": {"steps", "round_seconds"}}
+    wanted: dict[str, Any] = whole | parts
+    rounds = asked.rounds if "rounds" in asked.model_fields_set else ENDLESS
+    return RunSpec.model_validate(asked.model_dump(mode="json", include=wanted) | {"rounds": rounds})
+
+
+def in_library_words(message: str) -> str:
+    """The parts that the library shares with the command speak of flags and spec keys."""
+
+    def option(match: re.Match[str]) -> str:
+        word = match[0]
+        plain = word.removeprefix("--").replace("-", "_")
+        return _OPTION_OF.get(word, plain if plain in Options.__annotations__ else word)
+
+    message = re.sub(
+        r"python -m peer\.run --initial-peers((?: /\S+)+)",
+        lambda match: f"initial_peers={match[1].split()}",
+        message,
+    )
+    return re.sub(r"(?<![\w/-])(--[a-z-]+|(inner|outer|swarm)\.[a-z_]+)", option, message)

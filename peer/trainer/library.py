@@ -1,0 +1,171 @@
+"""`from peer import DiLoCo`: the swarm under a user's own model and loop."""
+
+import operator
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from types import TracebackType
+from typing import Self, SupportsIndex, Unpack
+
+import torch
+
+from peer.config.options import Options, asked_spec, in_library_words, settings_of
+from peer.errors import BadInput, Failure
+from peer.trainer.guest import Guest, GuestDisplay, GuestEnroller, Visiting
+from peer.trainer.life import Life
+from peer.training.borrowed import BorrowedParameters, unwrapped
+
+MAX_STEP_TOKENS = 2**30
+
+
+class RunOver(Exception):
+    """Leaves the `with` block from inside its loop, so that the loop needs no test of its own."""
+
+
+class DiLoCo:
+    """Trains `model` together with the other peers of the run `name`.
+
+        with DiLoCo(model, optimizer, name="club", inner_steps=500, initial_peers=[address]) as diloco:
+            for batch in loader:
+                ...  # forward, backward, optimizer.step()
+                diloco.step(tokens=n)
+
+    Entering joins the run, resumes it or founds it, and replaces the model's weights with the run's. After
+    the block, the model holds the shared weights of round `diloco.round`. Buffers and the optimizer's state
+    stay on this machine. Mistakes raise `peer.BadInput`, and other expected failures `peer.Failure`.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
+        *,
+        name: str,
+        **options: Unpack[Options],
+    ) -> None:
+        with _reworded():
+            self._model, self._settings = unwrapped(model), settings_of(options)
+        self._optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+        if not all(hasattr(each, "param_groups") for each in self._optimizers):
+            raise BadInput("the second argument must be a torch optimizer, or a list of them")
+        self._name, self._options = name, options
+        self._stack: ExitStack | None = None
+        self._entered: tuple[Life, Guest] | None = None
+
+    def __enter__(self) -> Self:
+        if self._stack:
+            raise BadInput("this DiLoCo is entered already")
+        stack = ExitStack()
+        stack.enter_context(self._taking_part())
+        self._stack, _inside[self] = stack, os.getpid()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> bool:
+        stack, self._stack = self._stack, None
+        _inside.pop(self, None)
+        return bool(stack and stack.__exit__(kind, error, trace))
+
+    def step(self, tokens: SupportsIndex = 1, *, loss: torch.Tensor | float | None = None) -> None:
+        """Call after each `optimizer.step()`. When the round closes, it syncs and loads the new weights.
+
+        `tokens` is what the step learnt from, in any unit that all peers use, and weighs this peer in the
+        mean. `loss` is only for the metrics. When the run is over, this leaves the `with` block.
+        """
+        if self._stack is None:
+            raise BadInput("call step() inside the block of `with DiLoCo(...) as diloco:`")
+        guest = self._parts[1]
+        guest.stepped(_count(tokens), None if loss is None else torch.as_tensor(loss).detach().mean())
+        if guest.finished:
+            raise RunOver
+
+    @property
+    def round(self) -> int:
+        """The rounds that the shared weights have been through."""
+        return self._parts[1].round
+
+    @property
+    def finished(self) -> bool:
+        """Whether the run has reached its last round."""
+        return self._parts[1].finished
+
+    @property
+    def peer_id(self) -> str:
+        return self._parts[0].node.peer_id
+
+    @property
+    def addresses(self) -> list[str]:
+        """What others give as `initial_peers` to join through this peer."""
+        return list(self._parts[0].node.addresses)
+
+    @property
+    def dir(self) -> Path:
+        """The folder of this peer's checkpoints and metrics."""
+        return self._parts[0].enrolment.folder.path
+
+    @property
+    def _parts(self) -> tuple[Life, Guest]:
+        if self._entered is None:
+            raise BadInput("this DiLoCo has not joined its run yet. Enter it with `with` first")
+        return self._entered
+
+    @contextmanager
+    def _taking_part(self) -> Iterator[None]:
+        with _reworded(), ExitStack() as stack:
+            _require_one_process()
+            parameters = BorrowedParameters(self._model, self._optimizers)
+            model = {"parameters": dict(parameters.layout), "frozen_digest": parameters.frozen_digest()}
+            display = GuestDisplay(quiet=self._options.get("quiet", False))
+            spec = asked_spec(self._name, model, self._options)
+            enrolment = GuestEnroller(spec, (), self._settings, display.say).enrol()
+            stack.callback(enrolment.folder.release)
+            life = Life(enrolment, self._settings, display)
+            life.why_leaving = "left"
+            role = Visiting(life, self._model, self._optimizers, parameters)
+            with life.online(role, threading.Event()) as guest:
+                self._entered = life, guest
+                guest.resume()
+                with suppress(RunOver):
+                    yield
+                    guest.close_round()
+            guest.load_newest()
+
+
+def _count(tokens: SupportsIndex) -> int:
+    with suppress(TypeError):
+        if 0 <= (count := operator.index(tokens)) <= MAX_STEP_TOKENS:
+            return count
+    raise BadInput(f"tokens is {tokens!r:.80}. Give this step's as a whole number, up to {MAX_STEP_TOKENS:,}")
+
+
+def _require_one_process() -> None:
+    distributed = torch.distributed
+    if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
+        raise BadInput(
+            "DiLoCo makes one process a peer, and ranks of torch.distributed would close rounds on different "
+            "steps. Start the script once for each device, without torchrun"
+        )
+
+
+@contextmanager
+def _reworded() -> Iterator[None]:
+    try:
+        yield
+    except Failure as failure:
+        failure.args = (in_library_words(str(failure)),)
+        raise
+
+
+_inside: dict[DiLoCo, int] = {}  # with the process that entered each, since a data loader's workers are forks
+
+
+def _leave_all() -> None:
+    for diloco in [each for each, process in _inside.items() if process == os.getpid()]:
+        diloco.__exit__(SystemExit, SystemExit(), None)
+
+
+# The Trainer tells no callback of an exception. Plain atexit comes too late, when thread pools are shut.
+threading._register_atexit(_leave_all)  # type: ignore[attr-defined]

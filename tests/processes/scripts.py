@@ -1,0 +1,58 @@
+"""Users' scripts, for the lab to run as `main([NAME, FOLDER, OPTIONS])`. Each saves its model's weights."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from peer import DiLoCo
+
+
+def main(args):
+    name, folder, options = args[0], Path(args[1]), json.loads(args[2])
+    torch.set_num_threads(1)
+    torch.manual_seed(os.getpid())
+    os.chdir(folder.parent)
+    model = globals()[name](dir=folder, **options)
+    save_file({name: each.detach() for name, each in model.named_parameters()}, folder / "final.safetensors")
+
+
+def plain_loop(hold=None, **options):
+    """The example. With `hold`, it stands still after round 3 until it has two other peers."""
+    from examples import plain_loop
+
+    if hold:
+        step = DiLoCo.step
+
+        def held(diloco, tokens):
+            step(diloco, tokens)
+            while diloco.round == 3 and diloco._parts[1].swarm.peers < 3:
+                time.sleep(0.01)
+
+        DiLoCo.step = held
+    return plain_loop.main(**options)
+
+
+def with_trainer(**options):
+    from examples import with_trainer
+
+    return with_trainer.main(**options)
+
+
+def drift(pace, steps, tokens=1, dies=False, **options):
+    """Each step moves all weights by `pace`, from 0, and gives them new memory as careless code does."""
+    model = torch.nn.Linear(200, 200, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    options |= {"inner_steps": 4, "codec": "fp32", "outer_lr": 1, "outer_momentum": 0}
+    diloco = DiLoCo(model, torch.optim.SGD(model.parameters()), name="drift", **options).__enter__()
+    for _ in torch.utils.data.DataLoader(range(steps), num_workers=1, multiprocessing_context="fork"):
+        model.weight.data = model.weight.data + pace
+        diloco.step(tokens)
+    if dies:  # with no `with` to tell the peer, as under the Trainer
+        sys.exit(3)
+    diloco.__exit__(None, None, None)
+    return model
