@@ -14,6 +14,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
+import numpy as np
+
 from dht.errors import NetworkError
 from peer.errors import PeerFault
 from peer.outer.codecs import MAX_CHUNK_BYTES, Bytes, Encoding, leaf, root
@@ -50,7 +52,7 @@ class Frame:
 
 @dataclass(frozen=True)
 class Average:
-    encoded: bytearray
+    encoded: Bytes
     digest: str
     squared_norms: tuple[float, ...]
 
@@ -78,7 +80,7 @@ class AllReduce:
             for peer, shard in self._shards.items()
         }
         self._norms_format = struct.Struct(f">{len(plan.members)}d")
-        self._average = bytearray(encoding.nbytes)
+        self._average = np.empty(encoding.nbytes, np.uint8).data  # Zeroing it would delay the first chunk.
         self._leaves = [b""] * encoding.chunks
         self._parts: dict[str, deque[Bytes]] = {peer: deque() for peer in plan.senders if peer != me}
         self._means = dict.fromkeys(self._shards, 0)  # how many of each reducer's we hold
@@ -188,7 +190,7 @@ class AllReduce:
         with suppress(NetworkError):  # The state machine hears of it when the link ends.
             while parts < len(theirs) or means < len(self._own):
                 if means < self._means.get(self._me, 0):
-                    mean = memoryview(self._average)[self._encoding.byte_span(self._own[means])]
+                    mean = self._average[self._encoding.byte_span(self._own[means])]
                     await self._send_chunk(peer, MEAN, self._own[means], mean)
                     means += 1
                 elif parts < len(theirs) and self._windows[peer].is_open:
