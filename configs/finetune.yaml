@@ -22,5 +22,6 @@ outer:
   momentum: auto
   codec: int8
 swarm:
+  access: invite  # The model learns your text, so only friends may have it.
   grace_seconds: 60  # Each friend's text should count, even from a slow laptop.
   timeout_seconds: 120

@@ -146,7 +146,9 @@ def none_answered(initial_peers: Sequence[str]) -> str:
     listed = "".join(f"\n  {address}" for address in initial_peers)
     return (
         f"none of the initial peers answered:{listed}\n"
-        "Check that one is running, that its address is current, and that no firewall blocks its port."
+        "Check that one is running, that its address is current, and that no firewall blocks its port. "
+        "If all the run's peers are behind routers, one must forward a port, or all must join one VPN, or "
+        "somebody must rent a small machine and run a peer there with --no-train."
     )
 
 

@@ -33,7 +33,7 @@ class Channel:
         traffic: Traffic,
     ) -> None:
         self.peer = peer  # as authenticated by libp2p
-        self._reader, self._writer, self._timeout, self._traffic = reader, writer, timeout, traffic
+        self._reader, self._writer, self.timeout, self._traffic = reader, writer, timeout, traffic
 
     def __enter__(self) -> Self:
         return self
@@ -57,22 +57,22 @@ class Channel:
 
     async def send(self, *parts: Bytes) -> None:
         self.post(*parts)
-        async with _deadline(self._timeout):
+        async with _deadline(self.timeout):
             await self._writer.drain()
 
     async def receive(self, max_bytes: int, *, may_idle: bool = False) -> bytes:
         """The next frame. With `may_idle`, the caller sees to it that a silent peer is closed."""
-        async with _deadline(None if may_idle else self._timeout):
+        async with _deadline(None if may_idle else self.timeout):
             size = int.from_bytes(await self._reader.readexactly(4), "big")
         if size > max_bytes:
             raise FrameTooLarge(f"sent a frame of {size} bytes, over the limit of {max_bytes}")
-        async with _deadline(self._timeout):
+        async with _deadline(self.timeout):
             frame = await self._reader.readexactly(size)
         self._traffic.received += 4 + size
         return frame
 
     async def wait_for_close(self) -> None:
-        async with _deadline(self._timeout):
+        async with _deadline(self.timeout):
             await self._reader.read(1)
 
     def close(self) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from dht.errors import IdentityError
+from dht.signatures import Key
 
 # How libp2p's PrivateKey protobuf begins: the key's type, then the tag of its bytes.
 _ED25519 = b"\x08\x01\x12"
@@ -36,3 +37,10 @@ def ensure_identity(path: Path) -> None:
         os.replace(draft, path)
     finally:
         Path(draft).unlink(missing_ok=True)
+
+
+def signing_key(path: Path) -> Key:
+    data = path.read_bytes()
+    if not data.startswith(_ED25519) or len(data) < 36:
+        raise IdentityError(f"{path} is not an Ed25519 key, and only those can sign orders and invitations")
+    return Key(data[4:36])

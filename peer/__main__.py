@@ -11,6 +11,7 @@ COMMANDS = {
     "run": "found, join or resume a run",
     "status": "show a run without joining it, here or as a live web page",
     "export": "write the model as a Hugging Face folder",
+    "admin": "steer a run as its owner",
 }
 
 

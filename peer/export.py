@@ -9,6 +9,7 @@ from peer.cli.exits import exit_status, must_finish
 from peer.cli.flags import add_machine_flags, machine_settings, new_parser
 from peer.errors import BadInput
 from peer.report.display import say
+from peer.trainer.admission import given_invitation
 
 
 def _round(text: str) -> int | str:
@@ -32,7 +33,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--adapter", action="store_true", help="Of a LoRA run: the adapter alone, and not the merged model."
     )
-    add_machine_flags(parser, only=["initial_peers", "run"])
+    add_machine_flags(parser, only=["initial_peers", "run", "invite"])
     return parser
 
 
@@ -43,6 +44,7 @@ def _export(args: argparse.Namespace) -> None:
         raise BadInput("say where the model is, with either --dir, or --initial-peers and perhaps --run")
     if args.round is not None and not settings.dir:
         raise BadInput("--round needs a peer's --dir, since peers send only their newest state")
+    invitation = given_invitation(settings.invite)
     from peer.training.export import check_export_folder
 
     # isort: split
@@ -52,7 +54,9 @@ def _export(args: argparse.Namespace) -> None:
     trained = (
         from_folder(settings.dir, say, args.round, adapter=args.adapter)
         if settings.dir
-        else from_swarm(settings.initial_peers, settings.run, say, adapter=args.adapter)
+        else from_swarm(
+            settings.initial_peers, settings.run, say, adapter=args.adapter, invitation=invitation
+        )
     )
     trained.export(out, say)
     history = trained.history

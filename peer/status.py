@@ -34,7 +34,7 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="HOST",
         help=f"Where to serve it, such as 0.0.0.0 for other machines to see it. Default: {LOOPBACK}.",
     )
-    add_machine_flags(parser, only=["initial_peers", "run"])
+    add_machine_flags(parser, only=["initial_peers", "run", "invite"])
     return parser
 
 

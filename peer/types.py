@@ -38,7 +38,7 @@ class Adopted:
     round: int
     commit: str
     state_hash: str
-    reason: Literal["found", "resume", "join", "behind", "fork", "repair"]
+    reason: Literal["found", "resume", "join", "behind", "fork", "repair", "rollback"]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from dht import bootstrap
-from peer import export, local, run, status
+from peer import admin, export, local, run, status
 from peer.config.problems import section_of
 from peer.config.spec import RunSpec
 
@@ -22,7 +22,13 @@ def cell(text: str) -> str:
 
 def flag_rows(parser: argparse.ArgumentParser) -> Iterator[str]:
     for action in parser._actions:
-        if action.help != argparse.SUPPRESS and action.dest not in ("help", "version"):
+        if isinstance(action, argparse._SubParsersAction):
+            for name, inner in action.choices.items():
+                yield f"| **`{name}`** | {cell(inner.description or '')} |"
+                yield from flag_rows(inner)
+        elif not action.option_strings:
+            yield f"| `{action.metavar}` | {cell(action.help or '')} |"
+        elif action.help != argparse.SUPPRESS and action.dest not in ("help", "version"):
             value = "" if action.nargs == 0 else f" {action.metavar or action.dest.upper()}"
             value += "..." if action.nargs == "+" else ""
             yield f"| `{action.option_strings[0]}{cell(value)}` | {cell(action.help or '')} |"
@@ -40,7 +46,7 @@ def key_rows(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
 
 def render() -> str:
     lines = [PAGE.read_text().partition(MARK)[0] + MARK]
-    for command in (run, local, status, export, bootstrap):
+    for command in (run, local, status, export, admin, bootstrap):
         lines += [f"## `python -m {command.__name__}`", "", str(command.__doc__), ""]
         lines += ["| Flag | Meaning |", "|---|---|", *flag_rows(command.build_parser()), ""]
     lines += [

@@ -7,7 +7,15 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 
 import webencodings
-from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    StrictBool,
+    StrictStr,
+    ValidationError,
+    model_validator,
+)
 
 from dht.addresses import AnnounceAddress, HostAddress, PeerAddress
 from peer.config.documents import read_document
@@ -76,6 +84,10 @@ class MachineSettings(Section):
     run: _Label | None = Field(
         default=None, description="The name or id of the run, if the initial peers know several."
     )
+    invite: Annotated[StrictStr, Field(min_length=1, max_length=8192)] | None = Field(
+        default=None,
+        description="An invitation to the run, or a file that holds one. A peer keeps it in --dir.",
+    )
     host_maddrs: Annotated[tuple[HostAddress, ...], _one_or_many] = Field(
         default=(),
         description="Where to listen, each as /ip4/HOST/tcp/PORT. "
@@ -115,7 +127,7 @@ class MachineSettings(Section):
         default="utf-8", description="Of the --data files that have no byte-order mark. Default: utf-8."
     )
     share_data: StrictBool = Field(
-        default=False, description="Send this peer's text to whoever has the run's address and asks for it."
+        default=False, description="Send this peer's text to whoever may join the run and asks for it."
     )
     allow_private_urls: StrictBool = Field(
         default=False, description="Let the run's data.urls be plain HTTP, or lead into your own network."
@@ -184,7 +196,7 @@ def flag_of(key: str) -> str:
     return "--" + key.replace("_", "-")
 
 
-_TEXT_KEYS = ("dir", "run", "identity_path", "identity-path", "data", "encoding", "name")
+_TEXT_KEYS = ("dir", "run", "identity_path", "identity-path", "data", "encoding", "name", "invite")
 
 
 def load_machine(file: str | None, flags: Mapping[str, object]) -> MachineSettings:

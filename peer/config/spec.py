@@ -109,8 +109,10 @@ class SwarmSpec(Section):
     max_sync_seconds: Number = Field(
         default=1800.0, gt=0, le=_MANY, description="The longest that a round's all-reduce may take."
     )
-    access: Annotated[Literal["open"], supported("open")] = Field(
-        default="open", description="Who may join. This release supports only open: whoever has the address."
+    access: Literal["open", "invite"] = Field(
+        default="open",
+        description="Who may join, look and export. open: whoever has the address. "
+        "invite: whom the owner invites.",
     )
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from peer.protocol.commit import Bench, Commit, Plan
 from peer.protocol.messages import Message
+from peer.protocol.orders import Charter, Target
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,7 +15,7 @@ class Send:
 
 @dataclass(frozen=True, slots=True)
 class Drop:
-    """Close the link to a silent peer. The machine has already forgotten it."""
+    """Close the link to a silent or banned peer. The machine has already forgotten it."""
 
     peer: str
 
@@ -25,6 +26,7 @@ class Train:
 
     job: int
     commit: Commit
+    lr_scale: float = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +69,20 @@ class Recheck:
 
 
 @dataclass(frozen=True, slots=True)
+class Rewind:
+    """Take up this round from disk. Answer with `moved` if it is there, then `task_ended`."""
+
+    target: Target
+
+
+@dataclass(frozen=True, slots=True)
+class Keep:
+    """Store the charter, which has changed."""
+
+    charter: Charter
+
+
+@dataclass(frozen=True, slots=True)
 class Rejected:
     """Our update was refused: clear Adam's moments. `times` counts the refusals running."""
 
@@ -85,5 +101,5 @@ class Finish:
     """The run is over, and no linked peer needs us any more."""
 
 
-Task = Apply | Fetch | Recheck
-Action = Send | Drop | Train | Stop | Reduce | Abort | Task | Rejected | LeftOut | Finish
+Task = Apply | Fetch | Recheck | Rewind
+Action = Send | Drop | Train | Stop | Reduce | Abort | Task | Keep | Rejected | LeftOut | Finish

@@ -80,6 +80,7 @@ class Plan:
     # Peers that all could reach, but that got no shard. They take their turn at leading, like the reducers.
     spares: Annotated[Peers, Field(exclude_if=operator.not_)] = ()
     last: Flag = False  # every member's text is spent, so the run ends here
+    orders: Annotated[Count, Field(exclude_if=operator.not_)] = 0  # how many of the owner's it cites
 
     @cached_property
     def senders(self) -> tuple[str, ...]:
@@ -117,7 +118,9 @@ class Commit:
 
     def head(self, state: str) -> "Head":
         plan = self.plan
-        return Head(self.id, state, plan.round, plan.total_tokens, plan.parent, plan.attempt, plan.last)
+        return Head(
+            self.id, state, plan.round, plan.total_tokens, plan.parent, plan.attempt, plan.last, plan.orders
+        )
 
     def deal(self, peer: str, corpus: str) -> Deal | None:
         """The units that `peer` reads next, or None if it was no member with this corpus."""
@@ -141,6 +144,7 @@ class Head:
     parent: Digest = field(compare=False)
     attempt: Attempt = field(compare=False)
     last: Flag = field(default=False, compare=False)
+    orders: Annotated[Count, Field(exclude_if=operator.not_)] = field(default=0, compare=False)
 
     def outweighs(self, other: "Head | None") -> bool:
         """The fork rule. Every commit adds tokens, so a descendant outweighs its ancestors too."""

@@ -6,15 +6,14 @@ from collections.abc import Iterable
 from peer.protocol.commit import Head
 from peer.protocol.links import Links
 from peer.protocol.planning import lot
-from peer.protocol.rules import Rules
 
 TRIES = 3  # failures running, after which we go on with our own head for a while
 RETRY_SECONDS = 0.5
 
 
 class Donors:
-    def __init__(self, me: str, rules: Rules, links: Links) -> None:
-        self._me, self._rules, self._links = me, rules, links
+    def __init__(self, me: str, links: Links) -> None:
+        self._me, self._links = me, links
         self._failures: Counter[str] = Counter()
         self._retry_at: dict[str, float] = {}
 
@@ -35,7 +34,7 @@ class Donors:
         if peer in self._links.heard_at:
             self._failures[peer] += 1
             extra = self._failures[peer] - TRIES
-            pause = RETRY_SECONDS if extra < 0 else self._rules.timeout_seconds * 2 ** min(extra, 4)
+            pause = RETRY_SECONDS if extra < 0 else self._links.rules.timeout_seconds * 2 ** min(extra, 4)
             self._retry_at[peer] = self._links.now + pause
 
     def forget(self, peer: str) -> None:

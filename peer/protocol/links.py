@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 
 from peer.errors import PeerFault
 from peer.protocol.commit import Plan
-from peer.protocol.messages import Message, Status
+from peer.protocol.messages import Status
 from peer.protocol.rules import Rules
 
 DOUBT_ROUNDS = 32
@@ -20,7 +20,7 @@ class Links:
         self.heard_at: dict[str, float] = {}  # has every linked peer
         self.statuses: dict[str, Status] = {}
         self.plans: dict[str, Plan] = {}
-        self._me, self._rules, self._clock = me, rules, clock
+        self._me, self.rules, self._clock = me, rules, clock
         self._silenced: dict[str, float] = {}
         self._missed: set[str] = set()
         self._missed_until = 0.0
@@ -28,10 +28,15 @@ class Links:
 
     def tick(self, clock: float) -> None:
         gap, self._clock = clock - self._clock, clock
-        self.now += min(gap, self._rules.heartbeat_seconds)
-        if gap > self._rules.timeout_seconds / 2:
+        self.now += min(gap, self.rules.heartbeat_seconds)
+        if gap > self.rules.timeout_seconds / 2:
             # The others may have dropped us, and their closed links then say nothing of the run.
             self.miss(self.heard_at)
+
+    def amend(self, rules: Rules) -> None:
+        if rules.timeout_seconds < self.rules.timeout_seconds:  # The last heartbeats kept the slower pace.
+            self.heard_at.update(dict.fromkeys(self.heard_at, self.now))
+        self.rules = rules
 
     def add(self, peer: str) -> None:
         self.heard_at[peer] = self.now
@@ -42,7 +47,7 @@ class Links:
         self.statuses.pop(peer, None)
         self.plans.pop(peer, None)
 
-    def receive(self, peer: str, message: Message) -> None:
+    def receive(self, peer: str, message: Status | Plan) -> None:
         if isinstance(message, Status):
             self.statuses[peer] = message
         elif message.attempt.leader == peer and peer in self.statuses:
@@ -53,7 +58,7 @@ class Links:
 
     def silent(self, members: tuple[str, ...]) -> list[str]:
         """The peers to give up on. Losing most of `members` like this looks like our own outage."""
-        since = self.now - self._rules.timeout_seconds
+        since = self.now - self.rules.timeout_seconds
         silent = [peer for peer, heard_at in self.heard_at.items() if heard_at < since]
         if silent:
             self._silenced = {peer: at for peer, at in self._silenced.items() if at > since}
@@ -66,7 +71,7 @@ class Links:
         """Lead no round for one timeout, unless most of these peers turn out to be with us."""
         earlier = self._missed if self.now < self._missed_until else set()
         self._missed = {self._me, *peers, *earlier}
-        self._missed_until = self.now + self._rules.timeout_seconds
+        self._missed_until = self.now + self.rules.timeout_seconds
 
     def believed(self, stated_mbps: Mapping[str, float | None], round: int) -> dict[str, float | None]:
         return {

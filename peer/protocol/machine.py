@@ -2,26 +2,45 @@
 
 Call `tick`, then any events, then `poll`. Each poll does the first of these that applies:
 
-1. Let the running task (apply, fetch or recheck) finish. Only tasks change the shared state.
-2. Fetch a heavier head. That one rule covers joining, falling behind and losing a fork.
-3. Settle a dispute over the state hash.
-4. Linger, if the run is over.
-5. Play our part in the round (round.py).
+1. Let the running task finish. Only tasks change the shared state.
+2. Go back to the round that the owner names, if its rollback voids our head (orders.py).
+3. Fetch a heavier head. That one rule covers joining, falling behind and losing a fork.
+4. Settle a dispute over the state hash.
+5. Linger, if the run is over.
+6. Play our part in the round (round.py).
 """
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from dht.addresses import short
-from peer.protocol.actions import Action, Apply, Drop, Fetch, Finish, LeftOut, Recheck, Send, Task, Train
+from peer.protocol.actions import (
+    Action,
+    Apply,
+    Drop,
+    Fetch,
+    Finish,
+    Keep,
+    LeftOut,
+    Recheck,
+    Rewind,
+    Send,
+    Task,
+    Train,
+)
 from peer.protocol.bench import EXPLANATIONS
 from peer.protocol.commit import Commit, Head, Plan
 from peer.protocol.donors import Donors
 from peer.protocol.links import Links
 from peer.protocol.messages import Contribution, Message, Phase, Status, Work
+from peer.protocol.orders import Charter
 from peer.protocol.round import Round
 from peer.protocol.rules import Rules
 from peer.protocol.work import OwnWork
+
+LAST_LOOK_SECONDS = 3.0
+NO_CHARTER = Charter("0" * 64)
 
 
 class Machine:
@@ -34,17 +53,22 @@ class Machine:
         listens: bool = True,
         trains: bool = True,
         mbps: float | None = None,
+        charter: Charter = NO_CHARTER,
+        invited: bool = False,
     ) -> None:
-        self.links = Links(me, rules, clock)
+        """An invitation names the owner for good. In an open run, that is settled by the first round."""
+        self.charter, self._invited = charter, invited
+        self.links = Links(me, charter.in_force(rules, None), clock)
+        self.listens = listens
         self.round: Round | None = None
         self.doing = "looking for peers"
-        self._me, self._rules, self._listens, self._mbps = me, rules, listens, mbps
+        self._me, self._spec_rules, self._mbps = me, rules, mbps
         self._work = OwnWork(trains)
-        self._donors = Donors(me, rules, self.links)
+        self._donors = Donors(me, self.links)
         self._actions: list[Action] = []
         self._task: Task | None = None
         self._task_moved = False
-        self._checked = False
+        self._checked = self._rewound = False
         self._settled_at = 0.0  # when the head last moved or was checked
         self._partners: set[str] = set()  # in the all-reduce that made our head, if we were in it
         self._at_the_end = {me}  # seen to hold the run's last round
@@ -56,7 +80,11 @@ class Machine:
     @property
     def status(self) -> Status:
         """What we last told the others."""
-        return self._status or Status(None, self._work.state, Phase.FETCHING, self._listens)
+        return self._status or Status(None, self._work.state, Phase.FETCHING, self.listens)
+
+    @property
+    def rules(self) -> Rules:
+        return self.links.rules
 
     # Events
 
@@ -68,7 +96,12 @@ class Machine:
         self.links.miss(peers)
 
     def link_up(self, peer: str) -> None:
+        if peer in self.charter.banned:
+            self._actions.append(Drop(peer))
+            return
         self.links.add(peer)
+        if len(self.charter):  # Ahead of any status or plan that cites it.
+            self._actions.append(Send((peer,), self.charter))
         self._untold.append(peer)
 
     def link_down(self, peer: str) -> None:
@@ -79,11 +112,34 @@ class Machine:
 
     def receive(self, peer: str, message: Message) -> None:
         """Raises PeerFault, having changed nothing, if the message is out of turn."""
+        if peer in self.charter.banned:
+            return
+        if isinstance(message, Charter):
+            return self.ordered(message)
         if self.round and isinstance(message, Plan):
-            self.round.check(message)
+            self.round.check(message, self._spec_rules, self.charter)
         self.links.receive(peer, message)
-        if isinstance(message, Status) and message.head and self._rules.ends_at(message.head):
+        head = message.head if isinstance(message, Status) else None
+        if head and self.charter.in_force(self._spec_rules, head).ends_at(head):
             self._at_the_end.add(peer)
+
+    def ordered(self, theirs: Charter) -> None:
+        """Raises PeerFault, having changed nothing, if an order is forged."""
+        ours = self.charter if self._knows_owner else replace(self.charter, owner=None)
+        if (charter := ours.updated_by(theirs)) is ours:
+            return
+        self.charter, self._rewound = charter, False
+        self._finished, self._at_the_end, self._partners = False, {self._me}, set()
+        self.links.amend(charter.in_force(self._spec_rules, self.round.head if self.round else None))
+        self._actions += [Keep(charter), Send(tuple(self.links.heard_at), charter)]
+        for peer in sorted(charter.banned & self.links.heard_at.keys()):
+            self.link_down(peer)
+            self._actions.append(Drop(peer))
+
+    @property
+    def _knows_owner(self) -> bool:
+        """Peers that found one run at once are a fork at commit 0, and the winner's founder owns it."""
+        return bool(self._invited or len(self.charter) or (self.round and self.round.head.round))
 
     def heard(self, peer: str) -> None:
         """Bulk data counts as a sign of life, so a full link evicts nobody."""
@@ -112,7 +168,10 @@ class Machine:
 
     def moved(self, commit: Commit, state: str) -> None:
         """The shared state is now that of this commit."""
-        before = self.round
+        before, owner = self.round, commit.plan.owner
+        if self.charter.owner is None or (before and not self._knows_owner and self.charter.owner != owner):
+            self.charter = replace(self.charter, owner=owner)
+            self._actions.append(Keep(self.charter))
         if self._me in commit.plan.senders:
             self._work.rejections = 0
         elif before and self._work.running and commit.plan.parent == before.parent.id:
@@ -121,10 +180,10 @@ class Machine:
         self._partners = set(commit.plan.participants) if isinstance(self._task, Apply) else set()
         self._task_moved, self._settled_at = True, self.links.now
         self._work.discard()
-        self.round = Round(
-            self._me, self._listens, self._mbps, self._rules, self.links, self._work,
-            commit, state, self._actions.append,
-        )  # fmt: skip
+        self.round = Round(self._me, self._mbps, self.links, self._work, commit, state, self._actions.append)
+        self.links.amend(self.charter.in_force(self._spec_rules, self.round.head))
+        # Having come to the target from behind, or from the disk, we may yet be led astray again.
+        self._rewound &= self.charter.voids(self.round.head)
 
     def task_ended(self) -> None:
         task, self._task = self._task, None
@@ -148,18 +207,31 @@ class Machine:
     def _decide(self) -> bool:
         """Returns whether our head is about to change."""
         heads, round = self._donors.heads(), self.round
+        target = self.charter.target if round and self.charter.voids(round.head) else None
+        if round and target:
+            round.leave_attempt()
+            self.doing = f"waiting: for a peer that has round {target.round}, where the owner went back to"
+            if not self._rewound:
+                self._rewound = True
+                self._begin(Rewind(target))
+                return True
         if heavier := self._heavier(heads):
             self._fetch(heavier, repair=False)
             return True
         if round is None:
             self.doing = "waiting: for a peer that has the model"
             return True
+        if round.head.orders > len(self.charter):
+            self.doing = "waiting: for a peer that has the owner's orders"
+            return True
+        if target:
+            return True
         holders = Counter(head.state for head in heads.values() if head.commit == round.head.commit)
         holders[round.head.state] += 1
         disputed = len(holders) > 1 and round.phase is Phase.IDLE
         if disputed and self._dispute(round, heads, holders):
             return True
-        if self._rules.ends_at(round.head):
+        if self.rules.ends_at(round.head):
             self._linger(round)
         else:
             self._play(round)
@@ -172,7 +244,7 @@ class Machine:
         # The commit of the attempt that we are in is already on its way to us.
         coming = (round.head.commit, round.attempt) if round and round.phase is Phase.REDUCING else None
         for head in heads.values():
-            if head.outweighs(best) and (head.parent, head.attempt) != coming:
+            if self.charter.prefers(head, best) and (head.parent, head.attempt) != coming:
                 best = head
         if best is None or (round and best is round.head):
             return []
@@ -200,7 +272,7 @@ class Machine:
             self._begin(Recheck())
             return True
         rivals = [peer for peer, head in heads.items() if head.commit == ours.commit and head != ours]
-        if self.links.now - self._settled_at < self._rules.timeout_seconds and not all(
+        if self.links.now - self._settled_at < self.rules.timeout_seconds and not all(
             self.links.statuses[peer].checked for peer in rivals
         ):
             return True
@@ -212,21 +284,23 @@ class Machine:
     def _linger(self, round: Round) -> None:
         behind = {peer: s.phase for peer, s in self.links.statuses.items() if s.head != round.head}
         busy = any(phase in (Phase.REDUCING, Phase.FETCHING) for phase in behind.values())
-        patience = self._rules.patience(busy=busy) if behind else self._rules.timeout_seconds
+        patience = self.rules.patience(busy=busy) if behind else self.rules.timeout_seconds
         # A participant whose link broke just now would otherwise end the run on a commit of its own.
         lacking = behind.keys() | (self._partners - self._at_the_end)
         self.doing = f"waiting: {len(lacking)} still lack the last round"
+        if self.links.redialling and self.links.now < LAST_LOOK_SECONDS:
+            return  # We have just resumed, and the owner may have lengthened the run.
         if not self._finished and (not lacking or self.links.now - self._settled_at > patience):
             self._finished = True
             self._actions.append(Finish())
 
     def _play(self, round: Round) -> None:
         redialling = self.links.redialling
-        round.advance(may_lead=not redialling)
+        round.advance(self.listens and not redialling, len(self.charter))
         self.doing = "waiting: redialling lost peers" if redialling and not round.follows else round.doing
         if not self._work.running and self._work.state is not Work.NONE:
             self._work.running = True
-            self._actions.append(Train(self._work.job, round.parent))
+            self._actions.append(Train(self._work.job, round.parent, self.rules.lr_scale))
 
     def _why_left_out(self, plan: Plan) -> str:
         for bench in plan.benched:
@@ -241,14 +315,14 @@ class Machine:
     def _publish(self, fetching: bool) -> None:
         round, work = self.round, self._work.state
         if round is None:
-            status = Status(None, work, Phase.FETCHING, self._listens)
+            status = Status(None, work, Phase.FETCHING, self.listens)
         else:
             phase = Phase.FETCHING if fetching else round.phase
             status = Status(
                 round.head,
                 work,
                 phase,
-                self._listens,
+                self.listens,
                 self._checked,
                 round.can_lead,
                 round.follows,
@@ -260,7 +334,7 @@ class Machine:
                 self._mbps,
             )
         linked = self.links.heard_at
-        if status != self._status or self.links.now - self._status_at >= self._rules.heartbeat_seconds:
+        if status != self._status or self.links.now - self._status_at >= self.rules.heartbeat_seconds:
             self._status, self._status_at = status, self.links.now
             self._actions.append(Send(tuple(linked), status))
         elif self._untold:

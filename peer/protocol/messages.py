@@ -1,4 +1,4 @@
-"""The protocol's two messages: a Status, which every peer keeps all others told of, and a Plan.
+"""The protocol's messages: a Status, which every peer keeps all others told of, a Plan, and a Charter.
 
 A status says how things are rather than what happened, so only the newest one from each peer
 matters, and a new link needs no history.
@@ -13,6 +13,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from dht.addresses import PeerId
 from peer.errors import PeerFault
 from peer.protocol.commit import Attempt, Benches, Head, Peers, Plan
+from peer.protocol.orders import Charter
 from peer.types import Digest, Flag
 
 VERSION = 1
@@ -69,7 +70,7 @@ class Status:
     mbps: Annotated[float, Field(ge=1e-3, le=1e6)] | None = None  # as stated by its user
 
 
-Message = Status | Plan
+Message = Status | Plan | Charter
 
 
 class Wire(Generic[T]):
@@ -94,9 +95,12 @@ class Wire(Generic[T]):
 
 _STATUS = Wire(TypeAdapter(Status), terse=True)
 _PLAN = Wire(TypeAdapter(Plan))
+CHARTER = Wire(TypeAdapter(Charter), terse=True)
 
 
 def encode(message: Message) -> bytes:
+    if isinstance(message, Charter):
+        return b"C" + CHARTER.encode(message)
     return b"S" + _STATUS.encode(message) if isinstance(message, Status) else b"P" + _PLAN.encode(message)
 
 
@@ -105,4 +109,6 @@ def decode(data: bytes) -> Message:
         return _STATUS.decode(data[1:])
     if data[:1] == b"P":
         return _PLAN.decode(data[1:])
+    if data[:1] == b"C":
+        return CHARTER.decode(data[1:])
     raise PeerFault("sent a message of an unknown kind")

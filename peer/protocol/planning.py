@@ -10,6 +10,7 @@ from peer.errors import PeerFault
 from peer.protocol.bench import MAX_SENTENCE_ROUNDS, Benched
 from peer.protocol.commit import MAX_CORPORA, MAX_PEERS, Attempt, BenchReason, Commit, Member, Plan
 from peer.protocol.messages import Offer
+from peer.protocol.orders import Charter
 from peer.protocol.rules import Rules
 from peer.protocol.shards import cut_shards
 
@@ -30,6 +31,7 @@ def make_plan(
     listeners: Mapping[str, float | None],
     benched: Benched,
     rules: Rules,
+    orders: int = 0,
 ) -> Plan | None:
     """The leader's plan, or None if fewer than min_peers have anything to give.
 
@@ -73,18 +75,21 @@ def make_plan(
         benched=benched.for_commit(),
         spares=tuple(sorted(set(reducers) - {shard.reducer for shard in shards})),
         last=all(given[peer].spent for peer in chosen),
+        orders=orders,
     )
 
 
-def check_plan(plan: Plan, parent: Commit, state: str, rules: Rules) -> None:
-    """Raise PeerFault unless the plan can follow this parent."""
-    before = parent.plan
+def check_plan(plan: Plan, parent: Commit, state: str, rules: Rules, charter: Charter) -> None:
+    """Raise PeerFault unless the plan can follow this parent. `rules` are the spec's own."""
+    before, rules = parent.plan, charter.amend(rules, plan.orders)
     edges = [0, *(shard.stop for shard in plan.shards)]
     flaws = {
         "does not follow its parent": (plan.round, plan.parent, plan.parent_state, plan.owner)
         != (before.round + 1, parent.id, state, before.owner),
         "miscounts tokens": any(member.tokens == 0 for member in plan.members)
         or plan.total_tokens != before.total_tokens + sum(member.tokens for member in plan.members),
+        "cites orders that it cannot": not before.orders <= plan.orders <= len(charter),
+        "has a banned peer": not charter.banned_by(plan.orders).isdisjoint(plan.participants),
         "has too few members": len(plan.members) < rules.min_peers,
         "names a peer twice": len(set(plan.participants)) < len(plan.participants)
         or len(set(plan.reducers)) < len(plan.reducers),

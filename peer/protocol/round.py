@@ -26,6 +26,7 @@ from peer.protocol.bench import Benched
 from peer.protocol.commit import Attempt, Commit, Plan
 from peer.protocol.links import Links
 from peer.protocol.messages import Offer, Phase, Status, Work
+from peer.protocol.orders import Charter
 from peer.protocol.planning import bad_updates, check_plan, lot, make_plan
 from peer.protocol.rules import Rules
 from peer.protocol.work import OwnWork
@@ -40,9 +41,7 @@ class Round:
     def __init__(
         self,
         me: str,
-        listens: bool,
         mbps: float | None,
-        rules: Rules,
         links: Links,
         work: OwnWork,
         parent: Commit,
@@ -60,7 +59,8 @@ class Round:
         self.follows: str | None = None
         self.held_by: str | None = None
         self.doing = "training"
-        self._me, self._listens, self._rules, self._links = me, listens, rules, links
+        self._me, self._links = me, links
+        self._orders = 0
         self._mbps, self._work, self._emit = mbps, work, emit
         self._peers: dict[str, Status] = {}  # the others at this head
         self._closing_since: float | None = None
@@ -73,7 +73,13 @@ class Round:
     def _counter(self) -> int:
         return self.attempt.counter if self.attempt else 0
 
-    def advance(self, may_lead: bool) -> None:
+    @property
+    def _rules(self) -> Rules:
+        return self._links.rules
+
+    def advance(self, may_lead: bool, orders: int) -> None:
+        """`orders` is how many a plan of ours would cite."""
+        self._orders = orders
         plausible = self._counter + _MAX_COUNTER_LEAP  # so that no peer can make our counter overflow
         self._peers = {
             peer: s
@@ -88,7 +94,7 @@ class Round:
         if (rejection := self.benched.rejection_of(self._me)) and self._work.was_in(rejection.counter):
             self.leave_attempt()
             self._emit(Rejected(rejection, self._work.reject()))
-        self.can_lead = may_lead and self._listens and trainers >= self._rules.min_peers
+        self.can_lead = may_lead and trainers >= self._rules.min_peers
 
         self.held_by = None
         if self.phase is REDUCING:
@@ -240,7 +246,14 @@ class Round:
         self._bench_slowest(offers)
         listeners = self._speeds(self._me, *(peer for peer, s in called.items() if s.listens))
         plan = make_plan(
-            self.parent, self.head.state, self.attempt, offers, listeners, self.benched, self._rules
+            self.parent,
+            self.head.state,
+            self.attempt,
+            offers,
+            listeners,
+            self.benched,
+            self._rules,
+            self._orders,
         )
         if plan is None:
             self.leave_attempt()
@@ -272,10 +285,10 @@ class Round:
         else:
             self._wait_for(leader, "to send the plan", self._rules.patience(busy=False))
 
-    def check(self, plan: Plan) -> None:
+    def check(self, plan: Plan, spec_rules: Rules, charter: Charter) -> None:
         """Raise PeerFault if this is the plan that we await, and it cannot be followed."""
         if self.phase is CALLED and plan.attempt == self.attempt and plan.parent == self.head.commit:
-            check_plan(plan, self.parent, self.head.state, self._rules)
+            check_plan(plan, self.parent, self.head.state, spec_rules, charter)
             offered = self.offer.contribution.tokens if self.offer and self.offer.contribution else 0
             if plan.tokens_of(self._me) not in (0, offered):
                 raise PeerFault("sent a plan with tokens that we never offered")

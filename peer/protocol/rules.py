@@ -1,4 +1,4 @@
-"""The numbers from the run spec that the protocol goes by."""
+"""The numbers that the protocol goes by: the run spec's, unless the owner has ordered others."""
 
 from dataclasses import dataclass
 
@@ -13,6 +13,7 @@ class Rules:
     grace_seconds: float
     timeout_seconds: float
     max_sync_seconds: float
+    lr_scale: float = 1.0  # on the inner learning rate
 
     @property
     def heartbeat_seconds(self) -> float:

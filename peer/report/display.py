@@ -28,7 +28,7 @@ class Display:
     """Plain lines, for a pipe or a log file. Any thread may show and say."""
 
     def __init__(self, rounds: int, output: Output) -> None:
-        self._rounds = rounds
+        self.rounds = rounds
         self._output = output
         self._wait: tuple[int, str] | None = None
         self._tell_at: float | None = None
@@ -41,7 +41,7 @@ class Display:
         pass
 
     def show(self, event: Event) -> None:
-        if line := describe(event, self._rounds):
+        if line := describe(event, self.rounds):
             self.say(line)
 
     def say(self, text: str) -> None:
@@ -138,10 +138,10 @@ class _TerminalDisplay(Display):
                 return Text()
             label, count, total = preparing
             return _bar(plain(label), count / total, f"{count / total:.0%} of {decimal(total)}")
-        done = min((now.round + min(max(now.fraction, 0.0), 1.0)) / self._rounds, 1.0)
-        label = f"round {min(now.round + 1, self._rounds)}"
+        done = min((now.round + min(max(now.fraction, 0.0), 1.0)) / self.rounds, 1.0)
+        label = f"round {min(now.round + 1, self.rounds)}"
         if now.spent is None:
-            label += f"/{self._rounds}"
+            label += f"/{self.rounds}"
         else:
             done = max(done, min(now.spent, 1.0))
         figures = f"{int(100 * done):3}%  {count_peers(now.peers)}"

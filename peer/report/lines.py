@@ -9,6 +9,7 @@ _ADOPTED = {
     "join": "joined",
     "behind": "caught up",
     "fork": "changed to the winning branch",
+    "rollback": "followed the owner's rollback, and is",
     "repair": "repaired the shared state",
 }
 

@@ -30,6 +30,10 @@ def checkpoint_interval(encoding: Encoding) -> int:
     return math.ceil(8 * 1024 / encoding.codec.size(1024))
 
 
+def describe_rounds(spans: Iterable[range]) -> str:
+    return ", ".join(f"{span[0]} to {span[-1]}" if span[1:] else str(span[0]) for span in spans) or "none"
+
+
 def size_of(layout: Layout) -> int:
     return sum(math.prod(shape) for _, shape in layout)
 
@@ -101,6 +105,10 @@ class Archive:
             (re.fullmatch(r"round-(\d+)-(\w+)", p.stem), p) for p in self._checkpoints.glob("*.safetensors")
         )
         return sorted((Checkpoint(int(name[1]), name[2], path) for name, path in names if name), reverse=True)
+
+    def asides(self) -> list["Archive"]:
+        """The heads that lost a fork or were rolled back, and the rounds that an owner went back to."""
+        return [Archive(path) for path in (self.root / "rollback", *sorted(self.root.glob("forks/*")))]
 
     def ever_used(self) -> bool:
         return any(self._checkpoints.glob("round-*")) or any(self._log.glob("round-*"))

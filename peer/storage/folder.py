@@ -14,6 +14,7 @@ from peer.config.resolved import from_wire, run_id, to_wire, wire_id
 from peer.config.spec import RunSpec
 from peer.errors import BadInput, Failure
 from peer.storage.files import DRAFT_PREFIX, FORMAT, Damaged, check_format, replacing
+from peer.types import Flag
 
 
 class InUse(BadInput):
@@ -30,6 +31,7 @@ class Memory(BaseModel):
     data: tuple[str, ...] = ()
     encoding: str = "utf-8"
     keep_checkpoints: PositiveInt | None = None
+    behind_router: Flag = False  # Others could not dial us when they last tried.
 
 
 class Folder:
@@ -54,7 +56,7 @@ class Folder:
         except OSError as error:
             cause = "it is a file" if self.path.is_file() else error.strerror
             raise BadInput(f"cannot use {self.path} as a folder: {cause}. Give another --dir") from None
-        for depth in ("", "checkpoints/", "log/", "forks/*/checkpoints/"):
+        for depth in ("", "checkpoints/", "log/", "rollback/checkpoints/", "forks/*/checkpoints/"):
             for draft in self.path.glob(f"{depth}{DRAFT_PREFIX}*"):
                 shutil.rmtree(draft, ignore_errors=True)
         return self

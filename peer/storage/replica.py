@@ -51,8 +51,16 @@ class Replica:
 
     def restore_round(self, round: int) -> None:
         """Take up an earlier round, or nothing if that is out of reach."""
-        found = self._from_disk(round, round + 1)
-        self.snapshot = found if found and found.commit.round == round else None
+        self.snapshot = self.earlier(round)
+
+    def earlier(self, round: int, commit: str | None = None) -> Snapshot | None:
+        """That round of our branch or, given how its commit's id begins, of any that is on disk."""
+        for archive in (self.archive, *(self.archive.asides() if commit else ())):
+            if any(round in span for span in archive.rounds()):
+                found = self._from_disk(round, round + 1, archive)
+                if found and found.commit.round == round and found.commit.id.startswith(commit or ""):
+                    return found
+        return None
 
     def rebuild(self) -> Snapshot | None:
         """The head once more, from a checkpoint that a later commit vouches for, if it then differs."""
@@ -61,8 +69,11 @@ class Replica:
         rebuilt = self._from_disk(head.round, max(head.round, 1))
         return rebuilt if rebuilt and rebuilt.commit.id == head.commit and rebuilt.head != head else None
 
-    def _from_disk(self, until_round: float = math.inf, start_before: float = math.inf) -> Snapshot | None:
-        found = self.archive.newest(self.on_damage, start_before)
+    def _from_disk(
+        self, until_round: float = math.inf, start_before: float = math.inf, archive: Archive | None = None
+    ) -> Snapshot | None:
+        archive = archive or self.archive
+        found = archive.newest(self.on_damage, start_before)
         if found is None:
             return None
         manifest, snapshot = found
@@ -71,7 +82,7 @@ class Replica:
                 f"this transformers release builds other parameters than {self.archive.root} holds: "
                 f"{difference}. Install the release that the run uses"
             )
-        for commit, gradient in self.archive.replay(snapshot, self.encoding, self.on_damage):
+        for commit, gradient in archive.replay(snapshot, self.encoding, self.on_damage):
             if commit.round > until_round:
                 break
             snapshot.advance(commit, gradient, self.spec)
@@ -97,36 +108,38 @@ class Replica:
                 self.snapshot = None  # Half a step must be neither checkpointed nor served.
                 raise
 
-    def adopt(self, snapshot: Snapshot) -> bool:
-        """Replace the state. Returns whether that ended a fork, whose head then stays on disk."""
+    def adopt(self, snapshot: Snapshot, *, ordered: bool = False) -> bool:
+        """Replace the state. Returns whether that left a branch, whose head then stays on disk."""
         old = self.snapshot
         forked = old is not None and short_id(old.commit.id) not in snapshot.lineage
         if old and forked and old.commit.round > 0:
-            self._set_aside(old)
+            self._set_aside(old, ordered)
         with self.lock:
             self.snapshot, self._saved, self._unlogged = snapshot, False, None
             if forked:
                 self._candidate = None
                 self.notebook.keep_only(snapshot.lineage)
         self.checkpoint()
-        if self._saved and forked:
+        # Going back along our own branch leaves its log sound, so the owner can go back further still.
+        if self._saved and forked and not (old and short_id(snapshot.commit.id) in old.lineage):
             self.archive.clear_log(but=range(max(self._pinned(), default=0) + 1))
         return forked
 
-    def _set_aside(self, loser: Snapshot) -> None:
+    def _set_aside(self, loser: Snapshot, ordered: bool) -> None:
         folder = self.archive.root / "forks" / f"round-{loser.commit.round:06}-{short_id(loser.commit.id)}"
         try:
             Archive(folder).write_checkpoint(loser.manifest(self.spec, self.layout), loser.state)
         except OSError as error:
             raise Failure(
-                f"the swarm has a heavier branch, and ours cannot be set aside in {folder}: {error}. "
+                f"the run has moved to another branch, and ours cannot be set aside in {folder}: {error}. "
                 "Nothing was lost. Free some space, then run the same command again"
             ) from None
+        why = "The run had forked, and the other branch has more tokens"
         message = (
-            f"The run had forked, and the other branch has more tokens. Our round {loser.commit.round} "
+            f"{'The owner has rolled the run back' if ordered else why}. Our round {loser.commit.round} "
             f"is kept in {folder}, which peer.export takes as --dir."
         )
-        self._notify(Notice("fork", message))
+        self._notify(Notice("rollback" if ordered else "fork", message))
 
     def checkpoint_if_due(self) -> None:
         # After a gap in the log, only a checkpoint makes the head durable again.

@@ -6,6 +6,7 @@ arrived is kept when a donor fails, and the next donor goes on from there.
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -17,6 +18,7 @@ from peer.outer.codecs import Bytes, leaf, root
 from peer.outer.state import TENSORS, SharedState, state_chunks
 from peer.protocol.commit import Commit
 from peer.protocol.messages import MAX_MESSAGE_BYTES
+from peer.protocol.orders import Charter, Target
 from peer.protocol.planning import check_plan
 from peer.protocol.rules import Rules
 from peer.storage.files import Damaged
@@ -31,7 +33,7 @@ from peer.swarm.donor import (
     ManifestRequest,
 )
 
-AdoptReason = Literal["join", "behind", "fork", "repair"]
+AdoptReason = Literal["join", "behind", "fork", "repair", "rollback"]
 
 
 def rules_of(replica: Replica) -> Rules:
@@ -59,9 +61,12 @@ class CatchUp:
         in_worker: Callable[..., Awaitable[Any]],
         on_move: Callable[[AdoptReason | None], None],
         on_bytes: Callable[[int], None],
+        charter: Callable[[], Charter],
     ) -> None:
+        """`rules` are the spec's own."""
+        self.adopting: AdoptReason | None = None  # why the state is being replaced just now
         self._replica, self._rules, self._in_worker = replica, rules, in_worker
-        self._on_move, self._on_bytes = on_move, on_bytes
+        self._on_move, self._on_bytes, self._charter = on_move, on_bytes, charter
         self._chunks = state_chunks(replica.encoding.values)
         self.forget()
 
@@ -84,7 +89,8 @@ class CatchUp:
             await self._stage_checkpoint(channel, at_head=repair)
         staged = self._staged
         assert staged is not None
-        while not (staged.head.outweighs(ours) or (repair and ours and staged.commit.id == ours.commit)):
+        repaired = ours.commit if repair and ours else None
+        while not (self._charter().prefers(staged.head, ours) or staged.commit.id == repaired):
             entry = await self._entry(channel, staged)
             if entry is None:
                 self._staged = None
@@ -97,10 +103,25 @@ class CatchUp:
         if ours:
             # Having reached our commit, the donor's log would have served us if our state were right.
             reason = "repair" if repair or staged.commit.plan.parent == ours.commit else "behind"
-            reason = reason if short_id(ours.commit) in staged.lineage else "fork"
-        await self._in_worker(self._replica.adopt, staged)
-        self._on_move(reason)
+            if short_id(ours.commit) not in staged.lineage:
+                reason = "rollback" if self._charter().voids(ours) else "fork"
+        await self._adopt(staged, reason)
         await self._replay(channel, donor_round)
+
+    async def recheck(self) -> None:
+        if rebuilt := await self._in_worker(self._replica.rebuild):
+            await self._adopt(rebuilt, "repair")
+
+    async def rewind(self, target: Target) -> None:
+        found = await self._in_worker(self._replica.earlier, target.round, target.commit)
+        if found and found.state.hash == target.state:
+            await self._adopt(found, "rollback")
+
+    async def _adopt(self, snapshot: Snapshot, reason: AdoptReason) -> None:
+        self.adopting = reason
+        await self._in_worker(partial(self._replica.adopt, snapshot, ordered=reason == "rollback"))
+        self.adopting = None
+        self._on_move(reason)
 
     async def _replay(self, channel: Channel, donor_round: Callable[[], float]) -> bool:
         moved = False
@@ -127,7 +148,7 @@ class CatchUp:
         if (reply := await channel.receive(MAX_MESSAGE_BYTES)) == NOT_HERE:
             return None
         commit = COMMIT.decode(reply)
-        check_plan(commit.plan, parent.commit, head.state, self._rules)
+        check_plan(commit.plan, parent.commit, head.state, self._rules, self._charter())
         gradient, leaves = bytearray(encoding.nbytes), []
         for chunk in range(encoding.chunks):
             span = encoding.byte_span(chunk)
@@ -182,7 +203,10 @@ class CatchUp:
                 f"its model has other parameters than ours ({difference}). "
                 "Install its release of transformers"
             )
-        if manifest.lineage[-1] != short_id(commit.id) or commit.round > self._rules.rounds:
+        if commit.plan.orders > len(charter := self._charter()):
+            raise Unavailable("it follows orders that we have not seen")
+        longest = max(charter.amend(self._rules, cited).rounds for cited in range(len(charter) + 1))
+        if manifest.lineage[-1] != short_id(commit.id) or commit.round > longest:
             raise PeerFault("sent a manifest that contradicts itself")
         if commit.plan.total_tokens >= 2**62 or not manifest.tally.fits(commit.plan):
             # Later commits could not count on from there.

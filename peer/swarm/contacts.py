@@ -9,7 +9,8 @@ import secrets
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Protocol
 
 from dht import presence
 from dht.addresses import by_peer, peer_id_of, short
@@ -20,13 +21,20 @@ from peer.config.resolved import run_id, to_wire
 from peer.errors import PeerFault
 from peer.protocol.commit import MAX_PEERS
 from peer.protocol.messages import VERSION
+from peer.protocol.orders import Charter
 from peer.storage.replica import Replica
+from peer.swarm.gate import Gate, Refusal
 from peer.swarm.meeting import CARD, MAX_CARD_BYTES, MEET, Card, meet
 from peer.swarm.mesh import Mesh
 from peer.swarm.tasks import Tasks
 
 MAX_CONTACTS = 4 * MAX_PEERS
 MAX_DIALS = 32
+
+
+class Host(Protocol):
+    def ordered(self, charter: Charter) -> None: ...
+    def refused(self, peer: str, refusal: Refusal) -> None: ...
 
 
 @dataclass
@@ -48,16 +56,21 @@ class Contacts:
         replica: Replica,
         name: str,
         tasks: Tasks,
+        gate: Gate,
+        host: Host,
         on_change: Callable[[tuple[str, ...]], None],
     ) -> None:
         self._node, self._mesh, self._replica, self._name = node, mesh, replica, name
-        self._tasks, self._on_change = tasks, on_change
+        self._tasks, self._gate, self._host, self._on_change = tasks, gate, host, on_change
         self._run_id, self._session = run_id(replica.spec), secrets.token_hex(8)
         self._contacts: dict[str, Contact] = {}
 
     def label(self, peer: str) -> str:
         name = self._contacts.get(peer, Contact()).name
         return f"{name} ({short(peer)})" if name else short(peer)
+
+    def addresses_of(self, peer: str) -> tuple[str, ...]:
+        return self._contacts.get(peer, Contact()).addresses
 
     async def start(
         self, initial_peers: Sequence[str], heard: Sequence[str], remembered: Sequence[str]
@@ -119,7 +132,13 @@ class Contacts:
 
     async def _approach(self, peer: str, contact: Contact) -> None:
         try:
-            met = self._met(peer, await meet(self._node, peer, contact.addresses, self._card()))
+            ours = self._bare_card() if self._gate.refusal(peer) else self._card()
+            theirs = await meet(self._node, peer, contact.addresses, ours, self._gate.invitation)
+            met = self._is_ours(theirs) and not self._judge(peer, theirs) and not theirs.refusal
+            if met:
+                self._met(peer, theirs)
+            elif theirs.refusal and self._is_ours(theirs):
+                self._host.refused(peer, theirs.refusal)
         except (NetworkError, PeerFault):
             met = False
         contact.dialling = False
@@ -130,29 +149,51 @@ class Contacts:
     async def _answer(self, channel: Channel) -> None:
         with suppress(PeerFault):
             theirs = CARD.decode(await channel.receive(MAX_CARD_BYTES))
-            await channel.send(CARD.encode(self._card(with_spec=theirs.run_id is None)))
-            self._met(channel.peer, theirs)
+            refusal, visitor = self._judge(channel.peer, theirs), theirs.run_id is None
+            ours = self._bare_card() if refusal or theirs.brief else self._card()
+            if refusal:
+                # Only signed orders will convince a banned peer.
+                charter = self._gate.charter() if refusal == "banned" else None
+                ours = replace(ours, refusal=refusal, spec={"name": self._replica.spec.name}, charter=charter)
+                ours = replace(ours, name="", total_tokens=0)
+            elif visitor and not theirs.brief:
+                ours = replace(ours, spec=to_wire(self._replica.spec))
+            await channel.send(CARD.encode(ours))
+            if self._is_ours(theirs) and not refusal:
+                self._met(channel.peer, theirs)
             await channel.wait_for_close()
 
-    def _card(self, *, with_spec: bool = False) -> Card:
-        snapshot = self._replica.snapshot
+    def _is_ours(self, card: Card) -> bool:
+        return (card.protocol, card.run_id) == (VERSION, self._run_id)
+
+    def _judge(self, peer: str, card: Card) -> Refusal | None:
+        """Orders speak for themselves, whoever brings them."""
+        if card.charter and card.charter.run_id == self._run_id:
+            self._host.ordered(card.charter)
+        return self._gate.meet(peer, card.shown, member=self._is_ours(card))
+
+    def _bare_card(self) -> Card:
+        """For a peer that has not shown an invitation yet."""
+        snapshot, invitation = self._replica.snapshot, self._gate.invitation
         return Card(
             run_id=self._run_id,
             session=self._session,
             addresses=self._node.addresses[: presence.MAX_ADDRESSES],
-            known=self._known(lambda contact: contact.session is not None and contact.failures == 0),
-            spec=to_wire(self._replica.spec) if with_spec else None,
             name=self._name,
             total_tokens=snapshot.commit.plan.total_tokens if snapshot else 0,
+            shown=invitation.pass_for(self._node.peer_id) if invitation else None,
         )
+
+    def _card(self) -> Card:
+        known = self._known(lambda contact: contact.session is not None and contact.failures == 0)
+        return replace(self._bare_card(), known=known, charter=self._gate.charter(), seats=self._gate.seats)
 
     def _known(self, wanted: Callable[[Contact], bool]) -> tuple[str, ...]:
         met = sorted((c for c in self._contacts.values() if wanted(c)), key=lambda c: c.failures)
         return tuple(address for c in met[:MAX_PEERS] for address in c.addresses[: presence.MAX_ADDRESSES])
 
-    def _met(self, peer: str, card: Card) -> bool:
-        if (card.protocol, card.run_id) != (VERSION, self._run_id):
-            return False
+    def _met(self, peer: str, card: Card) -> None:
+        self._gate.learn(card.seats)
         contact = self._contact(peer)
         if contact.session not in (None, card.session) and peer > self._node.peer_id:
             self._mesh.drop(peer)  # It has restarted, and we still hold a link to what it was.
@@ -164,4 +205,3 @@ class Contacts:
         self._on_change(self._known(lambda contact: contact.met))
         if peer > self._node.peer_id:
             self._tasks.spawn(self._mesh.open(peer))
-        return True

@@ -4,9 +4,10 @@ Its stream and its `protocol` field never change, so that any two releases can t
 """
 
 import asyncio
+import operator
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter
@@ -19,14 +20,19 @@ from peer.config.resolved import from_wire, run_id
 from peer.config.spec import RunSpec
 from peer.errors import Failure, PeerFault
 from peer.protocol.commit import MAX_PEERS
+from peer.protocol.invitations import Invitation, Pass
 from peer.protocol.messages import VERSION, Wire
-from peer.types import Count, Digest
+from peer.protocol.orders import Charter
+from peer.storage.papers import Seats
+from peer.swarm.gate import REFUSALS, Refusal, flaw_in
+from peer.types import Count, Digest, Flag
 
 MEET = "/diloco-peer/meet"
 MAX_CARD_BYTES = 1024 * 1024
 MAX_KNOWN_ADDRESSES = MAX_PEERS * presence.MAX_ADDRESSES
 _ASKED_A_RUN = 16
 _ASKED_RUNS = 16
+_IF_ANY = Field(exclude_if=operator.not_)
 
 
 def stream(run: str, purpose: str) -> str:
@@ -43,16 +49,39 @@ class Card:
     spec: dict[str, Any] | None = None
     name: Annotated[str, Field(max_length=64)] = ""
     total_tokens: Count = 0  # at its head
+    shown: Annotated[Pass | None, _IF_ANY] = None
+    charter: Annotated[Charter | None, _IF_ANY] = None
+    seats: Annotated[Seats, _IF_ANY] = ()
+    refusal: Annotated[Refusal | None, _IF_ANY] = None  # The spec then has only its name.
+    brief: Flag = False  # a visitor that wants only to be let in
 
 
 CARD = Wire(TypeAdapter(Card), max_values=2**15)
 
 
-async def meet(node: Node, peer: str, addresses: Sequence[str], card: Card) -> Card:
+async def meet(
+    node: Node, peer: str, addresses: Sequence[str], card: Card, invitation: Invitation | None = None
+) -> Card:
+    """With an invitation, whoever answers for its run must show one too."""
+    if invitation:
+        card = replace(card, shown=invitation.pass_for(node.peer_id))
     await node.connect(peer, addresses)
     with await node.open(peer, MEET, DIAL_SECONDS) as channel:
         await channel.send(CARD.encode(card))
-        return CARD.decode(await channel.receive(MAX_CARD_BYTES))
+        theirs = CARD.decode(await channel.receive(MAX_CARD_BYTES))
+    if invitation and (theirs.protocol, theirs.run_id) == (VERSION, invitation.permit.run_id):
+        flaw = flaw_in(theirs.shown, peer, invitation.permit.run_id, invitation.permit.owner)
+        if flaw and not flaw == theirs.refusal == "other run":
+            raise PeerFault("has no invitation to the run")
+    return theirs
+
+
+async def enter(node: Node, peer: str, addresses: Sequence[str], invitation: Invitation | None) -> None:
+    """What a visitor does before it opens one of the run's streams."""
+    if invitation is None:
+        await node.connect(peer, addresses)
+    elif refusal := (await meet(node, peer, addresses, Card(brief=True), invitation)).refusal:
+        raise NetworkError(f"refused us, since {REFUSALS[refusal]}")
 
 
 @dataclass
@@ -61,6 +90,11 @@ class FoundRun:
     card: Card
     direct: bool = False  # an initial peer is itself in this run
     answers: list[tuple[int, Sequence[str]]] = field(default_factory=list)  # each peer's tokens and addresses
+
+    def heard(self, card: Card, addresses: Sequence[str]) -> None:
+        """The peer with the most orders knows best whether we are welcome."""
+        self.answers.append((card.total_tokens, addresses))
+        self.card = max(self.card, card, key=lambda each: (len(each.charter or ()), not each.refusal))
 
     @property
     def addresses(self) -> list[str]:
@@ -78,6 +112,8 @@ class FoundRun:
                 f"the run speaks protocol version {self.card.protocol}, and this release speaks {VERSION}. "
                 f"Upgrade diloco-peer on {who}"
             )
+        if self.card.refusal:
+            raise Failure(f"the run {self.name} refuses us: {REFUSALS[self.card.refusal]}")
         spec = from_wire(self.card.spec)
         if run_id(spec) != self.id:
             raise Failure(
@@ -92,7 +128,7 @@ class Survey:
     runs: list[FoundRun]
 
 
-async def survey(initial_peers: Sequence[str]) -> Survey:
+async def survey(initial_peers: Sequence[str], invitation: Invitation | None = None) -> Survey:
     """The runs with a live peer behind these addresses. A passing identity asks, and leaves no trace."""
     node = await Node.start()
     try:
@@ -106,10 +142,10 @@ async def survey(initial_peers: Sequence[str]) -> Survey:
 
         async def visit(peer: str, addresses: Sequence[str]) -> bool:
             with suppress(NetworkError, PeerFault):
-                card = await meet(node, peer, addresses, Card())
+                card = await meet(node, peer, addresses, Card(), invitation)
                 if card.run_id is not None:
                     run = runs.setdefault(card.run_id, FoundRun(card.run_id, card))
-                    run.answers.append((card.total_tokens, addresses))
+                    run.heard(card, addresses)
                     run.direct |= peer in answered
                     return True
             return False

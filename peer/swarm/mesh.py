@@ -16,6 +16,7 @@ from peer.errors import PeerFault
 from peer.protocol import messages
 from peer.protocol.commit import MAX_PEERS
 from peer.swarm.allreduce import MAX_FRAME_BYTES
+from peer.swarm.gate import Gate
 from peer.swarm.meeting import stream
 from peer.swarm.tasks import Tasks
 
@@ -39,10 +40,13 @@ class Link:
 
 
 class Mesh:
-    def __init__(self, node: Node, run_id: str, timeout: float, listener: Listener, tasks: Tasks) -> None:
+    def __init__(
+        self, node: Node, run_id: str, timeout: float, listener: Listener, tasks: Tasks, gate: Gate
+    ) -> None:
         self.links: dict[str, Link] = {}
         self._node, self._run_id, self._timeout = node, run_id, timeout
-        self._listener, self._tasks = listener, tasks
+        self._listener, self._tasks, self._gate = listener, tasks, gate
+        self._served: set[Channel] = set()
         self._opening: set[str] = set()
         self._refused_until: dict[str, float] = {}
         self._closed = False
@@ -52,15 +56,36 @@ class Mesh:
         await self.serve("bulk", self._read_bulk)
 
     async def serve(self, purpose: str, handler: Callable[[Channel], Awaitable[None]]) -> None:
+        """Every stream of the run comes in here, and so past the gate."""
+
         async def supervised(channel: Channel) -> None:
+            if self._gate.refusal(channel.peer):
+                return
+            channel.timeout = self._timeout
+            self._served.add(channel)
             try:
                 await handler(channel)
             except (NetworkError, PeerFault):
                 pass
             except Exception as error:
                 self._tasks.on_crash(error)
+            finally:
+                self._served.discard(channel)
 
         await self._node.serve(stream(self._run_id, purpose), supervised, self._timeout)
+
+    def expel(self) -> None:
+        """End the links and streams that the gate would no longer let in."""
+        for peer in [peer for peer in self.links if self._gate.refusal(peer, member=True)]:
+            self.drop(peer)
+        for channel in self._served:
+            if self._gate.refusal(channel.peer):
+                channel.close()
+
+    def retime(self, timeout: float) -> None:
+        for channel in self._served.union(*(link.channels for link in self.links.values())):
+            channel.timeout *= timeout / self._timeout
+        self._timeout = timeout
 
     async def open(self, peer: str) -> None:
         if peer in self.links or peer in self._opening or not self._admits(peer):
@@ -79,7 +104,8 @@ class Mesh:
         now = time.monotonic()
         self._refused_until = {p: until for p, until in self._refused_until.items() if until > now}
         room = peer in self.links or len(self.links) < MAX_PEERS - 1
-        return room and peer not in self._refused_until and not self._closed
+        welcome = peer not in self._refused_until and not self._gate.refusal(peer, member=True)
+        return room and welcome and not self._closed
 
     async def _hold(self, control: Channel) -> None:
         peer = control.peer

@@ -21,8 +21,9 @@ from dht.channel import Channel
 from dht.errors import NetworkError
 from dht.node import Node
 from peer.errors import Failure, PeerFault
+from peer.protocol.invitations import Invitation
 from peer.protocol.messages import Wire
-from peer.swarm.meeting import stream
+from peer.swarm.meeting import enter, stream
 from peer.types import Count, Digest
 
 Kind = Literal["tokenizer", "frozen", "corpus"]
@@ -83,12 +84,16 @@ class Errand:
     progress: Callable[[int, int], None] = lambda *_: None
 
 
-async def fetch_file(addresses: Sequence[str], errand: Errand) -> Path | None:
+async def fetch_file(
+    addresses: Sequence[str], errand: Errand, invitation: Invitation | None = None
+) -> Path | None:
     """None if no peer offers the file. An interrupted download goes on where it was, from any peer."""
     node = await Node.start()
     try:
         peers = by_peer(addresses)
-        listings = await asyncio.gather(*(_ask(node, peer, own, errand) for peer, own in peers.items()))
+        listings = await asyncio.gather(
+            *(_ask(node, peer, own, errand, invitation) for peer, own in peers.items())
+        )
         offers = Counter(each for each in listings if each and errand.digest in (None, each.digest))
         if not offers:
             return None
@@ -116,9 +121,11 @@ async def fetch_file(addresses: Sequence[str], errand: Errand) -> Path | None:
         await node.close()
 
 
-async def _ask(node: Node, peer: str, addresses: Sequence[str], errand: Errand) -> Listing | None:
+async def _ask(
+    node: Node, peer: str, addresses: Sequence[str], errand: Errand, invitation: Invitation | None
+) -> Listing | None:
     with suppress(NetworkError, PeerFault):
-        await node.connect(peer, addresses)
+        await enter(node, peer, addresses, invitation)
         with await node.open(peer, stream(errand.run_id, "files"), errand.timeout) as channel:
             await channel.send(FILE_REQUEST.encode(FileRequest(errand.kind, None)))
             return LISTING.decode(await channel.receive(_MAX_HEADER_BYTES))

@@ -18,8 +18,13 @@ from peer.config.resolved import run_id
 from peer.errors import Failure, PeerFault
 from peer.protocol import actions, messages
 from peer.protocol.commit import Commit, Plan
+from peer.protocol.invitations import Invitation
 from peer.protocol.machine import Machine
 from peer.protocol.messages import Contribution, Phase
+from peer.protocol.orders import Charter
+from peer.protocol.rules import Rules
+from peer.storage.folder import Folder
+from peer.storage.papers import Papers
 from peer.storage.replica import Replica
 from peer.storage.snapshot import Snapshot
 from peer.swarm.allreduce import AllReduce, Average, Frame, Gradient, tag_of
@@ -27,10 +32,13 @@ from peer.swarm.catchup import AdoptReason, CatchUp, Unavailable, rules_of
 from peer.swarm.contacts import Contacts
 from peer.swarm.desk import Desk
 from peer.swarm.donor import Donor
+from peer.swarm.gate import REFUSALS, Refusal
 from peer.swarm.mesh import Mesh
 from peer.swarm.orders import Crashed, Moved, Order
 from peer.swarm.pace import Pace
+from peer.swarm.reach import Prober, Reach
 from peer.swarm.sharing import Shelf
+from peer.swarm.steward import Steward, stored_charter
 from peer.swarm.tasks import Tasks
 from peer.types import Event, Notice
 
@@ -48,21 +56,27 @@ class Swarm:
         shelf: Shelf,
         order: Callable[[Order], None],
         notify: Callable[[Notice], None],
-        remember: Callable[[tuple[str, ...]], None],
+        folder: Folder,
+        invitation: Invitation | None,
     ) -> None:
         self._node, self._replica, self._order, self._notify = node, replica, order, notify
         self._shelf, self._mbps = shelf, settings.bandwidth_mbps
-        self._rules = rules = rules_of(replica)
+        self._folder, self._run_id, rules = folder, run_id(replica.spec), rules_of(replica)
+        papers, placed = Papers(folder.path), settings.host_maddrs or settings.announce_maddrs
         self._machine = Machine(
             node.peer_id,
             rules,
             time.clock_gettime(_CLOCK),
-            listens=bool(node.addresses),
+            listens=bool(node.addresses and (placed or not folder.memory().behind_router)),
             trains=not settings.no_train,
             mbps=self._mbps,
+            charter=stored_charter(papers, self._run_id, invitation),
+            invited=invitation is not None,
         )
+        self._steward = Steward(node.peer_id, papers, invitation, self._machine, notify)
+        gate, timeout = self._steward.gate, self.rules.timeout_seconds
         self._tasks = Tasks(self._crash)
-        self._mesh = Mesh(node, run_id(replica.spec), rules.timeout_seconds, self, self._tasks)
+        self._mesh = Mesh(node, self._run_id, timeout, self, self._tasks, gate)
         self._worker = ThreadPoolExecutor(1, "replica")  # the one thread that changes the replica
         self._contacts = Contacts(
             node,
@@ -70,12 +84,12 @@ class Swarm:
             replica,
             settings.name or "",
             self._tasks,
-            partial(self._in_background, remember),
+            gate,
+            self,
+            lambda known: self._remember(known_peers=known),
         )
-        self._catch_up = CatchUp(replica, rules, self._in_worker, self._moved, self._downloaded)
-        self._desk = Desk(
-            node, self._mesh, self._machine, replica, settings, lambda: self._rules, self._tasks
-        )
+        self._catch_up = CatchUp(replica, rules, self._in_worker, self._moved, self._downloaded, gate.charter)
+        self._desk = Desk(node, self._mesh, self._machine, replica, settings, lambda: self.rules, self._tasks)
         self._pace = Pace(replica.encoding.nbytes, rules.timeout_seconds)
         self._gradient: Gradient | None = None
         self._job: int | None = None
@@ -92,16 +106,22 @@ class Swarm:
         self, initial_peers: Sequence[str], known: Sequence[str], remembered: Sequence[str]
     ) -> None:
         self._loop = asyncio.get_running_loop()
+        self._steward.check_own_standing()
         if snapshot := self._replica.snapshot:
             self._machine.moved(snapshot.commit, snapshot.state.hash)
             self._machine.remember(by_peer(remembered))
+            self._steward.keep(self._machine.charter)  # Whoever has our address may want the owner at once.
         await self._desk.start()
         await self._mesh.start()
         await self._mesh.serve("files", self._shelf.serve)
         await self._mesh.serve(
             "fetch", Donor(self._replica, partial(self._in_worker, self._replica.checkpoint)).serve
         )
+        await self._mesh.serve("probe", Prober(self._contacts.addresses_of).serve)
         await self._contacts.start(initial_peers, known, remembered)
+        reach = Reach(self._node, self._run_id, self._machine.links.statuses, self._notify, self._reached)
+        self._tasks.spawn(reach.run(self._machine.listens))
+        self._tasks.spawn(self._steward.patrol(self._mesh.expel))
         self._tasks.spawn(self._keep_time())
         self._tasks.spawn(self._watch_daemon())
 
@@ -115,7 +135,7 @@ class Swarm:
         # The replica finishes a change that it has begun, and the training thread must hear of it.
         round, snapshot = self._machine.round, self._replica.snapshot
         if round and snapshot and snapshot.head != round.head:
-            self._announce(None if snapshot.commit.plan.parent == round.head.commit else "behind")
+            self._announce(self._catch_up.adopting)
         await self._desk.close()
 
     # For the training thread
@@ -129,6 +149,10 @@ class Swarm:
     def note(self, event: Event) -> None:
         """Any thread tells us each event of this peer, for those who ask after the run."""
         self._desk.note(event)
+
+    @property
+    def rules(self) -> Rules:
+        return self._machine.rules
 
     @property
     def doing(self) -> str:
@@ -195,6 +219,22 @@ class Swarm:
     def message(self, peer: str, message: messages.Message) -> None:
         self._tell(self._machine.receive, peer, message)
 
+    def ordered(self, charter: Charter) -> None:
+        self._tell(self._machine.ordered, charter)
+
+    def refused(self, peer: str, refusal: Refusal) -> None:
+        self._steward.refused(refusal)
+        self._complain(
+            Notice("refused", f"Peer {self._contacts.label(peer)} refuses us: {REFUSALS[refusal]}.")
+        )
+
+    def _reached(self, dialable: bool) -> None:
+        self._machine.listens = dialable
+        self._remember(behind_router=not dialable)
+
+    def _remember(self, **changes: Any) -> None:
+        self._in_background(partial(self._folder.remember, **changes))
+
     async def bulk(self, peer: str, data: bytes) -> None:
         frame, link = Frame.decode(data), self._mesh.links.get(peer)
         self._machine.heard(peer)
@@ -256,6 +296,11 @@ class Swarm:
                 frame = messages.encode(message)
                 for peer in peers:
                     self._mesh.post(peer, frame)
+            case actions.Keep(charter):
+                self._steward.keep(charter)
+                self._mesh.retime(self.rules.timeout_seconds)
+            case actions.Drop(peer) if peer in self._machine.charter.banned:
+                self._mesh.drop(peer)
             case actions.Drop(peer):
                 self._notify(
                     Notice(
@@ -271,7 +316,7 @@ class Swarm:
                 if self._reduce:
                     self._reduce[1].cancel()
                 self._reduce = self._average = None
-            case actions.Apply() | actions.Fetch() | actions.Recheck():
+            case actions.Apply() | actions.Fetch() | actions.Recheck() | actions.Rewind():
                 self._tasks.spawn(self._run_task(action))
             case actions.Train(job):
                 self._job = job
@@ -296,9 +341,10 @@ class Swarm:
             await self._apply(task.commit)
         elif isinstance(task, actions.Fetch):
             await self._fetch(task.donor, task.repair)
-        elif rebuilt := await self._in_worker(self._replica.rebuild):
-            await self._in_worker(self._replica.adopt, rebuilt)
-            self._moved("repair")
+        elif isinstance(task, actions.Rewind):
+            await self._catch_up.rewind(task.target)
+        else:
+            await self._catch_up.recheck()
         self._tell(self._machine.task_ended)
 
     async def _apply(self, commit: Commit) -> None:
@@ -309,7 +355,7 @@ class Swarm:
     async def _fetch(self, donor: str, repair: bool) -> None:
         self._donor = donor
         try:
-            with await self._mesh.dial(donor, "fetch", self._rules.timeout_seconds) as channel:
+            with await self._mesh.dial(donor, "fetch", self.rules.timeout_seconds) as channel:
                 await self._catch_up.fetch(channel, self._donor_round, repair=repair)
         except (NetworkError, PeerFault, Unavailable) as error:
             self._pace.reset()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from dht.addresses import none_answered
 from dht.thread import NetworkThread
 from peer.errors import BadInput, Failure
+from peer.protocol.invitations import Invitation
 
 if TYPE_CHECKING:
     from peer.swarm.meeting import FoundRun, Survey
@@ -17,11 +18,11 @@ def is_named(wanted: str, name: str, id: str | None) -> bool:
     return wanted == name or (id is not None and len(wanted) >= _SHORTEST_ID and id.startswith(wanted))
 
 
-def survey_of(initial_peers: Sequence[str]) -> "Survey":
+def survey_of(initial_peers: Sequence[str], invitation: Invitation | None = None) -> "Survey":
     from peer.swarm.meeting import survey
 
     with NetworkThread() as network:
-        return network.run(survey(initial_peers))
+        return network.run(survey(initial_peers, invitation))
 
 
 def choose_run(found: "Survey", wanted: str | None) -> "FoundRun | None":

@@ -37,6 +37,7 @@ class Job:
     number: int
     parent: Commit
     effort: Effort
+    lr_scale: float = 1.0  # as the owner has ordered
     stopped_at: float | None = None
     gradient: OuterGradient | None = None
     losses: list[torch.Tensor] = field(default_factory=list)  # not yet in the effort
@@ -124,7 +125,7 @@ class Contributor(Follower):
             return
         head, tally = loaded
         self._prepare(parent, head, tally)
-        self._job = job = Job(order.job, parent, self._keeper.take_up(parent.id, head.state))
+        self._job = job = Job(order.job, parent, self._keeper.take_up(parent.id, head.state), order.lr_scale)
         if job.effort.steps:
             self._stepped(job)
 
@@ -161,7 +162,7 @@ class Contributor(Follower):
         job = self._job
         if order.adopted:
             self._keeper.residue = None
-            if order.adopted == "fork":  # They describe a model that is no longer ours.
+            if order.adopted in ("fork", "rollback"):  # They describe a model that is no longer ours.
                 self._keeper.clear_moments()
         elif self._me in order.commit.plan.senders:
             self._keeper.residue = job.gradient.residue if job and job.gradient else None
@@ -193,7 +194,7 @@ class Contributor(Follower):
         self._report(Notice("rejected", f"This peer starts the round afresh, because {why}."))
 
     def _show(self, doing: str) -> None:
-        effort = self._job.effort if self._job else None
+        effort, self._display.rounds = self._job.effort if self._job else None, self.swarm.rules.rounds
         self._display.update(
             round=self.round,
             fraction=self._fraction(effort) if effort else 0.0,

@@ -11,7 +11,10 @@ from peer.config.machine import MachineSettings
 from peer.config.resolved import run_id
 from peer.config.spec import RunSpec
 from peer.errors import BadInput
+from peer.protocol.invitations import Invitation
 from peer.storage.folder import Folder
+from peer.storage.papers import Papers
+from peer.trainer.admission import check_fit, given_invitation
 from peer.trainer.choosing import choose_run, is_named, no_run, survey_of
 from peer.trainer.founding import complete, disagreement
 from peer.trainer.homes import default_folder, earlier_folders
@@ -27,6 +30,7 @@ class Enrolment:
     contacts: list[str] = field(default_factory=list)
     tokenizer: bytes | None = None  # a founder's bundle
     origin: str | None = None  # model.pretrained as this command has it, which is never a stranger's word
+    invitation: Invitation | None = None
 
 
 class Enroller:
@@ -38,7 +42,7 @@ class Enroller:
         say: Callable[[str], None],
     ) -> None:
         self._sets, self._settings, self._say = sets, settings, say
-        self._own_data = bool(settings.data)
+        self._own_data, self._invitation = bool(settings.data), given_invitation(settings.invite)
         self._configured = load_spec(config, sets) if config is not None else None
         self._default = self._configured or load_spec(None, sets)  # Also checks the keys of --set.
         self._wanted = settings.run or (self._configured.name if self._configured else None)
@@ -48,7 +52,15 @@ class Enroller:
             )
 
     def enrol(self) -> Enrolment:
-        return replace(self._enrol(), origin=self._default.model.pretrained)
+        found = self._enrol()
+        papers = Papers(found.folder.path)
+        try:
+            check_fit(self._invitation, found.spec, papers.charter(run_id(found.spec)).owner)
+        except BadInput:
+            found.folder.release()
+            raise
+        invitation = self._invitation or papers.invitation()
+        return replace(found, origin=self._default.model.pretrained, invitation=invitation)
 
     def _enrol(self) -> Enrolment:
         settings = self._settings
@@ -67,6 +79,8 @@ class Enroller:
             raise
 
     def _found(self, folder: Folder | None) -> Enrolment:
+        if self._invitation:
+            raise BadInput("--invite is for joining. Give the --initial-peers of the run that it is for")
         if self._default.data.source == "local" and not (self._own_data or self._settings.no_train):
             raise BadInput("this run trains on your own text and chats. Give them with --data PATH")
         spec, tokenizer = complete(self._default, own_data=self._own_data)
@@ -86,7 +100,7 @@ class Enroller:
         # `founds` matters only to a peer that was stopped before its first checkpoint.
         if not self._settings.initial_peers:
             return Enrolment(stored, folder, founds=not folder.memory().initial_peers)
-        found = survey_of(self._settings.initial_peers)
+        found = survey_of(self._settings.initial_peers, self._invitation or Papers(folder.path).invitation())
         for run in found.runs:
             if run.id == run_id(stored):
                 run.spec()  # Says who must upgrade, if either side must.
@@ -100,15 +114,18 @@ class Enroller:
         # Loaded now, so that little time passes between finding no run and founding it.
         if self._configured and not self._configured.model.parameters:
             importlib.import_module("peer.training.model")
+        # Whoever has joined before need not give the invitation again.
+        earlier = self._earlier_folder() if folder is None else None
+        invitation = self._invitation or (earlier and Papers(earlier[0].path).invitation())
         while True:
-            found = survey_of(peers)
+            found = survey_of(peers, invitation)
             if run := choose_run(found, self._wanted):
                 spec = run.spec()
                 fix = "Drop --config and --set to join it as it is, or give your own run another name"
                 self._require_agreement(spec, f"the run {spec.name} has another spec", fix)
                 return Enrolment(spec, folder or default_folder(spec, self._settings), contacts=run.addresses)
-            if folder is None and (earlier := self._joined_before()):
-                return earlier
+            if earlier:
+                return Enrolment(earlier[1], default_folder(earlier[1], self._settings))
             if found.answered and self._configured:
                 return self._found(folder)
             deadline = deadline or time.monotonic() + RUN_APPEARS_SECONDS
@@ -139,7 +156,7 @@ class Enroller:
                 return Enrolment(spec, default_folder(spec, self._settings), founds=True)
         return None
 
-    def _joined_before(self) -> Enrolment | None:
+    def _earlier_folder(self) -> tuple[Folder, RunSpec] | None:
         """The same command finds its folder again, even when the peers that it names are gone."""
         ids = set(map(peer_id_of, self._settings.initial_peers))
         for folder, spec in earlier_folders(self._settings):
@@ -149,5 +166,5 @@ class Enroller:
                 and ids & set(map(peer_id_of, folder.memory().initial_peers))
                 and not self._disagreement(spec)
             ):
-                return Enrolment(spec, default_folder(spec, self._settings))
+                return folder, spec
         return None

@@ -4,6 +4,7 @@ import asyncio
 import math
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -14,11 +15,15 @@ from dht.thread import NetworkThread
 from peer.config.resolved import run_id
 from peer.data.tokenizer import Tokenizer
 from peer.errors import BadInput, Failure, PeerFault
+from peer.protocol.invitations import Invitation
+from peer.protocol.orders import Charter
 from peer.report.display import open_display
+from peer.storage.archive import describe_rounds
 from peer.storage.folder import Folder
+from peer.storage.papers import Papers
 from peer.storage.replica import Replica
 from peer.swarm.catchup import CatchUp, Unavailable, rules_of
-from peer.swarm.meeting import stream
+from peer.swarm.meeting import FoundRun, enter, stream
 from peer.trainer.choosing import choose_run, no_run, survey_of
 from peer.trainer.supplies import obtain_tokenizer
 from peer.trainer.trained import Trained, history_of
@@ -46,6 +51,11 @@ def from_folder(
         if round is not None:
             return _restore_round(replica, round)
         replica.restore()
+        charter = Papers(path).charter(run_id(spec))
+        if charter.target and replica.snapshot and charter.voids(replica.snapshot.head):
+            say(
+                f"note: the owner has since gone back to round {charter.target.round}. This is not that model"
+            )
         best, losses = replica.notebook.best, replica.notebook.notes.losses
         if best and losses and best.loss != losses[-1]:
             say(f"note: the validation loss was lowest at round {best.loss.round}. Try --round best")
@@ -56,9 +66,14 @@ def from_folder(
 
 
 def from_swarm(
-    initial_peers: Sequence[str], wanted: str | None, say: Callable[[str], None], *, adapter: bool = False
+    initial_peers: Sequence[str],
+    wanted: str | None,
+    say: Callable[[str], None],
+    *,
+    adapter: bool = False,
+    invitation: Invitation | None = None,
 ) -> Trained:
-    found = survey_of(initial_peers)
+    found = survey_of(initial_peers, invitation)
     run = choose_run(found, wanted)
     if run is None:
         raise no_run(found, initial_peers, wanted)
@@ -69,13 +84,15 @@ def from_swarm(
         open_display(spec.rounds) as display,
     ):
         root = Path(scratch)
-        tokenizer = obtain_tokenizer(spec, (), run.addresses, root)
-        weights = Weights(spec, Folder(root).frozen, display, run.addresses, read_only=True)
+        tokenizer = obtain_tokenizer(spec, (), run.addresses, root, invitation)
+        weights = Weights(
+            spec, Folder(root).frozen, display, run.addresses, read_only=True, invitation=invitation
+        )
         return _load(
             weights,
             tokenizer,
             root,
-            lambda replica: network.run(_fetch(replica, run.addresses)),
+            lambda replica: network.run(_fetch(replica, run, invitation)),
             say,
             adapter,
         )
@@ -89,11 +106,8 @@ def _restore_round(replica: Replica, round: int | Literal["best"]) -> None:
         round = best.loss.round
     replica.restore_round(round)
     if replica.snapshot is None:
-        spans = [
-            f"{span[0]} to {span[-1]}" if span[1:] else str(span[0]) for span in replica.archive.rounds()
-        ]
         raise BadInput(
-            f"{root} can't give round {round}. It holds: {', '.join(spans) or 'none'}. "
+            f"{root} can't give round {round}. It holds: {describe_rounds(replica.archive.rounds())}. "
             "A peer with a larger --keep-checkpoints keeps more"
         )
 
@@ -122,14 +136,17 @@ def _load(
     return Trained(spec, model, tokenizer, history_of(spec, replica.snapshot, replica.notebook.notes))
 
 
-async def _fetch(replica: Replica, addresses: Sequence[str]) -> None:
+async def _fetch(replica: Replica, run: FoundRun, invitation: Invitation | None) -> None:
     rules, errors = rules_of(replica), []
-    catch_up = CatchUp(replica, rules, asyncio.to_thread, on_move=lambda _: None, on_bytes=lambda _: None)
+    charter = Charter(run.id, invitation.permit.owner if invitation else None)
+    with suppress(PeerFault):
+        charter = charter.updated_by(run.card.charter or charter)
+    catch_up = CatchUp(replica, rules, asyncio.to_thread, lambda _: None, lambda _: None, lambda: charter)
     node = await Node.start()
     try:
-        for peer, own in by_peer(addresses).items():
+        for peer, own in by_peer(run.addresses).items():
             try:
-                await node.connect(peer, own)
+                await enter(node, peer, own, invitation)
                 with await node.open(
                     peer, stream(run_id(replica.spec), "fetch"), rules.timeout_seconds
                 ) as channel:

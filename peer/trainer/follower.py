@@ -78,7 +78,7 @@ class Follower:
 
     def _moved(self, order: Moved) -> None:
         commit = order.commit
-        self.round = commit.round
+        self.round, self.finished = commit.round, False  # The owner may have the run go on.
         if order.adopted:
             self._report(Adopted(self._run_id, commit.round, commit.id, order.state, order.adopted))
         else:
@@ -102,4 +102,5 @@ class Follower:
         )
 
     def _show(self, doing: str) -> None:
+        self._display.rounds = self.swarm.rules.rounds
         self._display.update(round=self.round, fraction=0.0, peers=self.swarm.peers, loss=None, doing=doing)

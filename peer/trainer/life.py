@@ -1,5 +1,6 @@
 """Any peer from start to stop: take up the state, go online in some role, and leave."""
 
+import shlex
 import threading
 import time
 from collections.abc import Iterator
@@ -23,9 +24,10 @@ from peer.storage.replica import Replica
 from peer.storage.snapshot import Snapshot
 from peer.swarm.sharing import Shelf
 from peer.swarm.swarm import Swarm
+from peer.trainer.admission import members_invitation
 from peer.trainer.enrolment import Enrolment
 from peer.trainer.follower import Follower, Post
-from peer.trainer.listening import invitation, start_node
+from peer.trainer.listening import how_to_join, start_node
 from peer.types import Adopted, Event, Layout, Notice, Started, Stopped
 
 # Peers that found one run at the same moment need this long to meet, and a short run could end sooner.
@@ -103,6 +105,8 @@ class Life:
         spec, folder, node, replica = self._spec, self._folder, self.node, self._replica
         shelf = role.settle_in()
         self._settle_in(role)
+        identity, given = self.settings.identity_path or folder.identity, self.enrolment.invitation
+        invited = members_invitation(spec, folder.path, given, identity, founds=self.founds)
         adopted = self._take_up_state(role)
         follower = role.follower(
             Post(node.peer_id, replica, self.report, self.display, leaving, self._held_back)
@@ -114,7 +118,8 @@ class Life:
             shelf,
             follower.orders.put,
             self.report,
-            lambda known: folder.remember(known_peers=known),
+            folder,
+            invited,
         )
         try:
             # Whoever reads our address from the log may dial at once, so it comes out once we answer.
@@ -122,9 +127,13 @@ class Life:
             self.report(Started(node.peer_id, node.addresses, role.device))
             if adopted:
                 self.report(adopted)
-            self.display.say(
-                invitation(node, needs_data=spec.data.source == "local" and not self.settings.share_data)
-            )
+            needs_data = spec.data.source == "local" and not self.settings.share_data
+            self.display.say(how_to_join(node, needs_data=needs_data, invites=invited is not None))
+            if self.founds and invited:
+                where = shlex.quote(str(folder.path))
+                self.display.say(
+                    f"Invite each with:\n  python -m peer.admin --dir {where} invite --name NAME"
+                )
             yield follower
         finally:
             network.run(swarm.close())
@@ -149,6 +158,12 @@ class Life:
         self.display.say(
             f"run {spec.name} ({run_id(spec)[:12]}): {trained} {role.summary}\nfolder: {folder.path}"
         )
+        if self.founds and spec.swarm.access == "open" and spec.data.source == "local":
+            message = (
+                "This run is open: anyone with its address can take the model, and with it what the model "
+                "learns of your text. To prevent that, found it with --set swarm.access=invite."
+            )
+            self.report(Notice("open", message))
         if (safe := spec.model.safe_lr) and spec.inner.lr > RISKY_LR_FACTOR * safe:
             message = (
                 f"inner.lr is {spec.inner.lr:g}, which may wreck the pretrained model. {safe:g} is safe."

@@ -44,9 +44,9 @@ def _on_port(address: str, port: int) -> str:
     return f"{address.rpartition('/')[0]}/{port}"
 
 
-def invitation(node: Node, *, needs_data: bool) -> str:
+def how_to_join(node: Node, *, needs_data: bool, invites: bool) -> str:
     addresses, reach = farthest_reaching(node.addresses)
     if not addresses:
         return f"{reach} Others join through a peer that does."
-    data = " --data THEIR_TEXT" if needs_data else ""
+    data = " --data THEIR_TEXT" * needs_data + " --invite THEIR_INVITATION" * invites
     return f"Others join with:\n  python -m peer.run --initial-peers {' '.join(addresses)}{data}\n{reach}"

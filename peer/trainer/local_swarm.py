@@ -14,6 +14,8 @@ from peer.errors import BadInput, Failure
 from peer.report.display import TRAINING, Display
 from peer.report.metrics import MetricsTail, read_metrics
 from peer.storage.folder import Folder
+from peer.storage.papers import Papers
+from peer.trainer.steering import Owner
 from peer.types import Adopted, Evaluated, Event, Notice, RoundApplied, Started, Stopped, Wrote
 
 LEAVE_SECONDS = 120
@@ -70,7 +72,7 @@ class LocalSwarm:
                         peer.finished |= event == Stopped("finished")
                         if isinstance(event, Started) and peer is self._peers[0]:
                             flags = [f"--initial-peers={event.addresses[0]}", *self._flags]
-                            self._peers += [LocalPeer(folder, flags, stack) for folder in self._folders[1:]]
+                            self._peers += [self._join(folder, flags, stack) for folder in self._folders[1:]]
                             running += self._peers[1:]
                         self._show(display, peer, event, speaks=peer is running[0])
                     if ended:
@@ -79,6 +81,14 @@ class LocalSwarm:
                             self._lost(display, peer, len(running))
                 self._update(display)
         return next((peer.folder for peer in self._peers if peer.finished and not leaving.is_set()), None)
+
+    def _join(self, folder: Folder, flags: Sequence[str], stack: ExitStack) -> LocalPeer:
+        founder, papers = self._folders[0].path, Papers(folder.path)
+        if Papers(founder).invitation():
+            if papers.invitation() is None:
+                papers.save_invitation(Owner(founder, None, (), print).invite(folder.path.name, None, 1))
+            flags = [*flags, f"--invite={papers.invitation_path}"]
+        return LocalPeer(folder, flags, stack)
 
     def _lost(self, display: Display, peer: LocalPeer, others: int) -> None:
         if (self._last is None or others < self._min_peers) and not any(p.finished for p in self._peers):

@@ -30,7 +30,12 @@ def role_of(life: Life) -> "Training | Holding":
 def _weights(life: Life) -> Weights:
     enrolment = life.enrolment
     return Weights(
-        enrolment.spec, enrolment.folder.frozen, life.display, enrolment.contacts, enrolment.origin
+        enrolment.spec,
+        enrolment.folder.frozen,
+        life.display,
+        enrolment.contacts,
+        enrolment.origin,
+        invitation=enrolment.invitation,
     )
 
 

@@ -15,6 +15,7 @@ from peer.data.remote.corpus import RemoteCorpus, hub_corpus, url_corpus
 from peer.data.remote.reader import StreamReader
 from peer.data.tokenizer import MAX_BUNDLE_BYTES, Tokenizer
 from peer.errors import BadInput, Failure
+from peer.protocol.invitations import Invitation
 from peer.report.display import Display
 from peer.storage.files import replacing
 from peer.swarm.sharing import Errand, Kind, Shelf, digest_of, fetch_file
@@ -23,7 +24,11 @@ from peer.trainer.homes import corpus_cache
 
 
 def obtain_tokenizer(
-    spec: RunSpec, places: Sequence[Path], contacts: Sequence[str], scratch: Path
+    spec: RunSpec,
+    places: Sequence[Path],
+    contacts: Sequence[str],
+    scratch: Path,
+    invitation: Invitation | None = None,
 ) -> Tokenizer:
     """From the first sound file among `places`, or else from peers. Never from where the spec names."""
     digest = spec.tokenizer_digest
@@ -33,7 +38,7 @@ def obtain_tokenizer(
         if path.is_file() and digest_of(path) == digest:
             return Tokenizer(path.read_bytes())
     errand = Errand(run_id(spec), "tokenizer", scratch, spec.swarm.timeout_seconds, MAX_BUNDLE_BYTES, digest)
-    if fetched := fetch(contacts, errand):
+    if fetched := fetch(contacts, errand, invitation):
         bundle = fetched.read_bytes()
         fetched.unlink()
         return Tokenizer(bundle)
@@ -41,11 +46,11 @@ def obtain_tokenizer(
     raise Failure(f"{where}no peer has sent the run's tokenizer. Give --initial-peers of a running peer")
 
 
-def fetch(contacts: Sequence[str], errand: Errand) -> Path | None:
+def fetch(contacts: Sequence[str], errand: Errand, invitation: Invitation | None) -> Path | None:
     if not contacts:
         return None
     with NetworkThread() as network:
-        return network.run(fetch_file(contacts, errand))
+        return network.run(fetch_file(contacts, errand, invitation))
 
 
 class Supplies:
@@ -63,7 +68,9 @@ class Supplies:
         self.tokenizer = (
             Tokenizer(enrolment.tokenizer)
             if enrolment.tokenizer
-            else obtain_tokenizer(spec, [folder.tokenizer], enrolment.contacts, folder.path)
+            else obtain_tokenizer(
+                spec, [folder.tokenizer], enrolment.contacts, folder.path, enrolment.invitation
+            )
         )
         self.corpus: Corpus | RemoteCorpus | None = None
 
@@ -102,7 +109,7 @@ class Supplies:
                 return path
         progress = partial(self._display.prepare, "fetching the run's text")
         errand = Errand(run_id(spec), "corpus", folder, spec.swarm.timeout_seconds, 2**62, progress=progress)
-        if fetched := fetch(self._enrolment.contacts, errand):
+        if fetched := fetch(self._enrolment.contacts, errand, self._enrolment.invitation):
             return fetched
         raise BadInput(
             f"the run {spec.name} trains on its peers' own text, and none of them shares theirs. "

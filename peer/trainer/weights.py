@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from peer.config.resolved import run_id
 from peer.config.spec import RunSpec
 from peer.errors import BadInput, Failure
+from peer.protocol.invitations import Invitation
 from peer.report.display import Display
 from peer.storage.files import replacing
 from peer.swarm.sharing import Errand, digest_of
@@ -47,6 +48,7 @@ class Weights:
     contacts: Sequence[str] = ()
     origin: str | None = None  # this user's own word for the pretrained model, so it may be a folder
     read_only: bool = False
+    invitation: Invitation | None = None
 
     def initial(self) -> Built:
         """With the run's first weights in it."""
@@ -144,7 +146,7 @@ class Weights:
             run_id(spec), "frozen", self.frozen.parent, spec.swarm.timeout_seconds, max_bytes,
             spec.model.frozen_digest, progress,
         )  # fmt: skip
-        if (fetched := fetch(self.contacts, errand)) is None:
+        if (fetched := fetch(self.contacts, errand, self.invitation)) is None:
             raise Failure(
                 f"{self.frozen} is missing or damaged, and no peer has sent the run's pretrained model. "
                 "Give --initial-peers of a running peer"

@@ -51,7 +51,12 @@ class Worker(Contributor):
         began, position, effort = time.monotonic(), self._feed.reader.position(), job.effort
         batch = self._feed.read()
         loss = self._inner.step(
-            batch, job.parent.round, self._fraction(effort), self._interrupted, self._spent(effort) or 0.0
+            batch,
+            job.parent.round,
+            self._fraction(effort),
+            self._interrupted,
+            self._spent(effort) or 0.0,
+            job.lr_scale,
         )
         effort.seconds += time.monotonic() - began
         if loss is None:

@@ -64,6 +64,7 @@ class InnerLoop:
         fraction: float,
         interrupted: Callable[[], bool],
         spent: float = 0.0,
+        lr_scale: float = 1.0,
     ) -> torch.Tensor | None:
         """Take one whole step and return its loss or, if interrupted before a micro-batch, change nothing.
 
@@ -84,7 +85,7 @@ class InnerLoop:
                 )
             if loss is not None:
                 with self._explaining_memory():
-                    self._update(round, fraction, spent)
+                    self._update(round, fraction, spent, lr_scale)
             return loss
         finally:
             self._optimizer.zero_grad()
@@ -162,11 +163,11 @@ class InnerLoop:
             shares.append(share.detach())
         return torch.stack(shares).sum() if shares else torch.zeros(())
 
-    def _update(self, round: int, fraction: float, spent: float) -> None:
+    def _update(self, round: int, fraction: float, spent: float, lr_scale: float) -> None:
         if not self._steps:
             self._joined_late = round > 0
         self._steps += 1
-        rate = learning_rate(self._spec.inner, self._spec.rounds, round, fraction, spent)
+        rate = lr_scale * learning_rate(self._spec.inner, self._spec.rounds, round, fraction, spent)
         if self._joined_late:
             rate *= min(1.0, self._steps / OWN_WARMUP_STEPS)
         self._optimizer.param_groups[0]["lr"] = rate

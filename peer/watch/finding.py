@@ -13,6 +13,7 @@ from dht.addresses import by_peer
 from dht.errors import NetworkError
 from dht.node import Node
 from peer.errors import PeerFault
+from peer.protocol.invitations import Invitation
 from peer.swarm.meeting import Card, FoundRun, Survey, meet
 from peer.trainer.choosing import choose_run, is_named, no_run
 
@@ -36,7 +37,10 @@ async def any_of(tries: Iterable[Coroutine[Any, Any, bool]], grace: float = GRAC
 
 
 class Finder:
-    def __init__(self, node: Node, initial_peers: Sequence[str], wanted: str | None) -> None:
+    def __init__(
+        self, node: Node, initial_peers: Sequence[str], wanted: str | None, invitation: Invitation | None
+    ) -> None:
+        self._invitation = invitation
         self._node, self._initial_peers, self._wanted = node, initial_peers, wanted
         self._answered: set[str] = set()
         self._runs: dict[str, FoundRun] = {}
@@ -72,10 +76,10 @@ class Finder:
     async def _visit(self, peer: str, addresses: Sequence[str], *, direct: bool) -> bool:
         """Whether the peer is in a run that may be the wanted one."""
         with suppress(NetworkError, PeerFault):
-            card = await meet(self._node, peer, addresses, Card())
+            card = await meet(self._node, peer, addresses, Card(), self._invitation)
             if card.run_id is not None:
                 run = self._runs.setdefault(card.run_id, FoundRun(card.run_id, card))
-                run.answers.append((card.total_tokens, addresses))
+                run.heard(card, addresses)
                 run.direct |= direct
                 return not self._wanted or is_named(self._wanted, run.name, run.id)
         return False

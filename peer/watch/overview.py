@@ -176,6 +176,7 @@ def _join_command(
     needs_data = spec.data.source == "local" and not any(seen.profile.shares_data for seen in online)
     return (
         f"python -m peer.run --initial-peers {' '.join(list(firsts.values())[:JOIN_PEERS])}"
+        + " --invite YOUR_INVITATION" * (spec.swarm.access == "invite")
         + " --invite YOUR_INVITATION" * (spec.swarm.access != "open")
         + " --data YOUR_TEXT" * needs_data
     )

@@ -12,6 +12,7 @@ from peer.config.spec import RunSpec
 from peer.errors import Failure
 from peer.storage.history import Row
 from peer.swarm.summary import Summary
+from peer.trainer.admission import given_invitation
 from peer.watch.dashboard import Dashboard
 from peer.watch.finding import Finder
 from peer.watch.overview import Overview, overview_of
@@ -37,10 +38,11 @@ class Visit:
 
 @asynccontextmanager
 async def visiting(settings: MachineSettings) -> AsyncIterator[Visit]:
+    invitation = given_invitation(settings.invite)
     node = await Node.start()
     try:
-        run = await Finder(node, settings.initial_peers, settings.run).find()
-        spec, watcher = run.spec(), Watcher(node, run, settings.initial_peers)
+        run = await Finder(node, settings.initial_peers, settings.run, invitation).find()
+        spec, watcher = run.spec(), Watcher(node, run, settings.initial_peers, invitation)
         if not (summaries := await watcher.look()):
             raise Failure(f"the run {spec.name} is there, but none of its peers sent its status. Try again")
         yield Visit(node, spec, watcher, summaries)

@@ -14,8 +14,9 @@ from dht.errors import NetworkError
 from dht.node import DIAL_SECONDS, Node
 from peer.errors import PeerFault
 from peer.protocol.commit import MAX_PEERS
+from peer.protocol.invitations import Invitation
 from peer.storage.history import Row
-from peer.swarm.meeting import FoundRun, stream
+from peer.swarm.meeting import FoundRun, enter, stream
 from peer.swarm.summary import Summary, ask_page, ask_summary
 from peer.watch.finding import any_of
 
@@ -35,7 +36,10 @@ class _Known:
 
 
 class Watcher:
-    def __init__(self, node: Node, run: FoundRun, initial_peers: Sequence[str]) -> None:
+    def __init__(
+        self, node: Node, run: FoundRun, initial_peers: Sequence[str], invitation: Invitation | None = None
+    ) -> None:
+        self._invitation = invitation
         self.rows: Sequence[Row] = ()  # replaced whole, so any thread may read them
         self._node, self._run_id, self._initial_peers = node, run.id, initial_peers
         self._known: dict[str, _Known] = {}
@@ -123,7 +127,7 @@ class Watcher:
         return False
 
     async def _open(self, peer: str, timeout: float) -> Channel:
-        await self._node.connect(peer, self.dialled(peer))
+        await enter(self._node, peer, self.dialled(peer), self._invitation)
         return await self._node.open(peer, stream(self._run_id, "status"), timeout)
 
     def _learn(self, addresses: Iterable[str]) -> None:

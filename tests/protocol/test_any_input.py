@@ -7,17 +7,20 @@ from dataclasses import replace
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from dht.signatures import Key
 from peer.errors import PeerFault
 from peer.protocol import actions, messages
 from peer.protocol.commit import Attempt, Bench, Member, Shard
-from peer.protocol.machine import Machine
+from peer.protocol.machine import NO_CHARTER, Machine
 from peer.protocol.messages import Contribution, Offer, Phase, Status, Work
+from peer.protocol.orders import Changes, Order, Target
 from peer.protocol.planning import check_plan
 from tests.protocol.samples import CORPUS, ROOT, RULES, STATE, A, B, C, child, digest, offer, planned
 
 LARGEST = 2**63 - 1
 PEERS = (A, B, C)
-MOVES = (
+OWNER = Key(b"o" * 32)
+MOVES = ["order"] + (
     ["status"] * 3
     + ["follow"] * 3
     + ["call", "plan", "plan", "done", "step", "tick", "cut", "reduced", "task"]
@@ -32,7 +35,7 @@ class Ordeal:
         self.counters = [0, 1, 2, 3, 2**20, LARGEST]
         self.me = random.choice((A, B))
         self.rules = replace(RULES, min_peers=random.choice((1, 2)), rounds=random.choice((1, 100, 100)))
-        self.machine = Machine(self.me, self.rules, 0.0)
+        self.machine = Machine(self.me, self.rules, 0.0, charter=replace(NO_CHARTER, owner=OWNER.id))
         self.machine.moved(ROOT, STATE)
         self.clock, self.job, self.task, self.seen = 0.0, 0, None, Counter()
 
@@ -115,6 +118,10 @@ class Ordeal:
                 self.say(peer, replace(willing, phase=Phase.CALLED, can_lead=True, **call))
             case "plan":
                 self.say(peer, self.plan(peer))
+            case "order" if self.random.random() < 0.3:
+                target = Target(0, self.pick(ROOT.id, digest(1)), STATE)
+                order = self.pick(Order(Changes(rounds=1)), Order(ban=(peer,)), Order(rollback=target))
+                self.say(peer, machine.charter.with_order(order, self.pick(OWNER, Key())))
             case "done":
                 machine.stopped(self.job, offer().contribution)
             case "step":
@@ -145,7 +152,7 @@ class Ordeal:
             if isinstance(action, actions.Send):
                 assert messages.decode(messages.encode(action.message)) == action.message
             elif isinstance(action, actions.Reduce):
-                check_plan(action.plan, self.machine.round.parent, STATE, self.rules)
+                check_plan(action.plan, self.machine.round.parent, STATE, self.rules, self.machine.charter)
             elif isinstance(action, actions.Train):
                 self.job = action.job
             elif isinstance(action, actions.Task):

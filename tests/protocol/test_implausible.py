@@ -9,6 +9,7 @@ from peer.errors import PeerFault
 from peer.protocol import messages
 from peer.protocol.actions import Reduce, Rejected
 from peer.protocol.commit import Attempt, Bench, Shard
+from peer.protocol.machine import NO_CHARTER
 from peer.protocol.messages import Phase, Status, Work
 from peer.protocol.planning import check_plan
 from tests.protocol.samples import ROOT, RULES, STATE, A, B, C, offer, planned
@@ -57,5 +58,9 @@ def test_one_status_cannot_reject_work_again_and_again():
 def test_a_plan_cannot_bench_a_peer_for_ever():
     with pytest.raises(PeerFault):
         check_plan(
-            replace(planned({A: offer()}), benched=(Bench(B, LARGEST, 1, 1, "slow"),)), ROOT, STATE, RULES
+            replace(planned({A: offer()}), benched=(Bench(B, LARGEST, 1, 1, "slow"),)),
+            ROOT,
+            STATE,
+            RULES,
+            NO_CHARTER,
         )

@@ -7,6 +7,7 @@ from peer.errors import PeerFault
 from peer.protocol import messages
 from peer.protocol.bench import Benched
 from peer.protocol.commit import MAX_CORPORA, MAX_PEERS, Bench, Commit, Member, Shard
+from peer.protocol.machine import NO_CHARTER
 from peer.protocol.planning import bad_updates, check_plan
 from peer.types import Deal
 from tests.protocol.samples import (
@@ -37,7 +38,7 @@ def test_shards_tile_the_gradient_evenly(chunks, count):
     assert [chunk for span in spans for chunk in span] == list(range(chunks))
     assert len(spans) == min(chunks, count)
     assert max(map(len, spans)) - min(map(len, spans)) <= 1
-    check_plan(plan, ROOT, STATE, rules)
+    check_plan(plan, ROOT, STATE, rules, NO_CHARTER)
 
 
 def test_a_peer_that_only_dials_out_reduces_nothing():
@@ -147,9 +148,9 @@ def test_the_largest_plan_fits_a_message_and_forgets_the_corpora_unread_for_long
 )
 def test_check_plan_refuses(changes, flaw):
     rules = replace(RULES, min_peers=2)
-    check_plan(PLAN, ROOT, STATE, rules)
+    check_plan(PLAN, ROOT, STATE, rules, NO_CHARTER)
     with pytest.raises(PeerFault, match=flaw):
-        check_plan(replace(PLAN, **changes), ROOT, STATE, rules)
+        check_plan(replace(PLAN, **changes), ROOT, STATE, rules, NO_CHARTER)
 
 
 @pytest.mark.parametrize(

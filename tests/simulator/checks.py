@@ -3,6 +3,7 @@
 import math
 import statistics
 
+from peer.protocol.machine import NO_CHARTER
 from tests.simulator.process import digest
 
 
@@ -19,6 +20,7 @@ class Checks:
     def __init__(self, world, rules):
         self.world, self.rules = world, rules
         self.commits = {}
+        self.charter = NO_CHARTER  # what the owner has really ordered
         self.planned_at, self.made_at = {}, {}
         self.calm = False  # Peers only crash for good, so survivors may neither fork nor lose work.
         self._by_attempt = {}
@@ -37,6 +39,14 @@ class Checks:
     def worked(self, process):
         self._done_since[process] = self.world.step
 
+    def obeys(self, process):
+        held = process.machine.charter.orders
+        require(held == self.charter.orders[: len(held)], "took an order that the owner did not give")
+
+    def training(self, process, action):
+        scale = self.charter.amend(self.rules, action.commit.plan.orders).lr_scale
+        require(action.lr_scale == scale, "trained at another rate than its commit cites")
+
     def applying(self, process, commit):
         plan = commit.plan
         require(
@@ -45,7 +55,10 @@ class Checks:
         )
         require(process.status.attempt == plan.attempt, "applied an attempt after answering a later one")
         require(process.reduction and process.reduction.plan is plan, "applied an attempt that it had left")
-        require(len(plan.members) >= self.rules.min_peers, "committed with fewer than min_peers")
+        require(
+            len(plan.members) >= self.charter.amend(self.rules, plan.orders).min_peers,
+            "committed with fewer than min_peers",
+        )
         updates = process.averaged[0]
         require(all(shard == updates for shard in process.averaged), "shards averaged different updates")
         require(
@@ -66,12 +79,15 @@ class Checks:
     def moving(self, process, commit, state):
         require(state == self.true_state(commit) or state in self._corrupted, "holds a state of no commit")
         before = process.commit
-        if before is None or before.id == commit.id:
+        if before is None or before.id == commit.id or self.was_rolled_back(before):
             return
         ours, theirs = before.plan.total_tokens, commit.plan.total_tokens
         require(theirs > ours or (theirs == ours and commit.id < before.id), "moved to a lighter head")
         if self.calm:
             require(self.descends(commit, before), "survivors forked, though peers only crashed")
+
+    def was_rolled_back(self, commit):
+        return any(order.rollback for order, _ in self.charter.orders[commit.plan.orders :])
 
     def descends(self, commit, ancestor):
         while commit.round > ancestor.round:

@@ -4,8 +4,9 @@ import hashlib
 import math
 from dataclasses import dataclass, field
 
+from peer.errors import PeerFault
 from peer.protocol import actions
-from peer.protocol.machine import Machine
+from peer.protocol.machine import NO_CHARTER, Machine
 from peer.protocol.messages import Contribution
 from tests.simulator.world import Link
 
@@ -28,6 +29,8 @@ class Host:
     trains: bool = True
     steps_a_round: int = 10  # of simulated time, for four training steps
     disk: list = field(default_factory=list)  # (commit, state)
+    kept: dict = field(default_factory=dict)  # the rounds that it could go back to, by commit
+    charter: object = None
     remembered: set = field(default_factory=set)
     troubles: set = field(default_factory=set)
     process: "Process | None" = None
@@ -63,6 +66,8 @@ class Process:
             listens=host.listens,
             trains=host.trains,
             mbps=mbps,
+            charter=NO_CHARTER if host.charter is None else host.charter,
+            invited=host.charter is not None,
         )
         self.links = {}  # peer id -> (link, process)
         self.commit = self.state = self.status = None
@@ -168,9 +173,23 @@ class Process:
         if self.is_current(link, peer):
             self.machine.receive(peer, message)  # A PeerFault between honest peers fails the schedule.
 
+    def on_forgery(self, link, peer, charter):
+        if self.is_current(link, peer):
+            try:
+                self.machine.receive(peer, charter)
+            except PeerFault:
+                self.close(peer)
+                self.machine.link_down(peer)
+            self.checks.obeys(self)
+
+    def do_keep(self, action):
+        if self.host.charter is not None and len(action.charter) > len(self.host.charter):
+            self.host.charter = action.charter
+
     # Training
 
     def do_train(self, action):
+        self.checks.training(self, action)
         self.job, self.update, self.steps_taken, self.trained_from = action.job, None, 0, self.state
         self.world.later(self.world.delay(3) + self.host.steps_a_round // 4, self, self.on_step, action.job)
 
@@ -296,6 +315,8 @@ class Process:
         self.checks.moving(self, commit, state)
         self.commit, self.state, self.job, self.reduction = commit, state, None, None
         self.host.disk[:] = [*self.host.disk[-1:], (commit, state)]
+        if self.clock_offset > 500:
+            self.host.kept.setdefault(commit.id, (commit, self.checks.true_state(commit)))
         self.machine.moved(commit, state)
 
     def do_fetch(self, action):
@@ -323,12 +344,15 @@ class Process:
             commit = self.checks.commits.get(commit.plan.parent, commit)
         ours, theirs = self.commit.head(self.state), donor.commit.head(donor.state)
         mends = repair and ours.commit == theirs.commit and ours != theirs
-        return (donor.commit, donor.state) if mends or theirs.outweighs(ours) else None
+        return (donor.commit, donor.state) if mends or self.machine.charter.prefers(theirs, ours) else None
 
     def on_fetched(self, head):
         if head:
             self.move(*head)
         self.machine.task_ended()
+
+    def do_rewind(self, action):
+        self.world.later(self.world.delay(6), self, self.on_fetched, self.host.kept.get(action.target.commit))
 
     def do_recheck(self, _action):
         self.world.later(self.world.delay(6), self, self.on_rechecked)
@@ -358,6 +382,8 @@ HANDLERS = {
     actions.Apply: Process.do_apply,
     actions.Fetch: Process.do_fetch,
     actions.Recheck: Process.do_recheck,
+    actions.Rewind: Process.do_rewind,
+    actions.Keep: Process.do_keep,
     actions.Rejected: Process.do_rejected,
     actions.LeftOut: Process.do_left_out,
     actions.Finish: Process.do_finish,

@@ -201,8 +201,8 @@ class Schedule:
         require(False, f"no commit of all peers {SETTLE_SECONDS} s after the faults stopped: {doing}")
 
 
-def simulate(seed, peers=None, trace=None):
+def simulate(seed, peers=None, trace=None, kind=Schedule):
     try:
-        return Schedule(seed, peers, trace).run()
+        return kind(seed, peers, trace).run()
     except Exception as error:
         raise Violation(f"seed {seed}: {error!r}") from error

@@ -2,6 +2,7 @@
 
 import pytest
 
+from peer.protocol import orders
 from peer.protocol import round as round_module
 from peer.protocol.commit import Head
 from peer.protocol.links import Links
@@ -9,6 +10,7 @@ from peer.protocol.machine import Machine
 from peer.protocol.messages import Phase
 from peer.protocol.round import Round
 from tests.simulator import Violation, simulate
+from tests.simulator.steered import Steered
 
 
 @pytest.mark.parametrize("first", range(0, 600, 100))
@@ -67,3 +69,25 @@ def test_a_broken_rule_is_caught(rule, monkeypatch):
     with pytest.raises(Violation, match=symptom) as caught:
         list(map(simulate, range(1000)))
     print(caught.value)
+
+
+def steer(seed):
+    return simulate(seed, kind=Steered)
+
+
+def test_orders_reach_every_peer_through_any_faults():
+    assert all(steer(seed).commits for seed in range(150))
+
+
+BROKEN_ORDERS = {
+    "signatures go unchecked": (orders, "is_signed", lambda *_: True, "did not give"),
+    "a rollback voids nothing": (orders.Charter, "voids", lambda *_: False, "where the owner said"),
+}
+
+
+@pytest.mark.parametrize("rule", BROKEN_ORDERS)
+def test_broken_orders_are_caught(rule, monkeypatch):
+    *patch, symptom = BROKEN_ORDERS[rule]
+    monkeypatch.setattr(*patch)
+    with pytest.raises(Violation, match=symptom):
+        list(map(steer, range(200)))

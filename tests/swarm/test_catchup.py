@@ -11,6 +11,7 @@ import pytest
 from dht.errors import NetworkError
 from peer.errors import Failure, PeerFault
 from peer.outer.state import STATE_CHUNK_VALUES, SharedState
+from peer.protocol.machine import NO_CHARTER
 from peer.storage.snapshot import Snapshot
 from peer.storage.tally import Tally
 from peer.swarm.catchup import CatchUp, Unavailable, rules_of
@@ -52,7 +53,9 @@ class Taker:
         self.replica, self.moves, self.bytes = replica, [], 0
         self._server, self._client = server, client
         self._counted = asyncio.Event()
-        self.catch_up = CatchUp(replica, rules_of(replica), asyncio.to_thread, self.moves.append, self._count)
+        self.catch_up = CatchUp(
+            replica, rules_of(replica), asyncio.to_thread, self.moves.append, self._count, lambda: NO_CHARTER
+        )
 
     def _count(self, size):
         self.bytes += size

@@ -1,6 +1,8 @@
 import asyncio
 from types import SimpleNamespace
 
+from peer.protocol.machine import NO_CHARTER
+from peer.swarm.gate import Gate
 from peer.swarm.mesh import Mesh
 from peer.swarm.tasks import Tasks
 from tests.network.loopback import PATIENCE, in_loop, nodes
@@ -16,7 +18,9 @@ async def test_a_sync_that_is_aborted_while_it_opens_the_bulk_stream_leaves_the_
     )
     tasks = Tasks(heard.put_nowait)
     async with nodes(2) as (a, b):
-        ours, theirs = (Mesh(node, "run", PATIENCE, listener, tasks) for node in (a, b))
+        ours, theirs = (
+            Mesh(node, "run", PATIENCE, listener, tasks, Gate(None, lambda: NO_CHARTER)) for node in (a, b)
+        )
         await theirs.start()
         await a.connect(b.peer_id, b.addresses)
         tasks.spawn(ours.open(b.peer_id))

@@ -1,0 +1,117 @@
+"""Steer a run as its owner. The owner's peer may be running or not."""
+
+import argparse
+import math
+import sys
+from collections.abc import Sequence
+from difflib import get_close_matches
+
+from pydantic import TypeAdapter, ValidationError
+
+from peer.cli.exits import exit_status, must_finish
+from peer.cli.flags import add_machine_flags, machine_settings, new_parser
+from peer.errors import BadInput
+from peer.protocol.invitations import MAX_USES
+from peer.protocol.orders import Changes, Order
+from peer.report.display import say
+from peer.report.text import plain
+from peer.trainer.steering import Owner
+
+_LIMITS = ("min_peers", "grace_seconds", "timeout_seconds", "max_sync_seconds")
+KEYS = {"rounds": "rounds", "inner.lr_scale": "lr_scale"} | {f"swarm.{key}": key for key in _LIMITS}
+MAX_DAYS = 36_500
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = new_parser("admin", __doc__)
+    parser.add_argument("--dir", required=True, metavar="FOLDER", help="The folder of the run's founder.")
+    add_machine_flags(parser, only=["initial_peers", "identity_path"])
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+
+    def action(name: str, meaning: str) -> argparse.ArgumentParser:
+        return actions.add_parser(
+            name, prog=f"{parser.prog} {name}", help=meaning, description=meaning, allow_abbrev=False
+        )
+
+    invite = action("invite", "Print an invitation.")
+    invite.add_argument("--name", dest="guest", required=True, help="Whom it is for. `ban` takes this name.")
+    invite.add_argument("--days", type=float, metavar="N", help="How long it lasts. Default: for ever.")
+    invite.add_argument("--uses", type=int, default=1, metavar="N", help="Peers that it admits. Default: 1.")
+    ban = action("ban", "Shut out a peer, and the invitation that it came with.")
+    ban.add_argument("peer", metavar="PEER", help="Its id, the end of that, its name or its invitation's.")
+    change = action("set", f"Change any of {', '.join(KEYS)}.")
+    change.add_argument("changes", nargs="+", metavar="KEY=VALUE", help="Such as inner.lr_scale=0.5.")
+    back = action("rollback", "Take every peer back to an earlier round.")
+    back.add_argument("--round", type=int, metavar="N", help="Without it, list the rounds that can be had.")
+    back.add_argument("--commit", metavar="ID", help="For a round of a branch that was set aside.")
+    action("orders", "List the orders that this folder holds.")
+    return parser
+
+
+def read_changes(assignments: Sequence[str]) -> Changes:
+    values: dict[str, float] = {}
+    for assignment in assignments:
+        key, _, text = assignment.partition("=")
+        if (name := KEYS.get(key, key)) not in KEYS.values():
+            near = "".join(f" Did you mean {each}?" for each in get_close_matches(key, KEYS, 1, 0.7))
+            raise BadInput(f"{key} cannot be changed in a run.{near} These can: {', '.join(KEYS)}")
+        if name in values:
+            raise BadInput(f"{key} is given twice. Keep one")
+        try:
+            values[name] = float(text)
+            changes = TypeAdapter(Changes).validate_python(values)
+        except ValidationError as error:
+            raise BadInput(f"{assignment}: {error.errors()[0]['msg'].lower()}") from None
+        except ValueError:
+            raise BadInput(f"{assignment} gives no number. Write it as {key}=2") from None
+    return changes
+
+
+def _invite(owner: Owner, name: str, days: float | None, uses: int) -> None:
+    if not (name.strip() and len(name) <= 64 and name.isprintable()):
+        raise BadInput("--name takes 1 to 64 printable characters")
+    if not 1 <= uses <= MAX_USES or not (days is None or (math.isfinite(days) and 0 < days <= MAX_DAYS)):
+        raise BadInput(f"--uses must be from 1 to {MAX_USES}, and --days above 0 and at most {MAX_DAYS}")
+    print(owner.invite(name, days, uses))
+    lasts = "" if days is None else f" for {days:g} days"
+    advice = f"This admits {uses} peer{'s' * (uses > 1)}{lasts}. Send it in private, to be given as --invite."
+    print(advice, file=sys.stderr)
+
+
+def _rollback(owner: Owner, round: int | None, commit: str | None) -> None:
+    from peer.trainer.rollback import rollback, rounds_on_offer  # Slow to load.
+
+    if round is None:
+        say(f"{rounds_on_offer(owner.folder.path)}\nGo back to one with --round N.")
+    else:
+        order = rollback(owner.folder.path, owner.spec, round, commit, say)
+        owner.give(lambda: order)
+
+
+@must_finish("the order")
+def _admin(args: argparse.Namespace) -> None:
+    settings = machine_settings(args)
+    assert settings.dir is not None
+    changes = read_changes(args.changes) if args.action == "set" else None
+    owner = Owner(settings.dir, settings.identity_path, settings.initial_peers, lambda text: say(plain(text)))
+    match args.action:
+        case "invite":
+            _invite(owner, args.guest, args.days, args.uses)
+        case "ban":
+            owner.give(lambda: owner.ban(args.peer))
+        case "set":
+            owner.give(lambda: Order(changes))
+        case "rollback":
+            _rollback(owner, args.round, args.commit)
+        case _:
+            lines = [f"{n}: {order}" for n, (order, _) in enumerate(owner.charter.orders, 1)]
+            say("\n".join(lines) or "The owner has given no orders.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    return exit_status(lambda: _admin(args))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

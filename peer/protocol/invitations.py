@@ -1,0 +1,87 @@
+"""Invitations to a run.
+
+The owner signs a permit for a new key, and the invitation is that permit with the key's secret. A guest
+shows the permit, and its own peer id signed with that key. Whoever sees such a pass cannot use it.
+"""
+
+import base64
+import binascii
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field, TypeAdapter
+
+from dht.addresses import PeerId
+from dht.signatures import Key, Signature, is_signed
+from peer.errors import PeerFault
+from peer.protocol.messages import Wire
+from peer.types import Count, Digest
+
+PREFIX = "diloco1-"
+MAX_USES = 1024
+
+
+@dataclass(frozen=True)
+class Permit:
+    run_id: Digest
+    owner: PeerId
+    key: PeerId
+    name: Annotated[str, Field(max_length=64)]
+    uses: Annotated[int, Field(ge=1, le=MAX_USES)]  # peers that may take part with it
+    expires: Count | None = None  # Unix time
+
+    def signed_text(self) -> bytes:
+        return b"diloco-peer permit: " + _PERMIT.encode(self)
+
+    def has_expired(self, now: float) -> bool:
+        return self.expires is not None and now >= self.expires
+
+
+@dataclass(frozen=True)
+class Pass:
+    permit: Permit
+    signature: Signature  # the owner's, of the permit
+    bearer: Signature  # the permit's key's, of the peer that shows it
+
+    def is_genuine(self, peer: str) -> bool:
+        permit = self.permit
+        return is_signed(permit.owner, permit.signed_text(), self.signature) and is_signed(
+            permit.key, _bearer_text(peer), self.bearer
+        )
+
+
+@dataclass(frozen=True)
+class Invitation:
+    permit: Permit
+    signature: Signature
+    secret: Digest
+
+    def pass_for(self, peer: str) -> Pass:
+        return Pass(self.permit, self.signature, Key(bytes.fromhex(self.secret)).sign(_bearer_text(peer)))
+
+    def __str__(self) -> str:
+        return PREFIX + base64.urlsafe_b64encode(_INVITATION.encode(self)).decode().rstrip("=")
+
+
+_PERMIT = Wire(TypeAdapter(Permit), terse=True)
+_INVITATION = Wire(TypeAdapter(Invitation), terse=True)
+
+
+def _bearer_text(peer: str) -> bytes:
+    return f"diloco-peer bearer: {peer}".encode()
+
+
+def issue(owner: Key, run_id: str, name: str, uses: int, expires: int | None = None) -> Invitation:
+    key = Key()
+    permit = Permit(run_id, owner.id, key.id, name, uses, expires)
+    return Invitation(permit, owner.sign(permit.signed_text()), key.secret.hex())
+
+
+def parse(text: str) -> Invitation | None:
+    """None unless the text is just what was issued, but for the spaces and line breaks that mail adds."""
+    text = "".join(text.split())
+    try:
+        invitation = _INVITATION.decode(base64.urlsafe_b64decode(text.removeprefix(PREFIX) + "=="))
+    except (binascii.Error, ValueError, PeerFault):
+        return None
+    return invitation if str(invitation) == text and invitation.pass_for("").is_genuine("") else None

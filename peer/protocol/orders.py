@@ -1,0 +1,137 @@
+"""The owner's orders: signed, numbered, and passed on by every peer.
+
+1. Each signature covers the run and the order before it, so an order fits one place in one run.
+2. Of two lists that the owner signed, the longer stands.
+3. A commit cites how many orders its leader knew. A head that cites more than we know is disregarded.
+4. The newest rollback voids every head, but for the one that it names and those that cite it.
+"""
+
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Annotated
+
+from pydantic import Field, TypeAdapter
+
+from dht.addresses import PeerId
+from dht.signatures import Key, Signature, is_signed
+from peer.errors import PeerFault
+from peer.protocol.commit import MAX_PEERS, Head, Peers
+from peer.protocol.rules import Rules
+from peer.types import Count, Digest
+
+MAX_ORDERS = 400
+MAX_BANNED = 1024  # With these limits, all the orders fit one message.
+_MANY = 10**9
+
+
+@dataclass(frozen=True)
+class Changes:
+    """New values for `Rules`, within the spec's own bounds."""
+
+    rounds: Annotated[int, Field(ge=1, le=_MANY)] | None = None
+    lr_scale: Annotated[float, Field(gt=0, le=100)] | None = None
+    min_peers: Annotated[int, Field(ge=1, le=MAX_PEERS)] | None = None
+    grace_seconds: Annotated[float, Field(ge=0, le=_MANY)] | None = None
+    timeout_seconds: Annotated[float, Field(ge=1, le=_MANY)] | None = None
+    max_sync_seconds: Annotated[float, Field(gt=0, le=_MANY)] | None = None
+
+    def given(self) -> dict[str, float]:
+        return {f.name: value for f in fields(self) if (value := getattr(self, f.name)) is not None}
+
+
+@dataclass(frozen=True)
+class Target:
+    round: Count
+    commit: Digest
+    state: Digest
+
+
+@dataclass(frozen=True)
+class Order:
+    changes: Changes | None = None
+    ban: Peers = ()  # the keys of peers, and of invitations
+    rollback: Target | None = None
+
+    def __str__(self) -> str:
+        parts = [f"set {key} to {value:g}" for key, value in (self.changes or Changes()).given().items()]
+        parts += ["ban " + ", ".join(key[-6:] for key in self.ban)] if self.ban else []
+        parts += [f"go back to round {self.rollback.round}"] if self.rollback else []
+        return ", ".join(parts)
+
+
+_ORDER = TypeAdapter(Order)
+
+
+@dataclass(frozen=True)
+class Charter:
+    """A run's owner, and all the orders so far. One that is in use has been verified."""
+
+    run_id: Digest
+    owner: PeerId | None = None  # None: not known yet
+    orders: Annotated[tuple[tuple[Order, Signature], ...], Field(max_length=MAX_ORDERS)] = ()
+
+    def __len__(self) -> int:
+        return len(self.orders)
+
+    def _signed_text(self, index: int, order: Order) -> bytes:
+        before = self.orders[index - 1][1] if index else ""
+        place = f"diloco-peer order {index + 1} of {self.run_id} after {before}: "
+        return place.encode() + _ORDER.dump_json(order, exclude_defaults=True)
+
+    def with_order(self, order: Order, key: Key) -> "Charter":
+        return replace(self, orders=(*self.orders, (order, key.sign(self._signed_text(len(self), order)))))
+
+    def updated_by(self, theirs: "Charter") -> "Charter":
+        """Theirs if it is newer, or else ours. Raises PeerFault if it claims to be newer, and is forged."""
+        if len(theirs) <= len(self) or self.owner not in (None, theirs.owner):
+            return self
+        if theirs.run_id != self.run_id:
+            raise PeerFault("sent another run's orders")
+        known = len(self) if theirs.orders[: len(self)] == self.orders else 0
+        for index, (order, signature) in enumerate(theirs.orders[known:], known):
+            if not is_signed(theirs.owner or "", theirs._signed_text(index, order), signature):
+                raise PeerFault("sent an order that the owner did not sign")
+        return theirs
+
+    @cached_property
+    def banned(self) -> frozenset[str]:
+        return self.banned_by(len(self))
+
+    def banned_by(self, cited: int) -> frozenset[str]:
+        return frozenset(key for order, _ in self.orders[:cited] for key in order.ban)
+
+    def amend(self, rules: Rules, cited: int) -> Rules:
+        """The spec's rules, after the first `cited` orders."""
+        changes = [order.changes.given() for order, _ in self.orders[:cited] if order.changes]
+        amended: dict[str, object] = {key: value for each in changes for key, value in each.items()}
+        return replace(rules, **amended) if amended else rules  # type: ignore[arg-type]
+
+    def in_force(self, rules: Rules, head: Head | None) -> Rules:
+        """The rules for the round after this head.
+
+        Limits hold at once, since the old ones may be what keeps the run from its next commit. The scale
+        on the learning rate, and an earlier end, wait for the commit that cites them.
+        """
+        newest, cited = self.amend(rules, len(self)), self.amend(rules, head.orders if head else 0)
+        if newest is cited:
+            return newest
+        return replace(newest, rounds=max(newest.rounds, cited.rounds), lr_scale=cited.lr_scale)
+
+    @cached_property
+    def _rollback(self) -> tuple[int, Target | None]:
+        numbered = [(n, order.rollback) for n, (order, _) in enumerate(self.orders, 1) if order.rollback]
+        return numbered[-1] if numbered else (0, None)
+
+    @property
+    def target(self) -> Target | None:
+        return self._rollback[1]
+
+    def voids(self, head: Head) -> bool:
+        number, target = self._rollback
+        return target is not None and head.orders < number and head.commit != target.commit
+
+    def prefers(self, head: Head, other: Head | None) -> bool:
+        """The fork rule, among the heads that the orders leave standing."""
+        if head.orders > len(self) or self.voids(head):
+            return False
+        return other is None or self.voids(other) or head.outweighs(other)

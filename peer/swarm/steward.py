@@ -1,0 +1,63 @@
+"""Carries out what the owner has decided of who takes part: keeps the orders, and shuts out the unwelcome."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+from peer.errors import Failure
+from peer.protocol.invitations import Invitation
+from peer.protocol.machine import Machine
+from peer.protocol.orders import Charter
+from peer.storage.papers import Papers, Seats
+from peer.swarm.gate import REFUSALS, Gate, Refusal
+from peer.types import Notice
+
+PATROL_SECONDS = 1.0
+
+
+def stored_charter(papers: Papers, run_id: str, invitation: Invitation | None) -> Charter:
+    stored = papers.charter(run_id)
+    return Charter(run_id, invitation.permit.owner).updated_by(stored) if invitation else stored
+
+
+class Steward:
+    def __init__(
+        self,
+        me: str,
+        papers: Papers,
+        invitation: Invitation | None,
+        machine: Machine,
+        notify: Callable[[Notice], None],
+    ) -> None:
+        self.gate = Gate(invitation, lambda: machine.charter, papers.seats(), self._save_seats)
+        self._me, self._papers, self._machine, self._notify = me, papers, machine, notify
+        self._told = len(machine.charter)
+
+    def keep(self, charter: Charter) -> None:
+        with suppress(OSError):  # The replica tells of a full disk, and other peers have the orders.
+            self._papers.save_charter(charter)
+        for number, (order, _) in enumerate(charter.orders[self._told :], self._told + 1):
+            self._notify(Notice("order", f"The owner's order {number}: {order}."))
+        self._told = len(charter)
+        self.check_own_standing()
+
+    def check_own_standing(self) -> None:
+        invitation = self.gate.invitation
+        if refusal := self.gate.objection(self._me, invitation.permit if invitation else None):
+            raise Failure(f"this peer cannot take part in the run: {REFUSALS[refusal]}")
+
+    def refused(self, refusal: Refusal) -> None:
+        """In an invite run it is a member who says so. Going on alone would only make a fork."""
+        if self.gate.invitation and refusal == "used up" and not self._machine.links.heard_at:
+            raise Failure(f"this peer cannot take part in the run: {REFUSALS[refusal]}")
+
+    async def patrol(self, expel: Callable[[], None]) -> None:
+        """Invitations run out, and are banned, while their streams are open."""
+        while True:
+            await asyncio.sleep(PATROL_SECONDS)
+            self.check_own_standing()
+            expel()
+
+    def _save_seats(self, seats: Seats) -> None:
+        with suppress(OSError):
+            self._papers.save_seats(seats)

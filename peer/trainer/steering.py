@@ -1,0 +1,150 @@
+"""The owner's side of a run: signing invitations and orders, and handing the orders to the peers."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from dht.addresses import by_peer, is_peer_address, short
+from dht.errors import NetworkError
+from dht.thread import NetworkThread
+from peer.config.resolved import run_id
+from peer.errors import BadInput, Failure, PeerFault
+from peer.protocol.invitations import Invitation, issue
+from peer.protocol.orders import MAX_BANNED, MAX_ORDERS, Charter, Order
+from peer.report.metrics import read_metrics
+from peer.storage.folder import Folder
+from peer.storage.notes import Notebook
+from peer.storage.papers import Papers
+from peer.trainer.admission import owners_key
+
+DAY_SECONDS = 86_400
+_SHORTEST_ID = 6
+
+
+class Owner:
+    def __init__(
+        self, path: Path, identity: Path | None, initial_peers: Sequence[str], say: Callable[[str], None]
+    ) -> None:
+        self.folder, self.papers, self._say = Folder(path), Papers(path), say
+        spec, identity = self.folder.spec(), identity or self.folder.identity
+        if spec is None:
+            raise BadInput(f"{path} holds no run. Give the folder that the run's founder printed")
+        self.spec, self.charter = spec, self.papers.charter(run_id(spec))
+        if not identity.is_file():
+            raise BadInput(f"{identity} is missing. Restore the owner's key, or give --identity-path")
+        self._key = owners_key(identity)
+        if self.charter.owner != self._key.id:
+            owner = f"peer {short(self.charter.owner)}" if self.charter.owner else "whoever founded it"
+            raise BadInput(
+                f"{identity} is not the key of the run's owner, who is {owner}. Give the founder's --dir. "
+                "If this is it, start its peer once"
+            )
+        self._initial_peers = initial_peers
+        self._seats = set(self.papers.seats())
+        self.names = dict(Notebook(path, read_only=True).notes.names)
+        self.online: dict[str, int] = {}  # how many orders each peer that answered holds
+
+    def invite(self, name: str, days: float | None, uses: int) -> Invitation:
+        if self.spec.swarm.access == "open":
+            raise BadInput(
+                f"the run {self.spec.name} is open, so its address is all that anyone needs. "
+                "For invitations, found a run with --set swarm.access=invite"
+            )
+        expires = None if days is None else int(time.time() + days * DAY_SECONDS)
+        invitation = issue(self._key, self.charter.run_id, name, uses, expires)
+        with self._lock():
+            self.papers.note_issued(invitation.permit)
+        return invitation
+
+    def give(self, make: Callable[[], Order]) -> None:
+        """The peers are asked first, since a folder that was restored from a backup may lack orders."""
+        with self._lock():
+            self.charter = self.charter.updated_by(self.papers.charter(self.charter.run_id))
+            self._tour()
+            order = make()
+            if len(self.charter) >= MAX_ORDERS or len(self.charter.banned) + len(order.ban) > MAX_BANNED:
+                raise Failure(
+                    f"a run takes at most {MAX_ORDERS} orders and {MAX_BANNED} bans. Export the model, and "
+                    "found a new run from it with model.pretrained"
+                )
+            self.charter = self.charter.with_order(order, self._key)
+            self.papers.save_charter(self.charter)
+            self._tour()
+        self._say(f"Order {len(self.charter)}: {order}.")
+        if told := sum(held >= len(self.charter) for held in self.online.values()):
+            self._say(f"{told} peer{'s' * (told > 1)} took it, and will pass it on to the rest.")
+        else:
+            self._say(
+                "No peer could be reached. It is saved, and spreads once this folder's peer is started."
+            )
+
+    def ban(self, who: str) -> Order:
+        """A peer goes with its invitation, or it would only come back under a new key."""
+        permits, labels = self.papers.issued(), {peer: "" for _, peer in self._seats} | self.names
+        labels |= {peer: labels.get(peer, "") for peer in (*self.online, *self._contributors())}
+        # Anyone can take a name, so an id or an invitation's name comes first.
+        keys = {permit.key for permit in permits if permit.name == who}
+        peers = {p for p in labels if len(who) >= _SHORTEST_ID and p.endswith(who)}
+        if is_peer_address(f"/ip4/127.0.0.1/tcp/1/p2p/{who}"):
+            peers = {who}
+        if not keys and not peers:
+            peers = {peer for peer, name in labels.items() if name == who}
+        if len(peers) > 1 or not (peers or keys):
+            listed = "".join(f"\n  {peer}  {labels[peer]}" for peer in sorted(peers or labels))
+            problem = "several peers are" if peers else "no peer or invitation is"
+            raise BadInput(f"{problem} called {who}. Give one of these ids:{listed}")
+        keys |= {key for key, peer in self._seats if peer in peers}
+        others = {peer for key, peer in self._seats if key in keys} - peers
+        if self._key.id in peers | others:
+            raise BadInput(f"{who} is the run's owner, who cannot be banned")
+        if not (new := (peers | keys) - self.charter.banned):
+            raise BadInput(f"{who} is banned already")
+        for peer in sorted(others if peers else ()):
+            self._say(f"Peer {labels[peer] or short(peer)} shares that invitation, and needs a new one.")
+        return Order(ban=tuple(sorted(new)))
+
+    def _lock(self) -> FileLock:
+        return FileLock(self.folder.path / "orders.lock")
+
+    def _contributors(self) -> set[str]:
+        return {peer for record in read_metrics(self.folder.metrics) for peer in record.get("members", ())}
+
+    def _tour(self) -> None:
+        starts = [record for record in read_metrics(self.folder.metrics) if record.get("event") == "start"]
+        memory, own = self.folder.memory(), starts[-1]["addresses"] if starts else []
+        with NetworkThread() as network:
+            network.run(self._visit([*own, *self._initial_peers, *memory.initial_peers, *memory.known_peers]))
+
+    async def _visit(self, addresses: Sequence[str]) -> None:
+        """Shows our orders to these peers, and takes any newer ones from them."""
+        from dht.node import STRAGGLER_SECONDS, Node  # Loads torch, which an invitation should not wait for.
+        from peer.swarm.meeting import Card, meet
+
+        node, self.online = await Node.start(), {}
+        invitation = self.papers.invitation()
+
+        async def visit(peer: str, own: Sequence[str]) -> bool:
+            with suppress(NetworkError, PeerFault):
+                card = await meet(node, peer, own, Card(charter=self.charter), invitation)
+                if card.run_id == self.charter.run_id and not card.refusal:
+                    theirs = card.charter or Charter(card.run_id)
+                    self.charter = self.charter.updated_by(theirs)
+                    self.online[peer] = len(theirs) if theirs.orders == self.charter.orders else 0
+                    self._seats.update(card.seats)
+                    self.names[peer] = card.name or self.names.get(peer, "")
+            return peer in self.online
+
+        tasks = [asyncio.create_task(visit(peer, own)) for peer, own in by_peer(addresses).items()]
+        try:
+            for outcome in asyncio.as_completed(tasks):
+                if await outcome:  # Many addresses are of peers that are gone, or behind routers.
+                    await asyncio.wait(tasks, timeout=STRAGGLER_SECONDS)
+                    break
+        finally:
+            for task in tasks:
+                task.cancel()
+            await node.close()

@@ -1,0 +1,127 @@
+"""Orders and invitations, with no network."""
+
+from dataclasses import replace
+
+import pytest
+
+from dht.signatures import Key
+from peer.errors import PeerFault
+from peer.protocol import actions, messages
+from peer.protocol.invitations import issue, parse
+from peer.protocol.machine import Machine
+from peer.protocol.orders import MAX_BANNED, MAX_ORDERS, Changes, Charter, Order, Target
+from peer.protocol.planning import check_plan
+from peer.swarm.gate import Gate
+from tests.protocol.samples import ROOT, RULES, STATE, A, B, C, child
+
+OWNER, OTHER = Key(), Key()
+RUN = "a" * 64
+EMPTY = Charter(RUN, OWNER.id)
+HEAD, PLAN = ROOT.head(STATE), child(ROOT).plan
+
+
+def ordered(*orders, charter=EMPTY, key=OWNER):
+    for order in orders:
+        charter = charter.with_order(order, key)
+    return charter
+
+
+def test_forged_replayed_and_reordered_orders_are_refused():
+    ours = ordered(Order(Changes(lr_scale=0.5)), Order(Changes(lr_scale=1.0)))
+    first, second = ours.orders
+    ban = Order(ban=(A,))
+    elsewhere = ordered(ban, charter=replace(ours, run_id="b" * 64))
+    for fake in (
+        ordered(ban, charter=ours, key=OTHER),
+        replace(ours, orders=(first, second, first)),
+        replace(ours, orders=(first, second, (ban, second[1]))),
+        replace(ordered(ban, charter=ours), orders=(second, first, first)),
+        elsewhere,
+        replace(elsewhere, run_id=RUN),
+    ):
+        with pytest.raises(PeerFault):
+            ours.updated_by(fake)
+    usurper = ordered(ban, ban, ban, charter=Charter(RUN, OTHER.id), key=OTHER)
+    assert ours.updated_by(usurper) is ours.updated_by(replace(ours, orders=(first,))) is ours
+    assert EMPTY.updated_by(ours) == ours
+
+
+def test_the_most_orders_fit_one_message():
+    changes = Changes(10**9, 0.1234567890123456, 128, *[123456789.12345678] * 3)
+    bans = [Order(ban=tuple(Key().id for _ in range(128))) for _ in range(MAX_BANNED // 128)]
+    full = ordered(*bans, *[Order(changes)] * (MAX_ORDERS - len(bans)))
+    assert len(messages.encode(full)) < messages.MAX_MESSAGE_BYTES
+    assert messages.decode(messages.encode(full)) == full
+
+
+def test_limits_hold_at_once_and_the_rest_from_the_commit_that_cites_it():
+    charter = ordered(Order(Changes(rounds=5, lr_scale=0.5, min_peers=3)))
+    assert charter.in_force(RULES, HEAD) == replace(RULES, min_peers=3)
+    assert charter.in_force(RULES, replace(HEAD, orders=1)) == replace(
+        RULES, min_peers=3, rounds=5, lr_scale=0.5
+    )
+    assert ordered(Order(Changes(rounds=500))).in_force(RULES, HEAD).rounds == 500
+
+
+def test_a_rollback_voids_all_but_its_target_and_what_cites_it():
+    charter = ordered(Order(ban=(C,)), Order(rollback=Target(0, ROOT.id, STATE)))
+    spoilt = replace(HEAD, commit="f" * 64, total_tokens=10**9, orders=1)
+    after = replace(spoilt, commit="e" * 64, total_tokens=1, orders=2)
+    assert charter.prefers(HEAD, spoilt)
+    assert charter.prefers(after, spoilt)
+    assert charter.prefers(after, HEAD)
+    assert not charter.prefers(spoilt, None)
+    assert not charter.prefers(replace(spoilt, orders=3), HEAD), "it cites an order that was never given"
+
+
+def test_a_plan_keeps_to_the_orders_that_it_cites():
+    charter = ordered(Order(Changes(min_peers=1)), Order(ban=(PLAN.senders[0],)))
+    check_plan(replace(PLAN, orders=1), ROOT, STATE, RULES, charter)
+    for cited, flaw in [(2, "banned"), (3, "cites orders")]:
+        with pytest.raises(PeerFault, match=flaw):
+            check_plan(replace(PLAN, orders=cited), ROOT, STATE, RULES, charter)
+
+
+def test_a_branch_that_names_another_owner_does_not_change_whom_we_obey():
+    machine = Machine(A, RULES, 0.0, charter=Charter(RUN))
+    for round, owner in [(0, OTHER.id), (0, OWNER.id), (1, OWNER.id), (2, OTHER.id)]:
+        machine.moved(replace(ROOT, plan=replace(ROOT.plan, round=round, owner=owner)), STATE)
+    machine.ordered(ordered(Order(ban=(A,)), charter=Charter(RUN, OTHER.id), key=OTHER))
+    assert machine.charter == EMPTY
+    machine.link_up(B)
+    machine.ordered(ordered(Order(ban=(B,))))
+    assert actions.Drop(B) in machine.poll()
+
+
+def test_an_invitation_survives_mail_but_no_change():
+    invitation = issue(OWNER, RUN, "Zoë", 2, 2_000_000_000)
+    text = str(invitation)
+    assert parse(f" {text[:70]}\r\n{text[70:]}\n") == invitation
+    for at in range(len(text)):
+        assert parse(text[:at] + ("A" if text[at] != "A" else "B") + text[at + 1 :]) is None
+    assert parse(text[:-3]) is parse("") is parse("diloco1-é") is None
+
+
+def test_the_gate_says_why():
+    charter = [EMPTY]
+    gate = Gate(issue(OWNER, RUN, "owner", 1), lambda: charter[0])
+    good = issue(OWNER, RUN, "guest", 1)
+    altered = replace(good, permit=replace(good.permit, uses=9))
+    for shown, refusal in [
+        (None, "uninvited"),
+        (altered.pass_for(A), "invalid"),
+        (good.pass_for(B), "invalid"),  # overheard
+        (issue(OWNER, "b" * 64, "guest", 1).pass_for(A), "other run"),
+        (issue(OTHER, RUN, "guest", 1).pass_for(A), "other run"),
+        (issue(OWNER, RUN, "guest", 1, expires=1).pass_for(A), "expired"),
+    ]:
+        assert gate.meet(A, shown, member=True) == refusal
+        assert gate.refusal(A)
+    assert gate.meet(A, good.pass_for(A), member=True) is gate.refusal(A, member=True) is None
+    assert gate.meet(B, good.pass_for(B), member=False) is gate.refusal(B) is None
+    assert gate.refusal(B, member=True) == "uninvited"
+    newcomer = Gate(good, lambda: EMPTY)
+    newcomer.learn(gate.seats)
+    assert newcomer.meet(B, good.pass_for(B), member=True) == "used up"
+    charter[0] = ordered(Order(ban=(good.permit.key,)))
+    assert gate.refusal(A) == gate.refusal(B) == gate.meet(C, good.pass_for(C), member=False) == "banned"

@@ -1,0 +1,88 @@
+"""Schedules in which the owner gives orders amid the faults, and a member forges and replays them."""
+
+from dataclasses import replace
+
+from dht.signatures import Key
+from peer.protocol.orders import Changes, Charter, Order, Target
+from tests.simulator.checks import require
+from tests.simulator.schedule import Schedule
+
+OWNER, FORGER = Key(b"o" * 32), Key(b"f" * 32)
+RUN = "0" * 64
+
+
+class Steered(Schedule):
+    def __init__(self, seed, peers=None, trace=None):
+        super().__init__(seed, peers, trace)
+        self.calm = False
+        self.rules = self.checks.rules = replace(self.rules, rounds=10**6)
+        self.charter = Charter(RUN, OWNER.id)
+        self.home = self.hosts[0]  # of the owner
+        for host in self.hosts:
+            host.charter = self.charter
+        for _ in range(self.random.randint(1, 5)):
+            self.world.later(self.world.delay(200), None, self.order)
+            self.world.later(self.world.delay(200), None, self.forge)
+
+    def order(self):
+        """As peer.admin does: into the owner's folder, and to any peer that answers."""
+        rng, home = self.random, self.home
+        if not self.stormy:
+            return
+        kind = rng.choice(["set", "ban", "rollback", "rollback"])
+        if kind == "set":
+            limits = {
+                "min_peers": 1,
+                "timeout_seconds": rng.choice([3.0, 6.0]),
+                "lr_scale": rng.random() + 0.1,
+            }
+            orders = [Order(Changes(**limits))]
+        elif kind == "ban":
+            orders = [Order(Changes(min_peers=1)), Order(ban=(rng.choice(self.hosts[1:]).id,))]
+        else:
+            commit, state = home.disk[-1][0], self.checks.true_state(home.disk[-1][0])
+            for _ in range(min(rng.randrange(4), commit.round)):
+                commit, state = self.checks.commits[commit.plan.parent], commit.plan.parent_state
+            home.kept[commit.id] = commit, state
+            orders = [Order(rollback=Target(commit.round, commit.id, state))]
+        for order in orders:
+            self.world.log("the owner orders:", order)
+            home.charter = self.charter = self.checks.charter = self.charter.with_order(order, OWNER)
+        for process in self.living():
+            if process.host is home or rng.random() < 0.2:
+                self.world.later(1, process, process.machine.ordered, self.charter)
+
+    def forge(self):
+        rng, genuine = self.random, self.charter
+        ban = Order(ban=(self.home.id,))
+        fakes = [
+            genuine.with_order(ban, FORGER),
+            replace(genuine, owner=FORGER.id).with_order(ban, FORGER),
+            replace(replace(genuine, run_id="1" * 64).with_order(ban, OWNER), run_id=RUN),
+            replace(genuine, orders=genuine.orders * 2),
+            replace(genuine, orders=genuine.orders[:1]),
+        ]
+        if living := self.living():
+            forger, fake = rng.choice(living), rng.choice(fakes)
+            for link, other in forger.links.values():
+                self.world.send(link, forger, other, "control", other.on_forgery, fake)
+
+    def living(self):
+        return [process for process in super().living() if process.id not in self.charter.banned]
+
+    def heal(self):
+        super().heal()
+        self.start(self.home)  # It may be alone in having the last order, or the round to go back to.
+
+    def settle(self, since):
+        head = super().settle(since)
+        while (commit := self.checks.commits[head]).plan.orders < len(self.charter):
+            require(self.world.step < since + 1000, "no commit cites the last order")
+            head = super().settle(self.world.step)
+        require(self.charter.banned.isdisjoint(commit.plan.participants), "a banned peer takes part")
+        if target := self.charter.target:
+            while commit.round > target.round:
+                require(not self.charter.voids(commit.head("")), "the run kept a commit that was rolled back")
+                commit = self.checks.commits[commit.plan.parent]
+            require(commit.id == target.commit, "the run did not go on from where the owner said")
+        return head
