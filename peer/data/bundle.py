@@ -13,9 +13,11 @@ from typing import Any, Literal
 import tokenizers
 from pydantic import BaseModel, Field, ValidationError
 
+from peer.data.growth import MAX_GROWTH, growth
 from peer.errors import BadInput, Failure
 
 MAX_BUNDLE_BYTES = 32 << 20
+MAX_TOKEN_CHARACTERS = 1 << 12
 
 # We add no tokens to a text, cut none from it, and want the same ids every time.
 _UNUSED = dict.fromkeys(["post_processor", "truncation", "padding"])
@@ -81,6 +83,7 @@ def open_bundle(bundle: bytes) -> tuple[tokenizers.Tokenizer, Bundle]:
     except ValidationError as error:
         first = error.errors()[0]
         raise _unusable(f"{'.'.join(map(str, first['loc']))[:60] or 'its JSON'}: {first['msg']}") from error
+    _check_growth(content.tokenizer)
     with blaming_the_tokenizer():
         backend = tokenizers.Tokenizer.from_str(json.dumps(content.tokenizer))
     if any(content.tokenizer.get(key) for key in _UNUSED) or getattr(backend.model, "dropout", None):
@@ -88,6 +91,8 @@ def open_bundle(bundle: bytes) -> tuple[tokenizers.Tokenizer, Bundle]:
     vocabulary = backend.get_vocab()
     if sorted(vocabulary.values()) != list(range(len(vocabulary))):
         raise _unusable("its ids have gaps or repeats")  # a model has one embedding for each token
+    if (longest := max(map(len, vocabulary), default=0)) > MAX_TOKEN_CHARACTERS:
+        raise _unusable(f"it has a token of {longest:,} characters")
     named = {token for _, token in content.special_tokens if token is not None}
     if not named <= {token.content for token in backend.get_added_tokens_decoder().values() if token.special}:
         raise _unusable("it names a special token that it does not have")
@@ -95,6 +100,17 @@ def open_bundle(bundle: bytes) -> tuple[tokenizers.Tokenizer, Bundle]:
         raise _unusable("it adds a start token that it does not have")
     backend.encode_special_tokens = True  # text that spells one out is only text
     return backend, content.model_copy(update={"tokenizer": {}})  # Its JSON is large, and done with.
+
+
+def _check_growth(description: dict[str, Any]) -> None:
+    """On the steps alone, because loading the whole would already run them on its added tokens."""
+    steps = {key: description.get(key) for key in ("normalizer", "pre_tokenizer", "decoder")}
+    bare = steps | {"model": {"type": "BPE", "vocab": {}, "merges": []}}
+    with blaming_the_tokenizer():
+        read = json.loads(tokenizers.Tokenizer.from_str(json.dumps(bare)).to_str())
+        most = max(growth(read["normalizer"]) * growth(read["pre_tokenizer"]), growth(read["decoder"]))
+    if most > MAX_GROWTH:
+        raise _unusable(f"it can make a text over {MAX_GROWTH} times as long")
 
 
 @contextmanager

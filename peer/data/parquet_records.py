@@ -2,10 +2,12 @@
 
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import BinaryIO
 
 from peer.data.columns import find_columns
 from peer.data.compression import Source, unpacked
+from peer.data.room import require_room
 from peer.errors import BadInput
 
 _MAGIC = b"PAR1"
@@ -19,7 +21,9 @@ def parquet_texts(file: BinaryIO, name: str, compression: str | None, text_field
         yield from _texts(file, name, text_field)
         return
     with tempfile.TemporaryFile() as whole:  # Parquet is read from its end
-        whole.writelines(unpacked(file, name, compression))
+        for piece in unpacked(file, name, compression):
+            require_room(Path(tempfile.gettempdir()), whole.tell(), name)
+            whole.write(piece)
         yield from _texts(whole, name, text_field)
 
 

@@ -3,6 +3,7 @@
 import socket
 from contextlib import suppress
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+from urllib.parse import urlsplit
 
 import httpx2
 
@@ -17,6 +18,7 @@ def check_url(url: str, allow_private: bool) -> None:
     try:
         parsed = httpx2.URL(url)
         valid = parsed.scheme in ("http", "https") and parsed.host and 0 <= (parsed.port or 0) < 2**16
+        urlsplit(url)  # It finds the file's name later, and is stricter about brackets.
     except (httpx2.InvalidURL, ValueError):
         valid = False
     if not valid:
@@ -27,7 +29,7 @@ def check_url(url: str, allow_private: bool) -> None:
 
 def public_addresses(url: httpx2.URL) -> list[str]:
     """The addresses of the URL's host, if all of them are public."""
-    _check_as_written(url)
+    check_url(str(url), allow_private=False)
     try:
         found = socket.getaddrinfo(url.raw_host, url.port or 443, type=socket.SOCK_STREAM)
     except OSError as error:

@@ -8,6 +8,7 @@ import re
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -16,11 +17,13 @@ from datasets.data_files import get_data_patterns, resolve_pattern, sanitize_pat
 from datasets.utils.metadata import MetadataConfigs
 from fsspec.implementations.memory import MemoryFileSystem
 from huggingface_hub import DatasetCard
+from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
 from peer.errors import BadInput
 
 _TEXT_SUFFIXES = [".txt", ".text", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet"]
 _MAX_NAMED = 40
+_MAX_CARD_VALUES = 10**6
 
 
 def split_files(
@@ -57,6 +60,7 @@ def split_files(
 
 
 def _config(dataset: str, card: str, subset: str | None) -> dict[str, Any]:
+    _check_size(card)
     configs = MetadataConfigs.from_dataset_card_data(DatasetCard(card).data) if card.startswith("---") else {}
     configs = MetadataConfigs(configs or {"default": {}})
     named = {str(name): config for name, config in configs.items()}
@@ -65,6 +69,19 @@ def _config(dataset: str, card: str, subset: str | None) -> dict[str, Any]:
         problem = f"has no subset {subset}" if subset else "has several subsets"
         raise BadInput(f"{dataset} {problem}. Set data.subset to one of: {_some(named)}.")
     return dict(named[str(name)])
+
+
+def _check_size(card: str) -> None:
+    """A few YAML aliases can stand for billions of values, which the libraries would copy one by one."""
+
+    @cache
+    def values(node: yaml.Node | tuple[yaml.Node, yaml.Node]) -> int:
+        parts = node if isinstance(node, tuple) else node.value
+        return 1 if isinstance(parts, str) else 1 + sum(map(values, parts))
+
+    header = REGEX_YAML_BLOCK.search(card)
+    if header and (root := yaml.compose(header[2], yaml.SafeLoader)) and values(root) > _MAX_CARD_VALUES:
+        raise ValueError(f"it stands for over {_MAX_CARD_VALUES:,} values")
 
 
 def _patterns(dataset: str, folder: str, splits: dict[str, list[str]], split: str) -> list[str]:

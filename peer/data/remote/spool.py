@@ -12,6 +12,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
+from peer.data.room import require_room
 from peer.errors import Failure
 from peer.types import Count
 
@@ -27,7 +28,7 @@ class Version(BaseModel):
 
 class Spool:
     def __init__(self, root: Path, url: str) -> None:
-        self._folder = _folder(root, url)
+        self._folder, self._url = _folder(root, url), url
         with self._disk():
             self._folder.mkdir(parents=True, exist_ok=True)
             try:
@@ -39,6 +40,7 @@ class Spool:
             stretches = [path for path in self._folder.iterdir() if path.name.isdecimal()]
             self._stops = {int(path.name): int(path.name) + path.stat().st_size for path in stretches}
         self._starts = sorted(self._stops)
+        self._held = sum(stop - start for start, stop in self._stops.items())
 
     def set_version(self, version: Version) -> None:
         if version != self.version:
@@ -65,13 +67,15 @@ class Spool:
 
     def add(self, at: int, data: bytes) -> None:
         """Keep those of the bytes that are new. Stretches never overlap."""
+        with self._disk():
+            require_room(self._folder.parent, self._held, self._url)
         end = at + len(data)
         while at < end:
             start, stop = self._stretch(at)
             if stop <= at:
                 start, stop = start if stop == at else at, self.gap_stop(at, end)
                 with self._disk(), (self._folder / str(start)).open("ab") as file:
-                    file.write(data[: stop - at])
+                    self._held += file.write(data[: stop - at])
                 if start not in self._stops:
                     insort(self._starts, start)
                 self._stops[start] = stop
