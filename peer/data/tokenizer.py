@@ -77,10 +77,10 @@ class Tokenizer:
         closer = self.chat.closer() if chats else None
         return [self.end_token] + ([] if closer is None or closer == self.end_token else [closer])
 
-    def decode(self, ids: list[int]) -> str:
+    def decode(self, ids: list[int], *, special: bool = False) -> str:
         backend = _byte_backend() if self.bundle is None else self._backend
         with blaming_the_tokenizer():
-            return str(backend.decode(ids))
+            return str(backend.decode(ids, skip_special_tokens=not special))
 
     def with_start(self, sequences: NDArray[np.int64]) -> NDArray[np.int64]:
         """The start token takes the place of the first, which nothing predicts. A chat has its own start."""

@@ -1,0 +1,83 @@
+"""Say whether this machine can take part in a run, and what a round will cost it. It joins nothing."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from peer.cli.exits import exit_status, must_finish
+from peer.cli.flags import add_machine_flags, add_spec_flags, machine_settings, new_parser
+from peer.errors import BadInput, Failure
+from peer.protocol.commit import MAX_PEERS
+from peer.report.display import Display, say
+from peer.report.output import Output
+
+ASSUMED_PEERS = 8
+
+_SETTINGS = [
+    "initial_peers",
+    "run",
+    "invite",
+    "host_maddrs",
+    "announce_maddrs",
+    "client_mode",
+    "nat_port_map",
+    "bandwidth_mbps",
+    "no_train",
+    "data",
+    "encoding",
+    "allow_private_urls",
+    "device",
+    "precision",
+    "threads",
+    "micro_batch_size",
+    "compile",
+    "gradient_checkpointing",
+]
+
+
+def _peers(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) <= 3 and 1 <= int(text) <= MAX_PEERS):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a swarm's size. Give 1 to {MAX_PEERS}")
+    return int(text)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = new_parser("check", __doc__)
+    parser.add_argument("--json", action="store_true", help="Print one JSON object instead of text.")
+    parser.add_argument(
+        "--peers",
+        type=_peers,
+        metavar="N",
+        help=f"Without --initial-peers: how many to reckon with, counting this. Default: {ASSUMED_PEERS}.",
+    )
+    add_spec_flags(parser)
+    add_machine_flags(parser, only=_SETTINGS)
+    return parser
+
+
+@must_finish("the check")
+def _check(args: argparse.Namespace) -> None:
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # As peer.run has it, or steps would seem faster.
+    settings = machine_settings(args)
+    if args.peers and settings.initial_peers:
+        raise BadInput("--peers is for a run that has not begun, and a live run's are counted. Drop one")
+    from peer.watch.checkup import check_up  # Slow to load, so errors in the flags come first.
+    from peer.watch.checkup_text import text_of
+
+    progress = Display(0, Output(sys.stderr))
+    checkup = check_up(args.config, args.set, settings, args.peers or ASSUMED_PEERS, progress)
+    say(json.dumps(asdict(checkup)) if args.json else text_of(checkup))
+    if checkup.obstacle:
+        raise Failure(checkup.obstacle)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    return exit_status(lambda: _check(args))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

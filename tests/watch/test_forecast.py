@@ -1,0 +1,58 @@
+from dataclasses import replace
+
+import pytest
+
+from peer.config.loading import load_spec
+from peer.trainer.rehearsal import Memory, Rehearsal
+from peer.watch.forecast import AGREEING_SECONDS, WIRE_FACTOR, Member, forecast
+
+GRADIENT, MBPS = 10_000_000, 8  # Ten seconds on the wire.
+OURS = Rehearsal(GRADIENT, GRADIENT, 0.0, 0.0, None, Memory(0, 0, None, None))
+OPEN, HIDDEN, CARRIER = Member(True, True, 1.0), Member(True, False, 1.0), Member(False, True)
+
+
+def predict(me, others, *sets, seen=None):
+    spec = load_spec("tiny", ["inner.steps=100", "swarm.grace_seconds=5", *sets])
+    return forecast(spec, OURS, me, others, MBPS, seen)
+
+
+@pytest.mark.parametrize(
+    ("me", "others", "sent", "received", "busiest"),
+    [
+        (OPEN, [], 0, 0, 0),
+        (OPEN, [OPEN] * 3, 1.5, 1.5, 1.5),
+        (HIDDEN, [CARRIER, HIDDEN, HIDDEN], 1, 1, 3),
+        (CARRIER, [HIDDEN] * 3, 3, 3, 3),
+        (CARRIER, [OPEN], 0.5, 1, 1),
+    ],
+)
+def test_traffic_follows_the_shards_and_the_busiest_link_sets_the_time(me, others, sent, received, busiest):
+    round = predict(me, others)
+    assert (round.bytes_sent, round.bytes_received) == (sent * GRADIENT, received * GRADIENT)
+    seconds = 100 + 10 * busiest * WIRE_FACTOR + AGREEING_SECONDS * bool(others)
+    assert round.round_seconds == pytest.approx(seconds)
+    assert round.training_share == pytest.approx(100 * me.trains / seconds)
+    assert round.bytes_a_day == pytest.approx((sent + received) * GRADIENT * 86_400 / seconds)
+
+
+@pytest.mark.parametrize(
+    ("step_seconds", "sets", "steps", "open_seconds"),
+    [
+        (0.5, [], 100, 55),
+        (2, [], 52, 105),
+        (200, [], 0, 105),
+        (200, ["swarm.min_peers=2"], 1, 200),
+        (4, ["inner.round_seconds=10"], 3, 12),
+    ],
+)
+def test_a_round_closes_as_the_protocol_says(step_seconds, sets, steps, open_seconds):
+    round = predict(replace(OPEN, step_seconds=step_seconds), [OPEN], *sets)
+    assert round.steps == steps
+    assert round.round_seconds - round.sync_seconds == pytest.approx(open_seconds)
+
+
+def test_a_live_runs_syncs_show_how_fast_its_links_are():
+    others = [CARRIER, HIDDEN, HIDDEN]
+    fast, slow = (predict(HIDDEN, others, seen=100 + AGREEING_SECONDS + sync) for sync in (1, 200))
+    assert fast.sync_seconds == pytest.approx(10 * WIRE_FACTOR + AGREEING_SECONDS)
+    assert slow.sync_seconds == pytest.approx(300 + AGREEING_SECONDS)
