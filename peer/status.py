@@ -1,6 +1,7 @@
 """Show a run without joining it: its progress, its peers and its contributors."""
 
 import argparse
+import gc
 import json
 import sys
 from collections.abc import Sequence
@@ -56,13 +57,12 @@ def _status(args: argparse.Namespace) -> None:
 
 @must_finish("the look at the run")
 def _print(settings: MachineSettings, *, as_json: bool, history: bool) -> None:
-    from peer.watch import (
-        overview,
-        terminal,
-        visit,
-        wording,
-    )  # Slow to load, so errors in the flags come first.
+    # Loading torch is most of this command's time. Collecting in its heap, now or at exit, adds more.
+    gc.disable()
+    from peer.watch import overview, terminal, visit, wording
 
+    gc.freeze()
+    gc.enable()
     with NetworkThread() as network:
         run, rows = network.run(visit.look_once(settings, history=history))
     if as_json:

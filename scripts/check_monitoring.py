@@ -57,19 +57,21 @@ def frozen(lab: Lab) -> None:
     together(peers)
     founder.leave()
     live, victim = peers[1:3]
-    victim.signal_group(signal.SIGSTOP)
     for name, asked in {
         "a live peer": [live],
         "the frozen peer and a live one": [victim, live],
         "a meeting point": [meeting_point],
     }.items():
         seconds = []
+        victim.signal_group(signal.SIGSTOP)
         for _ in range(3):
             began, addresses = time.monotonic(), [each.address for each in asked]
             printed = lab.command("peer.status", "--json", "--initial-peers", *addresses, fresh=True).wait()
             seconds.append(time.monotonic() - began)
             assert len(json.loads(printed)["peers"]) == 3
         print(f"through {name}: {spread(seconds)}")
+        victim.signal_group(signal.SIGCONT)  # before libp2p gives up on it
+        together(peers[1:], live.round)
 
 
 def backdate(folder: Path) -> None:
@@ -147,12 +149,12 @@ def page(lab: Lab) -> None:
             seconds.append(time.monotonic() - tab.opened_at)
             assert tab.plotted("loss")[0][-1] > 0.99 * ROUNDS
             assert (len(tab.texts("#peers tbody tr")), tab.errors) == (PEERS, [])
-            assert len(tab.texts("#lanes .ytick")) >= PEERS
+            assert len(tab.texts("#lane-names div")) >= PEERS
             tab.page.close()
     print(f"from opening the page until all is drawn: {spread(seconds)}")
 
 
-def rounds(lab: Lab, watchers: int = 4, turns: int = 6, turn_seconds: float = 8.0) -> None:
+def rounds(lab: Lab, watchers: int = 4, turns: int = 6, turn_seconds: float = 5.0) -> None:
     """The watchers are stopped and let go in turn, so that a drift of the machine falls on both alike."""
     peers = long_run(lab)
     asked = peers[-1]

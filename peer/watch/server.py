@@ -22,21 +22,22 @@ if TYPE_CHECKING:
 
 MAX_CONNECTIONS = 64
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
-# The browser itself then refuses any other origin. Plotly needs inline styles, and images of its own.
+# The browser itself then refuses any other origin. Bokeh needs inline styles, and images of its own.
 _POLICY = (
     "default-src 'none'; script-src 'self'; connect-src 'self'; style-src 'self' 'unsafe-inline'; "
     "img-src data: blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 )
 
 
-def _files() -> dict[str, Path]:
-    plotly = importlib.util.find_spec("plotly")  # Only its script is needed, and importing it is slow.
-    if plotly is None or plotly.origin is None:
-        raise Failure("the page needs plotly, which is not installed. Install diloco-peer again")
-    page = Path(__file__).with_name("page")
-    return {f"/{path.name}": path for path in page.iterdir() if path.suffix in _TYPES} | {
-        "/": page / "index.html",
-        "/plotly.js": Path(plotly.origin).parent / "package_data" / "plotly.min.js",
+def _files() -> dict[str, list[Path]]:
+    """What each path is made of."""
+    bokeh = importlib.util.find_spec("bokeh")  # Only its scripts are needed, and importing it is slow.
+    if bokeh is None or bokeh.origin is None:
+        raise Failure("the page needs bokeh, which is not installed. Install diloco-peer again")
+    page, scripts = Path(__file__).with_name("page"), Path(bokeh.origin).parent / "server" / "static" / "js"
+    return {f"/{path.name}": [path] for path in page.iterdir() if path.suffix in _TYPES} | {
+        "/": [page / "index.html"],
+        "/bokeh.js": [scripts / "bokeh.min.js", scripts / "bokeh-api.min.js"],
     }
 
 
@@ -110,8 +111,8 @@ class _Handler(BaseHTTPRequestHandler):
         path, _, query = self.path.partition("?")
         if not self.server.answers_to(self.headers.get("Host", "")):
             self._refuse(HTTPStatus.FORBIDDEN, "Open this page by its address, or by the name in --web-host.")
-        elif file := self.server.files.get(path):
-            self._send(HTTPStatus.OK, _TYPES[file.suffix], file.read_bytes(), lasting=path == "/plotly.js")
+        elif files := self.server.files.get(path):
+            self._send(HTTPStatus.OK, _TYPES[files[0].suffix], b"\n".join(map(Path.read_bytes, files)))
         elif path == "/status.json":
             self._send_json(self.server.dashboard.status())
         elif path == "/charts.json":
@@ -133,11 +134,11 @@ class _Handler(BaseHTTPRequestHandler):
     def _refuse(self, status: HTTPStatus, why: str) -> None:
         self._send(status, "text/plain", why.encode())
 
-    def _send(self, status: HTTPStatus, kind: str, body: bytes, *, lasting: bool = False) -> None:
+    def _send(self, status: HTTPStatus, kind: str, body: bytes) -> None:
         self.send_response(status)
         self.send_header("Content-Type", f"{kind}; charset=utf-8")
         self.send_header("Content-Length", str(len(body)))
-        self.send_header("Cache-Control", "max-age=86400" if lasting else "no-store")
+        self.send_header("Cache-Control", "no-store")
         self.send_header("Content-Security-Policy", _POLICY)
         self.send_header("X-Content-Type-Options", "nosniff")
         self.end_headers()

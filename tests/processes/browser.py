@@ -53,6 +53,15 @@ class Tab:
     def texts(self, selector):
         return self.page.locator(selector).all_text_contents()
 
-    def plotted(self, chart, trace=0):
+    def tooltip(self, chart, from_right, from_top):
+        self.page.mouse.move(0, 0)
+        chart = self.page.locator(chart)
+        chart.hover(position={"x": chart.bounding_box()["width"] - from_right, "y": from_top})
+        self.page.wait_for_timeout(200)
+        return self.texts(".bk-tooltip-row-value")
+
+    def plotted(self, name):
         """The x and y of a line, as the plotting library holds them."""
-        return self.page.evaluate(f"(({{x, y}}) => [x, y])(document.getElementById('{chart}').data[{trace}])")
+        find = "(name) => Bokeh.documents.map((each) => each.get_model_by_name(name)).findLast(Boolean).data"
+        data = self.page.evaluate(find, name)
+        return data["x"], data["y"]

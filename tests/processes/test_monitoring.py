@@ -106,22 +106,24 @@ def test_the_page_follows_a_run_without_a_reload_and_shows_names_as_text(lab, te
     server = serve_page(lab, founder.address)
     with chromium() as browser:
         tab = Tab(browser, server.url, width=390)
-        tab.wait("#loss .trace .js-line")
+        tab.wait("body[data-drawn]:not([data-drawn='0'])")
         assert tab.texts("#peers bdi") == ["first"]
         assert founder.address in tab.texts("#join")[0]
-        before = tab.plotted("loss")[0]
+        before, picture = tab.plotted("loss")[0], tab.page.locator("#loss").screenshot()
 
         guest = lab.joiner("b", founder, *text, **paced(pranks.nasty_name, seconds=0.5))
         for table in ("#peers", "#contributors"):
             tab.wait(f"{table} tr", has_text=guest.id[-6:])
             assert tab.texts(f"{table} bdi") == ["first", pranks.NASTY_NAME_AS_SHOWN]
-        tab.wait("#lanes .ytick", has_text=pranks.NASTY_NAME_AS_SHOWN[:9])
+        tab.wait("#lane-names div", has_text=pranks.NASTY_NAME_AS_SHOWN)
+        until(lambda: pranks.NASTY_NAME_AS_SHOWN in tab.tooltip("#lanes", 26, 30), "the name in a tooltip")
         tab.wait("#samples b", has_text="<b>1</b>")
-        assert tab.page.locator("main img, main a, #samples b b").count() == 0
+        assert tab.page.locator("img, a, #samples b b").count() == 0
         assert tab.page.evaluate("document.documentElement.scrollWidth") == 390
         rounds, losses = tab.plotted("loss")
         assert rounds == list(range(1, len(rounds) + 1))
         assert len(rounds) > len(before)
+        assert tab.page.locator("#loss").screenshot() != picture
         assert losses[0] == pytest.approx(founder.await_event("round", round=1)["train_loss"], rel=1e-4)
 
         printed = lab.command("peer.status", "--initial-peers", founder.address).wait()
@@ -132,7 +134,10 @@ def test_the_page_follows_a_run_without_a_reload_and_shows_names_as_text(lab, te
         founder.leave()
         tab.wait("#contributors tr", has_text="offline")
         assert tab.texts("#peers bdi") == [pranks.NASTY_NAME_AS_SHOWN]
-        until(lambda: tab.page.wait_for_timeout(300) or tab.plotted("loss")[0][-1] > founder.round, "rounds")
+        until(
+            lambda: tab.page.wait_for_timeout(300) or max(tab.plotted("loss")[0], default=0) > founder.round,
+            "rounds",
+        )
         assert tab.plotted("loss")[1][0] == losses[0]
         assert tab.page.locator("#lost").is_hidden()
 

@@ -104,7 +104,7 @@ async function get(path) {
 async function showCharts() {
   const first = view.first ?? (view.rounds ? Math.max(status.round - view.rounds + 1, 0) : 0);
   const path = `charts.json?first=${first}&last=${view.last ?? ""}`;
-  const key = JSON.stringify([path, status.history, dark.matches, innerWidth]);
+  const key = JSON.stringify([path, status.history, dark.matches]);
   if (key === drawn) return;
   drawn = key;
   const charts = await get(path).catch(() => null);
@@ -113,6 +113,7 @@ async function showCharts() {
   const points = charts.width > 1 ? `Each point stands for ${charts.width} rounds. ` : "";
   fill("#detail", points + (matchMedia("(pointer: fine)").matches ? "Drag across a chart to zoom in." : ""));
   fill("#more-lanes", charts.more_lanes ? `${charts.more_lanes} smaller contributors are left out here.` : "");
+  fill("#lane-names", charts.lanes.map((lane) => lane.name), each((name) => element("div", "", name)));
   await drawCharts(charts, (first, last) => choose({ first, last }));
   document.body.dataset.drawn = charts.rounds.length;
 }
