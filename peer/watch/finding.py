@@ -63,6 +63,7 @@ class Finder:
         if not await self._node.ping(peer):
             return False
         self._answered.add(peer)
+        await asyncio.sleep(0.01)  # hivemind adds the peer to our routing table in a task of its own.
         return await self._search(thorough=False) or await self._search(thorough=True)
 
     async def _search(self, *, thorough: bool) -> bool:

@@ -58,7 +58,7 @@ class Tab:
         chart = self.page.locator(chart)
         chart.hover(position={"x": chart.bounding_box()["width"] - from_right, "y": from_top})
         self.page.wait_for_timeout(200)
-        return self.texts(".bk-tooltip-row-value")
+        return [text.strip() for text in self.texts(".bk-tooltip-row-value")]
 
     def plotted(self, name):
         """The x and y of a line, as the plotting library holds them."""
