@@ -177,6 +177,5 @@ def _join_command(
     return (
         f"python -m peer.run --initial-peers {' '.join(list(firsts.values())[:JOIN_PEERS])}"
         + " --invite YOUR_INVITATION" * (spec.swarm.access == "invite")
-        + " --invite YOUR_INVITATION" * (spec.swarm.access != "open")
         + " --data YOUR_TEXT" * needs_data
     )

@@ -72,6 +72,12 @@ def test_why_a_round_waits(activity, changes, said):
     assert said in words_for(overview(replace(SOURCE, activity=activity), OTHER, **changes)).now.text
 
 
+def test_the_join_command_of_an_invite_run_asks_for_an_invitation():
+    spec = from_wire(wire_spec() | {"swarm": {"access": "invite"}})
+    join = overview_of(spec, [SUMMARY], lambda _: ()).join
+    assert join == f"python -m peer.run --initial-peers {ADDRESS} --invite YOUR_INVITATION"
+
+
 def test_numbers_for_people():
     assert list(map(compact, [0, 999, 999.6, 12_345, 999_999, 2.5e9])) == [
         "0",
