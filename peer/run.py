@@ -5,11 +5,17 @@ import os
 import shlex
 import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from peer.cli.exits import exit_status
 from peer.cli.flags import add_machine_flags, add_spec_flags, machine_settings, new_parser
 from peer.cli.signals import gentle_signals
+from peer.config.launch import launch_of
+from peer.config.machine import MachineSettings
 from peer.report.display import open_display, say
+
+if TYPE_CHECKING:
+    from peer.training.island import Island
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -22,15 +28,25 @@ def build_parser() -> argparse.ArgumentParser:
 def _run(args: argparse.Namespace) -> None:
     # Idle threads that spin would starve other peers, and the volunteer's own programs. Read as torch loads.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    settings = machine_settings(args)
+    if launch := launch_of(settings):
+        from peer.trainer.ranks import as_rank
+
+        with as_rank(launch, settings, gentle_signals) as island:
+            _be_a_peer(args, settings, island)
+    else:
+        _be_a_peer(args, settings, None)
+
+
+def _be_a_peer(args: argparse.Namespace, settings: MachineSettings, island: "Island | None") -> None:
     from peer.trainer.enrolment import Enroller
 
-    settings = machine_settings(args)
     enrolment = Enroller(args.config, args.set, settings, say).enrol()
     try:
         from peer.trainer.running import Running  # Slow to load, so errors in the flags come first.
 
         with open_display(enrolment.spec.rounds) as display:
-            finished = Running(enrolment, settings, display, gentle_signals).run()
+            finished = Running(enrolment, settings, display, gentle_signals, island).run()
     finally:
         enrolment.folder.release()
     folder = shlex.quote(str(enrolment.folder.path))

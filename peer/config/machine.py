@@ -70,6 +70,7 @@ _FOR_TRAINING = (
     "micro_batch_size",
     "compile",
     "gradient_checkpointing",
+    "shard",
 )
 
 
@@ -160,6 +161,9 @@ class MachineSettings(Section):
     gradient_checkpointing: StrictBool = Field(
         default=False,
         description="Compute activations twice instead of keeping them: slower, in less memory.",
+    )
+    shard: StrictBool = Field(
+        default=False, description="Under torchrun: divide the model among the ranks, with FSDP2 and not DDP."
     )
     name: _Label | None = Field(
         default=None, description="What others see this peer called. Default: the end of its peer id."

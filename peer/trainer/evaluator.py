@@ -2,15 +2,12 @@
 
 from collections.abc import Callable
 
-from transformers import PreTrainedModel
-
 from peer.data.corpus import Corpus
 from peer.data.remote.corpus import RemoteCorpus
 from peer.data.tokenizer import Tokenizer
 from peer.protocol.commit import Head
 from peer.storage.replica import Replica
 from peer.training.inner import InnerLoop
-from peer.training.samples import likeliest
 from peer.types import Evaluated, Event, Wrote
 
 SAMPLE_TOKENS = 64
@@ -20,9 +17,9 @@ class Prompter:
     """A peer whose data has chats puts each prompt as a user's turn. Any other has it continued."""
 
     def __init__(
-        self, model: PreTrainedModel, tokenizer: Tokenizer, prompts: tuple[str, ...], *, chats: bool
+        self, inner: InnerLoop, tokenizer: Tokenizer, prompts: tuple[str, ...], *, chats: bool
     ) -> None:
-        self._model, self._tokenizer = model, tokenizer
+        self._inner, self._tokenizer = inner, tokenizer
         self._ends = tokenizer.ends(chats=chats and bool(prompts))
         start = [] if tokenizer.start_token is None else [tokenizer.start_token]
         self._tokens = {
@@ -34,7 +31,7 @@ class Prompter:
         return [Wrote(round, prompt, self._write(tokens)) for prompt, tokens in self._tokens.items()]
 
     def _write(self, tokens: list[int]) -> str:
-        written = likeliest(self._model, tokens or self._ends[:1], SAMPLE_TOKENS, self._ends)
+        written = self._inner.write(tokens or self._ends[:1], SAMPLE_TOKENS, self._ends)
         return self._tokenizer.decode([each for each in written if each not in self._ends])
 
 

@@ -81,20 +81,21 @@ class Keeper:
     def save_moments(self) -> None:
         """Without the residue, which the next commit outdates."""
         began = time.monotonic()
-        self._save(self._unfinished, None)
+        self._write(lambda: self._save(self._unfinished, None))
         self._due_at = began + max(MIN_SECONDS_APART, (time.monotonic() - began) / MAX_SHARE_OF_TIME)
 
     def save_on_leaving(self, effort: Effort | None, state: str) -> None:
-        local = (effort, self._parameters.reader()(0, self._parameters.size)) if effort else self._unfinished
-        self._save(local, self._saved_residue if self.residue is None else (state, self.residue))
-
-    def _save(self, unfinished: tuple[Effort, Floats] | None, residue: tuple[str, Residue] | None) -> None:
         def write() -> None:
-            moments = {name: tensor.numpy() for name, tensor in self._inner.moments().items()}
-            self._store.save(Kept(moments, unfinished, residue))
-            self._save_position()
+            size, residue = self._parameters.size, self.residue
+            local = (effort, self._parameters.reader()(0, size)) if effort else self._unfinished
+            self._save(local, self._saved_residue if residue is None else (state, residue))
 
         self._write(write)
+
+    def _save(self, unfinished: tuple[Effort, Floats] | None, residue: tuple[str, Residue] | None) -> None:
+        moments = {name: tensor.numpy() for name, tensor in self._inner.moments().items()}
+        self._store.save(Kept(moments, unfinished, residue))
+        self._save_position()
 
     def _save_position(self) -> None:
         if self._reader:

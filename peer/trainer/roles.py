@@ -1,5 +1,7 @@
 """The two things that `peer.run` can be: a peer that trains the spec's model, or one that only holds it."""
 
+from typing import TYPE_CHECKING
+
 import torch
 
 from peer.outer.codecs import Floats
@@ -20,11 +22,14 @@ from peer.training.inner import InnerLoop
 from peer.training.memory import require_room_for_state
 from peer.training.parameters import Parameters, layout_of
 
+if TYPE_CHECKING:
+    from peer.training.island import Island
 
-def role_of(life: Life) -> "Training | Holding":
+
+def role_of(life: Life, island: "Island | None") -> "Training | Holding":
     if life.settings.threads:
         torch.set_num_threads(life.settings.threads)
-    return Holding(life) if life.settings.no_train else Training(life)
+    return Holding(life) if life.settings.no_train else Training(life, island)
 
 
 def _weights(life: Life) -> Weights:
@@ -40,19 +45,30 @@ def _weights(life: Life) -> Weights:
 
 
 class Training:
-    def __init__(self, life: Life) -> None:
+    _inner: InnerLoop
+    _parameters: Parameters
+
+    def __init__(self, life: Life, island: "Island | None") -> None:
         spec, settings = life.enrolment.spec, life.settings
         self._folder, weights = life.enrolment.folder, _weights(life)
         weights.require_buildable()
         self._supplies = supplies = Supplies(life.enrolment, settings, life.display)
         self._corpus = corpus = supplies.open_corpus()
-        device = choose_device(settings.device)
+        device = island.device if island else choose_device(settings.device)
         model = (weights.initial() if life.founds else weights.awaiting_state()).model
-        self._prompter = Prompter(model, supplies.tokenizer, spec.eval.prompts, chats=bool(corpus.chats))
-        self._inner = InnerLoop(model, spec, device, settings, life.report)
-        self._parameters = Parameters(model)
-        self.layout, self.device, self.corpus = self._parameters.layout, str(device), corpus.digest
-        self.summary = f"on {device}, {supplies}"
+        if island:
+            from peer.trainer.ranks import spread_over  # FSDP is slow to load.
+
+            self._inner, self._parameters = spread_over(island, model, spec, settings, life.report)
+            self.device = f"{island.size} x {device.type} ({'FSDP2' if settings.shard else 'DDP'})"
+        else:
+            self._inner = InnerLoop(model, spec, device, settings, life.report)
+            self._parameters, self.device = Parameters(model), str(device)
+        self._prompter = Prompter(
+            self._inner, supplies.tokenizer, spec.eval.prompts, chats=bool(corpus.chats)
+        )
+        self.layout, self.corpus = self._parameters.layout, corpus.digest
+        self.summary = f"on {self.device}, {supplies}"
 
     def initial_weights(self) -> Floats:
         return self._parameters.read(0, self._parameters.size)

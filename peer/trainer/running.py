@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from peer.config.machine import MachineSettings
 from peer.report.display import Display
@@ -12,6 +13,9 @@ from peer.trainer.idling import Watch
 from peer.trainer.life import Life
 from peer.trainer.roles import role_of
 from peer.types import Notice
+
+if TYPE_CHECKING:
+    from peer.training.island import Island
 
 # Inside it, a signal sets the event that it is given, and the one that it gives.
 GentleSignals = Callable[[threading.Event], AbstractContextManager[threading.Event]]
@@ -23,6 +27,7 @@ class Running:
     settings: MachineSettings
     display: Display
     gentle_signals: GentleSignals
+    island: "Island | None" = None
 
     def run(self) -> bool:
         """Returns whether the run is over."""
@@ -42,11 +47,12 @@ class Running:
             leaving.set()
             life.report(Notice("busy", f"Leaving the run for now, because {reason}."))
 
-        role = role_of(life)
+        role = role_of(life, self.island)
         with (
             self.gentle_signals(leaving) as signalled,
             life.online(role, leaving) as follower,
             watch.guarding(pause) if watch else nullcontext(),
+            self.island.guarding(leaving) if self.island else nullcontext(),
         ):
             follower.run()
         if life.gathered:

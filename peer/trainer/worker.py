@@ -43,9 +43,11 @@ class Worker(Contributor):
             self._step(job)
 
     def wind_down(self) -> None:
-        super().wind_down()
-        self._feed.log()
-        self._feed.reader.close()
+        try:
+            super().wind_down()
+        finally:
+            self._feed.log()
+            self._feed.reader.close()
 
     def _step(self, job: Job) -> None:
         began, position, effort = time.monotonic(), self._feed.reader.position(), job.effort

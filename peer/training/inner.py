@@ -2,7 +2,8 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from peer.training.options import compiled, enable_checkpointing
 from peer.training.parameters import trained_parameters
 from peer.training.quiet import quiet
 from peer.training.repeatable import Repeatable
+from peer.training.samples import likeliest
 from peer.training.schedule import learning_rate
 from peer.types import Notice
 
@@ -26,7 +28,10 @@ from peer.types import Notice
 OWN_WARMUP_STEPS = 10
 
 _NO_LABEL = -100  # as torch and transformers have it
-_STATE = ("step", "exp_avg", "exp_avg_sq")
+MOMENTS = ("step", "exp_avg", "exp_avg_sq")
+
+Passes = Sequence[tuple[torch.Tensor, float]]  # micro-batches, each with its share of the loss
+T = TypeVar("T")
 
 
 class InnerLoop:
@@ -38,10 +43,9 @@ class InnerLoop:
         settings: MachineSettings,
         notify: Callable[[Notice], None],
     ) -> None:
-        if device.type == "cpu":
-            require_memory(model, CPU_TRAINING_BYTES)
-        with explain_out_of_memory(f"The model does not fit on {device}. Free it, or pass --device cpu."):
-            self._model = torch.nn.Module.to(model, device).train()
+        self._place(model, device)
+        self._model = model.train()
+        self._forward: torch.nn.Module = model
         if settings.gradient_checkpointing:
             enable_checkpointing(model)
         self._loss = compiled(self._plain_loss) if settings.compile else self._plain_loss
@@ -77,11 +81,9 @@ class InnerLoop:
         )
         try:
             with quiet():
-                loss = self._micro_batches.run(
+                loss = self._in_passes(
                     batch,
-                    lambda parts: self._repeatable.run(
-                        seed, lambda: self._backward(_weighed(batch, parts), interrupted)
-                    ),
+                    lambda passes: self._repeatable.run(seed, lambda: self._backward(passes, interrupted)),
                 )
             if loss is not None:
                 with self._explaining_memory():
@@ -101,12 +103,14 @@ class InnerLoop:
         self._model.eval()
         try:
             with torch.no_grad(), quiet(), torch.random.fork_rng(devices=[]):
-                return self._micro_batches.run(
-                    sequences,
-                    lambda parts: sum(mean(part) * share for part, share in _weighed(sequences, parts)),
+                return self._in_passes(
+                    sequences, lambda passes: sum(mean(part) * share for part, share in passes)
                 )
         finally:
             self._model.train()
+
+    def write(self, tokens: Sequence[int], max_tokens: int, ends: Sequence[int]) -> list[int]:
+        return likeliest(self._model, list(tokens), max_tokens, ends)
 
     def moments(self) -> dict[str, torch.Tensor]:
         """The optimizer's state, on the CPU, valid until the next step. Empty while the moments are fresh."""
@@ -116,9 +120,9 @@ class InnerLoop:
         for name, parameter in self._parameters.items():
             # AdamW has no state for a parameter that has had no gradient, and would start it from zeros.
             state = self._optimizer.state.get(parameter)
-            for key in _STATE:
+            for key in MOMENTS:
                 value = state[key] if state else torch.zeros(_shape(key, parameter))
-                tensors[f"{key}/{name}"] = value.detach().cpu().contiguous()
+                tensors[f"{key}/{name}"] = self._on_host(value)
         return tensors
 
     def restore_moments(self, tensors: Mapping[str, torch.Tensor]) -> None:
@@ -126,19 +130,22 @@ class InnerLoop:
         if not tensors:
             self.clear_moments()
             return
-        shapes = {f"{key}/{name}": _shape(key, p) for name, p in self._parameters.items() for key in _STATE}
+        shapes = {f"{key}/{name}": _shape(key, p) for name, p in self._parameters.items() for key in MOMENTS}
         if {name: tuple(tensor.shape) for name, tensor in tensors.items()} != shapes | {"progress": (2,)}:
             raise ValueError("these moments are another model's")
         if not all(tensor.isfinite().all() for tensor in tensors.values()):
             raise ValueError("these moments are not finite")
+        self.take_moments(tensors, int(tensors["progress"][0]), bool(tensors["progress"][1]))
+
+    def take_moments(self, tensors: Mapping[str, torch.Tensor], steps: int, joined_late: bool) -> None:
         saved = self._optimizer.state_dict()
         saved["state"] = {
-            index: {key: tensors[f"{key}/{name}"] for key in _STATE}
+            index: {key: tensors[f"{key}/{name}"] for key in MOMENTS}
             for index, name in enumerate(self._parameters)
         }
         with self._explaining_memory():
             self._optimizer.load_state_dict(saved)
-        self._steps, self._joined_late = int(tensors["progress"][0]), bool(tensors["progress"][1])
+        self._steps, self._joined_late = steps, joined_late
 
     def clear_moments(self) -> None:
         self._optimizer.state.clear()
@@ -146,20 +153,19 @@ class InnerLoop:
 
     def _plain_loss(self, tokens: torch.Tensor) -> torch.Tensor:
         inputs, labels = _unmasked(tokens)
-        loss: torch.Tensor = self._model(input_ids=inputs, labels=labels, use_cache=False).loss
+        loss: torch.Tensor = self._forward(input_ids=inputs, labels=labels, use_cache=False).loss
         return loss
 
-    def _backward(
-        self, parts: Sequence[tuple[torch.Tensor, float]], interrupted: Callable[[], bool]
-    ) -> torch.Tensor | None:
+    def _backward(self, passes: Passes, interrupted: Callable[[], bool]) -> torch.Tensor | None:
         self._optimizer.zero_grad()  # This may be a second try.
-        shares = []
-        for tokens, weight in parts:
+        shares: list[torch.Tensor] = []
+        for tokens, weight in passes:
             if interrupted():
                 return None
-            with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bf16):
-                share = self._loss(tokens) * weight
-            share.backward()
+            with self._accumulating(last=len(shares) + 1 == len(passes)):
+                with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bf16):
+                    share = self._loss(tokens) * weight
+                share.backward()
             shares.append(share.detach())
         return torch.stack(shares).sum() if shares else torch.zeros(())
 
@@ -167,10 +173,7 @@ class InnerLoop:
         if not self._steps:
             self._joined_late = round > 0
         self._steps += 1
-        rate = lr_scale * learning_rate(self._spec.inner, self._spec.rounds, round, fraction, spent)
-        if self._joined_late:
-            rate *= min(1.0, self._steps / OWN_WARMUP_STEPS)
-        self._optimizer.param_groups[0]["lr"] = rate
+        self._optimizer.param_groups[0]["lr"] = self._rate(round, fraction, spent, lr_scale)
         torch.nn.utils.clip_grad_norm_(
             self._parameters.values(), self._spec.inner.clip_norm, foreach=self._device.type != "mps"
         )
@@ -181,6 +184,27 @@ class InnerLoop:
             f"Adam's moments do not fit on {self._device}. Free some memory, or use another --device."
         )
 
+    # What an island does in its own way
+
+    def _place(self, model: PreTrainedModel, device: torch.device) -> None:
+        if device.type == "cpu":
+            require_memory(model, CPU_TRAINING_BYTES)
+        with explain_out_of_memory(f"The model does not fit on {device}. Free it, or pass --device cpu."):
+            torch.nn.Module.to(model, device)
+
+    def _in_passes(self, batch: NDArray[np.int64], work: Callable[[Passes], T]) -> T:
+        return self._micro_batches.run(batch, lambda parts: work(_weighed(batch, parts)))
+
+    def _accumulating(self, *, last: bool) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _rate(self, round: int, fraction: float, spent: float, lr_scale: float) -> float:
+        rate = lr_scale * learning_rate(self._spec.inner, self._spec.rounds, round, fraction, spent)
+        return rate * min(1.0, self._steps / OWN_WARMUP_STEPS) if self._joined_late else rate
+
+    def _on_host(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach().cpu().contiguous()
+
 
 def _unmasked(tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The inputs and the labels."""
@@ -188,7 +212,7 @@ def _unmasked(tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return torch.where(masked, ~tokens, tokens), tokens.masked_fill(masked, _NO_LABEL)
 
 
-def _weighed(batch: NDArray[np.int64], parts: Sequence[torch.Tensor]) -> list[tuple[torch.Tensor, float]]:
+def _weighed(batch: NDArray[np.int64], parts: Sequence[torch.Tensor]) -> Passes:
     """The parts that have anything to predict, each with its share of that. Counted on the host."""
     starts = np.cumsum([0, *map(len, parts[:-1])])
     counts = np.add.reduceat((batch[:, 1:] >= 0).sum(axis=1), starts).tolist()

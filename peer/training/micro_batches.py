@@ -19,6 +19,11 @@ FIRST_TOKENS = {"cuda": 32_768, "mps": 4096, "cpu": 1024}
 T = TypeVar("T")
 
 
+def on_device(sequences: NDArray[np.int64], device: torch.device) -> torch.Tensor:
+    tokens, on_cuda = torch.tensor(sequences, dtype=torch.int64), device.type == "cuda"
+    return (tokens.pin_memory() if on_cuda else tokens).to(device, non_blocking=on_cuda)
+
+
 class MicroBatches:
     def __init__(
         self, spec: RunSpec, device: torch.device, most: int | None, notify: Callable[[Notice], None]
@@ -28,9 +33,7 @@ class MicroBatches:
 
     def run(self, sequences: NDArray[np.int64], work: Callable[[Sequence[torch.Tensor]], T]) -> T:
         """Calls `work` with the parts, and again with smaller ones for as long as memory runs out."""
-        on_cuda, before = self._device.type == "cuda", self._size
-        tokens = torch.tensor(sequences, dtype=torch.int64)
-        tokens = (tokens.pin_memory() if on_cuda else tokens).to(self._device, non_blocking=on_cuda)
+        tokens, before = on_device(sequences, self._device), self._size
         while True:
             try:
                 result = work(tokens.split(self._size))

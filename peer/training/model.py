@@ -14,6 +14,7 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.initialization import no_init_weights
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_TYPES
 
 from peer.config.architecture import check_architecture, is_forbidden, without_local_defaults
@@ -75,6 +76,15 @@ def build_model(config: Mapping[str, Any], seed: int, *, pretrained: bool = Fals
         torch.default_generator.manual_seed(seed)
         model = _instantiate(config, pretrained)
     check_predicts_next_token(model)
+    return model
+
+
+def blank_model(config: Mapping[str, Any], *, pretrained: bool) -> PreTrainedModel:
+    """On the CPU, with values that are to be filled in. Until then, the system gives them no memory."""
+    with quiet():
+        with no_init_weights():
+            model = _instantiate(config, pretrained)
+        model.tie_weights()
     return model
 
 

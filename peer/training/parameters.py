@@ -62,10 +62,13 @@ class Parameters:
     def _copy(self, flat: NDArray[np.float32], targets: list[torch.Tensor]) -> None:
         if flat.shape != (self.size,):
             raise ValueError(f"expected {self.size} values, got shape {flat.shape}")
-        for target, offset in zip(targets, self._offsets, strict=False):
-            # torch warns of read-only arrays, such as a mapped file, so those are copied a tensor at a time.
-            values = np.require(flat[offset : offset + len(target)], np.float32, ["C", "W"])
-            target.copy_(torch.from_numpy(values))
+        for index, target in enumerate(targets):
+            target.copy_(self._piece(flat, index))
+
+    def _piece(self, flat: NDArray[np.float32], index: int) -> torch.Tensor:
+        # torch warns of read-only arrays, such as a mapped file, so those are copied a tensor at a time.
+        start, stop = self._offsets[index : index + 2]
+        return torch.from_numpy(np.require(flat[start:stop], np.float32, ["C", "W"]))
 
     def reader(self) -> Callable[[int, int], NDArray[np.float32]]:
         """`read` for another thread. MPS is not safe to use from two, so there it reads from a copy."""

@@ -12,9 +12,10 @@ T = TypeVar("T")
 class Repeatable:
     """Asks torch for deterministic kernels, until the model turns out to need one that has none."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._possible = True
+    def __init__(self, device: torch.device, rank: int | None = None) -> None:
+        """An island's rank gets dropout masks of its own, and never asks: it can't start a pass twice."""
+        self._device, self._rank = device, rank or 0
+        self._possible = rank is None
         # Some torch releases call cuBLAS deterministic only with this.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         # Deterministic mode would otherwise write to every new tensor first.
@@ -39,6 +40,7 @@ class Repeatable:
         return work()
 
     def _seed(self, seed: int) -> None:
+        seed ^= self._rank
         # torch.manual_seed takes a stack trace for each kind of device that is not in use.
         torch.default_generator.manual_seed(seed)
         if self._device.type == "cuda":

@@ -10,12 +10,14 @@ import json
 import multiprocessing
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import psutil
+from torch.distributed import TCPStore
 
 from peer.report.metrics import read_metrics
 
@@ -43,6 +45,7 @@ _forks.set_forkserver_preload(
         "peer.training",
         "peer.run",
         "peer.trainer.running",
+        "peer.trainer.ranks",
         "peer.trainer.exporting",
         "transformers.models.llama.modeling_llama",
         "transformers.models.gpt2.modeling_gpt2",
@@ -193,6 +196,22 @@ class Lab(contextlib.AbstractContextManager):
         environment = self.environment | (environment or {})
         self.commands.append(Peer(self.root / name, args, self._log(name), environment, **options))
         return self.commands[-1]
+
+    def island(self, name, ranks, *args, sabotage=lambda _: ()):
+        """Rank 0, with the others in `.ranks`. We stand in for torchrun, which listens on all interfaces."""
+        listener = socket.create_server(("127.0.0.1", 0))
+        port = listener.getsockname()[1]
+        store = TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+        shared = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "TORCHELASTIC_USE_AGENT_STORE": True}
+        shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        peers = []
+        for rank in range(ranks):
+            variables = {
+                key: str(value) for key, value in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()
+            }
+            peers.append(self.peer(name, *args, environment=variables, sabotage=sabotage(rank)))
+        peers[0].ranks, peers[0].store = peers[1:], store
+        return peers[0]
 
     def script(self, name, function, **options):
         """A peer that is one of the functions in scripts.py."""

@@ -143,6 +143,30 @@ def signal_at(round, step, number):
 
 
 @planted
+def die_at(round, step):
+    """For a rank, which has no worker. It counts the steps that it has begun in that round."""
+    begun = []
+
+    @around(InnerLoop, "step")
+    def _(take_step, inner, batch, parent, *rest):
+        begun.append(parent + 1)
+        if begun.count(round) > step:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return take_step(inner, batch, parent, *rest)
+
+
+@planted
+def stall_sync(round, marker):
+    """From this round on, the peer enters each all-reduce and sends nothing."""
+
+    @around(Swarm, "_start_reduce")
+    def _(start, swarm, plan):
+        if plan.round < round:
+            return start(swarm, plan)
+        marker.touch()
+
+
+@planted
 def interrupt_outer_step(round):
     swarms = []
 

@@ -1,0 +1,27 @@
+"""When a process counts as an island's rank, and which flags it then refuses."""
+
+import pytest
+
+from peer.config.launch import Launch, launch_of
+from peer.config.machine import MachineSettings
+from peer.errors import BadInput
+
+
+def test_only_several_ranks_of_torchrun_are_an_island(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    assert launch_of(MachineSettings()) is None
+    with pytest.raises(BadInput, match="torchrun --nproc-per-node"):
+        launch_of(MachineSettings(shard=True))
+
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert launch_of(MachineSettings(shard=True)) == Launch(4, 1, 2)
+    for keys, message in [
+        ({"when_idle": True}, "--when-idle is for"),
+        ({"device": "cuda:1"}, "cannot share"),
+    ]:
+        with pytest.raises(BadInput, match=message):
+            launch_of(MachineSettings(**keys))
+
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    assert launch_of(MachineSettings(shard=True)) is None
