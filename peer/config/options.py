@@ -26,8 +26,10 @@ class Options(TypedDict, total=False):
     grace_seconds: float | None
     timeout_seconds: float | None
     max_sync_seconds: float | None
+    access: Literal["open", "invite"] | None
 
     initial_peers: str | Sequence[str] | None
+    invite: str | None
     dir: str | os.PathLike[str] | None
     host_maddrs: str | Sequence[str] | None
     announce_maddrs: str | Sequence[str] | None
@@ -57,6 +59,7 @@ _SPEC_KEYS = {
     "grace_seconds": "swarm.grace_seconds",
     "timeout_seconds": "swarm.timeout_seconds",
     "max_sync_seconds": "swarm.max_sync_seconds",
+    "access": "swarm.access",
 }
 _OPTION_OF = {key: option for option, key in _SPEC_KEYS.items()} | {"--name": "peer_name"}
 
@@ -97,6 +100,8 @@ def in_library_words(message: str) -> str:
 
     def option(match: re.Match[str]) -> str:
         word = match[0]
+        if "-m peer." in match.string[: match.start()].rpartition("\n")[2]:  # a command to paste
+            return word
         plain = word.removeprefix("--").replace("-", "_")
         return _OPTION_OF.get(word, plain if plain in Options.__annotations__ else word)
 

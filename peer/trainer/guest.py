@@ -63,10 +63,17 @@ class GuestDisplay(Display):
 class Guest(Contributor):
     _ADVICE = "Check the script's learning rate and data, and this machine's hardware"
     _has_loss = False
+    lr_scale = 1.0
 
     def resume(self) -> None:
         """Returns when the script may take its next step, or when the run is over."""
-        self.next_job()
+        if (job := self.next_job()) and job.lr_scale != self.lr_scale:
+            self.lr_scale = job.lr_scale
+            message = (
+                f"The run's owner asks for {job.lr_scale:g} times the learning rate. "
+                "A script sets its own, and can follow with diloco.lr_scale."
+            )
+            self._report(Notice("rate", message))
         self._resumed_at = time.monotonic()
 
     def stepped(self, tokens: int, loss: torch.Tensor | None) -> None:

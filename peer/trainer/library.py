@@ -93,6 +93,11 @@ class DiLoCo:
         return self._parts[1].finished
 
     @property
+    def lr_scale(self) -> float:
+        """The factor that the run's owner wants on the learning rate. Applying it is up to the script."""
+        return self._parts[1].lr_scale
+
+    @property
     def peer_id(self) -> str:
         return self._parts[0].node.peer_id
 

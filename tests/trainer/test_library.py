@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from peer import BadInput, DiLoCo
+from peer import BadInput, DiLoCo, Failure, admin
 from peer.report.metrics import read_metrics
 from peer.training.local_state import LocalState
 from tests.processes.lab import LOOPBACK, REPOSITORY
@@ -69,6 +69,17 @@ def test_a_joiner_is_told_the_first_difference(tmp_path):
         ]:
             with pytest.raises(BadInput, match=message):
                 peer(tmp_path / "b", model, initial_peers=founder.addresses, **options).__enter__()
+
+
+def test_an_invite_run_admits_only_scripts_that_have_an_invitation(tmp_path, capsys):
+    with peer(tmp_path / "a", network(), access="invite") as founder:
+        assert f"peer.admin --dir {tmp_path / 'a'} invite --name NAME" in capsys.readouterr().err
+        with pytest.raises(Failure, match="invit"):
+            peer(tmp_path / "b", network(), initial_peers=founder.addresses).__enter__()
+        assert admin.main(["--dir", str(tmp_path / "a"), "invite", "--name", "b"]) == 0
+        invite = capsys.readouterr().out.strip()
+        with peer(tmp_path / "b", network(), initial_peers=founder.addresses, invite=invite):
+            assert "joined at round 0" in capsys.readouterr().err
 
 
 def test_steps_that_nobody_can_share_are_kept_and_reported(tmp_path, capsys):
