@@ -10,7 +10,7 @@ NEVER = 3600
 
 def test_peers_that_do_not_train_found_carry_and_outlast_a_run(lab):
     base = save_model(lab.root / "base", hidden_size=64, intermediate_size=128)
-    flags = tuning(base, rounds=3)
+    flags = tuning(base, rounds=3, swarm__access="open")
     founder = lab.founder("founder", *flags, "--no-train")
     heir = lab.joiner("heir", founder, "--no-train", sabotage=[sabotage.forbid_models()])
     heir.await_event("adopt", reason="join")
