@@ -37,4 +37,5 @@ def main(**options):
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # Two copies on one machine would fight over its cores.
     main(initial_peers=sys.argv[1:], rounds=200)

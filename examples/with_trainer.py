@@ -6,6 +6,7 @@ python examples/with_trainer.py [ADDRESS]
 import random
 import sys
 
+import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
 from peer import DiLoCoCallback  # new
@@ -28,4 +29,5 @@ def main(**options):
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # Two copies on one machine would fight over its cores.
     main(initial_peers=sys.argv[1:], rounds=200)
