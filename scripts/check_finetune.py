@@ -23,6 +23,7 @@ from safetensors.numpy import load_file
 from peer.outer.codecs import Encoding
 from tests.processes import lab as laboratory
 from tests.processes.lab import Lab, Peer, assert_one_history
+from tests.processes.owner import invite
 
 CASES = {
     "lora": ("HuggingFaceTB/SmolLM2-135M", []),
@@ -74,7 +75,15 @@ def train(lab: Lab, model: str, sets: list[str], texts: list[list[str]]) -> list
     # The cache stays the user's own, so that a model is downloaded once.
     online = {"HF_HUB_OFFLINE": "0", "HF_HOME": constants.HF_HOME}
     founder = lab.founder("founder", *flags, *data[0], environment=online, fresh=True)
-    friend = lab.joiner("friend", founder, *data[1], environment={"HF_HOME": str(lab.root)}, fresh=True)
+    friend = lab.joiner(
+        "friend",
+        founder,
+        *data[1],
+        "--invite",
+        invite(lab, founder, "friend"),
+        environment={"HF_HOME": str(lab.root)},
+        fresh=True,
+    )
     for peer in (founder, friend):
         peer.wait()
     return [founder, friend]

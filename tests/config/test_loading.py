@@ -186,13 +186,9 @@ def test_a_bad_set_is_named_with_the_cause(load, sets, message):
     assert message in str(caught.value)
 
 
-UNSUPPORTED = "swarm.access=invite spec_version=2"
-
-
-@pytest.mark.parametrize("assignment", UNSUPPORTED.split())
-def test_values_that_would_do_nothing_are_refused(assignment):
+def test_a_later_spec_version_is_refused():
     with pytest.raises(BadInput, match="not supported by this release"):
-        load_spec(None, [assignment])
+        load_spec(None, ["spec_version=2"])
 
 
 def test_a_missing_file_and_a_folder(tmp_path):

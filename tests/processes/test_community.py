@@ -21,6 +21,7 @@ from peer.swarm.summary import QUESTION, Question
 from peer.training import inner
 from tests.processes import sabotage
 from tests.processes.lab import LOOPBACK, spec, together, until
+from tests.processes.owner import admin, invite
 
 ASKED = {
     "control": b"",
@@ -28,14 +29,6 @@ ASKED = {
     "files": FILE_REQUEST.encode(FileRequest("corpus", 0)),
     "status": QUESTION.encode(Question()),
 }
-
-
-def admin(lab, owner, *args, status=0):
-    return lab.command("peer.admin", "--dir", owner.folder, *args).wait(status)
-
-
-def invite(lab, owner, name, *flags):
-    return admin(lab, owner, "invite", "--name", name, *flags).split()[0]
 
 
 async def knock(peer, run, invitation):

@@ -15,6 +15,7 @@ from peer.outer.codecs import Encoding
 from tests.data.remote.hub import StandIn
 from tests.processes import sabotage
 from tests.processes.lab import assert_one_history, spec, until
+from tests.processes.owner import invite
 from tests.training.folders import CLOSE, files_of, logits_of, reference, save_model
 
 QUESTION = [{"role": "user", "content": "Who?"}]
@@ -92,10 +93,11 @@ def test_friends_tune_adapters_for_a_model_that_only_the_founder_has(lab):
     ann = lab.founder("ann", *flags, "--name=Ann", "--data", write(lab.root / "ann.jsonl", chats=40))
     ann.await_event("start")
     base = base.rename(lab.root / "elsewhere")
-    bo = lab.joiner("bo", ann, "--name=[Bo](x)|", "--data", write(lab.root / "bo.jsonl", texts=60))
+    invited = ["--invite", invite(lab, ann, "bo")]
+    bo = lab.joiner("bo", ann, *invited, "--name=[Bo](x)|", "--data", write(lab.root / "bo.jsonl", texts=60))
     until(lambda: bo.round >= 9, "a checkpoint after the first")
     bo.leave()  # which stops the run, for want of min_peers
-    merged = exported(lab, "merged", "--initial-peers", ann.address)
+    merged = exported(lab, "merged", "--initial-peers", ann.address, *invited)
     ann.leave()
     assert_one_history([ann, bo])
     assert (bo.folder / "frozen.safetensors").read_bytes() == (ann.folder / "frozen.safetensors").read_bytes()
@@ -141,7 +143,7 @@ def test_a_model_from_the_hub_learns_to_answer_and_stops_after_its_epochs(lab):
     with StandIn() as hub:
         commit = hub.add("club/tiny", files_of(save_model(lab.root / "base")))
         ann = lab.founder("ann", *flags, "--data", data, "--share-data", **lab.using(hub, "ann"))
-        bo = lab.joiner("bo", ann)
+        bo = lab.joiner("bo", ann, "--invite", invite(lab, ann, "bo"))
         for peer in (ann, bo):
             peer.wait()
     assert_one_history([ann, bo])
