@@ -74,7 +74,10 @@ def _invite(owner: Owner, name: str, days: float | None, uses: int) -> None:
         raise BadInput(f"--uses must be from 1 to {MAX_USES}, and --days above 0 and at most {MAX_DAYS}")
     print(owner.invite(name, days, uses))
     lasts = "" if days is None else f" for {days:g} days"
-    advice = f"This admits {uses} peer{'s' * (uses > 1)}{lasts}. Send it in private, to be given as --invite."
+    advice = (
+        f"This lets {uses} peer{'s' * (uses > 1)} take part{lasts}, and whoever holds it download the model. "
+        "Send it in private, to be given as --invite."
+    )
     print(advice, file=sys.stderr)
 
 

@@ -14,6 +14,8 @@ BYTES = "bytes"
 
 # Far beyond any real run, and still safe to add, multiply and hand to a timer.
 _MANY = 10**9
+# A peer holds a step's tokens several times over, at 8 bytes each.
+MAX_STEP_TOKENS = 2**25
 ENDLESS = _MANY  # as a number of rounds
 
 
@@ -159,3 +161,9 @@ class RunSpec(Section):
     outer: OuterSpec = Field(default=OuterSpec(), description="The step that all peers take together.")
     swarm: SwarmSpec = Field(default=SwarmSpec(), description="Whom a round waits for, and how long.")
     eval: EvalSpec = Field(default=EvalSpec(), description="Evaluation on held-out text.")
+
+    @model_validator(mode="after")
+    def _check_step(self) -> Self:
+        if self.inner.batch_size * self.data.seq_len > MAX_STEP_TOKENS:
+            raise ValueError(f"inner.batch_size times data.seq_len is over {MAX_STEP_TOKENS:,}. Lower one")
+        return self

@@ -39,7 +39,7 @@ from peer.protocol.round import Round
 from peer.protocol.rules import Rules
 from peer.protocol.work import OwnWork
 
-LAST_LOOK_SECONDS = 3.0
+LAST_LOOK_SECONDS = 10.0  # longer than a dial
 NO_CHARTER = Charter("0" * 64)
 
 

@@ -23,6 +23,7 @@ from peer.types import Layout
 
 # Whoever can gain on the run downloads a checkpoint within one interval, so three are enough to serve from.
 KEPT_CHECKPOINTS = 3
+ROLLBACK = "rollback"
 
 
 def checkpoint_interval(encoding: Encoding) -> int:
@@ -106,9 +107,10 @@ class Archive:
         )
         return sorted((Checkpoint(int(name[1]), name[2], path) for name, path in names if name), reverse=True)
 
-    def asides(self) -> list["Archive"]:
+    def set_aside(self) -> list[Checkpoint]:
         """The heads that lost a fork or were rolled back, and the rounds that an owner went back to."""
-        return [Archive(path) for path in (self.root / "rollback", *sorted(self.root.glob("forks/*")))]
+        folders = self.root / ROLLBACK, *sorted(self.root.glob("forks/*"))
+        return [checkpoint for folder in folders for checkpoint in Archive(folder).checkpoints()]
 
     def ever_used(self) -> bool:
         return any(self._checkpoints.glob("round-*")) or any(self._log.glob("round-*"))

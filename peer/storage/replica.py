@@ -55,12 +55,13 @@ class Replica:
 
     def earlier(self, round: int, commit: str | None = None) -> Snapshot | None:
         """That round of our branch or, given how its commit's id begins, of any that is on disk."""
-        for archive in (self.archive, *(self.archive.asides() if commit else ())):
-            if any(round in span for span in archive.rounds()):
-                found = self._from_disk(round, round + 1, archive)
-                if found and found.commit.round == round and found.commit.id.startswith(commit or ""):
-                    return found
-        return None
+        for checkpoint in self.archive.set_aside():
+            if commit and checkpoint.round == round and checkpoint.commit.startswith(short_id(commit)):
+                with suppress(Damaged, OSError):
+                    return checkpoint.load()[1]
+        found = self._from_disk(round, round + 1)
+        fits = found and found.commit.round == round and found.commit.id.startswith(commit or "")
+        return found if fits else None
 
     def rebuild(self) -> Snapshot | None:
         """The head once more, from a checkpoint that a later commit vouches for, if it then differs."""
@@ -69,11 +70,8 @@ class Replica:
         rebuilt = self._from_disk(head.round, max(head.round, 1))
         return rebuilt if rebuilt and rebuilt.commit.id == head.commit and rebuilt.head != head else None
 
-    def _from_disk(
-        self, until_round: float = math.inf, start_before: float = math.inf, archive: Archive | None = None
-    ) -> Snapshot | None:
-        archive = archive or self.archive
-        found = archive.newest(self.on_damage, start_before)
+    def _from_disk(self, until_round: float = math.inf, start_before: float = math.inf) -> Snapshot | None:
+        found = self.archive.newest(self.on_damage, start_before)
         if found is None:
             return None
         manifest, snapshot = found
@@ -82,7 +80,7 @@ class Replica:
                 f"this transformers release builds other parameters than {self.archive.root} holds: "
                 f"{difference}. Install the release that the run uses"
             )
-        for commit, gradient in archive.replay(snapshot, self.encoding, self.on_damage):
+        for commit, gradient in self.archive.replay(snapshot, self.encoding, self.on_damage):
             if commit.round > until_round:
                 break
             snapshot.advance(commit, gradient, self.spec)

@@ -129,6 +129,8 @@ class CatchUp:
             entry = await self._entry(channel, snapshot)
             if entry is None:
                 break
+            if self._charter().voids(entry[0].head("")) and not self._charter().voids(snapshot.head):
+                break  # The donor has not heard of the rollback.
             await self._in_worker(self._replica.apply, *entry)
             moved = True
             self.forget()

@@ -198,7 +198,7 @@ class Contacts:
         if contact.session not in (None, card.session) and peer > self._node.peer_id:
             self._mesh.drop(peer)  # It has restarted, and we still hold a link to what it was.
         own = [address for address in card.addresses if peer_id_of(address) == peer]
-        contact.addresses = tuple(dict.fromkeys([*own, *contact.addresses]))[: presence.MAX_ADDRESSES]
+        contact.addresses = tuple(dict.fromkeys([*own, *contact.addresses]))[: 2 * presence.MAX_ADDRESSES]
         contact.met, contact.session, contact.name, contact.failures = True, card.session, card.name, 0
         self._replica.notebook.name({peer: card.name})
         self._learn(card.known)

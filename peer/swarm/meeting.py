@@ -5,6 +5,7 @@ Its stream and its `protocol` field never change, so that any two releases can t
 
 import asyncio
 import operator
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,7 @@ from typing import Annotated, Any
 from pydantic import Field, TypeAdapter
 
 from dht import presence
-from dht.addresses import PeerAddress, by_peer
+from dht.addresses import PeerAddress, by_peer, peer_id_of
 from dht.errors import NetworkError
 from dht.node import DIAL_SECONDS, STRAGGLER_SECONDS, Node
 from peer.config.resolved import from_wire, run_id
@@ -73,6 +74,8 @@ async def meet(
         flaw = flaw_in(theirs.shown, peer, invitation.permit.run_id, invitation.permit.owner)
         if flaw and not flaw == theirs.refusal == "other run":
             raise PeerFault("has no invitation to the run")
+        if theirs.shown and theirs.shown.permit.has_expired(time.time()):
+            raise PeerFault("has an invitation that has expired")
     return theirs
 
 
@@ -89,17 +92,29 @@ class FoundRun:
     id: str
     card: Card
     direct: bool = False  # an initial peer is itself in this run
-    answers: list[tuple[int, Sequence[str]]] = field(default_factory=list)  # each peer's tokens and addresses
+    answers: list[tuple[Card, Sequence[str]]] = field(default_factory=list)  # with each peer's addresses
+    charter: Charter | None = None  # the most orders that any of them could prove
 
     def heard(self, card: Card, addresses: Sequence[str]) -> None:
         """The peer with the most orders knows best whether we are welcome."""
-        self.answers.append((card.total_tokens, addresses))
-        self.card = max(self.card, card, key=lambda each: (len(each.charter or ()), not each.refusal))
+        self.answers.append((card, addresses))
+        ours = self.charter or Charter(self.id, card.shown.permit.owner if card.shown else None)
+        with suppress(PeerFault):
+            self.charter = ours.updated_by(card.charter or ours)
+        self.card = max(
+            self.card, card, key=lambda c: (not c.refusal or c.refusal == "banned", len(c.charter or ()))
+        )
 
     @property
     def addresses(self) -> list[str]:
-        """Of the peers that answered, the furthest ahead first."""
-        return [address for _, own in sorted(self.answers, key=lambda answer: -answer[0]) for address in own]
+        """Of the peers that answered and are not banned, the furthest ahead first."""
+        banned = self.charter.banned if self.charter else frozenset()
+        return [
+            address
+            for card, own in sorted(self.answers, key=lambda answer: -answer[0].total_tokens)
+            for address in own
+            if peer_id_of(address) not in banned and not (card.shown and card.shown.permit.key in banned)
+        ]
 
     @property
     def name(self) -> str:
@@ -114,6 +129,10 @@ class FoundRun:
             )
         if self.card.refusal:
             raise Failure(f"the run {self.name} refuses us: {REFUSALS[self.card.refusal]}")
+        if self.answers and not self.addresses:
+            raise Failure(
+                f"the owner of {self.name} has banned the peers that answered. Ask for another address"
+            )
         spec = from_wire(self.card.spec)
         if run_id(spec) != self.id:
             raise Failure(

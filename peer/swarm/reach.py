@@ -38,6 +38,11 @@ NOBODY_LISTENS = (
 )
 
 
+def may_be_hidden(node: Node) -> bool:
+    """Within one machine there is nothing to find out."""
+    return any(scope_of(address) != "loopback" for address in node.addresses)
+
+
 async def can_be_dialled(node: Node, peer: str, run_id: str) -> bool | None:
     """Asks a peer that we have met. None if it gave no answer."""
     with suppress(NetworkError), await node.open(peer, stream(run_id, "probe"), 3 * DIAL_SECONDS) as channel:
@@ -58,7 +63,7 @@ class Prober:
         if self._running < PROBES_AT_ONCE:
             self._running += 1
             try:
-                with suppress(DaemonError):
+                with suppress(DaemonError, OSError):
                     reached = await _dial(channel.peer, [*claimed, *self._known_addresses(channel.peer)])
                     await channel.send(YES if reached else NO)
                     await channel.wait_for_close()
@@ -91,8 +96,7 @@ class Reach:
 
     async def run(self, listens: bool) -> None:
         """`listens` is what we believe so far."""
-        # Within one machine there is nothing to find out.
-        probes = any(scope_of(address) != "loopback" for address in self._node.addresses)
+        probes = may_be_hidden(self._node)
         probed_at, company_at, told, warned = -RECHECK_SECONDS, time.monotonic(), None, False
         while True:
             await asyncio.sleep(0.5)

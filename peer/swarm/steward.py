@@ -13,6 +13,10 @@ from peer.swarm.gate import REFUSALS, Gate, Refusal
 from peer.types import Notice
 
 PATROL_SECONDS = 1.0
+OTHER_OWNER = (
+    "A peer follows the orders of another founder of this run, so its branch and ours stay apart. "
+    "To go over to it, join it with a new --dir."
+)
 
 
 def stored_charter(papers: Papers, run_id: str, invitation: Invitation | None) -> Charter:

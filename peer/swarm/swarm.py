@@ -36,9 +36,9 @@ from peer.swarm.gate import REFUSALS, Refusal
 from peer.swarm.mesh import Mesh
 from peer.swarm.orders import Crashed, Moved, Order
 from peer.swarm.pace import Pace
-from peer.swarm.reach import Prober, Reach
+from peer.swarm.reach import Prober, Reach, may_be_hidden
 from peer.swarm.sharing import Shelf
-from peer.swarm.steward import Steward, stored_charter
+from peer.swarm.steward import OTHER_OWNER, Steward, stored_charter
 from peer.swarm.tasks import Tasks
 from peer.types import Event, Notice
 
@@ -63,11 +63,12 @@ class Swarm:
         self._shelf, self._mbps = shelf, settings.bandwidth_mbps
         self._folder, self._run_id, rules = folder, run_id(replica.spec), rules_of(replica)
         papers, placed = Papers(folder.path), settings.host_maddrs or settings.announce_maddrs
+        hidden = folder.memory().behind_router and may_be_hidden(node) and not placed
         self._machine = Machine(
             node.peer_id,
             rules,
             time.clock_gettime(_CLOCK),
-            listens=bool(node.addresses and (placed or not folder.memory().behind_router)),
+            listens=bool(node.addresses) and not hidden,
             trains=not settings.no_train,
             mbps=self._mbps,
             charter=stored_charter(papers, self._run_id, invitation),
@@ -221,6 +222,8 @@ class Swarm:
 
     def ordered(self, charter: Charter) -> None:
         self._tell(self._machine.ordered, charter)
+        if charter.owner != self._machine.charter.owner:
+            self._complain(Notice("owner", OTHER_OWNER))
 
     def refused(self, peer: str, refusal: Refusal) -> None:
         self._steward.refused(refusal)

@@ -4,7 +4,6 @@ import asyncio
 import math
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -138,9 +137,7 @@ def _load(
 
 async def _fetch(replica: Replica, run: FoundRun, invitation: Invitation | None) -> None:
     rules, errors = rules_of(replica), []
-    charter = Charter(run.id, invitation.permit.owner if invitation else None)
-    with suppress(PeerFault):
-        charter = charter.updated_by(run.card.charter or charter)
+    charter = run.charter or Charter(run.id)
     catch_up = CatchUp(replica, rules, asyncio.to_thread, lambda _: None, lambda _: None, lambda: charter)
     node = await Node.start()
     try:

@@ -7,7 +7,7 @@ from pathlib import Path
 from peer.config.spec import RunSpec
 from peer.errors import BadInput
 from peer.protocol.orders import Order, Target
-from peer.storage.archive import Archive, describe_rounds
+from peer.storage.archive import ROLLBACK, Archive, describe_rounds
 from peer.storage.files import Damaged
 from peer.storage.replica import Replica
 from peer.storage.snapshot import short_id
@@ -16,7 +16,7 @@ from peer.types import Layout
 
 def rounds_on_offer(root: Path) -> str:
     lines = [f"Rounds that can still be had: {describe_rounds(Archive(root).rounds())}."]
-    if aside := [f"{c.round} (--commit {c.commit})" for a in Archive(root).asides() for c in a.checkpoints()]:
+    if aside := [f"{c.round} (--commit {c.commit})" for c in Archive(root).set_aside()]:
         lines.append(f"Set aside from other branches: {', '.join(aside)}.")
     return "\n".join(lines)
 
@@ -32,7 +32,7 @@ def rollback(root: Path, spec: RunSpec, round: int, commit: str | None, say: Cal
         )
     # The run goes on meanwhile, and may prune this round before the order arrives.
     offer = rounds_on_offer(root)
-    replica.archive.asides()[0].write_checkpoint(snapshot.manifest(spec, replica.layout), snapshot.state)
+    Archive(root / ROLLBACK).write_checkpoint(snapshot.manifest(spec, replica.layout), snapshot.state)
     say(f"{offer}\nRound {round} is commit {short_id(snapshot.commit.id)}, state {snapshot.state.hash[:12]}.")
     return Order(rollback=Target(round, snapshot.commit.id, snapshot.state.hash))
 

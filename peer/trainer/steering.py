@@ -65,15 +65,23 @@ class Owner:
         with self._lock():
             self.charter = self.charter.updated_by(self.papers.charter(self.charter.run_id))
             self._tour()
+            if not self.online and not self.folder.metrics.exists():
+                raise Failure(
+                    "no peer answered, and this folder looks restored from a backup, so it may lack orders. "
+                    "Give --initial-peers of a running peer"
+                )
             order = make()
             if len(self.charter) >= MAX_ORDERS or len(self.charter.banned) + len(order.ban) > MAX_BANNED:
                 raise Failure(
                     f"a run takes at most {MAX_ORDERS} orders and {MAX_BANNED} bans. Export the model, and "
                     "found a new run from it with model.pretrained"
                 )
-            self.charter = self.charter.with_order(order, self._key)
-            self.papers.save_charter(self.charter)
+            self.charter = signed = self.charter.with_order(order, self._key)
+            self.papers.save_charter(signed)
             self._tour()
+            if self.charter != signed:
+                self.papers.save_charter(self.charter)
+                raise Failure("a peer had newer orders, which take this one's place. Give it again")
         self._say(f"Order {len(self.charter)}: {order}.")
         if told := sum(held >= len(self.charter) for held in self.online.values()):
             self._say(f"{told} peer{'s' * (told > 1)} took it, and will pass it on to the rest.")
@@ -97,12 +105,16 @@ class Owner:
             listed = "".join(f"\n  {peer}  {labels[peer]}" for peer in sorted(peers or labels))
             problem = "several peers are" if peers else "no peer or invitation is"
             raise BadInput(f"{problem} called {who}. Give one of these ids:{listed}")
-        keys |= {key for key, peer in self._seats if peer in peers}
-        others = {peer for key, peer in self._seats if key in keys} - peers
-        if self._key.id in peers | others:
+        # Seats are members' word, so one that names the owner's invitation or the owner counts for nothing.
+        own = self.papers.invitation()
+        keys |= {key for key, peer in self._seats if peer in peers and not (own and key == own.permit.key)}
+        others = {peer for key, peer in self._seats if key in keys} - peers - {self._key.id}
+        if self._key.id in peers:
             raise BadInput(f"{who} is the run's owner, who cannot be banned")
         if not (new := (peers | keys) - self.charter.banned):
             raise BadInput(f"{who} is banned already")
+        if own and not keys:
+            self._say("Its invitation is not known here, and still admits. Ban that too, by its name.")
         for peer in sorted(others if peers else ()):
             self._say(f"Peer {labels[peer] or short(peer)} shares that invitation, and needs a new one.")
         return Order(ban=tuple(sorted(new)))

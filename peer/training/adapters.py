@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from peer.config.model import ALL_LINEAR, LoraSpec, ModelSpec
 from peer.errors import BadInput
+from peer.training.memory import require_room_for_state
 from peer.training.quiet import quiet
 
 if TYPE_CHECKING:
@@ -25,6 +26,8 @@ def add_adapters(model: PreTrainedModel, lora: LoraSpec, seed: int) -> "PeftMode
         wanted = [name for name, layer in layers.items() if layer is not head]
     else:
         wanted = [name for target in lora.target_modules for name in _matching(model, layers, target)]
+    # Before peft allocates them: at a high rank they can be far larger than the model.
+    require_room_for_state(lora.r * sum(sum(model.get_parameter(f"{name}.weight").shape) for name in wanted))
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.r,

@@ -10,8 +10,10 @@ from peer.errors import BadInput
 
 # Even on the meta device, each layer takes time and memory to build.
 MAX_LAYERS = 1024
+MAX_LISTED = 1 << 16
 
 _LAYERS = re.compile(r"(n|num|num_hidden|decoder|encoder)_layers?")
+_LISTED = re.compile(r"(n|num)_(.*_)?(layers?|blocks|labels)")  # A config makes lists as long as these.
 _SIZE = re.compile(
     r"(hidden|intermediate|vocab)_size|n_(embd|inner|positions)|d_model|ffn_dim|head_dim"
     r"|max_position_embeddings|(n|num|num_attention|num_key_value)_heads?"
@@ -31,6 +33,8 @@ def check_ranges(values: Mapping[str, Any], section: str = "model.config") -> No
 def _wanted_instead(key: str, value: float) -> str | None:
     if _LAYERS.fullmatch(key) and not 1 <= value <= MAX_LAYERS:
         return f"a number from 1 to {MAX_LAYERS}"
+    if _LISTED.fullmatch(key) and value > MAX_LISTED:
+        return f"at most {MAX_LISTED}"
     if _SIZE.fullmatch(key) and value < 1:
         return "at least 1"
     if _PROBABILITY.fullmatch(key) and not 0 <= value < 1:

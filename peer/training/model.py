@@ -1,12 +1,14 @@
 """Turns a spec's `model.config`, which may come from a stranger, into a transformers model."""
 
+import itertools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import transformers
+from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import (
     CONFIG_MAPPING,
     AutoModelForCausalLM,
@@ -24,6 +26,9 @@ from peer.training.config_keys import check_keys, declared_keys, unknown_keys
 from peer.training.config_values import check_ranges, check_relations
 from peer.training.memory import HOST_BYTES, WEIGHT_BYTES, require_memory
 from peer.training.quiet import quiet
+
+# Even on the meta device each takes time and memory. The largest real models have some thousands.
+MAX_MODULES = 100_000
 
 # These describe a saved file, not the model, and would make a run's id depend on the founder's machine.
 _BOOKKEEPING = {"transformers_version", "dtype", "torch_dtype", "architectures"}
@@ -96,8 +101,21 @@ def skeleton(config: Mapping[str, Any], *, pretrained: bool = False) -> PreTrain
                 f"This run's model is a {model_type}, which transformers {transformers.__version__} "
                 f"does not have. To take part, {_UPGRADE}."
             )
-        with torch.device("meta"):
+        with torch.device("meta"), register_module_module_registration_hook(_module_counter()):
             return _instantiate(config, pretrained)
+
+
+def _module_counter() -> Callable[..., None]:
+    """Each architecture has its own names for how many blocks, experts or heads it builds one by one."""
+    modules = itertools.count()
+
+    def count(*_: object) -> None:
+        if next(modules) > MAX_MODULES:
+            raise BadInput(
+                f"model.config makes over {MAX_MODULES:,} modules. Give it fewer layers or experts."
+            )
+
+    return count
 
 
 def _plain(config: PreTrainedConfig) -> dict[str, Any]:

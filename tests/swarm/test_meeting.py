@@ -3,9 +3,11 @@ import json
 import pytest
 
 from dht import presence
+from dht.signatures import Key
 from peer.config.resolved import from_wire, run_id
 from peer.errors import Failure
 from peer.protocol.messages import VERSION
+from peer.protocol.orders import Charter, Order
 from peer.swarm.meeting import MAX_CARD_BYTES, MEET, Card, FoundRun, survey
 from tests.network.loopback import PATIENCE, in_loop, nodes
 from tests.storage.samples import wire_spec
@@ -51,3 +53,14 @@ async def test_a_run_is_found_behind_a_bare_dht_node_and_a_garbled_card_is_ignor
 def test_a_spec_that_is_not_the_runs_is_refused():
     with pytest.raises(Failure, match="not its run's"):
         FoundRun(RUN, Card(run_id=RUN, spec=wire_spec("fp32"))).spec()
+
+
+def test_a_visitor_takes_nothing_from_a_banned_peer_or_on_forged_orders():
+    owner, honest, vandal = Key(), Key(), Key()
+    empty = Charter("a" * 64, owner.id)
+    forged = empty.with_order(Order(ban=(honest.id,)), vandal).with_order(Order(), vandal)
+    run = FoundRun(empty.run_id, Card())
+    run.heard(Card(total_tokens=9, charter=forged), [f"/ip4/127.0.0.1/tcp/1/p2p/{vandal.id}"])
+    address = f"/ip4/127.0.0.1/tcp/1/p2p/{honest.id}"
+    run.heard(Card(total_tokens=1, charter=empty.with_order(Order(ban=(vandal.id,)), owner)), [address])
+    assert run.addresses == [address]

@@ -1,0 +1,45 @@
+"""A stranger's spec is refused before its sizes are allocated."""
+
+import pytest
+
+from peer.config.loading import load_spec
+from peer.config.model import LoraSpec
+from peer.config.resolved import from_wire, to_wire
+from peer.errors import Failure
+from peer.training import memory, model
+from peer.training.adapters import add_adapters
+
+TINY = load_spec("tiny", [])
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "mpt", "attn_config": {"num_labels": 10**6}},
+        {"model_type": "llama", "num_mtp_layers": 10**6},
+    ],
+)
+def test_a_config_cannot_ask_for_a_huge_list(config):
+    with pytest.raises(Failure, match="at most"):
+        model.skeleton(config)
+
+
+def test_modules_are_counted_whatever_key_asks_for_them(monkeypatch):
+    monkeypatch.setattr(model, "MAX_MODULES", 200)
+    model.skeleton({"model_type": "xlstm", "num_blocks": 2})
+    with pytest.raises(Failure, match="over 200 modules"):
+        model.skeleton({"model_type": "xlstm", "num_blocks": 100})
+
+
+def test_adapters_must_fit_before_they_are_made(monkeypatch):
+    base = model.skeleton(TINY.model.config)
+    monkeypatch.setattr(memory, "machine_bytes", lambda: 10**7)
+    with pytest.raises(Failure, match="GB of memory"):
+        add_adapters(base, LoraSpec(r=4096), 0)
+
+
+def test_a_step_has_a_bounded_number_of_tokens():
+    wire = to_wire(TINY)
+    wire["inner"]["batch_size"] = wire["data"]["seq_len"] = 2**20
+    with pytest.raises(Failure, match="batch_size times"):
+        from_wire(wire)
