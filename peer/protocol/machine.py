@@ -177,7 +177,9 @@ class Machine:
         elif before and self._work.running and commit.plan.parent == before.parent.id:
             self._actions.append(LeftOut(commit.round, self._why_left_out(commit.plan)))
         self._checked = before is not None and before.parent.id == commit.id
-        self._partners = set(commit.plan.participants) if isinstance(self._task, Apply) else set()
+        # Two peers behind routers never link, and so cannot see each other finish.
+        near = commit.plan.needed_by(self._me) | self.links.heard_at.keys()
+        self._partners = near.intersection(commit.plan.participants if isinstance(self._task, Apply) else ())
         self._task_moved, self._settled_at = True, self.links.now
         self._work.discard()
         self.round = Round(self._me, self._mbps, self.links, self._work, commit, state, self._actions.append)

@@ -30,11 +30,11 @@ from peer.storage.snapshot import Snapshot
 from peer.swarm.allreduce import AllReduce, Average, Frame, Gradient, tag_of
 from peer.swarm.catchup import AdoptReason, CatchUp, Unavailable, rules_of
 from peer.swarm.contacts import Contacts
+from peer.swarm.cues import Crashed, Cue, Moved
 from peer.swarm.desk import Desk
 from peer.swarm.donor import Donor
 from peer.swarm.gate import REFUSALS, Refusal
 from peer.swarm.mesh import Mesh
-from peer.swarm.orders import Crashed, Moved, Order
 from peer.swarm.pace import Pace
 from peer.swarm.reach import Prober, Reach, may_be_hidden
 from peer.swarm.sharing import Shelf
@@ -54,12 +54,12 @@ class Swarm:
         replica: Replica,
         settings: MachineSettings,
         shelf: Shelf,
-        order: Callable[[Order], None],
+        cue: Callable[[Cue], None],
         notify: Callable[[Notice], None],
         folder: Folder,
         invitation: Invitation | None,
     ) -> None:
-        self._node, self._replica, self._order, self._notify = node, replica, order, notify
+        self._node, self._replica, self._cue, self._notify = node, replica, cue, notify
         self._shelf, self._mbps = shelf, settings.bandwidth_mbps
         self._folder, self._run_id, rules = folder, run_id(replica.spec), rules_of(replica)
         papers, placed = Papers(folder.path), settings.host_maddrs or settings.announce_maddrs
@@ -196,7 +196,7 @@ class Swarm:
 
     def _crash(self, error: BaseException) -> None:
         self._halted = True
-        self._order(Crashed(error))
+        self._cue(Crashed(error))
 
     def _stopped(self, job: int, contribution: Contribution, gradient: Gradient) -> None:
         if job == self._job:
@@ -260,7 +260,7 @@ class Swarm:
         sent, received = traffic.sent - self._counted[0], traffic.received - self._counted[1]
         self._counted = traffic.sent, traffic.received
         self._desk.moved(snapshot)
-        self._order(Moved(snapshot.commit, snapshot.state.hash, adopted, sent, received))
+        self._cue(Moved(snapshot.commit, snapshot.state.hash, adopted, sent, received))
         return snapshot
 
     def _moved(self, adopted: AdoptReason | None) -> None:
@@ -324,9 +324,9 @@ class Swarm:
             case actions.Train(job):
                 self._job = job
                 self._pace.reset()
-                self._order(action)
+                self._cue(action)
             case _:
-                self._order(action)
+                self._cue(action)
 
     def _start_reduce(self, plan: Plan) -> None:
         def done(average: Average) -> None:

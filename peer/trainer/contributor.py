@@ -21,7 +21,7 @@ from peer.report.display import TRAINING
 from peer.storage.inner import Effort
 from peer.storage.snapshot import Snapshot
 from peer.storage.tally import Tally
-from peer.swarm.orders import Moved, Order
+from peer.swarm.cues import Cue, Moved
 from peer.trainer.follower import Follower, Post
 from peer.trainer.keeper import Keeper
 from peer.training.parameters import Parameters
@@ -63,7 +63,7 @@ class Contributor(Follower):
         self._loss: float | None = None
 
     def next_job(self) -> Job | None:
-        """Follows orders until a step is due. None means that the run is over, or that we must leave."""
+        """Follows cues until a step is due. None means that the run is over, or that we must leave."""
         while not (self.finished or self._leaving.is_set()):
             job, reason = self._job, self._held_back()
             active = job is not None and job.stopped_at is None
@@ -92,19 +92,19 @@ class Contributor(Follower):
         effort = job.settle() if job and job.effort.steps else None
         self._keeper.save_on_leaving(effort, snapshot.state.hash if snapshot else "")
 
-    def _follow(self, order: Order) -> None:
-        match order:
+    def _follow(self, cue: Cue) -> None:
+        match cue:
             case Train():
-                self._begin(order)
+                self._begin(cue)
             case Stop(number):
                 if self._job and self._job.number == number and self._job.stopped_at is None:
                     self._stop(self._job)
             case Rejected():
-                self._rejected(order)
+                self._rejected(cue)
             case LeftOut(round, reason):
                 self._report(Notice("left-out", f"Round {round} did not count this peer's work: {reason}."))
             case _:
-                super()._follow(order)
+                super()._follow(cue)
 
     def _finish(self) -> None:
         self._load(None)
@@ -119,13 +119,13 @@ class Contributor(Follower):
             self._loaded(snapshot.head)
             return snapshot.head, snapshot.tally
 
-    def _begin(self, order: Train) -> None:
-        parent = order.commit
+    def _begin(self, cue: Train) -> None:
+        parent = cue.commit
         if (loaded := self._load(parent)) is None:
             return
         head, tally = loaded
         self._prepare(parent, head, tally)
-        self._job = job = Job(order.job, parent, self._keeper.take_up(parent.id, head.state), order.lr_scale)
+        self._job = job = Job(cue.job, parent, self._keeper.take_up(parent.id, head.state), cue.lr_scale)
         if job.effort.steps:
             self._stepped(job)
 
@@ -158,37 +158,37 @@ class Contributor(Follower):
             chore()
         self._keeper.save_while_idle()
 
-    def _moved(self, order: Moved) -> None:
+    def _moved(self, cue: Moved) -> None:
         job = self._job
-        if order.adopted:
+        if cue.adopted:
             self._keeper.residue = None
-            if order.adopted in ("fork", "rollback"):  # They describe a model that is no longer ours.
+            if cue.adopted in ("fork", "rollback"):  # They describe a model that is no longer ours.
                 self._keeper.clear_moments()
-        elif self._me in order.commit.plan.senders:
+        elif self._me in cue.commit.plan.senders:
             self._keeper.residue = job.gradient.residue if job and job.gradient else None
-        super()._moved(order)
+        super()._moved(cue)
         self._job = None
 
-    def _applied(self, order: Moved) -> RoundApplied:
+    def _applied(self, cue: Moved) -> RoundApplied:
         if (job := self._job) is None:
-            return super()._applied(order)
+            return super()._applied(cue)
         effort = job.settle()
         return replace(
-            super()._applied(order),
+            super()._applied(cue),
             train_loss=effort.loss_sum / effort.steps if effort.steps else None,
             train_seconds=effort.seconds,
             sync_seconds=time.monotonic() - job.stopped_at if job.stopped_at else 0.0,
-            epochs=self._epochs_at(order.commit),
+            epochs=self._epochs_at(cue.commit),
         )
 
-    def _rejected(self, order: Rejected) -> None:
+    def _rejected(self, cue: Rejected) -> None:
         self._job = None
         self._keeper.clear_moments()
         self._keeper.save_moments()
-        why = EXPLANATIONS[order.bench.reason]
-        if order.times >= MAX_REJECTIONS:
+        why = EXPLANATIONS[cue.bench.reason]
+        if cue.times >= MAX_REJECTIONS:
             raise Failure(
-                f"this peer was left out {order.times} times running, because {why}. The shared model is "
+                f"this peer was left out {cue.times} times running, because {why}. The shared model is "
                 f"unharmed. {self._ADVICE}"
             )
         self._report(Notice("rejected", f"This peer starts the round afresh, because {why}."))

@@ -1,4 +1,4 @@
-"""Takes the swarm's orders on the main thread, and logs each round. A peer that only holds needs no more."""
+"""Takes the swarm's cues on the main thread, and logs each round. A peer that only holds needs no more."""
 
 import queue
 import threading
@@ -9,7 +9,7 @@ from peer.config.resolved import run_id
 from peer.protocol.actions import Finish
 from peer.report.display import Display
 from peer.storage.replica import Replica
-from peer.swarm.orders import Crashed, Moved, Order
+from peer.swarm.cues import Crashed, Cue, Moved
 from peer.swarm.swarm import Swarm
 from peer.types import Adopted, Event, RoundApplied
 
@@ -32,7 +32,7 @@ class Follower:
     swarm: Swarm  # which is made after us, since it fills our queue
 
     def __init__(self, post: Post) -> None:
-        self.orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
+        self.cues: queue.SimpleQueue[Cue] = queue.SimpleQueue()
         self._me, self._replica, self._report = post.me, post.replica, post.report
         self._display, self._leaving, self._held_back = post.display, post.leaving, post.held_back
         self._spec, self._run_id = post.replica.spec, run_id(post.replica.spec)
@@ -48,23 +48,23 @@ class Follower:
 
     def wind_down(self) -> None:
         """Once the swarm is closed: log the rounds that it still applied."""
-        while not self.orders.empty():
-            if isinstance(order := self.orders.get(), Moved):
-                self._moved(order)
+        while not self.cues.empty():
+            if isinstance(cue := self.cues.get(), Moved):
+                self._moved(cue)
 
     def _follow_next(self, *, wait: bool) -> bool:
-        """Returns whether there was an order."""
+        """Returns whether there was a cue."""
         try:
-            order = self.orders.get(block=wait, timeout=IDLE_SECONDS)
+            cue = self.cues.get(block=wait, timeout=IDLE_SECONDS)
         except queue.Empty:
             return False
-        self._follow(order)
+        self._follow(cue)
         return True
 
-    def _follow(self, order: Order) -> None:
-        match order:
+    def _follow(self, cue: Cue) -> None:
+        match cue:
             case Moved():
-                self._moved(order)
+                self._moved(cue)
             case Finish():
                 self.finished = True
                 self._finish()
@@ -76,29 +76,29 @@ class Follower:
     def _finish(self) -> None:
         self._display.say("The run is finished. This peer stays to serve the model, until Ctrl-C.")
 
-    def _moved(self, order: Moved) -> None:
-        commit = order.commit
+    def _moved(self, cue: Moved) -> None:
+        commit = cue.commit
         self.round, self.finished = commit.round, False  # The owner may have the run go on.
-        if order.adopted:
-            self._report(Adopted(self._run_id, commit.round, commit.id, order.state, order.adopted))
+        if cue.adopted:
+            self._report(Adopted(self._run_id, commit.round, commit.id, cue.state, cue.adopted))
         else:
-            self._report(self._applied(order))
+            self._report(self._applied(cue))
 
-    def _applied(self, order: Moved) -> RoundApplied:
-        commit = order.commit
+    def _applied(self, cue: Moved) -> RoundApplied:
+        commit = cue.commit
         return RoundApplied(
             run_id=self._run_id,
             round=commit.round,
             commit=commit.id,
-            state_hash=order.state,
+            state_hash=cue.state,
             members=commit.plan.senders,
             tokens=commit.plan.tokens_of(self._me),
             total_tokens=commit.plan.total_tokens,
             train_loss=None,
             train_seconds=0.0,
             sync_seconds=0.0,
-            bytes_sent=order.bytes_sent,
-            bytes_received=order.bytes_received,
+            bytes_sent=cue.bytes_sent,
+            bytes_received=cue.bytes_received,
         )
 
     def _show(self, doing: str) -> None:

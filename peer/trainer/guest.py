@@ -15,7 +15,7 @@ from peer.report.display import Display
 from peer.report.lines import count_peers
 from peer.report.output import Output
 from peer.storage.inner import InnerStore
-from peer.swarm.orders import Moved
+from peer.swarm.cues import Moved
 from peer.swarm.sharing import Shelf
 from peer.trainer.contributor import NO_CORPUS, Contributor
 from peer.trainer.enrolment import Enroller
@@ -114,8 +114,8 @@ class Guest(Contributor):
             self._follow_next(wait=True)
         return True
 
-    def _applied(self, order: Moved) -> RoundApplied:
-        event = super()._applied(order)
+    def _applied(self, cue: Moved) -> RoundApplied:
+        event = super()._applied(cue)
         return event if self._has_loss else replace(event, train_loss=None)
 
 

@@ -116,7 +116,7 @@ class Life:
             replica,
             self.settings,
             shelf,
-            follower.orders.put,
+            follower.cues.put,
             self.report,
             folder,
             invited,

@@ -8,7 +8,7 @@ from peer.protocol.messages import Contribution
 from peer.storage.inner import Effort
 from peer.storage.snapshot import Snapshot
 from peer.storage.tally import Tally
-from peer.swarm.orders import Moved
+from peer.swarm.cues import Moved
 from peer.trainer.contributor import Contributor, Job
 from peer.trainer.evaluator import Evaluator
 from peer.trainer.feed import Feed
@@ -67,11 +67,11 @@ class Worker(Contributor):
             self.count(job, self._inner.tokens_per_step - int((batch < 0).sum()), loss)
 
     def _interrupted(self) -> bool:
-        return self._leaving.is_set() or not self.orders.empty()
+        return self._leaving.is_set() or not self.cues.empty()
 
-    def _moved(self, order: Moved) -> None:
+    def _moved(self, cue: Moved) -> None:
         self._feed.log()
-        super()._moved(order)
+        super()._moved(cue)
 
     # Text
 

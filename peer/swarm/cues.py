@@ -23,4 +23,4 @@ class Crashed:
     error: BaseException
 
 
-Order = Train | Stop | Rejected | LeftOut | Finish | Moved | Crashed
+Cue = Train | Stop | Rejected | LeftOut | Finish | Moved | Crashed
