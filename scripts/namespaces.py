@@ -8,6 +8,13 @@ from collections.abc import Callable, Iterable
 _INSIDE = "DILOCO_PEER_ISOLATED"
 ISOLATED = ["unshare", "-nmpf", "--kill-child", "--mount-proc", "env", f"{_INSIDE}=1"]
 _LIMIT = "tc qdisc add dev {} root tbf rate {}mbit burst 128kb latency 50ms"
+_ROUTER = """
+table ip router {
+    chain leaving { type nat hook postrouting priority srcnat; oifname eth0 masquerade; }
+    chain passing { type filter hook forward priority 0; iifname eth0 ct state new drop; }
+    chain arriving { type filter hook input priority 0; iifname eth0 ct state new drop; }
+}
+"""
 
 
 def isolate() -> None:
@@ -65,3 +72,22 @@ def limit_download(host: int, mbps: float) -> None:
 
 def limit_upload(host: int, mbps: float) -> None:
     run(f"ip netns exec h{host} " + _LIMIT.format("eth0", mbps))
+
+
+def add_home(router: int) -> str:
+    """A machine on a private network of its own, behind a host that acts as a home router does."""
+    outer, name, network = add_host(router), f"home{router}", f"192.168.{router}"
+    at_router, at_home = f"ip netns exec {outer}", f"ip netns exec {name}"
+    run(
+        f"ip netns add {name}",
+        f"{at_router} ip link add lan type veth peer name eth0 netns {name}",
+        f"{at_router} ip address add {network}.1/24 dev lan",
+        f"{at_router} ip link set lan up",
+        f"{at_home} ip address add {network}.2/24 dev eth0",
+        f"{at_home} ip link set eth0 up",
+        f"{at_home} ip link set lo up",
+        f"{at_home} ip route add default via {network}.1",
+    )
+    subprocess.run([*at_router.split(), "sh", "-c", "echo 1 >/proc/sys/net/ipv4/ip_forward"], check=True)
+    subprocess.run([*at_router.split(), "nft", "-f", "-"], input=_ROUTER, text=True, check=True)
+    return name
