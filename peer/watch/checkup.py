@@ -1,5 +1,6 @@
 """What `peer.check` finds out. It prepares as `peer.run` would, in a folder that it then deletes."""
 
+import asyncio
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
@@ -26,6 +27,7 @@ from peer.watch.visit import look_once
 from peer.watch.wording import duration
 
 ASSUMED_MBPS = 20.0
+PROBE_PAUSES_SECONDS = (0, 3, 6)  # A peer dials only a few back at once, and may be busy with others.
 STATE_BYTES_EACH = 8  # a newcomer fetches the weights and the outer momentum
 
 
@@ -112,11 +114,14 @@ async def _reach(enrolment: Enrolment, settings: MachineSettings) -> Reach:
 
 
 async def _probe(node: Node, enrolment: Enrolment) -> bool | None:
-    for peer, addresses in list(by_peer(enrolment.contacts).items())[:ASKED]:
-        with suppress(NetworkError, PeerFault):
-            await enter(node, peer, addresses, enrolment.invitation)
-            if (answer := await can_be_dialled(node, peer, run_id(enrolment.spec))) is not None:
-                return answer
+    asked = list(by_peer(enrolment.contacts).items())[:ASKED]
+    for pause in PROBE_PAUSES_SECONDS if asked else ():
+        await asyncio.sleep(pause)
+        for peer, addresses in asked:
+            with suppress(NetworkError, PeerFault):
+                await enter(node, peer, addresses, enrolment.invitation)
+                if (answer := await can_be_dialled(node, peer, run_id(enrolment.spec))) is not None:
+                    return answer
     return None
 
 
