@@ -45,7 +45,8 @@ def main() -> int:
             home = namespaces.add_home(router)
             homes.append(lab.joiner(home, address, sabotage=[sabotage.enter_namespace(home)]))
         print(f"start: {train_on(carrier, homes, began)}", flush=True)
-        asking = ["--json", "--no-train", "--initial-peers", address]
+        # Its neighbour in that home can dial it, which must not count.
+        asking = ["--json", "--no-train", "--initial-peers", homes[-1].address, address]
         check = lab.command("peer.check", *asking, sabotage=[sabotage.enter_namespace(home)])
         assert json.loads(check.wait().splitlines()[-1])["reach"]["reachable"] is False, check.output
         for peer in homes:

@@ -98,7 +98,7 @@ async def _reach(enrolment: Enrolment, settings: MachineSettings) -> Reach:
         return Reach(False, "With --client-mode it only dials out, which is enough to take part.")
     node = await start_node(settings, enrolment.folder)
     try:
-        reachable = await _probe(node, enrolment)
+        reachable = await _probe(node, enrolment, settings)
     finally:
         await node.close()
     if reachable:
@@ -113,16 +113,22 @@ async def _reach(enrolment: Enrolment, settings: MachineSettings) -> Reach:
     )
 
 
-async def _probe(node: Node, enrolment: Enrolment) -> bool | None:
-    asked = list(by_peer(enrolment.contacts).items())[:ASKED]
-    for pause in PROBE_PAUSES_SECONDS if asked else ():
-        await asyncio.sleep(pause)
-        for peer, addresses in asked:
+async def _probe(node: Node, enrolment: Enrolment, settings: MachineSettings) -> bool | None:
+    """One no decides it, since a neighbour behind the same router would say yes."""
+    contacts, initial = by_peer(enrolment.contacts), by_peer(settings.initial_peers)
+    asked = sorted(contacts, key=lambda peer: peer not in initial)[:ASKED]
+
+    async def ask(peer: str) -> bool | None:
+        for pause in PROBE_PAUSES_SECONDS:
+            await asyncio.sleep(pause)
             with suppress(NetworkError, PeerFault):
-                await enter(node, peer, addresses, enrolment.invitation)
+                await enter(node, peer, contacts[peer], enrolment.invitation)
                 if (answer := await can_be_dialled(node, peer, run_id(enrolment.spec))) is not None:
                     return answer
-    return None
+        return None
+
+    answers = [answer for answer in await asyncio.gather(*map(ask, asked)) if answer is not None]
+    return all(answers) if answers else None
 
 
 def _members(live: Overview, spec: RunSpec, ours: Rehearsal) -> list[Member]:
