@@ -96,8 +96,8 @@ class _Trainee:
         self._sequences = corpus.validation()  # Laid out like all the others, and already here.
         model = Weights(self._spec, enrolment.folder.frozen, display).hollow().model
         prompts = self._spec.eval.prompts[:1]
-        self._prompter = Prompter(model, self._supplies.tokenizer, prompts, chats=bool(corpus.chats))
         self._inner = InnerLoop(model, self._spec, self.device, settings, display.show)
+        self._prompter = Prompter(self._inner, self._supplies.tokenizer, prompts, chats=bool(corpus.chats))
         self._pass = settings.micro_batch_size or max(1, FIRST_TOKENS[self.device.type] // corpus.seq_len)
 
     def measure(self) -> Training:

@@ -34,7 +34,13 @@ def test_a_check_foresees_a_live_runs_bytes_and_neither_joins_nor_uses_up_the_in
 def test_chats_are_shown_with_what_is_learnt_and_a_link_that_is_too_slow_is_refused(lab):
     chat = [{"role": "user", "content": "Who?\x1b"}, {"role": "assistant", "content": "Me."}]
     (path := lab.root / "chats.jsonl").write_text((json.dumps({"messages": chat}) + "\n") * 20)
-    flags = [*spec(swarm__max_sync_seconds=10), *HERE, "--host-maddrs", LOOPBACK, "--bandwidth-mbps=0.01"]
+    flags = [
+        *spec(swarm__max_sync_seconds=10, eval__prompts="Who?"),
+        *HERE,
+        "--host-maddrs",
+        LOOPBACK,
+        "--bandwidth-mbps=0.01",
+    ]
     output = lab.command("peer.check", *flags, "--data", path).wait(1)
     assert "reads     23 tokens  User:\\nWho?\\x1b\\nAssistant:\\n\n" in output
     assert "learns     4 tokens  Me.<|endoftext|>\n  pads       5 tokens\n" in output
