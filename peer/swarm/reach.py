@@ -116,12 +116,13 @@ class Reach:
                     self._notify(Notice("reach", self._words(verdict)))
 
     async def _probe(self) -> bool | None:
+        """One no decides, since a neighbour behind our own router always gets through."""
         peers = random.sample(list(self._statuses), min(len(self._statuses), ASKED))
         verdict = None
         for peer in peers:
             if (answer := await can_be_dialled(self._node, peer, self._run_id)) is not None:
                 verdict = answer
-            if verdict:
+            if verdict is False:
                 break
         return verdict
 

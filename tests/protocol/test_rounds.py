@@ -520,3 +520,11 @@ def test_lingering_is_not_for_ever():
     table.complete(only=[A])
     table.wait(2 * 8 + 40 + 1)
     assert table.did(A, Finish)
+
+
+def test_peers_that_were_never_linked_do_not_wait_for_each_other_at_the_end():
+    table = Table(A, B, C, dial_out=(B, C), rounds=1)
+    table.cut(B, C)
+    table.finish(A, B, C)
+    assert table.complete().senders == (A, B, C)
+    assert all(table.did(peer, Finish) for peer in (A, B, C))
