@@ -87,7 +87,7 @@ class MachineSettings(Section):
     )
     invite: Annotated[StrictStr, Field(min_length=1, max_length=8192)] | None = Field(
         default=None,
-        description="An invitation to the run, or a file that holds one. A peer keeps it in --dir.",
+        description="An invitation to the run, or a file that holds one.",
     )
     host_maddrs: Annotated[tuple[HostAddress, ...], _one_or_many] = Field(
         default=(),
@@ -98,7 +98,7 @@ class MachineSettings(Section):
         default=(), description="Public addresses to tell others. Default: those listened on."
     )
     identity_path: _LocalPath | None = Field(
-        default=None, description="The file with this peer's libp2p key. Default: a new key in --dir."
+        default=None, description="The file with this peer's libp2p key. Default: the one in --dir."
     )
     client_mode: StrictBool = Field(default=False, description="Only dial out, and accept no connections.")
     nat_port_map: StrictBool = Field(default=False, description="Ask the router to forward a port.")

@@ -27,7 +27,7 @@ def metrics(path):
 def test_every_event_can_be_read_at_once(path, metrics):
     assert read_metrics(path) == []
     before = time.time()
-    metrics.write(Started("me", ("here",)))
+    metrics.write(Started("me", ("here",), "cpu"))
     metrics.write(Adopted("id", 0, "c", "h", "found"))
     metrics.write(RoundApplied("id", 1, "c", "h", ("me",), 10, 20, 2.5, 1.0, 0.5, 3, 4))
     metrics.write(Evaluated(1, 2.25))
@@ -43,7 +43,7 @@ def test_every_event_can_be_read_at_once(path, metrics):
         "notice",
         "stop",
     ]
-    assert records[0] == {"peer_id": "me", "addresses": ["here"]}
+    assert records[0] == {"peer_id": "me", "addresses": ["here"], "device": "cpu"}
     assert records[2] == {
         "epochs": None,
         "run_id": "id",

@@ -163,7 +163,7 @@ def test_a_newcomer_whom_the_hub_refuses_asks_its_peers(hub, saved, tmp_path, mo
     shutil.rmtree(tmp_path / "hub")
     hub.gated.add("club/tiny")
     shelf = {("frozen", spec.model.frozen_digest): tmp_path / "founders"}
-    monkeypatch.setattr("peer.trainer.weights.fetch", lambda _, errand: shelf[errand.kind, errand.digest])
+    monkeypatch.setattr("peer.trainer.weights.fetch", lambda _, errand, __: shelf[errand.kind, errand.digest])
     newcomer = Weights(spec, tmp_path / "frozen", SILENT).awaiting_state().model
     assert torch.equal(logits_of(newcomer), logits_of(reference(saved)))
 

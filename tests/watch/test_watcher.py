@@ -48,7 +48,7 @@ async def test_a_split_shows_and_only_the_changed_pages_of_the_heavier_side_are_
         await answer(
             heavy, history, asked, head=head, marks=(samples.MARK._replace(commit=head.commit[:12]),)
         )
-        run = FoundRun(run_id(SPEC), Card(known=heavy.addresses), answers=[(0, light.addresses)])
+        run = FoundRun(run_id(SPEC), Card(known=heavy.addresses), answers=[(Card(), light.addresses)])
         watcher = Watcher(visitor, run, light.addresses)
 
         async def pages_fetched():
