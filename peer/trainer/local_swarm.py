@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+from peer.config.resolved import run_id
 from peer.config.spec import RunSpec
 from peer.errors import BadInput, Failure
 from peer.report.display import TRAINING, Display
@@ -96,6 +97,10 @@ class LocalSwarm:
         display.say(f"{peer.failure()}. Going on without it.")
 
     def _show(self, display: Display, peer: LocalPeer, event: Event, *, speaks: bool) -> None:
+        if isinstance(event, Started) or (isinstance(event, Notice) and event.kind == "order"):
+            spec = peer.folder.spec()
+            for order, _ in Papers(peer.folder.path).charter(run_id(spec)).orders if spec else ():
+                display.rounds = (order.changes.rounds if order.changes else None) or display.rounds
         if isinstance(event, Notice):
             display.show(Notice(event.kind, f"{peer.folder.path.name}: {event.message}"))
         elif speaks and isinstance(event, RoundApplied | Evaluated | Wrote | Adopted):
