@@ -19,7 +19,7 @@ _HOST_NAME = re.compile(r"[A-Za-z0-9_]([A-Za-z0-9_.-]*[A-Za-z0-9])?")
 
 
 @lru_cache(maxsize=4096)
-def _is_peer_id(text: str) -> bool:
+def is_peer_id(text: str) -> bool:
     if not re.fullmatch(r"[1-9A-HJ-NP-Za-km-z]{40,64}", text):
         return False
     # A multihash: the public key itself (code 0) or its SHA-256 (code 0x12), then the length.
@@ -28,7 +28,7 @@ def _is_peer_id(text: str) -> bool:
 
 
 def check_peer_id(text: str) -> str:
-    if not _is_peer_id(text):
+    if not is_peer_id(text):
         raise ValueError(f"{text[:80]!r} is not a peer id, which begins with 12D3Koo or Qm")
     return text
 
@@ -49,7 +49,7 @@ def _flaw(text: str, *, with_id: bool) -> str | None:
         return "it must not have a /p2p/ part" if match["id"] else None
     if match["id"] is None:
         return "it lacks the peer's id"
-    return None if _is_peer_id(match["id"]) else "its peer id is cut short or mistyped"
+    return None if is_peer_id(match["id"]) else "its peer id is cut short or mistyped"
 
 
 def _ip_version(host: str) -> str | None:

@@ -26,6 +26,7 @@ from peer.protocol.messages import VERSION, Wire
 from peer.protocol.orders import Charter
 from peer.storage.papers import Seats
 from peer.swarm.gate import REFUSALS, Refusal, flaw_in
+from peer.swarm.tasks import any_of
 from peer.types import Count, Digest, Flag
 
 MEET = "/diloco-peer/meet"
@@ -170,13 +171,8 @@ async def survey(initial_peers: Sequence[str], invitation: Invitation | None = N
             return False
 
         async def visit_any(group: dict[str, Sequence[str]]) -> None:
-            tasks = [asyncio.create_task(visit(peer, addresses)) for peer, addresses in group.items()]
-            for outcome in asyncio.as_completed(tasks):
-                if await outcome:  # Records outlive their peers, so don't wait for them all.
-                    await asyncio.wait(tasks, timeout=STRAGGLER_SECONDS)
-                    break
-            for task in tasks:
-                task.cancel()
+            # Records outlive their peers, so don't wait for them all.
+            await any_of((visit(peer, addresses) for peer, addresses in group.items()), STRAGGLER_SECONDS)
 
         await asyncio.gather(
             *(visit(peer, addresses) for peer, addresses in ask.items()),

@@ -1,7 +1,7 @@
-"""Background tasks whose crashes are never lost."""
+"""Background tasks whose crashes are never lost, and tries of which one success is enough."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
 
 
@@ -30,3 +30,17 @@ class Tasks:
             task.cancel()
         if self._running:
             await asyncio.wait(self._running)
+
+
+async def any_of(tries: Iterable[Coroutine[Any, Any, bool]], grace: float) -> bool:
+    """Runs them all at once, until `grace` seconds after one has succeeded."""
+    tasks = [asyncio.create_task(each) for each in tries]
+    try:
+        for outcome in asyncio.as_completed(tasks):
+            if await outcome:
+                await asyncio.wait(tasks, timeout=grace)
+                return True
+        return False
+    finally:
+        for task in tasks:
+            task.cancel()

@@ -1,6 +1,5 @@
 """The owner's side of a run: signing invitations and orders, and handing the orders to the peers."""
 
-import asyncio
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -8,7 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from dht.addresses import by_peer, is_peer_address, short
+from dht.addresses import by_peer, is_peer_id, short
 from dht.errors import NetworkError
 from dht.thread import NetworkThread
 from peer.config.resolved import run_id
@@ -19,6 +18,7 @@ from peer.report.metrics import read_metrics
 from peer.storage.folder import Folder
 from peer.storage.notes import Notebook
 from peer.storage.papers import Papers
+from peer.swarm.tasks import any_of
 from peer.trainer.admission import owners_key
 
 DAY_SECONDS = 86_400
@@ -97,7 +97,7 @@ class Owner:
         # Anyone can take a name, so an id or an invitation's name comes first.
         keys = {permit.key for permit in permits if permit.name == who}
         peers = {p for p in labels if len(who) >= _SHORTEST_ID and p.endswith(who)}
-        if is_peer_address(f"/ip4/127.0.0.1/tcp/1/p2p/{who}"):
+        if is_peer_id(who):
             peers = {who}
         if not keys and not peers:
             peers = {peer for peer, name in labels.items() if name == who}
@@ -150,13 +150,8 @@ class Owner:
                     self.names[peer] = card.name or self.names.get(peer, "")
             return peer in self.online
 
-        tasks = [asyncio.create_task(visit(peer, own)) for peer, own in by_peer(addresses).items()]
         try:
-            for outcome in asyncio.as_completed(tasks):
-                if await outcome:  # Many addresses are of peers that are gone, or behind routers.
-                    await asyncio.wait(tasks, timeout=STRAGGLER_SECONDS)
-                    break
+            # Many addresses are of peers that are gone, or behind routers.
+            await any_of((visit(peer, own) for peer, own in by_peer(addresses).items()), STRAGGLER_SECONDS)
         finally:
-            for task in tasks:
-                task.cancel()
             await node.close()

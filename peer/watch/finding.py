@@ -4,9 +4,8 @@ A peer that joins waits for every answer, since it might otherwise found a secon
 """
 
 import asyncio
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 from dht import presence
 from dht.addresses import by_peer
@@ -15,25 +14,12 @@ from dht.node import Node
 from peer.errors import PeerFault
 from peer.protocol.invitations import Invitation
 from peer.swarm.meeting import Card, FoundRun, Survey, meet
+from peer.swarm.tasks import any_of
 from peer.trainer.choosing import choose_run, is_named, no_run
 
 GRACE_SECONDS = 0.3  # for the other answers, once one has come
 ASKED_A_RUN = 8
 ASKED_RUNS = 16
-
-
-async def any_of(tries: Iterable[Coroutine[Any, Any, bool]], grace: float = GRACE_SECONDS) -> bool:
-    """Runs them all at once, until shortly after one has succeeded."""
-    tasks = [asyncio.create_task(each) for each in tries]
-    try:
-        for outcome in asyncio.as_completed(tasks):
-            if await outcome:
-                await asyncio.wait(tasks, timeout=grace)
-                return True
-        return False
-    finally:
-        for task in tasks:
-            task.cancel()
 
 
 class Finder:
@@ -46,7 +32,9 @@ class Finder:
         self._runs: dict[str, FoundRun] = {}
 
     async def find(self) -> FoundRun:
-        await any_of(self._enter(peer, own) for peer, own in by_peer(self._initial_peers).items())
+        await any_of(
+            (self._enter(peer, own) for peer, own in by_peer(self._initial_peers).items()), GRACE_SECONDS
+        )
         found = Survey(self._answered, list(self._runs.values()))
         if run := choose_run(found, self._wanted):
             return run
@@ -72,7 +60,9 @@ class Finder:
             if record.addresses:
                 groups.setdefault(record.group, []).append(record)
         asked = [record for group in list(groups.values())[:ASKED_RUNS] for record in group[:ASKED_A_RUN]]
-        return await any_of(self._visit(record.peer, record.addresses, direct=False) for record in asked)
+        return await any_of(
+            (self._visit(record.peer, record.addresses, direct=False) for record in asked), GRACE_SECONDS
+        )
 
     async def _visit(self, peer: str, addresses: Sequence[str], *, direct: bool) -> bool:
         """Whether the peer is in a run that may be the wanted one."""

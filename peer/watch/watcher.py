@@ -18,7 +18,8 @@ from peer.protocol.invitations import Invitation
 from peer.storage.history import Row
 from peer.swarm.meeting import FoundRun, enter, stream
 from peer.swarm.summary import Summary, ask_page, ask_summary
-from peer.watch.finding import any_of
+from peer.swarm.tasks import any_of
+from peer.watch.finding import GRACE_SECONDS
 
 MAX_KNOWN = 4 * MAX_PEERS
 ASKED_AT_ONCE = 8
@@ -57,7 +58,7 @@ class Watcher:
             await self._within(SOURCE_SECONDS, [self._source], answers)
         if not answers:
             likeliest = sorted(self._known, key=lambda peer: self._known[peer].failures)[:ASKED_AT_ONCE]
-            await any_of(self._ask(peer, answers) for peer in likeliest)
+            await any_of((self._ask(peer, answers) for peer in likeliest), GRACE_SECONDS)
         if not answers:
             self._source = None
             return []
