@@ -292,7 +292,10 @@ def partition(switch, side):
     """While `switch` exists, it lists ids by side, and nothing passes between peers of different sides."""
 
     def cut_off(peer):
-        return switch.exists() and peer not in switch.read_text().split("\n")[side]
+        try:
+            return peer not in switch.read_text().split("\n")[side]
+        except FileNotFoundError:  # Asking first would race with the test, which removes it.
+            return False
 
     @around(Mesh, "post")
     def _(post, mesh, peer, frame):
