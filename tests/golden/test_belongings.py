@@ -1,0 +1,87 @@
+"""Pins where a peer finds what it has stored. The rule of test_golden.py holds here too."""
+
+import json
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from peer.config.machine import MachineSettings
+from peer.config.resolved import from_wire, run_id
+from peer.data.corpus import open_packed
+from peer.data.remote import corpus as remote
+from peer.data.remote.patience import Patience
+from peer.data.remote.source import Place, Source
+from peer.data.remote.spool import Spool, Version, keep_only
+from peer.data.tokenizer import Tokenizer
+from peer.storage.folder import Folder
+from peer.trainer import homes
+from peer.training.export import export_model
+from peer.training.model_files import in_folder
+from tests.golden.samples import ADDRESS
+from tests.storage.samples import Stored, wire_spec
+
+HERE = Path(__file__).parent / "v1" / "belongings"
+PINS = json.loads((HERE / "pins.json").read_text())
+URL = "https://text.example/a.jsonl"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return Folder(shutil.copytree(HERE / "folder", tmp_path / "folder"))
+
+
+@pytest.mark.parametrize("source", ["hub", "urls"])
+def test_a_spec_with_every_key_keeps_its_run_id(source):
+    assert run_id(from_wire(PINS["specs"][source]["spec"])) == PINS["specs"][source]["run id"]
+
+
+def test_a_command_without_dir_finds_its_folder_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(homes, "user_data_path", lambda name: tmp_path / name)
+    joining = MachineSettings(initial_peers=(ADDRESS,), data=("/b.txt", "/a.txt"))
+    folders = [homes.default_folder(from_wire(wire_spec()), s) for s in (MachineSettings(), joining, joining)]
+    assert [str(folder.path.relative_to(tmp_path)) for folder in folders] == PINS["default folders"]
+    for folder in folders:
+        folder.release()
+
+
+def test_heads_that_were_set_aside_still_open(folder):
+    for round, commit, state in PINS["set aside"]:
+        assert Stored(folder.path).earlier(round, commit).state.hash == state
+
+
+def test_a_spooled_file_is_read_on_from_a_stored_place_without_the_network(folder):
+    keep_only(folder.spool, [URL])
+    assert Spool(folder.spool, URL).version == Version(size=35, tag='"v1"')
+    source = Source([URL], None, False, "text", Tokenizer(None), 8)
+    pieces = source.pieces(0, Place(2, 1), None, folder.spool, Patience(pytest.fail))
+    assert [(place, tokens.tolist()) for place, tokens in pieces] == [
+        (Place(2, 1), list("wo é".encode())),
+        (Place(3, 0), [256]),
+    ]
+
+
+def test_the_digests_of_streamed_corpora(monkeypatch):
+    """Commits and stored positions name a corpus by its digest."""
+    monkeypatch.setattr(remote, "_open", lambda digest, *_: digest)
+    rest = {"text_field": "text", "seq_len": 8, "tokenizer": None, "cache": None, "on_wait": None}
+    assert remote.hub_corpus("club/text", "en", "train", "a" * 40, **rest) == PINS["hub corpus"]
+    assert remote.url_corpus([URL], allow_private=True, **rest) == PINS["url corpus"]
+
+
+def test_fetched_chats_and_a_stored_chat_template_give_the_same_sequences(folder, tmp_path):
+    (text,), tokenizer = folder.fetched.iterdir(), Tokenizer(folder.tokenizer.read_bytes())
+    corpus = open_packed(text, text.name, 16, tmp_path / "cache", tokenizer=tokenizer)
+    assert np.concatenate([corpus.validation(), corpus.unit(0)]).tolist() == PINS["sequences"]
+    assert (tokenizer.chat.question("ab"), tokenizer.ends(chats=True)) == (PINS["question"], PINS["ends"])
+
+
+def test_an_earlier_export_is_replaced_and_the_users_file_stays(tmp_path):
+    out = shutil.copytree(HERE / "export", tmp_path / "out")
+    assert in_folder(str(out)).digest() == PINS["folder digest"]
+    saved = SimpleNamespace(save_pretrained=lambda folder, **_: Path(folder, "config.json").write_text("new"))
+    export_model(saved, saved, out, "new card")
+    files = {path.name: path.read_text() for path in out.glob("[!.]*")}
+    assert files == {"config.json": "new", "README.md": "new card", "notes.txt": "mine\n"}
