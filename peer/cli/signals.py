@@ -1,10 +1,24 @@
-"""SIGINT, SIGTERM and SIGHUP all mean: leave."""
+"""SIGINT, SIGTERM and SIGHUP all mean: leave. If that takes long, Ctrl-C again ends the process at once."""
 
+import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
+from typing import NoReturn
+
+import psutil  # type: ignore[import-untyped, unused-ignore]
+
+from peer.errors import Failure
+from peer.report.output import Output
+
+# Until the offer is made, another Ctrl-C is a slip of the finger, or a launcher passing the first one on.
+OFFER_SECONDS = 1.0
+_OFFER = "Saving. To quit now and lose the round under way, press Ctrl-C again.\n"
+_QUIT = "error: quit at once, without saving the round under way. The run can still be resumed\n"
+_SHOW_CURSOR = "\x1b[?25h"
 
 # A signal that the parent ignores, as nohup does SIGHUP, stays ignored.
 _SIGNALS = [signal.SIGINT, signal.SIGTERM] + [
@@ -23,6 +37,31 @@ def _handled_by(handler: Callable[[int, FrameType | None], object]) -> Iterator[
 
 
 @contextmanager
+def _heard_by(listener: Callable[[int], None]) -> Iterator[None]:
+    """On a thread of its own. A handler would wait for the main thread, which may be deep in torch."""
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+
+    def listen() -> None:
+        while number := os.read(reading, 1)[0]:
+            if number in _SIGNALS:
+                listener(number)
+
+    before = signal.set_wakeup_fd(writing)
+    thread = threading.Thread(target=listen, name="signals", daemon=True)
+    thread.start()
+    try:
+        with _handled_by(lambda *_: None):
+            yield
+    finally:
+        signal.set_wakeup_fd(before)
+        os.write(writing, b"\0")
+        thread.join()
+        os.close(reading)
+        os.close(writing)
+
+
+@contextmanager
 def abrupt_signals() -> Iterator[None]:
     """For while there is nothing to lose: a signal raises KeyboardInterrupt."""
     with _handled_by(signal.default_int_handler):
@@ -32,12 +71,37 @@ def abrupt_signals() -> Iterator[None]:
 @contextmanager
 def gentle_signals(*others: threading.Event) -> Iterator[threading.Event]:
     """A signal sets the event and then the others, and the work stops where it is safe to."""
-    signalled = threading.Event()
+    signalled, offered = threading.Event(), threading.Event()
 
-    def set_all() -> None:
+    def offer() -> None:
+        offered.set()
+        Output(sys.stderr).write(_OFFER)
+
+    timer = threading.Timer(OFFER_SECONDS, offer)
+
+    def heard(number: int) -> None:
         for event in (signalled, *others):
             event.set()
+        # torchrun takes Ctrl-C itself, and passes on only the first.
+        if number == signal.SIGINT and "TORCHELASTIC_RUN_ID" not in os.environ:
+            if offered.is_set():
+                _quit()
+            if timer.ident is None:
+                timer.start()
 
-    # On another thread, because the interrupted code may hold an event's lock.
-    with _handled_by(lambda *_: threading.Thread(target=set_all).start()):
-        yield signalled
+    try:
+        with _heard_by(heard):
+            yield signalled
+    finally:
+        timer.cancel()
+
+
+def _quit() -> NoReturn:
+    """As safe as a kill, since files are replaced whole."""
+    if (terminal := Output(sys.__stdout__)).isatty():  # The progress bar has hidden it.
+        terminal.write(_SHOW_CURSOR + "\n")
+    Output(sys.__stderr__).write(_QUIT)
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            child.kill()
+    os._exit(Failure.exit_status)

@@ -1,0 +1,35 @@
+"""Which signals end a command that is slow to leave, and which only ask it again."""
+
+import signal
+import threading
+
+import pytest
+
+from peer.cli import signals
+
+
+@pytest.fixture
+def quits(monkeypatch):
+    quits = []
+    monkeypatch.setattr(signals, "_quit", lambda: quits.append(None))
+    return quits
+
+
+def test_ctrl_c_twice_before_the_offer_counts_once(monkeypatch, quits, capsys):
+    monkeypatch.setattr(signals, "OFFER_SECONDS", 3600)
+    with signals.gentle_signals(other := threading.Event()) as signalled:
+        for _ in range(2):
+            signal.raise_signal(signal.SIGINT)
+    assert (signalled.is_set(), other.is_set(), quits, capsys.readouterr().err) == (True, True, [], "")
+
+
+@pytest.mark.parametrize(("second", "count"), [(signal.SIGINT, 1), (signal.SIGTERM, 0)])
+def test_after_the_offer_only_ctrl_c_quits(monkeypatch, quits, second, count):
+    offered = threading.Event()
+    monkeypatch.setattr(signals, "OFFER_SECONDS", 0)
+    monkeypatch.setattr(signals.Output, "write", lambda *_: offered.set())
+    with signals.gentle_signals():
+        signal.raise_signal(signal.SIGINT)
+        offered.wait()
+        signal.raise_signal(second)
+    assert len(quits) == count
