@@ -1,5 +1,7 @@
 """Turns the way that a command ended into its exit status, and an expected failure into a message."""
 
+import atexit
+import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +14,7 @@ from peer.report.text import plain
 
 def exit_status(command: Callable[[], None]) -> int:
     """Any other exception is a bug of ours, and keeps its traceback."""
+    atexit.register(gc.freeze)  # Collecting torch's heap at the very end takes over a second, to no purpose.
     try:
         with abrupt_signals():
             command()
