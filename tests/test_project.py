@@ -42,6 +42,7 @@ def test_the_wheel_trains_a_swarm_outside_the_checkout(tmp_path):
         "pip",
         "install",
         "--quiet",
+        "--no-compile",
         "--no-deps",
         "--no-index",
         "--no-build-isolation",

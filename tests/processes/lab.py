@@ -19,11 +19,10 @@ from pathlib import Path
 import psutil
 from torch.distributed import TCPStore
 
-from peer.report.metrics import read_metrics
-
 REPOSITORY = Path(__file__).resolve().parents[2]
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 PATIENCE = 240  # only to end a hang, so far beyond what a busy machine needs
+TESTING = "PYTEST_VERSION" in os.environ  # Scripts measure peers, so theirs take no short cuts.
 
 # About 30,000 parameters, which is two chunks of gradient, and a round of a few hundredths of a second.
 SMALL = {
@@ -50,6 +49,7 @@ _forks.set_forkserver_preload(
         "transformers.models.llama.modeling_llama",
         "transformers.models.gpt2.modeling_gpt2",
         "torch._dynamo",
+        *["tests.processes.warm"] * TESTING,
     ]
 )
 
@@ -71,12 +71,22 @@ def until(condition, what, patience=None):
 def _child(module, args, log, environment, sabotage):
     os.setsid()
     os.environ.update(environment)
+    if TESTING:  # The Hub's client read its variables as it loaded.
+        hub = importlib.reload(sys.modules["huggingface_hub.constants"])
+        importlib.import_module("huggingface_hub.hf_api").api.endpoint = hub.ENDPOINT
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     for change in sabotage:
         change()
     sys.exit(importlib.import_module(module).main(args))
+
+
+def is_running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:  # It may end between any two questions.
+        return False
 
 
 class Command:
@@ -138,15 +148,30 @@ class Command:
 class Peer(Command):
     def __init__(self, folder, args, *rest, device="cpu", script=None, **options):
         self.folder = folder
-        self._earlier = len(read_metrics(folder / "metrics.jsonl"))
+        self._offset, self._records = 0, []
+        self._read_on()
+        self._records.clear()
         module = "tests.processes.scripts" if script else "peer.run"
         first = [script, folder] if script else ["--dir", folder, "--threads", 1, "--device", device]
         super().__init__(module, [*first, *args], *rest, **options)
 
+    def _read_on(self):
+        """Only the new lines, since parsing them all at each look would take a core from the peers."""
+        with contextlib.suppress(FileNotFoundError), (self.folder / "metrics.jsonl").open("rb") as file:
+            file.seek(self._offset)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    break
+                self._offset += len(line)
+                with contextlib.suppress(ValueError):  # torn by a kill
+                    self._records.append(json.loads(line))
+
     def events(self, kind, /, **fields):
         """Those of this start of the peer."""
-        records = read_metrics(self.folder / "metrics.jsonl")[self._earlier :]
-        return [r for r in records if r["event"] == kind and all(r[key] == v for key, v in fields.items())]
+        self._read_on()
+        return [
+            r for r in self._records if r["event"] == kind and all(r[key] == v for key, v in fields.items())
+        ]
 
     def await_event(self, kind, where=lambda _: True, /, **fields):
         def found():
@@ -175,7 +200,10 @@ class Peer(Command):
 class Lab(contextlib.AbstractContextManager):
     def __init__(self, root):
         self.root, self.commands = root, []
-        self.environment = {"XDG_DATA_HOME": str(root / "data"), "XDG_CACHE_HOME": str(root / "cache")}
+        cache = (
+            root.parent if TESTING else root
+        ) / "cache"  # A worker's tests prepare the builtin text once.
+        self.environment = {"XDG_DATA_HOME": str(root / "data"), "XDG_CACHE_HOME": str(cache)}
         self.environment["HF_HUB_OFFLINE"] = "1"
 
     def __exit__(self, *_):
@@ -221,7 +249,7 @@ class Lab(contextlib.AbstractContextManager):
         """Options for a peer with caches of its own, and a stand-in for the Hub."""
         environment = hub.environment(self.root / f"hub-{name}", name)
         environment |= {"HF_HUB_OFFLINE": "0", "XDG_CACHE_HOME": str(self.root / f"cache-{name}")}
-        return {"environment": environment, "fresh": True}  # The Hub's client reads these as it loads.
+        return {"environment": environment, "fresh": not TESTING}
 
     def founder(self, name, *args, **options):
         return self.peer(name, "--host-maddrs", LOOPBACK, *args, **options)

@@ -1,15 +1,19 @@
 """The commands as a user meets them: finding runs and folders, bad input, and leaving."""
 
+import os
 import re
 import signal
 import subprocess
 import sys
+import threading
 
-import psutil
 import pytest
 
 from dht import __version__
-from tests.processes.lab import LOOPBACK, REPOSITORY, spec, together, until
+from peer.storage import files
+from peer.trainer.keeper import Keeper
+from tests.processes import sabotage
+from tests.processes.lab import LOOPBACK, REPOSITORY, is_running, spec, together, until
 
 # Port 1 on loopback, where nothing listens.
 DEAD = "/ip4/127.0.0.1/tcp/1/p2p/12D3KooWE42qnnxoaMUBdDVjLLxRwjHDDydc4TwHWfit3DSaRMpC"
@@ -181,6 +185,34 @@ def test_leaving_exits_0_and_leaves_no_process(lab, module, to_group):
     assert len(family) >= 2
     command.signal_group(signal.SIGINT) if to_group else command.signal(signal.SIGTERM)
     assert "error" not in command.wait()
-    assert not [
-        process for process in family if process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    ]
+    assert not any(map(is_running, family))
+
+
+def hang_while_saving():
+    """With a draft on disk, and as deaf to signals as a long call into torch."""
+    leaving = []
+    sabotage.around(Keeper, "save_on_leaving")(lambda save, *args: (leaving.append(None), save(*args)))
+
+    @sabotage.around(files, "_sync")
+    def _(sync, path):
+        if leaving:
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            os.write(1, b"hanging\n")
+            threading.Event().wait()
+        sync(path)
+
+
+def test_a_second_ctrl_c_ends_a_peer_that_is_slow_to_leave_and_damages_nothing(lab):
+    peer = lab.founder("a", *spec(), sabotage=[hang_while_saving])
+    peer.await_event("round", round=2)
+    family = peer.family()
+    peer.signal(signal.SIGINT)  # Not to its daemon, which the peer must end itself.
+    until(lambda: "hanging" in peer.output and "press Ctrl-C again" in peer.output, "the offer")
+    peer.signal(signal.SIGINT)
+    assert "without saving the round under way" in peer.wait(1)
+    until(lambda: not any(map(is_running, family)), "its daemon to end")
+
+    last, again = peer.events("round")[-1], lab.peer("a")
+    assert again.await_event("adopt", reason="resume")["state_hash"] == last["state_hash"]
+    assert "damaged" not in again.leave()
+    assert not list(peer.folder.rglob(f"{files.DRAFT_PREFIX}*"))

@@ -17,6 +17,7 @@ from tests.processes import sabotage
 from tests.processes.lab import assert_one_history, spec, together, until
 
 DOCUMENTS = [f"Entry {i}, café NA 007:\nthe secret word is number {i * i}." for i in range(1500)]
+PACED = [sabotage.slow_steps(0.05)]  # A run that races on takes the processor from what the test waits for.
 
 
 @pytest.fixture
@@ -57,7 +58,9 @@ def test_files_as_people_save_them_train_to_the_same_bits(lab, text):
 
 
 def test_no_dealt_unit_repeats_among_four_peers_even_through_a_kill(lab):
-    peers = lab.swarm(4, spec(swarm__min_peers=3), lambda i: [sabotage.slow_steps(0.02)])
+    peers = lab.swarm(
+        4, spec(swarm__min_peers=3, swarm__grace_seconds=600), lambda i: [sabotage.slow_steps(0.02)]
+    )
     together(peers, after=10)
     steady = Counter(unit for peer in peers for unit in units_of(peer.folder, "dealt"))
     assert len(steady) > 100
@@ -75,10 +78,9 @@ def test_no_dealt_unit_repeats_among_four_peers_even_through_a_kill(lab):
 def test_text_leaves_a_machine_only_with_share_data(lab, text):
     founder = lab.founder("a", *spec(), "--data", text)
     assert "--data PATH" in lab.joiner("b", founder, **own_cache(lab, "b")).wait(2)
-    assert "--data THEIR_TEXT" in founder.output
     for place in ("b", "cache-b"):
         assert not [path for path in (lab.root / place).rglob("*") if path.is_file() and path.stat().st_size]
-    founder.leave()
+    assert "--data THEIR_TEXT" in founder.leave()
 
     founder = lab.peer("a", "--share-data")
     newcomer = lab.joiner("b", founder, **own_cache(lab, "b"))
@@ -117,7 +119,7 @@ def test_a_tokenizer_from_the_founders_folder_reaches_newcomers_and_exports(lab,
     founder = lab.founder("a", *flags)
     founder.await_event("start")
     founder.leave()
-    founder = lab.founder("a", *flags)  # The same command resumes.
+    founder = lab.founder("a", *flags, sabotage=PACED)  # The same command resumes.
     founder.await_event("adopt", reason="resume")
     shutil.rmtree(folder)
     newcomer = lab.joiner("b", founder, **own_cache(lab, "b"))
@@ -142,7 +144,7 @@ def test_a_swarm_streams_a_pinned_data_set_through_an_outage(lab, dataset):
         flags = spec(
             data__source="hub", data__dataset=dataset, data__subset="en" if dataset == C4 else "sample-10BT"
         )
-        founder = lab.founder("a", *flags, **lab.using(hub, "a"))
+        founder = lab.founder("a", *flags, sabotage=PACED, **lab.using(hub, "a"))
         founder.await_event("round")
         add(3, 5)  # The main branch moves on.
         peers = [founder, lab.joiner("b", founder, **lab.using(hub, "b"))]

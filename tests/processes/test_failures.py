@@ -255,7 +255,7 @@ def test_a_full_disk_damages_nothing(lab):
 
 
 def test_a_peer_whose_daemon_dies_exits_clearly_and_makes_no_fork(lab):
-    peers = lab.swarm(2, spec())
+    peers = lab.swarm(2, spec(swarm__grace_seconds=NEVER))
     together(peers, after=3)
     (daemon,) = psutil.Process(peers[1].pid).children()
     daemon.kill()

@@ -2,7 +2,9 @@
 
 import copy
 import math
+import os
 import signal
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,9 +14,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from peer.report.metrics import read_metrics
 from peer.storage.folder import Folder
+from peer.trainer.life import Life
 from peer.training.model import build_model
 from tests.processes import sabotage
-from tests.processes.lab import LOOPBACK, assert_one_history, spec, together
+from tests.processes.lab import LOOPBACK, assert_one_history, spec, together, until
 
 
 def export(lab, name, *source):
@@ -24,7 +27,8 @@ def export(lab, name, *source):
 
 def test_peer_local_trains_three_peers_and_exports_a_model(lab):
     root = lab.root / "local"
-    output = lab.command("peer.local", "--dir", root, "--set", "rounds=6", fresh=True).wait()
+    keys = "rounds=6", "data.seq_len=64", "eval.every_rounds=6", "swarm.grace_seconds=600"
+    output = lab.command("peer.local", "--dir", root, *(f"--set={key}" for key in keys)).wait()
 
     logs = [read_metrics(root / f"peer-{i}" / "metrics.jsonl") for i in range(3)]
     rounds = [[e for e in log if e["event"] == "round"] for log in logs]
@@ -49,14 +53,13 @@ def test_peer_local_trains_three_peers_and_exports_a_model(lab):
 )
 def test_unlike_processors_hold_the_same_bits(lab, codec):
     # Asking for more than the processor has ends in an illegal instruction.
-    best = {"AVX512": 2, "AVX2": 1}.get(torch.backends.cpu.get_cpu_capability(), 0)
+    middle = "avx2" if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") else "default"
 
-    def on(level):
-        capability = ["default", "avx2", "avx512"][min(level, best)]
+    def on(capability):
         return {"environment": {"ATEN_CPU_CAPABILITY": capability}, "fresh": True}
 
-    founder = lab.founder("a", *spec(rounds=20, outer__codec=codec, swarm__min_peers=3), **on(0))
-    peers = [founder, lab.joiner("b", founder, **on(1)), lab.joiner("c", founder, **on(2))]
+    founder = lab.founder("a", *spec(rounds=20, outer__codec=codec, swarm__min_peers=3), **on("default"))
+    peers = [founder, lab.joiner("b", founder, **on(middle)), lab.joiner("c", founder)]  # c uses the best
     together(peers)
     for peer in peers:
         peer.wait()
@@ -241,9 +244,20 @@ def test_peers_deal_the_text_among_them_without_overlap(lab):
     assert len(set(rows)) == len(rows)
 
 
+def wait_until_four_have_come(folder):
+    """On a busy machine, one could otherwise come after the others have finished."""
+
+    @sabotage.around(Life, "_take_up_state")
+    def _(take_up_state, *args):
+        (folder / f"{os.getpid()}.came").touch()
+        until(lambda: len(list(folder.glob("*.came"))) == 4, "the other peers")
+        return take_up_state(*args)
+
+
 def test_four_peers_started_at_once_end_in_one_run(lab):
-    meeting = lab.bootstrap()
-    peers = [lab.joiner(f"p{i}", meeting, *spec(rounds=10, inner__steps=10)) for i in range(4)]
+    meeting, at_once = lab.bootstrap(), [partial(wait_until_four_have_come, lab.root)]
+    flags = spec(rounds=10, inner__steps=10, swarm__grace_seconds=600)
+    peers = [lab.joiner(f"p{i}", meeting, *flags, sabotage=at_once) for i in range(4)]
     for peer in peers:
         peer.wait()
     assert together(peers, after=9)["round"] == 10
