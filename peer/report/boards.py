@@ -1,6 +1,7 @@
 """Passes a peer's events on to TensorBoard and to Weights & Biases. Both count steps in rounds."""
 
 import math
+import secrets
 import textwrap
 from functools import partial
 from pathlib import Path
@@ -100,12 +101,15 @@ class WeightsAndBiases:
                 name=peer_name,
                 dir=str(folder),
                 config=config,
+                # A script may have a run of its own, which we must neither write to nor finish.
+                reinit="create_new",
+                id=secrets.token_hex(4),  # else WANDB_RUN_ID would name that run again
                 # Our output and command line hold addresses and invitations.
                 settings=self._wandb.Settings(
                     console="off", x_disable_meta=True, disable_git=True, quiet=True
                 ),
             )
-        except self._wandb.Error as error:
+        except (self._wandb.errors.UsageError, self._wandb.errors.AuthenticationError) as error:
             raise BadInput(
                 f"Weights & Biases would not start: {str(error).rstrip('.')}. Check the project's name, "
                 "and run `wandb login`, or set WANDB_MODE=offline"

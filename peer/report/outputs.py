@@ -8,6 +8,7 @@ from pathlib import Path
 
 from peer.config.machine import MachineSettings
 from peer.config.spec import RunSpec
+from peer.errors import BadInput
 from peer.report.boards import TensorBoard, WeightsAndBiases
 from peer.report.metrics import MetricsFile
 from peer.report.output import Output
@@ -17,11 +18,18 @@ from peer.types import Event
 MAX_WAITING_EVENTS = 10_000
 CLOSE_SECONDS = 30.0
 
+Board = TensorBoard | WeightsAndBiases
+
+
+def _warn(board: str, cause: object) -> None:
+    why = plain(str(cause) or type(cause).__name__).rstrip(".")
+    Output(sys.stderr).write(f"warning: {board} misses some metrics: {why}. See metrics.jsonl\n")
+
 
 class _Background:
     """Feeds a board on a thread of its own, so that it can neither hold up training nor end it."""
 
-    def __init__(self, board: TensorBoard | WeightsAndBiases) -> None:
+    def __init__(self, board: Board) -> None:
         self._board, self._warned = board, False
         self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._feed, name=board.name, daemon=True)
@@ -44,16 +52,14 @@ class _Background:
             try:
                 self._board.write(event)
             except Exception as error:  # These libraries raise whatever their disk or network does.
-                self._warn(str(error) or type(error).__name__)
+                self._warn(error)
         with suppress(Exception):
             self._board.close()
 
-    def _warn(self, cause: str) -> None:
+    def _warn(self, cause: object) -> None:
         if not self._warned:
             self._warned = True
-            Output(sys.stderr).write(
-                f"warning: {self._board.name} misses some metrics: {plain(cause)}. See metrics.jsonl\n"
-            )
+            _warn(self._board.name, cause)
 
 
 class Outputs:
@@ -72,9 +78,14 @@ class Outputs:
 
 
 def open_outputs(metrics: Path, settings: MachineSettings, spec: RunSpec) -> Outputs:
-    boards: list[TensorBoard | WeightsAndBiases] = []
+    boards: list[Board] = []
     if settings.tensorboard:
         boards.append(TensorBoard(metrics.with_name("tensorboard"), spec))
     if settings.wandb:
-        boards.append(WeightsAndBiases(settings.wandb, metrics.parent, settings.name, spec))
+        try:
+            boards.append(WeightsAndBiases(settings.wandb, metrics.parent, settings.name, spec))
+        except BadInput:
+            raise
+        except Exception as error:  # Its outage must not end a peer that comes back unattended.
+            _warn(WeightsAndBiases.name, error)
     return Outputs([MetricsFile(metrics), *map(_Background, boards)])

@@ -43,7 +43,8 @@ def write_all(folder, **settings):
 
 def stand_in(monkeypatch, log, init=lambda **_: None):
     run = SimpleNamespace(log=log, define_metric=lambda *_, **__: None, finish=lambda: log("finished"))
-    wandb = SimpleNamespace(init=lambda **options: init(**options) or run, Settings=dict, Error=LookupError)
+    errors = SimpleNamespace(UsageError=KeyError, AuthenticationError=PermissionError)
+    wandb = SimpleNamespace(init=lambda **options: init(**options) or run, Settings=dict, errors=errors)
     monkeypatch.setitem(sys.modules, "wandb", wandb)
 
 
@@ -63,6 +64,7 @@ def test_what_wandb_is_sent(tmp_path, monkeypatch):
     write_all(tmp_path, wandb="club", name="attic").close()
     assert (options["project"], options["name"], options["config"]["rounds"]) == ("club", "attic", 100)
     assert "secret" not in str(options)
+    assert options["reinit"] == "create_new"
     assert logged[-4] == {"round": 1, "loss/validation": 3.5}
     last = {"round": 2, "loss/train": 3.0, "peer/tokens_per_second": 200, "peer/sync_share": 0.25}
     assert last.items() <= logged[-2].items()
@@ -79,6 +81,13 @@ def test_a_board_that_hangs_and_then_fails_costs_one_warning(tmp_path, monkeypat
     assert capsys.readouterr().err.count("Weights & Biases misses some metrics: division by zero") == 1
 
 
+def test_a_board_that_is_down_at_the_start_costs_a_warning_too(tmp_path, monkeypatch, capsys):
+    stand_in(monkeypatch, None, lambda **_: 1 / 0)
+    write_all(tmp_path, wandb="club").close()
+    assert len(read_metrics(tmp_path / "metrics.jsonl")) == len(EVENTS)
+    assert "Weights & Biases misses some metrics: division by zero" in capsys.readouterr().err
+
+
 def test_a_missing_extra_or_login_is_named(tmp_path, monkeypatch):
     stand_in(monkeypatch, None, lambda **_: {}["no key"])
     with pytest.raises(BadInput, match=r"no key.*wandb login"):
@@ -93,12 +102,17 @@ def test_a_missing_extra_or_login_is_named(tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("wandb"), reason="needs the wandb extra")
-def test_the_real_wandb_offline(tmp_path, monkeypatch, capsys):
+def test_the_real_wandb_offline_beside_a_scripts_own_run(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     for name in ("CONFIG", "CACHE", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path))
-    write_all(tmp_path, wandb="club").close()
+    monkeypatch.setenv("WANDB_RUN_ID", "own")
+    with importlib.import_module("wandb").init(dir=tmp_path / "own") as own:
+        write_all(tmp_path, wandb="club").close()
+        own.log({"accuracy": 1})
+    with pytest.raises(BadInput, match="Invalid project name"):
+        write_all(tmp_path, wandb="a/b")
     (stored,) = (path.read_bytes() for path in tmp_path.glob("wandb/offline-run-*/*.wandb"))
     assert all(name in stored for name in (b"loss/train", b"loss/validation", b"samples/1"))
     assert b"secret" not in stored
