@@ -97,8 +97,12 @@ class Notebook:
     def keep_only(self, lineage: tuple[str, ...]) -> None:
         """After a fork, forget the rounds of the branch that lost."""
         with self._lock:
-            losses = tuple(each for each in self.notes.losses if each.commit in lineage)
-            best = self.best if self.best and self.best.loss.commit in lineage else None
+            # The lineage may not reach back to the first losses, but those lead to any that it has.
+            shared = max((each.round for each in self.notes.losses if each.commit in lineage), default=-1)
+            losses = tuple(each for each in self.notes.losses if each.round <= shared)
+            best = self.best
+            if best and best.loss not in losses and best.loss.commit not in lineage:
+                best = None
             self._save(replace(self.notes, losses=losses), best)
 
     def _save(self, notes: Notes, best: Best | None) -> None:

@@ -71,6 +71,15 @@ def test_a_fork_keeps_the_best_round_only_if_the_winner_has_it(tmp_path):
         assert at_round(loser, 2) == (kept and heads[2])
 
 
+def test_a_fork_keeps_the_first_and_best_losses_that_are_older_than_the_lineage(tmp_path):
+    notebook, commits = notes.Notebook(tmp_path, read_only=True), [f"{round:012}" for round in range(5)]
+    for round, loss in enumerate([9, 1, 5, 5, 5]):
+        notebook.measured(notes.Loss(round, commits[round], loss), CORPUS)
+    notebook.keep_only((*commits[2:4], "f" * 12))
+    assert [each.round for each in notebook.notes.losses] == [0, 1, 2, 3]
+    assert notebook.best.loss.round == 1
+
+
 def test_losses_on_other_text_are_not_compared(tmp_path):
     replica = Stored(tmp_path).found()
     evaluated(replica, [1.0])
