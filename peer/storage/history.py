@@ -87,8 +87,13 @@ def encode_page(rows: Sequence[Row]) -> bytes:
     crews = {row.members for row in rows}
     peers = tuple(sorted(set().union(*crews)))[:MAX_PAGE_PEERS]
     bits = {peer: 1 << at for at, peer in enumerate(peers)}
-    masks = {crew: f"{sum(bits.get(peer, 0) for peer in crew):x}" for crew in crews}
-    packed = tuple((r.round, r.commit, r.tokens, masks[r.members], r.reports, r.figures) for r in rows)
+    masks = {crew: sum(bits.get(peer, 0) for peer in crew) for crew in crews}
+    # Beyond MAX_PAGE_PEERS members are left out, and their reports with them.
+    packed = tuple(
+        (r.round, r.commit, r.tokens, f"{mask:x}", min(r.reports, mask.bit_count()), r.figures)
+        for r in rows
+        for mask in [masks[r.members]]
+    )
     return _PAGE.encode(_Page(1, peers, packed))
 
 

@@ -38,6 +38,12 @@ def test_a_round_changes_only_its_own_page(tmp_path):
     assert [each for number in range(4) for each in decode_page(history.page(number))] == history.rows
 
 
+def test_a_page_with_too_many_peers_can_still_be_read(monkeypatch):
+    monkeypatch.setattr(module, "MAX_PAGE_PEERS", 2)
+    (read,) = decode_page(module.encode_page([row(3)._replace(reports=len(PEERS))]))
+    assert (len(read.members), read.reports) == (2, 2)
+
+
 def test_a_long_run_is_thinned_evenly_and_keeps_its_ends_and_evaluations(tmp_path, monkeypatch):
     monkeypatch.setattr(module, "MAX_ROWS", 256)
     monkeypatch.setattr(module, "RECENT_ROWS", 16)
