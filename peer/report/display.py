@@ -13,7 +13,8 @@ from rich.segment import Segment, Segments
 from rich.table import Column, Table
 from rich.text import Text
 
-from peer.report.lines import count_peers, describe
+from peer.config.spec import ENDLESS
+from peer.report.lines import count_peers, describe, out_of
 from peer.report.output import Output
 from peer.report.text import plain
 from peer.types import Event
@@ -141,13 +142,16 @@ class _TerminalDisplay(Display):
         done = min((now.round + min(max(now.fraction, 0.0), 1.0)) / self.rounds, 1.0)
         label = f"round {min(now.round + 1, self.rounds)}"
         if now.spent is None:
-            label += f"/{self.rounds}"
+            label += out_of(self.rounds)
         else:
             done = max(done, min(now.spent, 1.0))
-        figures = f"{int(100 * done):3}%  {count_peers(now.peers)}"
+        endless = self.rounds >= ENDLESS and now.spent is None
+        figures = f"{int(100 * done):3}%  " * (not endless) + count_peers(now.peers)
         if now.loss is not None:
             figures += f"  loss {now.loss:.3f}"
-        return Group(_bar(label, done, figures), Text(plain(now.doing), style="dim"))
+        # With no end, the bar is that of the round.
+        bar = _bar(label, now.fraction if endless else done, figures)
+        return Group(bar, Text(plain(now.doing), style="dim"))
 
 
 def _bar(label: str, done: float, figures: str) -> Table:

@@ -1,5 +1,6 @@
 """The line that tells a person about each event."""
 
+from peer.config.spec import ENDLESS
 from peer.report.text import plain
 from peer.types import Adopted, Evaluated, Event, Notice, RoundApplied, Sampled, Started, Stopped, Wrote
 
@@ -22,7 +23,7 @@ def describe(event: Event, rounds: int) -> str | None:
             return plain(f"{_ADOPTED[event.reason]} at round {event.round} (run id {event.run_id[:12]})")
         case RoundApplied():
             loss = "no step taken here" if event.train_loss is None else f"loss {event.train_loss:.3f}"
-            place = f"/{rounds}" if event.epochs is None else f", epoch {event.epochs:.2f}"
+            place = out_of(rounds) if event.epochs is None else f", epoch {event.epochs:.2f}"
             return (
                 f"round {event.round}{place}: {count_peers(len(event.members))}, {loss}, "
                 f"{event.total_tokens:,} tokens, train {event.train_seconds:.1f} s, "
@@ -37,6 +38,10 @@ def describe(event: Event, rounds: int) -> str | None:
             return f"note: {plain(event.message)}"
         case Stopped():
             return f"stopped: {plain(event.reason)}"
+
+
+def out_of(rounds: int) -> str:
+    return f"/{rounds}" if rounds < ENDLESS else ""
 
 
 def count_peers(peers: int) -> str:

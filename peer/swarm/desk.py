@@ -4,6 +4,7 @@ Answers come from memory. All askers together get a fixed allowance of bytes, an
 """
 
 import asyncio
+import math
 import secrets
 import time
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from dht.addresses import farthest_reaching
 from dht.channel import Channel
 from dht.node import Node
 from peer.config.machine import MachineSettings
+from peer.config.spec import ENDLESS
 from peer.protocol.machine import Machine
 from peer.protocol.messages import Phase, Status, Work
 from peer.protocol.rules import Rules
@@ -152,7 +154,7 @@ class Desk:
         statuses = {self._me: machine.status} | machine.links.statuses
         peers = tuple(self._seen(peer, status, rules) for peer, status in statuses.items())
         names = names | {seen.peer: seen.profile.name for seen in peers}
-        left = rounds - (head.round if head else 0)
+        left = rounds - (head.round if head else 0) if rounds < ENDLESS else math.inf
         return Summary(
             head=head,
             rounds=rounds,
@@ -186,10 +188,11 @@ class Desk:
             silent_seconds=float(int(silence)) if silence > rules.heartbeat_seconds + 1 else None,
             tokens_per_second=work and rate(work.tokens, work.figures.train_seconds),
             train_loss=work and work.figures.train_loss,
+            mbps=status.mbps,
         )
 
 
-_WHILE_IDLE: dict[Work, Activity] = {
+_BY_WORK: dict[Work, Activity] = {
     Work.NONE: "helping",
     Work.STARTED: "starting",
     Work.STEPPED: "training",
@@ -198,6 +201,7 @@ _WHILE_IDLE: dict[Work, Activity] = {
 
 
 def _activity(status: Status) -> Activity:
-    if status.phase is Phase.IDLE:
-        return _WHILE_IDLE[status.work]
-    return "catching up" if status.phase is Phase.FETCHING else "syncing"
+    if status.phase is Phase.FETCHING:
+        return "catching up"
+    # Watchers tell helpers from trainers by this, so a helper is helping even in a sync.
+    return _BY_WORK[status.work] if status.phase is Phase.IDLE or status.work is Work.NONE else "syncing"

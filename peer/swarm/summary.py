@@ -43,6 +43,7 @@ class Seen:
     silent_seconds: Figure | None = None  # once it has missed a heartbeat
     tokens_per_second: Rate | None = None  # while it trained, in its last round
     train_loss: Figure | None = None
+    mbps: Annotated[float, Field(ge=1e-3, le=1e6)] | None = None  # as stated by its user
 
 
 class Credit(NamedTuple):

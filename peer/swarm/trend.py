@@ -1,5 +1,6 @@
 """Reads the run's losses, speed and time left off the end of its history."""
 
+import math
 from collections.abc import Sequence
 
 from peer.storage.history import Row
@@ -22,7 +23,8 @@ def sync_share(rows: Sequence[Row]) -> float | None:
     return rate(syncing, syncing + sum(row.figures.train_seconds or 0 for row in rows))
 
 
-def trend_of(rows: Sequence[Row], rounds_left: int, max_epochs: float | None) -> Trend:
+def trend_of(rows: Sequence[Row], rounds_left: float, max_epochs: float | None) -> Trend:
+    """`rounds_left` is infinite in a run with no last round."""
     evaluated = next((row for row in reversed(rows) if row.figures.val_loss is not None), None)
     val_loss, val_round = (evaluated.figures.val_loss, evaluated.round) if evaluated else (None, None)
     # The very newest rounds may still await their members' reports.
@@ -44,5 +46,5 @@ def trend_of(rows: Sequence[Row], rounds_left: int, max_epochs: float | None) ->
         tokens_per_second=tokens_per_second(recent),
         round_seconds=seconds,
         sync_share=sync_share(recent),
-        seconds_left=rate(left * seconds, 1),
+        seconds_left=rate(left * seconds, 1) if left < math.inf else None,
     )

@@ -31,6 +31,7 @@ from peer.training.memory import machine_bytes, require_room_for_state
 from peer.training.micro_batches import FIRST_TOKENS
 from peer.training.model import skeleton
 from peer.training.parameters import layout_of
+from peer.types import Layout
 
 TIMED_SECONDS = 3.0
 PREVIEWED_SEQUENCES = 3
@@ -72,10 +73,9 @@ def rehearse(enrolment: Enrolment, settings: MachineSettings, display: Display) 
     spec = enrolment.spec
     if settings.threads:
         torch.set_num_threads(settings.threads)
-    empty = skeleton(spec.model.config, pretrained=bool(spec.model.pretrained))
-    if spec.model.lora:
-        add_adapters(empty, spec.model.lora, spec.seed)
-    encoding = Encoding(spec.outer.codec, size_of(layout_of(empty)))
+    if not settings.no_train:
+        Weights(spec, enrolment.folder.frozen, display).require_buildable()
+    encoding = Encoding(spec.outer.codec, size_of(_layout(spec)))
     require_room_for_state(encoding.values)
     trainee = None if settings.no_train else _Trainee(enrolment, settings, display)
     # Held while it trains, as a peer does, so that the peak of memory is a peer's.
@@ -84,6 +84,15 @@ def rehearse(enrolment: Enrolment, settings: MachineSettings, display: Display) 
     training = trainee.measure() if trainee else None
     memory = _memory(trainee.device if trainee else None)
     return Rehearsal(encoding.values, encoding.nbytes, codec_seconds, outer_seconds, training, memory)
+
+
+def _layout(spec: RunSpec) -> Layout:
+    if spec.model.parameters:
+        return spec.model.layout
+    empty = skeleton(spec.model.config, pretrained=bool(spec.model.pretrained))
+    if spec.model.lora:
+        add_adapters(empty, spec.model.lora, spec.seed)
+    return layout_of(empty)
 
 
 class _Trainee:

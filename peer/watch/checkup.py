@@ -15,6 +15,7 @@ from peer.config.machine import MachineSettings
 from peer.config.resolved import run_id
 from peer.config.spec import RunSpec
 from peer.errors import PeerFault
+from peer.protocol.orders import Charter
 from peer.report.display import Display
 from peer.swarm.meeting import enter
 from peer.swarm.reach import ASKED, can_be_dialled
@@ -22,8 +23,8 @@ from peer.trainer.enrolment import Enroller, Enrolment
 from peer.trainer.listening import start_node
 from peer.trainer.rehearsal import Rehearsal, rehearse
 from peer.watch.forecast import Forecast, Member, forecast
-from peer.watch.overview import Overview
-from peer.watch.visit import look_once
+from peer.watch.overview import Overview, Peer
+from peer.watch.visit import visiting
 from peer.watch.wording import duration
 
 ASSUMED_MBPS = 20.0
@@ -49,6 +50,7 @@ class Checkup:
     measured: Rehearsal
     predicted: Forecast
     joining_bytes: int
+    joining_mbps: float | None  # a slower download falls further behind with each round
     assumptions: list[str]
 
 
@@ -63,34 +65,50 @@ def check_up(
             with NetworkThread() as network:
                 reach = network.run(_reach(enrolment, settings))
                 visitor = settings.model_copy(update={"run": run_id(enrolment.spec)})
-                live = None if enrolment.founds else network.run(look_once(visitor, history=False))[0]
+                live, spec = (None, enrolment.spec) if enrolment.founds else network.run(_look(visitor))
             ours = rehearse(enrolment, settings, display)
         finally:
             enrolment.folder.release()
 
-    spec, training = enrolment.spec, ours.training
-    me = Member(bool(training), reach.reachable is not False, training.step_seconds if training else None)
-    others = _members(live, spec, ours) if live else [Member(True, True, me.step_seconds)] * (peers - 1)
-    mbps = settings.bandwidth_mbps or ASSUMED_MBPS
-    predicted = forecast(spec, ours, me, others, mbps, live.round_seconds if live else None)
+    step_seconds, stated = ours.training.step_seconds if ours.training else None, settings.bandwidth_mbps
+    me = Member(bool(ours.training), reach.reachable is not False, step_seconds, stated)
+    others = _members(live, spec, ours) if live else [Member(True, True, step_seconds, stated)] * (peers - 1)
+    mbps, seen_seconds = stated or ASSUMED_MBPS, live.round_seconds if live else None
+    predicted = forecast(spec, ours, me, others, mbps, seen_seconds)
     assumptions = {
-        f"a link of {mbps:g} Mbit/s each way (give yours with --bandwidth-mbps)": not settings.bandwidth_mbps,
+        f"a link of {mbps:g} Mbit/s each way (give yours with --bandwidth-mbps)": not stated,
         f"{peers} peers with this machine's speed and link (change that with --peers)": not live,
         "that this machine can be dialled": reach.reachable is None,
-        "that all who can be dialled average equal shares (a slower link than theirs gets less)": me.reachable
-        and live,
+        "that peer.run gets the same --bandwidth-mbps, which sizes its share": stated and me.reachable,
     }
     return Checkup(
         name=spec.name,
-        run_id=run_id(spec),
+        run_id=run_id(enrolment.spec),
         obstacle=_obstacle(spec, me, predicted, live),
         reach=reach,
         batch_size=spec.inner.batch_size,
         measured=ours,
         predicted=predicted,
         joining_bytes=STATE_BYTES_EACH * ours.parameters if live else 0,
+        joining_mbps=8e-6 * ours.gradient_bytes / seen_seconds if seen_seconds else None,
         assumptions=[text for text, made in assumptions.items() if made],
     )
+
+
+async def _look(settings: MachineSettings) -> tuple[Overview, RunSpec]:
+    async with visiting(settings) as visit:
+        return visit.overview(), _as_ordered(visit.spec, visit.charter)
+
+
+def _as_ordered(spec: RunSpec, charter: Charter) -> RunSpec:
+    """With the limits that the owner has ordered since. It no longer hashes to the run's id."""
+    limits = {
+        key: value
+        for order, _ in charter.orders
+        for key, value in (order.changes.given() if order.changes else {}).items()
+        if key in type(spec.swarm).model_fields
+    }
+    return spec.model_copy(update={"swarm": spec.swarm.model_copy(update=limits)})
 
 
 async def _reach(enrolment: Enrolment, settings: MachineSettings) -> Reach:
@@ -134,11 +152,20 @@ async def _probe(node: Node, enrolment: Enrolment, settings: MachineSettings) ->
 def _members(live: Overview, spec: RunSpec, ours: Rehearsal) -> list[Member]:
     # Peers report the tokens that they learn, and their text is taken to have as many of those as ours.
     tokens = ours.training.tokens_per_step if ours.training else spec.inner.batch_size * spec.data.seq_len
+
+    def step_seconds(peer: Peer) -> float | None:
+        if peer.phase == "helping" or not peer.tokens_per_second:
+            return None
+        if spec.model.parameters:  # A script's steps have any number of tokens.
+            return (live.round_seconds or 0) * (1 - (live.sync_share or 0)) / spec.inner.steps
+        return tokens / peer.tokens_per_second
+
     return [
         Member(
             trains=peer.phase != "helping",
             reachable=peer.reachable or peer.peer_id == live.source,  # We dialled that one.
-            step_seconds=tokens / peer.tokens_per_second if peer.tokens_per_second else None,
+            step_seconds=step_seconds(peer),
+            mbps=peer.bandwidth_mbps,
         )
         for peer in live.peers
     ]

@@ -26,6 +26,8 @@ def text_of(checkup: Checkup) -> str:
     facts |= {"Memory": _memory(measured.memory)} | _round(checkup.predicted, trains=bool(training))
     if checkup.joining_bytes:
         facts["Joining"] = f"fetches {decimal(checkup.joining_bytes)} of weights and momentum"
+        if checkup.joining_mbps:
+            facts["Joining"] += f", and gains on the run only above {checkup.joining_mbps:.3g} Mbit/s down"
     lines = [f"Run {checkup.name} ({checkup.run_id[:12]}): {measured.parameters:,} trained parameters", ""]
     lines += [f"{label:11}{fact}" for label, fact in facts.items()]
     if checkup.assumptions:

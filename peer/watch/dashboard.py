@@ -41,10 +41,9 @@ class Dashboard:
 
     def status(self) -> dict[str, Any]:
         run, words, _, _ = self._sight
-        progress = min((run.round or 0) / max(run.rounds, 1), 1.0)
         return words | {
             "lost": self.lost,
-            "progress": progress,
+            "progress": run.progress,
             "round": run.round,
             "history": self._history[1],
         }

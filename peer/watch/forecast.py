@@ -1,18 +1,20 @@
 """Works out what a round costs one peer, from its own timings and what is known of the others.
 
-Peers don't publish their links' speeds. So all who accept connections are taken to reduce equal shards,
-over links like ours unless a live run's syncs show how fast they are.
+Shards are cut as a leader would cut them. A peer that states no speed is taken to have a link like ours,
+unless a live run's syncs show how fast the others are.
 """
 
 from dataclasses import dataclass
 
 from peer.config.spec import RunSpec
+from peer.protocol.shards import cut_shards
 from peer.trainer.rehearsal import Rehearsal
 
 WIRE_FACTOR = 1.15  # for TCP's headers and acknowledgements, and the pipeline's start and end
 AGREEING_SECONDS = 0.1  # to close, plan and log a round
 STREAM_BYTES_A_SECOND = 120e6  # what a peer's streams carry on a link that is no limit
 DAY_SECONDS = 86_400
+CHUNKS = 2**20  # so many that rounding to whole ones doesn't show
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Member:
     trains: bool
     reachable: bool
     step_seconds: float | None = None  # if it is known
+    mbps: float | None = None  # if its user states it
 
 
 @dataclass(frozen=True)
@@ -44,12 +47,12 @@ def forecast(
 ) -> Forecast:
     """`seen_seconds` is how long the others' rounds take without us."""
     swarm, gradient = [me, *others], ours.gradient_bytes
-    sent, received = _traffic(me, swarm)
-    a_gradient = WIRE_FACTOR * gradient / min(mbps * 1e6 / 8, STREAM_BYTES_A_SECOND)
+    sent, received = _traffic(swarm)[0]
     fixed = ours.outer_seconds + AGREEING_SECONDS * bool(others)
-    link, theirs = max(sent, received) * a_gradient, _busiest(others, swarm) * a_gradient
-    if seen_seconds and (before := _busiest(others, others)) and (opened := _open_seconds(spec, others)):
-        theirs = max(seen_seconds - opened - fixed, 0) / before * _busiest(others, swarm)
+    link, *their_links = _link_seconds(swarm, gradient, mbps)
+    theirs, before = max(their_links, default=0.0), max(_link_seconds(others, gradient, mbps), default=0.0)
+    if seen_seconds and before and (opened := _open_seconds(spec, others)):
+        theirs *= max(seen_seconds - opened - fixed, 0) / before
     sync = max(link, theirs, ours.codec_seconds) + fixed
     if ours.training:  # It evaluates during the sync, and only the excess holds it up.
         sync += max(ours.training.evaluation_seconds - sync, 0) / spec.eval.every_rounds
@@ -65,15 +68,25 @@ def forecast(
     return Forecast(*known, sync, link, seconds, train, steps, share, a_day)
 
 
-def _traffic(member: Member, swarm: list[Member]) -> tuple[float, float]:
-    """The gradients that it sends and receives in a round."""
-    shard = 1 / sum(each.reachable for each in swarm) if member.reachable else 0
-    senders = sum(each.trains for each in swarm) - member.trains
-    return (1 - shard) * member.trains + shard * (len(swarm) - 1), (1 - shard) + shard * senders
+def _traffic(swarm: list[Member]) -> list[tuple[float, float]]:
+    """The gradients that each member sends and receives in a round."""
+    stated = {str(at): member.mbps for at, member in enumerate(swarm) if member.reachable}
+    shards = cut_shards(stated, len(swarm), CHUNKS) if stated else ()
+    shares = {int(shard.reducer): (shard.stop - shard.start) / CHUNKS for shard in shards}
+    trainers, traffic = sum(member.trains for member in swarm), []
+    for at, member in enumerate(swarm):
+        share = shares.get(at, 0.0)
+        sent = (1 - share) * member.trains + share * (len(swarm) - 1)
+        traffic.append((sent, (1 - share) + share * (trainers - member.trains)))
+    return traffic
 
 
-def _busiest(members: list[Member], swarm: list[Member]) -> float:
-    return max((max(_traffic(member, swarm)) for member in members), default=0.0)
+def _link_seconds(swarm: list[Member], gradient_bytes: int, mbps: float) -> list[float]:
+    speeds = (min((member.mbps or mbps) * 1e6 / 8, STREAM_BYTES_A_SECOND) for member in swarm)
+    return [
+        WIRE_FACTOR * max(gradients) * gradient_bytes / speed
+        for gradients, speed in zip(_traffic(swarm), speeds, strict=True)
+    ]
 
 
 def _own_seconds(spec: RunSpec, step_seconds: float) -> float:

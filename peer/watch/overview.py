@@ -7,7 +7,7 @@ from typing import Any
 
 from dht.addresses import farthest_reaching, peer_id_of, short
 from peer.config.resolved import run_id
-from peer.config.spec import RunSpec
+from peer.config.spec import ENDLESS, RunSpec
 from peer.storage.history import Row
 from peer.swarm.chronicle import Mark, Sample
 from peer.swarm.summary import Seen, Summary
@@ -24,6 +24,7 @@ class Peer:
     tokens_per_second: float | None
     train_loss: float | None
     reachable: bool
+    bandwidth_mbps: float | None  # as stated by its user
     phase: str
     benched: str | None
     silent_seconds: float | None
@@ -47,7 +48,8 @@ class Overview:
     name: str
     run_id: str
     round: int | None  # None: no peer that answered has the model yet
-    rounds: int
+    rounds: int | None  # None: it has no last round
+    progress: float | None  # towards the nearer of its limits
     commit: str | None
     state_hash: str | None
     total_tokens: int
@@ -87,6 +89,7 @@ def overview_of(
             tokens_per_second=each.tokens_per_second,
             train_loss=each.train_loss,
             reachable=each.listens,
+            bandwidth_mbps=each.mbps,
             phase=each.activity,
             benched=each.benched,
             silent_seconds=each.silent_seconds,
@@ -105,7 +108,8 @@ def overview_of(
         name=spec.name,
         run_id=run_id(spec),
         round=head.round if head else None,
-        rounds=main.rounds,
+        rounds=main.rounds if main.rounds < ENDLESS else None,
+        progress=_progress(main, spec.data.max_epochs),
         commit=head.commit if head else None,
         state_hash=head.state if head else None,
         total_tokens=total,
@@ -125,6 +129,13 @@ def history_of(rows: Sequence[Row]) -> list[dict[str, Any]]:
     return [
         {k: v for k, v in row._asdict().items() if k != "figures"} | row.figures._asdict() for row in rows
     ]
+
+
+def _progress(main: Summary, max_epochs: float | None) -> float | None:
+    parts = [(main.trend.epochs or 0) / max_epochs] if max_epochs else []
+    if main.rounds < ENDLESS:
+        parts.append(main.head.round / max(main.rounds, 1) if main.head else 0)
+    return min(max(parts), 1.0) if parts else None
 
 
 def _agrees(mark: Mark | None, ours: Sequence[Mark]) -> bool | None:
@@ -173,9 +184,12 @@ def _join_command(
         firsts.setdefault(peer_id_of(address), address)
     if not firsts:
         return None
+    initial, invites = list(firsts.values())[:JOIN_PEERS], spec.swarm.access == "invite"
+    if spec.model.parameters:  # Only the run's script can train its model.
+        return f"initial_peers={initial}" + ", invite='YOUR_INVITATION'" * invites
     needs_data = spec.data.source == "local" and not any(seen.profile.shares_data for seen in online)
     return (
-        f"python -m peer.run --initial-peers {' '.join(list(firsts.values())[:JOIN_PEERS])}"
-        + " --invite YOUR_INVITATION" * (spec.swarm.access == "invite")
+        f"python -m peer.run --initial-peers {' '.join(initial)}"
+        + " --invite YOUR_INVITATION" * invites
         + " --data YOUR_TEXT" * needs_data
     )

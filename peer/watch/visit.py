@@ -10,6 +10,7 @@ from dht.node import Node
 from peer.config.machine import MachineSettings
 from peer.config.spec import RunSpec
 from peer.errors import Failure
+from peer.protocol.orders import Charter
 from peer.storage.history import Row
 from peer.swarm.summary import Summary
 from peer.trainer.admission import given_invitation
@@ -29,6 +30,7 @@ LOST_SEARCH_SECONDS = 3.0
 class Visit:
     node: Node
     spec: RunSpec
+    charter: Charter  # as it was when we came
     watcher: Watcher
     summaries: list[Summary]  # the newest that we got
 
@@ -45,7 +47,7 @@ async def visiting(settings: MachineSettings) -> AsyncIterator[Visit]:
         spec, watcher = run.spec(), Watcher(node, run, settings.initial_peers, invitation)
         if not (summaries := await watcher.look()):
             raise Failure(f"the run {spec.name} is there, but none of its peers sent its status. Try again")
-        yield Visit(node, spec, watcher, summaries)
+        yield Visit(node, spec, run.charter or Charter(run.id), watcher, summaries)
     finally:
         await node.close()
 

@@ -44,6 +44,7 @@ class Watcher:
         self.rows: Sequence[Row] = ()  # replaced whole, so any thread may read them
         self._node, self._run_id, self._initial_peers = node, run.id, initial_peers
         self._known: dict[str, _Known] = {}
+        self._banned = run.charter.banned if run.charter else frozenset()
         self._source: str | None = peer_id_of(run.addresses[0])
         self._pages: dict[int, tuple[tuple[str, str, int], list[Row]]] = {}
         self._learn([*run.addresses, *run.card.known])
@@ -133,6 +134,8 @@ class Watcher:
 
     def _learn(self, addresses: Iterable[str]) -> None:
         for peer, heard in by_peer(list(addresses)).items():
+            if peer in self._banned:  # Its branch may well be the heaviest.
+                continue
             if peer not in self._known and len(self._known) >= MAX_KNOWN:
                 del self._known[max(self._known, key=lambda each: self._known[each].failures)]
             known = self._known.setdefault(peer, _Known())

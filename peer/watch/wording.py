@@ -71,6 +71,7 @@ class Words:
     samples_title: str
     samples: list[tuple[str, str]]
     join: str | None
+    join_hint: str
 
 
 def words_for(run: Overview) -> Words:
@@ -90,6 +91,7 @@ def words_for(run: Overview) -> Words:
             (plain(s.prompt, keep_newlines=True), plain(s.text, keep_newlines=True)) for s in run.samples
         ],
         join=run.join,
+        join_hint=_join_hint(run.join),
     )
 
 
@@ -108,14 +110,22 @@ def compact(number: float) -> str:
     return f"{number:.3g}"
 
 
+def _join_hint(join: str | None) -> str:
+    if join is None:
+        return "No peer that is online accepts connections."
+    if join.startswith("python"):
+        return "Install diloco-peer, then paste this into a terminal."
+    return "This run trains a script's own model. Get that script from its owner, and give its DiLoCo this."
+
+
 def _facts(run: Overview) -> list[Fact]:
-    done = Fact("Rounds done", UNKNOWN, f"of {run.rounds:,}")
-    if run.round is not None:
-        epochs = "" if run.epochs is None else f" at most, epoch {run.epochs:.2f}"
-        done = Fact(done.label, f"{run.round:,}", done.detail + epochs)
+    limit = "with no last round" if run.rounds is None else f"of {run.rounds:,}"
+    if run.epochs is not None:
+        limit += " at most" * (run.rounds is not None) + f", epoch {run.epochs:.2f}"
+    done = Fact("Rounds done", UNKNOWN if run.round is None else f"{run.round:,}", limit)
     training = "" if run.train_loss is None else f"{run.train_loss:.3f} in training"
     loss = Fact("Loss", UNKNOWN, training or "not measured yet")
-    if run.val_loss is not None:
+    if run.val_loss is not None and run.val_round is not None:
         held_out = f"on held-out text at round {run.val_round:,}"
         loss = Fact("Loss", f"{run.val_loss:.3f}", f"{held_out}; {training}" if training else held_out)
     speed = Fact("Speed", UNKNOWN, "known after the first round")
@@ -123,11 +133,11 @@ def _facts(run: Overview) -> list[Fact]:
     if run.tokens_per_second is not None:
         syncing = "" if run.sync_share is None else f"; syncing {run.sync_share:.0%} of the time"
         speed = Fact("Speed", compact(run.tokens_per_second), f"tokens a second{syncing}")
-    if run.seconds_left is not None and run.round_seconds is not None:
-        left = Fact("Time left", duration(run.seconds_left), f"at {duration(run.round_seconds)} a round")
-    tokens = Fact(
-        "Tokens", compact(run.total_tokens), f"of text trained on, by {count_peers(len(run.contributors))}"
-    )
+    if run.round_seconds is not None:
+        unknown = "no end" if run.progress is None else UNKNOWN
+        time = unknown if run.seconds_left is None else duration(run.seconds_left)
+        left = Fact("Time left", time, f"at {duration(run.round_seconds)} a round")
+    tokens = Fact("Tokens", compact(run.total_tokens), f"trained on, by {count_peers(len(run.contributors))}")
     return [done, loss, tokens, speed, left]
 
 
@@ -136,16 +146,13 @@ def _now(run: Overview) -> Line:
         return Line("The run is finished.", "good")
     if run.round is None:
         return Line("No peer that answered has the model yet.", "warn")
-    text, usual = (
-        f"Round {run.round + 1:,} is {plain(run.doing).replace('waiting: for', 'waiting for')}.",
-        None,
-    )
+    text = f"Round {run.round + 1:,} is {plain(run.doing).replace('waiting: for', 'waiting for')}."
     if not run.doing.startswith(("training", "starting", "waiting", "syncing")):
         text = f"Round {run.round + 1:,} is under way. The peer that answered is {plain(run.doing)}."
     if run.round_seconds and run.seconds_in_round > max(LATE_FACTOR * run.round_seconds, LATE_SECONDS):
-        usual = duration(run.round_seconds)
-        text += f" It has taken {duration(run.seconds_in_round)} so far, where {usual} is usual."
-    return Line(text, "warn" if usual else "")
+        taken, usual = duration(run.seconds_in_round), duration(run.round_seconds)
+        return Line(f"{text} It has taken {taken} so far, where {usual} is usual.", "warn")
+    return Line(text)
 
 
 def _hashes(run: Overview) -> Line:

@@ -41,7 +41,7 @@ def test_status_agrees_with_the_metrics_after_the_founder_has_left_and_with_a_pe
     founder = lab.joiner("a", meeting_point, *flags, *text, "--name", "first", "--tensorboard", **paced())
     founder.await_event("round", round=9)  # The others then begin at a checkpoint, and never see round 1.
     hidden = lab.joiner("b", founder, *text, "--name", "hidden", "--client-mode", **paced())
-    helper = lab.joiner("c", founder, "--no-train")
+    helper = lab.joiner("c", founder, "--no-train", "--bandwidth-mbps=1000")
     shared = together([founder, hidden], helper.await_event("adopt")["round"])["round"]
     until(
         lambda: sum(r.round <= shared and r.reports == len(r.members) for r in stored_rows(helper)) > shared,
@@ -60,10 +60,10 @@ def test_status_agrees_with_the_metrics_after_the_founder_has_left_and_with_a_pe
         tokens.items(), key=lambda item: (-item[1], item[0])
     )
     assert {(c["name"], c["online"]) for c in run["contributors"]} == {("first", False), ("hidden", True)}
-    keys = "peer_id", "name", "tokens", "device", "reachable"
+    keys = "peer_id", "name", "tokens", "device", "reachable", "bandwidth_mbps"
     assert [tuple(peer[key] for key in keys) for peer in run["peers"]] == [
-        (hidden.id, "hidden", tokens[hidden.id], "cpu", False),
-        (helper.id, helper.id[-6:], 0, "", True),
+        (hidden.id, "hidden", tokens[hidden.id], "cpu", False, None),
+        (helper.id, helper.id[-6:], 0, "", True, 1000),
     ]
     speeds = [e["tokens"] / e["train_seconds"] for e in logs[hidden.id].values() if e["tokens"]]
     assert pytest.approx(run["peers"][0]["tokens_per_second"], rel=1e-4) in speeds

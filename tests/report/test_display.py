@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from peer.config.spec import ENDLESS
 from peer.report import display as display_module
 from peer.report.display import open_display
 from peer.report.text import plain
@@ -52,6 +53,16 @@ def test_a_run_that_ends_by_epochs_shows_those_and_a_sample_stays_text(terminal)
     assert r"sample at round 3: Who? -> Me\x1b[2J\nerror: forged" in shown
     assert " 50%" in shown
     assert "/1000" not in shown
+
+
+def test_a_run_with_no_last_round_shows_no_length(terminal):
+    output = terminal()
+    with open_display(ENDLESS) as display:
+        display.show(RoundApplied("id", 3, "c", "h", ("a",), 1, 5000, 2.5, 1.0, 0.5, 0, 0))
+        display.update(round=3, fraction=0.0, peers=1, loss=None, doing="training")
+    assert "round 3: 1 peer" in output.getvalue()
+    assert "round 4" in output.getvalue()
+    assert not re.search("[/%]", output.getvalue())
 
 
 def test_a_pipe_gets_one_plain_line_an_event(capsys, monkeypatch):

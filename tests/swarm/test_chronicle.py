@@ -96,4 +96,5 @@ def test_the_pace_comes_from_the_newest_rounds_and_the_nearer_limit():
     assert (trend.train_loss, trend.val_loss, trend.val_round) == (2.5, 2.0, 10)
     assert (trend.tokens_per_second, trend.sync_share, trend.seconds_left) == (25, 0.25, 2000)
     assert trend_of(rows, 500, max_epochs=1).seconds_left == pytest.approx(320)
+    assert trend_of(rows, float("inf"), None).seconds_left is None
     assert trend_of(rows[-1:], 500, None).seconds_left is None

@@ -1,9 +1,15 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from peer.config.loading import load_spec
-from peer.trainer.rehearsal import Memory, Rehearsal
+from peer.config.machine import MachineSettings
+from peer.config.options import asked_spec
+from peer.errors import BadInput
+from peer.protocol.orders import Changes, Charter, Order
+from peer.trainer.rehearsal import Memory, Rehearsal, rehearse
+from peer.watch.checkup import _as_ordered
 from peer.watch.forecast import AGREEING_SECONDS, WIRE_FACTOR, Member, forecast
 
 GRADIENT, MBPS = 10_000_000, 8  # Ten seconds on the wire.
@@ -24,6 +30,8 @@ def predict(me, others, *sets, seen=None):
         (HIDDEN, [CARRIER, HIDDEN, HIDDEN], 1, 1, 3),
         (CARRIER, [HIDDEN] * 3, 3, 3, 3),
         (CARRIER, [OPEN], 0.5, 1, 1),
+        (replace(OPEN, mbps=MBPS), [replace(OPEN, mbps=10 * MBPS)] * 2, 1, 1, 1),
+        (replace(CARRIER, mbps=10 * MBPS), [replace(OPEN, mbps=MBPS)] * 3, 3, 3, 1),
     ],
 )
 def test_traffic_follows_the_shards_and_the_busiest_link_sets_the_time(me, others, sent, received, busiest):
@@ -56,3 +64,18 @@ def test_a_live_runs_syncs_show_how_fast_its_links_are():
     fast, slow = (predict(HIDDEN, others, seen=100 + AGREEING_SECONDS + sync) for sync in (1, 200))
     assert fast.sync_seconds == pytest.approx(10 * WIRE_FACTOR + AGREEING_SECONDS)
     assert slow.sync_seconds == pytest.approx(300 + AGREEING_SECONDS)
+
+
+def test_the_owners_newest_limits_replace_the_specs():
+    changes = [Changes(rounds=9, grace_seconds=1, max_sync_seconds=5), None, Changes(max_sync_seconds=7)]
+    charter = Charter("", orders=tuple((Order(each), "") for each in changes))
+    swarm = _as_ordered(load_spec("tiny", []), charter).swarm
+    assert (swarm.grace_seconds, swarm.max_sync_seconds, swarm.min_peers) == (1, 7, 1)
+
+
+def test_a_scripts_run_can_be_checked_only_as_a_helper():
+    spec = asked_spec("script", {"parameters": {"weight": (20, 30)}}, {"codec": "fp32"})
+    enrolment = SimpleNamespace(spec=spec, folder=SimpleNamespace(frozen=None))
+    assert rehearse(enrolment, MachineSettings(no_train=True), None).gradient_bytes == 4 * 600
+    with pytest.raises(BadInput, match="a script's own model"):
+        rehearse(enrolment, MachineSettings(), None)

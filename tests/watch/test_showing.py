@@ -9,12 +9,15 @@ import pytest
 from markdown_it import MarkdownIt
 
 from peer import status
+from peer.config.options import asked_spec, founded_spec
 from peer.config.resolved import from_wire
+from peer.protocol.messages import Phase, Status, Work
 from peer.report.card import History, model_card
 from peer.storage.history import Figures, Row
 from peer.swarm.chronicle import Sample
+from peer.swarm.desk import _activity
 from peer.swarm.news import Profile
-from peer.swarm.summary import Credit, Seen
+from peer.swarm.summary import Credit, Seen, Trend
 from peer.watch import dashboard, terminal
 from peer.watch.charts import MAX_COLUMNS, charts_of
 from peer.watch.overview import overview_of
@@ -76,6 +79,29 @@ def test_the_join_command_of_an_invite_run_asks_for_an_invitation():
     spec = from_wire(wire_spec() | {"swarm": {"access": "invite"}})
     join = overview_of(spec, [SUMMARY], lambda _: ()).join
     assert join == f"python -m peer.run --initial-peers {ADDRESS} --invite YOUR_INVITATION"
+
+
+def test_a_scripts_run_has_no_end_and_is_joined_from_the_script():
+    spec = founded_spec(asked_spec("script", {"parameters": {"weight": (2,)}}, {}))
+    summary = replace(SUMMARY, rounds=spec.rounds, trend=Trend(round_seconds=12.0))
+    run = overview_of(spec, [summary], lambda _: ())
+    assert (run.rounds, run.progress, run.join) == (None, None, f"initial_peers=['{ADDRESS}']")
+    done, *_, left = words_for(run).facts
+    assert (done.detail, left.value) == ("with no last round", "no end")
+
+
+def test_progress_is_towards_the_nearer_limit():
+    spec = from_wire(wire_spec() | {"data": {"max_epochs": 2}})
+    assert (overview().progress, overview_of(spec, [SUMMARY], lambda _: ()).progress) == (0.07, 0.25)
+
+
+def test_a_helper_does_not_pass_for_a_trainer_in_a_sync():
+    shown = [_activity(Status(None, work, Phase.REDUCING, True)) for work in (Work.NONE, Work.DONE)]
+    assert shown == ["helping", "syncing"]
+
+
+def test_a_loss_without_its_round_is_left_out():
+    assert words_for(overview(trend=Trend(val_loss=2.0))).facts[1].detail == "not measured yet"
 
 
 def test_numbers_for_people():

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from peer.config.resolved import from_wire, run_id
+from peer.protocol.orders import Charter, Order
 from peer.storage.history import History
 from peer.swarm.meeting import Card, FoundRun, stream
 from peer.swarm.news import Profile
@@ -66,3 +67,7 @@ async def test_a_split_shows_and_only_the_changed_pages_of_the_heavier_side_are_
         assert await pages_fetched() == [2]
         history.keep_only(100, [row(100).commit])
         assert await pages_fetched() == [0]
+
+        run.charter = Charter(run.id, orders=((Order(ban=(heavy.peer_id,)), ""),))
+        (only,) = await Watcher(visitor, run, light.addresses).look()
+        assert only.peers[0].peer == light.peer_id

@@ -71,7 +71,8 @@ function showStatus() {
   fill("#name", status.name);
   fill("#run-id", status.run_id);
   fill("#facts", status.facts, each(fact));
-  $("#progress").value = status.progress;
+  $("#progress").value = status.progress ?? 0;
+  $("#progress").style.visibility = status.progress === null ? "hidden" : "";
   fill("#now", status.now, toned);
   fill("#hashes", status.hashes, toned);
   fill("#online", status.lost ? "not known" : status.peers.length);
@@ -82,9 +83,7 @@ function showStatus() {
     ? "The prompt is in bold."
     : "None so far. A run that sets eval.prompts shows here what the model makes of them.");
   fill("#samples", status.samples, each(([prompt, text]) => element("pre", "", element("b", "", prompt), text)));
-  fill("#join-hint", status.join
-    ? "Install diloco-peer, then paste this into a terminal."
-    : "No peer that is online accepts connections.");
+  fill("#join-hint", status.join_hint);
   fill("#join", status.join ?? "");
   $("#join-box").hidden = !status.join;
 }
@@ -112,6 +111,7 @@ async function showCharts() {
   if (key !== drawn) return;
   const points = charts.width > 1 ? `Each point stands for ${charts.width} rounds. ` : "";
   fill("#detail", points + (matchMedia("(pointer: fine)").matches ? "Drag across a chart to zoom in." : ""));
+  $("#no-loss").hidden = [...charts.train_loss, ...charts.val_loss].some((loss) => loss !== null);
   fill("#more-lanes", charts.more_lanes ? `${charts.more_lanes} smaller contributors are left out here.` : "");
   fill("#lane-names", charts.lanes.map((lane) => lane.name), each((name) => element("div", "", name)));
   await drawCharts(charts, (first, last) => choose({ first, last }));
