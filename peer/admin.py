@@ -109,6 +109,8 @@ def _admin(args: argparse.Namespace) -> None:
         case _:
             lines = [f"{n}: {order}" for n, (order, _) in enumerate(owner.charter.orders, 1)]
             say("\n".join(lines) or "The owner has given no orders.")
+            if conflict := owner.charter.conflict:
+                say(conflict)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

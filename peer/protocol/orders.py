@@ -1,11 +1,13 @@
 """The owner's orders: signed, numbered, and passed on by every peer.
 
 1. Each signature covers the run and the order before it, so an order fits one place in one run.
-2. Of two lists that the owner signed, the longer stands.
+2. Of two lists that the owner signed, the longer stands, ties going to the lower last signature. What only
+   the other had is overruled. It still travels, so that its bans hold and the owner hears of it.
 3. A commit cites how many orders its leader knew. A head that cites more than we know is disregarded.
 4. The newest rollback voids every head, but for the one that it names and those that cite it.
 """
 
+import operator
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Annotated
@@ -20,6 +22,7 @@ from peer.protocol.rules import Rules
 from peer.types import Count, Digest
 
 MAX_ORDERS = 400
+MAX_OVERRULED = 32
 MAX_BANNED = 1024  # With these limits, all the orders fit one message.
 _MANY = 10**9
 
@@ -63,39 +66,89 @@ _ORDER = TypeAdapter(Order)
 
 
 @dataclass(frozen=True)
+class Signed:
+    """An order with its place, so that it can be verified without the rest of its list."""
+
+    number: Annotated[int, Field(ge=1, le=MAX_ORDERS)]
+    after: Signature | None
+    order: Order
+    signature: Signature
+
+
+@dataclass(frozen=True)
 class Charter:
     """A run's owner, and all the orders so far. One that is in use has been verified."""
 
     run_id: Digest
     owner: PeerId | None = None  # None: not known yet
     orders: Annotated[tuple[tuple[Order, Signature], ...], Field(max_length=MAX_ORDERS)] = ()
+    overruled: Annotated[tuple[Signed, ...], Field(max_length=MAX_OVERRULED, exclude_if=operator.not_)] = ()
 
     def __len__(self) -> int:
         return len(self.orders)
 
-    def _signed_text(self, index: int, order: Order) -> bytes:
-        before = self.orders[index - 1][1] if index else ""
-        place = f"diloco-peer order {index + 1} of {self.run_id} after {before}: "
+    def _signed_text(self, number: int, after: str | None, order: Order) -> bytes:
+        place = f"diloco-peer order {number} of {self.run_id} after {after or ''}: "
         return place.encode() + _ORDER.dump_json(order, exclude_defaults=True)
 
+    def _signature_of(self, number: int) -> str | None:
+        return self.orders[number - 1][1] if number else None
+
+    @cached_property
+    def _standing(self) -> frozenset[Signed]:
+        return frozenset(Signed(n + 1, self._signature_of(n), *each) for n, each in enumerate(self.orders))
+
     def with_order(self, order: Order, key: Key) -> "Charter":
-        return replace(self, orders=(*self.orders, (order, key.sign(self._signed_text(len(self), order)))))
+        signature = key.sign(self._signed_text(len(self) + 1, self._signature_of(len(self)), order))
+        return replace(self, orders=(*self.orders, (order, signature)))
 
     def updated_by(self, theirs: "Charter") -> "Charter":
-        """Theirs if it is newer, or else ours. Raises PeerFault if it claims to be newer, and is forged."""
-        if len(theirs) <= len(self) or self.owner not in (None, theirs.owner):
+        """Ours itself, unless theirs has news. Raises PeerFault if that is forged."""
+        if not len(theirs) or self.owner not in (None, theirs.owner):
             return self
         if theirs.run_id != self.run_id:
             raise PeerFault("sent another run's orders")
-        known = len(self) if theirs.orders[: len(self)] == self.orders else 0
-        for index, (order, signature) in enumerate(theirs.orders[known:], known):
-            if not is_signed(theirs.owner or "", theirs._signed_text(index, order), signature):
+        # Or a member could pass off the owner's newest order as overruled.
+        if any(each.number > len(theirs) for each in theirs.overruled):
+            raise PeerFault("sent an overruled order that has no rival")
+        known = self._standing.union(self.overruled)
+        news = theirs._standing.union(theirs.overruled) - known
+        for each in news:
+            text = self._signed_text(each.number, each.after, each.order)
+            if not is_signed(theirs.owner or "", text, each.signature):
                 raise PeerFault("sent an order that the owner did not sign")
-        return theirs
+        winner = min(self, theirs, key=lambda each: (-len(each), each._signature_of(len(each))))
+        # Bans first, so that they are the last to be forgotten.
+        lost = sorted(
+            (known | news) - winner._standing, key=lambda s: (not s.order.ban, s.number, s.signature)
+        )
+        merged = replace(winner, overruled=tuple(lost[:MAX_OVERRULED]))
+        return self if merged == self else merged
+
+    def is_ambiguous(self, cited: int) -> bool:
+        """Whether a commit that cites this many orders may have meant those of another list."""
+        return any(each.number == cited for each in self.overruled)
+
+    @property
+    def conflict(self) -> str | None:
+        """What the owner needs to know, if it has signed rival lists."""
+        if not self.overruled:
+            return None
+        lost = sorted(self.overruled, key=lambda each: each.number)
+        listed = "; ".join(f"order {each.number}, {each.order}" for each in lost)
+        message = (
+            "The owner has signed rival lists of orders, as from a backup or a copy of its folder. "
+            f"Overruled: {listed}. Bans among these hold. The rest count only if the owner gives them again."
+        )
+        if self.target and self._rollback[0] <= lost[-1].number:
+            message += (
+                f" Order {self._rollback[0]}, a rollback, may have missed some peers: give it again too."
+            )
+        return message
 
     @cached_property
     def banned(self) -> frozenset[str]:
-        return self.banned_by(len(self))
+        return self.banned_by(len(self)).union(*(each.order.ban for each in self.overruled))
 
     def banned_by(self, cited: int) -> frozenset[str]:
         return frozenset(key for order, _ in self.orders[:cited] for key in order.ban)

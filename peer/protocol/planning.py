@@ -82,6 +82,8 @@ def make_plan(
 def check_plan(plan: Plan, parent: Commit, state: str, rules: Rules, charter: Charter) -> None:
     """Raise PeerFault unless the plan can follow this parent. `rules` are the spec's own."""
     before, rules = parent.plan, charter.amend(rules, plan.orders)
+    # A commit that was made under orders since overruled must still replay.
+    bound = not charter.is_ambiguous(plan.orders)
     edges = [0, *(shard.stop for shard in plan.shards)]
     flaws = {
         "does not follow its parent": (plan.round, plan.parent, plan.parent_state, plan.owner)
@@ -89,12 +91,13 @@ def check_plan(plan: Plan, parent: Commit, state: str, rules: Rules, charter: Ch
         "miscounts tokens": any(member.tokens == 0 for member in plan.members)
         or plan.total_tokens != before.total_tokens + sum(member.tokens for member in plan.members),
         "cites orders that it cannot": not before.orders <= plan.orders <= len(charter),
-        "has a banned peer": not charter.banned_by(plan.orders).isdisjoint(plan.participants),
-        "has too few members": len(plan.members) < rules.min_peers,
+        "has a banned peer": bound and not charter.banned_by(plan.orders).isdisjoint(plan.participants),
+        "has too few members": bound and len(plan.members) < rules.min_peers,
         "names a peer twice": len(set(plan.participants)) < len(plan.participants)
         or len(set(plan.reducers)) < len(plan.reducers),
         "benches a peer for too long": any(b.until >= plan.round + MAX_SENTENCE_ROUNDS for b in plan.benched),
         "has an outsider as reducer": not set(plan.reducers) <= set(plan.participants),
+        "has an outsider as spare": not set(plan.spares) <= set(plan.participants),
         "has shards that do not tile the gradient": edges[-1] != rules.chunks
         or any(not edge == shard.start < shard.stop for edge, shard in zip(edges, plan.shards, strict=False)),
     }

@@ -37,9 +37,10 @@ class Papers:
         return Charter(run_id)
 
     def save_charter(self, charter: Charter) -> None:
-        """Unless more orders are there already, as when the owner has given one just now."""
-        if len(charter) >= len(self.charter(charter.run_id)):
-            _write(self._charter, CHARTER.encode(charter))
+        """Orders that are there already stay, as when the owner has given one just now."""
+        stored = self.charter(charter.run_id)
+        if (merged := charter.updated_by(stored)) != stored:
+            _write(self._charter, CHARTER.encode(merged))
 
     def invitation(self) -> Invitation | None:
         with suppress(OSError, UnicodeError):

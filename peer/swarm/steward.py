@@ -35,14 +35,18 @@ class Steward:
     ) -> None:
         self.gate = Gate(invitation, lambda: machine.charter, papers.seats(), self._save_seats)
         self._me, self._papers, self._machine, self._notify = me, papers, machine, notify
-        self._told = len(machine.charter)
+        self._told = machine.charter.orders
+        self._conflict: str | None = None  # Told at each start too, since the owner may have missed it.
 
     def keep(self, charter: Charter) -> None:
         with suppress(OSError):  # The replica tells of a full disk, and other peers have the orders.
             self._papers.save_charter(charter)
-        for number, (order, _) in enumerate(charter.orders[self._told :], self._told + 1):
-            self._notify(Notice("order", f"The owner's order {number}: {order}."))
-        self._told = len(charter)
+        for number, signed in enumerate(charter.orders, 1):
+            if signed not in self._told:
+                self._notify(Notice("order", f"The owner's order {number}: {signed[0]}."))
+        if charter.conflict and charter.conflict != self._conflict:
+            self._notify(Notice("overruled", charter.conflict))
+        self._told, self._conflict = charter.orders, charter.conflict
         self.check_own_standing()
 
     def check_own_standing(self) -> None:

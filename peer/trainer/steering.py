@@ -3,7 +3,9 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
@@ -65,6 +67,8 @@ class Owner:
         with self._lock():
             self.charter = self.charter.updated_by(self.papers.charter(self.charter.run_id))
             self._tour()
+            if conflict := self.charter.conflict:
+                self._say(conflict)
             if not self.online and not self.folder.metrics.exists():
                 raise Failure(
                     "no peer answered, and this folder looks restored from a backup, so it may lack orders. "
@@ -79,10 +83,11 @@ class Owner:
             self.charter = signed = self.charter.with_order(order, self._key)
             self.papers.save_charter(signed)
             self._tour()
-            if self.charter != signed:
-                self.papers.save_charter(self.charter)
-                raise Failure("a peer had newer orders, which take this one's place. Give it again")
-        self._say(f"Order {len(self.charter)}: {order}.")
+            if self.charter.conflict not in (None, conflict):
+                self._say(str(self.charter.conflict))
+            if self.charter.orders[: len(signed)] != signed.orders:
+                raise Failure("a peer had other orders, which take this one's place. Give it again")
+        self._say(f"Order {len(signed)}: {order}.")
         if told := sum(held >= len(self.charter) for held in self.online.values()):
             self._say(f"{told} peer{'s' * (told > 1)} took it, and will pass it on to the rest.")
         else:
@@ -122,14 +127,19 @@ class Owner:
     def _lock(self) -> FileLock:
         return FileLock(self.folder.path / "orders.lock")
 
+    @cached_property
+    def _records(self) -> list[dict[str, Any]]:
+        return read_metrics(self.folder.metrics)
+
     def _contributors(self) -> set[str]:
-        return {peer for record in read_metrics(self.folder.metrics) for peer in record.get("members", ())}
+        return {peer for record in self._records for peer in record.get("members", ())}
 
     def _tour(self) -> None:
-        starts = [record for record in read_metrics(self.folder.metrics) if record.get("event") == "start"]
+        starts = [record for record in self._records if record.get("event") == "start"]
         memory, own = self.folder.memory(), starts[-1]["addresses"] if starts else []
         with NetworkThread() as network:
             network.run(self._visit([*own, *self._initial_peers, *memory.initial_peers, *memory.known_peers]))
+        self.papers.save_charter(self.charter)
 
     async def _visit(self, addresses: Sequence[str]) -> None:
         """Shows our orders to these peers, and takes any newer ones from them."""

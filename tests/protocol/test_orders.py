@@ -1,6 +1,8 @@
 """Orders and invitations, with no network."""
 
 from dataclasses import replace
+from functools import reduce
+from itertools import permutations
 
 import pytest
 
@@ -9,7 +11,16 @@ from peer.errors import PeerFault
 from peer.protocol import actions, messages
 from peer.protocol.invitations import issue, parse
 from peer.protocol.machine import Machine
-from peer.protocol.orders import MAX_BANNED, MAX_ORDERS, Changes, Charter, Order, Target
+from peer.protocol.orders import (
+    MAX_BANNED,
+    MAX_ORDERS,
+    MAX_OVERRULED,
+    Changes,
+    Charter,
+    Order,
+    Signed,
+    Target,
+)
 from peer.protocol.planning import check_plan
 from peer.swarm.gate import Gate
 from tests.protocol.samples import ROOT, RULES, STATE, A, B, C, child
@@ -46,10 +57,53 @@ def test_forged_replayed_and_reordered_orders_are_refused():
     assert EMPTY.updated_by(ours) == ours
 
 
-def test_the_most_orders_fit_one_message():
-    changes = Changes(10**9, 0.1234567890123456, 128, *[123456789.12345678] * 3)
-    bans = [Order(ban=tuple(Key().id for _ in range(128))) for _ in range(MAX_BANNED // 128)]
-    full = ordered(*bans, *[Order(changes)] * (MAX_ORDERS - len(bans)))
+def test_rival_lists_merge_alike_in_any_order_and_every_ban_holds():
+    backup = ordered(Order(Changes(rounds=5)))
+    first, second = (ordered(Order(ban=(peer,)), charter=backup) for peer in (A, B))
+    longer = ordered(Order(Changes(rounds=7)), Order(Changes(rounds=9)), charter=backup)
+    tied = first.updated_by(second)
+    assert tied == second.updated_by(first)
+    assert tied.orders in (first.orders, second.orders)
+    assert (tied.banned, backup.conflict) == ({A, B}, None)
+    assert tied.updated_by(first) is tied.updated_by(second) is tied.updated_by(backup) is tied
+    (merged,) = {reduce(Charter.updated_by, each) for each in permutations([first, second, longer])}
+    assert (merged.orders, merged.banned) == (longer.orders, {A, B})
+    assert f"order 2, ban {A[-6:]}" in merged.conflict
+    assert EMPTY.updated_by(messages.decode(messages.encode(merged))) == merged
+
+
+def test_only_the_owner_can_make_a_conflict():
+    ours = ordered(Order(Changes(rounds=5)))
+    (first, signature), newest = ordered(Order(ban=(A,)), charter=ours).orders
+    for fake in (
+        ordered(Order(ban=(A,)), key=OTHER),
+        replace(ours, overruled=(Signed(1, None, Order(ban=(A,)), signature),)),
+        replace(ours, overruled=(Signed(2, signature, *newest),)),
+    ):
+        with pytest.raises(PeerFault):
+            ours.updated_by(fake)
+    assert ours.updated_by(replace(ours, overruled=(Signed(1, None, first, signature),))) is ours
+
+
+def test_a_commit_under_overruled_orders_replays_and_a_rollback_in_doubt_is_named():
+    back = Order(rollback=Target(0, ROOT.id, STATE))
+    winner = ordered(Order(Changes(min_peers=2), ban=PLAN.senders, rollback=back.rollback), Order())
+    merged = winner.updated_by(ordered(Order(Changes(rounds=5))))
+    check_plan(replace(PLAN, orders=1), ROOT, STATE, RULES, merged)
+    with pytest.raises(PeerFault, match="banned"):
+        check_plan(replace(PLAN, orders=2), ROOT, STATE, RULES, merged)
+    assert "Order 1, a rollback" in merged.conflict
+    assert "rollback" not in ordered(back, charter=merged).conflict
+
+
+def test_the_most_orders_fit_one_message_even_from_two_lists():
+    def fullest(count):
+        changes = Changes(10**9, 0.1234567890123456, 128, *[123456789.12345678] * 3)
+        bans = [Order(ban=tuple(Key().id for _ in range(128))) for _ in range(MAX_BANNED // 128)]
+        return ordered(bans[0], *[Order(changes)] * (count - len(bans)), *bans[1:])
+
+    full = fullest(MAX_ORDERS).updated_by(fullest(2 * MAX_OVERRULED))
+    assert len(full.banned) == 2 * MAX_BANNED
     assert len(messages.encode(full)) < messages.MAX_MESSAGE_BYTES
     assert messages.decode(messages.encode(full)) == full
 

@@ -138,6 +138,7 @@ def test_the_largest_plan_fits_a_message_and_forgets_the_corpora_unread_for_long
         ({"watchers": (A, C)}, "twice"),
         ({"shards": (Shard(A, 0, 6), Shard(A, 6, 12))}, "twice"),
         ({"shards": (Shard(D, 0, 12),)}, "outsider"),
+        ({"spares": (D,)}, "outsider"),
         ({"shards": (Shard(A, 0, 11),)}, "tile"),
         ({"shards": (Shard(A, 1, 12),)}, "tile"),
         ({"shards": (Shard(A, 0, 5), Shard(B, 6, 12))}, "tile"),

@@ -183,8 +183,8 @@ class Process:
             self.checks.obeys(self)
 
     def do_keep(self, action):
-        if self.host.charter is not None and len(action.charter) > len(self.host.charter):
-            self.host.charter = action.charter
+        if self.host.charter is not None:
+            self.host.charter = self.host.charter.updated_by(action.charter)
 
     # Training
 

@@ -86,3 +86,52 @@ class Steered(Schedule):
                 commit = self.checks.commits[commit.plan.parent]
             require(commit.id == target.commit, "the run did not go on from where the owner said")
         return head
+
+
+class Rivalled(Schedule):
+    """The owner signs from the folders of two hosts, which may not have heard from each other."""
+
+    def __init__(self, seed, peers=None, trace=None):
+        super().__init__(seed, peers, trace)
+        self.calm = False
+        self.rules = self.checks.rules = replace(self.rules, rounds=10**6, min_peers=1)
+        self.signed, self.banned = set(), set()
+        for host in self.hosts:
+            host.charter = Charter(RUN, OWNER.id)
+        for _ in range(self.random.randint(1, 3)):
+            when = self.world.delay(200)
+            for home in self.hosts[:2]:
+                self.world.later(when + self.random.choice([0, 0, 30]), None, self.order, home)
+
+    def order(self, home):
+        rng, guests = self.random, self.hosts[2:]
+        if not self.stormy:
+            return
+        order = Order(Changes(timeout_seconds=rng.uniform(3, 6)))
+        if guests and rng.random() < 0.5:
+            order = Order(ban=(rng.choice(guests).id,))
+        self.world.log("the owner orders at", home.id, order)
+        home.charter = home.charter.with_order(order, OWNER)
+        self.signed.add(home.charter.orders[-1])
+        self.banned.update(order.ban)
+        if home.process and home.process.alive:
+            self.world.later(1, home.process, home.process.machine.ordered, home.charter)
+
+    def living(self):
+        return [process for process in super().living() if process.id not in self.banned]
+
+    def heal(self):
+        super().heal()
+        for home in self.hosts[:2]:
+            self.start(home)
+
+    def settle(self, since):
+        super().settle(since)
+        head = super().settle(self.world.step + 100)
+        charters = {process.machine.charter for process in self.living()}
+        require(len(charters) == 1, "peers hold different orders")
+        charter = charters.pop()
+        held = {*charter.orders, *((each.order, each.signature) for each in charter.overruled)}
+        require(held == self.signed, "an order was lost without a word")
+        require(self.banned.isdisjoint(self.checks.commits[head].plan.participants), "a ban was lost")
+        return head

@@ -10,7 +10,7 @@ from peer.protocol.machine import Machine
 from peer.protocol.messages import Phase
 from peer.protocol.round import Round
 from tests.simulator import Violation, simulate
-from tests.simulator.steered import Steered
+from tests.simulator.steered import Rivalled, Steered
 
 
 @pytest.mark.parametrize("first", range(0, 600, 100))
@@ -77,6 +77,10 @@ def steer(seed):
 
 def test_orders_reach_every_peer_through_any_faults():
     assert all(steer(seed).commits for seed in range(150))
+
+
+def test_rival_lists_of_orders_become_one_and_no_ban_is_lost():
+    assert all(simulate(seed, kind=Rivalled).commits for seed in range(12))
 
 
 BROKEN_ORDERS = {
