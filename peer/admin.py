@@ -26,7 +26,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = new_parser("admin", __doc__)
     parser.add_argument("--dir", required=True, metavar="FOLDER", help="The folder of the run's founder.")
     add_machine_flags(parser, only=["initial_peers", "identity_path"])
-    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+    actions = parser.add_subparsers(dest="action", metavar="ACTION")
 
     def action(name: str, meaning: str) -> argparse.ArgumentParser:
         return actions.add_parser(
@@ -44,6 +44,9 @@ def build_parser() -> argparse.ArgumentParser:
     back = action("rollback", "Take every peer back to an earlier round.")
     back.add_argument("--round", type=int, metavar="N", help="Without it, list the rounds that can be had.")
     back.add_argument("--commit", metavar="ID", help="For a round of a branch that was set aside.")
+    for each in (ban, change, back):
+        # Before the action, the flag would take that for one more address.
+        each.add_argument("--initial-peers", dest="later_peers", nargs="+", help=argparse.SUPPRESS)
     action("orders", "List the orders that this folder holds.")
     return parser
 
@@ -93,6 +96,7 @@ def _rollback(owner: Owner, round: int | None, commit: str | None) -> None:
 
 @must_finish("the order")
 def _admin(args: argparse.Namespace) -> None:
+    args.initial_peers = [*(args.initial_peers or ()), *(getattr(args, "later_peers", None) or ())]
     settings = machine_settings(args)
     assert settings.dir is not None
     changes = read_changes(args.changes) if args.action == "set" else None
@@ -114,7 +118,10 @@ def _admin(args: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = build_parser().parse_args(argv)
+    parser = build_parser()
+    args = parser.parse_args(argv)
+    if args.action is None:
+        parser.error("give an ACTION" + ", and put --initial-peers after it" * bool(args.initial_peers))
     return exit_status(lambda: _admin(args))
 
 

@@ -153,10 +153,14 @@ class Charter:
     def banned_by(self, cited: int) -> frozenset[str]:
         return frozenset(key for order, _ in self.orders[:cited] for key in order.ban)
 
+    def changes(self, cited: int) -> dict[str, float]:
+        """The newest value of all that the first `cited` orders set."""
+        given = [order.changes.given() for order, _ in self.orders[:cited] if order.changes]
+        return {key: value for each in given for key, value in each.items()}
+
     def amend(self, rules: Rules, cited: int) -> Rules:
         """The spec's rules, after the first `cited` orders."""
-        changes = [order.changes.given() for order, _ in self.orders[:cited] if order.changes]
-        amended: dict[str, object] = {key: value for each in changes for key, value in each.items()}
+        amended = self.changes(cited)
         return replace(rules, **amended) if amended else rules  # type: ignore[arg-type]
 
     def in_force(self, rules: Rules, head: Head | None) -> Rules:

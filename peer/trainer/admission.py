@@ -47,19 +47,32 @@ def check_fit(invitation: Invitation | None, spec: RunSpec, owner: str | None = 
         raise BadInput(f"the invitation is for another run than {spec.name}. {fix}")
 
 
+def folders_invitation(spec: RunSpec, folder: Path, identity: Path) -> Invitation | None:
+    """The one that it keeps. An owner who lacks it, as after a restore, invites itself again."""
+    if spec.swarm.access == "open":
+        return None
+    papers = Papers(folder)
+    if kept := papers.invitation():
+        return kept
+    owner = papers.charter(run_id(spec)).owner
+    is_owners = owner and identity.exists() and owners_key(identity).id == owner
+    return _owners_invitation(spec, identity) if is_owners else None
+
+
 def members_invitation(
     spec: RunSpec, folder: Path, given: Invitation | None, identity: Path, *, founds: bool
 ) -> Invitation | None:
-    """It stays in the folder. An owner invites itself, so that every peer has one to show."""
+    """It stays in the folder. A founder invites itself, so that every peer has one to show."""
     if spec.swarm.access == "open":
         return None
-    papers, invitation = Papers(folder), given or Papers(folder).invitation()
-    if invitation is None:
-        owner = papers.charter(run_id(spec)).owner
-        if not (founds or (owner and identity.exists() and owners_key(identity).id == owner)):
-            raise BadInput(
-                f"the run {spec.name} takes an invitation. Ask its owner, and give it with --invite"
-            )
-        invitation = issue(owners_key(identity), run_id(spec), "owner", uses=1)
-    papers.save_invitation(invitation)
+    # With --when-idle, a founder's first life makes the invitation after it has enrolled.
+    invitation = given or folders_invitation(spec, folder, identity)
+    if invitation is None and not founds:
+        raise BadInput(f"the run {spec.name} takes an invitation. Ask its owner, and give it with --invite")
+    invitation = invitation or _owners_invitation(spec, identity)
+    Papers(folder).save_invitation(invitation)
     return invitation
+
+
+def _owners_invitation(spec: RunSpec, identity: Path) -> Invitation:
+    return issue(owners_key(identity), run_id(spec), "owner", uses=1)

@@ -10,11 +10,12 @@ from peer.config.loading import load_spec, override
 from peer.config.machine import MachineSettings
 from peer.config.resolved import run_id
 from peer.config.spec import RunSpec
-from peer.errors import BadInput
+from peer.errors import BadInput, Failure
 from peer.protocol.invitations import Invitation
+from peer.report.metrics import read_metrics
 from peer.storage.folder import Folder
 from peer.storage.papers import Papers
-from peer.trainer.admission import check_fit, given_invitation
+from peer.trainer.admission import check_fit, folders_invitation, given_invitation
 from peer.trainer.choosing import choose_run, is_named, no_run, survey_of
 from peer.trainer.founding import complete, disagreement
 from peer.trainer.homes import default_folder, earlier_folders
@@ -31,6 +32,14 @@ class Enrolment:
     tokenizer: bytes | None = None  # a founder's bundle
     origin: str | None = None  # model.pretrained as this command has it, which is never a stranger's word
     invitation: Invitation | None = None
+
+
+def _has_had_a_model(folder: Folder) -> bool:
+    from peer.storage.archive import Archive  # Slow to load.
+
+    return Archive(folder.path).ever_used() or any(
+        record.get("event") == "adopt" for record in read_metrics(folder.metrics)
+    )
 
 
 class Enroller:
@@ -53,14 +62,33 @@ class Enroller:
 
     def enrol(self) -> Enrolment:
         found = self._enrol()
-        papers = Papers(found.folder.path)
+        spec, folder = found.spec, found.folder
+        owner = Papers(folder.path).charter(run_id(spec)).owner
         try:
-            check_fit(self._invitation, found.spec, papers.charter(run_id(found.spec)).owner)
-        except BadInput:
-            found.folder.release()
+            check_fit(self._invitation, spec, owner)
+            self._check_trainable(spec)
+            invitation = self._invitation_for(folder, spec)
+        except Failure:
+            folder.release()
             raise
-        invitation = self._invitation or papers.invitation()
-        return replace(found, origin=self._default.model.pretrained, invitation=invitation)
+        # A folder that knows the owner and never had a model is a restored backup, and must not begin again.
+        founds = found.founds and (owner is None or _has_had_a_model(folder))
+        return replace(found, founds=founds, origin=self._default.model.pretrained, invitation=invitation)
+
+    def _invitation_for(self, folder: Folder, spec: RunSpec) -> Invitation | None:
+        """Whoever has joined before need not give the invitation again."""
+        identity = self._settings.identity_path or folder.identity
+        return self._invitation or folders_invitation(spec, folder.path, identity)
+
+    def _check_trainable(self, spec: RunSpec) -> None:
+        if spec.model.parameters or self._settings.no_train:
+            return
+        from peer.data.tokens import END_TOKEN
+        from peer.training.device import choose_device
+        from peer.training.trainable import check_trainable
+
+        tokens = 0 if spec.tokenizer_digest else END_TOKEN + 1  # Any other tokenizer is yet to be fetched.
+        check_trainable(spec, tokens, choose_device(self._settings.device))
 
     def _enrol(self) -> Enrolment:
         settings = self._settings
@@ -100,7 +128,7 @@ class Enroller:
         # `founds` matters only to a peer that was stopped before its first checkpoint.
         if not self._settings.initial_peers:
             return Enrolment(stored, folder, founds=not folder.memory().initial_peers)
-        found = survey_of(self._settings.initial_peers, self._invitation or Papers(folder.path).invitation())
+        found = survey_of(self._settings.initial_peers, self._invitation_for(folder, stored))
         for run in found.runs:
             if run.id == run_id(stored):
                 run.spec()  # Says who must upgrade, if either side must.
@@ -114,9 +142,8 @@ class Enroller:
         # Loaded now, so that little time passes between finding no run and founding it.
         if self._configured and not self._configured.model.parameters:
             importlib.import_module("peer.training.model")
-        # Whoever has joined before need not give the invitation again.
         earlier = self._earlier_folder() if folder is None else None
-        invitation = self._invitation or (earlier and Papers(earlier[0].path).invitation())
+        invitation = self._invitation_for(*earlier) if earlier else self._invitation
         while True:
             found = survey_of(peers, invitation)
             if run := choose_run(found, self._wanted):

@@ -97,10 +97,10 @@ class LocalSwarm:
         display.say(f"{peer.failure()}. Going on without it.")
 
     def _show(self, display: Display, peer: LocalPeer, event: Event, *, speaks: bool) -> None:
-        if isinstance(event, Started) or (isinstance(event, Notice) and event.kind == "order"):
-            spec = peer.folder.spec()
-            for order, _ in Papers(peer.folder.path).charter(run_id(spec)).orders if spec else ():
-                display.rounds = (order.changes.rounds if order.changes else None) or display.rounds
+        ordered = isinstance(event, Notice) and event.kind == "order"
+        if (ordered or isinstance(event, Started)) and (spec := peer.folder.spec()):
+            charter = Papers(peer.folder.path).charter(run_id(spec))
+            display.rounds = int(charter.changes(len(charter)).get("rounds", spec.rounds))
         if isinstance(event, Notice):
             display.show(Notice(event.kind, f"{peer.folder.path.name}: {event.message}"))
         elif speaks and isinstance(event, RoundApplied | Evaluated | Wrote | Adopted):

@@ -21,7 +21,7 @@ from peer.storage.folder import Folder
 from peer.storage.notes import Notebook
 from peer.storage.papers import Papers
 from peer.swarm.tasks import any_of
-from peer.trainer.admission import owners_key
+from peer.trainer.admission import folders_invitation, owners_key
 
 DAY_SECONDS = 86_400
 _SHORTEST_ID = 6
@@ -45,7 +45,7 @@ class Owner:
                 f"{identity} is not the key of the run's owner, who is {owner}. Give the founder's --dir. "
                 "If this is it, start its peer once"
             )
-        self._initial_peers = initial_peers
+        self._initial_peers, self._invitation = initial_peers, folders_invitation(spec, path, identity)
         self._seats = set(self.papers.seats())
         self.names = dict(Notebook(path, read_only=True).notes.names)
         self.online: dict[str, int] = {}  # how many orders each peer that answered holds
@@ -69,10 +69,10 @@ class Owner:
             self._tour()
             if conflict := self.charter.conflict:
                 self._say(conflict)
-            if not self.online and not self.folder.metrics.exists():
+            if not self.online and not any(record.get("event") == "adopt" for record in self._records):
                 raise Failure(
                     "no peer answered, and this folder looks restored from a backup, so it may lack orders. "
-                    "Give --initial-peers of a running peer"
+                    "Add --initial-peers of a running peer to the end of the command"
                 )
             order = make()
             if len(self.charter) >= MAX_ORDERS or len(self.charter.banned) + len(order.ban) > MAX_BANNED:
@@ -111,7 +111,7 @@ class Owner:
             problem = "several peers are" if peers else "no peer or invitation is"
             raise BadInput(f"{problem} called {who}. Give one of these ids:{listed}")
         # Seats are members' word, so one that names the owner's invitation or the owner counts for nothing.
-        own = self.papers.invitation()
+        own = self._invitation
         keys |= {key for key, peer in self._seats if peer in peers and not (own and key == own.permit.key)}
         others = {peer for key, peer in self._seats if key in keys} - peers - {self._key.id}
         if self._key.id in peers:
@@ -147,11 +147,10 @@ class Owner:
         from peer.swarm.meeting import Card, meet
 
         node, self.online = await Node.start(), {}
-        invitation = self.papers.invitation()
 
         async def visit(peer: str, own: Sequence[str]) -> bool:
             with suppress(NetworkError, PeerFault):
-                card = await meet(node, peer, own, Card(charter=self.charter), invitation)
+                card = await meet(node, peer, own, Card(charter=self.charter), self._invitation)
                 if card.run_id == self.charter.run_id and not card.refusal:
                     theirs = card.charter or Charter(card.run_id)
                     self.charter = self.charter.updated_by(theirs)

@@ -26,6 +26,9 @@ def check_ranges(values: Mapping[str, Any], section: str = "model.config") -> No
     for key, value in values.items():
         if isinstance(value, dict):
             check_ranges(value, f"{section}.{key}")
+        elif key == "attention_types" and isinstance(value, list):  # GPT-Neo repeats a list so many times.
+            for item in value:
+                check_ranges({key: item}, section)
         elif isinstance(value, int | float) and (wanted := _wanted_instead(key, value)):
             raise BadInput(f"{section}.{key}: {value} is not allowed. Give {wanted}.")
 
@@ -33,6 +36,8 @@ def check_ranges(values: Mapping[str, Any], section: str = "model.config") -> No
 def _wanted_instead(key: str, value: float) -> str | None:
     if _LAYERS.fullmatch(key) and not 1 <= value <= MAX_LAYERS:
         return f"a number from 1 to {MAX_LAYERS}"
+    if key == "attention_types" and value > MAX_LAYERS:
+        return f"at most {MAX_LAYERS}"
     if _LISTED.fullmatch(key) and value > MAX_LISTED:
         return f"at most {MAX_LISTED}"
     if _SIZE.fullmatch(key) and value < 1:

@@ -1,14 +1,17 @@
 import json
+from contextlib import nullcontext
+from unittest.mock import AsyncMock
 
 import pytest
 
 from dht import presence
 from dht.signatures import Key
 from peer.config.resolved import from_wire, run_id
-from peer.errors import Failure
+from peer.errors import Failure, PeerFault
+from peer.protocol.invitations import issue
 from peer.protocol.messages import VERSION
 from peer.protocol.orders import Charter, Order
-from peer.swarm.meeting import MAX_CARD_BYTES, MEET, Card, FoundRun, survey
+from peer.swarm.meeting import CARD, MAX_CARD_BYTES, MEET, Card, FoundRun, meet, survey
 from tests.network.loopback import PATIENCE, in_loop, nodes
 from tests.storage.samples import wire_spec
 
@@ -64,3 +67,27 @@ def test_a_visitor_takes_nothing_from_a_banned_peer_or_on_forged_orders():
     address = f"/ip4/127.0.0.1/tcp/1/p2p/{honest.id}"
     run.heard(Card(total_tokens=1, charter=empty.with_order(Order(ban=(vandal.id,)), owner)), [address])
     assert run.addresses == [address]
+
+
+def test_a_run_whose_only_answering_peer_is_banned_by_its_invitation_is_refused():
+    owner, vandal = Key(), Key()
+    invitation = issue(owner, RUN, "vandal", 1)
+    charter = Charter(RUN, owner.id).with_order(Order(ban=(invitation.permit.key,)), owner)
+    card = Card(run_id=RUN, spec=wire_spec(), shown=invitation.pass_for(vandal.id), charter=charter)
+    run = FoundRun(RUN, card)
+    run.heard(card, [f"/ip4/127.0.0.1/tcp/1/p2p/{vandal.id}"])
+    with pytest.raises(Failure, match="has banned the peers that answered"):
+        run.spec()
+
+
+@in_loop
+async def test_whoever_answers_for_an_invite_run_needs_a_sound_invitation_too():
+    owner, host, channel = Key(), Key(), AsyncMock()
+    node = AsyncMock(peer_id=Key().id, open=AsyncMock(return_value=nullcontext(channel)))
+    for theirs, flaw in [
+        (issue(owner, RUN, "late", 1, expires=1), "has expired"),
+        (issue(Key(), RUN, "self-made", 1), "no invitation"),
+    ]:
+        channel.receive.return_value = CARD.encode(Card(run_id=RUN, shown=theirs.pass_for(host.id)))
+        with pytest.raises(PeerFault, match=flaw):
+            await meet(node, host.id, (), Card(), issue(owner, RUN, "ours", 1))

@@ -3,9 +3,12 @@
 import pytest
 
 from peer.config.loading import load_spec
+from peer.config.machine import MachineSettings
 from peer.config.model import LoraSpec
 from peer.config.resolved import from_wire, to_wire
 from peer.errors import Failure
+from peer.storage.folder import Folder
+from peer.trainer.enrolment import Enroller
 from peer.training import memory, model
 from peer.training.adapters import add_adapters
 
@@ -17,6 +20,7 @@ TINY = load_spec("tiny", [])
     [
         {"model_type": "mpt", "attn_config": {"num_labels": 10**6}},
         {"model_type": "llama", "num_mtp_layers": 10**6},
+        {"model_type": "gpt_neo", "attention_types": [[["global", "local"], 10**6]]},
     ],
 )
 def test_a_config_cannot_ask_for_a_huge_list(config):
@@ -36,6 +40,24 @@ def test_adapters_must_fit_before_they_are_made(monkeypatch):
     monkeypatch.setattr(memory, "machine_bytes", lambda: 10**7)
     with pytest.raises(Failure, match="GB of memory"):
         add_adapters(base, LoraSpec(r=4096), 0)
+
+
+@pytest.mark.parametrize(
+    ("config", "seq_len", "message"),
+    [
+        ({"vocab_size": 10}, 8, "tokens, and its model only 10"),
+        ({"max_position_embeddings": 8}, 9, "past its model's context"),
+        ({"vocab_size": 10**7, "max_position_embeddings": 2**20}, 2**20, "one sequence .* GB of memory"),
+    ],
+)
+def test_a_model_must_fit_its_tokens(tmp_path, config, seq_len, message):
+    wire = to_wire(TINY)
+    wire["model"]["config"] |= config
+    wire["data"]["seq_len"] = seq_len
+    Folder(tmp_path).save_spec(from_wire(wire))
+    with pytest.raises(Failure, match=message):
+        Enroller(None, [], MachineSettings(dir=tmp_path, device="cpu"), print).enrol()
+    Enroller(None, [], MachineSettings(dir=tmp_path, no_train=True), print).enrol().folder.release()
 
 
 def test_a_step_has_a_bounded_number_of_tokens():

@@ -1,0 +1,141 @@
+"""The owner's commands and folder, with a stand-in for the peers."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from dht.signatures import Key
+from peer import admin
+from peer.config.machine import MachineSettings
+from peer.config.resolved import from_wire, run_id
+from peer.errors import BadInput, Failure
+from peer.protocol.invitations import issue
+from peer.protocol.orders import Changes, Charter, Order
+from peer.storage.folder import Folder
+from peer.storage.papers import Papers
+from peer.swarm.gate import flaw_in
+from peer.swarm.meeting import Card
+from peer.swarm.steward import Steward
+from peer.trainer import enrolment
+from peer.trainer.admission import owners_key
+from peer.trainer.steering import Owner
+from tests.protocol.samples import A, B, C
+from tests.storage.samples import wire_spec
+
+SPEC = from_wire(wire_spec() | {"swarm": {"access": "invite"}})
+RUN, ADDRESS = run_id(SPEC), f"/ip4/127.0.0.1/tcp/1/p2p/{A}"
+LONGER = Order(Changes(rounds=500))
+
+
+class Club:
+    """A folder as the backup restores it, and one peer of its run."""
+
+    def __init__(self, path):
+        self.path, self.key, self.papers = path, owners_key(path / "identity.key"), Papers(path)
+        self.charter, self.seats, self.said = Charter(RUN, self.key.id), (), []
+        self.meanwhile = []  # orders that reach the peer from elsewhere after our first visit
+        Folder(path).save_spec(SPEC)
+        self.papers.save_charter(self.charter)
+
+    def signed(self, order):
+        return Charter(RUN, self.key.id).with_order(order, self.key)
+
+    def owner(self, peers=(ADDRESS,)):
+        return Owner(self.path, None, peers, self.said.append)
+
+    async def meet(self, node, peer, addresses, card, invitation):
+        if refusal := flaw_in(invitation and invitation.pass_for(B), B, RUN, self.key.id):
+            return Card(run_id=RUN, refusal=refusal)
+        self.charter = self.charter.updated_by(card.charter)
+        answer = Card(run_id=RUN, charter=self.charter, seats=self.seats)
+        while self.meanwhile:
+            self.charter = self.charter.with_order(self.meanwhile.pop(), self.key)
+        return answer
+
+
+@pytest.fixture
+def club(tmp_path, monkeypatch):
+    class Node:
+        @classmethod
+        async def start(cls):
+            return cls()
+
+        async def close(self):
+            pass
+
+    club = Club(tmp_path)
+    monkeypatch.setattr("peer.swarm.meeting.meet", club.meet)
+    monkeypatch.setattr("dht.node.Node", Node)
+    return club
+
+
+def test_a_restored_folder_signs_only_after_it_has_heard_a_peer(club, capsys):
+    club.charter = club.signed(LONGER)
+    Folder(club.path).metrics.write_text('{"event": "stop", "reason": "failed"}\n')
+    command = ["--dir", str(club.path), "set", "rounds=9"]
+    assert admin.main(command) == 1
+    assert "restored from a backup" in capsys.readouterr().err
+    assert admin.main([*command, "--initial-peers", ADDRESS]) == 0
+    assert (len(club.charter), club.charter.conflict) == (2, None)
+    with pytest.raises(SystemExit):
+        admin.main(["--dir", str(club.path), "--initial-peers", ADDRESS, "set", "rounds=9"])
+    assert "put --initial-peers after it" in capsys.readouterr().err
+
+
+def test_a_restored_folder_shows_an_invitation_and_does_not_found_the_run_again(club, monkeypatch):
+    def enrol(**flags):
+        settings = MachineSettings(dir=club.path, no_train=True, **flags)
+        found = enrolment.Enroller(None, [], settings, print).enrol()
+        found.folder.release()
+        return found
+
+    assert not enrol().founds
+    shown = []
+    nobody = SimpleNamespace(runs=[], answered=set())
+    monkeypatch.setattr(enrolment, "survey_of", lambda _, invitation: shown.append(invitation) or nobody)
+    enrol(initial_peers=(ADDRESS,))
+    assert flaw_in(shown[0].pass_for(B), B, RUN, club.key.id) is None
+
+
+def test_the_owner_hears_of_a_rival_list(club, capsys):
+    club.papers.save_charter(club.signed(Order(ban=(C,))))
+    club.charter = club.signed(LONGER).with_order(LONGER, club.key)
+    club.owner().give(Order)
+    assert f"Overruled: order 1, ban {C[-6:]}" in club.said[0]
+    assert club.papers.charter(RUN) == club.charter
+    assert admin.main(["--dir", str(club.path), "orders"]) == 0
+    assert club.said[0] in capsys.readouterr().out
+
+
+def test_an_order_that_is_overruled_at_once_is_no_success(club):
+    club.meanwhile = [LONGER, LONGER]
+    with pytest.raises(Failure, match="Give it again"):
+        club.owner().give(lambda: Order(Changes(min_peers=2)))
+    assert club.papers.charter(RUN) == club.charter
+
+
+def test_a_peer_tells_of_rival_lists_once_and_keeps_what_the_owner_saved_meanwhile(club):
+    lists, notices = [club.signed(Order(ban=(peer,))) for peer in (B, C)], []
+    merged = lists[0].updated_by(lists[1])
+    loser = next(each for each in lists if each.orders != merged.orders)
+    steward = Steward(A, club.papers, None, SimpleNamespace(charter=loser), notices.append)
+    club.papers.save_charter(newest := merged.with_order(LONGER, club.key))
+    for charter in (loser, merged, merged):
+        steward.keep(charter)
+    assert [notice.kind for notice in notices] == ["order", "overruled"]
+    assert club.papers.charter(RUN) == newest
+
+
+def test_a_ban_takes_the_invitation_along_and_false_seats_cannot_turn_it_on_the_owner(club):
+    club.papers.save_invitation(own := issue(club.key, RUN, "owner", 1))
+    owner = club.owner()
+    guests = owner.invite("class", None, 2).permit.key
+    club.seats = ((guests, B), (guests, C), (guests, club.key.id), (own.permit.key, B))
+    owner.give(lambda: owner.ban(B[-6:]))
+    assert club.charter.banned == {B, guests}
+    assert sum("shares that invitation" in line for line in club.said) == 1
+    assert owner.ban(stranger := Key().id) == Order(ban=(stranger,))
+    assert "still admits" in club.said[-1]
+    for who, why in [(club.key.id, "cannot be banned"), ("class", "banned already"), ("ann", "no peer")]:
+        with pytest.raises(BadInput, match=why):
+            owner.ban(who)
