@@ -48,11 +48,13 @@ def _export(args: argparse.Namespace) -> None:
     from peer.training.export import check_export_folder
 
     # isort: split
-    from peer.trainer.exporting import from_folder, from_swarm
+    from peer.trainer.exporting import any_from_folder, from_swarm
+    from peer.trainer.tensors import holds_tensors
 
-    check_export_folder(out)
+    if not holds_tensors(out):
+        check_export_folder(out)
     trained = (
-        from_folder(settings.dir, say, args.round, adapter=args.adapter)
+        any_from_folder(settings.dir, say, args.round, adapter=args.adapter)
         if settings.dir
         else from_swarm(
             settings.initial_peers, settings.run, say, adapter=args.adapter, invitation=invitation

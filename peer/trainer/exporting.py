@@ -1,4 +1,4 @@
-"""Takes the shared weights from a folder or from the swarm, and puts them in a transformers model."""
+"""Takes the shared weights from a folder or from the swarm, and puts them in the run's model."""
 
 import asyncio
 import math
@@ -16,19 +16,23 @@ from peer.data.tokenizer import Tokenizer
 from peer.errors import BadInput, Failure, PeerFault
 from peer.protocol.invitations import Invitation
 from peer.protocol.orders import Charter
+from peer.report.card import History
 from peer.report.display import open_display
 from peer.storage.archive import describe_rounds
 from peer.storage.folder import Folder
 from peer.storage.papers import Papers
 from peer.storage.replica import Replica
+from peer.storage.snapshot import Snapshot
 from peer.swarm.catchup import CatchUp, Unavailable, rules_of
 from peer.swarm.meeting import FoundRun, enter, stream
 from peer.trainer.choosing import choose_run, no_run, survey_of
 from peer.trainer.supplies import obtain_tokenizer
+from peer.trainer.tensors import Tensors
 from peer.trainer.trained import Trained, history_of
 from peer.trainer.weights import Weights
 from peer.training.adapters import finished
 from peer.training.parameters import Parameters
+from peer.types import Layout
 
 Round = int | Literal["best"] | None  # None: the newest
 
@@ -36,6 +40,15 @@ Round = int | Literal["best"] | None  # None: the newest
 def from_folder(
     path: Path, say: Callable[[str], None], round: Round = None, *, adapter: bool = False
 ) -> Trained:
+    """For a run of peer.run."""
+    trained = any_from_folder(path, say, round, adapter=adapter)
+    assert isinstance(trained, Trained)
+    return trained
+
+
+def any_from_folder(
+    path: Path, say: Callable[[str], None], round: Round = None, *, adapter: bool = False
+) -> Trained | Tensors:
     """Changes nothing in the folder, so its peer may be running."""
     spec = Folder(path).spec()
     if spec is None:
@@ -71,7 +84,7 @@ def from_swarm(
     *,
     adapter: bool = False,
     invitation: Invitation | None = None,
-) -> Trained:
+) -> Trained | Tensors:
     found = survey_of(initial_peers, invitation)
     run = choose_run(found, wanted)
     if run is None:
@@ -118,21 +131,30 @@ def _load(
     fill: Callable[[Replica], None],
     say: Callable[[str], None],
     adapter: bool,
-) -> Trained:
+) -> Trained | Tensors:
     spec = weights.spec
     if adapter and not spec.model.lora:
-        raise BadInput(f"the run {spec.name} trains all the weights, so it has no adapter. Drop --adapter")
+        trains = "a script's own model" if spec.model.parameters else "all the weights"
+        raise BadInput(f"the run {spec.name} trains {trains}, so it has no adapter. Drop --adapter")
+
+    def shared(layout: Layout) -> tuple[Snapshot, History]:
+        replica = Replica(root, spec, layout, lambda notice: say(notice.message), read_only=True)
+        fill(replica)
+        if replica.snapshot is None:
+            raise Failure(
+                f"{root} has no sound checkpoint. Export from another peer's folder, or with --initial-peers"
+            )
+        return replica.snapshot, history_of(spec, replica.snapshot, replica.notebook.notes)
+
+    if spec.model.parameters:
+        snapshot, history = shared(spec.model.layout)
+        return Tensors(spec, snapshot.state, history)
     built = weights.hollow() if adapter else weights.awaiting_state()
     parameters = Parameters(built.model)
-    replica = Replica(root, spec, parameters.layout, lambda notice: say(notice.message), read_only=True)
-    fill(replica)
-    if replica.snapshot is None:
-        raise Failure(
-            f"{root} has no sound checkpoint. Export from another peer's folder, or with --initial-peers"
-        )
-    parameters.load(replica.snapshot.state.weights)
+    snapshot, history = shared(parameters.layout)
+    parameters.load(snapshot.state.weights)
     model = built.model if built.adapted is None else finished(built.adapted, spec.model, merge=not adapter)
-    return Trained(spec, model, tokenizer, history_of(spec, replica.snapshot, replica.notebook.notes))
+    return Trained(spec, model, tokenizer, history)
 
 
 async def _fetch(replica: Replica, run: FoundRun, invitation: Invitation | None) -> None:
