@@ -41,7 +41,9 @@ def as_rank(
     """Only rank 0 gets inside. Any other works until rank 0 ends its process."""
     if launch.is_one_machine:  # Gloo would listen on the interface of the host's name.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    torch.set_num_threads(settings.threads or max(1, (os.cpu_count() or 1) // launch.local_ranks))
+    # A job on a cluster may use only a few of the machine's cores.
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    torch.set_num_threads(settings.threads or max(1, cores // launch.local_ranks))
     island = Island(_device(settings.device, launch))
     if island.rank:
         with gentle_signals() as signalled:

@@ -20,7 +20,7 @@ from peer.config.spec import RunSpec
 from peer.errors import BadInput, Failure
 from peer.training.inner import MOMENTS, InnerLoop, Passes
 from peer.training.island import Island
-from peer.training.memory import explain_out_of_memory
+from peer.training.memory import CPU_TRAINING_BYTES, explain_out_of_memory, require_memory
 from peer.training.micro_batches import FIRST_TOKENS, on_device
 from peer.training.repeatable import Repeatable
 from peer.types import Notice
@@ -43,17 +43,19 @@ class IslandLoop(InnerLoop):
         notify: Callable[[Notice], None],
     ) -> None:
         self._island, self._sharded = island, settings.shard
+        self._checkpointing = settings.gradient_checkpointing
         tokens = min(FIRST_TOKENS[island.device.type], MAX_PASS_TOKENS)
         self._pass_size = settings.micro_batch_size or max(1, tokens // spec.data.seq_len)
         super().__init__(model, spec, island.device, settings, notify)
         self._repeatable = Repeatable(island.device, rank=island.rank)
         if not self._sharded:
-            self._forward = DistributedDataParallel(
-                _WithSpare(model, island.device),
-                init_sync=False,
-                find_unused_parameters=True,
-                gradient_as_bucket_view=True,
-            )
+            with self._explaining_memory():
+                self._forward = DistributedDataParallel(
+                    _WithSpare(model, island.device),
+                    init_sync=False,
+                    find_unused_parameters=True,
+                    gradient_as_bucket_view=True,
+                )
 
     def step(
         self,
@@ -112,12 +114,13 @@ class IslandLoop(InnerLoop):
         digest = int.from_bytes(hashlib.sha256(shapes.encode()).digest()[:6])
         if self._island.agree(digest) != digest:
             raise Failure("this rank builds another model than rank 0. Install the same releases for all")
-        if self._sharded:
-            with explain_out_of_memory(f"The model's shard does not fit on {device}. Start more ranks."):
+        if device.type == "cpu" and not self._sharded:
+            require_memory(model, CPU_TRAINING_BYTES)
+        with self._explaining_memory(), torch.no_grad():
+            if self._sharded:
                 _shard(model, self._island)
-        else:
-            super()._place(model, device)
-        with torch.no_grad():
+            else:
+                torch.nn.Module.to(model, device)
             for name, tensor in _tensors(model):
                 tensor.copy_(self._island.spread(wholes.pop(name), tensor))
 
@@ -130,11 +133,16 @@ class IslandLoop(InnerLoop):
             if not (count := (part[:, 1:] >= 0).sum()):  # A loss over no labels is NaN, even at weight 0.
                 part = np.maximum(batch[:1], ~batch[:1])
             passes.append((on_device(part, self._device), float(island.size * count / total)))
-        advice = "--micro-batch-size below " + str(min(size, math.ceil(len(batch) / island.size)))
-        with explain_out_of_memory(
-            f"{self._device} ran out of memory. Pass {advice}, --gradient-checkpointing or --shard"
-        ):
+        most = min(size, math.ceil(len(batch) / island.size))
+        fixes = [f"--micro-batch-size {(most + 1) // 2}"] * (most > 1)
+        with self._explaining_memory(*fixes, *["--gradient-checkpointing"] * (not self._checkpointing)):
             return work(passes)
+
+    def _explaining_memory(self, *fixes: str) -> AbstractContextManager[None]:
+        advice = ", or ".join([*fixes, "more ranks" if self._sharded else "--shard"])
+        return explain_out_of_memory(
+            f"{self._island.device} ran out of memory. Run the command again with {advice}"
+        )
 
     def _accumulating(self, *, last: bool) -> AbstractContextManager[None]:
         # FSDP reduces after every pass, or each rank would hold a whole gradient.
