@@ -25,4 +25,9 @@ if not TYPE_CHECKING:  # Type checkers would otherwise accept any name.
         importlib.import_module("peer.training")
         os.environ.pop("USE_HUB_KERNELS", None)
         os.environ.update({} if before is None else {"USE_HUB_KERNELS": before})
-        return getattr(importlib.import_module(_LAZY[name]), name)
+        # hivemind makes a data loader's workers share tensors in a way that leaks when they are killed.
+        processes = importlib.import_module("torch.multiprocessing")
+        strategy = processes.get_sharing_strategy()
+        module = importlib.import_module(_LAZY[name])
+        processes.set_sharing_strategy(strategy)
+        return getattr(module, name)

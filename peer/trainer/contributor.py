@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from peer.errors import Failure
+from peer.outer.codecs import Floats
 from peer.outer.gradient import OuterGradient
 from peer.protocol.actions import LeftOut, Rejected, Stop, Train
 from peer.protocol.bench import EXPLANATIONS
@@ -147,9 +148,8 @@ class Contributor(Follower):
             snapshot = replica.snapshot
             if snapshot is None or snapshot.commit.id != job.parent.id:
                 return
-            job.gradient = OuterGradient(
-                replica.encoding, snapshot.state.weights, self._parameters.reader(), self._keeper.residue
-            )
+            shared = snapshot.state.weights
+            job.gradient = OuterGradient(replica.encoding, shared, self._reader(shared), self._keeper.residue)
             self.swarm.report_stop(job.number, contribution, job.gradient.chunk)
             # The rest is done while the sync is under way, when this thread would only wait.
             chore = self._chore(snapshot)
@@ -157,6 +157,10 @@ class Contributor(Follower):
         if chore:
             chore()
         self._keeper.save_while_idle()
+
+    def _reader(self, shared: Floats) -> Callable[[int, int], Floats]:
+        """Of the local weights, which began the round as `shared`."""
+        return self._parameters.reader()
 
     def _moved(self, cue: Moved) -> None:
         job = self._job

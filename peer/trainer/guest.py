@@ -1,5 +1,6 @@
 """The role of a user's script, which brings its own model, optimizer and data, and takes its own steps."""
 
+import math
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ import torch
 
 from peer.config.options import in_library_words
 from peer.config.spec import RunSpec
-from peer.errors import BadInput
+from peer.errors import BadInput, Failure
 from peer.outer.codecs import Floats
 from peer.report.display import Display
 from peer.report.lines import count_peers
@@ -24,9 +25,12 @@ from peer.trainer.keeper import Keeper
 from peer.trainer.life import Life
 from peer.training.borrowed import BorrowedParameters
 from peer.training.local_state import LocalState
+from peer.training.scaled_rate import ScaledRate
 from peer.types import Event, Notice, RoundApplied
 
 _NO_LOSS = torch.zeros(())
+_SMALLER_STEPS = "if its steps are long, try a smaller --micro-batch-size"
+_MORE_STEPS = "call step() at least every timeout_seconds, and evaluate just after diloco.round changes"
 
 
 class GuestEnroller(Enroller):
@@ -51,7 +55,7 @@ class GuestDisplay(Display):
                 f"{event.total_tokens:,} tokens, sync {event.sync_seconds:.1f} s"
             )
         elif isinstance(event, Notice):  # Even a quiet script must hear that its work was left out.
-            super().say(f"note: {in_library_words(event.message)}")
+            super().say(f"note: {in_library_words(event.message.replace(_SMALLER_STEPS, _MORE_STEPS))}")
         else:
             super().show(event)
 
@@ -63,16 +67,26 @@ class GuestDisplay(Display):
 class Guest(Contributor):
     _ADVICE = "Check the script's learning rate and data, and this machine's hardware"
     _has_loss = False
-    lr_scale = 1.0
+    _parameters: BorrowedParameters
+
+    def __init__(
+        self,
+        post: Post,
+        model: torch.nn.Module,
+        optimizers: Sequence[torch.optim.Optimizer],
+        parameters: BorrowedParameters,
+        store: InnerStore,
+    ) -> None:
+        local = LocalState(model, optimizers, post.report)
+        super().__init__(post, parameters, Keeper(store, local, parameters, post.report))
+        self._model, self.rate = model, ScaledRate(optimizers)
 
     def resume(self) -> None:
         """Returns when the script may take its next step, or when the run is over."""
-        if (job := self.next_job()) and job.lr_scale != self.lr_scale:
-            self.lr_scale = job.lr_scale
-            message = (
-                f"The run's owner asks for {job.lr_scale:g} times the learning rate. "
-                "A script sets its own, and can follow with diloco.lr_scale."
-            )
+        if (job := self.next_job()) and job.lr_scale != self.rate.factor:
+            message = f"By the owner's order, steps now take {job.lr_scale:g} times the script's rate."
+            for name in self.rate.set(job.lr_scale):
+                message += f" {name} cannot be made to, so apply diloco.lr_scale to it yourself."
             self._report(Notice("rate", message))
         self._resumed_at = time.monotonic()
 
@@ -86,33 +100,60 @@ class Guest(Contributor):
 
     def close_round(self) -> None:
         """The script's loop has ended. Its last steps are shared, and we stay until the others have them."""
-        swarm, limits = self.swarm, self._spec.swarm
-        if (job := self._job) and job.effort.steps:
-            if job.stopped_at is None:
-                self._stop(job)
-            patience = limits.grace_seconds + limits.timeout_seconds
-            if not self._follow_until(lambda: self._job is not job, patience):
-                message = (
-                    f"The last {job.effort.steps} steps could not be shared ({swarm.doing}). They are saved, "
-                    "and count if this peer is back before the round closes."
-                )
-                self._report(Notice("unshared", message))
-        self._follow_until(lambda: not swarm.behind, limits.timeout_seconds)
+        swarm, rules = self.swarm, self.swarm.rules
+        job = self._job if self._job and self._job.effort.steps else None
+        if job and job.stopped_at is None:
+            self._stop(job)
+        try:
+            if job:
+                self._follow_until(lambda: self._job is not job, rules.grace_seconds + rules.timeout_seconds)
+            self._follow_until(
+                lambda: self.finished or not (swarm.behind or self.round >= rules.rounds),
+                rules.timeout_seconds,
+            )
+            why = swarm.doing
+        except Failure as failure:  # A Ctrl-C that the script caught has still ended our daemon.
+            self._report(Notice("failed", f"This peer leaves at once: {failure}."))
+            why = "the peer is offline"
+        if job and self._job is job:
+            message = (
+                f"The last {job.effort.steps} steps could not be shared ({why}). They are saved, "
+                "and count if this peer is back before the round closes."
+            )
+            self._report(Notice("unshared", message))
+
+    def wind_down(self) -> None:
+        """Scripts often stop at their first NaN. If that were saved, each restart would stop there too."""
+        self.rate.set(1.0)
+        diverged = self._job is not None and not self._parameters.are_finite()
+        buffers = (each for each in self._model.buffers() if each.layout is torch.strided)
+        if diverged or any(each.isnan().any() for each in buffers if each.is_floating_point()):
+            self._keeper.clear_moments()
+            message = "The model is no longer finite, so the optimizer's state and the buffers are reset."
+            if diverged:
+                self._job = None
+                message += " This round's steps are dropped, and the shared model is unharmed."
+            self._report(Notice("diverged", message))
+        if self._job and not math.isfinite(self._job.settle().loss_sum):
+            self._job.effort.loss_sum = 0.0  # JSON cannot hold it, and a GradScaler skips such a step.
+        super().wind_down()
 
     def load_newest(self) -> None:
         self._load(None)
 
-    def _follow_until(self, done: Callable[[], bool], patience: float) -> bool:
+    def _follow_until(self, done: Callable[[], bool], patience: float) -> None:
         """An all-reduce has deadlines of its own, so its time is not counted."""
         deadline = time.monotonic() + patience
         while not done():
             if self.swarm.syncing:
                 deadline = time.monotonic() + patience
             elif time.monotonic() > deadline:
-                return False
+                return
             self._show(self.swarm.doing)
             self._follow_next(wait=True)
-        return True
+
+    def _reader(self, shared: Floats) -> Callable[[int, int], Floats]:
+        return self._parameters.unrounded_reader(shared)
 
     def _applied(self, cue: Moved) -> RoundApplied:
         event = super()._applied(cue)
@@ -133,9 +174,7 @@ class Visiting:
         self._parameters, self.layout = parameters, parameters.layout
         self.device = str(next(model.parameters()).device)
         self.summary = f"on {self.device}"
-        if life.founds and not all(
-            each.isfinite().all() for each in model.parameters() if each.requires_grad
-        ):
+        if life.founds and not parameters.are_finite():
             raise BadInput("the model's weights are not all finite. Initialise them before founding a run")
 
     def initial_weights(self) -> Floats:
@@ -145,7 +184,4 @@ class Visiting:
         return Shelf({})
 
     def follower(self, post: Post) -> Guest:
-        local = LocalState(self._model, self._optimizers, post.report)
-        return Guest(
-            post, self._parameters, Keeper(InnerStore(self._folder), local, self._parameters, post.report)
-        )
+        return Guest(post, self._model, self._optimizers, self._parameters, InnerStore(self._folder))

@@ -15,13 +15,14 @@ from peer.config.options import Options, asked_spec, in_library_words, settings_
 from peer.errors import BadInput, Failure
 from peer.trainer.guest import Guest, GuestDisplay, GuestEnroller, Visiting
 from peer.trainer.life import Life
-from peer.training.borrowed import BorrowedParameters, unwrapped
+from peer.training.borrowed import BorrowedParameters
+from peer.training.wrappers import Unwrapped, unwrapped_optimizer
 
 MAX_STEP_TOKENS = 2**30
 
 
-class RunOver(Exception):
-    """Leaves the `with` block from inside its loop, so that the loop needs no test of its own."""
+class RunOver(BaseException):
+    """Leaves the `with` block from inside its loop, even one that skips bad batches by `except Exception`."""
 
 
 class DiLoCo:
@@ -46,18 +47,18 @@ class DiLoCo:
         **options: Unpack[Options],
     ) -> None:
         with _reworded():
-            self._model, self._settings = unwrapped(model), settings_of(options)
-        self._optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
-        if not all(hasattr(each, "param_groups") for each in self._optimizers):
-            raise BadInput("the second argument must be a torch optimizer, or a list of them")
+            self._model, self._settings = Unwrapped(model), settings_of(options)
+        optimizers = optimizer if isinstance(optimizer, Sequence) else [optimizer]
+        self._optimizers = list(map(unwrapped_optimizer, optimizers))
         self._name, self._options = name, options
         self._stack: ExitStack | None = None
         self._entered: tuple[Life, Guest] | None = None
+        self._failure: Exception | None = None
 
     def __enter__(self) -> Self:
         if self._stack:
             raise BadInput("this DiLoCo is entered already")
-        stack = ExitStack()
+        stack, self._failure = ExitStack(), None
         stack.enter_context(self._taking_part())
         self._stack, _inside[self] = stack, os.getpid()
         return self
@@ -77,8 +78,15 @@ class DiLoCo:
         """
         if self._stack is None:
             raise BadInput("call step() inside the block of `with DiLoCo(...) as diloco:`")
-        guest = self._parts[1]
-        guest.stepped(_count(tokens), None if loss is None else torch.as_tensor(loss).detach().mean())
+        guest, count = self._parts[1], _count(tokens)
+        mean = None if loss is None else torch.as_tensor(loss).detach().float().mean()
+        self._require_sound()
+        try:
+            with _reworded():
+                guest.stepped(count, mean)
+        except Exception as error:
+            self._failure = error
+            raise
         if guest.finished:
             raise RunOver
 
@@ -94,8 +102,8 @@ class DiLoCo:
 
     @property
     def lr_scale(self) -> float:
-        """The factor that the run's owner wants on the learning rate. Applying it is up to the script."""
-        return self._parts[1].lr_scale
+        """The factor that the run's owner has put on the learning rate. The optimizer's steps apply it."""
+        return self._parts[1].rate.factor
 
     @property
     def peer_id(self) -> str:
@@ -117,6 +125,11 @@ class DiLoCo:
             raise BadInput("this DiLoCo has not joined its run yet. Enter it with `with` first")
         return self._entered
 
+    def _require_sound(self) -> None:
+        """A loop that caught our failure would otherwise train on alone, or wait for ever."""
+        if self._failure:
+            raise self._failure.with_traceback(None)
+
     @contextmanager
     def _taking_part(self) -> Iterator[None]:
         with _reworded(), ExitStack() as stack:
@@ -135,6 +148,7 @@ class DiLoCo:
                 guest.resume()
                 with suppress(RunOver):
                     yield
+                    self._require_sound()
                     guest.close_round()
             guest.load_newest()
 

@@ -1,6 +1,7 @@
 """A model and optimizers that a user's script owns, and may change between our looks at them."""
 
 import hashlib
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -9,15 +10,6 @@ from numpy.typing import NDArray
 
 from peer.errors import BadInput
 from peer.training.parameters import Parameters, trained_parameters
-
-
-def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
-    """Wrappers put a prefix on every name, and whether a peer compiles is its own business."""
-    if not isinstance(model, torch.nn.Module):
-        raise BadInput(f"the model is a {type(model).__name__}. Give a torch.nn.Module")
-    if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
-        return unwrapped(model.module)
-    return unwrapped(inner) if (inner := getattr(model, "_orig_mod", None)) is not None else model
 
 
 class BorrowedParameters(Parameters):
@@ -35,7 +27,7 @@ class BorrowedParameters(Parameters):
         if not any(each.numel() for each in trained_parameters(model).values()):
             raise BadInput("no parameter of the model requires a gradient, so there is nothing to share")
         super().__init__(model)
-        self._look_up()
+        self._check_optimizers()
 
     def frozen_digest(self) -> str | None:
         """Frozen parameters do not travel, so peers must show that they have the same."""
@@ -51,11 +43,42 @@ class BorrowedParameters(Parameters):
 
     def load(self, flat: NDArray[np.float32]) -> None:
         self._look_up()
-        super().load(flat)
+        self._check_optimizers()
+        for index, tensor in enumerate(self._tensors):
+            tensor.detach().copy_(self._piece(flat, index).view(tensor.shape))
+            if not tensor.is_contiguous():
+                self._lay_out_state(tensor)
 
     def reader(self) -> Callable[[int, int], NDArray[np.float32]]:
         self._look_up()
+        for device in {each.device for each in self._tensors if each.is_cuda}:
+            torch.cuda.synchronize(device)  # The script may step on another stream than the reader's.
         return super().reader()
+
+    def unrounded_reader(self, shared: NDArray[np.float32]) -> Callable[[int, int], NDArray[np.float32]]:
+        """Gives back what 16-bit weights lost when `shared` was loaded.
+
+        It would otherwise pass for progress, and undo every outer step that is too small for 16 bits.
+        """
+        read, offsets, kinds = self.reader(), self._offsets, [each.dtype for each in self._tensors]
+        if all(kind.itemsize >= 4 for kind in kinds):
+            return read
+
+        def unrounded(start: int, stop: int) -> NDArray[np.float32]:
+            lost = torch.from_numpy(shared[start:stop].copy())
+            for index in range(bisect_right(offsets, start) - 1, bisect_left(offsets, stop)):
+                part = lost[max(offsets[index] - start, 0) : offsets[index + 1] - start]
+                part -= part.to(kinds[index]).float()
+            return lost.add_(torch.from_numpy(read(start, stop))).numpy()
+
+        return unrounded
+
+    def are_finite(self) -> bool:
+        return all(each.isfinite().all() for each in self._tensors)
+
+    def _bind(self, tensors: list[torch.nn.Parameter]) -> None:
+        """One that is not contiguous, as with channels_last, stays so and is read from a copy."""
+        self._tensors, self._values = tensors, [each.detach().reshape(-1) for each in tensors]
 
     def _look_up(self) -> None:
         """`p.data = ...` and `model.to(...)` would leave us syncing tensors that nobody trains."""
@@ -63,8 +86,11 @@ class BorrowedParameters(Parameters):
         for name, shape in self.layout:
             if name not in named or named[name].shape != shape:
                 raise BadInput(f"{name} was removed or reshaped. A run's model keeps its shapes")
-        tensors = [named[name] for name, _ in self.layout]
-        shared, names = set(map(id, tensors)), {id(each): name for name, each in named.items()}
+        self._bind([named[name] for name, _ in self.layout])
+
+    def _check_optimizers(self) -> None:
+        shared = set(map(id, self._tensors))
+        names = {id(each): name for name, each in self._model.named_parameters()}
         for optimizer in self._optimizers:
             for each in (each for group in optimizer.param_groups for each in group["params"]):
                 if id(each) not in names:
@@ -77,4 +103,10 @@ class BorrowedParameters(Parameters):
                         f"{names[id(each)]} was frozen at the start, so peers do not share it. "
                         "Unfreeze it before DiLoCo is entered"
                     )
-        self._bind(tensors)
+
+    def _lay_out_state(self, tensor: torch.nn.Parameter) -> None:
+        """A saved state comes back contiguous, and fused optimizers pair values by their place in memory."""
+        for state in (getattr(each, "state", {}).get(tensor, {}) for each in self._optimizers):
+            for key, value in state.items():
+                if torch.is_tensor(value) and value.shape == tensor.shape and value.is_contiguous():
+                    state[key] = torch.empty_like(tensor, dtype=value.dtype, device=value.device).copy_(value)

@@ -1,15 +1,23 @@
 """The library in this process: what it refuses, and what it keeps across a restart."""
 
+import os
+import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from peer import BadInput, DiLoCo, Failure, admin
+from peer import BadInput, DiLoCo, Failure, admin, export
 from peer.report.metrics import read_metrics
+from peer.storage.folder import Folder
+from peer.storage.inner import InnerStore
 from peer.training.local_state import LocalState
+from peer.training.wrappers import Unwrapped
 from tests.processes.lab import LOOPBACK, REPOSITORY
 
 
@@ -53,6 +61,110 @@ def test_a_script_that_fails_in_mid_round_resumes_to_the_same_bits(tmp_path):
     assert steady["1.num_batches_tracked"] == 12
     rounds = [e for e in read_metrics(tmp_path / "stopped" / "metrics.jsonl") if e["event"] == "round"]
     assert [(e["tokens"], e["train_loss"] > 0) for e in rounds] == [(24, True)] * 4
+
+
+def test_a_channels_last_model_keeps_its_layout_and_resumes_a_fused_optimizer(tmp_path):
+    def fresh():
+        torch.manual_seed(0)
+        model = nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last)
+        return model, torch.optim.Adam(model.parameters(), lr=0.1, fused=True)
+
+    def train(model, optimizer):
+        optimizer.zero_grad()
+        model(torch.linspace(-1, 1, 75).reshape(1, 3, 5, 5)).square().mean().backward()
+        optimizer.step()
+
+    alone = fresh()
+    for _ in range(2):
+        train(*alone)
+        model, optimizer = fresh()
+        with suppress(KeyboardInterrupt), peer(tmp_path, model, optimizer) as diloco:
+            train(model, optimizer)
+            diloco.step()
+            raise KeyboardInterrupt
+        torch.testing.assert_close(model.weight, alone[0].weight, rtol=0, atol=0, check_stride=True)
+
+
+def test_outer_steps_too_small_for_bf16_add_up_and_the_export_has_them(tmp_path):
+    model = nn.ParameterDict({"a": torch.zeros(3), "b": torch.ones(2, 2).bfloat16(), "c": torch.tensor(0.1)})
+    options = {"inner_steps": 1, "rounds": 6, "codec": "fp32", "outer_lr": 0.25, "outer_momentum": 0}
+    with peer(tmp_path / "a", model, **options) as diloco:
+        for step in range(6):
+            model["b"].data += 2**-7 * (step % 2)  # the least that bf16 can add to 1
+            diloco.step(loss=0)
+    assert model["b"].unique().tolist() == [1 + 2**-7]
+    for _ in range(2):  # The second replaces the first.
+        assert export.main(["--dir", str(tmp_path / "a"), "--out", str(tmp_path / "out")]) == 0
+    expected = {"a": torch.zeros(3), "b": torch.full((2, 2), 1 + 3 * 2**-9), "c": torch.tensor(0.1)}
+    torch.testing.assert_close(load_file(tmp_path / "out" / "model.safetensors"), expected, rtol=0, atol=0)
+
+
+def test_a_script_that_stops_at_a_nan_does_not_resume_it(tmp_path):
+    model = network()
+    optimizer = torch.optim.Adam(model.parameters())
+    with suppress(FloatingPointError), peer(tmp_path, model, optimizer) as diloco:
+        model[0].bias.data += torch.nan
+        take_step(model, optimizer, 0)
+        diloco.step()
+        raise FloatingPointError
+    model = network()
+    optimizer = torch.optim.Adam(model.parameters())
+    with peer(tmp_path, model, optimizer):
+        take_step(model, optimizer, 0)
+        assert all(each.isfinite().all() for each in model.state_dict().values())
+
+
+def test_a_loop_that_catches_every_error_still_ends_with_the_run_or_its_failure(tmp_path):
+    def train(folder, model, change):
+        with peer(tmp_path / folder, model, inner_steps=1, rounds=2) as diloco:
+            for step in range(9):
+                with suppress(Exception):
+                    change(step)
+                    diloco.step()
+        return step
+
+    model = network()
+    assert train("a", model, lambda _: None) == 1
+    model[0].requires_grad_(False)
+    with pytest.raises(BadInput, match=r"0\.weight was frozen"):
+        train("b", model, lambda step: model[0].requires_grad_(step == 0))
+
+
+def test_a_script_that_catches_ctrl_c_gets_past_the_block_with_its_steps_saved(tmp_path):
+    model = network()
+    with peer(tmp_path, model, min_peers=2) as diloco:
+        diloco.step(loss=torch.inf)  # as in a step that a GradScaler skipped
+        os.kill(diloco._parts[0].node._p2p._child.pid, signal.SIGKILL)  # Ctrl-C ends the daemon too.
+    assert InnerStore(Folder(tmp_path)).load().unfinished[0].steps == 1
+
+
+def test_the_owners_scale_is_applied_on_top_of_a_scheduler(tmp_path):
+    model = nn.Linear(1, 1, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+    def moved():
+        model.weight.data.zero_()
+        model.weight.grad = -torch.ones(1, 1)
+        optimizer.step()
+        scheduler.step()
+        return model.weight.item()
+
+    with peer(tmp_path, model, optimizer, inner_steps=1) as diloco:
+        assert admin.main(["--dir", str(tmp_path), "set", "inner.lr_scale=0.25"]) == 0
+        while diloco.lr_scale == 1:
+            diloco.step()
+        assert [moved(), moved()] == [1 / 4, 1 / 8]
+    assert moved() == 1 / 4
+
+
+def test_a_wrapper_around_a_layer_changes_no_name():
+    model = network()
+    names = list(model.state_dict())
+    unwrapped = Unwrapped(nn.DataParallel(model))
+    model[0], model[1] = checkpoint_wrapper(model[0]), torch.compile(model[1], backend="eager")
+    assert list(unwrapped.state_dict()) == names
+    assert {*dict(unwrapped.named_parameters()), *dict(unwrapped.named_buffers())} == set(names)
 
 
 def test_a_joiner_is_told_the_first_difference(tmp_path):
@@ -165,5 +277,6 @@ import os, sys, peer
 assert "torch" not in sys.modules
 from peer import DiLoCo
 assert "transformers" not in sys.modules and "USE_HUB_KERNELS" not in os.environ
+assert sys.platform != "linux" or sys.modules["torch"].multiprocessing.get_sharing_strategy() != "file_system"
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=REPOSITORY, env={})
