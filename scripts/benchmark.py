@@ -32,9 +32,9 @@ def measurements(torchft: Path) -> dict[str, Measurement]:
     for name, case in sync.CASES.items():
         for system in sync.SYSTEMS:
             planned[f"sync, {name}, {system}"] = partial(sync.measure, case, system, torchft=torchft)
-    for load, (device, _) in inner.LOADS.items():
-        if device == "cpu" or torch.cuda.is_available():
-            planned[f"inner, {load}"] = partial(inner.measure, load)
+    for name, load in inner.LOADS.items():
+        if load.device == "cpu" or torch.cuda.is_available():
+            planned[f"inner, {name}"] = partial(inner.measure, name)
     for codec in memory.CODECS:
         for millions in memory.SIZES:
             planned[f"memory, {millions}M, {codec}"] = partial(memory.measure, millions, codec)

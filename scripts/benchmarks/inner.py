@@ -1,10 +1,14 @@
-"""A real peer's training speed beside a bare PyTorch loop's. They take turns, so that noise hits both."""
+"""A real peer's training speed beside a bare PyTorch loop's.
 
+A shared core's speed drifts by a fifth within seconds, so the two take short turns on one core.
+"""
+
+import os
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,48 +17,62 @@ from peer.storage.folder import Folder
 from peer.trainer.worker import Job, Worker
 from peer.training.device import use_bf16
 from peer.training.model import build_model
-from scripts.benchmarks.stopwatch import WARM_UPS, Runner, Stopwatch
+from scripts.benchmarks.stopwatch import LAPS, WARM_UPS, Runner, Stopwatch
 from tests.processes import sabotage
 from tests.processes.lab import Lab
 
+
+class Load(NamedTuple):
+    device: str
+    changes: str  # to the tiny preset
+    steps: int  # in a turn
+    turns: int  # in a lap
+
+
 _LLAMA = "model.config.hidden_size={} model.config.intermediate_size={} model.config.num_hidden_layers={}"
-# Changes to the tiny preset. The smaller the step, the more a peer's own bookkeeping shows.
+# The smaller the step, the more a peer's own bookkeeping shows.
 LOADS = {
-    "tiny": ("cpu", "inner.steps=100"),
-    "5M": ("cpu", _LLAMA.format(256, 740, 6) + " inner.steps=6"),
-    "150M on CUDA": (
+    "tiny": Load("cpu", "", 4, 50),
+    "5M": Load("cpu", _LLAMA.format(256, 740, 6), 1, 12),
+    "150M on CUDA": Load(
         "cuda",
         _LLAMA.format(1024, 2730, 12)
         + " model.config.num_attention_heads=16 data.seq_len=1024 inner.batch_size=16 inner.lr=4e-4",
+        20,
+        2,
     ),
 }
 
 
-def time_training(stopwatch: Path) -> None:
-    """Planted in the peer. A lap runs from the beginning of a round's first step to the end of its last."""
+def _keep_to_one_core() -> None:
+    """Only the calling thread."""
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+
+
+def time_training(stopwatch: Path, steps: int) -> None:
+    """Planted in the peer. A turn ends where the next begins, so it holds all that is done between steps."""
     runner = Runner(stopwatch)
 
     @sabotage.around(Worker, "_step")
     def _(step: Any, worker: Worker, job: Job) -> None:
         if not job.effort.steps:
+            _keep_to_one_core()
+            runner.wait()
+        elif job.effort.steps % steps == 0:
+            job.settle()
+            runner.wait()
             runner.wait()
         step(worker, job)
 
-    @sabotage.around(Worker, "_stop")
-    def _(stop: Any, worker: Worker, job: Job) -> None:
-        job.settle()
-        runner.wait()
-        stop(worker, job)
 
-
-def bare_loop(spec: RunSpec, device: torch.device) -> Callable[[], float]:
+def bare_loop(spec: RunSpec, device: torch.device, steps: int) -> Callable[[], float]:
     inner, model = spec.inner, build_model(spec.model.config, spec.seed).to(device).train()
     weights = list(model.parameters())
     optimizer = torch.optim.AdamW(weights, lr=inner.lr, weight_decay=inner.weight_decay, fused=True)
-    batches = torch.randint(256, (inner.steps, inner.batch_size, spec.data.seq_len), device=device)
     bf16 = use_bf16(device, "auto")
 
-    def lap() -> float:
+    def turn() -> float:
+        batches = torch.randint(256, (steps, inner.batch_size, spec.data.seq_len), device=device)
         began = time.monotonic()
         for tokens in batches:
             with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
@@ -64,23 +82,29 @@ def bare_loop(spec: RunSpec, device: torch.device) -> Callable[[], float]:
             optimizer.step()
             optimizer.zero_grad()
         loss.item()
-        return round(time.monotonic() - began, 4)
+        return time.monotonic() - began
 
-    return lap
+    return turn
 
 
-def measure(load: str, root: Path) -> dict[str, object]:
+def measure(name: str, root: Path) -> dict[str, object]:
     torch.set_num_threads(1)
-    device, changes = LOADS[load]
-    sets = [*changes.split(), "eval.every_rounds=1000"]
-    stopwatch, bare = Stopwatch(root / "stopwatch"), []
+    load, stopwatch, bare = LOADS[name], Stopwatch(root / "stopwatch"), []
+    turns = (WARM_UPS + LAPS) * load.turns
+    sets = [*load.changes.split(), f"inner.steps={turns * load.steps + 1}", "eval.every_rounds=1000"]
     with Lab(root) as lab:
         flags = ["--config", "tiny", *(f"--set={change}" for change in sets)]
-        peer = lab.founder("p", *flags, device=device, sabotage=[partial(time_training, stopwatch.path)])
+        planted = partial(time_training, stopwatch.path, load.steps)
+        peer = lab.founder("p", *flags, device=load.device, sabotage=[planted])
         peer.await_event("start")
         spec = Folder(peer.folder).spec()
         stopwatch.admit(1, lambda: None)
-        lap = bare_loop(spec, torch.device(device))
-        seconds = stopwatch.laps(lambda _: bare.append(lap()))
-    tokens = spec.inner.steps * spec.inner.batch_size * spec.data.seq_len
-    return {"seconds": seconds, "bare_seconds": bare[WARM_UPS:], "tokens": tokens}
+        turn = bare_loop(spec, torch.device(load.device), load.steps)
+        _keep_to_one_core()
+        ours = stopwatch.laps(lambda _: bare.append(turn()), turns)
+
+    def laps(seconds: list[float]) -> list[float]:
+        return [round(sum(seconds[at : at + load.turns]), 4) for at in range(0, turns, load.turns)][WARM_UPS:]
+
+    tokens = load.turns * load.steps * spec.inner.batch_size * spec.data.seq_len
+    return {"seconds": laps(ours), "bare_seconds": laps(bare), "tokens": tokens}

@@ -4,7 +4,7 @@ import re
 from functools import partial
 from pathlib import Path
 
-from scripts.benchmarks.stopwatch import Stopwatch
+from scripts.benchmarks.stopwatch import WARM_UPS, Stopwatch
 from scripts.benchmarks.swarms import little_text, run_flags, time_syncs
 from tests.processes.lab import Lab, Peer, together
 
@@ -26,7 +26,7 @@ def measure(millions: int, codec: str, root: Path) -> dict[str, object]:
         founder = lab.founder("a", *flags, *run, sabotage=planted)
         peers = [founder, lab.joiner("b", founder, *flags, sabotage=planted)]
         stopwatch.admit(2, lambda: None)
-        seconds = stopwatch.laps(lambda _: None)
+        seconds = stopwatch.laps(lambda _: None)[WARM_UPS:]
         stopwatch.dismiss()
         peers.append(lab.joiner("newcomer", founder, *text))
         together(peers)

@@ -38,11 +38,13 @@ def _sync(results: Results) -> Iterator[str]:
 
 
 def _inner(results: Results) -> Iterator[str]:
-    yield from _head("Tokens a second", "Peer", "Bare loop", "Ratio")
+    yield from _head("Tokens a second", "Peer", "Bare loop", "Ratio", "Range")
     for load in inner.LOADS:
         if found := results.get(f"inner, {load}"):
             ours, bare = (found["tokens"] / median(found[laps]) for laps in ("seconds", "bare_seconds"))
-            yield _row(load, f"{ours:,.0f}", f"{bare:,.0f}", f"{ours / bare:.3f}")
+            ratios = sorted(b / a for a, b in zip(found["seconds"], found["bare_seconds"], strict=True))
+            spread = f"{ratios[0]:.3f} to {ratios[-1]:.3f}"
+            yield _row(load, f"{ours:,.0f}", f"{bare:,.0f}", f"{median(ratios):.3f}", spread)
 
 
 def _memory(results: Results) -> Iterator[str]:

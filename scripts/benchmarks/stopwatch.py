@@ -36,10 +36,10 @@ class Stopwatch:
             with suppress(TimeoutError):
                 self._runners.append(self._server.accept()[0])
 
-    def laps(self, before_each: Callable[[int], None]) -> list[float]:
-        """Leaves the runners waiting after the last lap."""
+    def laps(self, before_each: Callable[[int], None], count: int = WARM_UPS + LAPS) -> list[float]:
+        """The warm-ups too. Leaves the runners waiting after the last lap."""
         seconds = []
-        for lap in range(WARM_UPS + LAPS):
+        for lap in range(count):
             if lap:
                 self._release()
             self._gather()
@@ -48,7 +48,7 @@ class Stopwatch:
             self._release()
             self._gather()
             seconds.append(round(time.monotonic() - began, 4))
-        return seconds[WARM_UPS:]
+        return seconds
 
     def dismiss(self) -> None:
         for runner in self._runners:

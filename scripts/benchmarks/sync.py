@@ -68,7 +68,7 @@ def measure(case: Case, system: str, root: Path, torchft: Path) -> dict[str, obj
     if system in RIVALS:
         rivals = [_start_rival(case, system, rank, stopwatch, torchft) for rank in range(len(hosts))]
         stopwatch.admit(len(hosts), lambda: _check([rival.poll() for rival in rivals]))
-        seconds = stopwatch.laps(shape)
+        seconds = stopwatch.laps(shape)[WARM_UPS:]
         stopwatch.dismiss()
         for rival in rivals:
             rival.wait()
@@ -85,7 +85,7 @@ def measure(case: Case, system: str, root: Path, torchft: Path) -> dict[str, obj
             planted = [sabotage.enter_namespace(host), partial(time_syncs, stopwatch.path)]
             lab.peer(host, *flags, sabotage=planted)
         stopwatch.admit(len(hosts), lambda: _check([peer.status for peer in lab.commands]))
-        seconds = stopwatch.laps(shape)
+        seconds = stopwatch.laps(shape)[WARM_UPS:]
         assert_one_history(lab.commands)
         for peer in lab.commands:
             members = [len(event["members"]) for event in peer.events("round")]
