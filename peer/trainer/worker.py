@@ -16,6 +16,7 @@ from peer.trainer.follower import Post
 from peer.trainer.keeper import Keeper
 from peer.training.inner import InnerLoop
 from peer.training.parameters import Parameters
+from peer.training.quiet import quiet
 
 
 class Worker(Contributor):
@@ -39,8 +40,9 @@ class Worker(Contributor):
 
     def run(self) -> None:
         """Until the run is over, or we are told to leave."""
-        while job := self.next_job():
-            self._step(job)
+        with quiet():
+            while job := self.next_job():
+                self._step(job)
 
     def wind_down(self) -> None:
         try:

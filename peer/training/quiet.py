@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from logging import CRITICAL
 
 from transformers.utils import logging
@@ -10,13 +10,12 @@ from transformers.utils import logging
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    with warnings.catch_warnings(action="ignore"):
-        logging.set_verbosity(CRITICAL)
-        logging.disable_progress_bar()
-        try:
-            yield
-        finally:
-            logging.set_verbosity(verbosity)
-            if bars:
-                logging.enable_progress_bar()
+    """Cheap only inside another: changing a level visits every logger, and takes 2% of a `tiny` step."""
+    with warnings.catch_warnings(action="ignore"), ExitStack() as undo:
+        if (verbosity := logging.get_verbosity()) != CRITICAL:
+            logging.set_verbosity(CRITICAL)
+            undo.callback(logging.set_verbosity, verbosity)
+        if logging.is_progress_bar_enabled():
+            logging.disable_progress_bar()
+            undo.callback(logging.enable_progress_bar)
+        yield
