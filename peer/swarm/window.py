@@ -8,7 +8,7 @@ A measured speed does worse, since every hiccup would shrink the window.
 from collections import deque
 
 # The window holds what the link carries in this time.
-ROUND_TRIPS, SPARE_SECONDS = 1.5, 0.05
+ROUND_TRIPS, SPARE_SECONDS = 1.5, 0.03
 FIRST_ROUND_TRIP_SECONDS = 0.03
 SMALLEST = 2
 MOST_BUFFERED_CHUNKS = 1024  # by one reducer, over all senders

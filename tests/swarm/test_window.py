@@ -21,7 +21,7 @@ def size_after(chunks_a_second, *round_trips):
     return fill(window, 0)
 
 
-@pytest.mark.parametrize(("rate", "round_trip", "size"), [(10, 0.01, 2), (100, 0.02, 8), (100, 0.2, 35)])
+@pytest.mark.parametrize(("rate", "round_trip", "size"), [(10, 0.01, 2), (100, 0.02, 6), (100, 0.2, 33)])
 def test_it_grows_with_speed_and_distance(rate, round_trip, size):
     assert size_after(rate, round_trip) == size
 
