@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from hivemind.dht.node import DHTNode
+from hivemind.dht.routing import DHTID
 from hivemind.p2p import P2P, P2PDaemonError, PeerID
 from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure
 from hivemind.utils.multiaddr import Multiaddr
@@ -69,7 +70,12 @@ class Node:
             raise DaemonError(str(error).removeprefix("Daemon failed to start: ")) from None
         # No caches: a cached list of presence records hides the peers that came since.
         dht = await DHTNode.create(
-            p2p=p2p, client_mode=not host_maddrs, cache_locally=False, cache_nearest=0, cache_on_store=False
+            p2p=p2p,
+            node_id=DHTID.generate(os.urandom(32)),  # By default, scripts with one seed would share an id.
+            client_mode=not host_maddrs,
+            cache_locally=False,
+            cache_nearest=0,
+            cache_on_store=False,
         )
         visible = map(str, await p2p.get_visible_maddrs()) if host_maddrs else ()
         return cls(p2p, dht, tuple(filter(is_peer_address, visible)))

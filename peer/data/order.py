@@ -5,6 +5,7 @@ no memory. Finding one unit costs at most 24 hashes on average.
 """
 
 import hashlib
+from functools import lru_cache
 
 _FEISTEL_ROUNDS = 6
 
@@ -29,6 +30,7 @@ def own_start(peer_id: str, units: int) -> int:
     return stable_hash(peer_id) % 2**24 * units
 
 
+@lru_cache(4096)  # A small corpus asks for the same few, at steps so short that hashing would show.
 def stable_hash(*parts: str | int) -> int:
     """64 bits that depend only on the parts."""
     return int.from_bytes(hashlib.sha256("/".join(map(str, parts)).encode()).digest()[:8], "big")

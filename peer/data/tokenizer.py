@@ -60,6 +60,11 @@ class Tokenizer:
         }
 
     @property
+    def size(self) -> int:
+        """One more than the largest id."""
+        return 1 + (max(self._backend.get_vocab().values()) if self.bundle else END_TOKEN)
+
+    @property
     def separator(self) -> list[int]:
         """What goes between documents."""
         start = self.start_token

@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,6 +57,8 @@ class InnerStore:
 
     def save(self, kept: Kept) -> None:
         effort, weights = kept.unfinished or (None, None)
+        if effort and not math.isfinite(effort.loss_sum):  # JSON cannot hold it, and it is only shown.
+            effort = replace(effort, loss_sum=0.0)
         residue_at, residue = kept.residue or ("", None)
         extras = {_WEIGHTS: weights, _RESIDUE: residue}
         tensors = {**kept.moments, **{name: values for name, values in extras.items() if values is not None}}

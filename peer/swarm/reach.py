@@ -117,7 +117,8 @@ class Reach:
 
     async def _probe(self) -> bool | None:
         """One no decides, since a neighbour behind our own router always gets through."""
-        peers = random.sample(list(self._statuses), min(len(self._statuses), ASKED))
+        # Not the global generator, which is a script's to seed.
+        peers = random.Random().sample(list(self._statuses), min(len(self._statuses), ASKED))
         verdict = None
         for peer in peers:
             if (answer := await can_be_dialled(self._node, peer, self._run_id)) is not None:

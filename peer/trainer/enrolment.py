@@ -66,7 +66,6 @@ class Enroller:
         owner = Papers(folder.path).charter(run_id(spec)).owner
         try:
             check_fit(self._invitation, spec, owner)
-            self._check_trainable(spec)
             invitation = self._invitation_for(folder, spec)
         except Failure:
             folder.release()
@@ -79,16 +78,6 @@ class Enroller:
         """Whoever has joined before need not give the invitation again."""
         identity = self._settings.identity_path or folder.identity
         return self._invitation or folders_invitation(spec, folder.path, identity)
-
-    def _check_trainable(self, spec: RunSpec) -> None:
-        if spec.model.parameters or self._settings.no_train:
-            return
-        from peer.data.tokens import END_TOKEN
-        from peer.training.device import choose_device
-        from peer.training.trainable import check_trainable
-
-        tokens = 0 if spec.tokenizer_digest else END_TOKEN + 1  # Any other tokenizer is yet to be fetched.
-        check_trainable(spec, tokens, choose_device(self._settings.device))
 
     def _enrol(self) -> Enrolment:
         settings = self._settings

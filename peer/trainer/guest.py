@@ -1,6 +1,5 @@
 """The role of a user's script, which brings its own model, optimizer and data, and takes its own steps."""
 
-import math
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -134,8 +133,6 @@ class Guest(Contributor):
                 self._job = None
                 message += " This round's steps are dropped, and the shared model is unharmed."
             self._report(Notice("diverged", message))
-        if self._job and not math.isfinite(self._job.settle().loss_sum):
-            self._job.effort.loss_sum = 0.0  # JSON cannot hold it, and a GradScaler skips such a step.
         super().wind_down()
 
     def load_newest(self) -> None:

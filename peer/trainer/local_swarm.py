@@ -1,5 +1,6 @@
 """Runs several `peer.run` processes on loopback, and shows their progress from their metrics."""
 
+import signal
 import subprocess
 import sys
 import tempfile
@@ -36,7 +37,7 @@ class LocalPeer:
         self.process = subprocess.Popen(
             [*command, *flags], stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=self._errors
         )
-        self.finished = False
+        self.finished = self.lost = False
 
     def failure(self) -> Failure:
         self._errors.seek(0)
@@ -81,6 +82,9 @@ class LocalSwarm:
                         if not peer.finished and not leaving.wait(0.2):
                             self._lost(display, peer, len(running))
                 self._update(display)
+            if leaving.is_set():
+                self._stop()
+                self._require_all_saved()
         return next((peer.folder for peer in self._peers if peer.finished and not leaving.is_set()), None)
 
     def _join(self, folder: Folder, flags: Sequence[str], stack: ExitStack) -> LocalPeer:
@@ -94,6 +98,7 @@ class LocalSwarm:
     def _lost(self, display: Display, peer: LocalPeer, others: int) -> None:
         if (self._last is None or others < self._min_peers) and not any(p.finished for p in self._peers):
             raise peer.failure()
+        peer.lost = True
         display.say(f"{peer.failure()}. Going on without it.")
 
     def _show(self, display: Display, peer: LocalPeer, event: Event, *, speaks: bool) -> None:
@@ -137,6 +142,12 @@ class LocalSwarm:
             except subprocess.TimeoutExpired:
                 peer.process.kill()
                 peer.process.wait()
+
+    def _require_all_saved(self) -> None:
+        for peer in self._peers:
+            # A gentler signal ends only a peer that is still starting, and has nothing to save.
+            if not peer.lost and peer.process.returncode not in (0, -signal.SIGINT, -signal.SIGTERM):
+                raise Failure(f"{peer.failure()}. The same command resumes from the last saved round")
 
     def losses(self) -> tuple[float, float]:
         """On held-out text, at the first round evaluated and at the last."""

@@ -31,6 +31,7 @@ from peer.training.memory import machine_bytes, require_room_for_state
 from peer.training.micro_batches import FIRST_TOKENS
 from peer.training.model import skeleton
 from peer.training.parameters import layout_of
+from peer.training.trainable import check_trainable
 from peer.types import Layout
 
 TIMED_SECONDS = 3.0
@@ -101,6 +102,7 @@ class _Trainee:
         self._settings, self._display = settings, display
         self.device = choose_device(settings.device)
         self._supplies = Supplies(enrolment, settings, display)
+        check_trainable(self._spec, self._supplies.tokenizer.size, self.device)
         corpus = self._supplies.open_corpus()
         self._sequences = corpus.validation()  # Laid out like all the others, and already here.
         model = Weights(self._spec, enrolment.folder.frozen, display).hollow().model

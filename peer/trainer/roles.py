@@ -21,6 +21,7 @@ from peer.training.device import choose_device
 from peer.training.inner import InnerLoop
 from peer.training.memory import require_room_for_state
 from peer.training.parameters import Parameters, layout_of
+from peer.training.trainable import check_trainable
 
 if TYPE_CHECKING:
     from peer.training.island import Island
@@ -53,8 +54,9 @@ class Training:
         self._folder, weights = life.enrolment.folder, _weights(life)
         weights.require_buildable()
         self._supplies = supplies = Supplies(life.enrolment, settings, life.display)
-        self._corpus = corpus = supplies.open_corpus()
         device = island.device if island else choose_device(settings.device)
+        check_trainable(spec, supplies.tokenizer.size, device)
+        self._corpus = corpus = supplies.open_corpus()
         model = (weights.initial() if life.founds else weights.awaiting_state()).model
         if island:
             from peer.trainer.ranks import spread_over  # FSDP is slow to load.

@@ -1,5 +1,6 @@
 import asyncio
 import os
+import random
 import signal
 import stat
 import time
@@ -69,6 +70,17 @@ async def test_a_port_in_use_is_refused():
     async with nodes(1) as (node,):
         with pytest.raises(DaemonError):
             await Node.start([node.addresses[0].partition("/p2p/")[0]])
+
+
+@in_loop
+async def test_scripts_with_one_seed_get_different_places_in_the_dht():
+    places = set()
+    for _ in range(2):
+        random.seed(42)
+        async with nodes(1) as (node,):
+            places.add(node.dht.node_id)
+    random.seed()
+    assert len(places) == 2
 
 
 @in_loop

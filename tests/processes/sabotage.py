@@ -143,14 +143,16 @@ def signal_at(round, step, number):
 
 
 @planted
-def die_at(round, step):
-    """For a rank, which has no worker. It counts the steps that it has begun in that round."""
+def die_at(round, step, permit=None):
+    """For a rank, which has no worker. It counts the steps begun in that round, and awaits the `permit` file."""
     begun = []
 
     @around(InnerLoop, "step")
     def _(take_step, inner, batch, parent, *rest):
         begun.append(parent + 1)
         if begun.count(round) > step:
+            while permit and not permit.exists():
+                time.sleep(0.01)
             os.kill(os.getpid(), signal.SIGKILL)
         return take_step(inner, batch, parent, *rest)
 

@@ -55,15 +55,16 @@ def assert_same_progress(island, plain):
 
 def test_two_islands_and_a_plain_peer_hold_equal_hashes_and_outlive_a_rank(lab):
     flags = spec(inner__steps=2, swarm__grace_seconds=NEVER, swarm__timeout_seconds=NEVER)
-    gauge, stalled = lab.root / "gauge", lab.root / "stalled"
+    gauge, stalled, listed = lab.root / "gauge", lab.root / "stalled", lab.root / "listed"
     plain = lab.founder("plain", *flags, "--start-peers=3", sabotage=[sabotage.gauge(gauge)])
     joining = ["--initial-peers", plain.address, "--start-peers=3"]
-    copied = lab.island("ddp", 2, *joining, sabotage=lambda rank: [sabotage.die_at(21, 1)] * rank)
+    copied = lab.island("ddp", 2, *joining, sabotage=lambda rank: [sabotage.die_at(21, 1, listed)] * rank)
     sharded = lab.island(
         "fsdp", 2, *joining, "--shard", sabotage=lambda _: [sabotage.stall_sync(22, stalled)]
     )
     together([plain, copied, sharded])
     family = copied.family()
+    listed.touch()
     together([plain, sharded], after=20)
     assert "rank 1 of this island has ended" in copied.wait(1)
     assert [len(e["members"]) for e in copied.events("round")] == [3] * 20

@@ -20,6 +20,7 @@ def test_peers_that_do_not_train_found_carry_and_outlast_a_run(lab):
     data = write(lab.root / "data.jsonl", texts=60)
     trainer = lab.joiner("trainer", heir, "--client-mode", "--data", data)
     trainer.wait()
+    heir.await_event("round", round=3)
     assert_one_history([heir, trainer])
     assert [(e["round"], e["members"], e["tokens"]) for e in heir.events("round")] == [
         (round, [trainer.id], 0) for round in (1, 2, 3)

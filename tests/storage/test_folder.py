@@ -117,6 +117,11 @@ def test_inner_store_returns_moments_and_an_unfinished_round(store):
         np.testing.assert_equal(store.load(), kept)
 
 
+def test_inner_store_keeps_a_round_whose_loss_is_not_finite(store):
+    store.save(Kept(MOMENTS, (Effort("commit", "state", 3, float("inf")), numbers(40, 3))))
+    assert store.load().unfinished[0] == Effort("commit", "state", 3)
+
+
 def test_inner_store_notices_every_flipped_bit(store):
     store.save(Kept(MOMENTS, (Effort("commit", "state", 3), numbers(40, 3))))
     for at in range(store.path.stat().st_size):

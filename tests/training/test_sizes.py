@@ -1,5 +1,7 @@
 """A stranger's spec is refused before its sizes are allocated."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from peer.config.loading import load_spec
@@ -7,8 +9,10 @@ from peer.config.machine import MachineSettings
 from peer.config.model import LoraSpec
 from peer.config.resolved import from_wire, to_wire
 from peer.errors import Failure
+from peer.report.display import open_display
 from peer.storage.folder import Folder
 from peer.trainer.enrolment import Enroller
+from peer.trainer.roles import Training
 from peer.training import memory, model
 from peer.training.adapters import add_adapters
 
@@ -55,9 +59,12 @@ def test_a_model_must_fit_its_tokens(tmp_path, config, seq_len, message):
     wire["model"]["config"] |= config
     wire["data"]["seq_len"] = seq_len
     Folder(tmp_path).save_spec(from_wire(wire))
+    settings = MachineSettings(dir=tmp_path, device="cpu")
+    enrolment = Enroller(None, [], settings, print).enrol()
+    life = SimpleNamespace(enrolment=enrolment, settings=settings, display=open_display(1))
     with pytest.raises(Failure, match=message):
-        Enroller(None, [], MachineSettings(dir=tmp_path, device="cpu"), print).enrol()
-    Enroller(None, [], MachineSettings(dir=tmp_path, no_train=True), print).enrol().folder.release()
+        Training(life, None)
+    enrolment.folder.release()
 
 
 def test_a_step_has_a_bounded_number_of_tokens():

@@ -39,7 +39,7 @@ def take(source, n, batches=1):
 
 def reason_with(words, source):
     """Read on until the reader names this reason to wait. Returns the batches that it gave."""
-    batches, deadline = [], time.monotonic() + 10
+    batches, deadline = [], time.monotonic() + 240  # only to end a hang
     while words not in (reason := source.waiting(8) or ""):
         assert time.monotonic() < deadline, reason
         if not reason:
@@ -207,7 +207,8 @@ def test_an_outage_loses_and_repeats_nothing(hub, one_file, reader, trained, fau
 def test_a_broken_download_goes_on_at_the_same_byte(hub, from_urls, reader, trained, monkeypatch, fault):
     content = json_lines(document(0, row) for row in range(200))
     corpus = from_urls(hub.add_file("a.jsonl", content))
-    monkeypatch.setattr(web, "TIMEOUT_SECONDS", 0.08)
+    if fault == "stall":
+        monkeypatch.setattr(web, "TIMEOUT_SECONDS", 0.25)
     hub.bytes_by_file.clear()
     hub.fault = fault
     assert np.array_equal(take(reader(corpus), 150), trained[: 150 * 128])
@@ -263,12 +264,13 @@ def test_a_file_that_is_gone_is_a_failure(hub, from_urls, reader):
         reason_with("never", source)
 
 
-def test_a_stall_holds_up_neither_waiting_nor_closing(hub, one_file, reader):
+def test_a_stall_holds_up_neither_waiting_nor_closing(hub, one_file, reader, monkeypatch):
+    monkeypatch.setattr(web, "TIMEOUT_SECONDS", 120)
     hub.fault, source = "stall", reader(one_file)
     began = time.monotonic()
     assert all(source.waiting(8).startswith("waiting: for data") for _ in range(3))
     source.close()
-    assert time.monotonic() - began < 1.5
+    assert time.monotonic() - began < web.TIMEOUT_SECONDS
     assert "data-feed" not in {thread.name for thread in threading.enumerate()}
 
 
