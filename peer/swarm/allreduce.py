@@ -8,9 +8,8 @@ stays at most a window of chunks ahead of the means that come back, which bounds
 import asyncio
 import hashlib
 import struct
-import time
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -22,7 +21,7 @@ from peer.outer.codecs import MAX_CHUNK_BYTES, Bytes, Encoding, leaf, root
 from peer.outer.mean import WeightedMean
 from peer.protocol.commit import Attempt, Plan
 from peer.protocol.shards import USUAL_MBPS
-from peer.swarm.window import Window, limit
+from peer.swarm.window import limit, window
 
 HEADER = struct.Struct(">16scI")  # the attempt's tag, the kind of frame, the chunk
 PART, MEAN, END = b"p", b"m", b"e"
@@ -68,6 +67,7 @@ class AllReduce:
         on_progress: Callable[[], None],
         on_done: Callable[[Average], None],
         mbps: float | None = None,
+        round_trips: Mapping[str, float] | None = None,
     ) -> None:
         self.plan, self.tag = plan, tag_of(plan.parent, plan.attempt)
         self._me, self._encoding, self._gradient = me, encoding, gradient
@@ -76,7 +76,7 @@ class AllReduce:
         self._own = self._shards.get(me, range(0))
         gradients_a_second = (mbps or USUAL_MBPS) * 1e6 / 8 / encoding.nbytes
         self._windows = {
-            peer: Window(gradients_a_second * len(shard), len(plan.members))
+            peer: window(gradients_a_second * len(shard), (round_trips or {}).get(peer), len(plan.members))
             for peer, shard in self._shards.items()
         }
         self._norms_format = struct.Struct(f">{len(plan.members)}d")
@@ -115,7 +115,6 @@ class AllReduce:
             if not self._encoding.is_finite(frame.chunk, frame.payload):
                 raise PeerFault("sent a mean that is not finite")
             self._keep_mean(peer, frame.chunk, frame.payload)
-            self._windows[peer].answered(time.monotonic())
         elif frame.kind == END and peer in self._shards and peer not in self._norms:
             self._accept_end(peer, frame.payload)
         else:
@@ -193,8 +192,7 @@ class AllReduce:
                     mean = self._average[self._encoding.byte_span(self._own[means])]
                     await self._send_chunk(peer, MEAN, self._own[means], mean)
                     means += 1
-                elif parts < len(theirs) and self._windows[peer].is_open:
-                    self._windows[peer].sent(time.monotonic())
+                elif parts < len(theirs) and parts - self._means[peer] < self._windows[peer]:
                     await self._send_chunk(peer, PART, theirs[parts], self._own_part(theirs[parts]))
                     parts += 1
                 else:

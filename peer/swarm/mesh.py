@@ -21,6 +21,7 @@ from peer.swarm.meeting import stream
 from peer.swarm.tasks import Tasks
 
 FAULT_PAUSE_SECONDS = 5.0  # long enough for the retry to go ahead without the peer
+TIMED_PINGS = 5  # of each link. The quickest counts, since the others may have stood in a queue.
 
 
 class Listener(Protocol):
@@ -37,6 +38,7 @@ class Link:
         self.bulk_out: Channel | None = None
         self.opening_bulk = asyncio.Lock()
         self.channels = {control}  # closed with the link
+        self.pings_left, self.round_trips = TIMED_PINGS, list[float]()
 
 
 class Mesh:
@@ -114,7 +116,7 @@ class Mesh:
         self.drop(peer)
         link = self.links[peer] = Link(control)
         self._listener.link_up(peer)
-        self._tasks.spawn(self._share_dht(peer))
+        self._tasks.spawn(self._ping(link))
 
         async def read() -> None:
             frame = await control.receive(messages.MAX_MESSAGE_BYTES, may_idle=True)
@@ -123,8 +125,21 @@ class Mesh:
 
         await self._pump(link, read)
 
-    async def _share_dht(self, peer: str) -> None:
-        await self._node.ping(peer)
+    async def _ping(self, link: Link) -> None:
+        """This also puts each of us in the other's DHT table."""
+        link.pings_left -= 1
+        began = time.monotonic()
+        if await self._node.ping(link.peer):
+            link.round_trips.append(time.monotonic() - began)
+
+    def time_links(self) -> None:
+        """Call when they are likely to be idle."""
+        for link in self.links.values():
+            if link.pings_left > 0:
+                self._tasks.spawn(self._ping(link))
+
+    def round_trips(self) -> dict[str, float]:
+        return {peer: min(link.round_trips) for peer, link in self.links.items() if link.round_trips}
 
     async def _read_bulk(self, channel: Channel) -> None:
         if link := self.links.get(channel.peer):

@@ -324,6 +324,7 @@ class Swarm:
             case actions.Train(job):
                 self._job = job
                 self._pace.reset()
+                self._mesh.time_links()
                 self._cue(action)
             case _:
                 self._cue(action)
@@ -335,7 +336,15 @@ class Swarm:
 
         me, encoding, progressed = self._node.peer_id, self._replica.encoding, self._machine.progressed
         reduce = AllReduce(
-            me, plan, encoding, self._gradient, self._mesh.send_bulk, progressed, done, self._mbps
+            me,
+            plan,
+            encoding,
+            self._gradient,
+            self._mesh.send_bulk,
+            progressed,
+            done,
+            self._mbps,
+            self._mesh.round_trips(),
         )
         self._reduce = reduce, self._tasks.spawn(reduce.run())
 

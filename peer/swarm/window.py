@@ -1,15 +1,13 @@
-"""How far a sender runs ahead of the means that come back from one reducer.
+"""How many chunks a sender runs ahead of the means that come back from one reducer.
 
-Too little leaves a distant link idle. Too much overflows a slow link's queue, and each lost packet stalls
-every peer that waits for its chunk. The size follows the link's stated speed and the quickest answer so far.
-A measured speed does worse, since every hiccup would shrink the window.
+Too few leave a distant link idle. Too many overflow a slow link's queue, and each lost packet stalls every
+peer that waits for its chunk. The size follows the link's stated speed and its round trip when idle. Both
+do worse if measured during the sync: a hiccup would shrink the window, and its own queue would widen it.
 """
 
-from collections import deque
-
 # The window holds what the link carries in this time.
-ROUND_TRIPS, SPARE_SECONDS = 1.5, 0.03
-FIRST_ROUND_TRIP_SECONDS = 0.03
+ROUND_TRIPS, SPARE_SECONDS = 1.5, 0.05
+USUAL_ROUND_TRIP_SECONDS = 0.03
 SMALLEST = 2
 MOST_BUFFERED_CHUNKS = 1024  # by one reducer, over all senders
 
@@ -19,22 +17,7 @@ def limit(senders: int) -> int:
     return MOST_BUFFERED_CHUNKS // max(senders, 4)
 
 
-class Window:
-    def __init__(self, chunks_a_second: float, senders: int) -> None:
-        """`chunks_a_second` is this reducer's share of what our link carries."""
-        self._rate, self._limit = chunks_a_second, limit(senders)
-        self._sent_at: deque[float] = deque()
-        self._round_trip: float | None = None
-
-    @property
-    def is_open(self) -> bool:
-        seconds = ROUND_TRIPS * (self._round_trip or FIRST_ROUND_TRIP_SECONDS) + SPARE_SECONDS
-        return len(self._sent_at) < min(max(round(self._rate * seconds), SMALLEST), self._limit)
-
-    def sent(self, now: float) -> None:
-        self._sent_at.append(now)
-
-    def answered(self, now: float) -> None:
-        if self._sent_at:  # A watcher sends nothing.
-            took = now - self._sent_at.popleft()
-            self._round_trip = min(took, self._round_trip or took)
+def window(chunks_a_second: float, round_trip: float | None, senders: int) -> int:
+    """`chunks_a_second` is this reducer's share of what our link carries."""
+    seconds = ROUND_TRIPS * (round_trip or USUAL_ROUND_TRIP_SECONDS) + SPARE_SECONDS
+    return min(max(round(chunks_a_second * seconds), SMALLEST), limit(senders))
