@@ -57,6 +57,7 @@ class InnerLoop:
             self._parameters.values(), lr=spec.inner.lr, weight_decay=spec.inner.weight_decay, fused=True
         )
         self._repeatable = Repeatable(device)
+        self._masks = False  # whether any batch has had a token that is not learnt
         self._steps = 0  # since the moments were fresh
         self._joined_late = False  # whether that was after round 0
         self.tokens_per_step = spec.inner.batch_size * spec.data.seq_len
@@ -79,6 +80,7 @@ class InnerLoop:
         seed = int.from_bytes(
             hashlib.sha256(f"{self._spec.seed}/{round}/{self._steps}".encode()).digest()[:8]
         )
+        self._masks = self._masks or bool(batch.min() < 0)
         try:
             with quiet():
                 loss = self._in_passes(
@@ -152,7 +154,7 @@ class InnerLoop:
         self._steps = 0
 
     def _plain_loss(self, tokens: torch.Tensor) -> torch.Tensor:
-        inputs, labels = _unmasked(tokens)
+        inputs, labels = _unmasked(tokens) if self._masks else (tokens, tokens)
         loss: torch.Tensor = self._forward(input_ids=inputs, labels=labels, use_cache=False).loss
         return loss
 
@@ -214,6 +216,8 @@ def _unmasked(tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 def _weighed(batch: NDArray[np.int64], parts: Sequence[torch.Tensor]) -> Passes:
     """The parts that have anything to predict, each with its share of that. Counted on the host."""
+    if len(parts) == 1 and batch[0, -1] >= 0:  # the usual case where steps are short enough to notice
+        return [(parts[0], 1.0)]
     starts = np.cumsum([0, *map(len, parts[:-1])])
     counts = np.add.reduceat((batch[:, 1:] >= 0).sum(axis=1), starts).tolist()
     return [(part, count / sum(counts)) for part, count in zip(parts, counts, strict=True) if count]

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 def on_device(sequences: NDArray[np.int64], device: torch.device) -> torch.Tensor:
-    tokens, on_cuda = torch.tensor(sequences, dtype=torch.int64), device.type == "cuda"
+    tokens, on_cuda = torch.from_numpy(sequences.astype(np.int64)), device.type == "cuda"
     return (tokens.pin_memory() if on_cuda else tokens).to(device, non_blocking=on_cuda)
 
 

@@ -144,7 +144,7 @@ def signal_at(round, step, number):
 
 @planted
 def die_at(round, step, permit=None):
-    """For a rank, which has no worker. It counts the steps begun in that round, and awaits the `permit` file."""
+    """For a rank, which has no worker. It counts its steps in that round, and awaits the `permit` file."""
     begun = []
 
     @around(InnerLoop, "step")

@@ -1,7 +1,11 @@
 import asyncio
 from types import SimpleNamespace
 
+import pytest
+
+from dht.channel import Channel
 from peer.protocol.machine import NO_CHARTER
+from peer.swarm import mesh
 from peer.swarm.gate import Gate
 from peer.swarm.mesh import Mesh
 from peer.swarm.tasks import Tasks
@@ -43,3 +47,24 @@ async def test_a_sync_that_is_aborted_while_it_opens_the_bulk_stream_leaves_the_
         await ours.send_bulk(b.peer_id, b"retried")
         assert await heard.get() == b"retried"
         await tasks.close()
+
+
+@in_loop
+async def test_a_links_round_trip_is_the_quickest_of_a_few_pings(monkeypatch):
+    delays, clock, pinged = [0.4, 0.1, 0.3, 0.2, 0.5, 0.01], [0.0], asyncio.Queue()
+
+    async def ping(_peer):
+        clock[0] += delays.pop(0)
+        pinged.put_nowait(None)
+        return True
+
+    monkeypatch.setattr(mesh, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    ours = Mesh(SimpleNamespace(ping=ping), "run", PATIENCE, None, Tasks(pinged.put_nowait), None)
+    ours.links["far"] = mesh.Link(Channel("far", None, None, PATIENCE, None))
+    assert ours.round_trips() == {}
+    for _ in range(mesh.TIMED_PINGS):
+        ours.time_links()
+        assert await pinged.get() is None
+    ours.time_links()
+    await asyncio.sleep(0)
+    assert ours.round_trips() == {"far": pytest.approx(0.1)}
