@@ -12,7 +12,7 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Annotated
 
-from pydantic import Field, TypeAdapter
+from pydantic import AfterValidator, Field, TypeAdapter
 
 from dht.addresses import PeerId
 from dht.signatures import Key, Signature, is_signed
@@ -34,7 +34,8 @@ class Changes:
     rounds: Annotated[int, Field(ge=1, le=_MANY)] | None = None
     lr_scale: Annotated[float, Field(gt=0, le=100)] | None = None
     min_peers: Annotated[int, Field(ge=1, le=MAX_PEERS)] | None = None
-    grace_seconds: Annotated[float, Field(ge=0, le=_MANY)] | None = None
+    # -0.0 is read as 0.0. It would pass for a known order, being equal, yet not fit that one's signature.
+    grace_seconds: Annotated[float, Field(ge=0, le=_MANY), AfterValidator(abs)] | None = None
     timeout_seconds: Annotated[float, Field(ge=1, le=_MANY)] | None = None
     max_sync_seconds: Annotated[float, Field(gt=0, le=_MANY)] | None = None
 
@@ -162,6 +163,11 @@ class Charter:
         """The spec's rules, after the first `cited` orders."""
         amended = self.changes(cited)
         return replace(rules, **amended) if amended else rules  # type: ignore[arg-type]
+
+    def most_rounds(self, rules: Rules) -> int:
+        """The longest that the run has ever been, since it may have trained under orders now overruled."""
+        given = (each.order.changes for each in self._standing.union(self.overruled))
+        return max([rules.rounds, *(each.rounds for each in given if each and each.rounds)])
 
     def in_force(self, rules: Rules, head: Head | None) -> Rules:
         """The rules for the round after this head.

@@ -207,8 +207,7 @@ class CatchUp:
             )
         if commit.plan.orders > len(charter := self._charter()):
             raise Unavailable("it follows orders that we have not seen")
-        longest = max(charter.amend(self._rules, cited).rounds for cited in range(len(charter) + 1))
-        if manifest.lineage[-1] != short_id(commit.id) or commit.round > longest:
+        if manifest.lineage[-1] != short_id(commit.id) or commit.round > charter.most_rounds(self._rules):
             raise PeerFault("sent a manifest that contradicts itself")
         if commit.plan.total_tokens >= 2**62 or not manifest.tally.fits(commit.plan):
             # Later commits could not count on from there.

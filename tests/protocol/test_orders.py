@@ -57,6 +57,14 @@ def test_forged_replayed_and_reordered_orders_are_refused():
     assert EMPTY.updated_by(ours) == ours
 
 
+def test_a_relayed_minus_zero_does_not_spoil_a_known_order():
+    ours = ordered(Order(Changes(grace_seconds=0.0)))
+    newer = ordered(Order(ban=(A,)), charter=ours)
+    altered = messages.encode(newer).replace(b'"grace_seconds":0.0', b'"grace_seconds":-0.0')
+    assert b"-0.0" in altered
+    assert EMPTY.updated_by(ours.updated_by(messages.decode(altered))) == newer
+
+
 def test_rival_lists_merge_alike_in_any_order_and_every_ban_holds():
     backup = ordered(Order(Changes(rounds=5)))
     first, second = (ordered(Order(ban=(peer,)), charter=backup) for peer in (A, B))

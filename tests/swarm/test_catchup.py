@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 
 from dht.errors import NetworkError
+from dht.signatures import Key
 from peer.errors import Failure, PeerFault
 from peer.outer.state import STATE_CHUNK_VALUES, SharedState
 from peer.protocol.machine import NO_CHARTER
+from peer.protocol.orders import Changes, Charter, Order
 from peer.storage.snapshot import Snapshot
 from peer.storage.tally import Tally
 from peer.swarm.catchup import CatchUp, Unavailable, rules_of
@@ -51,10 +53,15 @@ async def shorten(data):
 class Taker:
     def __init__(self, server, client, replica):
         self.replica, self.moves, self.bytes = replica, [], 0
-        self._server, self._client = server, client
+        self._server, self._client, self.charter = server, client, NO_CHARTER
         self._counted = asyncio.Event()
         self.catch_up = CatchUp(
-            replica, rules_of(replica), asyncio.to_thread, self.moves.append, self._count, lambda: NO_CHARTER
+            replica,
+            rules_of(replica),
+            asyncio.to_thread,
+            self.moves.append,
+            self._count,
+            lambda: self.charter,
         )
 
     def _count(self, size):
@@ -241,6 +248,23 @@ async def test_what_a_donor_cannot_be_followed_with(new):
             with await taker.dial(donor) as channel, pytest.raises(error, match=cause):
                 await taker.catch_up.fetch(channel, lambda: 100)
             assert (ours.head, taker.moves) == (before, [])
+
+
+@in_loop
+async def test_a_checkpoint_past_the_runs_end_needs_an_order_though_that_may_be_overruled(new):
+    donor, owner = new(values=300).found(), Key()
+    commit, _ = donor.next_entry()
+    late = replace(commit, plan=replace(commit.plan, round=donor.spec.rounds + 1, orders=1))
+    donor.adopt(Snapshot(late, donor.snapshot.state))
+    empty = Charter("a" * 64, owner.id)
+    async with network() as taking:
+        taker = taking(new(values=300))
+        taker.charter = empty.with_order(Order(), owner).with_order(Order(), owner)
+        with pytest.raises(PeerFault, match="contradicts itself"):
+            await taker.fetch(donor)
+        taker.charter = taker.charter.updated_by(empty.with_order(Order(Changes(rounds=late.round)), owner))
+        await taker.fetch(donor)
+    assert taker.replica.head == donor.head
 
 
 def download(pace, bytes_a_second, seconds_a_round):
