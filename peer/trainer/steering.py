@@ -110,19 +110,31 @@ class Owner:
             listed = "".join(f"\n  {peer}  {labels[peer]}" for peer in sorted(peers or labels))
             problem = "several peers are" if peers else "no peer or invitation is"
             raise BadInput(f"{problem} called {who}. Give one of these ids:{listed}")
-        # Seats are members' word, so one that names the owner's invitation or the owner counts for nothing.
-        own = self._invitation
-        keys |= {key for key, peer in self._seats if peer in peers and not (own and key == own.permit.key)}
+        # Seats are members' word, so a false one must not turn the ban on the owner's invitation.
+        claimed = {key for key, peer in self._seats if peer in peers}
+        spared = (claimed & self._own_invitations()) - keys
+        keys |= claimed - spared
         others = {peer for key, peer in self._seats if key in keys} - peers - {self._key.id}
         if self._key.id in peers:
             raise BadInput(f"{who} is the run's owner, who cannot be banned")
         if not (new := (peers | keys) - self.charter.banned):
             raise BadInput(f"{who} is banned already")
-        if own and not keys:
+        for key in sorted(spared):
+            self._say(
+                "It claims an invitation that seems to be the owner's own, so that is not banned. "
+                f"If you find that it is a guest's, give: ban {key}"
+            )
+        if self._invitation and not (keys or spared):
             self._say("Its invitation is not known here, and still admits. Ban that too, by its name.")
         for peer in sorted(others if peers else ()):
             self._say(f"Peer {labels[peer] or short(peer)} shares that invitation, and needs a new one.")
         return Order(ban=tuple(sorted(new)))
+
+    def _own_invitations(self) -> set[str]:
+        """A restored folder has a new one, and knows the founder's only by the owner's seat on it."""
+        seating = {key for key, peer in self._seats if peer == self._key.id}
+        guests = {permit.key for permit in self.papers.issued()}  # Or a false seat would shield any of them.
+        return (seating - guests) | ({self._invitation.permit.key} if self._invitation else set())
 
     def _lock(self) -> FileLock:
         return FileLock(self.folder.path / "orders.lock")

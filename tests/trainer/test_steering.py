@@ -139,3 +139,13 @@ def test_a_ban_takes_the_invitation_along_and_false_seats_cannot_turn_it_on_the_
     for who, why in [(club.key.id, "cannot be banned"), ("class", "banned already"), ("ann", "no peer")]:
         with pytest.raises(BadInput, match=why):
             owner.ban(who)
+
+
+def test_a_restored_folder_spares_the_founders_invitation_and_says_how_to_ban_it(club):
+    founders, guests = Key().id, Key().id
+    club.seats = ((founders, club.key.id), (founders, B), (guests, B))
+    owner = club.owner()
+    owner.give(lambda: owner.ban(B))
+    assert club.charter.banned == {B, guests}
+    assert f"ban {founders}" in club.said[0]
+    assert owner.ban(founders) == Order(ban=(founders,))
