@@ -78,11 +78,18 @@ class Guest(Contributor):
     ) -> None:
         local = LocalState(model, optimizers, post.report)
         super().__init__(post, parameters, Keeper(store, local, parameters, post.report))
-        self._model, self.rate = model, ScaledRate(optimizers)
+        self._local, self.rate = local, ScaledRate(optimizers)
 
     def resume(self) -> None:
         """Returns when the script may take its next step, or when the run is over."""
-        if (job := self.next_job()) and job.lr_scale != self.rate.factor:
+        last, job = self._job, self.next_job()
+        for name in self.rate.take_unused() if job is not last else ():
+            message = (
+                f"{name}.step() was not called in a whole round, so the owner's factor did not reach it. "
+                "If it steps in another way, apply diloco.lr_scale to it yourself."
+            )
+            self._report(Notice("rate", message))
+        if job and job.lr_scale != self.rate.factor:
             message = f"By the owner's order, steps now take {job.lr_scale:g} times the script's rate."
             for name in self.rate.set(job.lr_scale):
                 message += f" {name} cannot be made to, so apply diloco.lr_scale to it yourself."
@@ -125,8 +132,7 @@ class Guest(Contributor):
         """Scripts often stop at their first NaN. If that were saved, each restart would stop there too."""
         self.rate.set(1.0)
         diverged = self._job is not None and not self._parameters.are_finite()
-        buffers = (each for each in self._model.buffers() if each.layout is torch.strided)
-        if diverged or any(each.isnan().any() for each in buffers if each.is_floating_point()):
+        if diverged or self._local.has_new_nan():
             self._keeper.clear_moments()
             message = "The model is no longer finite, so the optimizer's state and the buffers are reset."
             if diverged:

@@ -25,6 +25,7 @@ class LocalState:
         self._warned = False
         # Some optimizers, such as Adagrad, cannot begin from an empty state.
         self._fresh = {name: tensor.clone() for name, tensor in self.moments().items()}
+        self._sound = self._buffers().keys() - self._with_nan()  # A script may use NaN for "none yet".
 
     def moments(self) -> dict[str, torch.Tensor]:
         tensors: dict[str, torch.Tensor] = {}
@@ -52,6 +53,13 @@ class LocalState:
     def clear_moments(self) -> None:
         """Buffers go back too, since a running mean never recovers from a NaN."""
         self.restore_moments({name: tensor.clone() for name, tensor in self._fresh.items()})
+
+    def has_new_nan(self) -> bool:
+        return not self._sound.isdisjoint(self._with_nan())
+
+    def _with_nan(self) -> set[str]:
+        buffers = self._buffers().items()
+        return {name for name, each in buffers if each.is_floating_point() and each.isnan().any()}
 
     def _kinds(self) -> list[Any]:
         """A state is listed by the parameters' places in the groups."""

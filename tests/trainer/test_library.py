@@ -1,6 +1,7 @@
 """The library in this process: what it refuses, and what it keeps across a restart."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -114,6 +115,18 @@ def test_a_script_that_stops_at_a_nan_does_not_resume_it(tmp_path):
         assert all(each.isfinite().all() for each in model.state_dict().values())
 
 
+@pytest.mark.parametrize(("spoilt", "kept"), [("cache", True), ("1.running_mean", False)])
+def test_only_a_new_nan_in_a_saved_buffer_resets_the_optimizer(tmp_path, spoilt, kept):
+    model = network()
+    model.register_buffer("best", torch.tensor(torch.nan))
+    model.register_buffer("cache", torch.zeros(2), persistent=False)
+    optimizer = torch.optim.Adam(model.parameters())
+    with peer(tmp_path, model, optimizer):
+        take_step(model, optimizer, 0)
+        model.get_buffer(spoilt).fill_(torch.nan)
+    assert bool(model[1].num_batches_tracked) == bool(optimizer.state) == kept
+
+
 def test_a_loop_that_catches_every_error_still_ends_with_the_run_or_its_failure(tmp_path):
     def train(folder, model, change):
         with peer(tmp_path / folder, model, inner_steps=1, rounds=2) as diloco:
@@ -138,7 +151,7 @@ def test_a_script_that_catches_ctrl_c_gets_past_the_block_with_its_steps_saved(t
     assert InnerStore(Folder(tmp_path)).load().unfinished[0].steps == 1
 
 
-def test_the_owners_scale_is_applied_on_top_of_a_scheduler(tmp_path):
+def test_the_owners_scale_is_applied_on_top_of_a_scheduler(tmp_path, capsys):
     model = nn.Linear(1, 1, bias=False)
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
@@ -150,12 +163,17 @@ def test_the_owners_scale_is_applied_on_top_of_a_scheduler(tmp_path):
         scheduler.step()
         return model.weight.item()
 
-    with peer(tmp_path, model, optimizer, inner_steps=1) as diloco:
+    bypassed = torch.optim.Adam(model.parameters())  # as a wrapper is, whose own step() nobody calls
+    with peer(tmp_path, model, [optimizer, bypassed], inner_steps=1) as diloco:
         assert admin.main(["--dir", str(tmp_path), "set", "inner.lr_scale=0.25"]) == 0
+        assert "1 peer took it" in capsys.readouterr().out
         while diloco.lr_scale == 1:
             diloco.step()
         assert [moved(), moved()] == [1 / 4, 1 / 8]
+        diloco.step()
+        diloco.step()
     assert moved() == 1 / 4
+    assert re.findall(r"(\w+)\.step\(\) was not called", capsys.readouterr().err) == ["Adam"]
 
 
 def test_a_wrapper_around_a_layer_changes_no_name():
