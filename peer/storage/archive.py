@@ -16,7 +16,8 @@ import numpy as np
 
 from peer.outer.codecs import Bytes, Encoding, leaf, root
 from peer.outer.state import TENSORS, SharedState, state_chunks
-from peer.protocol.commit import Commit
+from peer.protocol.commit import Commit, Plan
+from peer.storage.draft import GRADIENT, Draft
 from peer.storage.files import Damaged, parsing, read_tensors, tensor_offsets, write_tensors
 from peer.storage.snapshot import COMMIT, MANIFEST, Manifest, Snapshot, short_id
 from peer.types import Layout
@@ -127,15 +128,19 @@ class Archive:
     def has_log(self, after: int, until: int) -> bool:
         return all(self._entry(round).exists() for round in range(after + 1, until + 1))
 
-    def append(self, commit: Commit, gradient: Bytes) -> None:
+    def draft(self, plan: Plan, encoding: Encoding) -> Draft:
+        return Draft(self._entry(plan.round), plan, encoding.nbytes)
+
+    def append(self, commit: Commit, gradient: Bytes, draft: Draft | None = None) -> None:
         # Not flushed, since training waits for this. A torn entry fails its digest.
-        tensors = {"gradient": np.frombuffer(gradient, np.uint8)}
-        write_tensors(self._entry(commit.round), COMMIT.encode(commit), tensors, durable=False)
+        if not (draft and draft.finish(commit)):
+            tensors = {GRADIENT: np.frombuffer(gradient, np.uint8)}
+            write_tensors(self._entry(commit.round), COMMIT.encode(commit), tensors, durable=False)
 
     def read_entry(self, round: int, encoding: Encoding) -> tuple[Commit, Bytes] | None:
         try:
             with read_tensors(self._entry(round)) as (header, file), parsing():
-                commit, gradient = COMMIT.decode(header), file.get_tensor("gradient").data.cast("B")
+                commit, gradient = COMMIT.decode(header), file.get_tensor(GRADIENT).data.cast("B")
         except FileNotFoundError:
             return None
         if len(gradient) != encoding.nbytes or encoding.digest(gradient) != commit.gradient:

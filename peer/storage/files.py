@@ -57,13 +57,16 @@ def _checksum(version: str, header: bytes) -> str:
     return hashlib.sha256(version.encode() + header).hexdigest()
 
 
+def metadata_for(header: bytes) -> dict[str, str]:
+    return {"format": str(FORMAT), "header": header.decode(), "checksum": _checksum(str(FORMAT), header)}
+
+
 def write_tensors(
     path: Path, header: bytes, tensors: Mapping[str, NDArray[Any]], *, durable: bool = True
 ) -> None:
-    metadata = {"format": str(FORMAT), "header": header.decode(), "checksum": _checksum(str(FORMAT), header)}
     with replacing(path, durable=durable) as draft:
         try:
-            save_file(dict(tensors), draft, metadata)
+            save_file(dict(tensors), draft, metadata_for(header))
         except SafetensorError as error:
             raise OSError(str(error).partition("I/O error: ")[2] or str(error)) from None
 

@@ -14,6 +14,7 @@ from peer.errors import Failure
 from peer.outer.codecs import Bytes, Encoding
 from peer.protocol.commit import Commit, Head
 from peer.storage.archive import KEPT_CHECKPOINTS, Archive, Checkpoint, checkpoint_interval, size_of
+from peer.storage.draft import Draft
 from peer.storage.files import Damaged
 from peer.storage.notes import Loss, Notebook
 from peer.storage.snapshot import Snapshot, first_difference, short_id
@@ -92,10 +93,10 @@ class Replica:
             with suppress(OSError):
                 path.replace(path.with_suffix(".damaged"))
 
-    def apply(self, commit: Commit, gradient: Bytes) -> None:
+    def apply(self, commit: Commit, gradient: Bytes, draft: Draft | None = None) -> None:
         self._unlogged = commit, gradient
         with self._writing():
-            self.archive.append(commit, gradient)
+            self.archive.append(commit, gradient, draft)
             self._unlogged = None
         with self.lock:
             assert self.snapshot is not None

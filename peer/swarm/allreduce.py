@@ -68,10 +68,12 @@ class AllReduce:
         on_done: Callable[[Average], None],
         mbps: float | None = None,
         round_trips: Mapping[str, float] | None = None,
+        on_mean: Callable[[int, Bytes], object] = lambda at, mean: None,
     ) -> None:
+        """`on_mean` gets each chunk of the average once, with its offset. Those bytes never change."""
         self.plan, self.tag = plan, tag_of(plan.parent, plan.attempt)
         self._me, self._encoding, self._gradient = me, encoding, gradient
-        self._send, self._on_progress, self._on_done = send, on_progress, on_done
+        self._send, self._on_progress, self._on_done, self._on_mean = send, on_progress, on_done, on_mean
         self._shards = {shard.reducer: range(shard.start, shard.stop) for shard in plan.shards}
         self._own = self._shards.get(me, range(0))
         gradients_a_second = (mbps or USUAL_MBPS) * 1e6 / 8 / encoding.nbytes
@@ -137,7 +139,9 @@ class AllReduce:
         self._news[self._me].set()
 
     def _keep_mean(self, reducer: str, chunk: int, mean: Bytes) -> None:
-        self._average[self._encoding.byte_span(chunk)] = mean
+        span = self._encoding.byte_span(chunk)
+        self._average[span] = mean
+        self._on_mean(span.start, self._average[span])
         self._leaves[chunk] = leaf(mean)
         self._means[reducer] += 1
         self._news[reducer].set()

@@ -23,6 +23,7 @@ from peer.protocol.machine import Machine
 from peer.protocol.messages import Contribution, Phase
 from peer.protocol.orders import Charter
 from peer.protocol.rules import Rules
+from peer.storage.draft import Draft
 from peer.storage.folder import Folder
 from peer.storage.papers import Papers
 from peer.storage.replica import Replica
@@ -96,6 +97,7 @@ class Swarm:
         self._job: int | None = None
         self._reduce: tuple[AllReduce, asyncio.Task[None]] | None = None
         self._average: Average | None = None
+        self._draft: Draft | None = None  # of the newest attempt's log entry
         self._polled = asyncio.Event()
         self._poll_due = self._halted = False
         self._counted = (0, 0)
@@ -133,6 +135,8 @@ class Swarm:
         await self._tasks.close()
         self._shelf.close()
         await asyncio.to_thread(self._worker.shutdown)
+        if self._draft:
+            self._draft.discard()
         # The replica finishes a change that it has begun, and the training thread must hear of it.
         round, snapshot = self._machine.round, self._replica.snapshot
         if round and snapshot and snapshot.head != round.head:
@@ -335,6 +339,9 @@ class Swarm:
             self._tell(self._machine.reduced, plan, average.digest, average.squared_norms)
 
         me, encoding, progressed = self._node.peer_id, self._replica.encoding, self._machine.progressed
+        if self._draft:
+            self._worker.submit(self._draft.discard)
+        self._draft = self._replica.archive.draft(plan, encoding)
         reduce = AllReduce(
             me,
             plan,
@@ -345,6 +352,7 @@ class Swarm:
             done,
             self._mbps,
             self._mesh.round_trips(),
+            partial(self._worker.submit, self._draft.put),
         )
         self._reduce = reduce, self._tasks.spawn(reduce.run())
 
@@ -361,7 +369,7 @@ class Swarm:
 
     async def _apply(self, commit: Commit) -> None:
         assert self._average is not None
-        await self._in_worker(self._replica.apply, commit, self._average.encoded)
+        await self._in_worker(self._replica.apply, commit, self._average.encoded, self._draft)
         self._moved(None)
 
     async def _fetch(self, donor: str, repair: bool) -> None:

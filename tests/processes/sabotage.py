@@ -178,12 +178,12 @@ def interrupt_outer_step(round):
         await apply(swarm, commit)
 
     @around(Replica, "apply")
-    def _(apply, replica, commit, gradient):
+    def _(apply, replica, commit, *rest):
         if commit.round == round:
             os.kill(os.getpid(), signal.SIGINT)
             while not swarms[0]._worker._shutdown:
                 time.sleep(0.01)
-        apply(replica, commit, gradient)
+        apply(replica, commit, *rest)
 
 
 @planted

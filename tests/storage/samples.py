@@ -1,5 +1,7 @@
 """A small run on disk. Its numbers come from integer arithmetic, so they are the same in every release."""
 
+import resource
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -38,6 +40,17 @@ def flip(path, at, bit=0):
     with path.open("r+b") as file:
         file.seek(at % path.stat().st_size)
         file.write(bytes([byte ^ 1 << bit]))
+
+
+@contextmanager
+def full_disk():
+    """Real writes fail partway. Python ignores the signal that comes with that."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 class Stored(Replica):

@@ -1,8 +1,5 @@
 """In int8, which these use unless they say otherwise, every eighth round has a checkpoint."""
 
-import resource
-from contextlib import contextmanager
-
 import pytest
 
 from peer.errors import Failure
@@ -10,18 +7,7 @@ from peer.outer.codecs import CODECS
 from peer.outer.state import SharedState
 from peer.storage import files
 from peer.storage.files import Damaged
-from tests.storage.samples import Stored, flip
-
-
-@contextmanager
-def full_disk():
-    """Real writes fail partway. Python ignores the signal that comes with that."""
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (200, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+from tests.storage.samples import Stored, flip, full_disk
 
 
 def contents(root):
