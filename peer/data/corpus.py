@@ -45,7 +45,8 @@ class Corpus:
         self.text_path = text_path  # the packed text, whose SHA-256 is the digest
         self.tokens = len(tokens)
         self.seq_len = seq_len
-        self._sequences = tokens[: count * seq_len].reshape(count, seq_len)
+        # A plain view, since numpy's class for mapped files runs Python code at each index.
+        self._sequences = np.asarray(tokens[: count * seq_len]).reshape(count, seq_len)
 
         held = max(1, min(VALIDATION_TOKENS // seq_len, count // MIN_SEQUENCES))
         # The middle sequence of each of `held` equal stretches.
@@ -61,8 +62,8 @@ class Corpus:
     def unit(self, index: int) -> NDArray[np.int64]:
         """The sequences of one of the `units`. They lie far apart, so that even a small batch is mixed."""
         trained = np.arange(index, self.trained, self.units)
-        skipped = np.searchsorted(self._trained_before_held_out, trained, side="right")
-        return self._with_start(np.array(self._sequences[trained + skipped], np.int64))
+        skipped = self._trained_before_held_out.searchsorted(trained, side="right")
+        return self._with_start(self._sequences.take(trained + skipped, axis=0).astype(np.int64))
 
 
 def open_corpus(

@@ -92,7 +92,7 @@ class InnerLoop:
                     self._update(round, fraction, spent, lr_scale)
             return loss
         finally:
-            self._optimizer.zero_grad()
+            self._drop_gradients()
 
     def evaluate(self, sequences: NDArray[np.int64]) -> float:
         """Nats a predicted token. Always in fp32, so that peers' figures can be compared."""
@@ -159,17 +159,22 @@ class InnerLoop:
         return loss
 
     def _backward(self, passes: Passes, interrupted: Callable[[], bool]) -> torch.Tensor | None:
-        self._optimizer.zero_grad()  # This may be a second try.
+        self._drop_gradients()  # This may be a second try.
         shares: list[torch.Tensor] = []
         for tokens, weight in passes:
             if interrupted():
                 return None
             with self._accumulating(last=len(shares) + 1 == len(passes)):
                 with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bf16):
-                    share = self._loss(tokens) * weight
+                    share = self._loss(tokens) if weight == 1 else self._loss(tokens) * weight
                 share.backward()
             shares.append(share.detach())
-        return torch.stack(shares).sum() if shares else torch.zeros(())
+        return sum(shares[1:], shares[0]) if shares else torch.zeros(())
+
+    def _drop_gradients(self) -> None:
+        """The optimizer's zero_grad does no more, in several times as long."""
+        for parameter in self._parameters.values():
+            parameter.grad = None
 
     def _update(self, round: int, fraction: float, spent: float, lr_scale: float) -> None:
         if not self._steps:

@@ -36,7 +36,7 @@ class MicroBatches:
         tokens, before = on_device(sequences, self._device), self._size
         while True:
             try:
-                result = work(tokens.split(self._size))
+                result = work(tokens.split(self._size) if len(tokens) > self._size else [tokens])
                 break
             except RuntimeError as error:
                 if not is_out_of_memory(error):
