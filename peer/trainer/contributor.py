@@ -91,7 +91,7 @@ class Contributor(Follower):
         super().wind_down()
         job, snapshot = self._job, self._replica.snapshot
         effort = job.settle() if job and job.effort.steps else None
-        self._keeper.save_on_leaving(effort, snapshot.state.hash if snapshot else "")
+        self.saved = self._keeper.save_on_leaving(effort, snapshot.state.hash if snapshot else "")
 
     def _follow(self, cue: Cue) -> None:
         match cue:

@@ -38,6 +38,7 @@ class Follower:
         self._spec, self._run_id = post.replica.spec, run_id(post.replica.spec)
         self.round = post.replica.snapshot.commit.round if post.replica.snapshot else 0
         self.finished = False
+        self.saved = True  # whether `wind_down` could keep what is only ours
 
     def run(self) -> None:
         """Until told to leave, since newcomers and exports may want the model after the run's end too."""

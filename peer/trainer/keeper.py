@@ -84,13 +84,16 @@ class Keeper:
         self._write(lambda: self._save(self._unfinished, None))
         self._due_at = began + max(MIN_SECONDS_APART, (time.monotonic() - began) / MAX_SHARE_OF_TIME)
 
-    def save_on_leaving(self, effort: Effort | None, state: str) -> None:
+    def save_on_leaving(self, effort: Effort | None, state: str) -> bool:
+        """Returns whether that worked."""
+
         def write() -> None:
             size, residue = self._parameters.size, self.residue
             local = (effort, self._parameters.reader()(0, size)) if effort else self._unfinished
             self._save(local, self._saved_residue if residue is None else (state, residue))
 
         self._write(write)
+        return not self._failing
 
     def _save(self, unfinished: tuple[Effort, Floats] | None, residue: tuple[str, Residue] | None) -> None:
         moments = {name: tensor.numpy() for name, tensor in self._inner.moments().items()}

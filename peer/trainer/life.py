@@ -75,7 +75,12 @@ class Life:
         self._replica = Replica(folder.path, self._spec, role.layout, self.report, keep=self._keep)
         with ExitStack() as stack:
             network = stack.enter_context(NetworkThread())
-            self.node = node = network.run(start_node(settings, folder))
+            try:
+                self.node = node = network.run(start_node(settings, folder))
+            except BadInput:
+                if leaving.is_set():  # Ctrl-C reaches the daemon too, and ends it as it starts.
+                    raise KeyboardInterrupt from None
+                raise
             stack.callback(lambda: network.run(node.close()))
             if node.peer_id in map(peer_id_of, self.enrolment.contacts):
                 raise BadInput(
@@ -144,6 +149,11 @@ class Life:
                     f"the newest rounds could not be saved in {folder.path}. Free some space, then run the "
                     "same command again to fetch them from other peers, or to train them again"
                 )
+        if not (follower.saved or follower.finished):
+            raise Failure(
+                f"the round under way and the optimizer's state could not be saved in {folder.path}. Free "
+                "some space, then run the same command again to resume from the last round"
+            )
 
     def _settle_in(self, role: Role[Follower]) -> None:
         spec, folder = self._spec, self._folder

@@ -2,6 +2,7 @@
 
 import os
 import re
+import resource
 import signal
 import subprocess
 import sys
@@ -10,7 +11,9 @@ import threading
 import pytest
 
 from dht import __version__
+from peer.errors import BadInput
 from peer.storage import files
+from peer.trainer import life
 from peer.trainer.keeper import Keeper
 from tests.processes import sabotage
 from tests.processes.lab import LOOPBACK, REPOSITORY, is_running, spec, together, until
@@ -186,6 +189,36 @@ def test_leaving_exits_0_and_leaves_no_process(lab, module, to_group):
     command.signal_group(signal.SIGINT) if to_group else command.signal(signal.SIGTERM)
     assert "error" not in command.wait()
     assert not any(map(is_running, family))
+
+
+def fill_the_disk_on_leaving():
+    @sabotage.around(Keeper, "save_on_leaving")
+    def _(save, *args):
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))  # room for the metrics alone
+        return save(*args)
+
+
+def test_a_peer_that_cannot_save_the_round_under_way_exits_1(lab):
+    peer = lab.founder("a", *spec(), sabotage=[fill_the_disk_on_leaving])
+    peer.await_event("round", round=1)
+    peer.signal(signal.SIGTERM)
+    assert "error: the round under way and the optimizer's state could not be saved" in peer.wait(1)
+
+
+def interrupt_the_daemons_start():
+    @sabotage.around(life, "start_node")
+    async def _(start, *args):
+        os.kill(os.getpid(), signal.SIGINT)
+        until(leaving[0].is_set, "the signal")
+        raise BadInput("cannot listen")
+
+    leaving = []
+    sabotage.around(life.Life, "online")(lambda online, *args: leaving.append(args[-1]) or online(*args))
+
+
+def test_ctrl_c_that_ends_the_daemon_as_it_starts_is_no_error(lab):
+    assert "error" not in lab.founder("a", *spec(), sabotage=[interrupt_the_daemons_start]).wait()
 
 
 def hang_while_saving():
