@@ -102,7 +102,9 @@ class Owner:
         # Anyone can take a name, so an id or an invitation's name comes first.
         keys = {permit.key for permit in permits if permit.name == who}
         peers = {p for p in labels if len(who) >= _SHORTEST_ID and p.endswith(who)}
-        if is_peer_id(who):
+        if who not in labels and any(who == key for key, _ in self._seats):
+            keys = {who}
+        elif is_peer_id(who):
             peers = {who}
         if not keys and not peers:
             peers = {peer for peer, name in labels.items() if name == who}
@@ -112,7 +114,8 @@ class Owner:
             raise BadInput(f"{problem} called {who}. Give one of these ids:{listed}")
         # Seats are members' word, so a false one must not turn the ban on the owner's invitation.
         claimed = {key for key, peer in self._seats if peer in peers}
-        spared = (claimed & self._own_invitations()) - keys
+        claimed -= {self._invitation.permit.key} if self._invitation else set()
+        spared = (claimed & self._founders_invitations()) - keys
         keys |= claimed - spared
         others = {peer for key, peer in self._seats if key in keys} - peers - {self._key.id}
         if self._key.id in peers:
@@ -126,15 +129,15 @@ class Owner:
             )
         if self._invitation and not (keys or spared):
             self._say("Its invitation is not known here, and still admits. Ban that too, by its name.")
-        for peer in sorted(others if peers else ()):
+        for peer in sorted(others if peers or who in keys else ()):
             self._say(f"Peer {labels[peer] or short(peer)} shares that invitation, and needs a new one.")
         return Order(ban=tuple(sorted(new)))
 
-    def _own_invitations(self) -> set[str]:
+    def _founders_invitations(self) -> set[str]:
         """A restored folder has a new one, and knows the founder's only by the owner's seat on it."""
         seating = {key for key, peer in self._seats if peer == self._key.id}
         guests = {permit.key for permit in self.papers.issued()}  # Or a false seat would shield any of them.
-        return (seating - guests) | ({self._invitation.permit.key} if self._invitation else set())
+        return seating - guests
 
     def _lock(self) -> FileLock:
         return FileLock(self.folder.path / "orders.lock")

@@ -134,6 +134,7 @@ def test_a_ban_takes_the_invitation_along_and_false_seats_cannot_turn_it_on_the_
     owner.give(lambda: owner.ban(B[-6:]))
     assert club.charter.banned == {B, guests}
     assert sum("shares that invitation" in line for line in club.said) == 1
+    assert own.permit.key not in "".join(club.said)
     assert owner.ban(stranger := Key().id) == Order(ban=(stranger,))
     assert "still admits" in club.said[-1]
     for who, why in [(club.key.id, "cannot be banned"), ("class", "banned already"), ("ann", "no peer")]:
@@ -148,4 +149,6 @@ def test_a_restored_folder_spares_the_founders_invitation_and_says_how_to_ban_it
     owner.give(lambda: owner.ban(B))
     assert club.charter.banned == {B, guests}
     assert f"ban {founders}" in club.said[0]
+    club.said.clear()
     assert owner.ban(founders) == Order(ban=(founders,))
+    assert club.said == [f"Peer {B[-6:]} shares that invitation, and needs a new one."]
