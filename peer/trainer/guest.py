@@ -24,7 +24,7 @@ from peer.trainer.keeper import Keeper
 from peer.trainer.life import Life
 from peer.training.borrowed import BorrowedParameters
 from peer.training.local_state import LocalState
-from peer.training.scaled_rate import ScaledRate
+from peer.training.scaled_rate import PATIENCE_STEPS, ScaledRate
 from peer.types import Event, Notice, RoundApplied
 
 _NO_LOSS = torch.zeros(())
@@ -82,13 +82,7 @@ class Guest(Contributor):
 
     def resume(self) -> None:
         """Returns when the script may take its next step, or when the run is over."""
-        last, job = self._job, self.next_job()
-        for name in self.rate.take_unused() if job is not last else ():
-            message = (
-                f"{name}.step() was not called in a whole round, so the owner's factor did not reach it. "
-                "If it steps in another way, apply diloco.lr_scale to it yourself."
-            )
-            self._report(Notice("rate", message))
+        job = self.next_job()
         if job and job.lr_scale != self.rate.factor:
             message = f"By the owner's order, steps now take {job.lr_scale:g} times the script's rate."
             for name in self.rate.set(job.lr_scale):
@@ -97,6 +91,12 @@ class Guest(Contributor):
         self._resumed_at = time.monotonic()
 
     def stepped(self, tokens: int, loss: torch.Tensor | None) -> None:
+        for name in self.rate.count_step():
+            message = (
+                f"{name}.step() was not called in {PATIENCE_STEPS} steps, so the owner's factor did not "
+                "reach it. If it steps in another way, apply diloco.lr_scale to it yourself."
+            )
+            self._report(Notice("rate", message))
         # The step is in the weights by now, so it counts even if the round closed meanwhile.
         if (job := self._job) and job.stopped_at is None:
             job.effort.seconds += time.monotonic() - self._resumed_at

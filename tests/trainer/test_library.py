@@ -169,9 +169,11 @@ def test_the_owners_scale_is_applied_on_top_of_a_scheduler(tmp_path, capsys):
         assert "1 peer took it" in capsys.readouterr().out
         while diloco.lr_scale == 1:
             diloco.step()
+        for _ in range(3):  # rounds that a gradient scaler skips
+            diloco.step()
         assert [moved(), moved()] == [1 / 4, 1 / 8]
-        diloco.step()
-        diloco.step()
+        for _ in range(50):
+            diloco.step()
     assert moved() == 1 / 4
     assert re.findall(r"(\w+)\.step\(\) was not called", capsys.readouterr().err) == ["Adam"]
 
