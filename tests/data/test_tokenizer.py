@@ -28,6 +28,10 @@ def test_byte_ids_are_the_corpus_ids_before_and_after_saving(tmp_path):
         assert (len(tokenizer), tokenizer.eos_token_id) == (257, 256)
 
 
+def test_the_size_is_what_a_models_vocabulary_must_hold():
+    assert (Tokenizer(None).size, Tokenizer(word_bundle(300)).size) == (257, 300)
+
+
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "qwen3"])
 def test_a_bundles_ids_are_the_same_after_saving_beside_a_model(model_type, tmp_path):
     ours = Tokenizer(bpe_bundle())

@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+import re
 import signal
 from functools import partial
 
@@ -13,7 +14,10 @@ from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from peer.report.metrics import read_metrics
+from peer.storage.draft import Draft
+from peer.storage.files import DRAFT_PREFIX
 from peer.storage.folder import Folder
+from peer.swarm import allreduce
 from peer.trainer.life import Life
 from peer.training.model import build_model
 from tests.processes import sabotage
@@ -217,6 +221,28 @@ def test_each_round_is_evaluated_on_the_shared_weights(lab):
     assert ours == theirs  # Their local weights differ.
     assert [round for round, _ in ours] == [0, 1, 2, 3]
     assert len({loss for _, loss in ours}) == 4
+
+
+def watch_the_syncs():
+    @sabotage.around(allreduce, "window")
+    def _(window, rate, round_trip, senders):
+        print("round trip:", round_trip and "known", flush=True)
+        return window(rate, round_trip, senders)
+
+    @sabotage.around(Draft, "finish")
+    def _(finish, draft, commit):
+        print("logged on arrival:", done := finish(draft, commit), flush=True)
+        return done
+
+
+def test_a_sync_knows_its_round_trips_and_logs_the_mean_as_it_arrives(lab):
+    peers = lab.swarm(2, spec(swarm__grace_seconds=600), lambda _: [watch_the_syncs])
+    together(peers, after=2)
+    for peer in peers:
+        until(lambda peer=peer: "round trip: known" in peer.output, "a timed link")
+    for peer in peers:
+        assert set(re.findall(r"logged on arrival: (\w+)", peer.leave())) == {"True"}
+        assert not list(peer.folder.rglob(f"{DRAFT_PREFIX}*"))
 
 
 def test_a_slow_link_carries_only_its_own_gradient(lab):
