@@ -40,6 +40,8 @@ class Draft:
             self._write(0, self._header(commit))
             self._path.replace(self._entry)
             return True
+        except OSError:
+            return False
         finally:
             self.discard()
 
@@ -49,9 +51,11 @@ class Draft:
             shutil.rmtree(self._path.parent, ignore_errors=True)
 
     def _write(self, at: int, data: Bytes) -> None:
-        if first := self._missing == self._size:
+        if self._missing == self._size:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-        with self._path.open("wb" if first else "r+b") as file:
+            self._path.unlink(missing_ok=True)
+            self._path.touch(0o600)  # as safetensors does
+        with self._path.open("r+b") as file:
             file.seek(at)
             file.write(data)
 

@@ -134,9 +134,8 @@ class Swarm:
         self._mesh.close()
         await self._tasks.close()
         self._shelf.close()
+        self._discard_draft()
         await asyncio.to_thread(self._worker.shutdown)
-        if self._draft:
-            self._draft.discard()
         # The replica finishes a change that it has begun, and the training thread must hear of it.
         round, snapshot = self._machine.round, self._replica.snapshot
         if round and snapshot and snapshot.head != round.head:
@@ -323,6 +322,7 @@ class Swarm:
                 if self._reduce:
                     self._reduce[1].cancel()
                 self._reduce = self._average = None
+                self._discard_draft()
             case actions.Apply() | actions.Fetch() | actions.Recheck() | actions.Rewind():
                 self._tasks.spawn(self._run_task(action))
             case actions.Train(job):
@@ -339,8 +339,7 @@ class Swarm:
             self._tell(self._machine.reduced, plan, average.digest, average.squared_norms)
 
         me, encoding, progressed = self._node.peer_id, self._replica.encoding, self._machine.progressed
-        if self._draft:
-            self._worker.submit(self._draft.discard)
+        self._discard_draft()
         self._draft = self._replica.archive.draft(plan, encoding)
         reduce = AllReduce(
             me,
@@ -355,6 +354,11 @@ class Swarm:
             partial(self._worker.submit, self._draft.put),
         )
         self._reduce = reduce, self._tasks.spawn(reduce.run())
+
+    def _discard_draft(self) -> None:
+        if self._draft:
+            self._worker.submit(self._draft.discard)
+        self._draft = None
 
     async def _run_task(self, task: actions.Task) -> None:
         if isinstance(task, actions.Apply):

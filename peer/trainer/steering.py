@@ -102,7 +102,7 @@ class Owner:
         # Anyone can take a name, so an id or an invitation's name comes first.
         keys = {permit.key for permit in permits if permit.name == who}
         peers = {p for p in labels if len(who) >= _SHORTEST_ID and p.endswith(who)}
-        if who not in labels and any(who == key for key, _ in self._seats):
+        if who not in labels and who in {key for key, _ in self._seats} | {each.key for each in permits}:
             keys = {who}
         elif is_peer_id(who):
             peers = {who}

@@ -3,12 +3,15 @@
 import os
 import resource
 import signal
+from functools import partial
 
 import psutil
 import pytest
 
+from peer.protocol.round import Round
 from peer.report.metrics import read_metrics
 from peer.storage.archive import Archive
+from peer.storage.draft import Draft
 from peer.storage.folder import Folder
 from peer.storage.history import History
 from peer.storage.inner import InnerStore
@@ -134,6 +137,36 @@ def test_a_bad_update_is_left_out_and_its_sender_starts_afresh(lab, factor, reas
     assert peers[0].events("round", round=3)[0]["members"] == sorted(peer.id for peer in peers[:2])
     assert reason in peers[2].events("notice", kind="rejected")[0]["message"]
     assert_one_history(peers)
+
+
+def never_commit(abort):
+    """The whole mean arrives, and then the attempt either stays open or is given up for good."""
+
+    @sabotage.around(Round, "reduced")
+    def _(reduced, round, *args):
+        round.advance = lambda *_: None
+        if abort:
+            round.leave_attempt()
+
+    @sabotage.around(Draft, "put")
+    def _(put, *args):
+        put(*args)
+        os.write(1, b"drafted\n")
+
+    @sabotage.around(Draft, "discard")
+    def _(discard, draft):
+        discard(draft)
+        os.write(1, b"discarded\n")
+
+
+@pytest.mark.parametrize("abort", [True, False], ids=["aborted", "left"])
+def test_an_attempt_that_is_not_committed_leaves_nothing_in_the_log(lab, abort):
+    peer = lab.founder("a", *spec(), sabotage=[partial(never_commit, abort)])
+    until(lambda: "drafted" in peer.output, "the mean")
+    if abort:
+        until(lambda: "discarded" in peer.output, "the abort")
+    peer.leave()
+    assert not list((peer.folder / "log").iterdir())
 
 
 def test_a_peer_that_keeps_diverging_exits_and_leaves_the_model_unharmed(lab):

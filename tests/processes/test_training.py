@@ -15,7 +15,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from peer.report.metrics import read_metrics
 from peer.storage.draft import Draft
-from peer.storage.files import DRAFT_PREFIX
 from peer.storage.folder import Folder
 from peer.swarm import allreduce
 from peer.trainer.life import Life
@@ -226,12 +225,13 @@ def test_each_round_is_evaluated_on_the_shared_weights(lab):
 def watch_the_syncs():
     @sabotage.around(allreduce, "window")
     def _(window, rate, round_trip, senders):
-        print("round trip:", round_trip and "known", flush=True)
+        os.write(1, b"round trip: known\n" if round_trip else b"")
         return window(rate, round_trip, senders)
 
     @sabotage.around(Draft, "finish")
     def _(finish, draft, commit):
-        print("logged on arrival:", done := finish(draft, commit), flush=True)
+        done = finish(draft, commit)
+        os.write(1, f"logged on arrival: {done}\n".encode())
         return done
 
 
@@ -242,7 +242,6 @@ def test_a_sync_knows_its_round_trips_and_logs_the_mean_as_it_arrives(lab):
         until(lambda peer=peer: "round trip: known" in peer.output, "a timed link")
     for peer in peers:
         assert set(re.findall(r"logged on arrival: (\w+)", peer.leave())) == {"True"}
-        assert not list(peer.folder.rglob(f"{DRAFT_PREFIX}*"))
 
 
 def test_a_slow_link_carries_only_its_own_gradient(lab):

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from peer.outer.codecs import CHUNK_VALUES, CODECS
@@ -20,6 +22,7 @@ class Attempt:
     def assert_logged(self, draft=None):
         replica = self.replica
         replica.apply(self.commit, self.gradient, draft or self.draft)
+        assert (replica.archive.root / "log/round-000001.safetensors").stat().st_mode & 0o077 == 0
         again = replica.restarted()
         assert (again.head, again.head.round, again.notices, replica.notices) == (replica.head, 1, [], [])
         assert [path.name for path in (replica.archive.root / "log").iterdir()] == [
@@ -44,6 +47,12 @@ def test_a_chunk_that_did_not_fit_leaves_no_hole(tmp_path):
     with full_disk():
         attempt.receive(1)
     attempt.receive(2).assert_logged()
+
+
+def test_a_draft_that_was_deleted_is_written_again(tmp_path):
+    attempt = Attempt(founded(tmp_path)).receive(0, 1, 2)
+    shutil.rmtree(tmp_path / "log")
+    attempt.assert_logged()
 
 
 def test_an_attempt_that_was_given_up_does_not_touch_the_next(tmp_path, monkeypatch):
