@@ -22,6 +22,7 @@ from peer.config.resolved import from_wire, to_wire
 from peer.config.spec import RunSpec
 from peer.errors import BadInput
 from peer.training.adapters import add_adapters
+from peer.training.device import set_up_processor
 from peer.training.island import Island
 from peer.training.island_loop import IslandLoop
 from peer.training.island_parameters import IslandParameters, ShardedParameters
@@ -43,7 +44,7 @@ def as_rank(
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     # A job on a cluster may use only a few of the machine's cores.
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    torch.set_num_threads(settings.threads or max(1, cores // launch.local_ranks))
+    set_up_processor(settings.threads or max(1, cores // launch.local_ranks))
     island = Island(_device(settings.device, launch))
     if island.rank:
         with gentle_signals() as signalled:

@@ -25,7 +25,7 @@ from peer.trainer.evaluator import Prompter
 from peer.trainer.supplies import Supplies
 from peer.trainer.weights import Weights
 from peer.training.adapters import add_adapters
-from peer.training.device import choose_device, use_bf16
+from peer.training.device import choose_device, set_up_processor, use_bf16
 from peer.training.inner import InnerLoop
 from peer.training.memory import machine_bytes, require_room_for_state
 from peer.training.micro_batches import FIRST_TOKENS
@@ -72,8 +72,7 @@ class Rehearsal:
 def rehearse(enrolment: Enrolment, settings: MachineSettings, display: Display) -> Rehearsal:
     """Raises what `peer.run` would for text that can't be read or a model that doesn't fit."""
     spec = enrolment.spec
-    if settings.threads:
-        torch.set_num_threads(settings.threads)
+    set_up_processor(settings.threads)
     if not settings.no_train:
         Weights(spec, enrolment.folder.frozen, display).require_buildable()
     encoding = Encoding(spec.outer.codec, size_of(_layout(spec)))

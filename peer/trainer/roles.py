@@ -2,8 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-import torch
-
 from peer.outer.codecs import Floats
 from peer.storage.archive import size_of
 from peer.storage.inner import InnerStore
@@ -17,7 +15,7 @@ from peer.trainer.life import Life
 from peer.trainer.supplies import Supplies
 from peer.trainer.weights import Weights
 from peer.trainer.worker import Worker
-from peer.training.device import choose_device
+from peer.training.device import choose_device, set_up_processor
 from peer.training.inner import InnerLoop
 from peer.training.memory import require_room_for_state
 from peer.training.parameters import Parameters, layout_of
@@ -28,8 +26,7 @@ if TYPE_CHECKING:
 
 
 def role_of(life: Life, island: "Island | None") -> "Training | Holding":
-    if life.settings.threads:
-        torch.set_num_threads(life.settings.threads)
+    set_up_processor(life.settings.threads)
     return Holding(life) if life.settings.no_train else Training(life, island)
 
 

@@ -7,6 +7,14 @@ import torch
 from peer.errors import BadInput
 
 
+def set_up_processor(threads: int | None) -> None:
+    """Call before torch computes anything, since its threads copy the mode of floats as they start."""
+    # Training soon makes denormals, and Intel's processors are very slow on those.
+    torch.set_flush_denormal(True)
+    if threads:
+        torch.set_num_threads(threads)
+
+
 def choose_device(name: str | None) -> torch.device:
     """The named device or, with no name, the best one: CUDA, then MPS, then the CPU."""
     available = [f"cuda:{index}" for index in range(torch.cuda.device_count() * torch.cuda.is_available())]

@@ -15,7 +15,7 @@ import torch
 from peer.config.spec import RunSpec
 from peer.storage.folder import Folder
 from peer.trainer.worker import Job, Worker
-from peer.training.device import use_bf16
+from peer.training.device import set_up_processor, use_bf16
 from peer.training.model import build_model
 from scripts.benchmarks.stopwatch import LAPS, WARM_UPS, Runner, Stopwatch
 from tests.processes import sabotage
@@ -88,7 +88,7 @@ def bare_loop(spec: RunSpec, device: torch.device, steps: int) -> Callable[[], f
 
 
 def measure(name: str, root: Path) -> dict[str, object]:
-    torch.set_num_threads(1)
+    set_up_processor(threads=1)
     load, stopwatch, bare = LOADS[name], Stopwatch(root / "stopwatch"), []
     turns = (WARM_UPS + LAPS) * load.turns
     sets = [*load.changes.split(), f"inner.steps={turns * load.steps + 1}", "eval.every_rounds=1000"]

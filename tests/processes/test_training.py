@@ -17,7 +17,9 @@ from peer.report.metrics import read_metrics
 from peer.storage.draft import Draft
 from peer.storage.folder import Folder
 from peer.swarm import allreduce
+from peer.trainer import roles
 from peer.trainer.life import Life
+from peer.training.inner import InnerLoop
 from peer.training.model import build_model
 from tests.processes import sabotage
 from tests.processes.lab import LOOPBACK, assert_one_history, spec, together, until
@@ -220,6 +222,22 @@ def test_each_round_is_evaluated_on_the_shared_weights(lab):
     assert ours == theirs  # Their local weights differ.
     assert [round for round, _ in ours] == [0, 1, 2, 3]
     assert len({loss for _, loss in ours}) == 4
+
+
+def count_denormals():
+    sabotage.around(roles, "set_up_processor")(lambda set_up, threads: set_up(2))
+
+    @sabotage.around(InnerLoop, "step")
+    def _(step, *args):
+        products = torch.full((2**20,), 1e-30) * 1e-10  # enough for every thread
+        kept = int(products.view(torch.int32).count_nonzero())
+        os.write(1, f"{kept} denormals on {torch.get_num_threads()} threads\n".encode())
+        return step(*args)
+
+
+def test_inner_steps_flush_denormals_on_every_thread(lab):
+    peer = lab.founder("a", *spec(rounds=1), sabotage=[count_denormals])
+    assert set(re.findall(r"(\d+) denormals on 2 threads", peer.wait())) == {"0"}
 
 
 def watch_the_syncs():

@@ -73,7 +73,8 @@ def test_the_owners_newest_limits_replace_the_specs():
     assert (swarm.grace_seconds, swarm.max_sync_seconds, swarm.min_peers) == (1, 7, 1)
 
 
-def test_a_scripts_run_can_be_checked_only_as_a_helper():
+def test_a_scripts_run_can_be_checked_only_as_a_helper(monkeypatch):
+    monkeypatch.setattr("torch.set_flush_denormal", lambda _: True)  # It would outlast this test.
     spec = asked_spec("script", {"parameters": {"weight": (20, 30)}}, {"codec": "fp32"})
     enrolment = SimpleNamespace(spec=spec, folder=SimpleNamespace(frozen=None))
     assert rehearse(enrolment, MachineSettings(no_train=True), None).gradient_bytes == 4 * 600
