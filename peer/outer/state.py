@@ -39,11 +39,12 @@ class SharedState:
         Each product and sum is its own numpy call. A fused multiply-add, as torch's SGD uses where
         the processor has one, rounds once instead of twice and so gives other bits.
         """
-        eta, mu, encoded = np.float32(lr), np.float32(momentum), memoryview(gradient)
+        encoded = memoryview(gradient)
 
         def step_and_hash(start: int) -> list[bytes]:
             whole = slice(start, start + STATE_CHUNK_VALUES)
             with _denormals_kept(), np.errstate(all="ignore"):
+                eta, mu = np.float32(lr), np.float32(momentum)
                 for chunk in encoding.chunks_in(whole):
                     span = encoding.value_span(chunk)
                     g, m = encoding.decode(chunk, encoded[encoding.byte_span(chunk)]), self.momentum[span]

@@ -140,6 +140,8 @@ class Guest(Contributor):
                 message += " This round's steps are dropped, and the shared model is unharmed."
             self._report(Notice("diverged", message))
         super().wind_down()
+        # With all its steps shared, a script goes on to use its model.
+        self.saved |= not (self._job and self._job.effort.steps)
 
     def load_newest(self) -> None:
         self._load(None)

@@ -150,7 +150,7 @@ class Life:
                     "same command again to fetch them from other peers, or to train them again"
                 )
         # Where the work is done, only the optimizer's state is lost, and a notice has said so.
-        if not (follower.saved or follower.finished or self.why_leaving == "left"):
+        if not (follower.saved or follower.finished):
             raise Failure(
                 f"the round under way and the optimizer's state could not be saved in {folder.path}. Free "
                 "some space, then run the same command again to resume from the last round"

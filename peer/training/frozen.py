@@ -96,6 +96,8 @@ def _require_same(ours: dict[str, list[int]], theirs: dict[str, list[int]]) -> N
 def _narrowest(tensor: torch.Tensor) -> torch.dtype:
     """The type of the checkpoint that it came from, in effect. No bit is lost."""
     for narrow in (torch.bfloat16, torch.float16) if tensor.dtype == torch.float32 else ():
-        if torch.equal(tensor.to(narrow).float(), tensor):
+        back = tensor.to(narrow).float()
+        # A thread that flushes denormals finds them equal to zero, so the bits are compared too.
+        if torch.equal(back, tensor) and torch.equal(back.view(torch.int32), tensor.view(torch.int32)):
             return narrow
     return tensor.dtype

@@ -89,8 +89,8 @@ async def test_dead_and_frozen_initial_peers_do_not_stop_a_join():
         with dead_address() as dead:
             assert await joiner.join([]) == await joiner.join([dead, *joiner.addresses]) == set()
             os.kill(pid := frozen._p2p._child.pid, signal.SIGSTOP)
-            os.waitid(os.P_PID, pid, os.WSTOPPED)  # Its other threads go on until one has taken the signal.
             try:
+                os.waitpid(pid, os.WUNTRACED)  # Its other threads go on until one has taken the signal.
                 assert await joiner.join([*frozen.addresses, dead, *live.addresses]) == {live.peer_id}
                 await presence.announce(joiner, "run")
                 assert await seen_by(live) == records(joiner)

@@ -78,6 +78,13 @@ def test_step_gives_the_same_bits_when_the_caller_flushes_denormals(name):
     assert flushed.momentum.tobytes() == plain.momentum.tobytes()
 
 
+def test_a_denormal_rate_survives_a_caller_that_flushes():
+    state, gradient = SharedState(normal(0, scale=0), normal(1)), encoded("fp32", normal(2))
+    with flushing():
+        state.step(Encoding("fp32", COUNT), gradient, 1e-40, 0.9)
+    assert state.weights.any()
+
+
 def test_step_keeps_the_hash_current():
     state = SharedState(normal(0), normal(1))
     before = state.hash

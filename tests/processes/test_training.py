@@ -17,12 +17,13 @@ from peer.report.metrics import read_metrics
 from peer.storage.draft import Draft
 from peer.storage.folder import Folder
 from peer.swarm import allreduce
-from peer.trainer import roles
 from peer.trainer.life import Life
 from peer.training.inner import InnerLoop
 from peer.training.model import build_model
 from tests.processes import sabotage
 from tests.processes.lab import LOOPBACK, assert_one_history, spec, together, until
+from tests.processes.test_finetuning import tuning, write
+from tests.training.folders import save_model
 
 
 def export(lab, name, *source):
@@ -225,7 +226,7 @@ def test_each_round_is_evaluated_on_the_shared_weights(lab):
 
 
 def count_denormals():
-    sabotage.around(roles, "set_up_processor")(lambda set_up, threads: set_up(2))
+    sabotage.around(torch, "set_num_threads")(lambda set_threads, _: set_threads(2))
 
     @sabotage.around(InnerLoop, "step")
     def _(step, *args):
@@ -235,8 +236,13 @@ def count_denormals():
         return step(*args)
 
 
-def test_inner_steps_flush_denormals_on_every_thread(lab):
-    peer = lab.founder("a", *spec(rounds=1), sabotage=[count_denormals])
+@pytest.mark.parametrize("pretrained", [False, True])
+def test_inner_steps_flush_denormals_on_every_thread(lab, pretrained):
+    flags = spec(rounds=1)
+    if pretrained:
+        base = save_model(lab.root / "base", "llama")
+        flags = [*tuning(base, rounds=1), "--data", write(lab.root / "data.jsonl", 20, 60)]
+    peer = lab.founder("a", *flags, sabotage=[count_denormals])
     assert set(re.findall(r"(\d+) denormals on 2 threads", peer.wait())) == {"0"}
 
 

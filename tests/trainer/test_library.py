@@ -1,11 +1,12 @@
 """The library in this process: what it refuses, and what it keeps across a restart."""
 
+import errno
 import os
 import re
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import pytest
 import torch
@@ -227,6 +228,22 @@ def test_steps_that_nobody_can_share_are_kept_and_reported(tmp_path, capsys):
     with pytest.raises(KeyboardInterrupt), diloco:  # noqa: PT012
         assert not torch.equal(model[0].weight, before)
         raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("min_peers", [1, 2])
+def test_a_full_disk_fails_a_script_only_if_steps_are_lost(tmp_path, monkeypatch, min_peers):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(InnerStore, "save", full)
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    diloco = peer(tmp_path, model, optimizer, min_peers=min_peers, timeout_seconds=1, grace_seconds=0)
+    outcome = pytest.raises(Failure, match="could not be saved") if min_peers == 2 else nullcontext()
+    with outcome, diloco:
+        take_step(model, optimizer, 0)
+        diloco.step()
+    assert diloco.round == (min_peers == 1)
 
 
 def test_a_parameter_that_would_go_unshared_is_refused(tmp_path):

@@ -21,9 +21,11 @@ from peer.trainer.founding import complete, disagreement
 from peer.trainer.trained import Trained
 from peer.trainer.weights import Weights
 from peer.training.adapters import finished
+from peer.training.frozen import frozen_digest
 from peer.training.inner import InnerLoop
 from peer.training.parameters import Parameters, trained_parameters
 from tests.data.remote.hub import StandIn
+from tests.outer.test_state import flushing
 from tests.training.folders import (
     FAMILIES,
     edit_config,
@@ -330,3 +332,10 @@ def test_what_the_hub_will_not_give_is_refused(hub, saved):
     ]:
         with pytest.raises(BadInput, match=cause):
             found(name, *sets)
+
+
+def test_the_frozen_digest_is_the_same_where_denormals_are_flushed():
+    tensors = {"lost in bf16": torch.tensor([0, 1e-44]), "kept in bf16": torch.tensor([0, 2.0**-130])}
+    plain = frozen_digest(tensors)
+    with flushing():
+        assert frozen_digest(tensors) == plain
