@@ -340,7 +340,7 @@ class Swarm:
 
         me, encoding, progressed = self._node.peer_id, self._replica.encoding, self._machine.progressed
         self._discard_draft()
-        self._draft = self._replica.archive.draft(plan, encoding)
+        draft = self._draft = self._replica.archive.draft(plan, encoding)
         reduce = AllReduce(
             me,
             plan,
@@ -351,7 +351,7 @@ class Swarm:
             done,
             self._mbps,
             self._mesh.round_trips(),
-            partial(self._worker.submit, self._draft.put),
+            lambda at, piece: self._worker.submit(draft.put, at, piece),
         )
         self._reduce = reduce, self._tasks.spawn(reduce.run())
 
