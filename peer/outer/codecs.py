@@ -19,7 +19,7 @@ CHUNK_VALUES = 16_384
 # Small models don't, as they would have too few to share among their reducers.
 LARGE_MODEL_VALUES = 2**22
 MAX_CHUNK_BYTES = 65 * 1024
-_SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
+_SMALLEST_NORMAL = np.float32(2.0**-126)  # numpy 2.2's finfo warns while denormals are flushed.
 
 Floats = NDArray[np.float32]
 Bytes = bytes | bytearray | memoryview

@@ -123,7 +123,7 @@ class Guest(Contributor):
             why = "the peer is offline"
         if job and self._job is job:
             message = (
-                f"The last {job.effort.steps} steps could not be shared ({why}). They are saved, "
+                f"The last {job.effort.steps} steps could not be shared ({why}). They will be saved, "
                 "and count if this peer is back before the round closes."
             )
             self._report(Notice("unshared", message))
