@@ -32,7 +32,8 @@ class Follower:
     swarm: Swarm  # which is made after us, since it fills our queue
 
     def __init__(self, post: Post) -> None:
-        self.cues: queue.SimpleQueue[Cue] = queue.SimpleQueue()
+        # Not SimpleQueue, whose timed get waits for ever if a signal carries it past its deadline.
+        self.cues: queue.Queue[Cue] = queue.Queue()
         self._me, self._replica, self._report = post.me, post.replica, post.report
         self._display, self._leaving, self._held_back = post.display, post.leaving, post.held_back
         self._spec, self._run_id = post.replica.spec, run_id(post.replica.spec)
