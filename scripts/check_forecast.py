@@ -3,7 +3,7 @@
 python scripts/check_forecast.py config    four peers with timed rounds, predicted from the spec alone
 python scripts/check_forecast.py live      a third peer joins a run that counts steps
 
-Each takes about a minute, and fails if a round's time or bytes are over 25% off.
+Each takes one to three minutes, and fails if a round's time or bytes are over 25% off.
 """
 
 import argparse
