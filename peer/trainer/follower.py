@@ -1,6 +1,5 @@
 """Takes the swarm's cues on the main thread, and logs each round. A peer that only holds needs no more."""
 
-import queue
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from peer.report.display import Display
 from peer.storage.replica import Replica
 from peer.swarm.cues import Crashed, Cue, Moved
 from peer.swarm.swarm import Swarm
+from peer.trainer.mailbox import Mailbox
 from peer.types import Adopted, Event, RoundApplied
 
 IDLE_SECONDS = 0.2
@@ -32,8 +32,7 @@ class Follower:
     swarm: Swarm  # which is made after us, since it fills our queue
 
     def __init__(self, post: Post) -> None:
-        # Not SimpleQueue, whose timed get waits for ever if a signal carries it past its deadline.
-        self.cues: queue.Queue[Cue] = queue.Queue()
+        self.cues = Mailbox()
         self._me, self._replica, self._report = post.me, post.replica, post.report
         self._display, self._leaving, self._held_back = post.display, post.leaving, post.held_back
         self._spec, self._run_id = post.replica.spec, run_id(post.replica.spec)
@@ -51,14 +50,13 @@ class Follower:
     def wind_down(self) -> None:
         """Once the swarm is closed: log the rounds that it still applied."""
         while not self.cues.empty():
-            if isinstance(cue := self.cues.get(), Moved):
+            if isinstance(cue := self.cues.take(), Moved):
                 self._moved(cue)
 
     def _follow_next(self, *, wait: bool) -> bool:
         """Returns whether there was a cue."""
-        try:
-            cue = self.cues.get(block=wait, timeout=IDLE_SECONDS)
-        except queue.Empty:
+        cue = self.cues.take(IDLE_SECONDS if wait else 0.0)
+        if cue is None:
             return False
         self._follow(cue)
         return True

@@ -16,6 +16,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 from peer import BadInput, DiLoCo, Failure, admin, export
 from peer.report.metrics import read_metrics
+from peer.storage.archive import Archive
 from peer.storage.folder import Folder
 from peer.storage.inner import InnerStore
 from peer.training.local_state import LocalState
@@ -230,11 +231,26 @@ def test_steps_that_nobody_can_share_are_kept_and_reported(tmp_path, capsys):
         raise KeyboardInterrupt
 
 
-@pytest.mark.parametrize("min_peers", [1, 2])
-def test_a_full_disk_fails_a_script_only_if_steps_are_lost(tmp_path, monkeypatch, min_peers):
-    def full(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
+def full(*_):
+    raise OSError(errno.ENOSPC, "No space left on device")
 
+
+def test_a_script_fails_if_a_full_disk_loses_its_newest_round(tmp_path, monkeypatch):
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    diloco = peer(tmp_path, model, optimizer)
+    with pytest.raises(Failure, match="the newest rounds could not be saved"), diloco:  # noqa: PT012
+        monkeypatch.setattr(Archive, "append", full)
+        monkeypatch.setattr(Archive, "write_checkpoint", full)
+        take_step(model, optimizer, 0)
+        diloco.step()
+    assert diloco.round == 1
+
+
+@pytest.mark.parametrize("min_peers", [1, 2])
+def test_a_script_that_cannot_save_its_own_state_fails_only_if_steps_are_lost(
+    tmp_path, monkeypatch, min_peers
+):
     monkeypatch.setattr(InnerStore, "save", full)
     model = network()
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
