@@ -112,7 +112,7 @@ class DiLoCo:
     @property
     def addresses(self) -> list[str]:
         """What others give as `initial_peers` to join through this peer."""
-        return list(self._parts[0].node.addresses)
+        return list(self._parts[0].addresses)
 
     @property
     def dir(self) -> Path:

@@ -61,6 +61,7 @@ class Life:
         self._memory = memory = self._folder.memory()
         # Fresh weights must never take the place of trained ones.
         self.founds = enrolment.founds and not Archive(self._folder.path).ever_used()
+        self.addresses: tuple[str, ...] = ()  # what others give to join through us, once we are online
         self.why_leaving = "interrupted"
         self.gathered = False  # whether --start-peers was met
         self._keep = settings.keep_checkpoints or memory.keep_checkpoints
@@ -129,7 +130,8 @@ class Life:
         try:
             # Whoever reads our address from the log may dial at once, so it comes out once we answer.
             network.run(swarm.start(self._initial_peers, self.enrolment.contacts, self._memory.known_peers))
-            self.report(Started(node.peer_id, node.addresses, role.device))
+            self.addresses = node.addresses
+            self.report(Started(node.peer_id, self.addresses, role.device))
             if adopted:
                 self.report(adopted)
             needs_data = spec.data.source == "local" and not self.settings.share_data
