@@ -62,11 +62,15 @@ class MetricsFile:
         if self._file is None:
             self._file = FileIO(self._path, "a+")
         size = self._file.seek(0, os.SEEK_END)
-        # A kill or a full disk may have torn the last line.
+        # A kill or a power cut may have torn the last line.
         if size and os.pread(self._file.fileno(), 1, size - 1) != b"\n":
             line = b"\n" + line
-        while line:
-            line = line[self._file.write(line) :]
+        try:
+            while line:
+                line = line[self._file.write(line) :]
+        except OSError:
+            self._file.truncate(size)  # A full disk takes as much of the line as fits.
+            raise
 
     def _warn(self, error: OSError) -> None:
         if not self._warned:

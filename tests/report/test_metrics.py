@@ -1,5 +1,6 @@
 """metrics.jsonl stays readable, whatever happens to the process or the disk."""
 
+import json
 import math
 import subprocess
 import sys
@@ -92,10 +93,10 @@ metrics.close()
 """
 
 
-def test_a_full_disk_warns_once_and_loses_only_its_own_lines(path):
+def test_a_full_disk_warns_once_and_loses_only_whole_lines(path):
     done = subprocess.run([sys.executable, "-c", FILL_THE_DISK, path], capture_output=True, check=True)
     assert done.stderr.count(b"warning: cannot write") == 1
-    assert [record["round"] for record in read_metrics(path)] == [0, 3]
+    assert [json.loads(line)["round"] for line in path.read_text().splitlines()] == [0, 3]
 
 
 def test_a_file_that_cannot_be_created_only_warns(tmp_path, capsys):
