@@ -1,6 +1,9 @@
-"""The few values that sibling packages share."""
+"""The few values that sibling packages share, and the one rule for what a name may hold."""
 
 import operator
+import re
+import unicodedata
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -15,6 +18,32 @@ Flag = Annotated[bool, Field(exclude_if=operator.not_)]
 
 # The trained parameters' names and shapes, in the order in which the flat shared state holds them.
 Layout = tuple[tuple[str, tuple[int, ...]], ...]
+
+MAX_NAME = 64  # characters
+
+# These are listed, because `str.isprintable` also rejects the joiners and spaces that many scripts and emoji
+# are spelt with, and every character that is newer than this Python.
+_CONTROLS = re.compile(
+    r"(?P<flag>\U0001f3f4[\U000e0030-\U000e007a]{3,7}\U000e007f)"  # Scotland's, say: the one use of tags
+    r"|[\x00-\x1f\x7f-\x9f\u2028\u2029"  # escapes and line breaks
+    r"\u061c\u200e\u200f\u202a-\u202e\u2066-\u206f"  # changes of direction
+    r"\ufeff\ufff9-\ufffb\U000e0000-\U000e007f"  # the byte-order mark, and what hides text
+    r"\ud800-\udfff\ufffe\uffff]"  # not characters at all
+)
+# Letters, symbols and reserved characters that are drawn as nothing.
+_BLANKS = re.compile(r"[\u115f\u1160\u2065\u2800\u3164\uffa0\ufff0-\ufff8\U000e0080-\U000e0fff]")
+
+
+def replace_controls(text: str, replacement: Callable[[str], str]) -> str:
+    """Replaces each character that a terminal or a browser would obey instead of showing."""
+    return _CONTROLS.sub(lambda found: found["flag"] or replacement(found[0]), text)
+
+
+def is_name(text: str) -> bool:
+    """Whether it has 1 to 64 characters, of which none is a control and at least one can be seen."""
+    kinds = set(map(unicodedata.category, _BLANKS.sub("", text)))
+    visible = bool(kinds - {"Zs", "Cf", "Mn", "Me"})  # spaces, joiners, and marks with no letter to sit on
+    return visible and len(text) <= MAX_NAME and replace_controls(text, lambda _: "") == text
 
 
 @dataclass(frozen=True)

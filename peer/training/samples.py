@@ -8,6 +8,7 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from peer.training.config_values import context_of
 from peer.training.quiet import quiet
+from peer.types import replace_controls
 
 
 def sample_text(
@@ -19,7 +20,7 @@ def sample_text(
     style = {"do_sample": True, "top_k": 20, "temperature": 0.8, "suppress_tokens": [tokenizer.eos_token_id]}
     text = str(tokenizer.decode(tokens + _write(model, tokens, max_tokens, style), skip_special_tokens=True))
     # Bytes from a model can spell a terminal's escape sequences.
-    return "".join(c if c.isprintable() or c in "\n\t" else "\N{REPLACEMENT CHARACTER}" for c in text)
+    return replace_controls(text, lambda each: each if each in "\n\t" else "\N{REPLACEMENT CHARACTER}")
 
 
 def likeliest(model: PreTrainedModel, tokens: list[int], max_tokens: int, ends: Sequence[int]) -> list[int]:
