@@ -21,10 +21,10 @@ def main(**options):
     layers = [torch.nn.Linear(2, 64), torch.nn.BatchNorm1d(64), torch.nn.ReLU()]
     model = torch.nn.Sequential(*layers, torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 2))
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
+    loader = (spirals(64) for _ in range(100_000))
 
     with DiLoCo(model, optimizer, name="spirals", inner_steps=20, **options) as diloco:  # new
-        for _ in range(100_000):
-            points, labels = spirals(64)
+        for points, labels in diloco.batches(loader):  # new
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(model(points), labels).backward()
             optimizer.step()

@@ -91,6 +91,8 @@ class Guest(Contributor):
         self._resumed_at = time.monotonic()
 
     def stepped(self, tokens: int, loss: torch.Tensor | None) -> None:
+        if self.finished:  # No round can take this step, so it is undone.
+            return self.load_newest()
         for name in self.rate.count_step():
             message = (
                 f"{name}.step() was not called in {PATIENCE_STEPS} steps, so the owner's factor did not "

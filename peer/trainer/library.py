@@ -3,11 +3,12 @@
 import operator
 import os
 import threading
-from collections.abc import Iterator, Sequence
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import TracebackType
-from typing import Self, SupportsIndex, Unpack
+from typing import Self, SupportsIndex, TypeVar, Unpack
 
 import torch
 
@@ -17,19 +18,22 @@ from peer.trainer.guest import Guest, GuestDisplay, GuestEnroller, Visiting
 from peer.trainer.life import Life
 from peer.training.borrowed import BorrowedParameters
 from peer.training.wrappers import Unwrapped, unwrapped_optimizer
+from peer.types import Notice
 
 MAX_STEP_TOKENS = 2**30
 
+T = TypeVar("T")
+
 
 class RunOver(BaseException):
-    """Leaves the `with` block from inside its loop, even one that skips bad batches by `except Exception`."""
+    """Leaves the `with` block from a loop that `batches` cannot end, even past an `except Exception`."""
 
 
 class DiLoCo:
     """Trains `model` together with the other peers of the run `name`.
 
         with DiLoCo(model, optimizer, name="club", inner_steps=500, initial_peers=[address]) as diloco:
-            for batch in loader:
+            for batch in diloco.batches(loader):
                 ...  # forward, backward, optimizer.step()
                 diloco.step(tokens=n)
 
@@ -54,11 +58,12 @@ class DiLoCo:
         self._stack: ExitStack | None = None
         self._entered: tuple[Life, Guest] | None = None
         self._failure: Exception | None = None
+        self._loop_ends_itself = False
 
     def __enter__(self) -> Self:
         if self._stack:
             raise BadInput("this DiLoCo is entered already")
-        stack, self._failure = ExitStack(), None
+        stack, self._failure, self._loop_ends_itself = ExitStack(), None, False
         stack.enter_context(self._taking_part())
         self._stack, _inside[self] = stack, os.getpid()
         return self
@@ -70,15 +75,30 @@ class DiLoCo:
         _inside.pop(self, None)
         return bool(stack and stack.__exit__(kind, error, trace))
 
+    def batches(self, loader: Iterable[T]) -> Iterator[T]:
+        """The loader's batches, for as long as the run lasts. Once it is over there are none.
+
+        Call it again for each epoch. If the run ends the loop, the model holds the run's last weights.
+        """
+        guest, self._loop_ends_itself = self._inside_block("batches"), True
+
+        def until_finished() -> Iterator[T]:
+            for batch in () if guest.finished else loader:
+                yield batch
+                self._require_sound()
+                if guest.finished:
+                    return
+
+        return until_finished()
+
     def step(self, tokens: SupportsIndex = 1, *, loss: torch.Tensor | float | None = None) -> None:
         """Call after each `optimizer.step()`. When the round closes, it syncs and loads the new weights.
 
         `tokens` is what the step learnt from, in any unit that all peers use, and weighs this peer in the
-        mean. `loss` is only for the metrics. When the run is over, this leaves the `with` block.
+        mean. `loss` is only for the metrics. In a script that does not use `batches`, this leaves the `with`
+        block when the run is over.
         """
-        if self._stack is None:
-            raise BadInput("call step() inside the block of `with DiLoCo(...) as diloco:`")
-        guest, count = self._parts[1], _count(tokens)
+        guest, count = self._inside_block("step"), _count(tokens)
         mean = None if loss is None else torch.as_tensor(loss).detach().float().mean()
         self._require_sound()
         try:
@@ -87,7 +107,7 @@ class DiLoCo:
         except Exception as error:
             self._failure = error
             raise
-        if guest.finished:
+        if guest.finished and not self._loop_ends_itself:
             raise RunOver
 
     @property
@@ -125,6 +145,11 @@ class DiLoCo:
             raise BadInput("this DiLoCo has not joined its run yet. Enter it with `with` first")
         return self._entered
 
+    def _inside_block(self, method: str) -> Guest:
+        if self._stack is None:
+            raise BadInput(f"call {method}() inside the block of `with DiLoCo(...) as diloco:`")
+        return self._parts[1]
+
     def _require_sound(self) -> None:
         """A loop that caught our failure would otherwise train on alone, or wait for ever."""
         if self._failure:
@@ -146,11 +171,22 @@ class DiLoCo:
             with life.online(role, threading.Event()) as guest:
                 self._entered = life, guest
                 guest.resume()
-                with suppress(RunOver):
+                try:
                     yield
                     self._require_sound()
                     guest.close_round()
+                except RunOver as over:
+                    life.report(Notice("skipped", _what_was_skipped(over)))
             guest.load_newest()
+
+
+def _what_was_skipped(over: RunOver) -> str:
+    caller = traceback.extract_tb(over.__traceback__)[-2]  # The last is step() itself.
+    return (
+        f"The run is over, so step() on line {caller.lineno} of {Path(caller.filename).name} has left the "
+        "`with` block, and the rest of that block was skipped. To have only the loop end, write "
+        "`for batch in diloco.batches(loader):`."
+    )
 
 
 def _count(tokens: SupportsIndex) -> int:

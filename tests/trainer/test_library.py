@@ -1,6 +1,7 @@
 """The library in this process: what it refuses, and what it keeps across a restart."""
 
 import errno
+import inspect
 import os
 import re
 import signal
@@ -143,6 +144,32 @@ def test_a_loop_that_catches_every_error_still_ends_with_the_run_or_its_failure(
     model[0].requires_grad_(False)
     with pytest.raises(BadInput, match=r"0\.weight was frozen"):
         train("b", model, lambda step: model[0].requires_grad_(step == 0))
+
+
+def test_batches_end_with_the_run_and_the_rest_of_the_block_has_the_shared_weights(tmp_path, capsys):
+    def train():
+        model, loader, taken = network(), range(3), []
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        with peer(tmp_path, model, optimizer, inner_steps=2, rounds=2, outer_lr=0.5) as diloco:
+            for _ in range(4):
+                for batch in diloco.batches(loader):
+                    taken.append(batch)
+                    diloco.step(loss=take_step(model, optimizer, batch))
+            diloco.step(loss=take_step(model, optimizer, 9))  # as for gradients that are left over
+            inside = model[0].weight.clone()
+        assert torch.equal(inside, model[0].weight)
+        return taken
+
+    assert [train(), train()] == [[0, 1, 2, 0], []]
+    assert "skipped" not in capsys.readouterr().err
+
+
+def test_a_loop_without_batches_is_told_where_its_block_was_left(tmp_path, capsys):
+    with peer(tmp_path, network(), inner_steps=1, rounds=1, quiet=True) as diloco:
+        line = inspect.currentframe().f_lineno + 1
+        diloco.step()
+        pytest.fail("The run is over.")
+    assert re.search(rf"line {line} of test_library\.py .* skipped.*diloco\.batches", capsys.readouterr().err)
 
 
 def test_a_script_that_catches_ctrl_c_gets_past_the_block_with_its_steps_saved(tmp_path):
