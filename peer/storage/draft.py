@@ -14,6 +14,7 @@ from peer.storage.files import DRAFT_PREFIX, metadata_for
 from peer.storage.snapshot import COMMIT
 
 GRADIENT = "gradient"  # the name of an entry's one tensor
+_SPARE_BYTES = 96  # in the header, for what a commit adds to its plan besides the digest
 
 
 class Draft:
@@ -22,7 +23,8 @@ class Draft:
     def __init__(self, entry: Path, plan: Plan, size: int) -> None:
         self._entry, self._plan, self._size, self._missing = entry, plan, size, size
         self._path = entry.parent / f"{DRAFT_PREFIX}entry" / entry.name
-        self._start = len(self._header(Commit(plan, NO_GRADIENT)))  # All digests have one length.
+        self._start = 0
+        self._start = len(self._header(Commit(plan, NO_GRADIENT))) + _SPARE_BYTES
         self._discarded = False
 
     def put(self, at: int, piece: Bytes) -> None:
@@ -62,4 +64,5 @@ class Draft:
     def _header(self, commit: Commit) -> bytes:
         tensor = {"dtype": "U8", "shape": [self._size], "data_offsets": [0, self._size]}
         text = json.dumps({"__metadata__": metadata_for(COMMIT.encode(commit)), GRADIENT: tensor}).encode()
+        text = text.ljust(self._start - 8)  # The format allows spaces after a header.
         return len(text).to_bytes(8, "little") + text

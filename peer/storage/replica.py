@@ -110,7 +110,7 @@ class Replica:
     def adopt(self, snapshot: Snapshot, *, ordered: bool = False) -> bool:
         """Replace the state. Returns whether that left a branch, whose head then stays on disk."""
         old = self.snapshot
-        forked = old is not None and short_id(old.commit.id) not in snapshot.lineage
+        forked = old is not None and not snapshot.descends_from(old)
         if old and forked and old.commit.round > 0:
             self._set_aside(old, ordered)
         with self.lock:
@@ -120,7 +120,7 @@ class Replica:
                 self.notebook.keep_only(snapshot.lineage)
         self.checkpoint()
         # Going back along our own branch leaves its log sound, so the owner can go back further still.
-        if self._saved and forked and not (old and short_id(snapshot.commit.id) in old.lineage):
+        if self._saved and forked and not (old and old.descends_from(snapshot)):
             self.archive.clear_log(but=range(max(self._pinned(), default=0) + 1))
         return forked
 

@@ -63,6 +63,12 @@ class Snapshot:
     def is_parent_of(self, commit: Commit) -> bool:
         return (commit.plan.parent, commit.plan.parent_state) == (self.commit.id, self.state.hash)
 
+    def descends_from(self, earlier: "Snapshot") -> bool:
+        """Beyond the lineage's reach, a head counts as an ancestor if we have all its contributors' work."""
+        if self.commit.round - earlier.commit.round < LINEAGE_ROUNDS:
+            return short_id(earlier.commit.id) in self.lineage
+        return self.commit.plan.owner == earlier.commit.plan.owner and self.tally.covers(earlier.tally)
+
     def advance(self, commit: Commit, gradient: Bytes, spec: RunSpec) -> None:
         assert self.is_parent_of(commit)
         encoding = Encoding(spec.outer.codec, len(self.state.weights))

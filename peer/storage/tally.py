@@ -31,6 +31,10 @@ class Tally:
             steps[member.corpus] += member.steps
         return Tally(_largest(tokens), _largest(steps))
 
+    def covers(self, other: "Tally") -> bool:
+        """Whether everybody has at least as many tokens here as there."""
+        return all(self.tokens.get(peer, 0) >= tokens for peer, tokens in other.tokens.items())
+
     def fits(self, plan: Plan) -> bool:
         """Whether the commits up to this one could have added up to it. A step has at least one token."""
         return max(sum(self.tokens.values()), sum(self.steps.values())) <= plan.total_tokens

@@ -103,7 +103,7 @@ class CatchUp:
         if ours:
             # Having reached our commit, the donor's log would have served us if our state were right.
             reason = "repair" if repair or staged.commit.plan.parent == ours.commit else "behind"
-            if short_id(ours.commit) not in staged.lineage:
+            if self._replica.snapshot and not staged.descends_from(self._replica.snapshot):
                 reason = "rollback" if self._charter().voids(ours) else "fork"
         await self._adopt(staged, reason)
         await self._replay(channel, donor_round)

@@ -12,6 +12,7 @@ from dht.errors import NetworkError
 from dht.signatures import Key
 from peer.errors import Failure, PeerFault
 from peer.outer.state import STATE_CHUNK_VALUES, SharedState
+from peer.protocol.commit import Member
 from peer.protocol.machine import NO_CHARTER
 from peer.protocol.orders import Changes, Charter, Order
 from peer.storage.snapshot import Snapshot
@@ -20,7 +21,7 @@ from peer.swarm.catchup import CatchUp, Unavailable, rules_of
 from peer.swarm.donor import REQUEST, ChunksRequest, Donor, ManifestRequest
 from peer.swarm.pace import Pace
 from tests.network.loopback import PATIENCE, in_loop, nodes
-from tests.protocol.samples import A
+from tests.protocol.samples import CORPUS, A, B
 from tests.storage.samples import Stored, encoded, flip
 
 VALUES = 2 * STATE_CHUNK_VALUES + 100
@@ -208,6 +209,19 @@ async def test_a_losing_head_is_set_aside_and_a_shared_checkpoint_is_not_downloa
     assert (taker.moves, taker.bytes) == (["fork", None], 6 * 32 + 3 * winner.encoding.nbytes)
     (fork,) = loser.archive.root.glob("forks/*")
     assert loser.restarted(fork).head == lost
+
+
+@in_loop
+async def test_a_peer_behind_the_whole_lineage_has_forked_only_if_the_run_lacks_its_work(new, monkeypatch):
+    monkeypatch.setattr("peer.storage.snapshot.LINEAGE_ROUNDS", 4)
+    donor, behind, forked = (new("fp32", 300).found().train(rounds) for rounds in (16, 2, 2))
+    commit, gradient = forked.next_entry()
+    forked.apply(replace(commit, plan=replace(commit.plan, members=(Member(B, 100, 10, CORPUS),))), gradient)
+    async with network() as taking:
+        for replica, reason, forks in [(behind, "behind", 0), (forked, "fork", 1)]:
+            await (taker := taking(replica)).fetch(donor)
+            assert replica.head == replica.restarted().head == donor.head
+            assert (taker.moves[0], len(list(replica.archive.root.glob("forks/*")))) == (reason, forks)
 
 
 @in_loop
