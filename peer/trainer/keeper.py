@@ -27,7 +27,7 @@ class Moments(Protocol):
         """On the CPU, and valid until the next step."""
 
     def restore_moments(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        """Raises ValueError, having changed nothing, if they do not fit."""
+        """Raises ValueError, with the reason, for a part that does not fit. That part is left as it was."""
 
     def clear_moments(self) -> None: ...
 
@@ -52,10 +52,15 @@ class Keeper:
             reader.restore(store.load_position())
         try:
             kept = store.load()
-            inner.restore_moments({name: torch.from_numpy(values) for name, values in kept.moments.items()})
-            self._unfinished, self._saved_residue = kept.unfinished, kept.residue
-        except (Damaged, ValueError) as damage:
+        except Damaged as damage:
             notify(Notice("damaged", f"{store.path} is damaged ({damage}). The optimizer starts afresh."))
+            return
+        self._unfinished, self._saved_residue = kept.unfinished, kept.residue
+        try:
+            inner.restore_moments({name: torch.from_numpy(values) for name, values in kept.moments.items()})
+        except ValueError as misfit:
+            message = f"The optimizer's state starts afresh, because {misfit}. All other saved work is kept."
+            notify(Notice("optimizer", message))
 
     def take_up(self, commit: str, state: str) -> Effort:
         """Go on with the round that we left, if the run is still in it. The model then changes."""

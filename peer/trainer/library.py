@@ -16,6 +16,7 @@ from peer.config.options import Options, asked_spec, in_library_words, settings_
 from peer.errors import BadInput, Failure
 from peer.trainer.guest import Guest, GuestDisplay, GuestEnroller, Visiting
 from peer.trainer.life import Life
+from peer.trainer.termination import TerminationHandler
 from peer.training.borrowed import BorrowedParameters
 from peer.training.wrappers import Unwrapped, unwrapped_optimizer
 from peer.types import Notice
@@ -59,6 +60,7 @@ class DiLoCo:
         self._entered: tuple[Life, Guest] | None = None
         self._failure: Exception | None = None
         self._loop_ends_itself = False
+        self._termination = TerminationHandler()
 
     def __enter__(self) -> Self:
         if self._stack:
@@ -152,12 +154,15 @@ class DiLoCo:
 
     def _require_sound(self) -> None:
         """A loop that caught our failure would otherwise train on alone, or wait for ever."""
+        if terminated := self._termination.error():  # A bare `except` or a destructor has swallowed it.
+            raise terminated
         if self._failure:
             raise self._failure.with_traceback(None)
 
     @contextmanager
     def _taking_part(self) -> Iterator[None]:
-        with _reworded(), ExitStack() as stack:
+        self._termination = TerminationHandler()
+        with self._termination, _reworded(), ExitStack() as stack:
             _require_one_process()
             parameters = BorrowedParameters(self._model, self._optimizers)
             model = {"parameters": dict(parameters.layout), "frozen_digest": parameters.frozen_digest()}
@@ -170,13 +175,15 @@ class DiLoCo:
             role = Visiting(life, self._model, self._optimizers, parameters)
             with life.online(role, threading.Event()) as guest:
                 self._entered = life, guest
-                guest.resume()
                 try:
+                    guest.resume()
                     yield
                     self._require_sound()
                     guest.close_round()
                 except RunOver as over:
                     life.report(Notice("skipped", _what_was_skipped(over)))
+                finally:
+                    self._termination.defer()
             guest.load_newest()
 
 
@@ -219,7 +226,8 @@ _inside: dict[DiLoCo, int] = {}  # with the process that entered each, since a d
 
 def _leave_all() -> None:
     for diloco in [each for each, process in _inside.items() if process == os.getpid()]:
-        diloco.__exit__(SystemExit, SystemExit(), None)
+        error = diloco._termination.error() or SystemExit()
+        diloco.__exit__(type(error), error, None)
 
 
 # The Trainer tells no callback of an exception. Plain atexit comes too late, when thread pools are shut.

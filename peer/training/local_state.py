@@ -12,6 +12,7 @@ import torch
 from peer.types import Notice
 
 _TREE = "tree"
+_STATEFUL_OPTIONS = "amsgrad", "centered", "momentum"  # Each adds to the state of one of torch's optimizers.
 
 
 class LocalState:
@@ -31,28 +32,39 @@ class LocalState:
         tensors: dict[str, torch.Tensor] = {}
         tree = {
             "kinds": self._kinds(),
+            "options": self._options(),
             "states": [self._packed_state(optimizer, tensors) for optimizer in self._optimizers],
             "buffers": pack(self._buffers(), tensors),
         }
         return tensors | {_TREE: torch.frombuffer(bytearray(json.dumps(tree).encode()), dtype=torch.uint8)}
 
     def restore_moments(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        if not tensors:
-            return
-        tree = json.loads(tensors[_TREE].numpy().tobytes())
-        if tree["kinds"] != self._kinds():
-            raise ValueError("it is another optimizer's")
-        for optimizer, state in zip(self._optimizers, tree["states"], strict=True):
-            # The groups hold the learning rate, which is the script's to set.
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": unpack(state, tensors)})
-        buffers = self._buffers()
-        for name, saved in unpack(tree["buffers"], tensors).items():
-            if name in buffers and buffers[name].shape == saved.shape:
-                buffers[name].detach().copy_(saved)
+        if tensors and (changed := self._restore(tensors)):
+            now, before = [type(each).__name__ for each in changed], [k[0] for k in _tree(tensors)["kinds"]]
+            how = "" if set(now).isdisjoint(before) else " with other parameters or options"
+            raise ValueError(f"the script has {' and '.join(now)} where it had {' and '.join(before)}{how}")
 
     def clear_moments(self) -> None:
         """Buffers go back too, since a running mean never recovers from a NaN."""
-        self.restore_moments({name: tensor.clone() for name, tensor in self._fresh.items()})
+        for changed in self._restore({name: tensor.clone() for name, tensor in self._fresh.items()}):
+            changed.state.clear()
+
+    def _restore(self, tensors: Mapping[str, torch.Tensor]) -> list[torch.optim.Optimizer]:
+        """Returns the optimizers that no saved state fits."""
+        tree, buffers, options, changed = _tree(tensors), self._buffers(), self._options(), []
+        for name, saved in unpack(tree["buffers"], tensors).items():
+            if name in buffers and buffers[name].shape == saved.shape:
+                buffers[name].detach().copy_(saved)
+        keys, states = list(zip(tree["kinds"], tree.get("options", options), strict=False)), tree["states"]
+        for optimizer, key in zip(self._optimizers, zip(self._kinds(), options, strict=True), strict=True):
+            if key in keys:
+                state = unpack(states.pop(keys.index(key)), tensors)
+                keys.remove(key)
+                # The groups hold the learning rate, which is the script's to set.
+                optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+            else:
+                changed.append(optimizer)
+        return changed
 
     def has_new_nan(self) -> bool:
         return not self._sound.isdisjoint(self._with_nan())
@@ -70,6 +82,12 @@ class LocalState:
             for optimizer in self._optimizers
         ]
 
+    def _options(self) -> list[list[str]]:
+        return [
+            [key for key in _STATEFUL_OPTIONS if any(group.get(key) for group in optimizer.param_groups)]
+            for optimizer in self._optimizers
+        ]
+
     def _buffers(self) -> dict[str, torch.Tensor]:
         stored = self._model.state_dict().keys()
         buffers = self._model.named_buffers()
@@ -84,6 +102,10 @@ class LocalState:
                 problem = f"{type(optimizer).__name__}'s state holds {error}, which cannot be saved"
                 self._notify(Notice("optimizer", f"{problem}. After a restart, it starts afresh."))
             return pack({}, tensors)
+
+
+def _tree(tensors: Mapping[str, torch.Tensor]) -> Any:
+    return json.loads(tensors[_TREE].numpy().tobytes())
 
 
 def pack(value: object, tensors: dict[str, torch.Tensor]) -> Any:

@@ -2,14 +2,17 @@
 
 import json
 import os
+import signal
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 
 from peer import DiLoCo
+from peer.storage.inner import InnerStore
 
 
 def main(args):
@@ -56,3 +59,25 @@ def drift(pace, steps, tokens=1, dies=False, **options):
         sys.exit(3)
     diloco.__exit__(None, None, None)
     return model
+
+
+def terminated(number, block, **options):
+    """Like `drift`, until its whole process group gets a signal after 6 steps, and another as it saves."""
+    model = torch.nn.Linear(200, 200, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    options |= {"inner_steps": 4, "codec": "fp32", "outer_lr": 1, "outer_momentum": 0}
+    diloco = DiLoCo(model, torch.optim.SGD(model.parameters()), name="drift", **options)
+    save = InnerStore.save
+
+    def save_under_fire(*args):
+        signal.raise_signal(number)
+        save(*args)
+
+    with diloco if block else nullcontext(diloco.__enter__()):
+        batches = iter(torch.utils.data.DataLoader(range(99), num_workers=1, multiprocessing_context="fork"))
+        for step in diloco.batches(batches):
+            model.weight.data += 1
+            diloco.step()
+            if step == 5:
+                InnerStore.save = save_under_fire
+                os.killpg(0, number)

@@ -1,7 +1,9 @@
 """Users' scripts train together through the library."""
 
 import re
+import signal
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -59,4 +61,12 @@ def test_loops_that_end_in_mid_round_share_their_last_steps_weighed_by_tokens(la
 
 def test_a_script_that_never_says_goodbye_still_saves_its_steps(lab):
     lab.script("a", "drift", pace=1, steps=6, dies=True, host_maddrs=LOOPBACK).wait(3)
+    assert weights_of(lab.script("a", "drift", pace=1, steps=1))["weight"].unique().tolist() == [7]
+
+
+@pytest.mark.parametrize(("number", "block"), [(signal.SIGTERM, True), (signal.SIGHUP, False)])
+def test_a_terminated_script_saves_its_steps_and_ends_by_that_signal(lab, number, block):
+    script = lab.script("a", "terminated", number=number, block=block, host_maddrs=LOOPBACK)
+    script.wait(-number)
+    assert script.events("stop", reason="interrupted")
     assert weights_of(lab.script("a", "drift", pace=1, steps=1))["weight"].unique().tolist() == [7]

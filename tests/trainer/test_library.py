@@ -67,6 +67,39 @@ def test_a_script_that_fails_in_mid_round_resumes_to_the_same_bits(tmp_path):
     assert [(e["tokens"], e["train_loss"] > 0) for e in rounds] == [(24, True)] * 4
 
 
+@pytest.mark.parametrize(
+    ("kind", "options", "reason"),
+    [(torch.optim.SGD, {}, "SGD where it had Adam."), (torch.optim.Adam, {"amsgrad": True}, "or options.")],
+)
+def test_another_optimizer_keeps_the_saved_round(tmp_path, capsys, kind, options, reason):
+    model = network()
+    optimizer = torch.optim.Adam(model.parameters())
+    with suppress(KeyboardInterrupt), peer(tmp_path, model, optimizer) as diloco:
+        diloco.step(5, loss=take_step(model, optimizer, 0))
+        raise KeyboardInterrupt
+    again = network()
+    optimizer = kind(again.parameters(), **options)
+    with peer(tmp_path, again, optimizer) as diloco:
+        torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
+        diloco.step(2, loss=take_step(again, optimizer, 1))
+    assert [e["tokens"] for e in read_metrics(tmp_path / "metrics.jsonl") if e["event"] == "round"] == [7]
+    said = capsys.readouterr().err
+    assert reason in said
+    assert "damaged" not in said
+
+
+def test_a_scripts_own_signal_handlers_are_left_alone(tmp_path):
+    before = signal.signal(signal.SIGTERM, print), signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    try:
+        with peer(tmp_path, network()):
+            assert signal.getsignal(signal.SIGTERM) is print
+            assert callable(signal.getsignal(signal.SIGHUP))
+        assert [*map(signal.getsignal, (signal.SIGTERM, signal.SIGHUP))] == [print, signal.SIG_DFL]
+    finally:
+        signal.signal(signal.SIGTERM, before[0])
+        signal.signal(signal.SIGHUP, before[1])
+
+
 def test_a_channels_last_model_keeps_its_layout_and_resumes_a_fused_optimizer(tmp_path):
     def fresh():
         torch.manual_seed(0)
@@ -344,7 +377,7 @@ def test_any_optimizers_state_is_kept_and_cleared(kind, dtype):
     take_step(other, its_optimizer, 1)
     torch.testing.assert_close(other.state_dict(), model.state_dict(), rtol=0, atol=0)
 
-    with pytest.raises(ValueError, match="another optimizer's"):
+    with pytest.raises(ValueError, match=f"has SGD where it had {kind.__name__}$"):
         LocalState(model, [torch.optim.SGD(model.parameters())], pytest.fail).restore_moments(state.moments())
     state.clear_moments()
     torch.testing.assert_close(state.moments(), fresh()[2].moments(), rtol=0, atol=0)
