@@ -1,5 +1,6 @@
 """The spec's `model` section: an architecture or pretrained weights, and perhaps adapters."""
 
+import math
 import operator
 import re
 from typing import Annotated, Self
@@ -78,13 +79,23 @@ class ModelSpec(Section):
         exclude_if=operator.not_,
         description="Filled in by the library, in place of config: the trained parameters' names and shapes.",
     )
+    buffers: dict[_Name, _Shape] = Field(
+        default={},
+        max_length=4096,
+        exclude_if=operator.not_,
+        description="Filled in by the library: the names and shapes of the buffers that peers average.",
+    )
 
     @model_validator(mode="after")
     def _check_origin(self) -> Self:
         if self.parameters:
             if self.config or self.pretrained or self.lora:
                 raise ValueError("model.parameters is for the library's runs only. Remove it")
+            if not self.parameters.keys().isdisjoint(self.buffers):
+                raise ValueError("model.buffers names a parameter. Remove it")
             return self
+        if self.buffers:
+            raise ValueError("model.buffers is for the library's runs only. Remove it")
         if not self.config and not self.pretrained:
             raise ValueError("it needs either config or pretrained. Add one")
         if not self.pretrained:
@@ -95,8 +106,16 @@ class ModelSpec(Section):
 
     @property
     def layout(self) -> Layout:
-        """Of a script's model. Any other must be built to tell."""
-        return tuple(sorted(self.parameters.items()))
+        """Of a script's model: its parameters, then its buffers. Any other must be built to tell."""
+        return *sorted(self.parameters.items()), *self.buffer_layout
+
+    @property
+    def buffer_layout(self) -> Layout:
+        return tuple(sorted(self.buffers.items()))
+
+    @property
+    def buffer_values(self) -> int:
+        return sum(map(math.prod, self.buffers.values()))
 
     @property
     def safe_lr(self) -> float | None:

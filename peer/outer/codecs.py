@@ -164,40 +164,64 @@ def _scaled(levels: NDArray[np.signedinteger], scales: Floats, block: int) -> Fl
 
 
 CODECS: dict[str, Codec] = {"fp32": Fp32(), "bf16": Bf16(), "int8": Int8(), "int4": Int4()}
+_FP32 = CODECS["fp32"]
 
 
 class Encoding:
-    """Where each chunk of a gradient of `values` values lies, in the vector and in its encoded form."""
+    """Where each chunk of a gradient of `values` values lies, in the vector and in its encoded form.
 
-    def __init__(self, codec: str, values: int) -> None:
-        self.codec, self.values = CODECS[codec], values
-        self._chunk_values = self.codec.large_chunk_values if values >= LARGE_MODEL_VALUES else CHUNK_VALUES
+    The last `buffers` values are a script's buffers. They have chunks of their own, which are always in fp32,
+    and hold the buffers' values themselves and not their change.
+    """
+
+    def __init__(self, codec: str, values: int, buffers: int = 0) -> None:
+        self.codec, self.values, self.parameters = CODECS[codec], values, values - buffers
+        large = self.parameters >= LARGE_MODEL_VALUES
+        self._chunk_values = self.codec.large_chunk_values if large else CHUNK_VALUES
         self._chunk_bytes = self.codec.size(self._chunk_values)
-        whole, rest = divmod(values, self._chunk_values)
-        self.chunks, self.nbytes = whole + bool(rest), whole * self._chunk_bytes + self.codec.size(rest)
+        whole, rest = divmod(self.parameters, self._chunk_values)
+        self._parameter_bytes = whole * self._chunk_bytes + self.codec.size(rest)
+        first = whole + bool(rest)
+        self.buffer_chunks = range(first, first + -(-buffers // CHUNK_VALUES))
+        self.chunks, self.nbytes = self.buffer_chunks.stop, self._parameter_bytes + _FP32.size(buffers)
 
     def value_span(self, chunk: int) -> slice:
-        return slice(chunk * self._chunk_values, min((chunk + 1) * self._chunk_values, self.values))
+        if chunk in self.buffer_chunks:
+            return _span(chunk - self.buffer_chunks.start, CHUNK_VALUES, self.parameters, self.values)
+        return _span(chunk, self._chunk_values, 0, self.parameters)
 
     def chunks_in(self, values: slice) -> range:
-        """Those that begin in this span, which itself begins with one."""
-        return range(self.chunks)[values.start // self._chunk_values : values.stop // self._chunk_values]
+        """The parameters' chunks that begin in this span, which itself begins with one."""
+        size = self._chunk_values
+        return range(self.buffer_chunks.start)[values.start // size : values.stop // size]
 
     def byte_span(self, chunk: int) -> slice:
-        return slice(chunk * self._chunk_bytes, min((chunk + 1) * self._chunk_bytes, self.nbytes))
+        if chunk in self.buffer_chunks:
+            size = _FP32.size(CHUNK_VALUES)
+            return _span(chunk - self.buffer_chunks.start, size, self._parameter_bytes, self.nbytes)
+        return _span(chunk, self._chunk_bytes, 0, self._parameter_bytes)
+
+    def codec_of(self, chunk: int) -> Codec:
+        return _FP32 if chunk in self.buffer_chunks else self.codec
 
     def decode(self, chunk: int, data: Bytes) -> Floats:
         span = self.value_span(chunk)
-        return self.codec.decode(data, span.stop - span.start)
+        return self.codec_of(chunk).decode(data, span.stop - span.start)
 
     def is_finite(self, chunk: int, data: Bytes) -> bool:
-        return bool(np.isfinite(self.decode(chunk, data)).all())
+        """Buffers always pass, since a mask may hold -inf."""
+        values = self.decode(chunk, data)
+        return chunk in self.buffer_chunks or bool(np.isfinite(values).all())
 
     def pieces(self, encoded: Bytes) -> Iterable[memoryview]:
         return (memoryview(encoded)[self.byte_span(chunk)] for chunk in range(self.chunks))
 
     def digest(self, encoded: Bytes) -> str:
         return root(map(leaf, self.pieces(encoded)))
+
+
+def _span(index: int, size: int, start: int, stop: int) -> slice:
+    return slice(start + index * size, min(start + (index + 1) * size, stop))
 
 
 def leaf(data: Bytes) -> bytes:

@@ -33,6 +33,8 @@ class OuterGradient:
 
     def chunk(self, chunk: int) -> bytes:
         span = self._encoding.value_span(chunk)
+        if chunk in self._encoding.buffer_chunks:
+            return self._encoding.codec_of(chunk).encode(self._read_local(span.start, span.stop))
         with np.errstate(all="ignore"):
             values = self._shared[span] - self._read_local(span.start, span.stop)
             if self._carried is not None:

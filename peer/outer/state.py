@@ -38,8 +38,13 @@ class SharedState:
 
         Each product and sum is its own numpy call. A fused multiply-add, as torch's SGD uses where
         the processor has one, rounds once instead of twice and so gives other bits.
+
+        Buffers take no step, which could make a variance negative. They become their mean, unless it is NaN.
         """
         encoded = memoryview(gradient)
+        for chunk in encoding.buffer_chunks:
+            mean = encoding.decode(chunk, encoded[encoding.byte_span(chunk)])
+            np.copyto(self.weights[encoding.value_span(chunk)], mean, where=~np.isnan(mean))
 
         def step_and_hash(start: int) -> list[bytes]:
             whole = slice(start, start + STATE_CHUNK_VALUES)

@@ -33,7 +33,7 @@ class Replica:
         keep: int | None = None,
     ) -> None:
         self.spec, self.layout = spec, layout
-        self.encoding = Encoding(spec.outer.codec, size_of(layout))
+        self.encoding = Encoding(spec.outer.codec, size_of(layout), spec.model.buffer_values)
         self.archive = Archive(root)
         self.notebook = Notebook(root, read_only=read_only)
         self.lock = threading.Lock()

@@ -71,7 +71,7 @@ class Snapshot:
 
     def advance(self, commit: Commit, gradient: Bytes, spec: RunSpec) -> None:
         assert self.is_parent_of(commit)
-        encoding = Encoding(spec.outer.codec, len(self.state.weights))
+        encoding = Encoding(spec.outer.codec, len(self.state.weights), spec.model.buffer_values)
         rates = outer_rates(spec.outer, commit.round, [member.tokens for member in commit.plan.members])
         self.state.step(encoding, gradient, *rates)
         self.commit, self.lineage = commit, (*self.lineage, short_id(commit.id))[-LINEAGE_ROUNDS:]

@@ -82,7 +82,10 @@ def _script_disagreement(asked: RunSpec, theirs: RunSpec) -> list[str]:
     if not (asked.model.parameters and theirs.model.parameters):
         kind = "a script's own, through the library" if theirs.model.parameters else "that of peer.run"
         return [f"model: the run trains {kind}"]
-    if difference := first_difference(asked.model.layout, theirs.model.layout):
+    # Buffers that the run does not share are each peer's own business.
+    own = asked.model.buffers.keys() - theirs.model.buffers.keys()
+    layout = tuple(each for each in asked.model.layout if each[0] not in own)
+    if difference := first_difference(layout, theirs.model.layout):
         return [f"model: {difference}"]
     if asked.model.frozen_digest != theirs.model.frozen_digest:
         return ["model: its frozen parameters have other values. They do not travel, so load the same ones"]

@@ -76,7 +76,7 @@ class Guest(Contributor):
         parameters: BorrowedParameters,
         store: InnerStore,
     ) -> None:
-        local = LocalState(model, optimizers, post.report)
+        local = LocalState(model, optimizers, post.report, dict(parameters.buffers.layout))
         super().__init__(post, parameters, Keeper(store, local, parameters, post.report))
         self._local, self.rate = local, ScaledRate(optimizers)
 
@@ -178,14 +178,14 @@ class Visiting:
         parameters: BorrowedParameters,
     ) -> None:
         self._folder, self._model, self._optimizers = life.enrolment.folder, model, optimizers
-        self._parameters, self.layout = parameters, parameters.layout
+        self._parameters, self.layout = parameters, life.enrolment.spec.model.layout
         self.device = str(next(model.parameters()).device)
         self.summary = f"on {self.device}"
         if life.founds and not parameters.are_finite():
             raise BadInput("the model's weights are not all finite. Initialise them before founding a run")
 
     def initial_weights(self) -> Floats:
-        return self._parameters.read(0, self._parameters.size)
+        return self._parameters.reader()(0, self._parameters.size)
 
     def settle_in(self) -> Shelf:
         return Shelf({})

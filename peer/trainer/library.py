@@ -18,6 +18,7 @@ from peer.trainer.guest import Guest, GuestDisplay, GuestEnroller, Visiting
 from peer.trainer.life import Life
 from peer.trainer.termination import TerminationHandler
 from peer.training.borrowed import BorrowedParameters
+from peer.training.buffers import shareable_buffers
 from peer.training.wrappers import Unwrapped, unwrapped_optimizer
 from peer.types import Notice
 
@@ -39,8 +40,8 @@ class DiLoCo:
                 diloco.step(tokens=n)
 
     Entering joins the run, resumes it or founds it, and replaces the model's weights with the run's. After
-    the block, the model holds the shared weights of round `diloco.round`. Buffers and the optimizer's state
-    stay on this machine. Mistakes raise `peer.BadInput`, and other expected failures `peer.Failure`.
+    the block, the model holds the shared weights of round `diloco.round`. The optimizer's state stays on
+    this machine. Mistakes raise `peer.BadInput`, and other expected failures `peer.Failure`.
     """
 
     def __init__(
@@ -165,11 +166,16 @@ class DiLoCo:
         with self._termination, _reworded(), ExitStack() as stack:
             _require_one_process()
             parameters = BorrowedParameters(self._model, self._optimizers)
-            model = {"parameters": dict(parameters.layout), "frozen_digest": parameters.frozen_digest()}
+            model = {
+                "parameters": dict(parameters.layout),
+                "buffers": shareable_buffers(self._model),
+                "frozen_digest": parameters.frozen_digest(),
+            }
             display = GuestDisplay(quiet=self._options.get("quiet", False))
             spec = asked_spec(self._name, model, self._options)
             enrolment = GuestEnroller(spec, (), self._settings, display.say).enrol()
             stack.callback(enrolment.folder.release)
+            parameters.share_buffers(enrolment.spec.model.buffer_layout)
             life = Life(enrolment, self._settings, display)
             life.why_leaving = "left"
             role = Visiting(life, self._model, self._optimizers, parameters)

@@ -19,7 +19,7 @@ from peer.outer.state import SharedState
 from peer.protocol.commit import first_commit
 from peer.report.display import Display
 from peer.report.outputs import open_outputs
-from peer.storage.archive import Archive, size_of
+from peer.storage.archive import Archive
 from peer.storage.replica import Replica
 from peer.storage.snapshot import Snapshot
 from peer.swarm.sharing import Shelf
@@ -167,7 +167,7 @@ class Life:
             keep_checkpoints=self._keep,
         )
         self._replica.notebook.name({self.node.peer_id: self.settings.name or ""})
-        trained = f"{size_of(role.layout):,} {'adapter ' * bool(spec.model.lora)}parameters"
+        trained = f"{self._replica.encoding.parameters:,} {'adapter ' * bool(spec.model.lora)}parameters"
         self.display.say(
             f"run {spec.name} ({run_id(spec)[:12]}): {trained} {role.summary}\nfolder: {folder.path}"
         )

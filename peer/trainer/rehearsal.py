@@ -17,7 +17,7 @@ from peer.data.preview import Stretch, stretches
 from peer.outer.codecs import Encoding
 from peer.outer.gradient import OuterGradient
 from peer.outer.mean import WeightedMean
-from peer.outer.state import SharedState
+from peer.outer.state import STATE_CHUNK_VALUES, SharedState
 from peer.report.display import Display
 from peer.storage.archive import size_of
 from peer.trainer.enrolment import Enrolment
@@ -75,7 +75,7 @@ def rehearse(enrolment: Enrolment, settings: MachineSettings, display: Display) 
     set_up_processor(settings.threads)
     if not settings.no_train:
         Weights(spec, enrolment.folder.frozen, display).require_buildable()
-    encoding = Encoding(spec.outer.codec, size_of(_layout(spec)))
+    encoding = Encoding(spec.outer.codec, size_of(_layout(spec)), spec.model.buffer_values)
     require_room_for_state(encoding.values)
     trainee = None if settings.no_train else _Trainee(enrolment, settings, display)
     # Held while it trains, as a peer does, so that the peak of memory is a peer's.
@@ -83,7 +83,7 @@ def rehearse(enrolment: Enrolment, settings: MachineSettings, display: Display) 
     codec_seconds, outer_seconds, _average = _time_sync(state, encoding)
     training = trainee.measure() if trainee else None
     memory = _memory(trainee.device if trainee else None)
-    return Rehearsal(encoding.values, encoding.nbytes, codec_seconds, outer_seconds, training, memory)
+    return Rehearsal(encoding.parameters, encoding.nbytes, codec_seconds, outer_seconds, training, memory)
 
 
 def _layout(spec: RunSpec) -> Layout:
@@ -152,7 +152,7 @@ class _Trainee:
 
 
 def _time_sync(state: SharedState, encoding: Encoding) -> tuple[float, float, bytearray]:
-    local = np.random.default_rng(0).standard_normal(encoding.value_span(0).stop, np.float32)
+    local = np.random.default_rng(0).standard_normal(STATE_CHUNK_VALUES, np.float32)
     gradient = OuterGradient(encoding, state.weights, lambda start, stop: local[: stop - start])
     mean, average = WeightedMean(encoding, [1]), bytearray(encoding.nbytes)
 

@@ -47,7 +47,8 @@ class Tensors:
                 draft.chmod(mode)
         except (OSError, SafetensorError) as error:
             raise Failure(f"Can't export to {folder}: {error}. Make room, or name another folder") from error
+        buffers = "the shared buffers, but no" if self.spec.model.buffers else "no buffers or"
         say(
-            f"note: {FILE} has the trained parameters alone, without buffers or frozen ones. "
+            f"note: {FILE} has the trained parameters and {buffers} frozen parameters. "
             "Load it with model.load_state_dict(safetensors.torch.load_file(path), strict=False)"
         )

@@ -9,11 +9,18 @@ import torch
 from numpy.typing import NDArray
 
 from peer.errors import BadInput
+from peer.training.buffers import SharedBuffers
 from peer.training.parameters import Parameters, trained_parameters
+from peer.types import Layout
+
+Reader = Callable[[int, int], NDArray[np.float32]]
 
 
 class BorrowedParameters(Parameters):
-    """Those that required a gradient at the start. Each is looked up anew whenever we read or write them."""
+    """Those that required a gradient at the start. Each is looked up anew whenever we read or write them.
+
+    In `load` and the readers, the vector goes on with the buffers that the run shares.
+    """
 
     def __init__(self, model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
         self._model, self._optimizers = model, optimizers
@@ -28,6 +35,11 @@ class BorrowedParameters(Parameters):
             raise BadInput("no parameter of the model requires a gradient, so there is nothing to share")
         super().__init__(model)
         self._check_optimizers()
+        self.share_buffers(())
+
+    def share_buffers(self, layout: Layout) -> None:
+        self.buffers = SharedBuffers(self._model, layout)
+        self.size = self._offsets[-1] + self.buffers.size
 
     def frozen_digest(self) -> str | None:
         """Frozen parameters do not travel, so peers must show that they have the same."""
@@ -48,19 +60,38 @@ class BorrowedParameters(Parameters):
             tensor.detach().copy_(self._piece(flat, index).view(tensor.shape))
             if not tensor.is_contiguous():
                 self._lay_out_state(tensor)
+        self.buffers.load(flat[self._offsets[-1] :])
 
-    def reader(self) -> Callable[[int, int], NDArray[np.float32]]:
+    def reader(self) -> Reader:
+        return self._with_buffers(self._parameter_reader(), self.buffers.read())
+
+    def unrounded_reader(self, shared: NDArray[np.float32]) -> Reader:
+        """Gives back what 16-bit weights lost when `shared` was loaded.
+
+        It would otherwise pass for progress, and undo every outer step that is too small for 16 bits.
+        """
+        return self._with_buffers(self._unrounded(shared), self.buffers.read(shared[self._offsets[-1] :]))
+
+    def _with_buffers(self, read: Reader, buffers: NDArray[np.float32]) -> Reader:
+        end = self._offsets[-1]
+
+        def read_both(start: int, stop: int) -> NDArray[np.float32]:
+            if stop <= end:
+                return read(start, stop)
+            tail = buffers[max(start - end, 0) : stop - end]
+            return np.concatenate([read(start, end), tail]) if start < end else tail
+
+        return read_both
+
+    def _parameter_reader(self) -> Reader:
         self._look_up()
         for device in {each.device for each in self._tensors if each.is_cuda}:
             torch.cuda.synchronize(device)  # The script may step on another stream than the reader's.
         return super().reader()
 
-    def unrounded_reader(self, shared: NDArray[np.float32]) -> Callable[[int, int], NDArray[np.float32]]:
-        """Gives back what 16-bit weights lost when `shared` was loaded.
-
-        It would otherwise pass for progress, and undo every outer step that is too small for 16 bits.
-        """
-        read, offsets, kinds = self.reader(), self._offsets, [each.dtype for each in self._tensors]
+    def _unrounded(self, shared: NDArray[np.float32]) -> Reader:
+        read, offsets = self._parameter_reader(), self._offsets
+        kinds = [each.dtype for each in self._tensors]
         if all(kind.itemsize >= 4 for kind in kinds):
             return read
 

@@ -1,14 +1,15 @@
-"""What a script's peer keeps to itself across restarts: any optimizers' state, and the model's buffers.
+"""What a script's peer keeps to itself across restarts: any optimizers' state, and its unshared buffers.
 
 It is stored without pickle, as the bytes of each tensor and a JSON tree that names them.
 """
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from peer.training.buffers import persistent_buffers
 from peer.types import Notice
 
 _TREE = "tree"
@@ -21,12 +22,15 @@ class LocalState:
         model: torch.nn.Module,
         optimizers: Sequence[torch.optim.Optimizer],
         notify: Callable[[Notice], None],
+        shared: Collection[str] = (),
     ) -> None:
+        """`shared` names the buffers that are part of the run's state, and so are not kept here."""
         self._model, self._optimizers, self._notify = model, optimizers, notify
-        self._warned = False
+        self._shared, self._warned = shared, False
         # Some optimizers, such as Adagrad, cannot begin from an empty state.
         self._fresh = {name: tensor.clone() for name, tensor in self.moments().items()}
-        self._sound = self._buffers().keys() - self._with_nan()  # A script may use NaN for "none yet".
+        # A script may use NaN for "none yet".
+        self._sound = persistent_buffers(model).keys() - self._with_nan()
 
     def moments(self) -> dict[str, torch.Tensor]:
         tensors: dict[str, torch.Tensor] = {}
@@ -70,7 +74,7 @@ class LocalState:
         return not self._sound.isdisjoint(self._with_nan())
 
     def _with_nan(self) -> set[str]:
-        buffers = self._buffers().items()
+        buffers = persistent_buffers(self._model).items()
         return {name for name, each in buffers if each.is_floating_point() and each.isnan().any()}
 
     def _kinds(self) -> list[Any]:
@@ -89,9 +93,8 @@ class LocalState:
         ]
 
     def _buffers(self) -> dict[str, torch.Tensor]:
-        stored = self._model.state_dict().keys()
-        buffers = self._model.named_buffers()
-        return {name: each for name, each in buffers if name in stored and each.layout is torch.strided}
+        buffers = persistent_buffers(self._model)
+        return {name: each for name, each in buffers.items() if name not in self._shared}
 
     def _packed_state(self, optimizer: torch.optim.Optimizer, tensors: dict[str, torch.Tensor]) -> Any:
         try:

@@ -74,7 +74,7 @@ class Parameters:
         """`read` for another thread. MPS is not safe to use from two, so there it reads from a copy."""
         if self._values[0].device.type != "mps":
             return self.read
-        copy = self.read(0, self.size)
+        copy = self.read(0, self._offsets[-1])
         return lambda start, stop: copy[start:stop]
 
     def read(self, start: int, stop: int) -> NDArray[np.float32]:

@@ -21,7 +21,10 @@ def main(args):
     torch.manual_seed(os.getpid())
     os.chdir(folder.parent)
     model = globals()[name](dir=folder, **options)
-    save_file({name: each.detach() for name, each in model.named_parameters()}, folder / "final.safetensors")
+    # Integer buffers stay local.
+    tensors = [(name, each) for name, each in model.named_buffers() if each.is_floating_point()]
+    tensors += model.named_parameters()
+    save_file({name: each.detach() for name, each in tensors}, folder / "final.safetensors")
 
 
 def plain_loop(hold=None, **options):

@@ -31,6 +31,7 @@ def test_two_plain_loops_reach_equal_weights_and_a_late_one_catches_up(lab):
 
     assert_equal_weights(first, second, late)
     assert_one_history([first, second, late])
+    assert "1.running_var" in weights_of(late)
     assert late.events("adopt", reason="join")
     assert together([first, second, late], after=7)["tokens"] == 20 * 64
     assert float(re.search(r"accuracy: ([\d.]+)%", late.output)[1]) > 90
