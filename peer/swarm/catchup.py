@@ -188,7 +188,8 @@ class CatchUp:
         for name, span in self._chunks[download.chunks_done :]:
             data = await self._receive(channel, 4 * (span.stop - span.start))
             values = np.frombuffer(data, "<f4")
-            if leaf(data) != leaves[download.chunks_done] or not np.isfinite(values).all():
+            parameters = values[: max(self._replica.encoding.parameters - span.start, 0)]  # Masks hold -inf.
+            if leaf(data) != leaves[download.chunks_done] or not np.isfinite(parameters).all():
                 raise PeerFault("sent a chunk that fails its hash, or is not finite")
             download.tensors[name][span] = values
             download.chunks_done += 1
