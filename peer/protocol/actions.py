@@ -45,7 +45,19 @@ class Reduce:
 
 @dataclass(frozen=True, slots=True)
 class Abort:
-    """Stop the all-reduce under way."""
+    """Give up the all-reduce under way."""
+
+    keep_sending: bool = False  # so that the others get to its end too
+
+
+@dataclass(frozen=True, slots=True)
+class Setback:
+    """Why the round is taking longer. `cause` is a clause, in which {peer} stands for the peer."""
+
+    round: int
+    sync: int | None  # which of the round's all-reduces was given up, counting from 1
+    cause: str
+    peer: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,9 +109,19 @@ class LeftOut:
 
 
 @dataclass(frozen=True, slots=True)
+class Outpaced:
+    """No donor was fast enough for us to gain on the run. It waits only for a peer that was a member."""
+
+    mbps: float  # from the fastest
+    needed_mbps: float
+    awaited: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Finish:
     """The run is over, and no linked peer needs us any more."""
 
 
 Task = Apply | Fetch | Recheck | Rewind
-Action = Send | Drop | Train | Stop | Reduce | Abort | Task | Keep | Rejected | LeftOut | Finish
+Report = Setback | Rejected | LeftOut | Outpaced
+Action = Send | Drop | Train | Stop | Reduce | Abort | Task | Keep | Report | Finish

@@ -102,10 +102,19 @@ class Plan:
         return sum(member.tokens for member in self.members if member.peer == peer)
 
 
+@dataclass(frozen=True, slots=True, order=True)
+class UpdateSize:
+    """The norm of an update of this many steps, rounded up to a power of two. An id hashes no float."""
+
+    log2_norm: Annotated[int, Field(ge=-600, le=600)]
+    steps: Annotated[Amount, Field(ge=1)]
+
+
 @dataclass(frozen=True)
 class Commit:
     plan: Plan
     gradient: Digest
+    recent: Annotated[UpdateSize | None, Field(exclude_if=operator.not_)] = None  # see outliers.py
 
     @cached_property
     def id(self) -> str:

@@ -1,5 +1,6 @@
 """Whose head to fetch, and when to stop trying."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 
@@ -16,6 +17,7 @@ class Donors:
         self._me, self._links = me, links
         self._failures: Counter[str] = Counter()
         self._retry_at: dict[str, float] = {}
+        self.too_slow: dict[str, float] = {}  # Mbit/s of those that the run outpaced, since we fell behind
 
     def heads(self) -> dict[str, Head]:
         """The linked peers' heads, but for those of peers that keep failing to deliver."""
@@ -25,10 +27,19 @@ class Donors:
                 heads.pop(peer, None)
         return heads
 
-    def choose(self, holders: Iterable[str]) -> str | None:
-        """Each peer has its own order of donors, so that newcomers spread over them."""
+    def choose(self, holders: Iterable[str], ahead: Iterable[str]) -> str | None:
+        """Each peer has its own order of donors, so that newcomers spread over them.
+
+        `holders` have the heaviest head. If they were all too slow, any other peer `ahead` of us will do.
+        """
+        holders = set(holders)
+        if holders <= self.too_slow.keys():
+            holders.update(ahead)
         ready = [peer for peer in holders if self._links.now >= self._retry_at.get(peer, 0.0)]
-        return min(ready, key=lambda peer: (self._failures[peer], lot(self._me, peer)), default=None)
+        return min(ready, key=self._rank, default=None)
+
+    def _rank(self, peer: str) -> tuple[int, float, bytes]:
+        return self._failures[peer], -self.too_slow.get(peer, math.inf), lot(self._me, peer)
 
     def failed(self, peer: str) -> None:
         if peer in self._links.heard_at:

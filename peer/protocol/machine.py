@@ -23,6 +23,7 @@ from peer.protocol.actions import (
     Finish,
     Keep,
     LeftOut,
+    Outpaced,
     Recheck,
     Rewind,
     Send,
@@ -68,7 +69,7 @@ class Machine:
         self._actions: list[Action] = []
         self._task: Task | None = None
         self._task_moved = False
-        self._checked = self._rewound = False
+        self._checked = self._rewound = self._outpaced = False
         self._settled_at = 0.0  # when the head last moved or was checked
         self._partners: set[str] = set()  # in the all-reduce that made our head, if we were in it
         self._at_the_end = {me}  # seen to hold the run's last round
@@ -187,6 +188,15 @@ class Machine:
         # Having come to the target from behind, or from the disk, we may yet be led astray again.
         self._rewound &= self.charter.voids(self.round.head)
 
+    def too_slow(self, mbps: float, needed_mbps: float, *, was_member: bool) -> None:
+        """The run moves faster than our donor sends. That fetch ends, through nobody's failure."""
+        assert isinstance(self._task, Fetch)
+        speeds, self._task_moved = self._donors.too_slow, True
+        speeds[self._task.donor] = mbps
+        if not self._outpaced and speeds.keys() >= set(self._ahead(self._donors.heads())):
+            self._outpaced = was_member
+            self._actions.append(Outpaced(max(speeds.values()), needed_mbps, was_member))
+
     def task_ended(self) -> None:
         task, self._task = self._task, None
         if isinstance(task, Recheck):
@@ -218,7 +228,7 @@ class Machine:
                 self._begin(Rewind(target))
                 return True
         if heavier := self._heavier(heads):
-            self._fetch(heavier, repair=False)
+            self._fetch(heavier, self._ahead(heads), repair=False)
             return True
         if round is None:
             self.doing = "waiting: for a peer that has the model"
@@ -233,6 +243,8 @@ class Machine:
         disputed = len(holders) > 1 and round.phase is Phase.IDLE
         if disputed and self._dispute(round, heads, holders):
             return True
+        self._outpaced = False
+        self._donors.too_slow.clear()
         if self.rules.ends_at(round.head):
             self._linger(round)
         else:
@@ -252,10 +264,14 @@ class Machine:
             return []
         return [peer for peer, head in heads.items() if head.commit == best.commit]
 
-    def _fetch(self, holders: list[str], *, repair: bool) -> None:
+    def _ahead(self, heads: dict[str, Head]) -> list[str]:
+        ours = self.round.head if self.round else None
+        return [peer for peer, head in heads.items() if self.charter.prefers(head, ours)]
+
+    def _fetch(self, holders: list[str], ahead: Sequence[str] = (), *, repair: bool) -> None:
         if self.round:
             self.round.leave_attempt()
-        if donor := self._donors.choose(holders):
+        if donor := self._donors.choose(holders, ahead):
             self.doing = f"catching up from {short(donor)}"
             self._begin(Fetch(donor, repair))
 
@@ -317,7 +333,7 @@ class Machine:
     def _publish(self, fetching: bool) -> None:
         round, work = self.round, self._work.state
         if round is None:
-            status = Status(None, work, Phase.FETCHING, self.listens)
+            status = Status(None, work, Phase.FETCHING, self.listens, outpaced=self._outpaced)
         else:
             phase = Phase.FETCHING if fetching else round.phase
             status = Status(
@@ -334,6 +350,8 @@ class Machine:
                 round.benched.new(),
                 round.held_by,
                 self._mbps,
+                round.rejected,
+                self._outpaced,
             )
         linked = self.links.heard_at
         if status != self._status or self.links.now - self._status_at >= self.rules.heartbeat_seconds:

@@ -16,7 +16,7 @@ from peer.protocol.commit import Attempt, Benches, Head, Peers, Plan
 from peer.protocol.orders import Charter
 from peer.types import Digest, Flag
 
-VERSION = 1
+VERSION = 2
 MAX_MESSAGE_BYTES = 256 * 1024
 
 T = TypeVar("T")
@@ -68,6 +68,8 @@ class Status:
     benched: Benches = ()  # since this head
     held_by: PeerId | None = None  # whom a leader waits for before it can call
     mbps: Annotated[float, Field(ge=1e-3, le=1e6)] | None = None  # as stated by its user
+    rejected: bool = False  # an update of that attempt, having finished it, and still sends what it owes
+    outpaced: bool = False  # cannot catch up unless the run waits for it
 
 
 Message = Status | Plan | Charter

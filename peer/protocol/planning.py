@@ -1,20 +1,16 @@
-"""Making a plan from offers, checking one, and judging the updates that it brought."""
+"""Making a plan from offers, and checking one."""
 
 import hashlib
-import math
-import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import lru_cache
 
 from peer.errors import PeerFault
 from peer.protocol.bench import MAX_SENTENCE_ROUNDS, Benched
-from peer.protocol.commit import MAX_CORPORA, MAX_PEERS, Attempt, BenchReason, Commit, Member, Plan
+from peer.protocol.commit import MAX_CORPORA, MAX_PEERS, Attempt, Commit, Member, Plan
 from peer.protocol.messages import Offer
 from peer.protocol.orders import Charter
 from peer.protocol.rules import Rules
 from peer.protocol.shards import cut_shards
-
-HUGE_NORM_FACTOR = 10
 
 
 @lru_cache(maxsize=4 * MAX_PEERS)
@@ -40,9 +36,9 @@ def make_plan(
     given = {peer: offer.contribution for peer, offer in sorted(offers.items()) if offer.contribution}
     if len(given) < rules.min_peers:
         return None
-    welcome = sum(peer not in benched for peer in given)
+    welcome = sum(not benched.excludes(peer) for peer in given)
     chosen = sorted(sorted(given, key=benched.disfavour)[: max(welcome, rules.min_peers)])
-    present = {*chosen, *(peer for peer in offers if peer not in benched)}
+    present = {*chosen, *(peer for peer in offers if not benched.excludes(peer))}
 
     cut_off = set()
     for peer in present:
@@ -104,17 +100,3 @@ def check_plan(plan: Plan, parent: Commit, state: str, rules: Rules, charter: Ch
     for flaw, found in flaws.items():
         if found:
             raise PeerFault(f"sent a plan that {flaw}")
-
-
-def bad_updates(members: Sequence[Member], squared_norms: Sequence[float]) -> dict[str, BenchReason]:
-    """The members whose updates must be left out. Every participant has the same norms to go by."""
-    enough_steps = max(member.steps for member in members) / 2
-    norms = {member: math.sqrt(square) for member, square in zip(members, squared_norms, strict=True)}
-    # Fewer steps give a smaller update, which would make a healthy full one look huge.
-    typical = [norm for member, norm in norms.items() if member.steps >= enough_steps and math.isfinite(norm)]
-    limit = HUGE_NORM_FACTOR * statistics.median(typical) if len(typical) >= 3 else math.inf
-    return {
-        member.peer: "huge" if math.isfinite(norm) else "non-finite"
-        for member, norm in norms.items()
-        if not math.isfinite(norm) or norm > limit
-    }

@@ -21,13 +21,14 @@ from collections.abc import Callable, Sequence
 
 from dht.addresses import short
 from peer.errors import PeerFault
-from peer.protocol.actions import Abort, Action, Reduce, Rejected, Send, Stop
-from peer.protocol.bench import Benched
-from peer.protocol.commit import Attempt, Commit, Plan
+from peer.protocol.actions import Abort, Action, Reduce, Rejected, Send, Setback, Stop
+from peer.protocol.bench import EXPLANATIONS, Benched
+from peer.protocol.commit import Attempt, BenchReason, Commit, Plan
 from peer.protocol.links import Links
 from peer.protocol.messages import Offer, Phase, Status, Work
 from peer.protocol.orders import Charter
-from peer.protocol.planning import bad_updates, check_plan, lot, make_plan
+from peer.protocol.outliers import bad_updates, recent_size
+from peer.protocol.planning import check_plan, lot, make_plan
 from peer.protocol.rules import Rules
 from peer.protocol.work import OwnWork
 
@@ -35,6 +36,7 @@ IDLE, CALLED, REDUCING, FETCHING = Phase.IDLE, Phase.CALLED, Phase.REDUCING, Pha
 _HAS_STEP = (Work.STEPPED, Work.DONE)
 _BUSY = (REDUCING, FETCHING)
 _MAX_COUNTER_LEAP = 2**20
+_LOST = "the connection with {peer} was lost"
 
 
 class Round:
@@ -58,12 +60,16 @@ class Round:
         self.can_lead = False
         self.follows: str | None = None
         self.held_by: str | None = None
+        self.rejected = False  # an update of our newest attempt
         self.doing = "training"
         self._me, self._links = me, links
         self._orders = 0
         self._mbps, self._work, self._emit = mbps, work, emit
         self._peers: dict[str, Status] = {}  # the others at this head
         self._closing_since: float | None = None
+        self._awaited: dict[str, float] = {}  # since when we have held the round for each peer that is behind
+        self._grace_since: dict[str, float] = {}  # for each peer that was behind: when we last saw it so
+        self._syncs = 0
         self._phase_since = self.progress_at = self._waiting_since = links.now
         self._waiting_on: object = None
         self.laggard: str | None = None
@@ -91,9 +97,6 @@ class Round:
             trainers += status.work is not Work.NONE
             if status.benched:
                 self.benched.learn(status.benched)
-        if (rejection := self.benched.rejection_of(self._me)) and self._work.was_in(rejection.counter):
-            self.leave_attempt()
-            self._emit(Rejected(rejection, self._work.reject()))
         self.can_lead = may_lead and trainers >= self._rules.min_peers
 
         self.held_by = None
@@ -139,7 +142,7 @@ class Round:
         """Who takes part, ourselves included: the benched only if min_peers needs them."""
         everyone = {peer: status.work for peer, status in self._peers.items()}
         everyone[self._me] = self._work.state
-        welcome = {peer: work for peer, work in everyone.items() if peer not in self.benched}
+        welcome = {peer: work for peer, work in everyone.items() if not self.benched.excludes(peer)}
         return welcome if sum(w in _HAS_STEP for w in welcome.values()) >= self._rules.min_peers else everyone
 
     def _is_over(self, crew: dict[str, Work]) -> bool:
@@ -155,12 +158,36 @@ class Round:
         if self._closing_since is None:
             self._closing_since = now
         # Peers on their way to this head count too: the grace is their chance to get in.
-        late = sum(work in (Work.STARTED, Work.STEPPED) for work in crew.values()) + sum(
-            status.work is not Work.NONE and peer not in crew and peer not in self.benched
+        coming = {
+            peer: status
             for peer, status in self._links.statuses.items()
-        )
-        self.doing = f"waiting: {late} still training"
-        return not late or now - self._closing_since >= rules.grace_seconds
+            if status.work is not Work.NONE and peer not in crew and not self.benched.excludes(peer)
+        }
+        late = [*coming, *(peer for peer, work in crew.items() if work in (Work.STARTED, Work.STEPPED))]
+        self.doing = f"waiting: {len(late)} still training"
+        behind = [peer for peer, status in coming.items() if self._is_worth_waiting_for(status)]
+        self._grace_since.update(dict.fromkeys(behind, now))
+        if late and now - self._closing_since < rules.grace_seconds:
+            return False
+        if self._holds_for(behind):
+            return False
+        # Each has a grace of its own, or it would never have a step by the time of the call.
+        arrivals = [self._grace_since[peer] for peer in late if peer in crew and peer in self._grace_since]
+        return all(now - arrival >= rules.grace_seconds for arrival in arrivals)
+
+    def _is_worth_waiting_for(self, status: Status) -> bool:
+        """A download can take longer than our training. Left out, the peer would need the next one too."""
+        one_behind = status.head is not None and status.head.commit == self.parent.plan.parent
+        return status.phase in _BUSY and (one_behind or status.outpaced)
+
+    def _holds_for(self, behind: list[str]) -> bool:
+        now = self._links.now
+        for peer in behind:
+            if now - self._awaited.setdefault(peer, now) > self._rules.max_sync_seconds:
+                self._bench(peer, "slow")
+            elif self.held_by is None:
+                self.held_by, self.doing = peer, f"waiting: for {short(peer)} to catch up"
+        return self.held_by is not None
 
     def _await_call(self, leader: str, crew: dict[str, Work]) -> None:
         status, rules = self._peers[leader], self._rules
@@ -169,11 +196,17 @@ class Round:
         elif status.held_by or status.follows != leader or status.phase in _BUSY:
             # Its own patience must run out before ours, so that the right peer is benched.
             patience = rules.patience(busy=True) + rules.timeout_seconds
-            self._wait_for(
-                leader, f"to hear from {short(status.held_by or status.follows or leader)}", patience
-            )
+            other = status.held_by or status.follows
+            if other and other != leader:
+                what = f"to hear from {self._name(other)}"
+            else:
+                what = "to finish syncing" if status.phase in _BUSY else "to settle on a leader"
+            self._wait_for(leader, what, patience)
         else:
             self._wait_for(leader, "to start the sync", rules.patience(busy=False))
+
+    def _name(self, peer: str) -> str:
+        return "this peer" if peer == self._me else short(peer)
 
     def _held_back(self) -> bool:
         """Rule 2."""
@@ -194,8 +227,13 @@ class Round:
         if waiting_on != self._waiting_on:
             self._waiting_on, self._waiting_since = waiting_on, now
         elif now - self._waiting_since > patience:
-            self.benched.add(peer, "unresponsive", self._counter)
+            self._bench(peer, "unresponsive")
             self.leave_attempt()
+
+    def _bench(self, peer: str, reason: BenchReason) -> None:
+        self.benched.add(peer, reason, self._counter)
+        cause = f"{{peer}} is left out, since {EXPLANATIONS[reason]}"
+        self._emit(Setback(self.head.round + 1, None, cause, peer))
 
     # Plan
 
@@ -210,6 +248,7 @@ class Round:
 
     def _enter(self, attempt: Attempt) -> None:
         self.phase, self.attempt, self._phase_since = CALLED, attempt, self._links.now
+        self.rejected = False
         self._links.plans.clear()  # One that came before our answer was never checked, and cannot need us.
         self.doing = "syncing: agreeing on a plan"
 
@@ -226,7 +265,7 @@ class Round:
         unreached = [
             p for p in (leader.called if leader else ()) if p != self._me and p not in self._links.heard_at
         ]
-        self.offer = Offer(self._work.offer(self.attempt), tuple(unreached), self._blames)
+        self.offer = Offer(self._work.contribution, tuple(unreached), self._blames)
 
     def _gather(self) -> None:
         assert self.attempt is not None
@@ -239,10 +278,10 @@ class Round:
             offers[self._me] = self.offer
         if missing := sorted({self._me, *called} - offers.keys()):
             if self._links.now - self._phase_since <= self._rules.timeout_seconds:
-                self.doing = f"waiting: for {short(missing[0])} to stop training"
+                self.doing = f"waiting: for {self._name(missing[0])} to stop training"
                 return
             for peer in missing:
-                self.benched.add(peer, "unresponsive", self.attempt.counter)
+                self._bench(peer, "unresponsive")
         self._bench_slowest(offers)
         listeners = self._speeds(self._me, *(peer for peer, s in called.items() if s.listens))
         plan = make_plan(
@@ -270,9 +309,13 @@ class Round:
         # If a participant has vanished, that explains the failure, and the blame is noise.
         if self.plan is None or not offers.keys() >= set(self.plan.participants):
             return
-        votes = Counter(offer.blames for offer in offers.values() if offer.blames in offers)
+        blames = {peer: offers[peer].blames for peer in self.plan.reducers if offers[peer].blames in offers}
+        votes = Counter(blames.values())
         if slowest := max(votes, key=lambda peer: (votes[peer], peer != self._me, peer), default=None):
-            self.benched.add(slowest, "slow", self.attempt.counter)
+            # They need not agree on whom, or two slow peers would split the vote for ever.
+            judges = set(self.plan.reducers) - {slowest}
+            if 2 * len(judges & blames.keys()) > len(judges):
+                self._bench(slowest, "slow")
 
     def _await_plan(self) -> None:
         assert self.attempt is not None
@@ -302,26 +345,35 @@ class Round:
             return
         self.phase, self.called, self.offer, self.laggard = REDUCING, (), None, None
         self._phase_since = self.progress_at = self._links.now
+        self._syncs += 1
         self._emit(Reduce(plan))
         self._watch_reduce()
 
     def _watch_reduce(self) -> None:
         assert self.plan is not None
-        self.doing = "syncing: averaging"
+        self.doing = "syncing: averaging" + (f" (attempt {self._syncs})" if self._syncs > 1 else "")
         stalled = (self._links.now - self.progress_at) / self._rules.timeout_seconds
         overdue = (self._links.now - self._phase_since) / self._rules.max_sync_seconds
         if any(peer in self.benched for peer in self.plan.senders):
             overdue = 0  # min_peers needs the slow peer, so a retry could be no faster.
         needed = self.plan.needed_by(self._me)
-        if not needed <= self._links.heard_at.keys():
-            self.leave_attempt()
-        elif max(stalled, overdue) > 1 or any(
-            self._has_left(self._peers[p]) for p in needed & self._peers.keys()
-        ):
-            # One peer's deadline ends the attempt for all, so those that were close to theirs vote too.
-            if max(stalled, overdue) > 0.5:
-                self._lay_blame(self.plan.reducers)
-            self.leave_attempt()
+        if lost := needed - self._links.heard_at.keys():
+            self._give_up(_LOST, min(lost))
+            return
+        left = [peer for peer in needed & self._peers.keys() if self._has_left(self._peers[peer])]
+        if max(stalled, overdue) <= 1 and not left:
+            return
+        # One peer's deadline ends the attempt for all, so those that were close to theirs vote too.
+        if max(stalled, overdue) > 0.5:
+            self._lay_blame(self.plan.reducers)
+            cause = "it ran out of time (swarm.max_sync_seconds)" if overdue > stalled else "it stalled"
+            self._give_up(cause + (", with least received from {peer}" if self.laggard else ""), self.laggard)
+        else:
+            self._give_up("{peer} gave it up", min(left))
+
+    def _give_up(self, cause: str, peer: str | None) -> None:
+        self._emit(Setback(self.head.round + 1, self._syncs, cause, peer))
+        self.leave_attempt()
 
     def _lay_blame(self, reducers: Sequence[str]) -> None:
         """Only reducers of equal shards can tell who is slow, so stated bandwidths are the first suspects."""
@@ -333,29 +385,30 @@ class Round:
     def _has_left(self, status: Status) -> bool:
         if status.attempt is None or self.attempt is None:
             return False
-        return (
-            status.phase in (IDLE, FETCHING)
-            if status.attempt == self.attempt
-            else status.attempt > self.attempt
-        )
+        if status.attempt == self.attempt:
+            return status.phase in (IDLE, FETCHING) and not status.rejected
+        return status.attempt > self.attempt
 
     def link_down(self, peer: str) -> None:
         """Bytes were lost with the link, even if it comes back at once."""
         if self.phase is REDUCING and self.plan is not None and peer in self.plan.needed_by(self._me):
-            self.leave_attempt()
+            self._give_up(_LOST, peer)
 
     def reduced(self, plan: Plan, gradient: str, squared_norms: Sequence[float]) -> Commit | None:
         """The commit to apply, if there is one."""
         if self.phase is not REDUCING or plan != self.plan:  # rule 1
             return None
-        if not (bad := bad_updates(plan.members, squared_norms)):
-            return Commit(plan, gradient)
-        for peer, reason in bad.items():
-            self.benched.add(peer, reason, plan.attempt.counter)
-        self.leave_attempt()
+        if not (bad := bad_updates(plan, squared_norms, self.parent)):
+            return Commit(plan, gradient, recent_size(plan, squared_norms, self.parent))
+        self.rejected = True
+        benches = {peer: self.benched.add(peer, reason, self._counter) for peer, reason in bad.items()}
+        peer, reason = min(bad.items())
+        self._give_up(f"{{peer}} was rejected, since {EXPLANATIONS[reason]}", peer)
+        if self._me in benches:
+            self._emit(Rejected(benches[self._me], self._work.reject()))
         return None
 
     def leave_attempt(self) -> None:
         if self.phase is REDUCING:
-            self._emit(Abort())
+            self._emit(Abort(keep_sending=self.rejected))
         self.phase, self.called, self.offer, self._waiting_on = IDLE, (), None, None

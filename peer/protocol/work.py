@@ -1,6 +1,5 @@
 """Our own training, as the protocol sees it. Each start is a numbered job, so late reports are harmless."""
 
-from peer.protocol.commit import Attempt
 from peer.protocol.messages import Contribution, Work
 
 
@@ -15,9 +14,8 @@ class OwnWork:
         self.job += 1
         self.running = False
         self.state = Work.STARTED if self._trains else Work.NONE
-        self._contribution: Contribution | None = None
+        self.contribution: Contribution | None = None
         self._stopping = False
-        self._offered = range(0)  # attempts' counters
 
     def reject(self) -> int:
         self.discard()
@@ -30,18 +28,9 @@ class OwnWork:
 
     def stopped(self, job: int, contribution: Contribution) -> None:
         if job == self.job:
-            self.state, self._contribution = Work.DONE, contribution
+            self.state, self.contribution = Work.DONE, contribution
 
     def ask_to_stop(self) -> bool:
         """True the first time only."""
         first, self._stopping = not self._stopping, True
         return first
-
-    def offer(self, attempt: Attempt) -> Contribution | None:
-        if self._contribution is not None:
-            self._offered = range(self._offered.start or attempt.counter, attempt.counter + 1)
-        return self._contribution
-
-    def was_in(self, counter: int) -> bool:
-        """Whether that attempt had this work, and not work that it has replaced."""
-        return counter in self._offered

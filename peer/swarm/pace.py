@@ -1,8 +1,11 @@
-"""Tells a peer that will never catch up from one that only has far to go."""
-
-from peer.errors import Failure
+"""Tells a download that will never catch up from one that only has far to go."""
 
 WINDOW_ROUNDS = 8
+
+
+class TooSlow(Exception):
+    def __init__(self, mbps: float, needed_mbps: float) -> None:
+        self.mbps, self.needed_mbps = mbps, needed_mbps
 
 
 class Pace:
@@ -26,8 +29,5 @@ class Pace:
             return
         have, need = (8e-6 * total / seconds for total in (self._bytes, rounds * self._round_bytes))
         if have <= need:
-            raise Failure(
-                f"this peer is not gaining on the run. It downloads {have:.3g} Mbit/s, and needs more than "
-                f"{need:.3g} Mbit/s to catch up. Use a faster link, or ask the owner for longer rounds"
-            )
+            raise TooSlow(have, need)
         self.reset()

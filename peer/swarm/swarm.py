@@ -36,7 +36,7 @@ from peer.swarm.desk import Desk
 from peer.swarm.donor import Donor
 from peer.swarm.gate import REFUSALS, Refusal
 from peer.swarm.mesh import Mesh
-from peer.swarm.pace import Pace
+from peer.swarm.pace import Pace, TooSlow
 from peer.swarm.reach import Prober, Reach, may_be_hidden
 from peer.swarm.sharing import Shelf
 from peer.swarm.steward import OTHER_OWNER, Steward, stored_charter
@@ -318,8 +318,22 @@ class Swarm:
             case actions.Reduce(plan):
                 self._pace.reset()  # We have caught up, even if we never train.
                 self._start_reduce(plan)
-            case actions.Abort():
-                if self._reduce:
+            case actions.Setback(round, sync, cause, peer):
+                who = (
+                    "this peer" if peer == self._node.peer_id else f"peer {self._contacts.label(peer or '')}"
+                )
+                what = f"Attempt {sync} to sync round {round} failed" if sync else f"Round {round}"
+                self._notify(Notice("retry", f"{what}: {cause.format(peer=who)}."))
+            case actions.Outpaced(mbps, needed, awaited):
+                facts = (
+                    f"is not gaining on the run. From the fastest peer it downloads {mbps:.3g} Mbit/s, "
+                    f"and it needs more than {needed:.3g} Mbit/s to catch up"
+                )
+                if not awaited:
+                    raise Failure(f"this peer {facts}. Use a faster link, or ask the owner for longer rounds")
+                self._notify(Notice("donor", f"This peer {facts}. It asks the others to wait for it."))
+            case actions.Abort(keep_sending):
+                if self._reduce and not keep_sending:
                     self._reduce[1].cancel()
                 self._reduce = self._average = None
                 self._discard_draft()
@@ -381,6 +395,12 @@ class Swarm:
         try:
             with await self._mesh.dial(donor, "fetch", self.rules.timeout_seconds) as channel:
                 await self._catch_up.fetch(channel, self._donor_round, repair=repair)
+        except TooSlow as slow:
+            self._pace.reset()
+            who, ours = self._contacts.label(donor), self._replica.snapshot
+            self._complain(Notice("donor", f"The download from {who} is slower than the run moves."))
+            was_member = ours is not None and self._node.peer_id in ours.tally.tokens
+            self._tell(partial(self._machine.too_slow, slow.mbps, slow.needed_mbps, was_member=was_member))
         except (NetworkError, PeerFault, Unavailable) as error:
             self._pace.reset()
             self._complain(

@@ -135,7 +135,7 @@ def test_how_chats_and_frozen_weights_are_laid_out(tmp_path):
 
 def test_how_peers_find_each_other():
     assert (presence.KEY, MEET) == ("diloco-peer/presence", "/diloco-peer/meet")
-    assert stream("RUN", "control") == "/diloco-peer/1/RUN/control"
+    assert stream("RUN", "control") == "/diloco-peer/2/RUN/control"
     assert samples.PRESENCE.model_dump_json() == PINS["presence"]
 
 

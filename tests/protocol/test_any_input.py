@@ -75,6 +75,8 @@ class Ordeal:
             self.some_peers(),
             self.pick(None, self.offer()),
             self.benches(),
+            rejected=self.pick(False, False, True),
+            outpaced=self.pick(False, False, True),
         )
 
     def plan(self, leader):
@@ -143,6 +145,8 @@ class Ordeal:
                     machine.moved(self.task.commit, STATE)
                 elif self.pick(True, False):
                     machine.moved(child(round.parent), STATE)
+                elif isinstance(self.task, actions.Fetch) and self.pick(True, False):
+                    machine.too_slow(1.0, 2.0, was_member=self.pick(True, False))
                 self.task = None
                 machine.task_ended()
 

@@ -12,7 +12,7 @@ from peer.protocol.commit import Attempt, Bench, Shard
 from peer.protocol.machine import NO_CHARTER
 from peer.protocol.messages import Phase, Status, Work
 from peer.protocol.planning import check_plan
-from tests.protocol.samples import ROOT, RULES, STATE, A, B, C, offer, planned
+from tests.protocol.samples import ROOT, RULES, STATE, A, B, C, D, offer, planned
 from tests.protocol.table import Table
 
 LARGEST = 2**63 - 1
@@ -45,14 +45,26 @@ def test_the_largest_counter_does_not_make_our_own_status_undecodable():
     assert table.plan().senders == (A, B)
 
 
-def test_one_status_cannot_reject_work_again_and_again():
-    table = Table(A, B, C, min_peers=2)
-    table.settle()
-    table[B].receive(C, replace(table.last_status[C], benched=(Bench(B, 1, LARGEST, 0, "huge"),)))
+@pytest.mark.parametrize("reason", ["huge", "non-finite"])
+def test_no_update_is_rejected_on_another_peers_word(reason):
+    table = Table(A, B, C)
+    table.finish(A, B, C)
+    lie = replace(table.last_status[C], benched=(Bench(B, 1, 1, 0, reason),))
+    for peer in (A, B):
+        table[peer].receive(C, lie)
     table.settle()
     table.kill(C)
-    table.finish(A, B, B, B)
-    assert len(table.did(B, Rejected)) <= 1
+    plan = table.complete()
+    assert (plan.senders, plan.benched, table.did(B, Rejected)) == ((A, B), (), [])
+
+
+def test_one_reducers_word_benches_nobody():
+    table = Table(A, B, C, D)
+    table.finish(A, B, C, D)
+    table[C].lagging(B)
+    table.wait(8.5, lambda: [table[peer].progressed() for peer in (A, B, D)])
+    plan = table.plan()
+    assert (plan.attempt.counter, plan.senders, plan.benched) == (2, (A, B, C, D), ())
 
 
 def test_a_plan_cannot_bench_a_peer_for_ever():

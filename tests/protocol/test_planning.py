@@ -1,4 +1,3 @@
-import math
 from dataclasses import replace
 
 import pytest
@@ -8,7 +7,7 @@ from peer.protocol import messages
 from peer.protocol.bench import Benched
 from peer.protocol.commit import MAX_CORPORA, MAX_PEERS, Bench, Commit, Member, Shard
 from peer.protocol.machine import NO_CHARTER
-from peer.protocol.planning import bad_updates, check_plan
+from peer.protocol.planning import check_plan
 from peer.types import Deal
 from tests.protocol.samples import (
     CORPUS,
@@ -152,21 +151,3 @@ def test_check_plan_refuses(changes, flaw):
     check_plan(PLAN, ROOT, STATE, rules, NO_CHARTER)
     with pytest.raises(PeerFault, match=flaw):
         check_plan(replace(PLAN, **changes), ROOT, STATE, rules, NO_CHARTER)
-
-
-@pytest.mark.parametrize(
-    ("steps", "norms", "verdict"),
-    [
-        ([10, 10, 10], [1, 2, 20], {}),
-        ([10, 10, 10], [1, 2, 21], {C: "huge"}),
-        ([10, 10], [1, 1000], {}),
-        ([10], [math.inf], {A: "non-finite"}),
-        ([10, 10, 10], [1, math.nan, 1000], {B: "non-finite"}),
-        ([5, 5, 10], [1, 1, 100], {C: "huge"}),
-        ([4, 4, 10], [1, 1, 100], {}),
-        ([10, 10, 10, 1], [1, 1, 1, 11], {D: "huge"}),
-    ],
-)
-def test_an_update_is_bad_if_not_finite_or_over_ten_medians_of_three_full_ones(steps, norms, verdict):
-    members = [Member(peer, 1, count, CORPUS) for peer, count in zip(PEERS, steps, strict=False)]
-    assert bad_updates(members, [norm**2 for norm in norms]) == verdict

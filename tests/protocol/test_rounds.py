@@ -21,10 +21,12 @@ from peer.protocol.actions import (
     Recheck,
     Reduce,
     Rejected,
+    Setback,
     Stop,
     Train,
 )
-from peer.protocol.commit import Commit, Member
+from peer.protocol.bench import EXPLANATIONS
+from peer.protocol.commit import Commit, Member, UpdateSize
 from peer.protocol.machine import Machine
 from tests.protocol.samples import CORPUS, ROOT, STATE, A, B, C, D, child, digest, offer, planned
 from tests.protocol.table import Table
@@ -65,7 +67,9 @@ def test_round_closes_at_once_when_all_have_finished():
     table.finish(C)
     plan = table.complete()
     assert (plan.senders, plan.total_tokens) == ((A, B, C), 300)
-    assert {table.head(peer).commit for peer in (A, B, C)} == {Commit(plan, digest("gradient")).id}
+    assert {table.head(peer).commit for peer in (A, B, C)} == {
+        Commit(plan, digest("gradient"), UpdateSize(1, 10)).id
+    }
     assert [train.commit.round for train in table.did(C, Train)] == [0, 1]
 
 
@@ -262,6 +266,37 @@ def test_a_bad_update_is_left_out_and_its_sender_trains_again(norm, reason):
     assert table.complete().senders == (A, C)
     table.finish(A, B, C)
     assert table.plan().senders == (A, B, C)
+
+
+def test_the_others_go_on_sending_until_the_sender_of_a_bad_update_has_seen_it_too():
+    table = reducing(A, B, C)
+    plan = table.complete(only=[A, C], norms={B: math.inf})
+    table.wait(5)
+    assert table.did(A, Abort) == [Abort(keep_sending=True)]
+    assert table.reducing == {B: plan}
+    table.complete(norms={B: math.inf})
+    assert len(table.did(B, Rejected)) == 1
+    assert table.complete().senders == (A, C)
+
+
+def test_each_retry_is_told_with_its_cause_and_shows_in_what_the_peer_is_doing():
+    table = reducing(A, B, C, D)
+    assert table[A].doing == "syncing: averaging"
+    table.kill(D)
+    table.wait(40.5, trickle(table, C))
+    assert [(each.round, each.sync, each.cause, each.peer) for each in table.did(A, Setback)] == [
+        (1, 1, "the connection with {peer} was lost", D),
+        (1, 2, "it ran out of time (swarm.max_sync_seconds), with least received from {peer}", C),
+        (1, None, "{peer} is left out, since " + EXPLANATIONS["slow"], C),
+    ]
+    assert table[A].doing == "syncing: averaging (attempt 3)"
+
+
+def test_no_peer_is_said_to_wait_for_itself():
+    table = reducing(A, B, C)
+    table.hollow.add(A)
+    table.kill(C)
+    assert table[B].doing == f"waiting: for {short(A)} to finish syncing"
 
 
 def test_rejections_are_counted_until_an_update_is_accepted():

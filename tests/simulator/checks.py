@@ -1,7 +1,6 @@
 """The guarantees, checked from outside the state machine as a schedule runs."""
 
 import math
-import statistics
 
 from peer.protocol.machine import NO_CHARTER
 from tests.simulator.process import digest
@@ -67,10 +66,11 @@ class Checks:
             "averaged an update that is not the plan's",
         )
         require(all(math.isfinite(u.squared_norm) for u in updates), "applied a non-finite update")
-        most = max(member.steps for member in plan.members)
-        full = [u.squared_norm for u, m in zip(updates, plan.members, strict=True) if 2 * m.steps >= most]
-        if len(full) >= 3 and statistics.median(full) == 1:
-            require(all(u.squared_norm == 1 for u in updates), "applied a huge update")
+        huge, recent = sum(u.squared_norm != 1 for u in updates), process.commit.recent
+        if huge and not (recent and recent.log2_norm > 1):  # An earlier one would have set the measure.
+            outnumbered = 2 * huge <= len(updates)
+            unlike_before = len(updates) < 3 and recent and plan.orders == process.commit.plan.orders
+            require(not outnumbered and not unlike_before, "applied a huge update")
         twin = self._by_attempt.setdefault(id(plan), (plan, commit.id))[1]
         require(twin == commit.id, "one attempt gave two commits")
         self.commits.setdefault(commit.id, commit)

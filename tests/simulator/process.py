@@ -28,6 +28,7 @@ class Host:
     dialable: bool = True
     trains: bool = True
     steps_a_round: int = 10  # of simulated time, for four training steps
+    download_steps: int = 0  # that a mean or a log entry takes to reach it, with or without faults
     disk: list = field(default_factory=list)  # (commit, state)
     kept: dict = field(default_factory=dict)  # the rounds that it could go back to, by commit
     charter: object = None
@@ -72,7 +73,7 @@ class Process:
         self.links = {}  # peer id -> (link, process)
         self.commit = self.state = self.status = None
         self.job = self.update = self.reduction = self.averaged = None
-        self.steps_taken = 0
+        self.steps_taken = self.fetches = 0
         self.early = []
         self.trap = None  # (condition on an action, fault)
         host.process = self
@@ -190,6 +191,7 @@ class Process:
 
     def do_train(self, action):
         self.checks.training(self, action)
+        self.fetches = 0
         self.job, self.update, self.steps_taken, self.trained_from = action.job, None, 0, self.state
         self.world.later(self.world.delay(3) + self.host.steps_a_round // 4, self, self.on_step, action.job)
 
@@ -215,7 +217,7 @@ class Process:
         if "hung" in self.host.troubles:
             self.world.later(TICK, self, self.on_stop, job)
             return
-        norm = math.nan if "nan" in self.host.troubles else 1e6 if "huge" in self.host.troubles else 1.0
+        norm = math.nan if "nan" in self.host.troubles else 1e12 if "huge" in self.host.troubles else 1.0
         tokens = self.steps_taken * (10 + self.world.delay(3))
         self.update = Update(self.id, self.world.step, self.trained_from, tokens, norm)
         self.checks.worked(self)
@@ -289,7 +291,10 @@ class Process:
                 self.stream(participant, plan, "results", updates)
         elif kind == "results" and len(results) == len(plan.reducers):
             # Not undone by Abort: a real all-reduce can finish just as it is cancelled.
-            self.world.later(self.world.delay(2), self, self.on_reduced, plan, results)
+            self.world.later(self.download_delay(2), self, self.on_reduced, plan, results)
+
+    def download_delay(self, most):
+        return self.world.delay(most) + self.host.download_steps
 
     def on_reduced(self, plan, results):
         self.averaged = [results[reducer] for reducer in plan.reducers]
@@ -332,7 +337,10 @@ class Process:
         head = None
         if donor and donor.alive and donor.commit and "bad disk" not in donor.host.troubles:
             head = self.donated(donor, action.repair)
-        self.world.later(self.world.delay(2 * self.world.max_delay), self, self.on_fetched, head)
+        self.fetches += head is not None
+        if head and self.host.download_steps and self.fetches > 2:
+            self.machine.too_slow(1, 2, was_member=True)
+        self.world.later(self.download_delay(2 * self.world.max_delay), self, self.on_fetched, head)
 
     def donated(self, donor, repair):
         if self.commit is None:
@@ -385,6 +393,8 @@ HANDLERS = {
     actions.Rewind: Process.do_rewind,
     actions.Keep: Process.do_keep,
     actions.Rejected: Process.do_rejected,
+    actions.Setback: lambda *_: None,
+    actions.Outpaced: lambda *_: None,
     actions.LeftOut: Process.do_left_out,
     actions.Finish: Process.do_finish,
 }

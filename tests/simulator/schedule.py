@@ -71,6 +71,8 @@ class Schedule:
                 host.listens = host.dialable or rng.random() < 0.6  # Some do not know of their NAT.
                 host.trains = i < self.rules.min_peers or rng.random() > 0.1
         self.hosts = list(world.peers.values())
+        for host in self.hosts if rng.random() < 0.15 else ():  # often longer than training and grace
+            host.download_steps = rng.choice([0, 20, 45]) * host.trains
 
     def run(self):
         world, rng = self.world, self.random

@@ -58,6 +58,7 @@ BROKEN_RULES = {
     ),
     "forks are ranked by round": (Head, "outweighs", later_round_wins, "lighter head|no commit of all"),
     "bad updates are let in": (round_module, "bad_updates", lambda *_: {}, "non-finite|huge"),
+    "no round waits for a download": (Round, "_is_worth_waiting_for", lambda *_: False, "no commit of all"),
     "silence is never timed out": (Links, "silent", lambda *_: [], "no commit of all"),
 }
 

@@ -10,7 +10,7 @@ import pytest
 
 from dht.errors import NetworkError
 from dht.signatures import Key
-from peer.errors import Failure, PeerFault
+from peer.errors import PeerFault
 from peer.outer.state import STATE_CHUNK_VALUES, SharedState
 from peer.protocol.commit import Member
 from peer.protocol.machine import NO_CHARTER
@@ -19,7 +19,7 @@ from peer.storage.snapshot import Snapshot
 from peer.storage.tally import Tally
 from peer.swarm.catchup import CatchUp, Unavailable, rules_of
 from peer.swarm.donor import REQUEST, ChunksRequest, Donor, ManifestRequest
-from peer.swarm.pace import Pace
+from peer.swarm.pace import Pace, TooSlow
 from tests.network.loopback import PATIENCE, in_loop, nodes
 from tests.protocol.samples import CORPUS, A, B
 from tests.storage.samples import Stored, encoded, flip
@@ -286,9 +286,10 @@ def download(pace, bytes_a_second, seconds_a_round):
         pace.received(bytes_a_second, second, second // seconds_a_round)
 
 
-def test_a_newcomer_that_is_not_gaining_is_told_the_bandwidth_it_needs():
-    with pytest.raises(Failure, match="downloads 4 Mbit/s, and needs more than 8 Mbit/s"):
+def test_a_download_that_is_not_gaining_ends_with_the_bandwidth_that_it_needs():
+    with pytest.raises(TooSlow) as slow:
         download(Pace(round_bytes=10**7, min_seconds=30), 500_000, seconds_a_round=10)
+    assert (slow.value.mbps, slow.value.needed_mbps) == pytest.approx((4, 8))
 
 
 def test_a_newcomer_that_gains_however_slowly_goes_on():
