@@ -15,6 +15,7 @@ from pydantic import AfterValidator
 _ADDRESS = re.compile(
     r"/(?P<kind>ip4|ip6|dns|dns4|dns6)/(?P<host>[^/]{1,253})/tcp/(?P<port>[0-9]{1,5})(?:/p2p/(?P<id>[^/]+))?"
 )
+_INVITE = "/invite/"
 _HOST_NAME = re.compile(r"[A-Za-z0-9_]([A-Za-z0-9_.-]*[A-Za-z0-9])?")
 
 
@@ -89,6 +90,16 @@ def is_peer_address(text: str) -> bool:
 
 def peer_id_of(address: str) -> str:
     return address.rpartition("/p2p/")[2]
+
+
+def with_invitation(address: str, token: str) -> str:
+    return f"{address}{_INVITE}{token}"
+
+
+def split_invitation(text: str) -> tuple[str, str | None]:
+    """The address proper, and the invitation that may follow it. That is a secret, so split it off first."""
+    address, found, token = text.partition(_INVITE)
+    return address, token if found else None
 
 
 def without_id(address: str) -> str:

@@ -25,6 +25,11 @@ def _checked(check: Callable[[str], str]) -> Callable[[str], str]:
     return convert
 
 
+def _peer_address(text: str) -> str:
+    """A meeting point has no use for an invitation."""
+    return addresses.check_peer_address(addresses.split_invitation(text)[0])
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m dht.bootstrap", description=__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"diloco-peer {__version__}")
@@ -35,7 +40,7 @@ def build_parser() -> argparse.ArgumentParser:
             "where to listen (default: all interfaces, any free port)",
         ),
         ("announce-maddrs", addresses.check_announce_address, "public addresses to tell others"),
-        ("initial-peers", addresses.check_peer_address, "nodes of an existing DHT to join"),
+        ("initial-peers", _peer_address, "nodes of an existing DHT to join"),
     ]:
         for flag, text in [(name, meaning), (name.replace("-", "_"), argparse.SUPPRESS)]:
             parser.add_argument(

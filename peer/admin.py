@@ -3,19 +3,22 @@
 import argparse
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from difflib import get_close_matches
 
 from pydantic import TypeAdapter, ValidationError
 
+from dht.addresses import farthest_reaching
 from peer.cli.exits import exit_status, must_finish
 from peer.cli.flags import add_machine_flags, machine_settings, new_parser
 from peer.errors import BadInput
-from peer.protocol.invitations import MAX_USES
+from peer.protocol.invitations import ADDRESS, MAX_USES
 from peer.protocol.orders import Changes, Order
 from peer.report.display import say
 from peer.report.text import plain
+from peer.trainer.admission import to_share
 from peer.trainer.steering import Owner
+from peer.types import is_name
 
 _LIMITS = ("min_peers", "grace_seconds", "timeout_seconds", "max_sync_seconds")
 KEYS = {"rounds": "rounds", "inner.lr_scale": "lr_scale"} | {f"swarm.{key}": key for key in _LIMITS}
@@ -38,13 +41,19 @@ def build_parser() -> argparse.ArgumentParser:
     invite.add_argument("--days", type=float, metavar="N", help="How long it lasts. Default: for ever.")
     invite.add_argument("--uses", type=int, default=1, metavar="N", help="Peers that it admits. Default: 1.")
     ban = action("ban", "Shut out a peer, and the invitation that it came with.")
-    ban.add_argument("peer", metavar="PEER", help="Its id, the end of that, its name or its invitation's.")
+    ban.add_argument(
+        "peer",
+        metavar="PEER",
+        help=f"Its id, the end of that, its name or its invitation's. `{ADDRESS}` replaces the invitation "
+        "that the run's addresses carry.",
+    )
+    close = action("close", "Make an open run private. All but the owner then need the new address.")
     change = action("set", f"Change any of {', '.join(KEYS)}.")
     change.add_argument("changes", nargs="+", metavar="KEY=VALUE", help="Such as inner.lr_scale=0.5.")
     back = action("rollback", "Take every peer back to an earlier round.")
     back.add_argument("--round", type=int, metavar="N", help="Without it, list the rounds that can be had.")
     back.add_argument("--commit", metavar="ID", help="For a round of a branch that was set aside.")
-    for each in (ban, change, back):
+    for each in (ban, close, change, back):
         # Before the action, the flag would take that for one more address.
         each.add_argument("--initial-peers", dest="later_peers", nargs="+", help=argparse.SUPPRESS)
     action("orders", "List the orders that this folder holds.")
@@ -71,8 +80,10 @@ def read_changes(assignments: Sequence[str]) -> Changes:
 
 
 def _invite(owner: Owner, name: str, days: float | None, uses: int) -> None:
-    if not (name.strip() and len(name) <= 64 and name.isprintable()):
+    if not is_name(name):
         raise BadInput("--name takes 1 to 64 printable characters")
+    if name == ADDRESS:
+        raise BadInput(f"{ADDRESS} is the name of the invitation that addresses carry. Give another --name")
     if not 1 <= uses <= MAX_USES or not (days is None or (math.isfinite(days) and 0 < days <= MAX_DAYS)):
         raise BadInput(f"--uses must be from 1 to {MAX_USES}, and --days above 0 and at most {MAX_DAYS}")
     print(owner.invite(name, days, uses))
@@ -82,6 +93,18 @@ def _invite(owner: Owner, name: str, days: float | None, uses: int) -> None:
         "Send it in private, to be given as --invite."
     )
     print(advice, file=sys.stderr)
+
+
+def _shut_out(owner: Owner, make: Callable[[], Order]) -> None:
+    before = owner.address_invitation
+    owner.give(make)
+    if (carried := owner.address_invitation) not in (None, before):
+        addresses = to_share(farthest_reaching(owner.addresses)[0] or ["ADDRESS"], carried)
+        say(
+            "The peers that this shuts out save their work and stop. Send the new address, in private, to "
+            "those that may go on. They run their command again, with the same --dir if they gave one, and:"
+            f"\n  --initial-peers {' '.join(addresses)}"
+        )
 
 
 def _rollback(owner: Owner, round: int | None, commit: str | None) -> None:
@@ -105,7 +128,9 @@ def _admin(args: argparse.Namespace) -> None:
         case "invite":
             _invite(owner, args.guest, args.days, args.uses)
         case "ban":
-            owner.give(lambda: owner.ban(args.peer))
+            _shut_out(owner, lambda: owner.ban(args.peer))
+        case "close":
+            _shut_out(owner, owner.close)
         case "set":
             owner.give(lambda: Order(changes))
         case "rollback":

@@ -33,6 +33,11 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--adapter", action="store_true", help="Of a LoRA run: the adapter alone, and not the merged model."
     )
+    parser.add_argument(
+        "--contributors",
+        action="store_true",
+        help="List the peers' ids and names in the model card of a private run too.",
+    )
     add_machine_flags(parser, only=["initial_peers", "run", "invite"])
     return parser
 
@@ -53,12 +58,11 @@ def _export(args: argparse.Namespace) -> None:
 
     if not holds_tensors(out):
         check_export_folder(out)
+    options = {"adapter": args.adapter, "contributors": args.contributors}
     trained = (
-        any_from_folder(settings.dir, say, args.round, adapter=args.adapter)
+        any_from_folder(settings.dir, say, args.round, **options)
         if settings.dir
-        else from_swarm(
-            settings.initial_peers, settings.run, say, adapter=args.adapter, invitation=invitation
-        )
+        else from_swarm(settings.initial_peers, settings.run, say, invitation=invitation, **options)
     )
     trained.export(out, say)
     history = trained.history

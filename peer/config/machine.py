@@ -17,11 +17,12 @@ from pydantic import (
     model_validator,
 )
 
-from dht.addresses import AnnounceAddress, HostAddress, PeerAddress
+from dht.addresses import AnnounceAddress, HostAddress, PeerAddress, split_invitation
 from peer.config.documents import read_document
 from peer.config.problems import problems
 from peer.config.values import Number, Section, Whole
 from peer.errors import BadInput
+from peer.types import is_name
 
 
 def _expand(path: object) -> object:
@@ -38,7 +39,7 @@ def _listed(value: object) -> object:
 
 
 def _check_label(label: str) -> str:
-    if not (label.strip() and len(label) <= 64 and label.isprintable()):
+    if not is_name(label):
         raise ValueError(f"{label!r:.80} is not allowed. Give 1 to 64 printable characters")
     return label
 
@@ -80,7 +81,9 @@ class MachineSettings(Section):
         description="Folder for the identity, checkpoints and metrics. Default: in your data directory.",
     )
     initial_peers: Annotated[tuple[PeerAddress, ...], _one_or_many] = Field(
-        default=(), description="Peers to reach the run through, each as /ip4/HOST/tcp/PORT/p2p/ID."
+        default=(),
+        description="Peers to reach the run through, each as /ip4/HOST/tcp/PORT/p2p/ID. "
+        "An address that ends in /invite/TOKEN also gives --invite TOKEN.",
     )
     run: _Label | None = Field(
         default=None, description="The name or id of the run, if the initial peers know several."
@@ -174,6 +177,19 @@ class MachineSettings(Section):
     wandb: _Label | None = Field(
         default=None, description="Also send the metrics to this Weights & Biases project. Needs that extra."
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_invitation(cls, keys: dict[str, object]) -> dict[str, object]:
+        """Addresses are remembered, printed in errors and passed on, so none may keep its invitation."""
+        given = _listed(keys.get("initial_peers"))
+        if not isinstance(given, list | tuple):
+            return keys
+        parts = [split_invitation(each) if isinstance(each, str) else (each, None) for each in given]
+        keys = keys | {"initial_peers": [address for address, _ in parts]}
+        if keys.get("invite") is None:
+            keys["invite"] = next((token for _, token in parts if token), None)
+        return keys
 
     @model_validator(mode="after")
     def _check_client_mode(self) -> Self:

@@ -114,7 +114,8 @@ class SwarmSpec(Section):
     access: Literal["open", "invite"] = Field(
         default="open",
         description="Who may join, look and export. open: whoever has the address. "
-        "invite: whom the owner invites.",
+        "invite: whom the owner invites. Left out, a run on your own text or model is private, and the "
+        "address that it prints carries the invitation.",
     )
 
 

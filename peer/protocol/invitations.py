@@ -2,13 +2,21 @@
 
 The owner signs a permit for a new key, and the invitation is that permit with the key's secret. A guest
 shows the permit, and its own peer id signed with that key. Whoever sees such a pass cannot use it.
+
+An address's invitation admits any number of peers. Its secret derives from the owner's key, so the owner
+need keep no copy, and its text is shorter, since it is pasted with the address.
 """
 
 import base64
 import binascii
+import hmac
+import itertools
+import struct
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Annotated
 
+import base58
 from pydantic import Field, TypeAdapter
 
 from dht.addresses import PeerId
@@ -19,6 +27,8 @@ from peer.types import Count, Digest
 
 PREFIX = "diloco1-"
 MAX_USES = 1024
+ADDRESS = "address"  # the name of an address's invitation
+_PACKED = struct.Struct("38s32s64s32s")  # its owner, run id, signature and secret
 
 
 @dataclass(frozen=True)
@@ -27,7 +37,7 @@ class Permit:
     owner: PeerId
     key: PeerId
     name: Annotated[str, Field(max_length=64)]
-    uses: Annotated[int, Field(ge=1, le=MAX_USES)]  # peers that may take part with it
+    uses: Annotated[int, Field(ge=1, le=MAX_USES)] | None = None  # peers that may take part. None: any number
     expires: Count | None = None  # Unix time
 
     def signed_text(self) -> bytes:
@@ -60,7 +70,11 @@ class Invitation:
         return Pass(self.permit, self.signature, Key(bytes.fromhex(self.secret)).sign(_bearer_text(peer)))
 
     def __str__(self) -> str:
-        return PREFIX + base64.urlsafe_b64encode(_INVITATION.encode(self)).decode().rstrip("=")
+        permit, data = self.permit, _INVITATION.encode(self)
+        if permit.uses is None:
+            digits = permit.run_id, self.signature, self.secret
+            data = _PACKED.pack(base58.b58decode(permit.owner), *map(bytes.fromhex, digits))
+        return PREFIX + base64.urlsafe_b64encode(data).decode().rstrip("=")
 
 
 _PERMIT = Wire(TypeAdapter(Permit), terse=True)
@@ -77,11 +91,27 @@ def issue(owner: Key, run_id: str, name: str, uses: int, expires: int | None = N
     return Invitation(permit, owner.sign(permit.signed_text()), key.secret.hex())
 
 
+def issue_for_address(owner: Key, run_id: str, banned: Collection[str] = ()) -> Invitation:
+    """Always the same one, until the owner bans it."""
+    labels = (f"diloco-peer address {number} of {run_id}".encode() for number in itertools.count())
+    keys = (Key(hmac.digest(owner.secret, label, "sha256")) for label in labels)
+    key = next(key for key in keys if key.id not in banned)
+    permit = Permit(run_id, owner.id, key.id, ADDRESS)
+    return Invitation(permit, owner.sign(permit.signed_text()), key.secret.hex())
+
+
+def _unpack(data: bytes) -> Invitation:
+    owner, run_id, signature, secret = _PACKED.unpack(data)
+    permit = Permit(run_id.hex(), base58.b58encode(owner).decode(), Key(secret).id, ADDRESS)
+    return Invitation(permit, signature.hex(), secret.hex())
+
+
 def parse(text: str) -> Invitation | None:
     """None unless the text is just what was issued, but for the spaces and line breaks that mail adds."""
     text = "".join(text.split())
     try:
-        invitation = _INVITATION.decode(base64.urlsafe_b64decode(text.removeprefix(PREFIX) + "=="))
+        data = base64.urlsafe_b64decode(text.removeprefix(PREFIX) + "==")
+        invitation = _unpack(data) if len(data) == _PACKED.size else _INVITATION.decode(data)
     except (binascii.Error, ValueError, PeerFault):
         return None
     return invitation if str(invitation) == text and invitation.pass_for("").is_genuine("") else None

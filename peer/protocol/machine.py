@@ -132,7 +132,8 @@ class Machine:
         self.charter, self._rewound = charter, False
         self._finished, self._at_the_end, self._partners = False, {self._me}, set()
         self.links.amend(charter.in_force(self._spec_rules, self.round.head if self.round else None))
-        self._actions += [Keep(charter), Send(tuple(self.links.heard_at), charter)]
+        # Passed on first, since keeping an order may end this peer.
+        self._actions += [Send(tuple(self.links.heard_at), charter), Keep(charter)]
         for peer in sorted(charter.banned & self.links.heard_at.keys()):
             self.link_down(peer)
             self._actions.append(Drop(peer))

@@ -55,11 +55,13 @@ class Order:
     changes: Changes | None = None
     ban: Peers = ()  # the keys of peers, and of invitations
     rollback: Target | None = None
+    close: Annotated[bool, Field(exclude_if=operator.not_)] = False  # From now on, it takes an invitation.
 
     def __str__(self) -> str:
         parts = [f"set {key} to {value:g}" for key, value in (self.changes or Changes()).given().items()]
         parts += ["ban " + ", ".join(key[-6:] for key in self.ban)] if self.ban else []
         parts += [f"go back to round {self.rollback.round}"] if self.rollback else []
+        parts += ["close the run to all but the invited"] if self.close else []
         return ", ".join(parts)
 
 
@@ -119,9 +121,10 @@ class Charter:
             if not is_signed(theirs.owner or "", text, each.signature):
                 raise PeerFault("sent an order that the owner did not sign")
         winner = min(self, theirs, key=lambda each: (-len(each), each._signature_of(len(each))))
-        # Bans first, so that they are the last to be forgotten.
+        # Those that still hold come first, so that they are the last to be forgotten.
         lost = sorted(
-            (known | news) - winner._standing, key=lambda s: (not s.order.ban, s.number, s.signature)
+            (known | news) - winner._standing,
+            key=lambda s: (not s.order.close, not s.order.ban, s.number, s.signature),
         )
         merged = replace(winner, overruled=tuple(lost[:MAX_OVERRULED]))
         return self if merged == self else merged
@@ -150,6 +153,11 @@ class Charter:
     @cached_property
     def banned(self) -> frozenset[str]:
         return self.banned_by(len(self)).union(*(each.order.ban for each in self.overruled))
+
+    @cached_property
+    def closed(self) -> bool:
+        """Like a ban, this holds even if its order is overruled."""
+        return any(each.order.close for each in self._standing.union(self.overruled))
 
     def banned_by(self, cited: int) -> frozenset[str]:
         return frozenset(key for order, _ in self.orders[:cited] for key in order.ban)

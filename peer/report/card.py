@@ -23,6 +23,7 @@ class History:
     names: Mapping[str, str]
     losses: Mapping[int, float]  # by round
     had_chats: bool
+    credited: bool = False  # whether the card may say who contributed
 
 
 def model_card(spec: RunSpec, history: History, *, adapter: bool) -> str:
@@ -72,6 +73,9 @@ def _losses(history: History) -> str:
 
 
 def _contributors(history: History) -> str:
+    if not history.credited:
+        count = len(history.tokens)
+        return f"{count:,} peer{'s' * (count != 1)} contributed. The run is private, so this card names none."
     ranked = sorted(history.tokens.items(), key=lambda item: (-item[1], item[0]))
     rows = [(_escaped(history.names.get(peer, "")), f"`{peer}`", tokens) for peer, tokens in ranked]
     if rest := history.total_tokens - sum(history.tokens.values()):

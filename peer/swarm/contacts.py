@@ -152,8 +152,8 @@ class Contacts:
             refusal, visitor = self._judge(channel.peer, theirs), theirs.run_id is None
             ours = self._bare_card() if refusal or theirs.brief else self._card()
             if refusal:
-                # Only signed orders will convince a banned peer.
-                charter = self._gate.charter() if refusal == "banned" else None
+                # Only signed orders will convince a peer that was a member.
+                charter = self._gate.charter() if refusal in ("banned", "closed") else None
                 ours = replace(ours, refusal=refusal, spec={"name": self._replica.spec.name}, charter=charter)
                 ours = replace(ours, name="", total_tokens=0)
             elif visitor and not theirs.brief:

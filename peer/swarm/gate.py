@@ -9,11 +9,14 @@ from peer.protocol.invitations import Invitation, Pass, Permit
 from peer.protocol.orders import Charter
 from peer.storage.papers import MAX_SEATS, Seats
 
-Refusal = Literal["uninvited", "invalid", "other run", "expired", "banned", "used up"]
+Refusal = Literal["uninvited", "closed", "invalid", "other run", "expired", "banned", "used up"]
 
 _ASK = "Ask the run's owner for a new one, and give it with --invite"
 REFUSALS: dict[Refusal, str] = {
-    "uninvited": "it takes an invitation. Ask the run's owner for one, and give it with --invite",
+    "uninvited": "it takes an invitation. Ask the run's owner for one, and give it with --invite, "
+    "or give the whole address if that ends in /invite/TOKEN",
+    "closed": "its owner has closed it, so it takes an invitation. Ask the owner for the new address, and "
+    "give that as --initial-peers",
     "invalid": f"the invitation is not as the owner signed it. {_ASK}",
     "other run": f"the invitation is for another run. {_ASK}",
     "expired": f"the invitation has expired. {_ASK}",
@@ -39,11 +42,11 @@ class Gate:
         seats: Seats = (),
         on_seats: Callable[[Seats], None] = lambda _: None,
     ) -> None:
-        """`invitation` is our own. Without one the run is open, and only bans count."""
+        """`invitation` is our own. Without one the run is open until it is closed, and only bans count."""
         self.invitation, self.seats = invitation, seats
         self.charter, self._on_seats = charter, on_seats
-        self._visitors: OrderedDict[str, Permit] = OrderedDict()  # the oldest are forgotten
-        self._members: dict[str, Permit] = {}  # no more than there are seats
+        # The oldest of each are forgotten, and must show their passes again.
+        self._visitors, self._members = OrderedDict[str, Permit](), OrderedDict[str, Permit]()
 
     def meet(self, peer: str, shown: Pass | None, *, member: bool) -> Refusal | None:
         """Only a member takes up one of its invitation's uses. A visitor looks, under a passing identity."""
@@ -51,34 +54,39 @@ class Gate:
             return self.refusal(peer)
         ours = self.invitation.permit
         if flaw := flaw_in(shown, peer, ours.run_id, ours.owner):
-            return flaw
+            return flaw if shown else self._uninvited
         assert shown is not None
         permit = shown.permit
         if refusal := self.objection(peer, permit):
             return refusal
-        if member:
+        if member and permit.uses:
             seated = [each for key, each in self.seats if key == permit.key]
             if peer not in seated and (len(seated) >= permit.uses or len(self.seats) >= MAX_SEATS):
                 return "used up"
             self.learn(((permit.key, peer),))
-            self._members[peer] = permit
-        else:
-            self._visitors[peer] = permit
-            self._visitors.move_to_end(peer)
-            if len(self._visitors) > MAX_GUESTS:
-                self._visitors.popitem(last=False)
+        admitted = self._members if member else self._visitors
+        admitted[peer] = permit
+        admitted.move_to_end(peer)
+        if len(admitted) > MAX_GUESTS:
+            admitted.popitem(last=False)
         return None
 
     def refusal(self, peer: str, *, member: bool = False) -> Refusal | None:
         permit = self._members.get(peer) or (None if member else self._visitors.get(peer))
-        return self.objection(peer, permit) or ("uninvited" if self.invitation and not permit else None)
+        return self.objection(peer, permit)
+
+    @property
+    def _uninvited(self) -> Refusal | None:
+        return "closed" if self.charter().closed else "uninvited" if self.invitation else None
 
     def objection(self, peer: str, permit: Permit | None) -> Refusal | None:
-        """What may come to stand against a pass that was sound."""
+        """What may come to stand against a pass that was sound, or against having none."""
         banned = self.charter().banned
         if peer in banned or (permit and permit.key in banned):
             return "banned"
-        return "expired" if permit and permit.has_expired(time.time()) else None
+        if permit is None:
+            return self._uninvited
+        return "expired" if permit.has_expired(time.time()) else None
 
     def learn(self, seats: Seats) -> None:
         """Members tell each other of the seats, so that an invitation stays used while its peer is away."""

@@ -50,6 +50,10 @@ class Steward:
         self.check_own_standing()
 
     def check_own_standing(self) -> None:
+        if self.gate.invitation is None and self._machine.charter.closed:
+            self.gate.invitation = (
+                self._papers.invitation()
+            )  # Closing a run leaves one in the owner's folder.
         invitation = self.gate.invitation
         if refusal := self.gate.objection(self._me, invitation.permit if invitation else None):
             raise Failure(f"this peer cannot take part in the run: {REFUSALS[refusal]}")

@@ -17,7 +17,7 @@ from peer.storage.folder import Folder
 from peer.storage.papers import Papers
 from peer.trainer.admission import check_fit, folders_invitation, given_invitation
 from peer.trainer.choosing import choose_run, is_named, no_run, survey_of
-from peer.trainer.founding import complete, disagreement
+from peer.trainer.founding import complete, disagreement, is_private_by_default
 from peer.trainer.homes import default_folder, earlier_folders
 
 RUN_APPEARS_SECONDS = 15  # A founder that was started along with us may still be loading.
@@ -32,6 +32,7 @@ class Enrolment:
     tokenizer: bytes | None = None  # a founder's bundle
     origin: str | None = None  # model.pretrained as this command has it, which is never a stranger's word
     invitation: Invitation | None = None
+    invites_by_address: bool = False  # It founds a run that is private by default.
 
 
 def _has_had_a_model(folder: Folder) -> bool:
@@ -108,7 +109,8 @@ class Enroller:
         folder = folder or default_folder(spec, self._settings)
         if self._settings.client_mode and folder.spec() is None:
             raise BadInput("a run needs a peer that accepts connections. Found it without --client-mode")
-        return Enrolment(spec, folder, founds=True, tokenizer=tokenizer)
+        private = is_private_by_default(self._default, own_data=self._own_data)
+        return Enrolment(spec, folder, founds=True, tokenizer=tokenizer, invites_by_address=private)
 
     def _resume(self, folder: Folder, stored: RunSpec) -> Enrolment:
         holds = f"{folder.path} holds the run {stored.name} ({run_id(stored)[:12]})"

@@ -25,6 +25,7 @@ from peer.storage.replica import Replica
 from peer.storage.snapshot import Snapshot
 from peer.swarm.catchup import CatchUp, Unavailable, rules_of
 from peer.swarm.meeting import FoundRun, enter, stream
+from peer.trainer.admission import is_private
 from peer.trainer.choosing import choose_run, no_run, survey_of
 from peer.trainer.supplies import obtain_tokenizer
 from peer.trainer.tensors import Tensors
@@ -47,7 +48,12 @@ def from_folder(
 
 
 def any_from_folder(
-    path: Path, say: Callable[[str], None], round: Round = None, *, adapter: bool = False
+    path: Path,
+    say: Callable[[str], None],
+    round: Round = None,
+    *,
+    adapter: bool = False,
+    contributors: bool = False,
 ) -> Trained | Tensors:
     """Changes nothing in the folder, so its peer may be running."""
     spec = Folder(path).spec()
@@ -74,7 +80,8 @@ def any_from_folder(
 
     with open_display(spec.rounds) as display:
         weights = Weights(spec, home.frozen, display, read_only=True)
-        return _load(weights, tokenizer, path, fill, say, adapter)
+        credited = contributors or not is_private(spec, home.path)
+        return _load(weights, tokenizer, path, fill, say, adapter=adapter, credited=credited)
 
 
 def from_swarm(
@@ -83,6 +90,7 @@ def from_swarm(
     say: Callable[[str], None],
     *,
     adapter: bool = False,
+    contributors: bool = False,
     invitation: Invitation | None = None,
 ) -> Trained | Tensors:
     found = survey_of(initial_peers, invitation)
@@ -106,7 +114,8 @@ def from_swarm(
             root,
             lambda replica: network.run(_fetch(replica, run, invitation)),
             say,
-            adapter,
+            adapter=adapter,
+            credited=contributors or not (invitation or spec.swarm.access == "invite"),
         )
 
 
@@ -130,7 +139,9 @@ def _load(
     root: Path,
     fill: Callable[[Replica], None],
     say: Callable[[str], None],
+    *,
     adapter: bool,
+    credited: bool,
 ) -> Trained | Tensors:
     spec = weights.spec
     if adapter and not spec.model.lora:
@@ -144,7 +155,7 @@ def _load(
             raise Failure(
                 f"{root} has no sound checkpoint. Export from another peer's folder, or with --initial-peers"
             )
-        return replica.snapshot, history_of(spec, replica.snapshot, replica.notebook.notes)
+        return replica.snapshot, history_of(spec, replica.snapshot, replica.notebook.notes, credited=credited)
 
     if spec.model.parameters:
         snapshot, history = shared(spec.model.layout)

@@ -24,8 +24,23 @@ _FROM_TOKENIZER = (
 )
 
 
+def is_users_own(spec: RunSpec, *, own_data: bool) -> bool:
+    """Whether the run trains on text, or from a model, that only its founder may have."""
+    model = spec.model
+    own_model = model.parameters or (
+        model.pretrained and (model.folder_digest or _is_folder(model.pretrained))
+    )
+    return bool(own_data or spec.data.source == "local" or own_model)
+
+
+def is_private_by_default(asked: RunSpec, *, own_data: bool) -> bool:
+    return "access" not in asked.swarm.model_fields_set and is_users_own(asked, own_data=own_data)
+
+
 def complete(spec: RunSpec, *, own_data: bool) -> tuple[RunSpec, bytes | None]:
     """The spec with all that could change pinned, and its tokenizer's bundle."""
+    if is_private_by_default(spec, own_data=own_data):
+        spec = _with_access(spec, "invite")
     if spec.model.parameters:
         return founded_spec(spec), None
     import peer.training  # noqa: F401  It must load before transformers does.
@@ -56,6 +71,8 @@ def complete(spec: RunSpec, *, own_data: bool) -> tuple[RunSpec, bytes | None]:
 
 def disagreement(asked: RunSpec, theirs: RunSpec, *, own_data: bool) -> list[str]:
     """The keys in which a run is not what was asked for. It needs no Hub: what the run has pinned stands."""
+    if "access" not in asked.swarm.model_fields_set:
+        asked = _with_access(asked, theirs.swarm.access)
     if asked.model.parameters or theirs.model.parameters:
         return _script_disagreement(asked, theirs)
     import peer.training  # noqa: F401
@@ -119,6 +136,10 @@ def _is_folder(name: str) -> bool:
 
 def _with_data(spec: RunSpec, **keys: Any) -> RunSpec:
     return spec.model_copy(update={"data": spec.data.model_copy(update=keys)})
+
+
+def _with_access(spec: RunSpec, access: str) -> RunSpec:
+    return spec.model_copy(update={"swarm": spec.swarm.model_copy(update={"access": access})})
 
 
 def _with_source(spec: RunSpec, source: DataSpec) -> RunSpec:

@@ -17,16 +17,25 @@ from peer.errors import BadInput, Failure
 from peer.outer.codecs import Floats
 from peer.outer.state import SharedState
 from peer.protocol.commit import first_commit
+from peer.protocol.invitations import Invitation
 from peer.report.display import Display
 from peer.report.outputs import open_outputs
 from peer.storage.archive import Archive
+from peer.storage.papers import Papers
 from peer.storage.replica import Replica
 from peer.storage.snapshot import Snapshot
 from peer.swarm.sharing import Shelf
 from peer.swarm.swarm import Swarm
-from peer.trainer.admission import members_invitation
+from peer.trainer.admission import (
+    address_invitation,
+    invite_by_address,
+    is_private,
+    members_invitation,
+    to_share,
+)
 from peer.trainer.enrolment import Enrolment
 from peer.trainer.follower import Follower, Post
+from peer.trainer.founding import is_users_own
 from peer.trainer.listening import how_to_join, start_node
 from peer.types import Adopted, Event, Layout, Notice, Started, Stopped
 
@@ -66,6 +75,7 @@ class Life:
         self.gathered = False  # whether --start-peers was met
         self._keep = settings.keep_checkpoints or memory.keep_checkpoints
         self._initial_peers = settings.initial_peers or memory.initial_peers
+        self._identity = settings.identity_path or self._folder.identity
         self._start_at = 0.0
         self._swarm: Swarm | None = None
 
@@ -111,8 +121,9 @@ class Life:
         spec, folder, node, replica = self._spec, self._folder, self.node, self._replica
         shelf = role.settle_in()
         self._settle_in(role)
-        identity, given = self.settings.identity_path or folder.identity, self.enrolment.invitation
-        invited = members_invitation(spec, folder.path, given, identity, founds=self.founds)
+        invited = members_invitation(
+            spec, folder.path, self.enrolment.invitation, self._identity, me=node.peer_id, founds=self.founds
+        )
         adopted = self._take_up_state(role)
         follower = role.follower(
             Post(node.peer_id, replica, self.report, self.display, leaving, self._held_back)
@@ -130,17 +141,11 @@ class Life:
         try:
             # Whoever reads our address from the log may dial at once, so it comes out once we answer.
             network.run(swarm.start(self._initial_peers, self.enrolment.contacts, self._memory.known_peers))
-            self.addresses = node.addresses
+            carried = self._renew_addresses()
             self.report(Started(node.peer_id, self.addresses, role.device))
             if adopted:
                 self.report(adopted)
-            needs_data = spec.data.source == "local" and not self.settings.share_data
-            self.display.say(how_to_join(node, needs_data=needs_data, invites=invited is not None))
-            if self.founds and invited:
-                where = shlex.quote(str(folder.path))
-                self.display.say(
-                    f"Invite each with:\n  python -m peer.admin --dir {where} invite --name NAME"
-                )
+            self._tell_how_to_join(carried)
             yield follower
         finally:
             network.run(swarm.close())
@@ -158,8 +163,32 @@ class Life:
                 "some space, then run the same command again to resume from the last round"
             )
 
+    def _renew_addresses(self) -> Invitation | None:
+        """Returns the invitation that they carry."""
+        carried = address_invitation(self._spec, self._folder.path, self._identity, self.node.peer_id)
+        self.addresses = to_share(self.node.addresses, carried)
+        return carried
+
+    def _tell_how_to_join(self, carried: Invitation | None) -> None:
+        spec, path = self._spec, self._folder.path
+        needs_data = spec.data.source == "local" and not self.settings.share_data
+        private = is_private(spec, path)
+        self.display.say(how_to_join(self.node.addresses, carried, needs_data=needs_data, private=private))
+        admin = f"python -m peer.admin --dir {shlex.quote(str(path))}"
+        owns = Papers(path).charter(run_id(spec)).owner == self.node.peer_id
+        if private and self.founds and not carried:
+            self.display.say(f"Invite each with:\n  {admin} invite --name NAME")
+        elif owns and not private and is_users_own(spec, own_data=bool(self.settings.data)):
+            message = (
+                "This run is open: anyone who finds its port can take the model, and with it what the model "
+                f"learns of your data. To close it:\n  {admin} close"
+            )
+            self.report(Notice("open", message))
+
     def _settle_in(self, role: Role[Follower]) -> None:
         spec, folder = self._spec, self._folder
+        if self.founds and self.enrolment.invites_by_address:
+            invite_by_address(spec, folder.path, self._identity)
         folder.save_spec(spec)
         folder.remember(
             initial_peers=self._initial_peers,
@@ -171,12 +200,6 @@ class Life:
         self.display.say(
             f"run {spec.name} ({run_id(spec)[:12]}): {trained} {role.summary}\nfolder: {folder.path}"
         )
-        if self.founds and spec.swarm.access == "open" and spec.data.source == "local":
-            message = (
-                "This run is open: anyone with its address can take the model, and with it what the model "
-                "learns of your text. To prevent that, found it with --set swarm.access=invite."
-            )
-            self.report(Notice("open", message))
         if (safe := spec.model.safe_lr) and spec.inner.lr > RISKY_LR_FACTOR * safe:
             message = (
                 f"inner.lr is {spec.inner.lr:g}, which may wreck the pretrained model. {safe:g} is safe."
@@ -225,3 +248,8 @@ class Life:
         self.display.show(event)
         if self._swarm:
             self._swarm.note(event)
+        # Closing the run, or banning its address, gives the owner a new one.
+        if isinstance(event, Notice) and event.kind == "order" and self.addresses:
+            before, carried = self.addresses, self._renew_addresses()
+            if carried and self.addresses != before:
+                self._tell_how_to_join(carried)

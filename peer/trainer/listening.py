@@ -1,5 +1,6 @@
 """Starts this peer's node, and tells the user how others can reach it."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 from dht.addresses import default_host, farthest_reaching, port_of
@@ -7,7 +8,9 @@ from dht.errors import DaemonError, IdentityError
 from dht.node import Node
 from peer.config.machine import MachineSettings
 from peer.errors import BadInput
+from peer.protocol.invitations import Invitation
 from peer.storage.folder import Folder
+from peer.trainer.admission import to_share
 
 
 async def start_node(settings: MachineSettings, folder: Folder) -> Node:
@@ -44,9 +47,13 @@ def _on_port(address: str, port: int) -> str:
     return f"{address.rpartition('/')[0]}/{port}"
 
 
-def how_to_join(node: Node, *, needs_data: bool, invites: bool) -> str:
-    addresses, reach = farthest_reaching(node.addresses)
+def how_to_join(own: Sequence[str], carried: Invitation | None, *, needs_data: bool, private: bool) -> str:
+    addresses, reach = farthest_reaching(own)
     if not addresses:
         return f"{reach} Others join through a peer that does."
-    data = " --data THEIR_TEXT" * needs_data + " --invite THEIR_INVITATION" * invites
-    return f"Others join with:\n  python -m peer.run --initial-peers {' '.join(addresses)}{data}\n{reach}"
+    flags = " --data THEIR_TEXT" * needs_data + " --invite THEIR_INVITATION" * (private and not carried)
+    command = f"python -m peer.run --initial-peers {' '.join(to_share(addresses, carried))}{flags}"
+    secret = (
+        "\nThe run is private, and this address is a secret: whoever has it can join, and take the model."
+    )
+    return f"Others join with:\n  {command}\n{reach}" + secret * bool(carried)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+from dht.addresses import split_invitation
 from peer.config.resolved import run_id
 from peer.config.spec import RunSpec
 from peer.errors import BadInput, Failure
@@ -73,7 +74,9 @@ class LocalSwarm:
                     for event in peer.tail.read():
                         peer.finished |= event == Stopped("finished")
                         if isinstance(event, Started) and peer is self._peers[0]:
-                            flags = [f"--initial-peers={event.addresses[0]}", *self._flags]
+                            # Any user can read a command line, so invitations go by file.
+                            address, _ = split_invitation(event.addresses[0])
+                            flags = [f"--initial-peers={address}", *self._flags]
                             self._peers += [self._join(folder, flags, stack) for folder in self._folders[1:]]
                             running += self._peers[1:]
                         self._show(display, peer, event, speaks=peer is running[0])

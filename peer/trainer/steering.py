@@ -9,19 +9,19 @@ from typing import Any
 
 from filelock import FileLock
 
-from dht.addresses import by_peer, is_peer_id, short
+from dht.addresses import by_peer, is_peer_id, short, split_invitation
 from dht.errors import NetworkError
 from dht.thread import NetworkThread
 from peer.config.resolved import run_id
 from peer.errors import BadInput, Failure, PeerFault
-from peer.protocol.invitations import Invitation, issue
+from peer.protocol.invitations import ADDRESS, Invitation, issue, issue_for_address
 from peer.protocol.orders import MAX_BANNED, MAX_ORDERS, Charter, Order
 from peer.report.metrics import read_metrics
 from peer.storage.folder import Folder
 from peer.storage.notes import Notebook
 from peer.storage.papers import Papers
 from peer.swarm.tasks import any_of
-from peer.trainer.admission import folders_invitation, owners_key
+from peer.trainer.admission import address_invitation, folders_invitation, members_invitation, owners_key
 
 DAY_SECONDS = 86_400
 _SHORTEST_ID = 6
@@ -38,7 +38,7 @@ class Owner:
         self.spec, self.charter = spec, self.papers.charter(run_id(spec))
         if not identity.is_file():
             raise BadInput(f"{identity} is missing. Restore the owner's key, or give --identity-path")
-        self._key = owners_key(identity)
+        self._identity, self._key = identity, owners_key(identity)
         if self.charter.owner != self._key.id:
             owner = f"peer {short(self.charter.owner)}" if self.charter.owner else "whoever founded it"
             raise BadInput(
@@ -50,11 +50,31 @@ class Owner:
         self.names = dict(Notebook(path, read_only=True).notes.names)
         self.online: dict[str, int] = {}  # how many orders each peer that answered holds
 
+    @property
+    def _is_private(self) -> bool:
+        return self.spec.swarm.access == "invite" or self.charter.closed
+
+    @property
+    def address_invitation(self) -> Invitation | None:
+        """The one that the owner's addresses carry."""
+        return address_invitation(self.spec, self.folder.path, self._identity, self._key.id)
+
+    @property
+    def addresses(self) -> list[str]:
+        """Those of the owner's peer when it last started."""
+        starts = [record for record in self._records if record.get("event") == "start"]
+        return [split_invitation(each)[0] for each in starts[-1]["addresses"]] if starts else []
+
+    def close(self) -> Order:
+        if self._is_private:
+            raise BadInput(f"the run {self.spec.name} takes an invitation already")
+        return Order(close=True)
+
     def invite(self, name: str, days: float | None, uses: int) -> Invitation:
-        if self.spec.swarm.access == "open":
+        if not self._is_private:
             raise BadInput(
                 f"the run {self.spec.name} is open, so its address is all that anyone needs. "
-                "For invitations, found a run with --set swarm.access=invite"
+                "For invitations, first give the order `close`"
             )
         expires = None if days is None else int(time.time() + days * DAY_SECONDS)
         invitation = issue(self._key, self.charter.run_id, name, uses, expires)
@@ -82,6 +102,10 @@ class Owner:
                 )
             self.charter = signed = self.charter.with_order(order, self._key)
             self.papers.save_charter(signed)
+            if order.close:  # The owner's peer looks for its invitation as soon as it has the order.
+                members_invitation(
+                    self.spec, self.folder.path, None, self._identity, me=self._key.id, founds=False
+                )
             self._tour()
             if self.charter.conflict not in (None, conflict):
                 self._say(str(self.charter.conflict))
@@ -101,6 +125,8 @@ class Owner:
         labels |= {peer: labels.get(peer, "") for peer in (*self.online, *self._contributors())}
         # Anyone can take a name, so an id or an invitation's name comes first.
         keys = {permit.key for permit in permits if permit.name == who}
+        if who == ADDRESS and self._is_private:
+            keys.add(issue_for_address(self._key, self.charter.run_id, self.charter.banned).permit.key)
         peers = {p for p in labels if len(who) >= _SHORTEST_ID and p.endswith(who)}
         if who not in labels and who in {key for key, _ in self._seats} | {each.key for each in permits}:
             keys = {who}
@@ -127,7 +153,12 @@ class Owner:
                 "It claims an invitation that seems to be the owner's own, so that is not banned. "
                 f"If you find that it is a guest's, give: ban {key}"
             )
-        if self._invitation and not (keys or spared):
+        if self.address_invitation and not (keys or spared):
+            self._say(
+                "The address that it joined with still admits, so it could come back under a new key. "
+                f"To replace that address for everybody, give: ban {ADDRESS}"
+            )
+        elif self._invitation and not (keys or spared):
             self._say("Its invitation is not known here, and still admits. Ban that too, by its name.")
         for peer in sorted(others if peers or who in keys else ()):
             self._say(f"Peer {labels[peer] or short(peer)} shares that invitation, and needs a new one.")
@@ -150,8 +181,7 @@ class Owner:
         return {peer for record in self._records for peer in record.get("members", ())}
 
     def _tour(self) -> None:
-        starts = [record for record in self._records if record.get("event") == "start"]
-        memory, own = self.folder.memory(), starts[-1]["addresses"] if starts else []
+        memory, own = self.folder.memory(), self.addresses
         with NetworkThread() as network:
             network.run(self._visit([*own, *self._initial_peers, *memory.initial_peers, *memory.known_peers]))
         self.papers.save_charter(self.charter)
@@ -166,7 +196,7 @@ class Owner:
         async def visit(peer: str, own: Sequence[str]) -> bool:
             with suppress(NetworkError, PeerFault):
                 card = await meet(node, peer, own, Card(charter=self.charter), self._invitation)
-                if card.run_id == self.charter.run_id and not card.refusal:
+                if card.run_id == self.charter.run_id and card.refusal in (None, "closed"):
                     theirs = card.charter or Charter(card.run_id)
                     self.charter = self.charter.updated_by(theirs)
                     self.online[peer] = len(theirs) if theirs.orders == self.charter.orders else 0

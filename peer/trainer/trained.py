@@ -63,7 +63,7 @@ class Trained:
         settings.eos_token_id = [each for each in dict.fromkeys(ends + own) if each is not None]
 
 
-def history_of(spec: RunSpec, snapshot: Snapshot, notes: Notes) -> History:
+def history_of(spec: RunSpec, snapshot: Snapshot, notes: Notes, *, credited: bool) -> History:
     tally, total = snapshot.tally, snapshot.commit.plan.total_tokens
     forgotten = snapshot.commit.round - len(snapshot.lineage)
     losses = {
@@ -74,5 +74,12 @@ def history_of(spec: RunSpec, snapshot: Snapshot, notes: Notes) -> History:
     # Only chats have tokens that are read and don't count.
     had_chats = total < sum(tally.steps.values()) * spec.inner.batch_size * spec.data.seq_len
     return History(
-        snapshot.commit.round, snapshot.state.hash, total, tally.tokens, notes.names, losses, had_chats
+        snapshot.commit.round,
+        snapshot.state.hash,
+        total,
+        tally.tokens,
+        notes.names,
+        losses,
+        had_chats,
+        credited,
     )

@@ -44,6 +44,20 @@ def test_lists_add_up_in_either_spelling():
     assert (given.initial_peers, given.data) == ((A, B, C), ("a", "b", "c"))
 
 
+def test_an_address_may_carry_the_invitation_which_no_error_repeats():
+    carrying = ["--initial-peers", A, f"{B}/invite/diloco1-secret"]
+    assert settings(*carrying) == settings("--initial-peers", A, B, "--invite", "diloco1-secret")
+    assert settings(*carrying, "--invite", "mine.txt").invite == "mine.txt"
+    with pytest.raises(BadInput, match="peer id is cut short") as error:
+        settings("--initial-peers", f"{A[:-9]}/invite/diloco1-secret")
+    assert "secret" not in str(error.value)
+
+
+def test_a_peers_name_may_be_in_any_script():
+    name = "\u0645\u06cc\u200c\u0631\u0648\u062f"
+    assert settings("--name", name).name == name
+
+
 def test_values_get_their_types(monkeypatch):
     monkeypatch.setenv("HOME", "/home/ann")
     line = "--dir=~/d --identity_path ~/k --data ~/*.txt --client_mode --threads 2 --start-peers 3 --name 7"

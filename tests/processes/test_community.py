@@ -7,6 +7,9 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+import pytest
+
+from dht.addresses import split_invitation
 from dht.errors import NetworkError
 from dht.identity import signing_key
 from dht.node import Node
@@ -36,7 +39,7 @@ async def knock(peer, run, invitation):
     node, answered = await Node.start(), set()
     try:
         shown = invitation and invitation.pass_for(node.peer_id)
-        card = await meet(node, peer.id, [peer.address], Card(shown=shown))
+        card = await meet(node, peer.id, [split_invitation(peer.address)[0]], Card(shown=shown))
         for purpose, request in ASKED.items():
             with suppress(NetworkError), await node.open(peer.id, stream(run, purpose), 60) as channel:
                 if request:
@@ -183,3 +186,73 @@ def test_a_probe_tells_a_listener_from_a_peer_that_only_dials_out(lab):
     assert asyncio.run(verdict()) is True
     # Our own peer's port, where another key answers, stands in for a router's closed one.
     assert asyncio.run(verdict(peer.address.partition("/p2p/")[0])) is False
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "text.txt").write_text("".join(f"{n} cubed is {n**3}.\n" for n in range(1000)))
+    return tmp_path / "text.txt"
+
+
+def test_a_run_on_ones_own_text_is_private_and_one_address_still_joins_it(lab, text, tmp_path):
+    owner = lab.founder("owner", *spec(), "--data", text, "--share-data", "--name", "olga")
+    run, (plain, token) = owner.await_event("adopt")["run_id"], split_invitation(owner.address)
+    card, answered = asyncio.run(knock(owner, run, None))
+    assert (card.refusal, card.spec, answered) == ("uninvited", {"name": "tiny"}, set())
+    assert f"--initial-peers {owner.address}\n" in until(
+        lambda: "join with" in owner.output and owner.output, "it"
+    )
+    a = lab.joiner("a", owner)
+    assert a.address.endswith(f"{a.id}/invite/{token}"), "a member passes on the one that it came with"
+    b = lab.joiner("b", a)
+    together([owner, a, b])
+    b.leave()
+    assert token not in (b.folder / "memory.json").read_text()
+
+    for flags, named in [
+        (["--dir", a.folder], False),
+        (["--initial-peers", a.address, "--contributors"], True),
+    ]:
+        lab.command("peer.export", *flags, "--out", tmp_path / "model").wait()
+        written = (tmp_path / "model" / "README.md").read_text()
+        assert ("olga" in written, owner.id in written, token in written) == (named, named, False)
+
+    new = admin(lab, owner, "ban", "address").split()[-1]
+    assert new.startswith(f"{plain}/invite/")
+    assert new != owner.address
+    assert "banned" in a.wait(1)
+    assert asyncio.run(knock(owner, run, parse(token)))[0].refusal == "banned"
+    until(lambda: new in owner.output, "the owner's peer to print the new address")
+    together([owner, lab.joiner("a", new)], after=owner.round)
+
+
+def test_an_order_closes_an_open_run_even_to_a_member_that_was_away(lab, text, tmp_path):
+    owner = lab.founder("owner", *spec(swarm__access="open"), "--data", text, "--share-data")
+    run = owner.await_event("adopt")["run_id"]
+    assert owner.await_event("notice", kind="open")["message"].endswith(f"--dir {owner.folder} close")
+    friend, away = lab.joiner("friend", owner), lab.joiner("away", owner)
+    together([owner, friend, away])
+    away.leave()
+    assert asyncio.run(knock(owner, run, None))[1] >= {"fetch", "files", "status"}
+
+    said = admin(lab, owner, "close")
+    assert "took it" in said
+    assert "its owner has closed it" in friend.wait(1)
+    assert "its owner has closed it" in lab.peer("away").wait(1)
+    card, answered = asyncio.run(knock(owner, run, None))
+    assert (card.refusal, card.spec, answered) == ("closed", {"name": "tiny"}, set())
+    assert "already" in admin(lab, owner, "close", status=2)
+
+    address = said.split()[-1]
+    owner.leave()
+    owner = lab.peer("owner", "--share-data")
+    assert owner.address == address
+    guest = invite(lab, owner, "guest")
+    joiners = [
+        lab.joiner("friend", address),
+        lab.joiner("new", split_invitation(address)[0], "--invite", guest),
+    ]
+    assert together([owner, *joiners])["run_id"] == run
+    assert "/invite/" not in joiners[1].address, "a personal invitation is not passed on"
+    lab.command("peer.export", "--dir", friend.folder, "--out", tmp_path / "model").wait()
+    assert owner.id not in (tmp_path / "model" / "README.md").read_text()

@@ -9,7 +9,7 @@ import pytest
 from dht.signatures import Key
 from peer.errors import PeerFault
 from peer.protocol import actions, messages
-from peer.protocol.invitations import issue, parse
+from peer.protocol.invitations import issue, issue_for_address, parse
 from peer.protocol.machine import Machine
 from peer.protocol.orders import (
     MAX_BANNED,
@@ -162,6 +162,30 @@ def test_an_invitation_survives_mail_but_no_change():
     for at in range(len(text)):
         assert parse(text[:at] + ("A" if text[at] != "A" else "B") + text[at + 1 :]) is None
     assert parse(text[:-3]) is parse("") is parse("diloco1-é") is None
+
+
+def test_an_addresss_invitation_is_the_same_until_it_is_banned_and_admits_any_number():
+    first = issue_for_address(OWNER, RUN)
+    text = str(first)
+    assert parse(text) == first == issue_for_address(OWNER, RUN)
+    assert len(text) < 240
+    assert all(parse(text[:at] + "AB"[text[at] == "A"] + text[at + 1 :]) is None for at in range(len(text)))
+    others = [(OWNER, RUN, {first.permit.key}), (OWNER, "b" * 64, ()), (OTHER, RUN, ())]
+    assert first.secret not in {issue_for_address(*each).secret for each in others}
+    gate = Gate(first, lambda: EMPTY)
+    for peer in (A, B, C):
+        assert gate.meet(peer, first.pass_for(peer), member=True) is gate.refusal(peer, member=True) is None
+    assert gate.seats == ()
+
+
+def test_a_closed_run_stays_closed_when_that_order_is_overruled():
+    closed = ordered(Order(close=True))
+    merged = closed.updated_by(ordered(Order(Changes(rounds=7)), Order(Changes(rounds=8))))
+    assert merged.closed
+    assert len(merged.overruled) == 1
+    assert not EMPTY.closed
+    gate = Gate(None, lambda: merged)
+    assert gate.meet(A, None, member=True) == gate.refusal(A) == "closed"
 
 
 def test_the_gate_says_why():

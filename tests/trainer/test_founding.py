@@ -34,6 +34,29 @@ def test_a_runs_tokenizer_is_never_looked_up_on_disk(pinned, tmp_path):
     assert disagreement(theirs, theirs, own_data=False) == []
 
 
+@pytest.mark.parametrize(
+    ("sets", "own_data", "access"),
+    [
+        ([], False, "open"),
+        ([], True, "invite"),
+        (["data.source=local"], False, "invite"),
+        (["swarm.access=open"], True, "open"),
+    ],
+)
+def test_a_run_on_own_text_is_private_unless_it_is_asked_to_be_open(sets, own_data, access):
+    assert complete(load_spec(None, sets), own_data=own_data)[0].swarm.access == access
+
+
+def test_a_run_keeps_its_access_for_a_command_that_names_none():
+    for access, other in [("open", "invite"), ("invite", "open")]:
+        theirs, _ = complete(load_spec(None, [f"swarm.access={access}"]), own_data=True)
+        assert disagreement(load_spec(None, []), theirs, own_data=True) == []
+        assert (
+            "swarm.access"
+            in disagreement(load_spec(None, [f"swarm.access={other}"]), theirs, own_data=True)[0]
+        )
+
+
 def test_own_data_replaces_a_presets_source():
     spec, _ = complete(load_spec(None, HUB), own_data=True)
     assert (spec.data.source, spec.data.dataset) == ("local", None)

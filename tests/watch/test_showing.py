@@ -131,7 +131,7 @@ def test_all_that_peers_say_stays_text_in_the_terminal_and_the_model_card(capsys
     assert printed.replace("\n", "").isprintable()
 
     name = NASTY_NAME + "|![](x)"
-    card = model_card(SPEC, History(7, STATE, 1, {B: 1}, {B: name}, {}, False), adapter=False)
+    card = model_card(SPEC, History(7, STATE, 1, {B: 1}, {B: name}, {}, False, True), adapter=False)
     rendered = MarkdownIt("commonmark").enable("table").render(card)
     assert f"<td>{html.escape(NASTY_NAME_AS_SHOWN)}|![](x)</td>" in rendered
 
