@@ -18,12 +18,14 @@ from hivemind.utils.multiaddr import Multiaddr
 from dht.addresses import by_peer, is_peer_address, without_id
 from dht.channel import Channel, Traffic
 from dht.errors import DaemonError, NetworkError
+from dht.forwarding import forwarded
 from dht.identity import ensure_identity
 
 DIAL_SECONDS = 8.0
 STRAGGLER_SECONDS = 1.0  # how long a join waits for the other initial peers, once one has answered
 MAX_STREAMS_A_PEER = 4  # incoming, for each protocol
 MAX_STREAMS = 256
+_FAILURES = (ControlFailure, P2PDaemonError, OSError, EOFError, ValueError)  # of a call into hivemind
 
 if "HIVEMIND_LOGLEVEL" not in os.environ:
     # It logs each failed dial, and those are routine here.
@@ -112,9 +114,38 @@ class Node:
         return False
 
     async def connect(self, peer: str, addresses: Sequence[str]) -> None:
+        """Each call really dials, however many have failed before. Callers choose how often to try."""
         async with guarded():
-            hosts = [Multiaddr(without_id(address)) for address in addresses]
-            await self._p2p._client.connect(PeerID.from_base58(peer), hosts)
+            try:
+                await self._dial(peer, addresses)
+            except _FAILURES as error:
+                if "dial backoff" not in str(error) or not await self._clear_backoff(peer, addresses):
+                    raise
+                await self._dial(peer, addresses)
+
+    async def _dial(self, peer: str, addresses: Sequence[str]) -> None:
+        hosts = [Multiaddr(without_id(address)) for address in addresses]
+        await self._p2p._client.connect(PeerID.from_base58(peer), hosts)
+
+    async def _clear_backoff(self, peer: str, addresses: Sequence[str]) -> bool:
+        """Returns whether the peer answered at any of its addresses. `dht.forwarding` says how this works."""
+        turn, detour = asyncio.Lock(), None
+
+        async def through(address: str) -> None:
+            nonlocal detour
+            with suppress(*_FAILURES):
+                async with forwarded(address) as local_address, turn:
+                    await self._dial(peer, [local_address])
+                    detour = Multiaddr(local_address)
+                    for other in set(tries) - {asyncio.current_task()}:
+                        other.cancel()
+
+        async with asyncio.TaskGroup() as group:
+            tries = [group.create_task(through(address)) for address in addresses]
+        # The forwarding has ended. Until the daemon notices, it would take that connection for a live one.
+        while detour and any(detour in each.addrs for each in await self._p2p.list_peers()):
+            await asyncio.sleep(0.01)
+        return detour is not None
 
     async def disconnect(self, peer: str) -> None:
         """Forget a connection that has gone silent, so that the next dial makes a new one."""
@@ -178,5 +209,5 @@ async def guarded(seconds: float = DIAL_SECONDS) -> AsyncIterator[None]:
             yield
     except TimeoutError:
         raise NetworkError(f"did not answer within {seconds:g} s") from None
-    except (ControlFailure, P2PDaemonError, OSError, EOFError, ValueError) as error:
+    except _FAILURES as error:
         raise NetworkError(f"could not be reached: {str(error)[:200]}") from None

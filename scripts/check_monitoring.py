@@ -1,6 +1,7 @@
 """Times peer.status and its page against real peers on loopback, and takes the manual's screenshot.
 
 python scripts/check_monitoring.py frozen        how soon status answers with one peer frozen
+python scripts/check_monitoring.py outage        how soon the page and a peer find one that was long away
 python scripts/check_monitoring.py page          how soon the page shows 10,000 rounds of 64 peers
 python scripts/check_monitoring.py rounds        what watching that run adds to a round
 python scripts/check_monitoring.py screenshot    writes docs/dashboard.png
@@ -72,6 +73,21 @@ def frozen(lab: Lab) -> None:
         print(f"through {name}: {spread(seconds)}")
         victim.signal_group(signal.SIGCONT)  # before libp2p gives up on it
         together(peers[1:], live.round)
+
+
+def outage(lab: Lab, seconds: float = 200.0) -> None:
+    """The one peer that accepts connections goes away. It can't dial the others, so they must find it."""
+    founder = lab.founder("a", *spec(), **paced())
+    hidden = lab.joiner("b", founder, "--client-mode", **paced())
+    together([founder, hidden])
+    server = serve_page(lab, founder.address)
+    founder.leave()
+    time.sleep(seconds)
+    founder = lab.founder("a", **paced())
+    back_at = founder.await_event("start")["time"]
+    until(lambda: not json.load(urlopen(f"{server.url}status.json"))["lost"], "the page to find it")
+    print(f"after {seconds:g} s away, it was on the page in {time.time() - back_at:.1f} s")
+    print(f"and in a round with the other peer in {together([founder, hidden])['time'] - back_at:.1f} s")
 
 
 def backdate(folder: Path) -> None:
@@ -210,7 +226,7 @@ def screenshot(lab: Lab) -> None:
 
 
 if __name__ == "__main__":
-    checks = {check.__name__: check for check in (frozen, page, rounds, screenshot)}
+    checks = {check.__name__: check for check in (frozen, outage, page, rounds, screenshot)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -12,6 +12,7 @@ from hivemind.p2p import P2P, PeerID
 from hivemind.proto.dht_pb2 import PingRequest
 
 from dht import presence
+from dht.addresses import without_id
 from dht.errors import DaemonError, IdentityError, NetworkError
 from dht.identity import ensure_identity
 from dht.node import MAX_STREAMS_A_PEER, Node
@@ -96,6 +97,25 @@ async def test_dead_and_frozen_initial_peers_do_not_stop_a_join():
                 assert await seen_by(live) == records(joiner)
             finally:
                 os.kill(pid, signal.SIGCONT)
+
+
+@in_loop
+async def test_a_peer_that_is_back_is_reached_by_the_next_dial_and_directly(tmp_path):
+    async with nodes(1, identity_path=tmp_path / "key") as (peer,):
+        host = without_id(peer.addresses[0])
+    async with nodes(1, hosts=()) as (visitor,):
+        with dead_address() as dead:
+            addresses = [dead, *peer.addresses]
+            for _ in range(2):
+                with pytest.raises(NetworkError):
+                    await visitor.connect(peer.peer_id, addresses)
+            async with nodes(1, hosts=[host]):  # Somebody else has the port.
+                with pytest.raises(NetworkError):
+                    await visitor.connect(peer.peer_id, addresses)
+            async with nodes(1, hosts=[host], identity_path=tmp_path / "key"):
+                await visitor.connect(peer.peer_id, addresses)
+                assert await visitor.ping(peer.peer_id)
+                assert [str(each.addrs[0]) for each in await visitor._p2p.list_peers()] == [host]
 
 
 @in_loop
