@@ -3,7 +3,6 @@
 python examples/with_trainer.py [ADDRESS]
 """
 
-import random
 import sys
 
 import torch
@@ -13,12 +12,9 @@ from peer import DiLoCoCallback  # new
 
 
 def main(**options):
-    seed = random.SystemRandom().randrange(2**31)  # With one seed, all peers would train on the same batches.
     rows = [{"input_ids": list(range(n, n + 16)), "labels": list(range(n, n + 16))} for n in range(48)]
     config = GPT2Config(vocab_size=64, n_embd=32, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
-    settings = TrainingArguments(
-        max_steps=10_000, learning_rate=3e-3, seed=seed, save_strategy="no", disable_tqdm=True
-    )
+    settings = TrainingArguments(max_steps=10_000, learning_rate=3e-3, save_strategy="no", disable_tqdm=True)
 
     trainer = Trainer(GPT2LMHeadModel(config), settings, train_dataset=rows)
     trainer.add_callback(DiLoCoCallback(name="counting", inner_steps=20, **options))  # new

@@ -11,10 +11,14 @@ from peer.config.options import in_library_words
 from peer.config.spec import RunSpec
 from peer.errors import BadInput, Failure
 from peer.outer.codecs import Floats
+from peer.protocol.commit import Commit, Head
+from peer.protocol.messages import Contribution
 from peer.report.display import Display
 from peer.report.lines import count_peers
 from peer.report.output import Output
 from peer.storage.inner import InnerStore
+from peer.storage.snapshot import Snapshot
+from peer.storage.tally import Tally
 from peer.swarm.cues import Moved
 from peer.swarm.sharing import Shelf
 from peer.trainer.contributor import NO_CORPUS, Contributor
@@ -25,9 +29,11 @@ from peer.trainer.life import Life
 from peer.training.borrowed import BorrowedParameters
 from peer.training.local_state import LocalState
 from peer.training.scaled_rate import PATIENCE_STEPS, ScaledRate
+from peer.training.work_digest import WorkDigest
 from peer.types import Event, Notice, RoundApplied
 
 _NO_LOSS = torch.zeros(())
+_MAX_CURSOR = 2**62 - 1
 _SMALLER_STEPS = "if its steps are long, try a smaller --micro-batch-size"
 _MORE_STEPS = "call step() at least every timeout_seconds, and evaluate just after diloco.round changes"
 
@@ -64,8 +70,14 @@ class GuestDisplay(Display):
 
 
 class Guest(Contributor):
+    """The swarm deals a script no text, so two fields of its contribution have another use.
+
+    `corpus` is the digest of its first steps, and `cursor` its position. Commits keep the furthest cursor.
+    """
+
     _ADVICE = "Check the script's learning rate and data, and this machine's hardware"
     _has_loss = False
+    _shared_position = 0
     _parameters: BorrowedParameters
 
     def __init__(
@@ -75,10 +87,15 @@ class Guest(Contributor):
         optimizers: Sequence[torch.optim.Optimizer],
         parameters: BorrowedParameters,
         store: InnerStore,
+        work: WorkDigest,
     ) -> None:
         local = LocalState(model, optimizers, post.report, dict(parameters.buffers.layout))
         super().__init__(post, parameters, Keeper(store, local, parameters, post.report))
-        self._local, self.rate = local, ScaledRate(optimizers)
+        self._local, self._work, self.rate = local, work, ScaledRate(optimizers)
+
+    @property
+    def position(self) -> int:
+        return self._shared_position + (self._job.effort.steps if self._job else 0)
 
     def resume(self) -> None:
         """Returns when the script may take its next step, or when the run is over."""
@@ -88,11 +105,13 @@ class Guest(Contributor):
             for name in self.rate.set(job.lr_scale):
                 message += f" {name} cannot be made to, so apply diloco.lr_scale to it yourself."
             self._report(Notice("rate", message))
+        self._work.before_step()
         self._resumed_at = time.monotonic()
 
     def stepped(self, tokens: int, loss: torch.Tensor | None) -> None:
         if self.finished:  # No round can take this step, so it is undone.
             return self.load_newest()
+        self._work.after_step()
         for name in self.rate.count_step():
             message = (
                 f"{name}.step() was not called in {PATIENCE_STEPS} steps, so the owner's factor did not "
@@ -162,9 +181,35 @@ class Guest(Contributor):
     def _reader(self, shared: Floats) -> Callable[[int, int], Floats]:
         return self._parameters.unrounded_reader(shared)
 
+    def _loaded(self, head: Head) -> None:
+        assert self._replica.snapshot is not None
+        self._shared_position = _position_of(self._replica.snapshot)
+
+    def _contribution(self, tokens: int, steps: int) -> Contribution:
+        return Contribution(tokens, steps, self._work.value or NO_CORPUS, min(self.position, _MAX_CURSOR))
+
+    def _prepare(self, parent: Commit, head: Head, tally: Tally) -> None:
+        """Of the peers that do the same work, the founder stays, or else the one that has done the most."""
+        twins = [member.peer for member in parent.plan.members if member.corpus == self._work.value]
+        twins.sort(key=lambda peer: (peer == parent.plan.owner, tally.tokens.get(peer, 0), peer))
+        if self._me in twins[:-1]:
+            raise BadInput(
+                f"this peer trains on the same batches, in the same order, as peer {twins[-1]}, so it adds "
+                "nothing to the run. Give each peer its own data, or shuffle with a seed of its own, as with "
+                "torch.manual_seed(diloco.seed) inside the block, or a stream's shuffle(seed=...)"
+            )
+
     def _applied(self, cue: Moved) -> RoundApplied:
         event = super()._applied(cue)
         return event if self._has_loss else replace(event, train_loss=None)
+
+
+def _position_of(snapshot: Snapshot) -> int:
+    """Where no commit has recorded it, the steps of the largest contributor stand in."""
+    plan, tally = snapshot.commit.plan, snapshot.tally
+    if recorded := max((cursor for _, cursor in plan.cursors), default=0):
+        return recorded
+    return sum(tally.steps.values()) * max(tally.tokens.values(), default=0) // max(plan.total_tokens, 1)
 
 
 class Visiting:
@@ -176,9 +221,10 @@ class Visiting:
         model: torch.nn.Module,
         optimizers: Sequence[torch.optim.Optimizer],
         parameters: BorrowedParameters,
+        work: WorkDigest,
     ) -> None:
         self._folder, self._model, self._optimizers = life.enrolment.folder, model, optimizers
-        self._parameters, self.layout = parameters, life.enrolment.spec.model.layout
+        self._parameters, self._work, self.layout = parameters, work, life.enrolment.spec.model.layout
         self.device = str(next(model.parameters()).device)
         self.summary = f"on {self.device}"
         if life.founds and not parameters.are_finite():
@@ -191,4 +237,6 @@ class Visiting:
         return Shelf({})
 
     def follower(self, post: Post) -> Guest:
-        return Guest(post, self._model, self._optimizers, self._parameters, InnerStore(self._folder))
+        return Guest(
+            post, self._model, self._optimizers, self._parameters, InnerStore(self._folder), self._work
+        )

@@ -1,11 +1,12 @@
 """`from peer import DiLoCo`: the swarm under a user's own model and loop."""
 
+import hashlib
 import operator
 import os
 import threading
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Self, SupportsIndex, TypeVar, Unpack
@@ -19,6 +20,7 @@ from peer.trainer.life import Life
 from peer.trainer.termination import TerminationHandler
 from peer.training.borrowed import BorrowedParameters
 from peer.training.buffers import shareable_buffers
+from peer.training.work_digest import WorkDigest
 from peer.training.wrappers import Unwrapped, unwrapped_optimizer
 from peer.types import Notice
 
@@ -56,7 +58,7 @@ class DiLoCo:
             self._model, self._settings = Unwrapped(model), settings_of(options)
         optimizers = optimizer if isinstance(optimizer, Sequence) else [optimizer]
         self._optimizers = list(map(unwrapped_optimizer, optimizers))
-        self._name, self._options = name, options
+        self._name, self._options, self._given_model = name, options, model
         self._stack: ExitStack | None = None
         self._entered: tuple[Life, Guest] | None = None
         self._failure: Exception | None = None
@@ -119,6 +121,19 @@ class DiLoCo:
         return self._parts[1].round
 
     @property
+    def position(self) -> int:
+        """The step that the run has reached, for a schedule to follow.
+
+        Each round counts as the most steps that a peer took in it, and this peer's steps since are added.
+        """
+        return self._parts[1].position
+
+    @property
+    def seed(self) -> int:
+        """A seed of this peer's own, below 2**31. It stays the same when the peer restarts."""
+        return int.from_bytes(hashlib.sha256(self.peer_id.encode()).digest()[:4]) // 2
+
+    @property
     def finished(self) -> bool:
         """Whether the run has reached its last round."""
         return self._parts[1].finished
@@ -178,7 +193,8 @@ class DiLoCo:
             parameters.share_buffers(enrolment.spec.model.buffer_layout)
             life = Life(enrolment, self._settings, display)
             life.why_leaving = "left"
-            role = Visiting(life, self._model, self._optimizers, parameters)
+            work = stack.enter_context(closing(WorkDigest(self._given_model, parameters)))
+            role = Visiting(life, self._model, self._optimizers, parameters, work)
             with life.online(role, threading.Event()) as guest:
                 self._entered = life, guest
                 try:

@@ -53,6 +53,14 @@ class BorrowedParameters(Parameters):
                 any_frozen = True
         return digest.hexdigest() if any_frozen else None
 
+    def digest(self) -> bytes:
+        """Of the trained parameters' present values."""
+        self._look_up()
+        digest = hashlib.sha256()
+        for values in self._values:
+            digest.update(values.cpu().contiguous().view(torch.uint8).numpy().data)
+        return digest.digest()
+
     def load(self, flat: NDArray[np.float32]) -> None:
         self._look_up()
         self._check_optimizers()
