@@ -20,6 +20,8 @@ VERSION = 2
 MAX_MESSAGE_BYTES = 256 * 1024
 
 T = TypeVar("T")
+Session = Annotated[str, Field(max_length=32)]  # new at each start of a peer
+Uptime = Annotated[float, Field(ge=0, le=1e10)]  # seconds since then
 Positive = Annotated[int, Field(ge=1, lt=2**40)]
 
 
@@ -75,6 +77,15 @@ class Status:
 Message = Status | Plan | Charter
 
 
+@dataclass(frozen=True, slots=True)
+class NewSession:
+    """Another process has shown your key. It shares the control stream, but is no part of a round."""
+
+    session: Session
+    uptime: Uptime
+    proof: Digest | None = None  # in the answer
+
+
 class Wire(Generic[T]):
     """The JSON form of one type. Whatever the bytes, decoding gives a value or a PeerFault."""
 
@@ -97,20 +108,25 @@ class Wire(Generic[T]):
 
 _STATUS = Wire(TypeAdapter(Status), terse=True)
 _PLAN = Wire(TypeAdapter(Plan))
+_NEW_SESSION = Wire(TypeAdapter(NewSession))
 CHARTER = Wire(TypeAdapter(Charter), terse=True)
 
 
-def encode(message: Message) -> bytes:
+def encode(message: Message | NewSession) -> bytes:
+    if isinstance(message, NewSession):
+        return b"N" + _NEW_SESSION.encode(message)
     if isinstance(message, Charter):
         return b"C" + CHARTER.encode(message)
     return b"S" + _STATUS.encode(message) if isinstance(message, Status) else b"P" + _PLAN.encode(message)
 
 
-def decode(data: bytes) -> Message:
+def decode(data: bytes) -> Message | NewSession:
     if data[:1] == b"S":
         return _STATUS.decode(data[1:])
     if data[:1] == b"P":
         return _PLAN.decode(data[1:])
     if data[:1] == b"C":
         return CHARTER.decode(data[1:])
+    if data[:1] == b"N":
+        return _NEW_SESSION.decode(data[1:])
     raise PeerFault("sent a message of an unknown kind")

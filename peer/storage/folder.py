@@ -25,6 +25,7 @@ class Memory(BaseModel):
     """Losing any of this costs convenience only, so a damaged file counts as an empty one."""
 
     port: int = 0
+    addresses: tuple[PeerAddress, ...] = ()  # our own at the last start
     host_maddrs: tuple[HostAddress, ...] = ()
     initial_peers: tuple[PeerAddress, ...] = ()
     known_peers: tuple[PeerAddress, ...] = ()

@@ -5,7 +5,6 @@ dialling. The peer with the lower id then opens it, over a connection that eithe
 """
 
 import asyncio
-import secrets
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -23,6 +22,7 @@ from peer.protocol.commit import MAX_PEERS
 from peer.protocol.messages import VERSION
 from peer.protocol.orders import Charter
 from peer.storage.replica import Replica
+from peer.swarm.duplicates import Sessions
 from peer.swarm.gate import Gate, Refusal
 from peer.swarm.meeting import CARD, MAX_CARD_BYTES, MEET, Card, meet
 from peer.swarm.mesh import Mesh
@@ -57,12 +57,13 @@ class Contacts:
         name: str,
         tasks: Tasks,
         gate: Gate,
+        sessions: Sessions,
         host: Host,
         on_change: Callable[[tuple[str, ...]], None],
     ) -> None:
         self._node, self._mesh, self._replica, self._name = node, mesh, replica, name
         self._tasks, self._gate, self._host, self._on_change = tasks, gate, host, on_change
-        self._run_id, self._session = run_id(replica.spec), secrets.token_hex(8)
+        self._run_id, self._sessions = run_id(replica.spec), sessions
         self._contacts: dict[str, Contact] = {}
 
     def label(self, peer: str) -> str:
@@ -134,7 +135,9 @@ class Contacts:
         try:
             ours = self._bare_card() if self._gate.refusal(peer) else self._card()
             theirs = await meet(self._node, peer, contact.addresses, ours, self._gate.invitation)
-            met = self._is_ours(theirs) and not self._judge(peer, theirs) and not theirs.refusal
+            self._sessions.check(theirs.copied)
+            welcome = not (theirs.refusal or theirs.copied)
+            met = self._is_ours(theirs) and not self._judge(peer, theirs) and welcome
             if met:
                 self._met(peer, theirs)
             elif theirs.refusal and self._is_ours(theirs):
@@ -150,7 +153,8 @@ class Contacts:
         with suppress(PeerFault):
             theirs = CARD.decode(await channel.receive(MAX_CARD_BYTES))
             refusal, visitor = self._judge(channel.peer, theirs), theirs.run_id is None
-            ours = self._bare_card() if refusal or theirs.brief else self._card()
+            copied = None if refusal else await self._proof_of_copy(channel.peer, theirs)
+            ours = self._bare_card() if refusal or theirs.brief else replace(self._card(), copied=copied)
             if refusal:
                 # Only signed orders will convince a peer that was a member.
                 charter = self._gate.charter() if refusal in ("banned", "closed") else None
@@ -159,9 +163,15 @@ class Contacts:
             elif visitor and not theirs.brief:
                 ours = replace(ours, spec=to_wire(self._replica.spec))
             await channel.send(CARD.encode(ours))
-            if self._is_ours(theirs) and not refusal:
+            if self._is_ours(theirs) and not (refusal or copied):
                 self._met(channel.peer, theirs)
             await channel.wait_for_close()
+
+    async def _proof_of_copy(self, peer: str, card: Card) -> str | None:
+        is_new = self._contacts.get(peer, Contact()).session not in (None, card.session)
+        if is_new and self._is_ours(card) and peer in self._mesh.links:
+            return await self._sessions.ask(peer, card)
+        return None
 
     def _is_ours(self, card: Card) -> bool:
         return (card.protocol, card.run_id) == (VERSION, self._run_id)
@@ -177,7 +187,8 @@ class Contacts:
         snapshot, invitation = self._replica.snapshot, self._gate.invitation
         return Card(
             run_id=self._run_id,
-            session=self._session,
+            session=self._sessions.ours,
+            uptime=self._sessions.uptime,
             addresses=self._node.addresses[: presence.MAX_ADDRESSES],
             name=self._name,
             total_tokens=snapshot.commit.plan.total_tokens if snapshot else 0,

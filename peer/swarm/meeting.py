@@ -22,7 +22,7 @@ from peer.config.spec import RunSpec
 from peer.errors import Failure, PeerFault
 from peer.protocol.commit import MAX_PEERS
 from peer.protocol.invitations import Invitation, Pass
-from peer.protocol.messages import VERSION, Wire
+from peer.protocol.messages import VERSION, Session, Uptime, Wire
 from peer.protocol.orders import Charter
 from peer.storage.papers import Seats
 from peer.swarm.gate import REFUSALS, Refusal, flaw_in
@@ -45,7 +45,7 @@ def stream(run: str, purpose: str) -> str:
 class Card:
     protocol: Count = VERSION
     run_id: Digest | None = None  # None: a visitor, who is sent the spec
-    session: Annotated[str, Field(max_length=32)] = ""  # new at each start
+    session: Session = ""
     addresses: presence.Addresses = ()
     known: Annotated[tuple[PeerAddress, ...], Field(max_length=MAX_KNOWN_ADDRESSES)] = ()
     spec: dict[str, Any] | None = None
@@ -56,6 +56,8 @@ class Card:
     seats: Annotated[Seats, _IF_ANY] = ()
     refusal: Annotated[Refusal | None, _IF_ANY] = None  # The spec then has only its name.
     brief: Flag = False  # a visitor that wants only to be let in
+    uptime: Annotated[Uptime, _IF_ANY] = 0
+    copied: Annotated[Digest | None, _IF_ANY] = None  # proof that an older process has the asker's key
 
 
 CARD = Wire(TypeAdapter(Card), max_values=2**15)

@@ -34,6 +34,7 @@ from peer.swarm.contacts import Contacts
 from peer.swarm.cues import Crashed, Cue, Moved
 from peer.swarm.desk import Desk
 from peer.swarm.donor import Donor
+from peer.swarm.duplicates import Sessions
 from peer.swarm.gate import REFUSALS, Refusal
 from peer.swarm.mesh import Mesh
 from peer.swarm.pace import Pace, TooSlow
@@ -80,6 +81,10 @@ class Swarm:
         self._tasks = Tasks(self._crash)
         self._mesh = Mesh(node, self._run_id, timeout, self, self._tasks, gate)
         self._worker = ThreadPoolExecutor(1, "replica")  # the one thread that changes the replica
+        self._sessions = Sessions(
+            settings.identity_path or folder.identity,
+            lambda peer, message: self._mesh.post(peer, messages.encode(message)),
+        )
         self._contacts = Contacts(
             node,
             self._mesh,
@@ -87,6 +92,7 @@ class Swarm:
             settings.name or "",
             self._tasks,
             gate,
+            self._sessions,
             self,
             lambda known: self._remember(known_peers=known),
         )
@@ -220,8 +226,11 @@ class Swarm:
             self._complaint = notice
             self._notify(notice)
 
-    def message(self, peer: str, message: messages.Message) -> None:
-        self._tell(self._machine.receive, peer, message)
+    def message(self, peer: str, message: messages.Message | messages.NewSession) -> None:
+        if isinstance(message, messages.NewSession):
+            self._sessions.receive(peer, message)
+        else:
+            self._tell(self._machine.receive, peer, message)
 
     def ordered(self, charter: Charter) -> None:
         self._tell(self._machine.ordered, charter)

@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
-from dht.addresses import peer_id_of
+from dht.addresses import by_peer, peer_id_of
 from dht.thread import NetworkThread
 from peer.config.machine import MachineSettings
 from peer.config.resolved import run_id
@@ -24,6 +24,7 @@ from peer.storage.archive import Archive
 from peer.storage.papers import Papers
 from peer.storage.replica import Replica
 from peer.storage.snapshot import Snapshot
+from peer.swarm.duplicates import is_running, key_in_use
 from peer.swarm.sharing import Shelf
 from peer.swarm.swarm import Swarm
 from peer.trainer.admission import (
@@ -93,11 +94,7 @@ class Life:
                     raise KeyboardInterrupt from None
                 raise
             stack.callback(lambda: network.run(node.close()))
-            if node.peer_id in map(peer_id_of, self.enrolment.contacts):
-                raise BadInput(
-                    f"another running peer has the key in {settings.identity_path or folder.identity}. "
-                    "If this is a copy, delete the file to get an identity of its own"
-                )
+            self._require_own_key(network)
             self._metrics = open_outputs(folder.metrics, settings, self._spec)
             stack.callback(self._metrics.close)
             reason = "failed"
@@ -113,6 +110,17 @@ class Life:
                 raise
             finally:
                 self._metrics.write(Stopped(reason))
+
+    def _require_own_key(self, network: NetworkThread) -> None:
+        """If this folder is a copy, the original still listens where the folder last did."""
+        node = self.node
+        elsewhere = [
+            a for a in by_peer(self._memory.addresses).get(node.peer_id, ()) if a not in node.addresses
+        ]
+        answered = node.peer_id in by_peer(self.enrolment.contacts)
+        if answered or (elsewhere and network.run(is_running(node.peer_id, elsewhere))):
+            raise key_in_use(self._identity)
+        self._folder.remember(addresses=node.addresses)
 
     @contextmanager
     def _taking_part(

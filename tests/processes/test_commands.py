@@ -3,6 +3,7 @@
 import os
 import re
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,10 +14,11 @@ import pytest
 from dht import __version__
 from peer.errors import BadInput
 from peer.storage import files
+from peer.storage.folder import Folder
 from peer.trainer import life
 from peer.trainer.keeper import Keeper
 from tests.processes import sabotage
-from tests.processes.lab import LOOPBACK, REPOSITORY, is_running, spec, together, until
+from tests.processes.lab import LOOPBACK, REPOSITORY, assert_one_history, is_running, spec, together, until
 
 # Port 1 on loopback, where nothing listens.
 DEAD = "/ip4/127.0.0.1/tcp/1/p2p/12D3KooWE42qnnxoaMUBdDVjLLxRwjHDDydc4TwHWfit3DSaRMpC"
@@ -154,11 +156,28 @@ def test_founding_finds_its_default_folder_again_but_never_one_that_joined(lab):
     assert folders[0] == folders[1] != folder_of(joiner)
 
 
-def test_a_copied_identity_is_refused(lab):
+def test_a_copy_of_a_running_peer_stops_and_the_run_goes_on(lab):
+    def copy_of(peer):
+        name = f"copy-of-{peer.folder.name}"
+        peer.signal(signal.SIGSTOP)
+        shutil.copytree(peer.folder, lab.root / name)
+        peer.signal(signal.SIGCONT)
+        return lab.peer(name)
+
     founder = lab.founder("a", *spec())
-    assert "another running peer" in lab.joiner(
-        "b", founder, "--identity-path", founder.folder / "identity.key"
-    ).wait(2)
+    founder.await_event("round")
+    same_key = lab.joiner("b", founder, "--identity-path", founder.folder / "identity.key")
+    for copy in (same_key, copy_of(founder)):  # No third peer can tell these.
+        assert "another running peer has the key" in copy.wait(2)
+
+    hidden = lab.joiner("hidden", founder, "--client-mode")  # Nobody can dial this one.
+    together([founder, hidden])
+    until(lambda: Folder(hidden.folder).memory().known_peers, "it to remember the founder")
+    copy = copy_of(hidden)
+    assert "another running peer has the key" in copy.wait(2)
+    assert not copy.events("round")
+    together([founder, hidden], after=founder.round)
+    assert_one_history([founder, hidden])
 
 
 def test_peers_bring_their_own_text(lab):
