@@ -3,6 +3,7 @@
 python scripts/chaos.py random --minutes 30    kills, freezes, joins and partitions
 python scripts/chaos.py split                  four peers, two and two for a minute
 python scripts/chaos.py newcomer               a slow download whose donor is killed
+python scripts/chaos.py slow-links             five peers whose downloads take longer than their training
 """
 
 import argparse
@@ -202,8 +203,29 @@ def newcomer(lab: Lab, _args: argparse.Namespace) -> bool:
     return True
 
 
+def slow_links(lab: Lab, _args: argparse.Namespace) -> bool:
+    keys = {"inner.steps": 1, "inner.batch_size": 1, "swarm.grace_seconds": 0.3, "eval.every_rounds": 1000}
+    hosts = Hosts(lab, 5, keys)
+    founder, *_, last = hosts.start_all(hosts.all)
+    for host in hosts.all:
+        namespaces.limit_download(host, 2)
+        namespaces.limit_upload(host, 2)
+
+    def members(rounds: int) -> list[int]:
+        first = founder.round + 1
+        until(lambda: founder.round >= first + rounds, "the rounds", 600)
+        return [len(e["members"]) for e in founder.events("round") if 0 <= e["round"] - first < rounds]
+
+    print("members in each round:", *(steady := members(10)), flush=True)
+    last.kill()
+    members(1)
+    hosts.start(4, last.folder.name)
+    print("after one peer was killed and started again:", *(healing := members(20)))
+    return steady[-1] == healing[-1] == 5
+
+
 def main() -> int:
-    scenarios = {"random": random_faults, "split": split, "newcomer": newcomer}
+    scenarios = {"random": random_faults, "split": split, "newcomer": newcomer, "slow-links": slow_links}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("scenario", choices=scenarios, nargs="?", default="random")
     parser.add_argument("--minutes", type=int, default=30)

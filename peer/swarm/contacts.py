@@ -35,6 +35,7 @@ MAX_DIALS = 32
 class Host(Protocol):
     def ordered(self, charter: Charter) -> None: ...
     def refused(self, peer: str, refusal: Refusal) -> None: ...
+    def other_protocol(self, version: int) -> None: ...
 
 
 @dataclass
@@ -136,6 +137,7 @@ class Contacts:
             ours = self._bare_card() if self._gate.refusal(peer) else self._card()
             theirs = await meet(self._node, peer, contact.addresses, ours, self._gate.invitation)
             self._sessions.check(theirs.copied)
+            self._note_protocol(theirs)
             welcome = not (theirs.refusal or theirs.copied)
             met = self._is_ours(theirs) and not self._judge(peer, theirs) and welcome
             if met:
@@ -152,20 +154,32 @@ class Contacts:
     async def _answer(self, channel: Channel) -> None:
         with suppress(PeerFault):
             theirs = CARD.decode(await channel.receive(MAX_CARD_BYTES))
-            refusal, visitor = self._judge(channel.peer, theirs), theirs.run_id is None
-            copied = None if refusal else await self._proof_of_copy(channel.peer, theirs)
-            ours = self._bare_card() if refusal or theirs.brief else replace(self._card(), copied=copied)
-            if refusal:
-                # Only signed orders will convince a peer that was a member.
-                charter = self._gate.charter() if refusal in ("banned", "closed") else None
-                ours = replace(ours, refusal=refusal, spec={"name": self._replica.spec.name}, charter=charter)
-                ours = replace(ours, name="", total_tokens=0)
-            elif visitor and not theirs.brief:
-                ours = replace(ours, spec=to_wire(self._replica.spec))
+            ours = await self._reply(channel.peer, theirs)
             await channel.send(CARD.encode(ours))
-            if self._is_ours(theirs) and not (refusal or copied):
+            if self._is_ours(theirs) and not (ours.refusal or ours.copied):
                 self._met(channel.peer, theirs)
             await channel.wait_for_close()
+
+    async def _reply(self, peer: str, theirs: Card) -> Card:
+        name_only = {"name": self._replica.spec.name}
+        if theirs.protocol != VERSION:  # It gets only what every release can read.
+            self._note_protocol(theirs)
+            return Card(run_id=self._run_id, spec=name_only)
+        if refusal := self._judge(peer, theirs):
+            # Only signed orders will convince a peer that was a member.
+            charter = self._gate.charter() if refusal in ("banned", "closed") else None
+            bare = replace(self._bare_card(), name="", total_tokens=0)
+            return replace(bare, refusal=refusal, spec=name_only, charter=charter)
+        if theirs.brief:
+            return self._bare_card()
+        if theirs.run_id is None:  # a visitor
+            return replace(self._card(), spec=to_wire(self._replica.spec))
+        copied = await self._proof_of_copy(peer, theirs)
+        return replace(self._card(), copied=copied)
+
+    def _note_protocol(self, card: Card) -> None:
+        if card.run_id == self._run_id and card.protocol != VERSION:
+            self._host.other_protocol(card.protocol)
 
     async def _proof_of_copy(self, peer: str, card: Card) -> str | None:
         is_new = self._contacts.get(peer, Contact()).session not in (None, card.session)

@@ -243,6 +243,14 @@ class Swarm:
             Notice("refused", f"Peer {self._contacts.label(peer)} refuses us: {REFUSALS[refusal]}.")
         )
 
+    def other_protocol(self, version: int) -> None:
+        who = "this machine" if version > messages.VERSION else "their machines"
+        message = (
+            f"Some peers of this run speak protocol version {version}, and this release speaks "
+            f"{messages.VERSION}, so they train apart from us. Upgrade diloco-peer on {who}."
+        )
+        self._complain(Notice("protocol", message))
+
     def _reached(self, dialable: bool) -> None:
         self._machine.listens = dialable
         self._remember(behind_router=not dialable)

@@ -290,6 +290,27 @@ def slow_donor(rounds, marker):
 
 
 @planted
+def outpaced_donor(marker):
+    """The first peer to be asked, once this is armed, sends one frame in every two rounds."""
+
+    @around(Donor, "serve")
+    async def _(serve, donor, channel):
+        if marker.with_suffix(".armed").exists() and not marker.exists():
+            marker.write_text(str(os.getpid()))
+        send, replica = channel.send, donor._replica
+
+        async def send_slowly(*parts):
+            due = replica.snapshot.commit.round + 2
+            while replica.snapshot.commit.round < due:
+                await asyncio.sleep(0.01)
+            await send(*parts)
+
+        if marker.exists() and marker.read_text() == str(os.getpid()):
+            channel.send = send_slowly
+        await serve(donor, channel)
+
+
+@planted
 def partition(switch, side):
     """While `switch` exists, it lists ids by side, and nothing passes between peers of different sides."""
 

@@ -34,12 +34,12 @@ ASKED = {
 }
 
 
-async def knock(peer, run, invitation):
+async def knock(peer, run, invitation, **fields):
     """As a client that ignores a refusal would. Returns the peer's card, and the streams that answered."""
     node, answered = await Node.start(), set()
     try:
         shown = invitation and invitation.pass_for(node.peer_id)
-        card = await meet(node, peer.id, [split_invitation(peer.address)[0]], Card(shown=shown))
+        card = await meet(node, peer.id, [split_invitation(peer.address)[0]], Card(shown=shown, **fields))
         for purpose, request in ASKED.items():
             with suppress(NetworkError), await node.open(peer.id, stream(run, purpose), 60) as channel:
                 if request:
@@ -222,6 +222,10 @@ def test_a_run_on_ones_own_text_is_private_and_one_address_still_joins_it(lab, t
     assert new != owner.address
     assert "banned" in a.wait(1)
     assert asyncio.run(knock(owner, run, parse(token)))[0].refusal == "banned"
+    assert asyncio.run(knock(owner, run, None, protocol=1, run_id=run))[0] == Card(
+        run_id=run, spec={"name": "tiny"}
+    )
+    assert "Upgrade diloco-peer on their" in owner.await_event("notice", kind="protocol")["message"]
     until(lambda: new in owner.output, "the owner's peer to print the new address")
     together([owner, lab.joiner("a", new)], after=owner.round)
 

@@ -79,6 +79,17 @@ def test_a_newcomer_whose_download_lasts_rounds_outlives_its_donor(lab):
     assert min(int(path.stem.split("-")[0]) for path in (lab.root / "batches").iterdir()) >= joined["round"]
 
 
+def test_a_newcomer_leaves_a_donor_that_the_run_outpaces_for_another(lab):
+    marker = lab.root / "donor"
+    flags = spec(swarm__timeout_seconds=4, swarm__grace_seconds=0.1)
+    donors = lab.swarm(2, flags, lambda _: [sabotage.outpaced_donor(marker)])
+    together(donors)
+    marker.with_suffix(".armed").touch()
+    newcomer = lab.joiner("new", donors[0])
+    together([*donors, newcomer])
+    assert "slower than the run moves" in newcomer.output
+
+
 def test_both_sides_of_a_partition_go_on_and_then_hold_the_heavier_branch(lab):
     switch = lab.root / "partition"
     peers = lab.swarm(
@@ -136,6 +147,8 @@ def test_a_bad_update_is_left_out_and_its_sender_starts_afresh(lab, factor, reas
     together(peers, after=3)
     assert peers[0].events("round", round=3)[0]["members"] == sorted(peer.id for peer in peers[:2])
     assert reason in peers[2].events("notice", kind="rejected")[0]["message"]
+    retry = peers[0].events("notice", kind="retry")[0]["message"]
+    assert retry.startswith(f"Attempt 1 to sync round 3 failed: peer {peers[2].id[-6:]} was rejected")
     assert_one_history(peers)
 
 
