@@ -84,7 +84,9 @@ def test_resolving_sets_every_key():
     for key in dotted_keys(RunSpec):
         *sections, name = key.split(".")
         # A script's shapes are left out of any other run, whose id they would change.
-        assert (name in functools.reduce(dict.get, sections, keys)) == (key != "model.parameters")
+        assert (name in functools.reduce(dict.get, sections, keys)) == (
+            key not in ("model.parameters", "model.buffers")
+        )
     assert keys["inner"]["decay_rounds"] == 7
     assert keys["model"]["config"] == LLAMA | {"vocab_size": 257}
     assert resolve(make(rounds=7, inner={"decay_rounds": 3}), LLAMA).inner.decay_rounds == 3

@@ -1,10 +1,12 @@
 """Pins orders and invitations, as they are sent and stored."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from dht.signatures import Key
 from peer.protocol import messages
+from peer.protocol.invitations import issue_for_address
 from peer.protocol.orders import Changes, Charter, Order, Target
 from peer.storage.papers import Papers
 from peer.swarm.gate import flaw_in
@@ -41,9 +43,15 @@ def test_stored_papers_still_open_and_verify(tmp_path):
     assert papers.seats() == ((invitation.permit.key, GUEST.id),)
 
 
+def test_a_closed_run_stays_closed_and_its_owner_derives_the_same_address():
+    papers, invitation = Papers(HERE.parent / "closed"), issue_for_address(OWNER, RUN)
+    assert papers.charter(RUN).closed
+    assert (papers.invitation(), papers.issued()) == (invitation, (invitation.permit,))
+
+
 def test_how_orders_passes_and_probes_travel():
     assert messages.encode(CHARTER) == b"C" + (HERE / "orders.json").read_bytes()
     pinned = (HERE / "card.txt").read_bytes()
-    assert CARD.encode(card_of(Papers(HERE).invitation())) == pinned
+    assert CARD.encode(replace(card_of(Papers(HERE).invitation()), protocol=1)) == pinned
     assert flaw_in(CARD.decode(pinned).shown, GUEST.id, RUN, OWNER.id) is None
     assert (ADDRESSES.encode(()), YES, NO) == (b"[]", b"1", b"0")

@@ -87,4 +87,4 @@ def test_the_streams_that_a_peer_serves(tmp_path, monkeypatch):
     with DiLoCo(model, torch.optim.SGD(model.parameters()), name="streams", **options):
         run = json.loads((tmp_path / "run.json").read_text())["run_id"]
     purposes = "control", "bulk", "fetch", "files", "probe", "news", "status"
-    assert served >= {"/diloco-peer/meet", *(f"/diloco-peer/1/{run}/{purpose}" for purpose in purposes)}
+    assert served >= {"/diloco-peer/meet", *(f"/diloco-peer/2/{run}/{purpose}" for purpose in purposes)}
