@@ -34,7 +34,7 @@ def measurements(torchft: Path) -> dict[str, Measurement]:
             planned[f"sync, {name}, {system}"] = partial(sync.measure, case, system, torchft=torchft)
     for name, load in inner.LOADS.items():
         if load.device == "cpu" or torch.cuda.is_available():
-            planned[f"inner, {name}"] = partial(inner.measure, name)
+            planned[f"inner, {name}"] = partial(inner.measure, load)
     for codec in memory.CODECS:
         for millions in memory.SIZES:
             planned[f"memory, {millions}M, {codec}"] = partial(memory.measure, millions, codec)

@@ -5,7 +5,7 @@ A shared core's speed drifts by a fifth within seconds, so the two take short tu
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,14 +29,14 @@ class Load(NamedTuple):
     turns: int  # in a lap
 
 
-_LLAMA = "model.config.hidden_size={} model.config.intermediate_size={} model.config.num_hidden_layers={}"
+LLAMA = "model.config.hidden_size={} model.config.intermediate_size={} model.config.num_hidden_layers={}"
 # The smaller the step, the more a peer's own bookkeeping shows.
 LOADS = {
     "tiny": Load("cpu", "", 4, 50),
-    "5M": Load("cpu", _LLAMA.format(256, 740, 6), 1, 12),
+    "5M": Load("cpu", LLAMA.format(256, 740, 6), 1, 12),
     "150M on CUDA": Load(
         "cuda",
-        _LLAMA.format(1024, 2730, 12)
+        LLAMA.format(1024, 2730, 12)
         + " model.config.num_attention_heads=16 data.seq_len=1024 inner.batch_size=16 inner.lr=4e-4",
         20,
         2,
@@ -87,21 +87,24 @@ def bare_loop(spec: RunSpec, device: torch.device, steps: int) -> Callable[[], f
     return turn
 
 
-def measure(name: str, root: Path) -> dict[str, object]:
+def measure(load: Load, root: Path, peer_flags: Sequence[str] = ()) -> dict[str, Any]:
     set_up_processor(threads=1)
-    load, stopwatch, bare = LOADS[name], Stopwatch(root / "stopwatch"), []
+    stopwatch, bare, cores = Stopwatch(root / "stopwatch"), [], os.sched_getaffinity(0)
     turns = (WARM_UPS + LAPS) * load.turns
     sets = [*load.changes.split(), f"inner.steps={turns * load.steps + 1}", "eval.every_rounds=1000"]
     with Lab(root) as lab:
-        flags = ["--config", "tiny", *(f"--set={change}" for change in sets)]
+        flags = ["--config", "tiny", *(f"--set={change}" for change in sets), *peer_flags]
         planted = partial(time_training, stopwatch.path, load.steps)
         peer = lab.founder("p", *flags, device=load.device, sabotage=[planted])
         peer.await_event("start")
         spec = Folder(peer.folder).spec()
-        stopwatch.admit(1, lambda: None)
+        stopwatch.admit(1, lambda: peer.status is None or peer.wait())
         turn = bare_loop(spec, torch.device(load.device), load.steps)
         _keep_to_one_core()
-        ours = stopwatch.laps(lambda _: bare.append(turn()), turns)
+        try:
+            ours = stopwatch.laps(lambda _: bare.append(turn()), turns)
+        finally:
+            os.sched_setaffinity(0, cores)
 
     def laps(seconds: list[float]) -> list[float]:
         return [round(sum(seconds[at : at + load.turns]), 4) for at in range(0, turns, load.turns)][WARM_UPS:]
