@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from statistics import median_low
 
 from peer.storage.history import Row
 from peer.swarm.summary import MAX_RATE, Trend
 
 TREND_ROUNDS = 10
+STALL_FACTOR = 3  # A round that takes this many times the usual has stalled.
 
 
 def rate(amount: float, seconds: float | None) -> float | None:
@@ -23,6 +25,14 @@ def sync_share(rows: Sequence[Row]) -> float | None:
     return rate(syncing, syncing + sum(row.figures.train_seconds or 0 for row in rows))
 
 
+def usual_seconds(rows: Sequence[Row]) -> float:
+    """The mean length of these rounds, but for stalls. One of those would outweigh all the rest."""
+    lengths = [row.figures.seconds or 0 for row in rows]
+    limit = STALL_FACTOR * median_low(lengths)
+    usual = [seconds for seconds in lengths if seconds <= limit]
+    return rate(sum(usual), len(usual)) or 0.0
+
+
 def trend_of(rows: Sequence[Row], rounds_left: float, max_epochs: float | None) -> Trend:
     """`rounds_left` is infinite in a run with no last round."""
     evaluated = next((row for row in reversed(rows) if row.figures.val_loss is not None), None)
@@ -32,7 +42,7 @@ def trend_of(rows: Sequence[Row], rounds_left: float, max_epochs: float | None) 
     if not recent:
         return Trend(val_loss=val_loss, val_round=val_round)
     first, last = recent[0], recent[-1]
-    seconds = rate(sum(row.figures.seconds or 0 for row in recent), len(recent)) or 0.0
+    seconds = usual_seconds(recent)
     left, epochs = float(rounds_left), last.figures.epochs
     if max_epochs and epochs:
         since, before = (first.round, first.figures.epochs or 0) if first is not last else (0, 0)

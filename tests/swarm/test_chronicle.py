@@ -88,6 +88,17 @@ def test_a_peer_that_floods_displaces_only_its_own_measures(chronicle):
     assert chronicle.history.get(1).figures.train_loss == 2.0
 
 
+def test_a_stall_is_no_part_of_the_usual_pace():
+    def pace(*lengths):
+        trend = trend_of(
+            [Row(n, "", 100, (A,), 1, Figures(each)) for n, each in enumerate(lengths)], 10, None
+        )
+        return trend.round_seconds, trend.seconds_left
+
+    assert pace(4, 4, 600, 4, 4) == pace(600, 4) == (4, 40)
+    assert pace(4, 4, 4, 8) == (5, 50), "a round that is only slower counts"
+
+
 def test_the_pace_comes_from_the_newest_rounds_and_the_nearer_limit():
     slow = [Row(n, "", 100, (A,), 1, Figures(50, 25, 25, 3.0, 2.0, n / 100)) for n in range(1, 11)]
     fast = [Row(n, "", 100, (A,), 1, Figures(4, 3, 1, 2.5, None, n / 100)) for n in range(11, 21)]
