@@ -1,6 +1,7 @@
 """Keeps this peer's account of the run, and gives it to whoever asks. No round waits for any of it.
 
 Answers come from memory. All askers together get a fixed allowance of bytes, and a small one during a sync.
+At the end of a run, a peer that is being watched stays until its watchers have read the last round.
 """
 
 import asyncio
@@ -16,9 +17,12 @@ from dht.addresses import farthest_reaching
 from dht.channel import Channel
 from dht.node import Node
 from peer.config.machine import MachineSettings
+from peer.config.resolved import run_id
 from peer.config.spec import ENDLESS
+from peer.protocol.commit import Head
 from peer.protocol.machine import Machine
 from peer.protocol.messages import Phase, Status, Work
+from peer.protocol.orders import Charter
 from peer.protocol.rules import Rules
 from peer.storage.history import MAX_FIGURE, History
 from peer.storage.replica import Replica
@@ -34,6 +38,8 @@ from peer.swarm.summary import (
     SUMMARY,
     Activity,
     Credit,
+    Question,
+    Rollback,
     Seen,
     Summary,
 )
@@ -46,6 +52,9 @@ FRESH_SECONDS = 0.25  # that a summary is used again
 BYTES_A_SECOND = 2_000_000
 BYTES_A_SECOND_IN_A_SYNC = 50_000
 LEAST_BYTES = 4096  # that an answer counts as
+WATCHER_SECONDS = 10.0  # since its last question, after which a watcher has probably gone
+LONGEST_STAY_SECONDS = 20.0
+MAX_WATCHERS = 256
 
 
 class Desk:
@@ -60,7 +69,7 @@ class Desk:
         tasks: Tasks,
     ) -> None:
         self._me, self._mesh, self._machine, self._replica = node.peer_id, mesh, machine, replica
-        self._rules, self._tasks = rules, tasks
+        self._node, self._rules, self._tasks = node, rules, tasks
         self._history = History(replica.archive.root)
         self._chronicle = Chronicle(self._me, self._history)
         addresses = tuple(farthest_reaching(node.addresses)[0][: presence.MAX_ADDRESSES // 2])
@@ -72,7 +81,8 @@ class Desk:
         self._moved_at, self._session = time.monotonic(), secrets.token_hex(8)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._writing: asyncio.Future[bool] | None = None
-        self._closed = False
+        self._watchers: dict[str, float] = {}  # when each last asked, the newest last
+        self._leaving = self._closed = False
 
     async def start(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -88,8 +98,21 @@ class Desk:
         """Call once the tasks have ended."""
         if self._writing:
             await self._writing
+        if self._summarise().finished:
+            await self._news.swap_last(self._node, run_id(self._replica.spec))
+            await self._wait_for_watchers()
         self._closed = True
         self._history.save()
+
+    async def _wait_for_watchers(self) -> None:
+        self._leaving, self._summary_at = True, 0.0
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LONGEST_STAY_SECONDS):
+                while self._is_watched() and await self._node.responds():  # Ctrl-C ends our daemon too.
+                    await asyncio.sleep(0.1)
+
+    def _is_watched(self) -> bool:
+        return any(time.monotonic() - asked_at < WATCHER_SECONDS for asked_at in self._watchers.values())
 
     def moved(self, snapshot: Snapshot) -> None:
         self._chronicle.moved(snapshot)
@@ -129,11 +152,20 @@ class Desk:
 
     async def _serve(self, channel: Channel) -> None:
         while True:
-            page = QUESTION.decode(await channel.receive(MAX_QUESTION_BYTES)).page
+            question = QUESTION.decode(await channel.receive(MAX_QUESTION_BYTES))
+            self._asked_by(channel.peer, question)
+            page = question.page
             async with self._summaries if page is None else self._pages:
                 answer = self._encoded_summary() if page is None else self._history.page(page)
                 channel.post(answer)  # Not awaited, so that a frozen asker holds up no other.
                 await self._pay_for(max(len(answer), LEAST_BYTES))
+
+    def _asked_by(self, peer: str, question: Question) -> None:
+        self._watchers.pop(peer, None)
+        if question.watching:
+            self._watchers[peer] = time.monotonic()
+        if len(self._watchers) > MAX_WATCHERS:
+            del self._watchers[next(iter(self._watchers))]
 
     async def _pay_for(self, size: float) -> None:
         while size > 0:
@@ -170,6 +202,8 @@ class Desk:
             samples=chronicle.samples,
             pages=self._history.index(),
             session=self._session,
+            rollback=_rollback(machine.charter, head),
+            leaving=self._leaving,
         )
 
     def _seen(self, peer: str, status: Status, rules: Rules) -> Seen:
@@ -190,6 +224,12 @@ class Desk:
             train_loss=work and work.figures.train_loss,
             mbps=status.mbps,
         )
+
+
+def _rollback(charter: Charter, head: Head | None) -> Rollback | None:
+    if charter.target is None or head is None or charter.voids(head):
+        return None
+    return Rollback(sum(order.rollback is not None for order, _ in charter.orders), charter.target.round)
 
 
 _BY_WORK: dict[Work, Activity] = {

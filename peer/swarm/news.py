@@ -2,11 +2,14 @@
 
 That covers the peers that nobody can dial, and a frozen one holds up no answer. It costs each link about
 100 bytes a round, and as much again for an evaluation, on a stream that no round waits for.
+
+The links close as soon as a peer has evaluated a finished run, which is sooner than its next bulletin. So it
+then swaps last bulletins with each peer, on a stream that needs no link.
 """
 
 import asyncio
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 from pydantic import Field, TypeAdapter
@@ -14,11 +17,13 @@ from pydantic import Field, TypeAdapter
 from dht import presence
 from dht.channel import Channel
 from dht.errors import FrameTooLarge, NetworkError
+from dht.node import Node
 from peer.errors import PeerFault
 from peer.protocol.links import Links
 from peer.protocol.messages import Wire, Work
 from peer.storage.notes import Name
 from peer.swarm.chronicle import KEPT_MEASURES, Chronicle, Measure, Samples
+from peer.swarm.meeting import stream
 from peer.swarm.mesh import Mesh
 from peer.swarm.tasks import Tasks
 
@@ -26,6 +31,7 @@ MAX_BULLETIN_BYTES = 192 * 1024
 SECONDS_APART = 1.0  # between bulletins, which matters only where rounds are shorter
 FIRST_MEASURES = 32  # for a new link, since the history that it fetches may not have them yet
 FAULT_PAUSE_SECONDS = 60.0
+LAST_NEWS_SECONDS = 5.0  # for a peer that does not answer
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,7 @@ class News:
 
     async def start(self) -> None:
         await self._mesh.serve("news", self._tell)
+        await self._mesh.serve("last-news", self._answer_last)
         self._tasks.spawn(self._follow_links())
 
     def publish(self) -> None:
@@ -86,6 +93,30 @@ class News:
             with suppress(TimeoutError):
                 async with asyncio.timeout(5):  # The link may have ended.
                     await changed.wait()
+
+    async def swap_last(self, node: Node, run_id: str) -> None:
+        """With the peers that we were linked with, once the links are closed."""
+
+        async def swap(peer: str) -> None:
+            with (
+                suppress(NetworkError, PeerFault),
+                await node.open(peer, stream(run_id, "last-news"), LAST_NEWS_SECONDS) as channel,
+            ):
+                await channel.send(self._last_bulletin())
+                self._take(peer, BULLETIN.decode(await channel.receive(MAX_BULLETIN_BYTES)))
+
+        await asyncio.gather(*map(swap, self._followed))
+
+    async def _answer_last(self, channel: Channel) -> None:
+        if channel.peer in self._chronicle.tally.tokens or channel.peer in self._followed:
+            bulletin = BULLETIN.decode(await channel.receive(MAX_BULLETIN_BYTES))
+            self._take(channel.peer, replace(bulletin, profile=None))
+            await channel.send(self._last_bulletin())
+            await channel.wait_for_close()
+
+    def _last_bulletin(self) -> bytes:
+        measures = tuple(self._chronicle.measures.get(self._me, {}).values())
+        return BULLETIN.encode(Bulletin(None, measures, self._chronicle.samples))
 
     async def _follow_links(self) -> None:
         while True:

@@ -28,6 +28,7 @@ Rate = Annotated[float, Field(ge=0, le=MAX_RATE)]
 @dataclass(frozen=True)
 class Question:
     page: Annotated[int, Field(ge=0, lt=MAX_PAGES)] | None = None  # None: the summary
+    watching: bool = False  # The asker will ask again, so a peer of a finished run waits for it to.
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,11 @@ class Trend:
     seconds_left: Rate | None = None
 
 
+class Rollback(NamedTuple):
+    number: Count  # how many the owner has ordered
+    round: Count  # that the newest went back to
+
+
 @dataclass(frozen=True)
 class Summary:
     head: Head | None  # None: it has no model yet
@@ -80,17 +86,27 @@ class Summary:
     samples: Samples
     pages: Annotated[tuple[PageEntry, ...], Field(max_length=MAX_PAGES)]
     session: Annotated[str, Field(max_length=32)]  # new at each start, like the pages' stamps
+    rollback: Rollback | None = None  # once the head obeys it
+    leaving: bool = False  # The run is finished, and this peer stays only until its watchers have read this.
+
+    @property
+    def finished(self) -> bool:
+        return self.head is not None and self.head.round >= self.rounds
+
+    @property
+    def rollbacks(self) -> int:
+        return self.rollback.number if self.rollback else 0
 
 
 QUESTION = Wire(TypeAdapter(Question), terse=True)
 SUMMARY = Wire(TypeAdapter(Summary), max_values=2**17, terse=True)  # Commas in names count too.
 
 
-async def ask_summary(channel: Channel) -> Summary:
-    await channel.send(QUESTION.encode(Question()))
+async def ask_summary(channel: Channel, *, watching: bool = False) -> Summary:
+    await channel.send(QUESTION.encode(Question(watching=watching)))
     return SUMMARY.decode(await channel.receive(MAX_SUMMARY_BYTES))
 
 
-async def ask_page(channel: Channel, number: int) -> list[Row]:
-    await channel.send(QUESTION.encode(Question(number)))
+async def ask_page(channel: Channel, number: int, *, watching: bool = False) -> list[Row]:
+    await channel.send(QUESTION.encode(Question(number, watching)))
     return decode_page(await channel.receive(MAX_PAGE_BYTES))

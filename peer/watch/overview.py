@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from dht.addresses import farthest_reaching, peer_id_of, short
@@ -67,19 +67,29 @@ class Overview:
     peers: list[Peer]
     contributors: list[Contributor]
     samples: tuple[Sample, ...]
+    private: bool  # It takes an invitation. That is a secret, so no field holds it.
     join: str | None
     source: str
 
 
 def overview_of(
-    spec: RunSpec, summaries: Sequence[Summary], dialled: Callable[[str], Sequence[str]]
+    spec: RunSpec,
+    summaries: Sequence[Summary],
+    dialled: Callable[[str], Sequence[str]],
+    *,
+    closed: bool = False,
 ) -> Overview:
-    main, head = summaries[0], summaries[0].head
+    """`closed`: the owner has made an open run private."""
+    main, head, private = summaries[0], summaries[0].head, closed or spec.swarm.access == "invite"
     seen: dict[str, Seen] = {}
     for summary in summaries:
         seen = {each.peer: each for each in summary.peers} | seen
+    # A peer that is leaving has closed its links, so those that it can't speak for are not cut off.
+    linked = set(seen) if main.leaving else {each.peer for each in main.peers}
+    for summary in summaries:
+        if summary.leaving:
+            seen.pop(summary.peers[0].peer, None)
     tokens, total = {each.peer: each.tokens for each in main.credits}, head.total_tokens if head else 0
-    linked = {each.peer for each in main.peers}
     peers = [
         Peer(
             peer_id=each.peer,
@@ -120,8 +130,19 @@ def overview_of(
         peers=peers,
         contributors=contributors,
         samples=main.samples,
-        join=_join_command(spec, [seen[peer.peer_id] for peer in peers], dialled),
+        private=private,
+        join=_join_command(spec, [seen[peer.peer_id] for peer in peers], dialled, private=private),
         source=main.peers[0].peer,
+    )
+
+
+def without_peers(run: Overview) -> Overview:
+    """What still holds once no peer answers."""
+    return replace(
+        run,
+        peers=[],
+        contributors=[replace(each, online=False) for each in run.contributors],
+        join=None,
     )
 
 
@@ -152,7 +173,7 @@ def _all_agree(peers: Sequence[Peer]) -> bool | None:
 def _doing(main: Summary, peers: Sequence[Peer]) -> str:
     """What the round waits for. The source's own reason counts only once it has done its part."""
     source, trainers = main.peers[0], sum(seen.activity != "helping" for seen in main.peers)
-    if main.head and main.head.round >= main.rounds:
+    if main.finished:
         return "finished"
     if main.head and trainers < main.min_peers:
         return f"waiting: {trainers} of the {main.min_peers} training peers that a round needs are online"
@@ -170,7 +191,7 @@ def _doing(main: Summary, peers: Sequence[Peer]) -> str:
 
 
 def _join_command(
-    spec: RunSpec, online: Sequence[Seen], dialled: Callable[[str], Sequence[str]]
+    spec: RunSpec, online: Sequence[Seen], dialled: Callable[[str], Sequence[str]], *, private: bool
 ) -> str | None:
     addresses = [
         address
@@ -184,12 +205,12 @@ def _join_command(
         firsts.setdefault(peer_id_of(address), address)
     if not firsts:
         return None
-    initial, invites = list(firsts.values())[:JOIN_PEERS], spec.swarm.access == "invite"
+    initial = list(firsts.values())[:JOIN_PEERS]
     if spec.model.parameters:  # Only the run's script can train its model.
-        return f"initial_peers={initial}" + ", invite='YOUR_INVITATION'" * invites
+        return f"initial_peers={initial}" + ", invite='YOUR_INVITATION'" * private
     needs_data = spec.data.source == "local" and not any(seen.profile.shares_data for seen in online)
     return (
         f"python -m peer.run --initial-peers {' '.join(initial)}"
-        + " --invite YOUR_INVITATION" * invites
+        + " --invite YOUR_INVITATION" * private
         + " --data YOUR_TEXT" * needs_data
     )

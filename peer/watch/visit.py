@@ -14,6 +14,7 @@ from peer.protocol.orders import Charter
 from peer.storage.history import Row
 from peer.swarm.summary import Summary
 from peer.trainer.admission import given_invitation
+from peer.watch.branches import BranchChanges
 from peer.watch.dashboard import Dashboard
 from peer.watch.finding import Finder
 from peer.watch.overview import Overview, overview_of
@@ -35,16 +36,16 @@ class Visit:
     summaries: list[Summary]  # the newest that we got
 
     def overview(self) -> Overview:
-        return overview_of(self.spec, self.summaries, self.watcher.dialled)
+        return overview_of(self.spec, self.summaries, self.watcher.dialled, closed=self.charter.closed)
 
 
 @asynccontextmanager
-async def visiting(settings: MachineSettings) -> AsyncIterator[Visit]:
+async def visiting(settings: MachineSettings, *, watching: bool = False) -> AsyncIterator[Visit]:
     invitation = given_invitation(settings.invite)
     node = await Node.start()
     try:
         run = await Finder(node, settings.initial_peers, settings.run, invitation).find()
-        spec, watcher = run.spec(), Watcher(node, run, settings.initial_peers, invitation)
+        spec, watcher = run.spec(), Watcher(node, run, settings.initial_peers, invitation, watching=watching)
         if not (summaries := await watcher.look()):
             raise Failure(f"the run {spec.name} is there, but none of its peers sent its status. Try again")
         yield Visit(node, spec, run.charter or Charter(run.id), watcher, summaries)
@@ -60,7 +61,7 @@ async def look_once(settings: MachineSettings, *, history: bool) -> tuple[Overvi
 
 
 async def watch(settings: MachineSettings, server: PageServer, say: Callable[[str], None]) -> None:
-    async with visiting(settings) as visit:
+    async with visiting(settings, watching=True) as visit:
         dashboard, looked = Dashboard(visit.overview()), asyncio.Event()
         server.start(dashboard)
         others = (
@@ -83,18 +84,19 @@ async def watch(settings: MachineSettings, server: PageServer, say: Callable[[st
 async def _keep_looking(
     visit: Visit, dashboard: Dashboard, looked: asyncio.Event, say: Callable[[str], None]
 ) -> None:
-    lost = False
+    lost, changes = False, BranchChanges(visit.summaries[0])
     while True:
         pause = SHORTEST_PAUSE_SECONDS
         if summaries := await visit.watcher.look():
             size = sum(300 * len(each.peers) + 80 * len(each.credits) for each in summaries)
             pause = min(max(size / BYTES_A_SECOND, pause), LONGEST_PAUSE_SECONDS)
             visit.summaries = summaries
-            dashboard.saw(visit.overview(), pause)
+            dashboard.saw(visit.overview(), pause, changes.after(summaries[0], time.time()))
             looked.set()
-        if lost != bool(dashboard.lost):
+        if lost != dashboard.is_silent:
             lost = not lost
-            say("No peer answers. Still looking." if lost else "Found the swarm again.")
+            why = "The run is finished, and its peers have left." if visit.summaries[0].finished else None
+            say((why or "No peer answers. Still looking.") if lost else "Found the swarm again.")
         await asyncio.sleep(pause)
 
 
@@ -103,17 +105,20 @@ async def _keep_reading(visit: Visit, dashboard: Dashboard, looked: asyncio.Even
     while True:
         await looked.wait()
         looked.clear()
-        await visit.watcher.read_history(visit.summaries[0])
+        summaries = visit.summaries
+        whole = await visit.watcher.read_history(summaries[0])
         dashboard.read(visit.watcher.rows)
+        if whole:
+            await asyncio.gather(*(visit.watcher.release(s.peers[0].peer) for s in summaries if s.leaving))
 
 
 async def _keep_searching(visit: Visit, dashboard: Dashboard) -> None:
     searched_at = time.monotonic()
     while True:
         await asyncio.sleep(LOST_SEARCH_SECONDS)
-        if dashboard.lost or time.monotonic() - searched_at > SEARCH_SECONDS:
+        if dashboard.is_silent or time.monotonic() - searched_at > SEARCH_SECONDS:
             await visit.watcher.search()
-            searched_at = time.monotonic()
+            dashboard.refusal, searched_at = visit.watcher.refusal, time.monotonic()
 
 
 async def _watch_daemon(node: Node) -> None:

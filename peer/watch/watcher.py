@@ -16,7 +16,8 @@ from peer.errors import PeerFault
 from peer.protocol.commit import MAX_PEERS
 from peer.protocol.invitations import Invitation
 from peer.storage.history import Row
-from peer.swarm.meeting import FoundRun, enter, stream
+from peer.swarm.gate import Refusal
+from peer.swarm.meeting import Card, FoundRun, enter, meet, stream
 from peer.swarm.summary import Summary, ask_page, ask_summary
 from peer.swarm.tasks import any_of
 from peer.watch.finding import GRACE_SECONDS
@@ -38,9 +39,17 @@ class _Known:
 
 class Watcher:
     def __init__(
-        self, node: Node, run: FoundRun, initial_peers: Sequence[str], invitation: Invitation | None = None
+        self,
+        node: Node,
+        run: FoundRun,
+        initial_peers: Sequence[str],
+        invitation: Invitation | None = None,
+        *,
+        watching: bool = False,
     ) -> None:
-        self._invitation = invitation
+        """If `watching`, the peers that we ask wait for us at the end of the run, until `release`."""
+        self._invitation, self._watching = invitation, watching
+        self.refusal: Refusal | None = None  # why the initial peers turned us away, at the last search
         self.rows: Sequence[Row] = ()  # replaced whole, so any thread may read them
         self._node, self._run_id, self._initial_peers = node, run.id, initial_peers
         self._known: dict[str, _Known] = {}
@@ -71,11 +80,24 @@ class Watcher:
         self._source = ranked[0]
         return [answers[peer] for peer in ranked]
 
+    async def release(self, peer: str) -> None:
+        """Tells a peer that is leaving that we have all that we need of it."""
+        with suppress(NetworkError, PeerFault), await self._open(peer, DIAL_SECONDS) as channel:
+            await ask_summary(channel, watching=False)
+
     async def search(self) -> None:
         """The peers that we knew may all have gone, and others have come."""
         answered = await self._node.join([*self._initial_peers, *self.dialled(self._source or "")])
         records = await presence.look_up(self._node) if answered else []
         self._learn(address for r in records if r.group == self._run_id for address in r.addresses)
+        refusals = await asyncio.gather(*map(self._refusal_of, answered & self._known.keys()))
+        self.refusal = next(filter(None, refusals), None)
+
+    async def _refusal_of(self, peer: str) -> Refusal | None:
+        with suppress(NetworkError, PeerFault):
+            card = await meet(self._node, peer, self.dialled(peer), Card(brief=True), self._invitation)
+            return card.refusal if card.run_id == self._run_id else None
+        return None
 
     async def read_history(self, summary: Summary) -> bool:
         """Fetches the pages that have changed, and returns whether it got them all."""
@@ -87,7 +109,8 @@ class Watcher:
         try:
             with await self._open(source, PAGE_SECONDS) as channel:
                 for number in stale:
-                    self._pages[number] = wanted[number], await ask_page(channel, number)
+                    page = await ask_page(channel, number, watching=self._watching)
+                    self._pages[number] = wanted[number], page
         except (NetworkError, PeerFault):
             return False
         self._pages = {number: self._pages[number] for number in wanted}
@@ -118,7 +141,7 @@ class Watcher:
         known = self._known.get(peer, _Known())
         known.failures, known.failed_at = known.failures + 1, time.monotonic()  # We may be cancelled.
         with suppress(NetworkError, PeerFault), await self._open(peer, DIAL_SECONDS) as channel:
-            summary = await ask_summary(channel)
+            summary = await ask_summary(channel, watching=self._watching)
             if summary.peers[0].peer == peer:
                 answers[peer], known.failures, known.failed_at = summary, 0, float("-inf")
                 for seen in summary.peers:
@@ -145,5 +168,6 @@ class Watcher:
                 known.addresses, known.failures = tuple(dict.fromkeys(kept))[: presence.MAX_ADDRESSES], 0
 
 
-def _weight(summary: Summary) -> int:
-    return summary.head.total_tokens if summary.head else -1
+def _weight(summary: Summary) -> tuple[int, int]:
+    """A rollback voids the branches of peers that have not heard of it, however heavy."""
+    return summary.rollbacks, summary.head.total_tokens if summary.head else -1

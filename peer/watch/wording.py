@@ -6,10 +6,11 @@ from typing import Literal
 from dht.addresses import short
 from peer.report.lines import count_peers
 from peer.report.text import plain
+from peer.swarm.trend import STALL_FACTOR
 from peer.watch.overview import Overview, Peer
 
 UNKNOWN = "\N{EN DASH}"
-LATE_FACTOR, LATE_SECONDS = 3, 5.0  # A round is late once it is past both.
+LATE_SECONDS = 5.0  # A stall that is shorter is not worth a word.
 
 Tone = Literal["good", "warn", "bad", ""]
 
@@ -91,7 +92,7 @@ def words_for(run: Overview) -> Words:
             (plain(s.prompt, keep_newlines=True), plain(s.text, keep_newlines=True)) for s in run.samples
         ],
         join=run.join,
-        join_hint=_join_hint(run.join),
+        join_hint=_join_hint(run),
     )
 
 
@@ -110,12 +111,18 @@ def compact(number: float) -> str:
     return f"{number:.3g}"
 
 
-def _join_hint(join: str | None) -> str:
-    if join is None:
-        return "No peer that is online accepts connections."
-    if join.startswith("python"):
-        return "Install diloco-peer, then paste this into a terminal."
-    return "This run trains a script's own model. Get that script from its owner, and give its DiLoCo this."
+def _join_hint(run: Overview) -> str:
+    if run.join is None:
+        return "No peer that is online accepts connections." if run.peers else "No peer answers."
+    hint = "This run trains a script's own model. Get that script from its owner, and give its DiLoCo this."
+    if run.join.startswith("python"):
+        hint = "Install diloco-peer, then paste this into a terminal."
+    if run.private:
+        hint += (
+            " The run is private: for YOUR_INVITATION, put what follows /invite/ in the address that you "
+            "were given, or ask the run's owner for one."
+        )
+    return "The run is finished, so joining only fetches its model. " * (run.doing == "finished") + hint
 
 
 def _facts(run: Overview) -> list[Fact]:
@@ -137,19 +144,26 @@ def _facts(run: Overview) -> list[Fact]:
         unknown = "no end" if run.progress is None else UNKNOWN
         time = unknown if run.seconds_left is None else duration(run.seconds_left)
         left = Fact("Time left", time, f"at {duration(run.round_seconds)} a round")
+    if run.doing == "finished" or not run.peers:
+        why = "the run is finished" if run.doing == "finished" else "no peer answers"
+        speed, left = Fact("Speed", UNKNOWN, why), Fact("Time left", UNKNOWN, why)
     tokens = Fact("Tokens", compact(run.total_tokens), f"trained on, by {count_peers(len(run.contributors))}")
     return [done, loss, tokens, speed, left]
 
 
 def _now(run: Overview) -> Line:
     if run.doing == "finished":
-        return Line("The run is finished.", "good")
+        return Line(
+            "The run is finished." if run.peers else "The run is finished, and its peers have left.", "good"
+        )
     if run.round is None:
         return Line("No peer that answered has the model yet.", "warn")
+    if not run.peers:
+        return Line(f"Round {run.round + 1:,} was under way when a peer last answered.")
     text = f"Round {run.round + 1:,} is {plain(run.doing).replace('waiting: for', 'waiting for')}."
     if not run.doing.startswith(("training", "starting", "waiting", "syncing")):
         text = f"Round {run.round + 1:,} is under way. The peer that answered is {plain(run.doing)}."
-    if run.round_seconds and run.seconds_in_round > max(LATE_FACTOR * run.round_seconds, LATE_SECONDS):
+    if run.round_seconds and run.seconds_in_round > max(STALL_FACTOR * run.round_seconds, LATE_SECONDS):
         taken, usual = duration(run.seconds_in_round), duration(run.round_seconds)
         return Line(f"{text} It has taken {taken} so far, where {usual} is usual.", "warn")
     return Line(text)
@@ -158,6 +172,8 @@ def _now(run: Overview) -> Line:
 def _hashes(run: Overview) -> Line:
     if run.state_hash is None:
         return Line("There is no hash to compare yet.")
+    if not run.peers:
+        return Line(f"The last model that was seen has the hash {run.state_hash[:12]}.")
     if run.hashes_agree is False:
         others = count_peers(sum(peer.agrees is False for peer in run.peers))
         return Line(

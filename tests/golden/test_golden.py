@@ -32,7 +32,7 @@ from peer.swarm.donor import REQUEST
 from peer.swarm.meeting import CARD, MEET, stream
 from peer.swarm.news import BULLETIN
 from peer.swarm.sharing import FILE_REQUEST, LISTING, FileRequest, Listing
-from peer.swarm.summary import QUESTION, SUMMARY, Question
+from peer.swarm.summary import QUESTION, SUMMARY, Question, Rollback
 from peer.training.frozen import frozen_file
 from tests.golden import samples
 from tests.network.loopback import in_loop
@@ -52,7 +52,9 @@ MESSAGES = {
     "last-status": (messages, samples.LAST_STATUS),
     "bulletin": (BULLETIN, samples.BULLETIN),
     "summary": (SUMMARY, samples.SUMMARY),
+    "last-summary": (SUMMARY, replace(samples.SUMMARY, rounds=7, rollback=Rollback(1, 4), leaving=True)),
     "page-question": (QUESTION, Question(3)),
+    "watchers-question": (QUESTION, Question(watching=True)),
     **{f"{request.kind}-request": (REQUEST, request) for request in samples.REQUESTS},
 }
 

@@ -86,5 +86,5 @@ def test_the_streams_that_a_peer_serves(tmp_path, monkeypatch):
     options = {"inner_steps": 1, "dir": tmp_path, "host_maddrs": LOOPBACK, "quiet": True}
     with DiLoCo(model, torch.optim.SGD(model.parameters()), name="streams", **options):
         run = json.loads((tmp_path / "run.json").read_text())["run_id"]
-    purposes = "control", "bulk", "fetch", "files", "probe", "news", "status"
+    purposes = "control", "bulk", "fetch", "files", "probe", "news", "last-news", "status"
     assert served >= {"/diloco-peer/meet", *(f"/diloco-peer/2/{run}/{purpose}" for purpose in purposes)}

@@ -60,6 +60,31 @@ class Tab:
         self.page.wait_for_timeout(200)
         return [text.strip() for text in self.texts(".bk-tooltip-row-value")]
 
+    def drag(self, chart, start, stop):
+        """From one fraction of its width to another."""
+        chart = self.page.locator(chart)
+        chart.scroll_into_view_if_needed()
+        box, mouse = chart.bounding_box(), self.page.mouse
+        mouse.move(box["x"] + start * box["width"], box["y"] + box["height"] / 3)
+        mouse.down()
+        mouse.move(box["x"] + stop * box["width"], box["y"] + box["height"] / 2, steps=5)
+        mouse.up()
+
+    def drop_a_repaint(self):
+        """As Bokeh does when one of its timers fires late."""
+        self.page.evaluate("for (const view of Bokeh.index.roots) view._await_ready(new Promise(() => {}))")
+
+    def vertical_range(self, name):
+        """Of the chart that has this line."""
+        find = """(name) => {
+            const [{ y_range }] = Bokeh.documents.findLast((each) => each.get_model_by_name(name)).roots();
+            return [y_range.start, y_range.end];
+        }"""
+        return self.page.evaluate(find, name)
+
+    def facts(self):
+        return dict(zip(self.texts("#facts dt"), self.texts("#facts .value"), strict=True))
+
     def plotted(self, name):
         """The x and y of a line, as the plotting library holds them."""
         find = "(name) => Bokeh.documents.map((each) => each.get_model_by_name(name)).findLast(Boolean).data"

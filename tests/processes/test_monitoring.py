@@ -3,12 +3,15 @@
 import json
 import signal
 from statistics import fmean
+from urllib.request import urlopen
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from dht.addresses import split_invitation
 from peer.report.text import plain
 from peer.storage.history import History
+from peer.watch.wording import UNKNOWN
 from tests.processes import pranks, sabotage
 from tests.processes.browser import Tab, chromium, serve_page
 from tests.processes.lab import spec, together, until
@@ -27,6 +30,11 @@ def text(tmp_path):
 
 def status(lab, address, *flags):
     return json.loads(lab.command("peer.status", "--initial-peers", address, "--json", *flags).wait())
+
+
+def served(server):
+    with urlopen(f"{server.url}status.json") as response:
+        return json.load(response)
 
 
 def stored_rows(peer):
@@ -68,7 +76,12 @@ def test_status_agrees_with_the_metrics_after_the_founder_has_left_and_with_a_pe
     speeds = [e["tokens"] / e["train_seconds"] for e in logs[hidden.id].values() if e["tokens"]]
     assert pytest.approx(run["peers"][0]["tokens_per_second"], rel=1e-4) in speeds
     assert run["hashes_agree"] is True
-    assert run["join"] == f"python -m peer.run --initial-peers {helper.address} --data YOUR_TEXT"
+    address, token = split_invitation(helper.address)
+    assert (
+        run["join"]
+        == f"python -m peer.run --initial-peers {address} --invite YOUR_INVITATION --data YOUR_TEXT"
+    )
+    assert token not in json.dumps(run)
     (sample,) = run["samples"]
     assert sample["text"] == plain(
         hidden.await_event("sample", round=sample["round"])["text"], keep_newlines=True
@@ -89,7 +102,7 @@ def test_status_agrees_with_the_metrics_after_the_founder_has_left_and_with_a_pe
     assert run["val_loss"] == pytest.approx(evaluated[run["val_round"]], rel=1e-4)
 
     hidden.signal_group(signal.SIGSTOP)
-    stuck = status(lab, meeting_point.address)
+    stuck = status(lab, meeting_point.address, "--invite", token)
     assert (stuck["source"], stuck["peers"][0]["name"]) == (helper.id, "hidden")
     helper.leave()
     assert [row.commit for row in stored_rows(helper)][: len(rows)] == [row["commit"] for row in rows]
@@ -100,6 +113,28 @@ def test_status_agrees_with_the_metrics_after_the_founder_has_left_and_with_a_pe
     )
 
 
+def test_a_helper_has_the_last_reports_loss_and_sample_once_the_trainers_have_left(lab, text):
+    flags = spec(rounds=3, inner__steps=1, eval__prompts='["1 "]', swarm__grace_seconds=60)
+    founder = lab.founder("a", *flags, *text, "--start-peers", 3)
+    helper = lab.joiner("b", founder, "--no-train")
+    hidden = lab.joiner("c", founder, *text, "--client-mode", "--start-peers", 3)
+    for peer in (founder, hidden):
+        peer.wait()
+    run = status(lab, helper.address, "--history")
+    assert (run["doing"], run["val_round"], run["history"][3]["reports"]) == ("finished", 3, 2)
+    assert [sample["round"] for sample in run["samples"]] == [3]
+
+
+def test_once_a_run_is_closed_its_page_says_so_and_joining_takes_an_invitation(lab):
+    founder = lab.founder("a", *spec(), "--start-peers", 2)
+    server = serve_page(lab, founder.address)
+    assert served(server)["join"] == (join := f"python -m peer.run --initial-peers {founder.address}")
+    address = lab.command("peer.admin", "--dir", founder.folder, "close").wait().split()[-1]
+    assert status(lab, address)["join"] == f"{join} --invite YOUR_INVITATION"
+    until(lambda: "its owner has closed it" in (served(server)["lost"] or ""), "the page to say why")
+    assert served(server)["join"] is None
+
+
 def test_the_page_follows_a_run_without_a_reload_and_shows_names_as_text(lab, text):
     flags = spec(inner__steps=1, eval__every_rounds=4, eval__prompts='["<b>1</b>"]')
     founder = lab.founder("a", *flags, *text, "--name", "first", **paced(seconds=0.5))
@@ -108,8 +143,11 @@ def test_the_page_follows_a_run_without_a_reload_and_shows_names_as_text(lab, te
         tab = Tab(browser, server.url, width=390)
         tab.wait("body[data-drawn]:not([data-drawn='0'])")
         assert tab.texts("#peers bdi") == ["first"]
-        assert founder.address in tab.texts("#join")[0]
+        address, token = split_invitation(founder.address)
+        assert f"{address} --invite YOUR_INVITATION" in tab.texts("#join")[0]
+        assert token not in tab.page.content() + json.dumps(served(server)) + server.output
         before, picture = tab.plotted("loss")[0], tab.page.locator("#loss").screenshot()
+        tab.drop_a_repaint()
 
         guest = lab.joiner("b", founder, *text, **paced(pranks.nasty_name, seconds=0.5))
         for table in ("#peers", "#contributors"):
@@ -129,6 +167,7 @@ def test_the_page_follows_a_run_without_a_reload_and_shows_names_as_text(lab, te
         printed = lab.command("peer.status", "--initial-peers", founder.address).wait()
         assert printed.count(pranks.NASTY_NAME_AS_SHOWN) == 2
         assert "\x1b" not in printed + founder.output
+        assert token not in printed
 
         # The founder is the one to leave, so the page must also turn to another peer.
         founder.leave()
@@ -143,6 +182,39 @@ def test_the_page_follows_a_run_without_a_reload_and_shows_names_as_text(lab, te
 
         guest.leave()
         tab.wait("#lost", has_text="Lost the swarm")
+        assert tab.texts("#peers bdi") == tab.texts("#contributors .good") == []
+        assert tab.facts()["Speed"] == tab.facts()["Time left"] == UNKNOWN
+
+        # A drag zooms in, and the vertical scale goes on fitting what is shown.
+        whole = tab.plotted("loss")
+        tab.drag("#loss", 0.6, 0.9)
+        until(lambda: tab.plotted("loss")[0][0] > 1, "the zoom")
+        tab.page.click("text=Whole run")
+        until(lambda: tab.plotted("loss") == whole, "the whole run")
+
+        founder = lab.founder("a", "--start-peers", 2, **paced(seconds=0.5))  # so that it stays behind
+        behind = founder.await_event("adopt")["round"]
+        target, last = behind - 1, behind + 2
+        tab.wait("#branch-change", has_text=f"the peers that answer are at round {behind}.")
+        assert tab.page.locator("#lost").is_hidden()
+        lab.command("peer.admin", "--dir", founder.folder, "rollback", "--round", target).wait()
+        tab.wait("#branch-change", has_text=f"the owner rolled the run back to round {target}.")
+        lab.command("peer.admin", "--dir", founder.folder, "set", f"rounds={last}").wait()
+        guest = lab.joiner("b", founder, *text, **paced(pranks.nasty_name, seconds=0.5))
+
+        for peer in (founder, guest):
+            peer.wait()
+        tab.wait("#now", has_text="The run is finished, and its peers have left.")
+        last_loss = pytest.approx(founder.await_event("eval", round=last)["val_loss"], abs=1e-3)
+        assert (tab.facts()["Rounds done"], float(tab.facts()["Loss"])) == (str(last), last_loss)
+        assert tab.texts("#samples-title") == [f"What the model wrote at round {last}"]
+        until(lambda: tab.plotted("held-out")[0][-1:] == [last], "the last loss in the chart")
+        assert tab.plotted("loss")[0] == list(range(1, last + 1))
+        losses = tab.plotted("loss")[1] + tab.plotted("held-out")[1]
+        fitted = pytest.approx([min(losses), max(losses)], abs=0.1 * (max(losses) - min(losses)))
+        until(lambda: tab.vertical_range("loss") == fitted, "the scale to fit the losses")
+        assert tab.page.locator("#lost").is_hidden()
+        assert tab.texts("#contributors .good") == []
         assert tab.errors == []
         assert all(url.startswith((server.url, "data:")) for url in tab.requests)
         assert tab.requests.count(server.url) == 1

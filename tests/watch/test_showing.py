@@ -22,10 +22,11 @@ from peer.watch import dashboard, terminal
 from peer.watch.charts import MAX_COLUMNS, charts_of
 from peer.watch.overview import overview_of
 from peer.watch.server import PageServer
-from peer.watch.wording import compact, duration, words_for
+from peer.watch.wording import UNKNOWN, compact, duration, words_for
 from tests.golden.samples import ADDRESS, MARK, SUMMARY
 from tests.processes.pranks import NASTY_NAME, NASTY_NAME_AS_SHOWN
 from tests.protocol.samples import STATE, A, B, digest
+from tests.report.test_names import any_name
 from tests.storage.samples import wire_spec
 
 SPEC = from_wire(wire_spec())
@@ -75,10 +76,14 @@ def test_why_a_round_waits(activity, changes, said):
     assert said in words_for(overview(replace(SOURCE, activity=activity), OTHER, **changes)).now.text
 
 
-def test_the_join_command_of_an_invite_run_asks_for_an_invitation():
-    spec = from_wire(wire_spec() | {"swarm": {"access": "invite"}})
-    join = overview_of(spec, [SUMMARY], lambda _: ()).join
-    assert join == f"python -m peer.run --initial-peers {ADDRESS} --invite YOUR_INVITATION"
+@pytest.mark.parametrize(
+    ("access", "closed", "private"), [("invite", False, True), ("open", True, True), ("open", False, False)]
+)
+def test_the_join_command_of_a_private_run_asks_for_an_invitation(access, closed, private):
+    spec = from_wire(wire_spec() | {"swarm": {"access": access}})
+    run = overview_of(spec, [SUMMARY], lambda _: (), closed=closed)
+    assert run.join == f"python -m peer.run --initial-peers {ADDRESS}" + " --invite YOUR_INVITATION" * private
+    assert run.private == ("The run is private" in words_for(run).join_hint) == private
 
 
 def test_a_scripts_run_has_no_end_and_is_joined_from_the_script():
@@ -134,6 +139,14 @@ def test_all_that_peers_say_stays_text_in_the_terminal_and_the_model_card(capsys
     card = model_card(SPEC, History(7, STATE, 1, {B: 1}, {B: name}, {}, False, True), adapter=False)
     rendered = MarkdownIt("commonmark").enable("table").render(card)
     assert f"<td>{html.escape(NASTY_NAME_AS_SHOWN)}|![](x)</td>" in rendered
+
+
+@any_name
+def test_an_ordinary_name_and_sample_are_shown_as_they_are_spelt(capsys, name):
+    changes = {"credits": (Credit(B, name, 1),), "samples": (Sample(7, name, name),)}
+    terminal.show(words_for(overview(SOURCE, replace(OTHER, profile=Profile(name)), **changes)))
+    assert capsys.readouterr().out.count(name) == 4
+    assert name in model_card(SPEC, History(7, STATE, 1, {B: 1}, {B: name}, {}, False, True), adapter=False)
 
 
 def test_a_long_history_is_boiled_down_and_a_short_stretch_of_it_is_exact():
@@ -194,6 +207,23 @@ def test_the_page_is_told_when_the_swarm_is_lost_and_when_it_is_back(server, mon
         assert json.loads(get(server, "/status.json")[1])["lost"].startswith("Lost the swarm")
     server.dashboard.saw(overview(), 3600)
     assert json.loads(get(server, "/status.json")[1])["lost"] is None
+
+
+@pytest.mark.parametrize(("rounds", "now"), [(100, "Round 8 was under way"), (7, "The run is finished, and")])
+def test_with_everybody_gone_nobody_is_online_and_only_an_unfinished_run_is_lost(monkeypatch, rounds, now):
+    board = dashboard.Dashboard(overview(rounds=rounds))
+    assert [each["online"] for each in board.status()["contributors"]] == [True, True]
+    monkeypatch.setattr(dashboard, "LOST_SECONDS", 0)
+    shown = board.status()
+    assert (shown["peers"], shown["join"], bool(shown["lost"])) == ([], None, rounds == 100)
+    assert [each["online"] for each in shown["contributors"]] == [False, False]
+    assert [fact["value"] for fact in shown["facts"]] == ["7", "2.500", "200k", UNKNOWN, UNKNOWN]
+    assert shown["now"]["text"].startswith(now)
+
+
+def test_a_peer_that_is_leaving_is_not_online_and_cuts_nobody_off():
+    run = overview(SOURCE, rounds=7, leaving=True, more=[replace(SUMMARY, peers=(OTHER,))])
+    assert [(peer.name, peer.now.text) for peer in words_for(run).peers] == [("cellar", "training")]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 const LANE_PIXELS = 20;
 const DENSE_LANE_PIXELS = 14;
 const AXIS_PIXELS = 44;
+const CLICK_PIXELS = 5; // A drag must be longer.
 const loaded = new Promise((resolve) =>
   window.Bokeh?.Plotting ? resolve() : document.getElementById("bokeh").addEventListener("load", resolve));
 
@@ -11,7 +12,8 @@ const colour = (name) => getComputedStyle(document.documentElement).getPropertyV
 let made = null; // the plots and their sources, in the colours of one theme
 
 function figure(zoom, format, options) {
-  const drag = new Bokeh.BoxZoomTool({ dimensions: "width" });
+  // A selection of nothing. Bokeh's zoom would fix the vertical range too, and stop fitting it to the data.
+  const drag = new Bokeh.BoxSelectTool({ dimensions: "width", renderers: [] });
   const plot = Bokeh.Plotting.figure({
     sizing_mode: "stretch_both",
     x_range: new Bokeh.Range1d({ start: 0, end: 1 }),
@@ -25,7 +27,9 @@ function figure(zoom, format, options) {
     min_border_right: 20,
     ...options,
   });
-  plot.on_event("rangesupdate", ({ x0, x1 }) => zoom(Math.max(Math.floor(x0), 0), Math.ceil(x1)));
+  plot.on_event("selectiongeometry", ({ geometry: { x0, x1, sx0, sx1 }, final }) => {
+    if (final && sx1 - sx0 > CLICK_PIXELS) zoom(Math.max(Math.floor(x0), 0), Math.ceil(x1));
+  });
   const style = {
     axis_line_color: null,
     major_tick_line_color: null,
@@ -97,9 +101,11 @@ function lanes(plot) {
 }
 
 function make(zoom) {
+  // The box of the last drag is only hidden, and would otherwise count as data.
+  const fitted = (limits) => new Bokeh.DataRange1d({ only_visible: true, ...limits });
   const plots = {
-    loss: figure(zoom, "0.0[00]"),
-    speed: figure(zoom, "0.[00]a", { y_range: new Bokeh.DataRange1d({ start: 0 }) }),
+    loss: figure(zoom, "0.0[00]", { y_range: fitted() }),
+    speed: figure(zoom, "0.[00]a", { y_range: fitted({ start: 0 }) }),
     sync: figure(zoom, "0%", { y_range: [0, 1.02] }),
     lanes: figure(zoom, "", {
       y_range: [1, 0], y_axis_type: null, min_border_top: 0, min_border_left: 8, min_border_bottom: AXIS_PIXELS,
@@ -131,5 +137,7 @@ export async function drawCharts(charts, zoom) {
   const start = Math.max(first - 1, 0), end = first + Math.max(rounds.length * width, 1) - 1;
   for (const plot of Object.values(made.plots)) plot.x_range.setv({ start: start - (end - start) / 50, end: end + 0.5 });
   made.views ??= Promise.all(Object.entries(made.plots).map(([id, plot]) => Bokeh.Plotting.show(plot, `#${id}`)));
-  await Promise.all((await made.views).map((view) => view.ready));
+  await made.views;
+  // Not the views' `ready`: once a repaint has come late, as on a busy machine, that never resolves.
+  await new Promise(requestAnimationFrame);
 }

@@ -74,8 +74,10 @@ function showStatus() {
   $("#progress").value = status.progress ?? 0;
   $("#progress").style.visibility = status.progress === null ? "hidden" : "";
   fill("#now", status.now, toned);
+  fill("#branch-change", status.branch_change);
   fill("#hashes", status.hashes, toned);
   fill("#online", status.lost ? "not known" : status.peers.length);
+  $("#peers").hidden = !status.peers.length;
   fill("#peers tbody", status.peers, each(peerRow));
   fill("#contributors tbody", status.contributors, each(contributorRow));
   fill("#samples-title", status.samples_title || "Samples");
@@ -91,7 +93,6 @@ function showStatus() {
 function showLost(why) {
   fill("#lost", why ?? "");
   $("#lost").hidden = !why;
-  document.body.classList.toggle("stale", Boolean(why));
 }
 
 async function get(path) {
@@ -128,7 +129,12 @@ async function refresh() {
   try {
     status = await get("status.json");
   } catch {
-    showLost("This page has lost peer.status, which serves it. Start that again, and the page will go on.");
+    const lost = "This page has lost peer.status, which serves it. Start that again, and the page will go on.";
+    showLost(lost);
+    if (status) {
+      status = { ...status, ...status.unanswered, lost };
+      showStatus();
+    }
     return;
   }
   showLost(status.lost);
