@@ -25,7 +25,7 @@ from peer.data.tokenizer import Tokenizer, Tokens
 from peer.data.tokens import CHAT_MARK
 from peer.errors import BadInput, Failure
 
-_FORMAT = 3
+_FORMAT = 4
 
 
 class Prepared(NamedTuple):

@@ -1,4 +1,10 @@
-"""A run's tokenizer, bytes or a bundle: text to ids, and the same ids from an exported model."""
+"""A run's tokenizer, bytes or a bundle: text to ids, and the same ids from an exported model.
+
+Text can spell out a special token. In a corpus of files, which its user prepared, that is the token, as in
+transformers: see `encode_packed`. Peers that hold one corpus must get the same ids, so this goes for a
+peer's copy and for the builtin corpus too. In streamed text, which anyone may have written, and inside the
+turn of a chat, it stays words: see `encode`.
+"""
 
 import hashlib
 from collections.abc import Iterable, Iterator
@@ -13,7 +19,7 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 from peer.data.bundle import MAX_BUNDLE_BYTES, blaming_the_tokenizer, bundle_of, open_bundle
 from peer.data.chat import BUILTIN_TEMPLATE, ChatEncoder
 from peer.data.passages import passages
-from peer.data.tokens import END_TOKEN, TOKEN_TYPE, tokenize
+from peer.data.tokens import END_MARK, END_TOKEN, TOKEN_TYPE, tokenize
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -74,7 +80,7 @@ class Tokenizer:
     def chat(self) -> ChatEncoder:
         """Starts the sandbox's process."""
         return ChatEncoder(
-            self.chat_template, self._plain_backend(), self._named, lambda text: self.encode(text).tolist()
+            self.chat_template, self._special_backend, self._named, lambda text: self.encode(text).tolist()
         )
 
     def ends(self, *, chats: bool) -> list[int]:
@@ -93,24 +99,32 @@ class Tokenizer:
             sequences[sequences[:, 0] >= 0, 0] = self.start_token
         return sequences
 
-    def encode(self, text: str) -> Tokens:
-        """The ids that a corpus gives this document, without the end token."""
-        data = text.encode()
+    def encode(self, text: str, *, special: bool = False) -> Tokens:
+        """The ids of one text, with no start or end token. It yields special tokens only with `special`."""
+        data, parts = text.encode(), [np.empty(0, self.dtype)]
         blocks = (data[at : at + BLOCK_BYTES] for at in range(0, len(data), BLOCK_BYTES))
-        return np.concatenate([np.empty(0, self.dtype), *self.encode_packed(blocks)])
+        for batch in passages(blocks, self._spellings if special else ()):
+            parts += self._encode([passage for passage, _ in batch], special)
+        return np.concatenate(parts)
 
     def encode_packed(self, blocks: Iterable[bytes]) -> Iterator[Tokens]:
-        """The ids of UTF-8 text with end marks, which are the same however it is divided into blocks."""
-        if self.bundle is None:
-            yield from map(tokenize, blocks)
-            return
-        for batch in passages(blocks):
-            ids: list[int] = []
-            for each, (_, ends) in zip(self._ids([text for text, _ in batch]), batch, strict=True):
-                ids += each if self._reserved.keys().isdisjoint(each) else self._spelt_out(each)
-                if ends:
-                    ids += self.separator
-            yield np.array(ids, self.dtype)
+        """The ids of UTF-8 text with end marks, which are the same however it is divided into blocks.
+
+        A document that spells out its own start or end token does not get a second one.
+        """
+        separator, end = np.array(self.separator, self.dtype), self._named["eos_token"]
+        after_separator = False
+        for batch in passages(blocks, self._spellings):
+            texts = [text.rstrip() if ends and text.rstrip().endswith(end) else text for text, ends in batch]
+            parts = [separator[:0]]
+            for ids, (_, ends) in zip(self._encode(texts, special=True), batch, strict=True):
+                if after_separator and len(ids) and ids[0] == separator[-1]:
+                    ids = ids[1:]
+                if ends and len(ids) and ids[-1] == self.end_token:
+                    ids = ids[:-1]
+                parts += [ids, separator] if ends else [ids]
+                after_separator = ends
+            yield np.concatenate(parts)
 
     def pretrained(self, *, chats: bool = False) -> "PreTrainedTokenizerFast":
         """A copy that transformers saves, and loads again offline.
@@ -141,18 +155,39 @@ class Tokenizer:
         backend.encode_special_tokens = False
         return backend
 
-    def _ids(self, texts: list[str]) -> list[list[int]]:
-        with blaming_the_tokenizer():
-            return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+    @cached_property
+    def _special_backend(self) -> tokenizers.Tokenizer:
+        return self._plain_backend()
+
+    @cached_property
+    def _spellings(self) -> list[str]:
+        added = self._special_backend.get_added_tokens_decoder().values()
+        return [token.content for token in added if token.special]
+
+    def _encode(self, texts: list[str], special: bool) -> list[NDArray[np.unsignedinteger[Any]]]:
+        if self.bundle is None:
+            end = _END_TEXT.encode()
+            return [tokenize(text.encode().replace(end, END_MARK if special else end)) for text in texts]
+        if special:
+            return [np.array(ids, self.dtype) for ids in _ids(self._special_backend, texts)]
+        return [
+            np.array(ids if self._reserved.keys().isdisjoint(ids) else [*self._spelt_out(ids)], self.dtype)
+            for ids in _ids(self._backend, texts)
+        ]
 
     def _spelt_out(self, ids: list[int]) -> Iterator[int]:
         """Some vocabularies, T5's for one, hold the special tokens as ordinary words too."""
         for id_ in ids:
             if id_ in self._reserved:
-                letters = self._ids(list(self._reserved[id_]))
+                letters = _ids(self._backend, list(self._reserved[id_]))
                 yield from (each for letter in letters for each in letter if each not in self._reserved)
             else:
                 yield id_
+
+
+def _ids(backend: tokenizers.Tokenizer, texts: list[str]) -> list[list[int]]:
+    with blaming_the_tokenizer():
+        return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
 
 def _byte_backend() -> tokenizers.Tokenizer:

@@ -23,7 +23,9 @@ class Prompter:
         self._ends = tokenizer.ends(chats=chats and bool(prompts))
         start = [] if tokenizer.start_token is None else [tokenizer.start_token]
         self._tokens = {
-            prompt: tokenizer.chat.question(prompt) if chats else start + tokenizer.encode(prompt).tolist()
+            prompt: tokenizer.chat.question(prompt)
+            if chats
+            else start + tokenizer.encode(prompt, special=True).tolist()
             for prompt in prompts
         }
 
