@@ -1,94 +1,314 @@
-"""Chat records: what a valid one is, and the one form in which it is stored and shared."""
+"""Checks a chat, and brings its many spellings to the one form in which it is stored and shared.
 
+That form is what `apply_chat_template` takes. A turn has a `role` and a `content` and, where the record has
+them, `reasoning_content`, `tool_calls`, `tool_call_id` and `name`. A reply that is read but not learnt has
+`"weight": 0`. A chat of plain turns is stored as their JSON list, and any other as an object with
+`messages`, `tools` and `template_kwargs`.
+
+Corpus digests are taken over these bytes, so a plain chat's must never change. A stored chat may come from
+a stranger and is then checked again, which must leave it as it is.
+"""
+
+import ast
 import json
+import re
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from peer.data.fields import MAX_RECORD_CHARACTERS, checked_text, too_large
 from peer.errors import BadInput
 
 FIELD = "messages"
-ROLES = ("system", "user", "assistant")
+ROLES = ("system", "developer", "user", "assistant", "tool")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+TOOLS_KEYS = ("tools", "functions")
+MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
+
+_OTHER_ROLES = {
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "ai", "model"), "assistant"),
+    **dict.fromkeys(("function", "function_response", "tool_response", "observation", "ipython"), "tool"),
+}
+_CALL_ROLES = ("function_call", "tool_call")  # ShareGPT's turns whose content is a call's JSON
+# What each flag is set to on a reply that is not to be learnt.
+_NOT_LEARNT = {
+    **dict.fromkeys(("weight", "loss", "loss_mask", "loss_weight", "train", "training", "trainable"), False),
+    "masked": True,
+}
+_TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_UNSUPPORTED_KEYS = (*MEDIA_KEYS, "train_detail", "training_detail")
+_OUR_VARIABLES = ("messages", "tools", "add_generation_prompt")
 
 _EXAMPLE = '[{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]'
+_CALL_EXAMPLE = '[{"type": "function", "function": {"name": "...", "arguments": {}}}]'
+_LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["']""")
+_LONGEST_LITERAL = 1 << 18  # Python's parser takes some hundred times its input in memory
 
-Messages = list[dict[str, str]]
+Message = dict[str, Any]
+Messages = list[Message]
 
 # An object is a tuple of pairs, which keeps a key that is given twice. int() refuses long numbers.
-DECODER = json.JSONDecoder(object_pairs_hook=tuple, parse_int=float)
+DECODER = json.JSONDecoder(
+    object_pairs_hook=tuple, parse_int=lambda digits: int(digits) if len(digits) < 600 else float(digits)
+)
 
 
 class Conversation(str):
-    """A document that is a chat: its checked messages, as JSON."""
+    """A document that is a chat, as JSON in the stored form."""
 
     def messages(self) -> Messages:
-        messages: Messages = json.loads(self)
+        messages: Messages = self._parts()[FIELD]
         return messages
 
+    def tools(self) -> list[dict[str, Any]] | None:
+        return self._parts().get("tools")
 
-def conversation(value: object, place: str, system: object = None) -> Conversation:
-    """`value` is a record's messages, or their JSON, as a table's cell holds them."""
-    if isinstance(value, str):
-        try:
-            value = DECODER.decode(value)
-        except (ValueError, RecursionError):
-            raise BadInput(f"{place}: {FIELD} is not valid JSON. Write it as {_EXAMPLE}.") from None
+    def template_kwargs(self) -> dict[str, Any]:
+        return dict(self._parts().get("template_kwargs", {}))
+
+    def _parts(self) -> dict[str, Any]:
+        stored = json.loads(self)
+        return stored if isinstance(stored, dict) else {FIELD: stored}
+
+
+def conversation(
+    value: object, place: str, system: object = None, tools: object = None, template_kwargs: object = None
+) -> Conversation:
+    """`value` is a list of turns or a stored chat. Any argument may be JSON, as a table's cell holds it."""
+    try:
+        return _conversation(value, place, system, tools, template_kwargs)
+    except RecursionError:
+        raise BadInput(f"{place}: the record is nested too deeply. Remove it.") from None
+
+
+def is_reply(message: Mapping[str, Any]) -> bool:
+    """Whether this turn has something to learn."""
+    return (
+        message["role"] == "assistant"
+        and message.get("weight") != 0
+        and bool(message["content"].strip() or message.get("tool_calls") or message.get("reasoning_content"))
+    )
+
+
+def as_turns(value: object, place: str) -> Messages | None:
+    """The turns in a field that may hold text instead, in which case None."""
+    if isinstance(value, str) and _LIST_OF_OBJECTS.match(value):
+        value = parsed(value)
+        if not isinstance(value, list) or not all(map(_has_role_and_content, value)):
+            return None
+    if isinstance(value, list) and value and isinstance(value[0], dict | tuple):
+        return _messages(value, place)
+    return None
+
+
+def parsed(value: object) -> object:
+    """What a string spells in JSON or, as pandas saves lists, in Python. Otherwise the value itself."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return DECODER.decode(value)
+    except (ValueError, RecursionError):
+        if len(value) > _LONGEST_LITERAL or not value.lstrip().startswith(("[", "{")):
+            return value
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return DECODER.decode(json.dumps(ast.literal_eval(value.strip())))
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return value
+
+
+def is_blank(value: object) -> bool:
+    """Nothing, as JSON, a table or Parquet writes it."""
+    return value.strip() in ("", "[]", "{}") if isinstance(value, str) else value in (None, [], (), {})
+
+
+def truth(value: object) -> bool | None:
+    return _TRUTH.get(str(value).strip().casefold()) if isinstance(value, str | int | float) else None
+
+
+def _conversation(value: object, place: str, system: object, tools: object, kwargs: object) -> Conversation:
+    if isinstance(value := parsed(value), str):
+        raise BadInput(f"{place}: the chat is not valid JSON. Write it as {_EXAMPLE}.")
+    if FIELD in (stored := _fields(value, place)):
+        value = stored[FIELD]
+        tools, kwargs = stored.get("tools", tools), stored.get("template_kwargs", kwargs)
     if not isinstance(value, list) or not value:
-        raise BadInput(f"{place}: {FIELD} is not a list of turns. Write it as {_EXAMPLE}.")
-    messages = [_message(turn, f"{place}, turn {number}") for number, turn in enumerate(value, 1)]
-    if system and messages[0]["role"] != "system":
-        messages.insert(0, _message({"role": "system", "content": system}, f"{place}, system"))
+        raise BadInput(f"{place}: the chat is not a list of turns. Write it as {_EXAMPLE}.")
+    messages = _messages(value, place)
+    if not is_blank(system):
+        first = _message({"role": "system", "content": system}, f"{place}, system")
+        if messages[0]["role"] != "system" or messages[0]["content"].strip() != first["content"].strip():
+            messages.insert(0, first)
     if not any(map(is_reply, messages)):
         raise BadInput(
-            f"{place}: the assistant says nothing in this chat, so there is nothing to learn from it. "
-            "Add the answer, or remove the record."
+            f"{place}: the assistant says nothing in this chat, or only with weight 0, "
+            "so there is nothing to learn from it. Add the answer, or remove the record."
         )
-    text = json.dumps(messages, ensure_ascii=False, separators=(",", ":"))
+    # Some formats list the tools in a turn.
+    listed = [tools, *(_first(_fields(turn, place), TOOLS_KEYS) for turn in value)]
+    extras = {
+        "tools": _tools(next((each for each in listed if not is_blank(each)), []), place),
+        "template_kwargs": _template_kwargs(kwargs, place),
+    }
+    chat = {FIELD: messages} | {key: each for key, each in extras.items() if each}
+    plain = len(chat) == 1 and all(len(message) == 2 for message in messages)
+    text = json.dumps(messages if plain else chat, ensure_ascii=False, separators=(",", ":"))
     if len(text) > MAX_RECORD_CHARACTERS:
         raise too_large(place)
-    return Conversation(text)
+    return Conversation(checked_text(text, FIELD, place))
 
 
-def is_reply(message: dict[str, str]) -> bool:
-    return message["role"] == "assistant" and bool(message["content"].strip())
+def _messages(turns: list[Any], place: str) -> Messages:
+    return [_message(_fields(turn, at := f"{place}, turn {n}"), at) for n, turn in enumerate(turns, 1)]
 
 
-def _message(turn: object, place: str) -> dict[str, str]:
-    fields = _fields(turn, place)
-    # Dropping one of these would teach something else than the record shows.
-    if fields.get("tool_calls") or fields.get("function_call"):
-        raise BadInput(
-            f"{place}: tool calls are not supported. Write the call as text, or remove the record."
+def _message(fields: dict[str, Any], place: str) -> Message:
+    if key := next((key for key in _UNSUPPORTED_KEYS if not is_blank(fields.get(key))), None):
+        raise BadInput(f"{place}: {key} is not supported, and the turn needs it. Remove the record.")
+    role = _role(fields, place)
+    content = next((fields[key] for key in ("content", "value") if fields.get(key) is not None), None)
+    calls, reasoning = _first(fields, ("tool_calls", "function_call")), _first(fields, REASONING_KEYS)
+    if role in _CALL_ROLES:
+        role, content, calls = (
+            ("assistant", None, content) if calls is None else ("assistant", content, calls)
         )
-    if fields.get("weight") not in (None, 1):
-        raise BadInput(f"{place}: weight is not supported, as every reply counts. Remove it, or the record.")
-    if missing := next((key for key in ("role", "content") if key not in fields), None):
-        raise BadInput(f"{place}: the turn has no {missing}. Write {FIELD} as {_EXAMPLE}.")
-    role, content = fields["role"], _joined(fields["content"], place)
-    if not isinstance(role, str) or role.strip().casefold() not in ROLES:
-        raise BadInput(f"{place}: the role is {role!r:.60}. Make it one of: {', '.join(ROLES)}.")
-    if not isinstance(content, str):
+    if content is None and calls is None and reasoning is None:
+        problem = "the content is null" if fields.keys() & {"content", "value"} else "the turn has no content"
+        raise BadInput(f"{place}: {problem}. Write the chat as {_EXAMPLE}, or remove the record.")
+
+    text, thoughts = _content("" if content is None else content, role, place)
+    message: Message = {"role": role, "content": text}
+    if reasoning is not None or thoughts:
+        message["reasoning_content"] = _text(reasoning or thoughts, "reasoning", place)
+    if calls is not None:
+        message["tool_calls"] = _tool_calls(calls, place)
+    if role != "assistant" and len(message) > 2:
         raise BadInput(
-            f"{place}: the content is {'null' if content is None else 'not text'}. "
-            "Make it a string, or remove the record."
+            f"{place}: a {role} turn has reasoning or tool calls. Move them to the assistant's turn."
         )
-    text = checked_text(content, "content", place).replace("\r\n", "\n").replace("\r", "\n")
-    return {"role": role.strip().casefold(), "content": text}
+    for key in ("tool_call_id", "name"):
+        if not is_blank(value := fields.get(key)):
+            message[key] = _text(str(value) if isinstance(value, int) else value, key, place)
+    if role == "assistant" and not _is_learnt(fields, place):
+        message["weight"] = 0
+    return message
+
+
+def _role(fields: dict[str, Any], place: str) -> str:
+    if (given := _first(fields, ("role", "from"))) is None:
+        raise BadInput(f"{place}: the turn has no role. Write the chat as {_EXAMPLE}.")
+    role = given.strip().casefold() if isinstance(given, str) else ""
+    if (role := _OTHER_ROLES.get(role, role)) not in ROLES + _CALL_ROLES:
+        raise BadInput(f"{place}: the role is {given!r:.60}. Make it one of: {', '.join(ROLES)}.")
+    return role
+
+
+def _content(content: object, role: str, place: str) -> tuple[str, str]:
+    """The words and the reasoning. Chat APIs also write them as a list of parts."""
+    if isinstance(content, str):
+        return _text(content, "content", place), ""
+    words: list[str] = []
+    thoughts: list[str] = []
+    for part in content if isinstance(content, list) else [None]:
+        fields = _fields(part, place)
+        is_thought = fields.get("type") in REASONING_KEYS
+        text = fields.get(fields["type"]) or fields.get("text") if is_thought else fields.get("text")
+        if not isinstance(text, str):
+            if role == "tool":  # A result is often given as the data that it is.
+                return json.dumps(_plain(content, place), ensure_ascii=False), ""
+            raise BadInput(f"{place}: the content is not text. Make it a string, or remove the record.")
+        (thoughts if is_thought else words).append(text)
+    return _text("".join(words), "content", place), "".join(thoughts)
+
+
+def _is_learnt(fields: dict[str, Any], place: str) -> bool:
+    flags = {key: fields[key] for key in _NOT_LEARNT if not is_blank(fields.get(key))}
+    for key, value in flags.items():
+        if truth(value) is None:
+            raise BadInput(
+                f"{place}: {key} is {value!r:.60}, but a reply is learnt whole or not at all. Make it 0 or 1."
+            )
+    return not any(truth(value) is _NOT_LEARNT[key] for key, value in flags.items())
+
+
+def _tool_calls(value: object, place: str) -> list[dict[str, Any]]:
+    calls = []
+    for call in _listed(value):
+        fields = _fields(call, place)
+        function = _fields(parsed(fields.get("function")), place) or fields
+        name, arguments = function.get("name"), _first(function, ("arguments", "parameters", "args", "input"))
+        arguments = {} if arguments is None else _plain(parsed(arguments), place)
+        if not isinstance(name, str) or not name or not isinstance(arguments, dict):
+            raise BadInput(
+                f"{place}: tool calls need a name, and a JSON object as their arguments. "
+                f"Write them as {_CALL_EXAMPLE}, or remove the record."
+            )
+        calls.append({"type": "function", "function": {"name": name, "arguments": arguments}})
+        if not is_blank(fields.get("id")):
+            calls[-1]["id"] = str(_plain(fields["id"], place))
+    return calls
+
+
+def _tools(value: object, place: str) -> list[dict[str, Any]]:
+    tools = [_plain(tool, place) for tool in _listed(value)]
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise BadInput(
+            f"{place}: the tools are not a list of JSON objects. Write each as its JSON schema or, "
+            "if the field is not for the model, rename it."
+        )
+    # Older formats leave out the wrapper that templates expect.
+    return [
+        tool if "type" in tool or "function" in tool else {"type": "function", "function": tool}
+        for tool in tools
+    ]
+
+
+def _template_kwargs(value: object, place: str) -> dict[str, Any]:
+    kwargs = {} if is_blank(value) else _plain(parsed(value), place)
+    if not isinstance(kwargs, dict) or kwargs.keys() & _OUR_VARIABLES:
+        raise BadInput(
+            f"{place}: chat_template_kwargs must be a JSON object, "
+            f"and can't set {', '.join(_OUR_VARIABLES)}. Mend or remove it."
+        )
+    return kwargs
+
+
+def _listed(value: object) -> list[object]:
+    """One item or a list of them, of which the whole or each may be JSON."""
+    value = parsed(value)
+    return list(map(parsed, value)) if isinstance(value, list) else [value]
+
+
+def _plain(value: object, place: str) -> Any:
+    """As json.loads would give it."""
+    if isinstance(value, list):
+        return [_plain(each, place) for each in value]
+    if isinstance(value, dict) or type(value) is tuple:
+        pairs = value.items() if isinstance(value, dict) else value
+        return {str(key): _plain(each, place) for key, each in pairs}
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise BadInput(f"{place}: {value!r:.60} has no form in JSON. Store it as text, or remove the record.")
+
+
+def _text(value: object, key: str, place: str) -> str:
+    return checked_text(value, key, place).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _fields(value: object, place: str) -> dict[str, Any]:
-    pairs = value.items() if isinstance(value, dict) else value if isinstance(value, tuple) else ()
-    try:
-        fields = {key.strip().casefold(): each for key, each in pairs}
-    except (TypeError, ValueError, AttributeError):  # Parquet has tuples of other kinds.
-        return {}
+    """An object's values by their keys in lower case. Anything else has none."""
+    pairs = value.items() if isinstance(value, dict) else value if type(value) is tuple else ()
+    fields = {str(key).strip().casefold(): each for key, each in pairs}
     if len(fields) < len(pairs):
         raise BadInput(f"{place}: a key is given twice. Give each turn braces of its own: {_EXAMPLE}.")
     return fields
 
 
-def _joined(content: object, place: str) -> object:
-    """Chat APIs also write content as a list of parts."""
-    if not isinstance(content, list):
-        return content
-    texts = [_fields(part, place).get("text") for part in content]
-    return "".join(map(str, texts)) if all(isinstance(text, str) for text in texts) else content
+def _first(fields: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
+    return next((fields[key] for key in keys if key in fields and not is_blank(fields[key])), None)
+
+
+def _has_role_and_content(turn: object) -> bool:
+    keys = {key.strip().casefold() for key, _ in turn} if type(turn) is tuple else set()
+    return keys >= {"from", "value"} or bool("role" in keys and keys & {"content", "tool_calls"})

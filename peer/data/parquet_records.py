@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from peer.data.columns import find_columns
 from peer.data.compression import Source, unpacked
@@ -52,9 +52,21 @@ def _texts(file: BinaryIO, name: str, text_field: str) -> Iterator[str]:
                     row += 1
                     place = f"{name}, row {row}"
                     try:
-                        values = [cell.as_py() for cell in cells]
+                        values = [_value(cell) for cell in cells]
                     except UnicodeDecodeError as error:
                         raise BadInput(
                             f"{place}: the text is not valid UTF-8, which Parquet requires. Remove the row."
                         ) from error
                     yield columns.document(values, text_field, place)
+
+
+def _value(cell: Any) -> object:
+    """The cell as JSON would give it."""
+    return _without_nulls(cell.as_py(maps_as_pydicts="lossy"))
+
+
+def _without_nulls(value: object) -> object:
+    """Parquet gives an object every key that any other in its column has, with null for those it lacks."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -232,7 +232,7 @@ def test_a_named_field_is_read_even_beside_messages_and_a_system_field_is_kept(c
         ("[]", "not a list of turns"),
         ('{"role": "assistant", "content": "a"}', "not a list of turns"),
         ('["Hello"]', "turn 1: the turn has no role"),
-        ('[{"from": "gpt", "value": "a"}]', "turn 1: the turn has no role"),
+        ('[{"who": "gpt", "value": "a"}]', "turn 1: the turn has no role"),
         ('[{"role": "user", "content": "a"}, {"role": "assistant"}]', "turn 2: the turn has no content"),
         ('[{"role": "bot", "content": "a"}]', "the role is 'bot'"),
         ('[{"role": "assistant", "content": null}]', "the content is null"),
