@@ -15,6 +15,7 @@ from peer.report.display import Display, say
 from peer.report.output import Output
 
 ASSUMED_PEERS = 8
+MAX_SHOWN = 1_000_000
 
 _SETTINGS = [
     "initial_peers",
@@ -27,6 +28,7 @@ _SETTINGS = [
     "bandwidth_mbps",
     "no_train",
     "data",
+    "eval_data",
     "encoding",
     "allow_private_urls",
     "device",
@@ -44,6 +46,12 @@ def _peers(text: str) -> int:
     return int(text)
 
 
+def _count(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) <= 7 and 1 <= int(text) <= MAX_SHOWN):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of sequences. Give 1 to {MAX_SHOWN}")
+    return int(text)
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = new_parser("check", __doc__)
     parser.add_argument("--json", action="store_true", help="Print one JSON object instead of text.")
@@ -52,6 +60,12 @@ def build_parser() -> argparse.ArgumentParser:
         type=_peers,
         metavar="N",
         help=f"Without --initial-peers: how many to reckon with, counting this. Default: {ASSUMED_PEERS}.",
+    )
+    parser.add_argument(
+        "--show-data",
+        type=_count,
+        metavar="N",
+        help="Only print the first N training sequences, marking learnt and special tokens.",
     )
     add_spec_flags(parser)
     add_machine_flags(parser, only=_SETTINGS)
@@ -64,10 +78,18 @@ def _check(args: argparse.Namespace) -> None:
     settings = machine_settings(args)
     if args.peers and settings.initial_peers:
         raise BadInput("--peers is for a run that has not begun, and a live run's are counted. Drop one")
+    progress = Display(0, Output(sys.stderr))
+    if args.show_data:
+        from peer.watch import data_preview
+
+        shown, tokenizer = data_preview.first_sequences(
+            args.config, args.set, settings, args.show_data, progress
+        )
+        as_json = {"sequences": [asdict(each) for each in shown]}
+        return say(json.dumps(as_json) if args.json else data_preview.text_of(shown, tokenizer))
     from peer.watch.checkup import check_up  # Slow to load, so errors in the flags come first.
     from peer.watch.checkup_text import text_of
 
-    progress = Display(0, Output(sys.stderr))
     checkup = check_up(args.config, args.set, settings, args.peers or ASSUMED_PEERS, progress)
     say(json.dumps(asdict(checkup)) if args.json else text_of(checkup))
     if checkup.obstacle:

@@ -23,6 +23,7 @@ from peer.trainer.local_swarm import LocalSwarm
 
 PASSED_ON = [
     "data",
+    "eval_data",
     "encoding",
     "allow_private_urls",
     "keep_checkpoints",
@@ -84,9 +85,11 @@ def _train(args: argparse.Namespace) -> None:
 
     spec_flags = [] if args.config is None else [f"--config={args.config}"]
     spec_flags += [f"--set={assignment}" for assignment in args.set]
-    flags = [f"--data={path}" for path in settings.data]
+    flags = [f"--data={path}" for path in settings.data] + [
+        f"--eval-data={path}" for path in settings.eval_data
+    ]
     chosen = {"threads": max(1, (os.cpu_count() or 1) // args.peers)}
-    chosen |= settings.model_dump(include=set(PASSED_ON) - {"data"}, exclude_unset=True)
+    chosen |= settings.model_dump(include=set(PASSED_ON) - {"data", "eval_data"}, exclude_unset=True)
     flags += [f"--{key}" if value is True else f"--{key}={value}" for key, value in chosen.items()]
 
     say(f"Starting {args.peers} peers in {root}")

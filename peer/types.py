@@ -91,6 +91,7 @@ class RoundApplied:
 class Evaluated:
     round: int
     val_loss: float
+    held_out: bool = True  # If not, this peer also trains on that text.
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ _METAVARS = {
     "announce_maddrs": "ADDR",
     "identity_path": "FILE",
     "data": "PATH",
+    "eval_data": "PATH",
 }
 
 

@@ -66,6 +66,7 @@ _one_or_many = BeforeValidator(_listed)
 _FOR_TRAINING = (
     "when_idle",
     "start_peers",
+    "eval_data",
     "device",
     "precision",
     "micro_batch_size",
@@ -127,8 +128,14 @@ class MachineSettings(Section):
     data: Annotated[tuple[_Pattern, ...], _one_or_many] = Field(
         default=(), description="This peer's own text: files, folders or globs. Default: the run's data."
     )
+    eval_data: Annotated[tuple[_Pattern, ...], _one_or_many] = Field(
+        default=(),
+        description="This peer's validation text: files, folders or globs. All of --data is then trained on. "
+        "Default: a sample of the data, which is trained on too unless the data is large.",
+    )
     encoding: Annotated[str, AfterValidator(_check_encoding)] = Field(
-        default="utf-8", description="Of the --data files that have no byte-order mark. Default: utf-8."
+        default="utf-8",
+        description="Of the --data and --eval-data files that have no byte-order mark. Default: utf-8.",
     )
     share_data: StrictBool = Field(
         default=False, description="Send this peer's text to whoever may join the run and asks for it."
@@ -216,7 +223,18 @@ def flag_of(key: str) -> str:
     return "--" + key.replace("_", "-")
 
 
-_TEXT_KEYS = ("dir", "run", "identity_path", "identity-path", "data", "encoding", "name", "invite")
+_TEXT_KEYS = (
+    "dir",
+    "run",
+    "identity_path",
+    "identity-path",
+    "data",
+    "eval_data",
+    "eval-data",
+    "encoding",
+    "name",
+    "invite",
+)
 
 
 def load_machine(file: str | None, flags: Mapping[str, object]) -> MachineSettings:

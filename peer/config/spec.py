@@ -161,7 +161,7 @@ class RunSpec(Section):
     inner: InnerSpec = Field(default=InnerSpec(), description="The steps that each peer takes alone.")
     outer: OuterSpec = Field(default=OuterSpec(), description="The step that all peers take together.")
     swarm: SwarmSpec = Field(default=SwarmSpec(), description="Whom a round waits for, and how long.")
-    eval: EvalSpec = Field(default=EvalSpec(), description="Evaluation on held-out text.")
+    eval: EvalSpec = Field(default=EvalSpec(), description="Evaluation on validation text.")
 
     @model_validator(mode="after")
     def _check_step(self) -> Self:

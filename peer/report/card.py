@@ -24,6 +24,7 @@ class History:
     losses: Mapping[int, float]  # by round
     had_chats: bool
     credited: bool = False  # whether the card may say who contributed
+    held_out: bool = True  # the text that the losses were measured on
 
 
 def model_card(spec: RunSpec, history: History, *, adapter: bool) -> str:
@@ -66,8 +67,9 @@ def _losses(history: History) -> str:
     shown = sorted({min(known), min(known, key=known.__getitem__), max(known)})
     rows = "".join(f"\n| {round} | {known[round]:.4f} |" for round in shown)
     late = "" if history.round in known else f" It had not evaluated round {history.round}."
+    text = "the held-out text" if history.held_out else "a sample of the training text"
     return (
-        f"In nats a token, on the held-out text of the peer that this export came from.{late}\n\n"
+        f"In nats a token, on {text} of the peer that this export came from.{late}\n\n"
         f"| Round | Validation loss |\n|---|---|{rows}"
     )
 

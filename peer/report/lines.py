@@ -30,7 +30,8 @@ def describe(event: Event, rounds: int) -> str | None:
                 f"sync {event.sync_seconds:.1f} s"
             )
         case Evaluated():
-            return f"validation loss {event.val_loss:.3f} at round {event.round}"
+            caveat = "" if event.held_out else " (on text that is trained on)"
+            return f"validation loss {event.val_loss:.3f} at round {event.round}{caveat}"
         case Wrote():
             # On one line, so that a model's words can't pass for ours.
             return plain(f"sample at round {event.round}: {event.prompt} -> {event.text}")

@@ -30,6 +30,7 @@ class Memory(BaseModel):
     initial_peers: tuple[PeerAddress, ...] = ()
     known_peers: tuple[PeerAddress, ...] = ()
     data: tuple[str, ...] = ()
+    eval_data: tuple[str, ...] = ()
     encoding: str = "utf-8"
     keep_checkpoints: PositiveInt | None = None
     behind_router: Flag = False  # Others could not dial us when they last tried.

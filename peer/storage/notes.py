@@ -4,6 +4,7 @@ None of it needs agreement. A damaged file counts as an empty one, and training 
 """
 
 import math
+import operator
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,7 +17,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from dht.addresses import PeerId
 from peer.storage.files import replacing
-from peer.types import Count, ShortId
+from peer.types import Count, Flag, ShortId
 
 MAX_NAMES = 1024
 MAX_LOSSES = 128
@@ -36,6 +37,7 @@ class Notes:
 
     names: Annotated[dict[PeerId, Name], Field(max_length=MAX_NAMES)] = field(default_factory=dict)
     losses: Annotated[tuple[Loss, ...], Field(max_length=MAX_LOSSES)] = ()  # the first, best and latest
+    trained_on: Annotated[Flag, Field(exclude_if=operator.not_)] = False  # the text of those losses
 
     def __bool__(self) -> bool:
         return bool(self.names or self.losses)
@@ -44,7 +46,7 @@ class Notes:
 @dataclass(frozen=True)
 class Best:
     loss: Loss
-    corpus: str  # whose held-out text that was measured on
+    corpus: str  # the digest of the text that it was measured on
 
 
 @dataclass(frozen=True)
@@ -77,9 +79,9 @@ class Notebook:
         """A peer measures losses on its own text, so only an export has a use for another's."""
         self.name(theirs.names | self.notes.names)
         if self._read_only:
-            self.notes = replace(self.notes, losses=theirs.losses)
+            self.notes = replace(self.notes, losses=theirs.losses, trained_on=theirs.trained_on)
 
-    def measured(self, loss: Loss, corpus: str) -> None:
+    def measured(self, loss: Loss, corpus: str, *, held_out: bool = True) -> None:
         if not math.isfinite(loss.val_loss):
             return
         with self._lock:
@@ -92,7 +94,7 @@ class Notebook:
             if len(losses) > MAX_LOSSES:
                 dropped = next(each for each in losses[1:] if each != best.loss)
                 losses = tuple(each for each in losses if each != dropped)
-            self._save(replace(self.notes, losses=losses), best)
+            self._save(replace(self.notes, losses=losses, trained_on=not held_out), best)
 
     def keep_only(self, lineage: tuple[str, ...]) -> None:
         """After a fork, forget the rounds of the branch that lost."""

@@ -162,9 +162,11 @@ class Replica:
         """Call under the lock. This head may prove the best, which is known only after we have moved on."""
         self._candidate = head
 
-    def measured(self, head: Head, val_loss: float, corpus: str) -> None:
+    def measured(self, head: Head, val_loss: float, corpus: str, *, held_out: bool = True) -> None:
         if head == self._candidate:  # Otherwise its branch has lost meanwhile.
-            self.notebook.measured(Loss(head.round, short_id(head.commit), val_loss), corpus)
+            self.notebook.measured(
+                Loss(head.round, short_id(head.commit), val_loss), corpus, held_out=held_out
+            )
             self._candidate = None
 
     def _pinned(self) -> list[int]:

@@ -1,12 +1,11 @@
-"""Measures the shared weights on held-out text, and shows what they make of the run's prompts."""
+"""Measures the shared weights on validation text, and shows what they make of the run's prompts."""
 
 from collections.abc import Callable
 
-from peer.data.corpus import Corpus
-from peer.data.remote.corpus import RemoteCorpus
 from peer.data.tokenizer import Tokenizer
 from peer.protocol.commit import Head
 from peer.storage.replica import Replica
+from peer.trainer.supplies import Validation
 from peer.training.inner import InnerLoop
 from peer.types import Evaluated, Event, Wrote
 
@@ -42,11 +41,11 @@ class Evaluator:
         self,
         replica: Replica,
         inner: InnerLoop,
-        corpus: Corpus | RemoteCorpus,
+        validation: Validation,
         prompter: Prompter,
         report: Callable[[Event], None],
     ) -> None:
-        self._replica, self._inner, self._corpus = replica, inner, corpus
+        self._replica, self._inner, self._validation = replica, inner, validation
         self._prompter, self._report = prompter, report
         self._evaluated: str | None = None
 
@@ -61,8 +60,9 @@ class Evaluator:
         """The model must be computing with this head's weights, which the replica was told to nominate."""
         if head.state != self._evaluated:
             self._evaluated = head.state
-            loss = self._inner.evaluate(self._corpus.validation())
-            self._replica.measured(head, loss, self._corpus.digest)
-            self._report(Evaluated(head.round, loss))
+            sequences, digest, held_out = self._validation
+            loss = self._inner.evaluate(sequences)
+            self._replica.measured(head, loss, digest, held_out=held_out)
+            self._report(Evaluated(head.round, loss, held_out))
             for sample in self._prompter.samples(head.round):
                 self._report(sample)

@@ -153,7 +153,7 @@ class LocalSwarm:
                 raise Failure(f"{peer.failure()}. The same command resumes from the last saved round")
 
     def losses(self) -> tuple[float, float]:
-        """On held-out text, at the first round evaluated and at the last."""
+        """On validation text, at the first round evaluated and at the last."""
         records = [record for folder in self._folders for record in read_metrics(folder.metrics)]
         losses = {record["round"]: record["val_loss"] for record in records if record.get("event") == "eval"}
         return losses[min(losses)] or float("nan"), losses[max(losses)] or float("nan")

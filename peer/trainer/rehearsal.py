@@ -104,6 +104,7 @@ class _Trainee:
         check_trainable(self._spec, self._supplies.tokenizer.size, self.device)
         corpus = self._supplies.open_corpus()
         self._sequences = corpus.validation()  # Laid out like all the others, and already here.
+        self._evaluated = len(self._supplies.validation().sequences)
         model = Weights(self._spec, enrolment.folder.frozen, display).hollow().model
         prompts = self._spec.eval.prompts[:1]
         self._inner = InnerLoop(model, self._spec, self.device, settings, display.show)
@@ -115,7 +116,7 @@ class _Trainee:
         self._display.say(f"timing steps on {self.device}")
         step_seconds, timed = self._time_step()
         evaluated = sequences[: self._pass]
-        evaluation_seconds = _seconds(partial(self._inner.evaluate, evaluated)) * len(sequences)
+        evaluation_seconds = _seconds(partial(self._inner.evaluate, evaluated)) * self._evaluated
         writing_seconds = _seconds(partial(self._prompter.samples, 0)) * len(spec.eval.prompts)
         shown = sequences[:: -(-len(sequences) // PREVIEWED_SEQUENCES)]
         return Training(

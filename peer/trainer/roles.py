@@ -12,7 +12,7 @@ from peer.trainer.feed import Feed
 from peer.trainer.follower import Follower, Post
 from peer.trainer.keeper import Keeper
 from peer.trainer.life import Life
-from peer.trainer.supplies import Supplies
+from peer.trainer.supplies import NOT_HELD_OUT, Supplies
 from peer.trainer.weights import Weights
 from peer.trainer.worker import Worker
 from peer.training.device import choose_device, set_up_processor
@@ -20,6 +20,7 @@ from peer.training.inner import InnerLoop
 from peer.training.memory import require_room_for_state
 from peer.training.parameters import Parameters, layout_of
 from peer.training.trainable import check_trainable
+from peer.types import Notice
 
 if TYPE_CHECKING:
     from peer.training.island import Island
@@ -54,6 +55,7 @@ class Training:
         device = island.device if island else choose_device(settings.device)
         check_trainable(spec, supplies.tokenizer.size, device)
         self._corpus = corpus = supplies.open_corpus()
+        self._validation = supplies.validation()
         model = (weights.initial() if life.founds else weights.awaiting_state()).model
         if island:
             from peer.trainer.ranks import spread_over  # FSDP is slow to load.
@@ -77,10 +79,12 @@ class Training:
         return self._supplies.shelf()
 
     def follower(self, post: Post) -> Worker:
+        if not self._validation.held_out:
+            post.report(Notice("validation", NOT_HELD_OUT))
         reader = self._supplies.reader(post.me)
         feed = Feed(post.me, post.replica.spec, self._corpus, reader, post.report)
         keeper = Keeper(InnerStore(self._folder), self._inner, self._parameters, post.report, reader)
-        evaluator = Evaluator(post.replica, self._inner, self._corpus, self._prompter, post.report)
+        evaluator = Evaluator(post.replica, self._inner, self._validation, self._prompter, post.report)
         return Worker(post, self._parameters, keeper, self._inner, feed, evaluator)
 
 

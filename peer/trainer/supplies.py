@@ -4,12 +4,17 @@ import os
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from dht.thread import NetworkThread
 from peer.config.machine import MachineSettings
 from peer.config.resolved import run_id
 from peer.config.spec import RunSpec
-from peer.data.corpus import Corpus, open_corpus, open_packed
+from peer.data.corpus import Corpus, Use, open_corpus, open_packed
+from peer.data.files import find_files
 from peer.data.reader import Batches, Reader
 from peer.data.remote.corpus import RemoteCorpus, hub_corpus, url_corpus
 from peer.data.remote.reader import StreamReader
@@ -21,6 +26,18 @@ from peer.storage.files import replacing
 from peer.swarm.sharing import Errand, Kind, Shelf, digest_of, fetch_file
 from peer.trainer.enrolment import Enrolment
 from peer.trainer.homes import corpus_cache
+
+EVAL_DATA_TOKENS = 65_536  # the most that one evaluation reads
+NOT_HELD_OUT = (
+    "The validation text is trained on too, so its loss cannot show when the model starts to learn by heart. "
+    "For that, give --eval-data some text that is not in the data."
+)
+
+
+class Validation(NamedTuple):
+    sequences: NDArray[np.int64]
+    digest: str  # Losses can be compared as long as this stays.
+    held_out: bool
 
 
 def obtain_tokenizer(
@@ -59,6 +76,9 @@ class Supplies:
         self._spec, self._folder = spec, folder = enrolment.spec, enrolment.folder
         memory = folder.memory()
         self.paths = tuple(map(os.path.abspath, settings.data)) or memory.data
+        # Given anew, --data replaces the validation text too.
+        self._eval_paths = tuple(map(os.path.abspath, settings.eval_data))
+        self._eval_paths = self._eval_paths or (() if settings.data else memory.eval_data)
         given = settings.data or "encoding" in settings.model_fields_set
         self.encoding = settings.encoding if given else memory.encoding
         if settings.share_data and not (self.paths or spec.data.source == "local"):
@@ -74,21 +94,41 @@ class Supplies:
         )
         self.corpus: Corpus | RemoteCorpus | None = None
 
-    def open_corpus(self) -> Corpus | RemoteCorpus:
-        self.corpus = self._find_corpus()
+    def open_corpus(self, use: Use = "train") -> Corpus | RemoteCorpus:
+        self.corpus = self._find_corpus("train on all" if self._eval_paths and use == "train" else use)
         return self.corpus
 
-    def _find_corpus(self) -> Corpus | RemoteCorpus:
+    def validation(self) -> Validation:
+        assert self.corpus is not None
+        if not self._eval_paths:
+            return Validation(self.corpus.validation(), self.corpus.digest, self.corpus.held_out)
+        try:
+            text = self._open_files(self._eval_paths, "sample")
+        except BadInput as error:
+            raise BadInput(str(error).replace("--data", "--eval-data")) from error
+        sequences = text.sample(EVAL_DATA_TOKENS)
+        if len(sequences) < text.trained:
+            self._display.say(
+                f"validating on {sequences.size:,} of the {text.tokens:,} tokens of --eval-data"
+            )
+        ours, theirs = (set(find_files(each).paths) for each in (self.paths, self._eval_paths))
+        return Validation(sequences, text.digest, text.digest != self.corpus.digest and not ours & theirs)
+
+    def _open_files(self, paths: Sequence[str], use: Use) -> Corpus:
+        data = self._spec.data
+        return open_corpus(
+            paths, self.encoding, data.seq_len, corpus_cache(),
+            text_field=data.text_field, tokenizer=self.tokenizer, progress=self._display.prepare, use=use,
+        )  # fmt: skip
+
+    def _find_corpus(self, use: Use) -> Corpus | RemoteCorpus:
         data, tokenizer, progress = self._spec.data, self.tokenizer, self._display.prepare
         if self.paths or data.source == "builtin":
-            return open_corpus(
-                self.paths, self.encoding, data.seq_len, corpus_cache(),
-                text_field=data.text_field, tokenizer=tokenizer, progress=progress,
-            )  # fmt: skip
+            return self._open_files(self.paths, use)
         if data.source == "local":
             path = self._shared_text()
             return open_packed(
-                path, path.name, data.seq_len, corpus_cache(), tokenizer=tokenizer, progress=progress
+                path, path.name, data.seq_len, corpus_cache(), tokenizer=tokenizer, progress=progress, use=use
             )
         if data.dataset and data.revision:
             remote = partial(hub_corpus, data.dataset, data.subset, data.split, data.revision)
@@ -117,7 +157,7 @@ class Supplies:
         )
 
     def save(self) -> None:
-        self._folder.remember(data=self.paths, encoding=self.encoding)
+        self._folder.remember(data=self.paths, eval_data=self._eval_paths, encoding=self.encoding)
         path = self._folder.tokenizer
         if self.tokenizer.bundle and not (path.exists() and digest_of(path) == self.tokenizer.digest):
             with replacing(path) as draft:

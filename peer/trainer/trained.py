@@ -82,4 +82,5 @@ def history_of(spec: RunSpec, snapshot: Snapshot, notes: Notes, *, credited: boo
         losses,
         had_chats,
         credited,
+        not notes.trained_on,
     )

@@ -133,8 +133,8 @@ def _facts(run: Overview) -> list[Fact]:
     training = "" if run.train_loss is None else f"{run.train_loss:.3f} in training"
     loss = Fact("Loss", UNKNOWN, training or "not measured yet")
     if run.val_loss is not None and run.val_round is not None:
-        held_out = f"on held-out text at round {run.val_round:,}"
-        loss = Fact("Loss", f"{run.val_loss:.3f}", f"{held_out}; {training}" if training else held_out)
+        validation = f"on validation text at round {run.val_round:,}"
+        loss = Fact("Loss", f"{run.val_loss:.3f}", f"{validation}; {training}" if training else validation)
     speed = Fact("Speed", UNKNOWN, "known after the first round")
     left = Fact("Time left", UNKNOWN, speed.detail)
     if run.tokens_per_second is not None:

@@ -64,7 +64,7 @@ def spelt(tokenizer, tokens):
 
 
 def sequences_of(corpus):
-    return np.concatenate([corpus.validation(), *map(corpus.unit, range(corpus.units))])
+    return np.concatenate(list(map(corpus.unit, range(corpus.units))))
 
 
 def test_the_builtin_templates_mask_token_by_token():

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from peer.data import cache, compression
-from peer.data.corpus import Corpus, open_corpus, open_packed
+from peer.data.corpus import LARGE_TOKENS, Corpus, open_corpus, open_packed
 from peer.data.tokenizer import Tokenizer
 from peer.errors import BadInput, Failure
 from tests.data.samples import bpe_bundle, word_bundle
@@ -198,13 +198,30 @@ def test_too_little_text_says_how_much_is_needed():
     ("count", "seq_len", "held"), [(10, 2, 1), (19, 2, 1), (203, 2, 20), (1400, 128, 128), (25, 20_000, 1)]
 )
 def test_each_sequence_is_held_out_or_in_one_unit(count, seq_len, held):
-    corpus = Corpus("", np.repeat(np.arange(count + 1, dtype=np.uint16), seq_len)[:-1], seq_len)
+    corpus = Corpus(
+        "", np.repeat(np.arange(count + 1, dtype=np.uint16), seq_len)[:-1], seq_len, use="hold out"
+    )
     validation = corpus.validation()
     assert (validation.shape, validation.dtype) == ((held, seq_len), np.int64)
     units = [corpus.unit(index) for index in range(corpus.units)]
     assert all(1 <= len(unit) <= 4 for unit in units)
     assert sorted(np.concatenate([validation, *units])[:, 0]) == list(range(count))
     assert np.diff([0, *validation[:, 0], count]).max() <= count / held + 1
+
+
+@pytest.mark.parametrize("tokens", [160, 161, 175, 3333])
+def test_every_token_of_a_small_corpus_is_trained_on(tokens):
+    corpus = Corpus("", np.arange(tokens, dtype=np.uint16), 16)
+    trained = np.concatenate([corpus.unit(index) for index in range(corpus.units)])
+    assert set(trained.ravel()) == set(range(tokens))
+    assert (trained.shape, corpus.held_out) == ((-(-tokens // 16), 16), False)
+
+
+def test_a_large_corpus_holds_text_out_unless_it_has_other_text_for_validation():
+    tokens = np.zeros(LARGE_TOKENS, np.uint16)
+    usual, whole = (Corpus("", tokens, 128, use=use) for use in ("train", "train on all"))
+    assert (usual.held_out, whole.held_out) == (True, False)
+    assert whole.trained == LARGE_TOKENS // 128 == usual.trained + len(usual.validation())
 
 
 def test_peers_that_start_together_pack_once(monkeypatch):
@@ -278,7 +295,7 @@ assert not {"torch", "transformers"} & set(sys.modules)
 
 
 def sequences(corpus):
-    return np.concatenate([corpus.validation(), *map(corpus.unit, range(corpus.units))]).tolist()
+    return np.concatenate(list(map(corpus.unit, range(corpus.units)))).tolist()
 
 
 def test_the_digest_is_that_of_the_text_whatever_the_format_or_tokenizer():

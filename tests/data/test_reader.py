@@ -15,7 +15,7 @@ DIGEST = "ab" * 32
 
 def numbered(digest=DIGEST, seq_len=2):
     """Every token is the number of its sequence. 400 sequences are trained on, in 100 units."""
-    return Corpus(digest, np.repeat(np.arange(444, dtype=np.uint16), seq_len), seq_len)
+    return Corpus(digest, np.repeat(np.arange(444, dtype=np.uint16), seq_len), seq_len, use="hold out")
 
 
 def reader(deal=None, peer_id="a", seed=0, corpus=None):

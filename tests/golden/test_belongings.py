@@ -73,7 +73,7 @@ def test_the_digests_of_streamed_corpora(monkeypatch):
 
 def test_fetched_chats_and_a_stored_chat_template_give_the_same_sequences(folder, tmp_path):
     (text,), tokenizer = folder.fetched.iterdir(), Tokenizer(folder.tokenizer.read_bytes())
-    corpus = open_packed(text, text.name, 16, tmp_path / "cache", tokenizer=tokenizer)
+    corpus = open_packed(text, text.name, 16, tmp_path / "cache", tokenizer=tokenizer, use="hold out")
     assert np.concatenate([corpus.validation(), corpus.unit(0)]).tolist() == PINS["sequences"]
     assert (tokenizer.chat.question("ab"), tokenizer.ends(chats=True)) == (PINS["question"], PINS["ends"])
 

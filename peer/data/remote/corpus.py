@@ -42,6 +42,7 @@ class RemoteCorpus:
         self.digest, self.source, self.seq_len = digest, source, seq_len
         self.files = len(source.urls)
         self.chats = min(opening.validation) < 0  # as far as its beginning shows
+        self.held_out = True  # whether no reader gives the validation sequences
         self._opening = opening
 
     def validation(self) -> NDArray[np.int64]:

@@ -115,7 +115,7 @@ function make(zoom) {
     plots,
     theme: colour("main"),
     training: line(plots.loss, "loss", "in training", "main", "0.000"),
-    heldOut: line(plots.loss, "held-out", "on held-out text", "second", "0.000"),
+    heldOut: line(plots.loss, "held-out", "on validation text", "second", "0.000"),
     speed: line(plots.speed, "speed", "tokens a second", "main", "0,0"),
     sync: line(plots.sync, "sync", "syncing", "main", "0.0%"),
     lanes: lanes(plots.lanes),
