@@ -19,6 +19,11 @@ Flag = Annotated[bool, Field(exclude_if=operator.not_)]
 # The trained parameters' names and shapes, in the order in which the flat shared state holds them.
 Layout = tuple[tuple[str, tuple[int, ...]], ...]
 
+# How documents and chats share a sequence. None is a run that was founded without the choice.
+Packing = Literal["masked", "padded", "joined"] | None
+# Set in the id of a document's or a chat's last token, where no later token may attend across it.
+BOUNDARY = 1 << 30
+
 MAX_NAME = 64  # characters
 
 # These are listed, because `str.isprintable` also rejects the joiners and spaces that many scripts and emoji

@@ -7,7 +7,7 @@ from pydantic import Field, StrictStr, model_validator
 from peer.config.model import ModelSpec
 from peer.config.names import DatasetId, HubName, RunName, Url
 from peer.config.values import Number, Section, Whole, or_auto, supported
-from peer.types import Digest
+from peer.types import Digest, Packing
 
 SPEC_VERSION = 1
 BYTES = "bytes"
@@ -45,6 +45,13 @@ class DataSpec(Section):
         description="The field of a record that holds its text. Plain text files have no fields.",
     )
     seq_len: Whole = Field(default=128, ge=2, le=2**20, description="Tokens in a sequence.")
+    packing: Packing = Field(
+        default=None,
+        exclude_if=lambda packing: packing is None,
+        description="How texts share a sequence. masked: each attends only to itself. padded: a chat gets a "
+        "sequence of its own. joined: each attends to those before it. If null, founding picks masked where "
+        "the model allows it, and else padded.",
+    )
     max_epochs: Number | None = Field(
         default=None,
         gt=0,

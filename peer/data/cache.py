@@ -2,8 +2,8 @@
 
 An entry is one file, ORIGIN-STATE-DIGEST-SIZE.text or ORIGIN-STATE-TOKENIZER-SIZE.tokens: what was asked
 for, the state of those files when they were read, the corpus digest or the tokenizer, and the entry's own
-size. Text with chats has ORIGIN-STATE-LAYOUT-CHATS-SPLIT-SIZE.rows instead of tokens. One rename publishes
-all of that at once.
+size. Text with chats or boundaries, whose tokens carry flags, has ORIGIN-STATE-LAYOUT-CHATS-SPLIT-SIZE.rows
+instead of tokens. One rename publishes all of that at once.
 """
 
 import hashlib
@@ -24,6 +24,7 @@ from peer.data.rows import MASKED_TYPE, Rows, pieces_of
 from peer.data.tokenizer import Tokenizer, Tokens
 from peer.data.tokens import CHAT_MARK
 from peer.errors import BadInput, Failure
+from peer.types import Packing
 
 _FORMAT = 4
 
@@ -40,6 +41,7 @@ def cached_files(
     text_field: str,
     tokenizer: Tokenizer,
     seq_len: int,
+    packing: Packing,
     cache: Path,
     progress: Progress | None,
 ) -> tuple[str, Path, Prepared]:
@@ -49,14 +51,18 @@ def cached_files(
         text = shelf.find("*", "text") or shelf.add(
             "text", lambda target: pack(files, encoding, text_field, target, progress)
         )
-        tokens = _find_tokens(shelf, tokenizer, seq_len) or _tokenize(
-            shelf, text, tokenizer, seq_len, progress
-        )
+        tokens = _tokens(shelf, text, tokenizer, seq_len, packing, progress)
         return text.stem.split("-")[2], text, _mapped(tokens, tokenizer)
 
 
 def cached_packed(
-    text: Path, digest: str, tokenizer: Tokenizer, seq_len: int, cache: Path, progress: Progress | None
+    text: Path,
+    digest: str,
+    tokenizer: Tokenizer,
+    seq_len: int,
+    packing: Packing,
+    cache: Path,
+    progress: Progress | None,
 ) -> Prepared:
     """The tokens of a packed file, which is verified unless it is as it was last time."""
     try:
@@ -64,11 +70,9 @@ def cached_packed(
     except OSError as error:
         raise Failure(f"Can't read the corpus text in {text}: {error.strerror}. Start again.") from error
     with _shelf(cache, ["packed", digest], state) as shelf:
-        tokens = _find_tokens(shelf, tokenizer, seq_len)
-        if tokens is None:
+        if not (shelf.find("*", "tokens") or shelf.find("*", "rows")):
             verify(text, digest, progress)
-            tokens = _tokenize(shelf, text, tokenizer, seq_len, progress)
-        return _mapped(tokens, tokenizer)
+        return _mapped(_tokens(shelf, text, tokenizer, seq_len, packing, progress), tokenizer)
 
 
 class _Shelf:
@@ -108,14 +112,8 @@ def _shelf(cache: Path, origin: object, state: object) -> Iterator[_Shelf]:
     except OSError as error:
         raise Failure(
             f"Can't keep the prepared text in {cache}: {error.strerror}. "
-            "Make that folder writable, with room for three times the text."
+            "Make that folder writable, with room for five times the text."
         ) from error
-
-
-def _find_tokens(shelf: _Shelf, tokenizer: Tokenizer, seq_len: int) -> Path | None:
-    return shelf.find(_key(tokenizer.digest), "tokens") or shelf.find(
-        _key([tokenizer.digest, seq_len]), "rows"
-    )
 
 
 def _mapped(entry: Path, tokenizer: Tokenizer) -> Prepared:
@@ -124,26 +122,36 @@ def _mapped(entry: Path, tokenizer: Tokenizer) -> Prepared:
     return Prepared(np.memmap(entry, MASKED_TYPE, mode="r"), *map(int, entry.stem.split("-")[3:5]))
 
 
-def _tokenize(
-    shelf: _Shelf, text: Path, tokenizer: Tokenizer, seq_len: int, progress: Progress | None
+def _tokens(
+    shelf: _Shelf, text: Path, tokenizer: Tokenizer, seq_len: int, packing: Packing, progress: Progress | None
 ) -> Path:
-    def write_rows(target: Path) -> str:
-        rows, blocks = Rows(tokenizer, seq_len), blocks_of(text, "Tokenizing", progress)
+    """The entry with the text's tokens, which is made if it is missing."""
+    boundaries = packing == "masked"
+    chats_key, plain_key = _key([tokenizer.digest, seq_len, packing]), _key([tokenizer.digest, boundaries])
+    plain_kind = "rows" if boundaries else "tokens"
+
+    def write_chats(target: Path) -> str:
+        rows, blocks = Rows(tokenizer, seq_len, packing), blocks_of(text, "Tokenizing", progress)
+        pieces = pieces_of(blocks, tokenizer, f"A chat in {text}", boundaries=boundaries)
         with target.open("wb") as out:
-            for tokens in rows.lay_out(pieces_of(blocks, tokenizer, f"A chat in {text}")):
+            for tokens in rows.lay_out(pieces):
                 out.write(tokens.data)
             if not out.tell():
                 raise BadInput("The data has nothing to learn from. Give --data text, or chats with answers.")
-        return f"{_key([tokenizer.digest, seq_len])}-{rows.chats}-{rows.split}"
+        return f"{chats_key}-{rows.chats}-{rows.split}"
 
-    def write(target: Path) -> str:
+    def write_plain(target: Path) -> str:
         with target.open("wb") as out:
-            for tokens in tokenizer.encode_packed(blocks_of(text, "Tokenizing", progress)):
+            for tokens in tokenizer.encode_packed(
+                blocks_of(text, "Tokenizing", progress), boundaries=boundaries
+            ):
                 out.write(tokens.data)
-        return _key(tokenizer.digest)
+        return f"{plain_key}-0-0" if boundaries else plain_key
 
+    if found := shelf.find(plain_key, plain_kind) or shelf.find(chats_key, "rows"):
+        return found
     has_chats = any(CHAT_MARK in block for block in blocks_of(text, "", None))
-    return shelf.add("rows", write_rows) if has_chats else shelf.add("tokens", write)
+    return shelf.add("rows", write_chats) if has_chats else shelf.add(plain_kind, write_plain)
 
 
 def _state(path: Path, status: os.stat_result) -> tuple[str, int, int, int]:

@@ -20,6 +20,7 @@ from peer.data.progress import Progress
 from peer.data.text import check_encoding
 from peer.data.tokenizer import Tokenizer, Tokens
 from peer.errors import BadInput
+from peer.types import Packing
 
 # Peers that share a corpus must cut it alike, so these are part of the protocol.
 UNIT_SEQUENCES = 4
@@ -111,6 +112,7 @@ def open_corpus(
     *,
     text_field: str = "text",
     tokenizer: Tokenizer | None = None,
+    packing: Packing = None,
     progress: Progress | None = None,
     use: Use = "train",
 ) -> Corpus:
@@ -118,7 +120,9 @@ def open_corpus(
     check_encoding(encoding)
     files, encoding = (find_files(paths), encoding) if paths else (builtin_files(), "utf-8")
     tokenizer = tokenizer or Tokenizer(None)
-    digest, text_path, tokens = cached_files(files, encoding, text_field, tokenizer, seq_len, cache, progress)
+    digest, text_path, tokens = cached_files(
+        files, encoding, text_field, tokenizer, seq_len, packing, cache, progress
+    )
     return Corpus(digest, tokens, seq_len, text_path, tokenizer, use if paths else "hold out")
 
 
@@ -129,9 +133,10 @@ def open_packed(
     cache: Path,
     *,
     tokenizer: Tokenizer | None = None,
+    packing: Packing = None,
     progress: Progress | None = None,
     use: Use = "train",
 ) -> Corpus:
     """The same corpus, from a copy of its `text_path` that may come from anyone. The file stays in place."""
-    tokens = cached_packed(path, digest, tokenizer or Tokenizer(None), seq_len, cache, progress)
+    tokens = cached_packed(path, digest, tokenizer or Tokenizer(None), seq_len, packing, cache, progress)
     return Corpus(digest, tokens, seq_len, path, tokenizer, use)

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 from itertools import groupby
+from operator import itemgetter
 
+from peer.data.rows import unpack
 from peer.data.tokenizer import Tokenizer
 
 
@@ -16,8 +18,9 @@ class Stretch:
 def stretches(sequence: list[int], tokenizer: Tokenizer) -> list[Stretch]:
     """Padding becomes a stretch with no text."""
     found = []
-    for learnt, run in groupby(sequence, lambda token: token >= 0):
-        ids = [token if learnt else ~token for token in run]
+    token_ids, flags, _ = unpack(sequence)
+    for learnt, run in groupby(zip(token_ids.tolist(), flags.tolist(), strict=True), itemgetter(1)):
+        ids = [id_ for id_, _ in run]
         padding = not learnt and set(ids) == {tokenizer.end_token}
         found.append(Stretch("" if padding else tokenizer.decode(ids, special=True), len(ids), learnt))
     return found

@@ -1,51 +1,96 @@
-"""Lays out text that has chats as whole sequences, so that an answer stays with its question.
+"""Packs chats and documents into whole sequences, so that an answer stays with its question.
 
-A token that is read but not learnt, as in a question or in padding, is written as ~id, which is negative.
+A sequence is an array of integers, each of which holds a token's id and two flags. The id of a text's last
+token has BOUNDARY set, if the run's `data.packing` is masked: the next token attends to nothing before it,
+and its position is 0. An end token alone would not say so, since a chat has one after each turn. A token that
+is read but not learnt, as in a question or in padding, is then inverted (~), which makes it negative.
+`unpack` takes all that apart.
+
+Peers that share a corpus must get the same sequences, and a stored position counts them. So how a run's text
+is laid out never changes.
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from peer.data.conversations import Conversation, conversation
 from peer.data.fields import MAX_RECORD_CHARACTERS, too_large
 from peer.data.tokenizer import Tokenizer
 from peer.data.tokens import CHAT_MARK, END_MARK
+from peer.types import BOUNDARY, Packing
 
 MASKED_TYPE = np.dtype("<i4")
 
 Piece = NDArray[np.integer[Any]] | Conversation
 
 
+class Unpacked(NamedTuple):
+    token_ids: NDArray[np.int64]
+    learnt: NDArray[np.bool_]
+    boundaries: NDArray[np.bool_]  # whether attention stops after this token
+
+
+def unpack(sequences: ArrayLike) -> Unpacked:
+    """The plain ids and the flags of one sequence or of many, each in the same shape."""
+    values = np.asarray(sequences, np.int64)
+    flagged = np.maximum(values, ~values)
+    return Unpacked(flagged & ~BOUNDARY, values >= 0, flagged >= BOUNDARY)
+
+
 class Rows:
     """A chat that won't fit in the rest of a sequence begins the next. Plain text fills any room."""
 
-    def __init__(self, tokenizer: Tokenizer, seq_len: int) -> None:
-        self._tokenizer, self._seq_len = tokenizer, seq_len
+    def __init__(self, tokenizer: Tokenizer, seq_len: int, packing: Packing = None) -> None:
+        self._tokenizer, self._seq_len, self._packing = tokenizer, seq_len, packing
         self.chats = 0
         self.split = 0  # of those, how many are longer than a sequence
 
     def lay_out(self, pieces: Iterable[Piece]) -> Iterator[NDArray[np.int32]]:
         rest = np.empty(0, MASKED_TYPE)
-        for piece in pieces:
-            tokens = self._chat(piece) if isinstance(piece, Conversation) else piece.astype(MASKED_TYPE)
-            if isinstance(piece, Conversation) and len(rest) + len(tokens) > self._seq_len:
+        for tokens, is_chat in self._parts(pieces):
+            alone = is_chat and self._packing == "padded"
+            if alone or (is_chat and len(rest) + len(tokens) > self._seq_len):
                 rest = self._padded(rest)
-            joined = np.concatenate([rest, tokens])
+            joined = np.concatenate([rest, self._padded(tokens) if alone else tokens])
+            if is_chat and self._packing == "masked":
+                _set_boundary(joined[: len(rest)])
+                _set_boundary(joined)
             whole, rest = np.split(joined, [len(joined) - len(joined) % self._seq_len])
             yield self._useful(whole)
         yield self._useful(self._padded(rest))
 
-    def _chat(self, chat: Conversation) -> NDArray[np.int32]:
+    def _parts(self, pieces: Iterable[Piece]) -> Iterator[tuple[NDArray[np.int32], bool]]:
+        """Tokens, and whether they are a chat's."""
+        start, after_chat = self._tokenizer.start_token, False
+        for piece in pieces:
+            if isinstance(piece, Conversation):
+                yield from ((part, True) for part in self._chat(piece))
+                after_chat = True
+            elif len(piece):
+                # A document's start token comes with the end of the document before it, and here is none.
+                if after_chat and start is not None and self._packing:
+                    yield np.array([~start], MASKED_TYPE), False
+                yield piece.astype(MASKED_TYPE), False
+                after_chat = False
+
+    def _chat(self, chat: Conversation) -> Iterator[NDArray[np.int32]]:
         tokens = np.array(self._tokenizer.chat.masked(chat.messages()), MASKED_TYPE)
+        start = self._tokenizer.start_token
         self.chats += 1
         self.split += len(tokens) > self._seq_len
-        # Nothing predicts a sequence's first token, so each later one repeats the last token before it.
-        cuts = np.arange(self._seq_len, len(tokens), self._seq_len - 1)
-        repeated, start = tokens[cuts - 1], self._tokenizer.start_token
-        return np.insert(tokens, cuts, np.minimum(repeated, ~repeated) if start is None else ~start)
+        if self._packing is None:
+            # Nothing predicts a sequence's first token, so each later one repeats the last token before it.
+            cuts = np.arange(self._seq_len, len(tokens), self._seq_len - 1)
+            yield np.insert(tokens, cuts, _unlearnt(tokens[cuts - 1]) if start is None else ~start)
+            return
+        for begin, learn_from, end in _windows(tokens, self._seq_len):
+            window = np.concatenate([_unlearnt(tokens[begin:learn_from]), tokens[learn_from:end]])
+            if begin and start is not None:
+                window[0] = ~start
+            yield window
 
     def _padded(self, tokens: NDArray[np.int32]) -> NDArray[np.int32]:
         return np.pad(tokens, (0, -len(tokens) % self._seq_len), constant_values=~self._tokenizer.end_token)
@@ -57,7 +102,43 @@ class Rows:
         return useful
 
 
-def pieces_of(blocks: Iterable[bytes], tokenizer: Tokenizer, name: str) -> Iterator[Piece]:
+def _windows(chat: NDArray[np.int32], size: int) -> Iterator[tuple[int, int, int]]:
+    """Stretches of at most `size` tokens: where each begins, where its learning does, and where it ends.
+
+    A chat that fits is one. Those of a longer chat overlap, and each token is learnt in one of them. An
+    answer follows as much of its prompt as fits, and at least half a window of what came before it. One that
+    is too long for that goes on in the next window.
+    """
+    learnt = np.concatenate([[False], chat[1:] >= 0, [False]])  # Nothing predicts the first token.
+    edges = np.flatnonzero(np.diff(learnt)) + 1
+    starts, ends = edges[::2], edges[1::2]  # of the answers
+    answer, done, half = 0, 0, size // 2
+    while answer < len(starts):
+        first = max(starts[answer], done)
+        prompt = ends[answer - 1] - 1 if answer else 0  # with one token for a start token to replace
+        begin = max(prompt, ends[answer] - size)
+        if first - begin < half:
+            begin = prompt if half <= first - prompt < size else max(0, first - half)
+        # Later answers come along if they fit whole, and any room that is left goes to earlier turns.
+        fitting = int(np.searchsorted(ends, begin + size, side="right"))
+        done = ends[fitting - 1] if fitting > answer else begin + size
+        yield max(0, done - size), first, done
+        answer = fitting
+
+
+def _unlearnt(tokens: NDArray[np.int32]) -> NDArray[np.int32]:
+    return np.minimum(tokens, ~tokens)
+
+
+def _set_boundary(tokens: NDArray[np.int32]) -> None:
+    """On the last of them, if there is one."""
+    last = tokens[-1:]
+    last[:] = np.where(last < 0, last & ~BOUNDARY, last | BOUNDARY)
+
+
+def pieces_of(
+    blocks: Iterable[bytes], tokenizer: Tokenizer, name: str, *, boundaries: bool
+) -> Iterator[Piece]:
     """The chats of packed text, which may be a stranger's, and the tokens of the text between them."""
     unread, held = iter(blocks), b""
 
@@ -72,7 +153,7 @@ def pieces_of(blocks: Iterable[bytes], tokenizer: Tokenizer, name: str) -> Itera
         yield before
 
     while True:
-        yield from tokenizer.encode_packed(filter(None, until(CHAT_MARK)))
+        yield from tokenizer.encode_packed(filter(None, until(CHAT_MARK)), boundaries=boundaries)
         if not held:
             return
         chat = bytearray()

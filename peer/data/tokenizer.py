@@ -20,6 +20,7 @@ from peer.data.bundle import MAX_BUNDLE_BYTES, blaming_the_tokenizer, bundle_of,
 from peer.data.chat import BUILTIN_TEMPLATE, ChatEncoder
 from peer.data.passages import passages
 from peer.data.tokens import END_MARK, END_TOKEN, TOKEN_TYPE, tokenize
+from peer.types import BOUNDARY
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -107,21 +108,28 @@ class Tokenizer:
             parts += self._encode([passage for passage, _ in batch], special)
         return np.concatenate(parts)
 
-    def encode_packed(self, blocks: Iterable[bytes]) -> Iterator[Tokens]:
+    def encode_packed(self, blocks: Iterable[bytes], *, boundaries: bool = False) -> Iterator[Tokens]:
         """The ids of UTF-8 text with end marks, which are the same however it is divided into blocks.
 
-        A document that spells out its own start or end token does not get a second one.
+        A document that spells out its own start or end token does not get a second one. With `boundaries`
+        the ids are int32, and BOUNDARY is set in each that ends a document.
         """
         separator, end = np.array(self.separator, self.dtype), self._named["eos_token"]
+        if boundaries:
+            separator = np.array([self.end_token | BOUNDARY, *separator[1:]], "<i4")
         after_separator = False
         for batch in passages(blocks, self._spellings):
             texts = [text.rstrip() if ends and text.rstrip().endswith(end) else text for text, ends in batch]
             parts = [separator[:0]]
             for ids, (_, ends) in zip(self._encode(texts, special=True), batch, strict=True):
-                if after_separator and len(ids) and ids[0] == separator[-1]:
+                if after_separator and len(ids) and ids[0] == self.separator[-1]:
                     ids = ids[1:]
                 if ends and len(ids) and ids[-1] == self.end_token:
                     ids = ids[:-1]
+                if boundaries:
+                    ids = ids.astype("<i4")
+                    for text_end in self._text_ends:
+                        ids[ids == text_end] |= BOUNDARY
                 parts += [ids, separator] if ends else [ids]
                 after_separator = ends
             yield np.concatenate(parts)
@@ -163,6 +171,12 @@ class Tokenizer:
     def _spellings(self) -> list[str]:
         added = self._special_backend.get_added_tokens_decoder().values()
         return [token.content for token in added if token.special]
+
+    @cached_property
+    def _text_ends(self) -> set[int]:
+        """Tokens that part documents wherever they are spelt out. Other end tokens also end a chat's turns."""
+        found = map(self._special_backend.token_to_id, (_END_TEXT, "<|end_of_text|>"))
+        return set(found) - {None, self.start_token}
 
     def _encode(self, texts: list[str], special: bool) -> list[NDArray[np.unsignedinteger[Any]]]:
         if self.bundle is None:

@@ -118,7 +118,8 @@ class Supplies:
         data = self._spec.data
         return open_corpus(
             paths, self.encoding, data.seq_len, corpus_cache(),
-            text_field=data.text_field, tokenizer=self.tokenizer, progress=self._display.prepare, use=use,
+            text_field=data.text_field, tokenizer=self.tokenizer, packing=data.packing,
+            progress=self._display.prepare, use=use,
         )  # fmt: skip
 
     def _find_corpus(self, use: Use) -> Corpus | RemoteCorpus:
@@ -128,8 +129,9 @@ class Supplies:
         if data.source == "local":
             path = self._shared_text()
             return open_packed(
-                path, path.name, data.seq_len, corpus_cache(), tokenizer=tokenizer, progress=progress, use=use
-            )
+                path, path.name, data.seq_len, corpus_cache(),
+                tokenizer=tokenizer, packing=data.packing, progress=progress, use=use,
+            )  # fmt: skip
         if data.dataset and data.revision:
             remote = partial(hub_corpus, data.dataset, data.subset, data.split, data.revision)
         else:
@@ -138,6 +140,7 @@ class Supplies:
             text_field=data.text_field,
             seq_len=data.seq_len,
             tokenizer=tokenizer,
+            packing=data.packing,
             cache=corpus_cache(),
             on_wait=self._display.say,
         )

@@ -17,6 +17,7 @@ from peer.training.device import use_bf16
 from peer.training.memory import CPU_TRAINING_BYTES, explain_out_of_memory, require_memory
 from peer.training.micro_batches import MicroBatches
 from peer.training.options import compiled, enable_checkpointing
+from peer.training.packing import model_inputs
 from peer.training.parameters import trained_parameters
 from peer.training.quiet import quiet
 from peer.training.repeatable import Repeatable
@@ -27,7 +28,6 @@ from peer.types import Notice
 # Adam's first steps move every weight by the full rate, which would jolt a model that has been trained.
 OWN_WARMUP_STEPS = 10
 
-_NO_LABEL = -100  # as torch and transformers have it
 MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 
 Passes = Sequence[tuple[torch.Tensor, float]]  # micro-batches, each with its share of the loss
@@ -57,7 +57,7 @@ class InnerLoop:
             self._parameters.values(), lr=spec.inner.lr, weight_decay=spec.inner.weight_decay, fused=True
         )
         self._repeatable = Repeatable(device)
-        self._masks = False  # whether any batch has had a token that is not learnt
+        self._boundaries = spec.data.packing == "masked"
         self._steps = 0  # since the moments were fresh
         self._joined_late = False  # whether that was after round 0
         self.tokens_per_step = spec.inner.batch_size * spec.data.seq_len
@@ -74,13 +74,12 @@ class InnerLoop:
         """Take one whole step and return its loss or, if interrupted before a micro-batch, change nothing.
 
         Nothing here waits for the device, so the next batch is read while a GPU works on this one.
-        A token written as ~id is read but not learnt. `spent` is the part of data.max_epochs that is used up.
+        `batch` is as peer.data.rows lays it out. `spent` is the part of data.max_epochs that is used up.
         """
         # Dropout's masks follow from counts that a checkpoint holds, so a resumed peer draws the same ones.
         seed = int.from_bytes(
             hashlib.sha256(f"{self._spec.seed}/{round}/{self._steps}".encode()).digest()[:8]
         )
-        self._masks = self._masks or bool(batch.min() < 0)
         try:
             with quiet():
                 loss = self._in_passes(
@@ -98,8 +97,8 @@ class InnerLoop:
         """Nats a predicted token. Always in fp32, so that peers' figures can be compared."""
 
         def mean(tokens: torch.Tensor) -> float:
-            inputs, labels = _unmasked(tokens)
-            logits = self._model(input_ids=inputs, use_cache=False).logits[:, :-1].float()
+            inputs, labels = model_inputs(tokens, boundaries=self._boundaries)
+            logits = self._model(**inputs).logits[:, :-1].float()
             return cross_entropy(logits.flatten(0, 1), labels[:, 1:].flatten()).item()
 
         self._model.eval()
@@ -154,8 +153,8 @@ class InnerLoop:
         self._steps = 0
 
     def _plain_loss(self, tokens: torch.Tensor) -> torch.Tensor:
-        inputs, labels = _unmasked(tokens) if self._masks else (tokens, tokens)
-        loss: torch.Tensor = self._forward(input_ids=inputs, labels=labels, use_cache=False).loss
+        inputs, labels = model_inputs(tokens, boundaries=self._boundaries)
+        loss: torch.Tensor = self._forward(**inputs, labels=labels).loss
         return loss
 
     def _backward(self, passes: Passes, interrupted: Callable[[], bool]) -> torch.Tensor | None:
@@ -211,12 +210,6 @@ class InnerLoop:
 
     def _on_host(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().cpu().contiguous()
-
-
-def _unmasked(tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The inputs and the labels."""
-    masked = tokens < 0
-    return torch.where(masked, ~tokens, tokens), tokens.masked_fill(masked, _NO_LABEL)
 
 
 def _weighed(batch: NDArray[np.int64], parts: Sequence[torch.Tensor]) -> Passes:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from peer.config.machine import MachineSettings
 from peer.data.corpus import Corpus
+from peer.data.rows import unpack
 from peer.data.tokenizer import Tokenizer
 from peer.errors import BadInput
 from peer.report.display import Display
@@ -56,7 +57,7 @@ def first_sequences(
 
 
 def _shown(sequence: list[int]) -> ShownSequence:
-    ids, learnt = [max(token, ~token) for token in sequence], [token >= 0 for token in sequence]
+    ids, learnt, _ = (each.tolist() for each in unpack(sequence))
     while len(ids) > 1 and not learnt[-1]:
         del ids[-1], learnt[-1]
     return ShownSequence(ids, learnt)

@@ -23,6 +23,7 @@ from peer.data.remote.source import Place, Source
 from peer.data.remote.web import Web
 from peer.data.tokenizer import Tokenizer
 from peer.errors import BadInput
+from peer.types import Packing
 
 OPENING_SECONDS = 120.0
 _FORMAT = 1
@@ -68,6 +69,7 @@ def hub_corpus(
     tokenizer: Tokenizer,
     cache: Path,
     on_wait: Callable[[str], None],
+    packing: Packing = None,
 ) -> RemoteCorpus:
     """`revision` is a commit, as `pin_revision` gives it."""
     hub.check_name(dataset)
@@ -83,10 +85,10 @@ def hub_corpus(
 
     def source(names: list[str]) -> Source:
         urls = [hub.file_url(dataset, revision, name) for name in names]
-        return Source(urls, hub.connect, True, text_field, tokenizer, seq_len)
+        return Source(urls, hub.connect, True, text_field, tokenizer, seq_len, packing)
 
     digest = _digest("hub", dataset, subset, split, revision, text_field)
-    return _open(digest, names, source, seq_len, tokenizer, cache, patience)
+    return _open(digest, names, source, seq_len, tokenizer, packing, cache, patience)
 
 
 def url_corpus(
@@ -98,6 +100,7 @@ def url_corpus(
     tokenizer: Tokenizer,
     cache: Path,
     on_wait: Callable[[str], None],
+    packing: Packing = None,
 ) -> RemoteCorpus:
     urls = list(dict.fromkeys(urls))  # A second copy would put held-out text into training.
     for url in urls:
@@ -113,9 +116,9 @@ def url_corpus(
     def connect() -> Web:
         return Web(httpx2.Client(transport=None if allow_private else PublicOnly()))
 
-    source = Source(urls, connect, False, text_field, tokenizer, seq_len)
+    source = Source(urls, connect, False, text_field, tokenizer, seq_len, packing)
     digest = _digest("urls", urls, text_field)
-    return _open(digest, names, lambda _: source, seq_len, tokenizer, cache, patience)
+    return _open(digest, names, lambda _: source, seq_len, tokenizer, packing, cache, patience)
 
 
 def _open(
@@ -124,10 +127,11 @@ def _open(
     source: Callable[[list[str]], Source],
     seq_len: int,
     tokenizer: Tokenizer,
+    packing: Packing,
     cache: Path,
     patience: Patience,
 ) -> RemoteCorpus:
-    entry = cache / f"remote-{_digest(_FORMAT, digest, tokenizer.digest, seq_len)[:32]}.json"
+    entry = cache / f"remote-{_digest(_FORMAT, digest, tokenizer.digest, seq_len, packing)[:32]}.json"
     try:
         opening = _Opening.model_validate_json(entry.read_bytes())
     except (OSError, ValidationError):

@@ -19,6 +19,7 @@ from peer.data.remote.spool import Spool
 from peer.data.remote.web import Web
 from peer.data.rows import Rows
 from peer.data.tokenizer import Tokenizer, Tokens
+from peer.types import BOUNDARY, Packing
 
 # Laid out together, as whole sequences. Peers must cut a file alike, so this is part of the protocol.
 CHATS_A_PIECE = 64
@@ -42,6 +43,7 @@ class Source:
     text_field: str
     tokenizer: Tokenizer
     seq_len: int
+    packing: Packing = None
 
     def pieces(
         self, file: int, start: Place, web: Web, spool: Path, patience: Patience
@@ -62,8 +64,11 @@ class Source:
 
     def _tokens(self, text: str | list[Conversation] | None) -> Tokens:
         if isinstance(text, list):
-            return np.concatenate(list(Rows(self.tokenizer, self.seq_len).lay_out(text)))
-        return np.array(self.tokenizer.separator) if text is None else self.tokenizer.encode(text)
+            return np.concatenate(list(Rows(self.tokenizer, self.seq_len, self.packing).lay_out(text)))
+        if text is not None:
+            return self.tokenizer.encode(text)
+        end, *start = self.tokenizer.separator
+        return np.array([end | BOUNDARY if self.packing == "masked" else end, *start])
 
 
 def _grouped(texts: Iterable[str | None]) -> Iterator[str | list[Conversation] | None]:
