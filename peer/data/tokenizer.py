@@ -174,9 +174,9 @@ class Tokenizer:
 
     @cached_property
     def _text_ends(self) -> set[int]:
-        """Tokens that part documents wherever they are spelt out. Other end tokens also end a chat's turns."""
+        """Tokens that part documents wherever they are spelt out. Other end tokens may end a mere turn."""
         found = map(self._special_backend.token_to_id, (_END_TEXT, "<|end_of_text|>"))
-        return set(found) - {None, self.start_token}
+        return {id_ for id_ in found if id_ is not None and id_ != self.start_token}
 
     def _encode(self, texts: list[str], special: bool) -> list[NDArray[np.unsignedinteger[Any]]]:
         if self.bundle is None:
