@@ -43,6 +43,7 @@ def show(words: Words) -> None:
     if words.join:
         section("Join with")
         console.print(Text(f"  {words.join}"), soft_wrap=True)
+        console.print(Text(words.join_hint, "dim"))
 
 
 def _line(line: Line) -> Text:

@@ -79,11 +79,12 @@ def test_why_a_round_waits(activity, changes, said):
 @pytest.mark.parametrize(
     ("access", "closed", "private"), [("invite", False, True), ("open", True, True), ("open", False, False)]
 )
-def test_the_join_command_of_a_private_run_asks_for_an_invitation(access, closed, private):
+def test_the_join_command_of_a_private_run_asks_for_an_invitation(capsys, access, closed, private):
     spec = from_wire(wire_spec() | {"swarm": {"access": access}})
     run = overview_of(spec, [SUMMARY], lambda _: (), closed=closed)
     assert run.join == f"python -m peer.run --initial-peers {ADDRESS}" + " --invite YOUR_INVITATION" * private
-    assert run.private == ("The run is private" in words_for(run).join_hint) == private
+    terminal.show(words_for(run))
+    assert run.private == ("The run is private" in capsys.readouterr().out) == private
 
 
 def test_a_scripts_run_has_no_end_and_is_joined_from_the_script():
