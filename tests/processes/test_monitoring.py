@@ -165,7 +165,7 @@ def test_the_page_follows_a_run_without_a_reload_and_shows_names_as_text(lab, te
         assert losses[0] == pytest.approx(founder.await_event("round", round=1)["train_loss"], rel=1e-4)
 
         printed = lab.command("peer.status", "--initial-peers", founder.address).wait()
-        assert printed.count(pranks.NASTY_NAME_AS_SHOWN) == 2
+        assert printed.count(f"{pranks.NASTY_NAME_AS_SHOWN} ({guest.id[-6:]})") == 2
         assert "\x1b" not in printed + founder.output
         assert token not in printed
 
