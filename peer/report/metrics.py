@@ -15,6 +15,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from dht.addresses import split_invitation
 from peer.report.output import Output
 from peer.types import Adopted, Evaluated, Event, Notice, RoundApplied, Sampled, Started, Stopped, Wrote
 
@@ -45,6 +46,8 @@ class MetricsFile:
         with self._lock:
             record = {"event": _NAMES[type(event)], "time": time.time(), **fields}
             try:
+                if isinstance(event, Started) and any(split_invitation(each)[1] for each in event.addresses):
+                    self._hide()
                 self._append(json.dumps(record, allow_nan=False).encode() + b"\n")
             except OSError as error:
                 self._warn(error)
@@ -57,6 +60,12 @@ class MetricsFile:
                     file.close()
             except OSError as error:
                 self._warn(error)
+
+    def _hide(self) -> None:
+        """From the machine's other users."""
+        self._path.touch(0o600)
+        with suppress(OSError):  # Some file systems have no permissions.
+            self._path.chmod(0o600)
 
     def _append(self, line: bytes) -> None:
         if self._file is None:

@@ -111,3 +111,11 @@ def test_threads_write_whole_lines(path, metrics):
         list(pool.map(metrics.write, (Evaluated(number, 1.0) for number in range(400))))
     assert sorted(record["round"] for record in read_metrics(path)) == list(range(400))
     assert path.read_text().count("\n") == 400
+
+
+def test_other_users_can_read_it_only_until_it_holds_an_invitation(path, metrics):
+    path.touch()
+    path.chmod(0o644)
+    for address, mode in [("here", 0o644), ("here/invite/secret", 0o600)]:
+        metrics.write(Started("me", (address,), "cpu"))
+        assert path.stat().st_mode & 0o777 == mode
