@@ -195,7 +195,8 @@ class MachineSettings(Section):
         parts = [split_invitation(each) if isinstance(each, str) else (each, None) for each in given]
         keys = keys | {"initial_peers": [address for address, _ in parts]}
         if keys.get("invite") is None:
-            keys["invite"] = next((token for _, token in parts if token), None)
+            # The last counts, since a new address may be added to the command that has the old one.
+            keys["invite"] = next((token for _, token in reversed(parts) if token), None)
         return keys
 
     @model_validator(mode="after")

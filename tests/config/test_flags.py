@@ -48,6 +48,7 @@ def test_an_address_may_carry_the_invitation_which_no_error_repeats():
     carrying = ["--initial-peers", A, f"{B}/invite/diloco1-secret"]
     assert settings(*carrying) == settings("--initial-peers", A, B, "--invite", "diloco1-secret")
     assert settings(*carrying, "--invite", "mine.txt").invite == "mine.txt"
+    assert settings(*carrying, "--initial-peers", f"{A}/invite/diloco1-newer").invite == "diloco1-newer"
     with pytest.raises(BadInput, match="peer id is cut short") as error:
         settings("--initial-peers", f"{A[:-9]}/invite/diloco1-secret")
     assert "secret" not in str(error.value)
