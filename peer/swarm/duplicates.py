@@ -25,7 +25,8 @@ ANSWER_SECONDS = DIAL_SECONDS / 2  # The peer whose card it is waits for DIAL_SE
 def key_in_use(identity: Path) -> BadInput:
     return BadInput(
         f"another running peer has the key in {identity}, as when a peer's folder is copied. Stop that peer "
-        "first. Or, if this is the copy, delete that file to give it an identity of its own"
+        "first. Or, if this is the copy, delete that file to give it an identity of its own, and give it the "
+        "run's address as --initial-peers"
     )
 
 
