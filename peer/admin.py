@@ -96,8 +96,14 @@ def _invite(owner: Owner, name: str, days: float | None, uses: int) -> None:
 
 
 def _shut_out(owner: Owner, make: Callable[[], Order]) -> None:
-    before = owner.address_invitation
-    owner.give(make)
+    before = None
+
+    def order() -> Order:
+        nonlocal before
+        before = owner.address_invitation  # Only now has a restored folder heard from the peers.
+        return make()
+
+    owner.give(order)
     if (carried := owner.address_invitation) not in (None, before):
         addresses = to_share(farthest_reaching(owner.addresses)[0] or ["ADDRESS"], carried)
         say(

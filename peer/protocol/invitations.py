@@ -91,6 +91,10 @@ def issue(owner: Key, run_id: str, name: str, uses: int, expires: int | None = N
     return Invitation(permit, owner.sign(permit.signed_text()), key.secret.hex())
 
 
+def issue_for_owner(owner: Key, run_id: str) -> Invitation:
+    return issue(owner, run_id, "owner", uses=1)
+
+
 def issue_for_address(owner: Key, run_id: str, banned: Collection[str] = ()) -> Invitation:
     """Always the same one, until the owner bans it."""
     labels = (f"diloco-peer address {number} of {run_id}".encode() for number in itertools.count())

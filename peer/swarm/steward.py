@@ -3,9 +3,11 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
+from dht.identity import signing_key
 from peer.errors import Failure
-from peer.protocol.invitations import Invitation
+from peer.protocol.invitations import Invitation, issue_for_owner
 from peer.protocol.machine import Machine
 from peer.protocol.orders import Charter
 from peer.storage.papers import Papers, Seats
@@ -28,6 +30,7 @@ class Steward:
     def __init__(
         self,
         me: str,
+        identity: Path,
         papers: Papers,
         invitation: Invitation | None,
         machine: Machine,
@@ -35,7 +38,7 @@ class Steward:
     ) -> None:
         self.gate = Gate(invitation, lambda: machine.charter, papers.seats(), self._save_seats)
         self._me, self._papers, self._machine, self._notify = me, papers, machine, notify
-        self._told = machine.charter.orders
+        self._identity, self._told = identity, machine.charter.orders
         self._conflict: str | None = None  # Told at each start too, since the owner may have missed it.
 
     def keep(self, charter: Charter) -> None:
@@ -49,11 +52,16 @@ class Steward:
         self._told, self._conflict = charter.orders, charter.conflict
         self.check_own_standing()
 
+    def _invite_owner(self) -> None:
+        """Once the run is closed, its owner's peer needs an invitation too."""
+        charter = self._machine.charter
+        if charter.closed and charter.owner == self._me and self.gate.invitation is None:
+            self.gate.invitation = own = issue_for_owner(signing_key(self._identity), charter.run_id)
+            with suppress(OSError):
+                self._papers.save_invitation(own)
+
     def check_own_standing(self) -> None:
-        if self.gate.invitation is None and self._machine.charter.closed:
-            self.gate.invitation = (
-                self._papers.invitation()
-            )  # Closing a run leaves one in the owner's folder.
+        self._invite_owner()
         invitation = self.gate.invitation
         if refusal := self.gate.objection(self._me, invitation.permit if invitation else None):
             raise Failure(f"this peer cannot take part in the run: {REFUSALS[refusal]}")

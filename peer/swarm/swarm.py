@@ -76,14 +76,14 @@ class Swarm:
             charter=stored_charter(papers, self._run_id, invitation),
             invited=invitation is not None,
         )
-        self._steward = Steward(node.peer_id, papers, invitation, self._machine, notify)
+        identity = settings.identity_path or folder.identity
+        self._steward = Steward(node.peer_id, identity, papers, invitation, self._machine, notify)
         gate, timeout = self._steward.gate, self.rules.timeout_seconds
         self._tasks = Tasks(self._crash)
         self._mesh = Mesh(node, self._run_id, timeout, self, self._tasks, gate)
         self._worker = ThreadPoolExecutor(1, "replica")  # the one thread that changes the replica
         self._sessions = Sessions(
-            settings.identity_path or folder.identity,
-            lambda peer, message: self._mesh.post(peer, messages.encode(message)),
+            identity, lambda peer, message: self._mesh.post(peer, messages.encode(message))
         )
         self._contacts = Contacts(
             node,

@@ -13,7 +13,7 @@ from dht.signatures import Key
 from peer.config.resolved import run_id
 from peer.config.spec import RunSpec
 from peer.errors import BadInput
-from peer.protocol.invitations import PREFIX, Invitation, issue, issue_for_address, parse
+from peer.protocol.invitations import PREFIX, Invitation, issue_for_address, issue_for_owner, parse
 from peer.storage.papers import Papers
 from peer.swarm.gate import REFUSALS
 
@@ -77,6 +77,7 @@ def members_invitation(
         return None
     owns = given.permit.owner == me if given else founds and spec.swarm.access == "invite"
     if given and owns and given.permit.uses is None:
+        invite_by_address(spec, folder, identity)  # A restored folder may not know that it does.
         given = None  # The owner must outlast a ban of the address's invitation.
     # With --when-idle, a founder's first life makes the invitation after it has enrolled.
     invitation = given or folders_invitation(spec, folder, identity)
@@ -89,7 +90,7 @@ def members_invitation(
 
 
 def _owners_invitation(spec: RunSpec, identity: Path) -> Invitation:
-    return issue(owners_key(identity), run_id(spec), "owner", uses=1)
+    return issue_for_owner(owners_key(identity), run_id(spec))
 
 
 def invite_by_address(spec: RunSpec, folder: Path, identity: Path) -> None:
@@ -103,9 +104,10 @@ def address_invitation(spec: RunSpec, folder: Path, identity: Path, me: str) -> 
     """The one that this peer's addresses carry. A personal invitation is never passed on."""
     papers = Papers(folder)
     kept, charter = papers.invitation(), papers.charter(run_id(spec))
-    if kept is None or kept.permit.uses is None:
+    if kept and kept.permit.uses is None:
         return kept
-    if kept.permit.owner == me and (charter.closed or any(each.uses is None for each in papers.issued())):
+    owner = kept.permit.owner if kept else charter.owner
+    if owner == me and (charter.closed or any(each.uses is None for each in papers.issued())):
         return issue_for_address(owners_key(identity), run_id(spec), charter.banned)
     return None
 

@@ -76,9 +76,11 @@ class Enroller:
         return replace(found, founds=founds, origin=self._default.model.pretrained, invitation=invitation)
 
     def _invitation_for(self, folder: Folder, spec: RunSpec) -> Invitation | None:
-        """Whoever has joined before need not give the invitation again."""
-        identity = self._settings.identity_path or folder.identity
-        return self._invitation or folders_invitation(spec, folder.path, identity)
+        """Whoever has joined before need not give the invitation again, nor drop one that is now banned."""
+        given, identity = self._invitation, self._settings.identity_path or folder.identity
+        if given and given.permit.key not in Papers(folder.path).charter(run_id(spec)).banned:
+            return given
+        return folders_invitation(spec, folder.path, identity) or given
 
     def _enrol(self) -> Enrolment:
         settings = self._settings

@@ -14,14 +14,15 @@ from dht.errors import NetworkError
 from dht.thread import NetworkThread
 from peer.config.resolved import run_id
 from peer.errors import BadInput, Failure, PeerFault
-from peer.protocol.invitations import ADDRESS, Invitation, issue, issue_for_address
+from peer.protocol.invitations import ADDRESS, Invitation, issue
+from peer.protocol.messages import VERSION
 from peer.protocol.orders import MAX_BANNED, MAX_ORDERS, Charter, Order
 from peer.report.metrics import read_metrics
 from peer.storage.folder import Folder
 from peer.storage.notes import Notebook
 from peer.storage.papers import Papers
 from peer.swarm.tasks import any_of
-from peer.trainer.admission import address_invitation, folders_invitation, members_invitation, owners_key
+from peer.trainer.admission import address_invitation, folders_invitation, invite_by_address, owners_key
 
 DAY_SECONDS = 86_400
 _SHORTEST_ID = 6
@@ -49,6 +50,7 @@ class Owner:
         self._seats = set(self.papers.seats())
         self.names = dict(Notebook(path, read_only=True).notes.names)
         self.online: dict[str, int] = {}  # how many orders each peer that answered holds
+        self._outdated: dict[str, int] = {}  # the protocol versions of those that have another
 
     @property
     def _is_private(self) -> bool:
@@ -87,6 +89,11 @@ class Owner:
         with self._lock():
             self.charter = self.charter.updated_by(self.papers.charter(self.charter.run_id))
             self._tour()
+            if version := self._outdated.get(self._key.id):
+                raise Failure(
+                    f"this folder's peer speaks protocol version {version}, and this release speaks "
+                    f"{VERSION}, so it would ignore the order. Upgrade diloco-peer, and start that peer again"
+                )
             if conflict := self.charter.conflict:
                 self._say(conflict)
             if not self.online and not any(record.get("event") == "adopt" for record in self._records):
@@ -102,10 +109,6 @@ class Owner:
                 )
             self.charter = signed = self.charter.with_order(order, self._key)
             self.papers.save_charter(signed)
-            if order.close:  # The owner's peer looks for its invitation as soon as it has the order.
-                members_invitation(
-                    self.spec, self.folder.path, None, self._identity, me=self._key.id, founds=False
-                )
             self._tour()
             if self.charter.conflict not in (None, conflict):
                 self._say(str(self.charter.conflict))
@@ -118,6 +121,11 @@ class Owner:
             self._say(
                 "No peer could be reached. It is saved, and spreads once this folder's peer is started."
             )
+        for peer, version in sorted(self._outdated.items()):
+            self._say(
+                f"Peer {self.names.get(peer) or short(peer)} speaks protocol version {version}, not "
+                f"{VERSION}. It goes on as before until it is upgraded."
+            )
 
     def ban(self, who: str) -> Order:
         """A peer goes with its invitation, or it would only come back under a new key."""
@@ -125,8 +133,8 @@ class Owner:
         labels |= {peer: labels.get(peer, "") for peer in (*self.online, *self._contributors())}
         # Anyone can take a name, so an id or an invitation's name comes first.
         keys = {permit.key for permit in permits if permit.name == who}
-        if who == ADDRESS and self._is_private:
-            keys.add(issue_for_address(self._key, self.charter.run_id, self.charter.banned).permit.key)
+        if who == ADDRESS and (carried := self.address_invitation):
+            keys.add(carried.permit.key)
         peers = {p for p in labels if len(who) >= _SHORTEST_ID and p.endswith(who)}
         if who not in labels and who in {key for key, _ in self._seats} | {each.key for each in permits}:
             keys = {who}
@@ -196,7 +204,12 @@ class Owner:
         async def visit(peer: str, own: Sequence[str]) -> bool:
             with suppress(NetworkError, PeerFault):
                 card = await meet(node, peer, own, Card(charter=self.charter), self._invitation)
-                if card.run_id == self.charter.run_id and card.refusal in (None, "closed"):
+                if card.run_id == self.charter.run_id and card.protocol != VERSION:
+                    self._outdated[peer] = card.protocol
+                elif card.run_id == self.charter.run_id and card.refusal in (None, "closed"):
+                    # A restored folder may not know that the run's addresses carry an invitation.
+                    if self._invitation and card.shown and card.shown.permit.uses is None:
+                        invite_by_address(self.spec, self.folder.path, self._identity)
                     theirs = card.charter or Charter(card.run_id)
                     self.charter = self.charter.updated_by(theirs)
                     self.online[peer] = len(theirs) if theirs.orders == self.charter.orders else 0

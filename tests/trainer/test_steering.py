@@ -1,15 +1,17 @@
 """The owner's commands and folder, with a stand-in for the peers."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
+from dht.addresses import with_invitation
 from dht.signatures import Key
 from peer import admin
 from peer.config.machine import MachineSettings
 from peer.config.resolved import from_wire, run_id
 from peer.errors import BadInput, Failure
-from peer.protocol.invitations import issue
+from peer.protocol.invitations import issue, issue_for_address
 from peer.protocol.orders import Changes, Charter, Order
 from peer.storage.folder import Folder
 from peer.storage.papers import Papers
@@ -17,7 +19,7 @@ from peer.swarm.gate import flaw_in
 from peer.swarm.meeting import Card
 from peer.swarm.steward import Steward
 from peer.trainer import enrolment
-from peer.trainer.admission import owners_key
+from peer.trainer.admission import address_invitation, members_invitation, owners_key
 from peer.trainer.steering import Owner
 from tests.protocol.samples import A, B, C
 from tests.storage.samples import wire_spec
@@ -33,6 +35,7 @@ class Club:
     def __init__(self, path):
         self.path, self.key, self.papers = path, owners_key(path / "identity.key"), Papers(path)
         self.charter, self.seats, self.said = Charter(RUN, self.key.id), (), []
+        self.card = Card(run_id=RUN)
         self.meanwhile = []  # orders that reach the peer from elsewhere after our first visit
         Folder(path).save_spec(SPEC)
         self.papers.save_charter(self.charter)
@@ -47,7 +50,7 @@ class Club:
         if refusal := flaw_in(invitation and invitation.pass_for(B), B, RUN, self.key.id):
             return Card(run_id=RUN, refusal=refusal)
         self.charter = self.charter.updated_by(card.charter)
-        answer = Card(run_id=RUN, charter=self.charter, seats=self.seats)
+        answer = replace(self.card, charter=self.charter, seats=self.seats)
         while self.meanwhile:
             self.charter = self.charter.with_order(self.meanwhile.pop(), self.key)
         return answer
@@ -118,7 +121,7 @@ def test_a_peer_tells_of_rival_lists_once_and_keeps_what_the_owner_saved_meanwhi
     lists, notices = [club.signed(Order(ban=(peer,))) for peer in (B, C)], []
     merged = lists[0].updated_by(lists[1])
     loser = next(each for each in lists if each.orders != merged.orders)
-    steward = Steward(A, club.papers, None, SimpleNamespace(charter=loser), notices.append)
+    steward = Steward(A, None, club.papers, None, SimpleNamespace(charter=loser), notices.append)
     club.papers.save_charter(newest := merged.with_order(LONGER, club.key))
     for charter in (loser, merged, merged):
         steward.keep(charter)
@@ -152,3 +155,53 @@ def test_a_restored_folder_spares_the_founders_invitation_and_says_how_to_ban_it
     club.said.clear()
     assert owner.ban(founders) == Order(ban=(founders,))
     assert club.said == [f"Peer {B[-6:]} shares that invitation, and needs a new one."]
+
+
+def test_a_restored_folder_that_bans_the_address_prints_the_new_one(club, capsys):
+    def ban(who):
+        status = admin.main(["--dir", str(club.path), "ban", who, "--initial-peers", ADDRESS])
+        return status, capsys.readouterr().out
+
+    assert ban("address")[0] == 2, "nothing says that this run's addresses carry an invitation"
+    old = issue_for_address(club.key, RUN)
+    club.card = replace(club.card, shown=old.pass_for(A))
+    assert "/invite/" not in ban(B)[1], "the address is as it was"
+    assert str(issue_for_address(club.key, RUN, {old.permit.key})) in ban("address")[1]
+    assert club.charter.banned == {B, old.permit.key}
+
+
+def test_a_restored_peer_passes_on_the_invitation_of_the_address_that_it_was_given(club):
+    identity, given = club.path / "identity.key", issue_for_address(club.key, RUN)
+    assert members_invitation(SPEC, club.path, given, identity, me=club.key.id, founds=False) != given
+    assert address_invitation(SPEC, club.path, identity, club.key.id) == given
+
+
+def test_a_command_that_still_has_the_banned_address_goes_on_with_the_folders_invitation(club, monkeypatch):
+    old = issue_for_address(club.key, RUN)
+    club.papers.save_charter(club.signed(Order(ban=(old.permit.key,))))
+    club.papers.save_invitation(kept := issue(club.key, RUN, "ann", 1))
+    monkeypatch.setattr(enrolment, "survey_of", lambda *_: SimpleNamespace(runs=[], answered=set()))
+    settings = MachineSettings(dir=club.path, initial_peers=[with_invitation(ADDRESS, str(old))])
+    found = enrolment.Enroller(None, [], settings, print).enrol()
+    found.folder.release()
+    assert found.invitation == kept
+
+
+def test_the_owners_peer_stays_when_another_copy_of_its_folder_closes_the_run(club):
+    machine = SimpleNamespace(charter=club.charter)
+    steward = Steward(club.key.id, club.path / "identity.key", club.papers, None, machine, print)
+    machine.charter = club.signed(Order(close=True))
+    steward.keep(machine.charter)
+    assert flaw_in(steward.gate.invitation.pass_for(B), B, RUN, club.key.id) is None
+    assert club.papers.invitation() == steward.gate.invitation
+
+
+def test_the_owner_is_told_of_peers_that_cannot_take_this_releases_orders(club):
+    club.card = replace(club.card, protocol=1)
+    with pytest.raises(Failure, match="Upgrade diloco-peer"):
+        club.owner([f"/ip4/127.0.0.1/tcp/1/p2p/{club.key.id}"]).give(lambda: LONGER)
+    assert len(club.papers.charter(RUN)) == 0
+    Folder(club.path).metrics.write_text('{"event": "adopt"}\n')
+    club.owner().give(lambda: LONGER)
+    assert sum(f"Peer {A[-6:]} speaks protocol version 1" in line for line in club.said) == 1
+    assert "took it" not in "".join(club.said)
