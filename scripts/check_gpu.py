@@ -1,6 +1,6 @@
 """Runs every CUDA path that one GPU allows, and times a peer beside a bare PyTorch loop.
 
-It needs Linux, the project's dependencies and 8 GB of GPU memory, and no network. The peers are real
+It needs Linux, the project's dependencies and about 8 GB of GPU memory, and no network. The peers are real
 processes on loopback. Islands are left out, since each rank needs a GPU of its own.
 """
 
@@ -314,6 +314,7 @@ def main() -> int:
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or an import there could leave them without CUDA
     disable_progress_bar()
     signal.signal(signal.SIGALRM, out_of_time)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the peers are ended too
     where = torch.cuda.get_device_name() if args.device == "cuda" else "the CPU"
     print(f"torch {torch.__version__} on {where}", flush=True)
 
