@@ -80,8 +80,9 @@ def hub_corpus(
     def names() -> list[str]:
         from peer.data.remote.layout import split_files  # `datasets` takes seconds to load
 
+        hub.check_no_script(dataset, revision, patience)
         card = hub.read_card(dataset, revision, patience)
-        return split_files(dataset, card, subset, split, hub.lister(dataset, revision, patience))
+        return list(split_files(dataset, card, subset, split, hub.lister(dataset, revision, patience)))
 
     def source(names: list[str]) -> Source:
         urls = [hub.file_url(dataset, revision, name) for name in names]

@@ -7,12 +7,17 @@ local paths and other hosts.
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from urllib.parse import quote
 
 import httpx2
-from huggingface_hub import HfApi, RepoFile, constants, errors, hf_hub_url
-from huggingface_hub.utils import build_hf_headers, validate_repo_id  # type: ignore[attr-defined]
+from huggingface_hub import HfApi, constants, errors, get_session, hf_hub_url
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    hf_raise_for_status,
+    validate_repo_id,
+)
 
 from peer.config.resolved import is_commit
 from peer.data.remote.download import Download
@@ -22,7 +27,7 @@ from peer.data.remote.web import Missing, Web, failure, outage
 from peer.errors import BadInput, Failure
 
 PIN_SECONDS = 20.0
-SECONDS_A_TRY = 60.0  # The library's requests have no timeout of their own.
+SECONDS_A_PAGE = 60.0  # of a listing
 MAX_CARD_BYTES = 1 << 22
 
 
@@ -54,7 +59,7 @@ def connect() -> Web:
     """Carries the user's token, so it is only for the addresses that `file_url` makes."""
     if constants.HF_HUB_OFFLINE:
         raise _offline()
-    return Web(httpx2.Client(headers=build_hf_headers()), "the Hub")
+    return Web(httpx2.Client(), "the Hub", build_hf_headers)
 
 
 def file_url(dataset: str, commit: str, path: str) -> str:
@@ -63,32 +68,60 @@ def file_url(dataset: str, commit: str, path: str) -> str:
 
 def read_card(dataset: str, commit: str, patience: Patience) -> str:
     """The README, or nothing if the data set has none."""
-    url = file_url(dataset, commit, constants.REPOCARD_NAME)
+    card = _start_of(dataset, commit, constants.REPOCARD_NAME, MAX_CARD_BYTES, patience)
+    return (card or b"").decode("utf-8-sig", "replace")  # Only its YAML header is used.
+
+
+def check_no_script(dataset: str, commit: str, patience: Patience) -> None:
+    """As in `datasets`. The files beside a loading script are its inputs, such as lists of URLs."""
+    script = f"{dataset.rpartition('/')[2]}.py"
+    if _start_of(dataset, commit, script, 1, patience) is not None:
+        raise BadInput(
+            f"The data set {dataset} is made by a script, {script}, which peers never run. Choose a copy "
+            "that holds the text itself, such as in Parquet files, or give the text's addresses in data.urls."
+        )
+
+
+def _start_of(dataset: str, commit: str, path: str, size: int, patience: Patience) -> bytes | None:
+    url = file_url(dataset, commit, path)
     with (
         closing(connect()) as web,
         tempfile.TemporaryDirectory() as spool,
         Download(url, web, Spool(Path(spool), url), patience, in_order=True, pinned=True) as file,
     ):
         try:
-            return (file.read(MAX_CARD_BYTES) or b"").decode("utf-8-sig", "replace")
+            return file.read(size) or b""
         except Missing:
-            return ""
+            return None
 
 
-def lister(dataset: str, commit: str, patience: Patience) -> Callable[[str], list[str]]:
-    """A function from a folder to all the files below it. It never gives only some of them."""
+def lister(dataset: str, commit: str, patience: Patience) -> Callable[[str], dict[str, int]]:
+    """A function from a folder to all the files below it, with their sizes. It never gives only some.
 
-    def ask(folder: str) -> list[str]:
+    `HfApi.list_repo_tree` can't go on after a page that failed, and C4 has some 70 pages.
+    """
+
+    def page(url: str) -> tuple[dict[str, int], str | None]:
         with _explained(dataset, commit):
-            tree = HfApi().list_repo_tree(
-                dataset, folder, recursive=True, revision=commit, repo_type="dataset"
-            )
+            reply = get_session().get(url, headers=build_hf_headers(), timeout=SECONDS_A_PAGE)
             try:
-                return [entry.path for entry in tree if isinstance(entry, RepoFile)]
+                hf_raise_for_status(reply)
             except errors.EntryNotFoundError:
-                return []
+                return {}, None
+            files = {each["path"]: int(each["size"]) for each in reply.json() if each["type"] == "file"}
+            return files, reply.links.get("next", {}).get("url")
 
-    return lambda folder: patience.persist(partial(ask, folder), SECONDS_A_TRY)
+    @cache
+    def files_below(folder: str) -> dict[str, int]:
+        tree = f"{constants.ENDPOINT}/api/datasets/{dataset}/tree/{commit}/{quote(folder, safe='')}"
+        url: str | None = f"{tree.rstrip('/')}?recursive=true"
+        files: dict[str, int] = {}
+        while url:
+            found, url = patience.persist(partial(page, url), SECONDS_A_PAGE)
+            files |= found
+        return files
+
+    return files_below
 
 
 @contextmanager

@@ -6,36 +6,43 @@ set's file names in memory. That also keeps an outage from passing for an empty 
 
 import re
 import uuid
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, ClassVar
 
 import yaml
 from datasets.data_files import get_data_patterns, resolve_pattern, sanitize_patterns
+from datasets.load import infer_module_for_data_files_list
 from datasets.utils.metadata import MetadataConfigs
-from fsspec.implementations.memory import MemoryFileSystem
+from fsspec import AbstractFileSystem, register_implementation
 from huggingface_hub import DatasetCard
 from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
+from peer.data.compression import COMPRESSIONS
 from peer.errors import BadInput
 
-_TEXT_SUFFIXES = [".txt", ".text", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet"]
+_SUFFIXES = {  # by the name that `datasets` has for the format
+    "text": (".txt", ".text"),
+    "json": (".json", ".jsonl", ".ndjson"),
+    "csv": (".csv", ".tsv"),
+    "parquet": (".parquet",),
+}
 _MAX_NAMED = 40
 _MAX_CARD_VALUES = 10**6
 
 
 def split_files(
-    dataset: str, card: str, subset: str | None, split: str, files_below: Callable[[str], list[str]]
-) -> list[str]:
-    """The paths within the data set, sorted."""
+    dataset: str, card: str, subset: str | None, split: str, files_below: Callable[[str], Mapping[str, int]]
+) -> dict[str, int]:
+    """The paths within the data set, sorted, with their sizes."""
     with _card_errors(dataset):
         config = _config(dataset, card, subset)
         folder = _relative(dataset, config.get("data_dir") or "")
         if config.get("data_files") is None:
-            names = files_below(folder)
-            with _in_memory(names) as root:
+            sizes = files_below(folder)
+            with _in_memory(sizes) as root:
                 try:
                     splits = get_data_patterns(f"{root}/{folder}".rstrip("/"))
                 except FileNotFoundError:
@@ -44,19 +51,30 @@ def split_files(
         else:
             patterns = _patterns(dataset, folder, sanitize_patterns(config["data_files"]), split)
             # C4 has some 70,000 files, and a page of the listing holds 1,000.
-            names = [name for start in set(map(_fixed_folder, patterns)) for name in files_below(start)]
+            starts = set(map(_fixed_folder, patterns))
+            sizes = {name: size for start in starts for name, size in files_below(start).items()}
 
         found: set[str] = set()
-        with _in_memory(names) as root:
+        with _in_memory(sizes) as root:
             for pattern in patterns:
                 with suppress(FileNotFoundError):
-                    matches = resolve_pattern(pattern, root, _TEXT_SUFFIXES)
-                    found |= {match.partition(root.rpartition("/")[2] + "/")[2] for match in matches}
-    if not found:
+                    found |= {match.removeprefix(f"{root}/") for match in resolve_pattern(pattern, root)}
+    if not (names := _of_commonest_format(found)):
         raise BadInput(
-            f"Split {split} of {dataset} has no text, JSON, CSV or Parquet files. Choose another data set."
+            f"Split {split} of {dataset} is not made of text, JSON, CSV or Parquet files. "
+            "Choose another data set."
         )
-    return sorted(found)
+    return {name: sizes[name] for name in sorted(names)}
+
+
+def _of_commonest_format(names: Collection[str]) -> list[str]:
+    """Any others are strays, such as a LICENSE.txt. None are left if we can't read that format."""
+    # `datasets` would look inside a .zip, so that counts as another format which we can't read.
+    # It also has a format that is made of Markdown and TOML, which would let notes outvote the data.
+    votes = [name.lower().replace(".zip", ".arrow") for name in names if not name.endswith((".md", ".toml"))]
+    suffixes = _SUFFIXES.get(infer_module_for_data_files_list(votes)[0] or "text", ())
+    endings = tuple(suffix + compression for suffix in suffixes for compression in ("", *COMPRESSIONS))
+    return [name for name in names if name.lower().endswith(endings)]
 
 
 def _config(dataset: str, card: str, subset: str | None) -> dict[str, Any]:
@@ -102,16 +120,36 @@ def _fixed_folder(pattern: str) -> str:
     return re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
 
 
+class _Listing(AbstractFileSystem):  # type: ignore[misc]
+    """Names without content, for `datasets` to match. fsspec's MemoryFileSystem takes quadratic time."""
+
+    protocol = "hub-listing"
+    names: ClassVar[dict[str, dict[str, None]]] = {}  # by the first part of a path; each starts with that too
+
+    def find(self, path: str, *_: Any, **__: Any) -> dict[str, dict[str, str]]:
+        folder = path.rstrip("/") + "/"
+        return {name: {"type": "file"} for name in self._beside(path) if name.startswith(folder)}
+
+    def info(self, path: str, **_: Any) -> dict[str, str]:
+        if path not in self._beside(path):
+            raise FileNotFoundError(path)
+        return {"type": "file"}
+
+    def _beside(self, path: str) -> Collection[str]:
+        return self.names[path.partition("/")[0]]
+
+
+register_implementation(_Listing.protocol, _Listing)
+
+
 @contextmanager
 def _in_memory(names: Iterable[str]) -> Iterator[str]:
-    memory, root = MemoryFileSystem(), f"memory://{uuid.uuid4().hex}"
+    root = uuid.uuid4().hex
+    _Listing.names[root] = dict.fromkeys(sorted(f"{root}/{name}" for name in names))
     try:
-        for name in names:
-            memory.pipe_file(f"{root}/{name}", b"")
-        yield root
+        yield f"{_Listing.protocol}://{root}"
     finally:
-        with suppress(FileNotFoundError):
-            memory.rm(root, recursive=True)
+        del _Listing.names[root]
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Makes HTTP requests, and sorts their failures into those that may pass and those that won't."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from email.utils import mktime_tz, parsedate_tz
 
@@ -24,12 +24,15 @@ class Missing(Refused):
 
 
 class Web:
-    def __init__(self, client: httpx2.Client, server: str | None = None) -> None:
-        self._client, self._server = client, server
+    def __init__(
+        self, client: httpx2.Client, server: str | None = None, headers: Callable[[], dict[str, str]] = dict
+    ) -> None:
+        """`headers` is called for each request, since a token expires and is refreshed during a run."""
+        self._client, self._server, self._headers = client, server, headers
 
     def get(self, url: str, start: int, stop: int) -> httpx2.Response:
         """Ask for these bytes. The reply is 206, 416 or the whole file, unread, and the caller closes it."""
-        headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        headers = self._headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
         request = self._client.build_request("GET", url, headers=headers, timeout=TIMEOUT_SECONDS)
         # Left to itself the library would read a redirect's body, however long. Its next request
         # has no Authorization header if it leaves the origin.
@@ -39,9 +42,15 @@ class Web:
             if response.status_code in (200, 206, 416):
                 return response
             response.close()
-            if response.next_request is None:
+            if response.next_request is not None:
+                request = response.next_request
+            elif response.status_code in (401, 403) and request.url.netloc != httpx2.URL(url).netloc:
+                # The server let us in, and its CDN rejects the address that it signed. The next may work.
+                raise Outage(
+                    f"{request.url.host}, the store of {self._name(url)}, answered {response.status_code}"
+                )
+            else:
                 raise failure(response, self._name(url), url)
-            request = response.next_request
         raise Refused(f"{url} redirects without end. Check the address in the run's data settings.")
 
     @contextmanager

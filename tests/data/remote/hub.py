@@ -43,10 +43,12 @@ def json_lines(texts):
 class StandIn:
     def __init__(self):
         # "down" hangs up on every request. "cut" and "stall" break off each download half-way.
+        # "403" is the store's answer alone, as when the Hub's CDN rejects an address that the Hub signed.
         self.fault = None
         self.retry_after = 1
         self.ranges = True
         self.gated = set()
+        self.expired = set()  # tokens
         self.redirects = {}  # from a name given to file_url, to any address
         self.bytes_by_file = Counter()  # by the path within the data set; cards are not counted
         self.bytes_by_client = Counter()  # by the name given to url_for, or else the bearer token
@@ -162,6 +164,10 @@ class _Handler(BaseHTTPRequestHandler):
             self.close_connection = True
         elif hub.fault in ("429", "502"):
             self.reply(int(hub.fault), headers={"Retry-After": hub.retry_after} if hub.fault == "429" else {})
+        elif hub.fault == "403" and self.server.role == "store":
+            self.reply(403)
+        elif token and token.removeprefix("Bearer ") in hub.expired:
+            self.reply(401)
         elif match := re.fullmatch(r"/files/(.+)", path):
             self.loose_file(unquote(match[1]))
         elif match := re.fullmatch(

@@ -1,13 +1,18 @@
 """How a Hub id, a subset and a split become files, whatever the card says."""
 
+import cProfile
+from functools import partial
+
 import numpy as np
 import pytest
 
 from peer.data.remote import corpus as corpus_module
 from peer.data.remote import hub as hub_module
 from peer.data.remote.hub import pin_revision
+from peer.data.remote.layout import split_files
+from peer.data.remote.patience import Patience
 from peer.errors import BadInput, Failure
-from tests.data.remote.hub import C4, FINEWEB, card, document, json_lines
+from tests.data.remote.hub import C4, FINEWEB, PAGE, _Handler, card, document, json_lines
 
 TEXT = json_lines(document("other", row) for row in range(20))
 
@@ -65,6 +70,60 @@ def test_subset_and_split_choose_the_files(hub, from_hub):
 def test_without_configs_the_file_names_say_the_split(hub, from_hub, readme):
     hub.add("club/text", {"train [1].jsonl": TEXT, "test.jsonl": TEXT, "train.py": b"raise"} | readme)
     assert paths(from_hub("club/text", None)) == ["train%20%5B1%5D.jsonl"]
+
+
+def test_a_data_set_that_needs_its_script_is_refused(hub, from_hub):
+    hub.add("club/text", {"text.py": b"raise", "urls/train.txt": b"https://text.example/a\n" * 100})
+    with pytest.raises(BadInput, match=r"script.*text\.py"):
+        from_hub("club/text", None)
+
+
+@pytest.mark.parametrize(
+    ("names", "taken"),
+    [
+        ("LICENSE.txt a.parquet", "a.parquet"),
+        ("LICENSE.txt NOTES.md CHANGES.md a.jsonl", "a.jsonl"),
+        ("a.json.gz b.jsonl b.jsonl.bak index.csv", "a.json.gz b.jsonl"),
+        ("a.txt b.txt stats.json", "a.txt b.txt"),
+        ("a.text", "a.text"),
+        ("LICENSE.txt a.arrow", ""),
+        ("LICENSE.txt a.zip", ""),
+        ("a.png b.png metadata.csv", ""),
+    ],
+)
+def test_only_files_of_the_commonest_format_are_data(names, taken):
+    find = partial(split_files, "club/text", "", None, "train", lambda _: dict.fromkeys(names.split(), 1))
+    if taken:
+        assert list(find()) == taken.split()
+    else:
+        with pytest.raises(BadInput, match="not made of text, JSON, CSV or Parquet"):
+            find()
+
+
+@pytest.mark.parametrize("readme", [b"", card([{"config_name": "default", "data_files": "*/train-*"}])])
+def test_finding_files_takes_work_in_proportion_to_their_number(readme):
+    def calls(count):
+        names = {f"{n // 2}/train-{n}.json.gz": n for n in range(count)}
+        with cProfile.Profile() as profile:
+            assert split_files("club/text", readme.decode(), None, "train", lambda _: names) == names
+        return sum(entry.callcount for entry in profile.getstats())
+
+    calls(1)
+    assert calls(240) < 4.4 * calls(60)
+
+
+def test_each_page_of_a_listing_has_its_own_time_and_its_own_tries(hub, monkeypatch):
+    commit, pages, tree = hub.add_c4(120, 1), [], _Handler.tree
+
+    def second_page_hangs_once(handler, *arguments):
+        pages.append(int(handler.query.get("cursor", [0])[0]))
+        return hub.closed.wait() if pages == [0, PAGE] else tree(handler, *arguments)
+
+    monkeypatch.setattr(_Handler, "tree", second_page_hangs_once)
+    monkeypatch.setattr(hub_module, "SECONDS_A_PAGE", 0.5)
+    assert len(hub_module.lister(C4, commit, Patience(lambda _: None))("en")) == 121
+    assert pages == sorted(pages)
+    assert pages.count(PAGE) > 1
 
 
 def test_a_local_folder_of_the_same_name_is_not_read(hub, from_hub, tmp_path, monkeypatch):

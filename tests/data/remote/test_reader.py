@@ -192,7 +192,7 @@ def test_a_large_file_is_fetched_only_as_it_is_read(hub, from_urls, reader):
 
 
 @pytest.mark.parametrize(
-    ("fault", "words"), [("down", "broke"), ("429", "the Hub answered 429"), ("502", "502")]
+    ("fault", "words"), [("down", "broke"), ("429", "the Hub answered 429"), ("502", "502"), ("403", "403")]
 )
 def test_an_outage_loses_and_repeats_nothing(hub, one_file, reader, trained, fault, words):
     source = reader(one_file)
@@ -201,6 +201,20 @@ def test_an_outage_loses_and_repeats_nothing(hub, one_file, reader, trained, fau
     hub.fault = None
     got = np.concatenate([*batches, take(source, 100, 16)])
     assert np.array_equal(got, trained[: len(got)])
+
+
+def test_a_refreshed_token_is_used_and_the_hubs_own_refusal_is_final(hub, from_hub, reader, monkeypatch):
+    hub.add_c4(100, 30)
+    source = reader(from_hub())
+    source.read(1)
+    monkeypatch.setenv("HF_TOKEN", "hf_refreshed")
+    take(source, 8, 20)
+    hub.expired.add("hf_secret")
+    take(source, 8, 20)
+    assert hub.bytes_by_client["hf_refreshed"]
+    hub.expired.add("hf_refreshed")
+    with pytest.raises(Failure, match=r"401.*hf auth login"):
+        reason_with("never", source)
 
 
 @pytest.mark.parametrize("fault", ["cut", "stall"])
