@@ -17,8 +17,9 @@ from typing import NamedTuple
 import numpy as np
 from filelock import FileLock
 
+from peer.data.chat import RefusedChat
 from peer.data.files import Files, status_of
-from peer.data.pack import blocks_of, pack, verify
+from peer.data.pack import blocks_of, pack, place_of, verify
 from peer.data.progress import Progress
 from peer.data.rows import MASKED_TYPE, Rows, pieces_of
 from peer.data.tokenizer import Tokenizer, Tokens
@@ -51,7 +52,10 @@ def cached_files(
         text = shelf.find("*", "text") or shelf.add(
             "text", lambda target: pack(files, encoding, text_field, target, progress)
         )
-        tokens = _tokens(shelf, text, tokenizer, seq_len, packing, progress)
+        try:
+            tokens = _tokens(shelf, text, tokenizer, seq_len, packing, progress)
+        except RefusedChat as refused:
+            raise refused.at(place_of(refused.chat, files, encoding, text_field)) from None
         return text.stem.split("-")[2], text, _mapped(tokens, tokenizer)
 
 

@@ -57,6 +57,8 @@ DECODER = json.JSONDecoder(
 class Conversation(str):
     """A document that is a chat, as JSON in the stored form."""
 
+    place: str | None = None  # where it was read, for a refusal to name
+
     def messages(self) -> Messages:
         messages: Messages = self._parts()[FIELD]
         return messages
@@ -156,7 +158,9 @@ def _conversation(value: object, place: str, system: object, tools: object, kwar
     text = json.dumps(messages if plain else chat, ensure_ascii=False, separators=(",", ":"))
     if len(text) > MAX_RECORD_CHARACTERS:
         raise too_large(place)
-    return Conversation(checked_text(text, FIELD, place))
+    checked = Conversation(checked_text(text, FIELD, place))
+    checked.place = place
+    return checked
 
 
 def _messages(turns: list[Any], place: str) -> Messages:

@@ -39,6 +39,12 @@ def pack(files: Files, encoding: str, text_field: str, target: Path, progress: P
     return digest.hexdigest()
 
 
+def place_of(chat: Conversation, files: Files, encoding: str, text_field: str) -> str | None:
+    """The file and line of a chat. Packed text has no places, so this reads the files again."""
+    pieces = (piece for path in files.paths for piece, _ in _pieces(path, encoding, text_field))
+    return next((piece.place for piece in pieces if isinstance(piece, Conversation) and piece == chat), None)
+
+
 def blocks_of(packed: Path, label: str, progress: Progress | None) -> Iterator[bytes]:
     try:
         meter = Meter(progress, label, packed.stat().st_size)

@@ -67,7 +67,11 @@ class Rows:
         start, after_chat = self._tokenizer.start_token, False
         for piece in pieces:
             if isinstance(piece, Conversation):
-                yield from ((part, True) for part in self._chat(piece))
+                examples = self._tokenizer.chat.examples(piece)
+                self.chats += 1
+                self.split += any(len(example) > self._seq_len for example in examples)
+                for example in examples:
+                    yield from ((part, True) for part in self._chat(np.array(example, MASKED_TYPE)))
                 after_chat = True
             elif len(piece):
                 # A document's start token comes with the end of the document before it, and here is none.
@@ -76,11 +80,8 @@ class Rows:
                 yield piece.astype(MASKED_TYPE), False
                 after_chat = False
 
-    def _chat(self, chat: Conversation) -> Iterator[NDArray[np.int32]]:
-        tokens = np.array(self._tokenizer.chat.masked(chat.messages()), MASKED_TYPE)
+    def _chat(self, tokens: NDArray[np.int32]) -> Iterator[NDArray[np.int32]]:
         start = self._tokenizer.start_token
-        self.chats += 1
-        self.split += len(tokens) > self._seq_len
         if self._packing is None:
             # Nothing predicts a sequence's first token, so each later one repeats the last token before it.
             cuts = np.arange(self._seq_len, len(tokens), self._seq_len - 1)

@@ -22,11 +22,11 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 CPU_SECONDS = 5.0  # for one chat
 MEMORY_BYTES = 1 << 30
-# A rendering may be twice as long as its input, and this much more.
+# A rendering may be four times as long as its input, as indented tools are, and this much more.
 SPARE_CHARACTERS = 1 << 15
 
 # Some templates write today's date, and peers must get the same tokens on any day.
-_TODAY = datetime(2025, 1, 1)
+TODAY = datetime(2025, 1, 1)
 
 
 class Refusal(Exception):
@@ -94,13 +94,13 @@ def _compile(source: str) -> Template:
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = tojson
-    environment.globals |= {"raise_exception": raise_exception, "strftime_now": _TODAY.strftime}
+    environment.globals |= {"raise_exception": raise_exception, "strftime_now": TODAY.strftime}
     del environment.filters["random"], environment.globals["lipsum"]
     return environment.from_string(source)
 
 
 def _rendered(template: Template, request: bytes) -> str:
-    pieces, room = [], 2 * len(request) + SPARE_CHARACTERS
+    pieces, room = [], 4 * len(request) + SPARE_CHARACTERS
     for piece in template.generate(json.loads(request)):
         pieces.append(piece)
         if (room := room - len(piece)) < 0:

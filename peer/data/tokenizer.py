@@ -86,7 +86,7 @@ class Tokenizer:
 
     def ends(self, *, chats: bool) -> list[int]:
         """The tokens at which a model should stop writing."""
-        closer = self.chat.closer() if chats else None
+        closer = self.chat.closer if chats else None
         return [self.end_token] + ([] if closer is None or closer == self.end_token else [closer])
 
     def decode(self, ids: list[int], *, special: bool = False) -> str:
