@@ -62,7 +62,8 @@ def _prepare(spec: RunSpec, settings: MachineSettings) -> None:
     with open_display(spec.rounds) as display:
         open_corpus(
             settings.data, settings.encoding, spec.data.seq_len, corpus_cache(),
-            text_field=spec.data.text_field, tokenizer=tokenizer, progress=display.prepare,
+            text_field=spec.data.text_field, chat_fields=spec.data.chat_fields,
+            tokenizer=tokenizer, progress=display.prepare,
         )  # fmt: skip
 
 

@@ -23,6 +23,8 @@ _TEXT_KEYS = (
     "model.branch",
     "tokenizer",
     "data.text_field",
+    "data.prompt_field",
+    "data.response_field",
     "data.dataset",
     "data.subset",
     "data.split",

@@ -44,6 +44,16 @@ class DataSpec(Section):
         max_length=256,
         description="The field of a record that holds its text. Plain text files have no fields.",
     )
+    prompt_field: StrictStr | None = Field(
+        default=None,
+        min_length=1,
+        max_length=256,
+        description="With response_field, the two fields of a record that make a chat. "
+        "Usual names, such as question and answer, need not be given.",
+    )
+    response_field: StrictStr | None = Field(
+        default=None, min_length=1, max_length=256, description="The field that answers prompt_field."
+    )
     seq_len: Whole = Field(default=128, ge=2, le=2**20, description="Tokens in a sequence.")
     packing: Packing = Field(
         default=None,
@@ -67,6 +77,18 @@ class DataSpec(Section):
             if self.source != source and value:
                 raise ValueError(f"data.{key} would go unread. Set data.source to {source}, or remove it")
         return self
+
+    @model_validator(mode="after")
+    def _check_chat_fields(self) -> Self:
+        if (self.prompt_field is None) != (self.response_field is None):
+            raise ValueError("data.prompt_field and data.response_field make a chat together. Set both")
+        if self.chat_fields and len({name.strip().casefold() for name in self.chat_fields}) == 1:
+            raise ValueError("data.prompt_field and data.response_field are the same field. Name two")
+        return self
+
+    @property
+    def chat_fields(self) -> tuple[str, str] | None:
+        return (self.prompt_field, self.response_field) if self.prompt_field and self.response_field else None
 
 
 class InnerSpec(Section):

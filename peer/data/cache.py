@@ -18,6 +18,7 @@ import numpy as np
 from filelock import FileLock
 
 from peer.data.chat import RefusedChat
+from peer.data.columns import ChatFields
 from peer.data.files import Files, status_of
 from peer.data.pack import blocks_of, pack, place_of, verify
 from peer.data.progress import Progress
@@ -40,6 +41,7 @@ def cached_files(
     files: Files,
     encoding: str,
     text_field: str,
+    chat_fields: ChatFields,
     tokenizer: Tokenizer,
     seq_len: int,
     packing: Packing,
@@ -48,14 +50,14 @@ def cached_files(
 ) -> tuple[str, Path, Prepared]:
     """The corpus digest, the packed text and its tokens. Only what is missing is made."""
     state = [encoding, [_state(path, status_of(path)) for path in files.paths]]
-    with _shelf(cache, [files.origin, text_field], state) as shelf:
+    with _shelf(cache, [files.origin, text_field, *(chat_fields or ())], state) as shelf:
         text = shelf.find("*", "text") or shelf.add(
-            "text", lambda target: pack(files, encoding, text_field, target, progress)
+            "text", lambda target: pack(files, encoding, text_field, chat_fields, target, progress)
         )
         try:
             tokens = _tokens(shelf, text, tokenizer, seq_len, packing, progress)
         except RefusedChat as refused:
-            raise refused.at(place_of(refused.chat, files, encoding, text_field)) from None
+            raise refused.at(place_of(refused.chat, files, encoding, text_field, chat_fields)) from None
         return text.stem.split("-")[2], text, _mapped(tokens, tokenizer)
 
 

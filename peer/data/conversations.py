@@ -12,7 +12,6 @@ a stranger and is then checked again, which must leave it as it is.
 import ast
 import json
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -94,14 +93,29 @@ def is_reply(message: Mapping[str, Any]) -> bool:
 
 
 def as_turns(value: object, place: str) -> Messages | None:
-    """The turns in a field that may hold text instead, in which case None."""
+    """The turns, not yet checked, in a field that may hold text instead. Then None."""
     if isinstance(value, str) and _LIST_OF_OBJECTS.match(value):
         value = parsed(value)
         if not isinstance(value, list) or not all(map(_has_role_and_content, value)):
             return None
     if isinstance(value, list) and value and isinstance(value[0], dict | tuple):
-        return _messages(value, place)
+        return [_fields(turn, f"{place}, turn {number}") for number, turn in enumerate(value, 1)]
     return None
+
+
+def speaker(turn: Message, place: str) -> str:
+    """The role of one of `as_turns`, under its usual name."""
+    if (given := first_filled(turn, ("role", "from"))) is None:
+        raise BadInput(f"{place}: the turn has no role. Write the chat as {_EXAMPLE}.")
+    role = given.strip().casefold() if isinstance(given, str) else ""
+    if (role := _OTHER_ROLES.get(role, role)) not in ROLES + _CALL_ROLES:
+        raise BadInput(f"{place}: the role is {given!r:.60}. Make it one of: {', '.join(ROLES)}.")
+    return role
+
+
+def same_turns(ours: Messages, theirs: Messages, place: str) -> bool:
+    """Whether two lists of `as_turns` say the same, however they are spelt."""
+    return _messages(ours, place) == _messages(theirs, place)
 
 
 def parsed(value: object) -> object:
@@ -114,8 +128,7 @@ def parsed(value: object) -> object:
         if len(value) > _LONGEST_LITERAL or not value.lstrip().startswith(("[", "{")):
             return value
     try:
-        with warnings.catch_warnings(action="ignore"):
-            return DECODER.decode(json.dumps(ast.literal_eval(value.strip())))
+        return DECODER.decode(json.dumps(ast.literal_eval(value.strip())))
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
         return value
 
@@ -125,7 +138,11 @@ def is_blank(value: object) -> bool:
     return value.strip() in ("", "[]", "{}") if isinstance(value, str) else value in (None, [], (), {})
 
 
-def truth(value: object) -> bool | None:
+def first_filled(fields: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
+    return next((fields[key] for key in keys if key in fields and not is_blank(fields[key])), None)
+
+
+def _truth(value: object) -> bool | None:
     return _TRUTH.get(str(value).strip().casefold()) if isinstance(value, str | int | float) else None
 
 
@@ -148,7 +165,7 @@ def _conversation(value: object, place: str, system: object, tools: object, kwar
             "so there is nothing to learn from it. Add the answer, or remove the record."
         )
     # Some formats list the tools in a turn.
-    listed = [tools, *(_first(_fields(turn, place), TOOLS_KEYS) for turn in value)]
+    listed = [tools, *(first_filled(_fields(turn, place), TOOLS_KEYS) for turn in value)]
     extras = {
         "tools": _tools(next((each for each in listed if not is_blank(each)), []), place),
         "template_kwargs": _template_kwargs(kwargs, place),
@@ -170,9 +187,12 @@ def _messages(turns: list[Any], place: str) -> Messages:
 def _message(fields: dict[str, Any], place: str) -> Message:
     if key := next((key for key in _UNSUPPORTED_KEYS if not is_blank(fields.get(key))), None):
         raise BadInput(f"{place}: {key} is not supported, and the turn needs it. Remove the record.")
-    role = _role(fields, place)
+    role = speaker(fields, place)
     content = next((fields[key] for key in ("content", "value") if fields.get(key) is not None), None)
-    calls, reasoning = _first(fields, ("tool_calls", "function_call")), _first(fields, REASONING_KEYS)
+    calls, reasoning = (
+        first_filled(fields, ("tool_calls", "function_call")),
+        first_filled(fields, REASONING_KEYS),
+    )
     if role in _CALL_ROLES:
         role, content, calls = (
             ("assistant", None, content) if calls is None else ("assistant", content, calls)
@@ -199,15 +219,6 @@ def _message(fields: dict[str, Any], place: str) -> Message:
     return message
 
 
-def _role(fields: dict[str, Any], place: str) -> str:
-    if (given := _first(fields, ("role", "from"))) is None:
-        raise BadInput(f"{place}: the turn has no role. Write the chat as {_EXAMPLE}.")
-    role = given.strip().casefold() if isinstance(given, str) else ""
-    if (role := _OTHER_ROLES.get(role, role)) not in ROLES + _CALL_ROLES:
-        raise BadInput(f"{place}: the role is {given!r:.60}. Make it one of: {', '.join(ROLES)}.")
-    return role
-
-
 def _content(content: object, role: str, place: str) -> tuple[str, str]:
     """The words and the reasoning. Chat APIs also write them as a list of parts."""
     if isinstance(content, str):
@@ -229,11 +240,11 @@ def _content(content: object, role: str, place: str) -> tuple[str, str]:
 def _is_learnt(fields: dict[str, Any], place: str) -> bool:
     flags = {key: fields[key] for key in _NOT_LEARNT if not is_blank(fields.get(key))}
     for key, value in flags.items():
-        if truth(value) is None:
+        if _truth(value) is None:
             raise BadInput(
                 f"{place}: {key} is {value!r:.60}, but a reply is learnt whole or not at all. Make it 0 or 1."
             )
-    return not any(truth(value) is _NOT_LEARNT[key] for key, value in flags.items())
+    return not any(_truth(value) is _NOT_LEARNT[key] for key, value in flags.items())
 
 
 def _tool_calls(value: object, place: str) -> list[dict[str, Any]]:
@@ -241,7 +252,10 @@ def _tool_calls(value: object, place: str) -> list[dict[str, Any]]:
     for call in _listed(value):
         fields = _fields(call, place)
         function = _fields(parsed(fields.get("function")), place) or fields
-        name, arguments = function.get("name"), _first(function, ("arguments", "parameters", "args", "input"))
+        name, arguments = (
+            function.get("name"),
+            first_filled(function, ("arguments", "parameters", "args", "input")),
+        )
         arguments = {} if arguments is None else _plain(parsed(arguments), place)
         if not isinstance(name, str) or not name or not isinstance(arguments, dict):
             raise BadInput(
@@ -307,10 +321,6 @@ def _fields(value: object, place: str) -> dict[str, Any]:
     if len(fields) < len(pairs):
         raise BadInput(f"{place}: a key is given twice. Give each turn braces of its own: {_EXAMPLE}.")
     return fields
-
-
-def _first(fields: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
-    return next((fields[key] for key in keys if key in fields and not is_blank(fields[key])), None)
 
 
 def _has_role_and_content(turn: object) -> bool:

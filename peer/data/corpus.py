@@ -15,6 +15,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from peer.data.cache import Prepared, cached_files, cached_packed
+from peer.data.columns import ChatFields
 from peer.data.files import builtin_files, find_files
 from peer.data.progress import Progress
 from peer.data.text import check_encoding
@@ -111,6 +112,7 @@ def open_corpus(
     cache: Path,
     *,
     text_field: str = "text",
+    chat_fields: ChatFields = None,
     tokenizer: Tokenizer | None = None,
     packing: Packing = None,
     progress: Progress | None = None,
@@ -121,7 +123,7 @@ def open_corpus(
     files, encoding = (find_files(paths), encoding) if paths else (builtin_files(), "utf-8")
     tokenizer = tokenizer or Tokenizer(None)
     digest, text_path, tokens = cached_files(
-        files, encoding, text_field, tokenizer, seq_len, packing, cache, progress
+        files, encoding, text_field, chat_fields, tokenizer, seq_len, packing, cache, progress
     )
     return Corpus(digest, tokens, seq_len, text_path, tokenizer, use if paths else "hold out")
 

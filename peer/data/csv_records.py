@@ -1,11 +1,11 @@
-"""Reads the text column of a table. The separator is the one that finds that column in the header."""
+"""Reads the rows of a table. The separator is the one that finds a text or a chat in the header."""
 
 import csv
 import re
 from collections.abc import Iterator
 from itertools import chain
 
-from peer.data.columns import find_columns, has_document
+from peer.data.columns import FieldNames, find_columns, has_document
 from peer.data.fields import MAX_RECORD_CHARACTERS, too_large
 from peer.errors import BadInput
 
@@ -15,7 +15,7 @@ _HEADER_FIRST = " The first row must name the columns, so remove any title or co
 _QUOTING = 'Put double quotes around text that holds a separator, a line break or a quote, and write " as "".'
 
 
-def csv_texts(pieces: Iterator[str], name: str, text_field: str, usual_separator: str) -> Iterator[str]:
+def csv_texts(pieces: Iterator[str], name: str, fields: FieldNames, usual_separator: str) -> Iterator[str]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     lines = _Lines(pieces, name)
     unread = iter(lines)
@@ -24,16 +24,16 @@ def csv_texts(pieces: Iterator[str], name: str, text_field: str, usual_separator
     if not header:
         return
     try:
-        separator = max(usual_separator + _SEPARATORS, key=lambda each: _fit(header, each, text_field))
+        separator = max(usual_separator + _SEPARATORS, key=lambda each: _fit(header, each, fields))
         # Spaces after a separator are text, unless the header shows that they are layout.
         spaced = 0 < header.count(separator) == header.count(separator + " ")
         rows = csv.reader(chain([header], unread), delimiter=separator, skipinitialspace=spaced, strict=True)
         names = next(rows)
-        columns = find_columns(names, text_field, lines.place, _HEADER_FIRST)
+        columns = find_columns(names, fields, lines.place, _HEADER_FIRST)
         lines.end_row()
-        for row in rows:
+        for row in _tab_separated(rows, lines, len(names)) if separator == "\t" else rows:
             if len(row) == len(names):
-                yield columns.document(row, text_field, lines.place)
+                yield columns.document(row, lines.place)
             elif any(map(str.strip, row)):
                 raise BadInput(
                     f"{lines.place}: the row has {len(row)} fields, and the header has {len(names)} "
@@ -47,9 +47,32 @@ def csv_texts(pieces: Iterator[str], name: str, text_field: str, usual_separator
         ) from error
 
 
-def _fit(header: str, separator: str, text_field: str) -> tuple[bool, int]:
+def _fit(header: str, separator: str, fields: FieldNames) -> tuple[bool, int]:
     names = next(csv.reader([header], delimiter=separator, skipinitialspace=True))
-    return has_document(names, text_field), len(names)
+    return has_document(names, fields), len(names)
+
+
+def _tab_separated(rows: Iterator[list[str]], lines: "_Lines", width: int) -> Iterator[list[str]]:
+    """Spreadsheets quote a TSV file's cells as CSV's. Most other programs write a quote as any character."""
+    while True:
+        try:
+            row = next(rows)
+        except StopIteration:
+            return
+        except csv.Error:
+            # A cell such as `"Mind the ice," she said.` can only be meant as it stands.
+            row = lines.row[0].removesuffix("\n").split("\t")
+            if len(lines.row) > 1 or len(row) != width or lines.row[0].count('"') % 2:
+                raise
+        # Tabs that indent a quoted text don't make its lines look like rows.
+        if min(width, len(lines.row)) > 1 and all(
+            line.count("\t") == width - 1 and not line.startswith("\t") for line in lines.row if line.strip()
+        ):
+            raise BadInput(
+                f'{lines.place}: a cell begins with a quote ("), which joins {len(lines.row)} lines that '
+                f"each look like a row. {_QUOTING} If the lines are one text, save the table as CSV."
+            )
+        yield row
 
 
 class _Lines:
@@ -62,6 +85,7 @@ class _Lines:
 
     def end_row(self) -> None:
         self.place = f"{self._name}, line {self._given + 1}"
+        self.row: list[str] = []  # the lines given since
         self._row_characters = 0
 
     def __iter__(self) -> Iterator[str]:
@@ -71,12 +95,14 @@ class _Lines:
             for end in ended:
                 self._count(end + "\n")
                 self._given += 1
-                yield "".join([*parts, end, "\n"])
+                self.row.append("".join([*parts, end, "\n"]))
+                yield self.row[-1]
                 parts.clear()
             self._count(rest)
             parts.append(rest)
         if any(parts):
-            yield "".join(parts)
+            self.row.append("".join(parts))
+            yield self.row[-1]
 
     def _count(self, part: str) -> None:
         self._row_characters += len(part)

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from peer.data.columns import find_columns
+from peer.data.columns import FieldNames, find_columns
 from peer.data.conversations import DECODER
 from peer.data.fields import MAX_RECORD_CHARACTERS, too_large
 from peer.errors import BadInput
@@ -18,15 +18,15 @@ _NOT_SPACE = re.compile(r"[^ \t\n\ufeff]")  # joined files have a byte-order mar
 _LONGEST_WORD = 16  # a word, number or escape that is cut fails at its start, within this of the end
 
 
-def json_texts(pieces: Iterator[str], name: str, text_field: str) -> Iterator[str]:
+def json_texts(pieces: Iterator[str], name: str, fields: FieldNames) -> Iterator[str]:
     window = _Window(pieces, name)
     while window.peek():
         if not window.skip("["):
-            yield window.text(text_field)
+            yield window.text(fields)
         elif not window.skip("]"):
-            yield window.text(text_field)
+            yield window.text(fields)
             while window.skip(","):
-                yield window.text(text_field)
+                yield window.text(fields)
             if not window.skip("]"):
                 raise window.unexpected("a comma or the array's closing ]")
 
@@ -53,14 +53,14 @@ class _Window:
         self._at += found
         return found
 
-    def text(self, text_field: str) -> str:
+    def text(self, fields: FieldNames) -> str:
         if self.peek() != "{":
-            raise self.unexpected(f'a record such as {{"{text_field}": "..."}}')
+            raise self.unexpected(f'a record such as {{"{fields.text}": "..."}}')
         self._records += 1
         place = f"{self._name}, line {self._line} (record {self._records})"
         pairs = self._record(place)
-        columns = find_columns([key for key, _ in pairs], text_field, place)
-        return columns.document([value for _, value in pairs], text_field, place)
+        columns = find_columns([key for key, _ in pairs], fields, place)
+        return columns.document([value for _, value in pairs], place)
 
     def unexpected(self, wanted: str) -> BadInput:
         found = self._buffer[self._at : self._at + 20].partition("\n")[0]

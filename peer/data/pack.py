@@ -1,7 +1,7 @@
 """Packs the text of a corpus into one file, whose SHA-256 is the corpus digest.
 
 That file holds every document in UTF-8, each followed by the end mark. A chat is the chat mark and its
-messages as JSON. A source file's documents stay together and in order, and source files are ordered by the
+stored form. A source file's documents stay together and in order, and source files are ordered by the
 SHA-256 of their part. Names, places, formats, encodings and the tokenizer therefore play no part. Files with
 the same text count once, or a copy would put held-out text into training.
 """
@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from peer.data.columns import ChatFields
 from peer.data.conversations import Conversation
 from peer.data.files import Files, status_of, unreadable
 from peer.data.progress import Meter, Progress
@@ -22,12 +23,19 @@ from peer.data.tokens import CHAT_MARK, END_MARK
 from peer.errors import BadInput, Failure
 
 
-def pack(files: Files, encoding: str, text_field: str, target: Path, progress: Progress | None) -> str:
+def pack(
+    files: Files,
+    encoding: str,
+    text_field: str,
+    chat_fields: ChatFields,
+    target: Path,
+    progress: Progress | None,
+) -> str:
     """Write the files' text to `target`, and return the corpus digest."""
     digest = hashlib.sha256()
     # The order is known only once all is decoded, so the text waits on disk.
     with tempfile.TemporaryFile(dir=target.parent) as spool, target.open("wb") as out:
-        spans = _spool_files(files, encoding, text_field, spool, progress)
+        spans = _spool_files(files, encoding, text_field, chat_fields, spool, progress)
         meter = Meter(progress, "Packing text", sum(stop - start for start, stop in spans.values()))
         for _, (start, stop) in sorted(spans.items()):
             spool.seek(start)
@@ -39,9 +47,11 @@ def pack(files: Files, encoding: str, text_field: str, target: Path, progress: P
     return digest.hexdigest()
 
 
-def place_of(chat: Conversation, files: Files, encoding: str, text_field: str) -> str | None:
+def place_of(
+    chat: Conversation, files: Files, encoding: str, text_field: str, chat_fields: ChatFields
+) -> str | None:
     """The file and line of a chat. Packed text has no places, so this reads the files again."""
-    pieces = (piece for path in files.paths for piece, _ in _pieces(path, encoding, text_field))
+    pieces = (piece for path in files.paths for piece, _ in _pieces(path, encoding, text_field, chat_fields))
     return next((piece.place for piece in pieces if isinstance(piece, Conversation) and piece == chat), None)
 
 
@@ -79,7 +89,12 @@ def _not_the_corpus(packed: Path, problem: str) -> Failure:
 
 
 def _spool_files(
-    files: Files, encoding: str, text_field: str, spool: IO[bytes], progress: Progress | None
+    files: Files,
+    encoding: str,
+    text_field: str,
+    chat_fields: ChatFields,
+    spool: IO[bytes],
+    progress: Progress | None,
 ) -> dict[bytes, tuple[int, int]]:
     """Where in the spool each distinct text starts and stops, by its digest."""
     sizes = [status_of(path).st_size for path in files.paths]
@@ -88,7 +103,7 @@ def _spool_files(
     for path, size in zip(files.paths, sizes, strict=True):
         start, digest, blank = spool.tell(), hashlib.sha256(), True
         try:
-            for piece, position in _pieces(path, encoding, text_field):
+            for piece, position in _pieces(path, encoding, text_field, chat_fields):
                 text = END_MARK if piece is None else piece.encode()
                 text = CHAT_MARK + text if isinstance(piece, Conversation) else text
                 blank = blank and not (piece and piece.strip())
@@ -110,11 +125,13 @@ def _spool_files(
     return spans
 
 
-def _pieces(path: Path, encoding: str, text_field: str) -> Iterator[tuple[str | None, int]]:
+def _pieces(
+    path: Path, encoding: str, text_field: str, chat_fields: ChatFields
+) -> Iterator[tuple[str | None, int]]:
     """The file's text with None after each document, and how many of its bytes have been read."""
     try:
         with path.open("rb") as file:
-            for document in documents(file, str(path), encoding, text_field):
+            for document in documents(file, str(path), encoding, text_field, chat_fields):
                 position = 0
                 for piece in document:
                     position = file.tell()

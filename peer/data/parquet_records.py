@@ -1,11 +1,11 @@
-"""Reads the text column of a Parquet file, one row group after another."""
+"""Reads a Parquet file: only the columns that make its documents, one row group after another."""
 
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from peer.data.columns import find_columns
+from peer.data.columns import FieldNames, find_columns
 from peer.data.compression import Source, unpacked
 from peer.data.room import require_room
 from peer.errors import BadInput
@@ -15,16 +15,16 @@ _BUFFER_BYTES = 1 << 20  # without a buffer, pyarrow reads a row group's whole c
 _BATCH_ROWS = 64
 
 
-def parquet_texts(file: BinaryIO, name: str, compression: str | None, text_field: str) -> Iterator[str]:
+def parquet_texts(file: BinaryIO, name: str, compression: str | None, fields: FieldNames) -> Iterator[str]:
     # People also put .gz after a Parquet file whose columns are compressed inside it.
     if compression is None or _is_parquet(file):
-        yield from _texts(file, name, text_field)
+        yield from _texts(file, name, fields)
         return
     with tempfile.TemporaryFile() as whole:  # Parquet is read from its end
         for piece in unpacked(file, name, compression):
             require_room(Path(tempfile.gettempdir()), whole.tell(), name)
             whole.write(piece)
-        yield from _texts(whole, name, text_field)
+        yield from _texts(whole, name, fields)
 
 
 def _is_parquet(file: BinaryIO) -> bool:
@@ -33,7 +33,7 @@ def _is_parquet(file: BinaryIO) -> bool:
     return start == _MAGIC
 
 
-def _texts(file: BinaryIO, name: str, text_field: str) -> Iterator[str]:
+def _texts(file: BinaryIO, name: str, fields: FieldNames) -> Iterator[str]:
     import pyarrow
     from pyarrow.parquet import ParquetFile
 
@@ -44,20 +44,21 @@ def _texts(file: BinaryIO, name: str, text_field: str) -> Iterator[str]:
             source, pre_buffer=False, buffer_size=_BUFFER_BYTES, page_checksum_verification=True
         )
         names = table.schema_arrow.names
-        read = [names[index] for index in find_columns(names, text_field, name) if index is not None]
-        columns = find_columns(read, text_field, name)
+        columns = find_columns(names, fields, name)
+        places = sorted(set(columns.places.values()))
+        read = [names[index] for index in places]
         for group in range(table.num_row_groups):
             for batch in table.iter_batches(_BATCH_ROWS, [group], read, use_threads=False):
                 for cells in zip(*map(batch.column, read), strict=True):
                     row += 1
                     place = f"{name}, row {row}"
                     try:
-                        values = [_value(cell) for cell in cells]
+                        values = dict(zip(places, map(_value, cells), strict=True))
                     except UnicodeDecodeError as error:
                         raise BadInput(
                             f"{place}: the text is not valid UTF-8, which Parquet requires. Remove the row."
                         ) from error
-                    yield columns.document(values, text_field, place)
+                    yield columns.document(values, place)
 
 
 def _value(cell: Any) -> object:

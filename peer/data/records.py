@@ -5,9 +5,12 @@ no text are skipped. Parquet apart, the file is read in order, at most one recor
 """
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain
 from pathlib import PurePath
 from typing import BinaryIO
 
+from peer.data.columns import ChatFields, FieldNames, has_document
 from peer.data.compression import COMPRESSIONS, unpacked
 from peer.data.csv_records import csv_texts
 from peer.data.json_records import json_texts
@@ -16,6 +19,7 @@ from peer.data.text import check_encoding, decode
 from peer.errors import BadInput
 
 _PIECE = 1 << 16
+_FIRST_RECORD = 1 << 20  # how far to look into a text that begins as JSON does
 _JSON = {".json", ".jsonl", ".ndjson"}
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 
@@ -24,27 +28,58 @@ _OTHER_FORMATS = {".arrow", ".pdf", ".rtf", ".doc", ".docx", ".odt", ".epub", ".
 _ARCHIVES = {".lzma", ".lz4", ".zip", ".7z", ".rar", ".tar", ".tgz"}
 
 
-def documents(file: BinaryIO, name: str, encoding: str, text_field: str) -> Iterator[Iterable[str]]:
+def documents(
+    file: BinaryIO, name: str, encoding: str | None, text_field: str, chat_fields: ChatFields = None
+) -> Iterator[Iterable[str]]:
     """Each document as its pieces, of which a chat has one, a Conversation.
 
+    A streamed file has no `encoding`: all peers must read it alike, so it is UTF-8.
     What `file` raises passes through unchanged, and it stays open.
     """
-    check_encoding(encoding)
+    check_encoding(encoding or "utf-8")
+    fields = FieldNames(text_field, chat_fields)
     kind, compression = format_of(name)
     if kind == ".parquet":
-        texts = parquet_texts(file, name, compression, text_field)
+        texts = parquet_texts(file, name, compression, fields)
     else:
         pieces = decode(unpacked(file, name, compression), name, encoding)
         if kind in _JSON:
-            texts = json_texts(pieces, name, text_field)
+            texts = json_texts(pieces, name, fields)
         elif kind in _SEPARATORS:
-            texts = csv_texts(pieces, name, text_field, _SEPARATORS[kind])
+            texts = csv_texts(pieces, name, fields, _SEPARATORS[kind])
         else:
-            yield _without_blank_ends(pieces)
+            yield _without_blank_ends(_unless_records(pieces, name, fields))
             return
     for text in texts:
         if text.strip():
             yield (text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text,)
+
+
+def _unless_records(pieces: Iterator[str], name: str, fields: FieldNames) -> Iterator[str]:
+    """Refuses records under a text's name, as Notepad and Excel save them."""
+    head, start = [], ""
+    for piece in pieces:
+        head.append(piece)
+        start = (start + piece).lstrip()
+        if len(start) >= (_FIRST_RECORD if start.startswith(("{", "[")) else _PIECE // 16):
+            break
+    if kind := _kind_of_records(start, name, fields):
+        raise BadInput(
+            f"{name} holds records, but its name makes it plain text, so their syntax would be learnt too. "
+            f"Rename it so that its extension is {kind}."
+        )
+    yield from chain(head, pieces)
+
+
+def _kind_of_records(start: str, name: str, fields: FieldNames) -> str | None:
+    with suppress(BadInput, StopIteration):
+        next(json_texts(iter([start]), name, fields))
+        return ".jsonl"
+    header = start.partition("\n")[0].replace('"', "")
+    # Prose has commas too, so only the name shows that they separate columns.
+    separators = "\t,;|" if _SEPARATORS.keys() & PurePath(name.lower()).suffixes else "\t" * ("\t" in header)
+    separator = next((each for each in separators if has_document(header.split(each), fields)), None)
+    return separator and (".tsv" if separator == "\t" else ".csv")
 
 
 def _without_blank_ends(pieces: Iterable[str]) -> Iterator[str]:

@@ -118,8 +118,8 @@ class Supplies:
         data = self._spec.data
         return open_corpus(
             paths, self.encoding, data.seq_len, corpus_cache(),
-            text_field=data.text_field, tokenizer=self.tokenizer, packing=data.packing,
-            progress=self._display.prepare, use=use,
+            text_field=data.text_field, chat_fields=data.chat_fields, tokenizer=self.tokenizer,
+            packing=data.packing, progress=self._display.prepare, use=use,
         )  # fmt: skip
 
     def _find_corpus(self, use: Use) -> Corpus | RemoteCorpus:
@@ -138,6 +138,7 @@ class Supplies:
             remote = partial(url_corpus, data.urls, allow_private=self._settings.allow_private_urls)
         return remote(
             text_field=data.text_field,
+            chat_fields=data.chat_fields,
             seq_len=data.seq_len,
             tokenizer=tokenizer,
             packing=data.packing,

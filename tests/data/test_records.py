@@ -119,6 +119,22 @@ def test_less_usual_files_that_are_clear_are_read():
     assert read("a.csv", as_csv(["x" * 200_000])) == read("a.json", as_array(["x" * 200_000])) != []
 
 
+def test_a_quote_in_a_tsv_file_that_cannot_be_quoting_is_text():
+    assert read("a.tsv", 'id\ttext\n1\t"Mind the ice," she said.\n2\tA 12" net.\n3\t"a ""b"""\n') == [
+        '"Mind the ice," she said.',
+        'A 12" net.',
+        'a "b"',
+    ]
+    assert read("a.tsv", as_csv(["if a:\n\tb"], separator="\t")) == ["if a:\n\tb"]
+
+
+@pytest.mark.parametrize("content", [b"caf\xe9", b"a\0b"])
+def test_a_streamed_file_gets_no_advice_on_flags_that_it_ignores(content):
+    with pytest.raises(BadInput, match=r"a\.txt, line 1: .*must be text in UTF-8") as raised:
+        read("a.txt", content, None)
+    assert "--" not in str(raised.value)
+
+
 GOOD = '{"text": "fine"}\n'
 REFUSED = [
     ("a.jsonl", GOOD + '{"text": 7}', r"line 2 \(record 2\): field 'text' is not a string"),
@@ -141,6 +157,8 @@ REFUSED = [
     ("a.csv", "text\none, two\n", "line 2: the row has 2 fields"),
     ("a.csv", 'id,text\n1,"open\n2,b\n', "line 2: .*quotes don't balance"),
     ("a.csv", 'id,text\n1,"open\n2,"b"\n', "line 2: .*quotes don't balance"),
+    ("a.tsv", 'id\ttext\n1\t"Ice\n2\tNewts\n3\t12"\n4\tFrogs\n', r'line 2: .*a quote \("\), which joins 3'),
+    ("a.tsv", 'id\ttext\n1\ta\n2\t"cut', "line 3: .*quotes don't balance"),
     ("a.parquet", as_parquet(["a"], "body", id=[1]), "are: 'body', 'id'"),
     ("a.parquet", as_parquet(["a", "b", None]), "row 3: .*is null"),
     ("a.parquet", as_parquet([7]), "row 1: .*not a string"),

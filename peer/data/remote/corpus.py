@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
 from peer.config.resolved import is_commit
+from peer.data.columns import ChatFields
 from peer.data.corpus import VALIDATION_TOKENS
 from peer.data.remote import hub
 from peer.data.remote.guard import PublicOnly, check_url, public_addresses
@@ -65,6 +66,7 @@ def hub_corpus(
     revision: str,
     *,
     text_field: str,
+    chat_fields: ChatFields = None,
     seq_len: int,
     tokenizer: Tokenizer,
     cache: Path,
@@ -86,9 +88,9 @@ def hub_corpus(
 
     def source(names: list[str]) -> Source:
         urls = [hub.file_url(dataset, revision, name) for name in names]
-        return Source(urls, hub.connect, True, text_field, tokenizer, seq_len, packing)
+        return Source(urls, hub.connect, True, text_field, tokenizer, seq_len, packing, chat_fields)
 
-    digest = _digest("hub", dataset, subset, split, revision, text_field)
+    digest = _digest("hub", dataset, subset, split, revision, text_field, *(chat_fields or ()))
     return _open(digest, names, source, seq_len, tokenizer, packing, cache, patience)
 
 
@@ -97,6 +99,7 @@ def url_corpus(
     *,
     allow_private: bool,
     text_field: str,
+    chat_fields: ChatFields = None,
     seq_len: int,
     tokenizer: Tokenizer,
     cache: Path,
@@ -117,8 +120,8 @@ def url_corpus(
     def connect() -> Web:
         return Web(httpx2.Client(transport=None if allow_private else PublicOnly()))
 
-    source = Source(urls, connect, False, text_field, tokenizer, seq_len, packing)
-    digest = _digest("urls", urls, text_field)
+    source = Source(urls, connect, False, text_field, tokenizer, seq_len, packing, chat_fields)
+    digest = _digest("urls", urls, text_field, *(chat_fields or ()))
     return _open(digest, names, lambda _: source, seq_len, tokenizer, packing, cache, patience)
 
 

@@ -11,6 +11,7 @@ from urllib.parse import unquote, urlsplit
 import numpy as np
 from numpy.typing import NDArray
 
+from peer.data.columns import ChatFields
 from peer.data.conversations import Conversation
 from peer.data.records import documents, format_of
 from peer.data.remote.download import Download
@@ -44,6 +45,7 @@ class Source:
     tokenizer: Tokenizer
     seq_len: int
     packing: Packing = None
+    chat_fields: ChatFields = None
 
     def pieces(
         self, file: int, start: Place, web: Web, spool: Path, patience: Patience
@@ -54,7 +56,8 @@ class Source:
         in_order = format_of(name)[0] != ".parquet"
         with Download(url, web, Spool(spool, url), patience, in_order=in_order, pinned=self.pinned) as raw:
             stream = cast(BinaryIO, io.BufferedReader(raw) if in_order else raw)
-            for piece, text in enumerate(_grouped(_texts(documents(stream, name, "utf-8", self.text_field)))):
+            found = documents(stream, name, None, self.text_field, self.chat_fields)
+            for piece, text in enumerate(_grouped(_texts(found))):
                 patience.check()
                 if piece >= start.piece:
                     place = max(start, Place(piece))

@@ -320,6 +320,16 @@ def test_the_spool_keeps_each_byte_once_in_any_order(tmp_path):
     assert sum(path.stat().st_size for path in tmp_path.glob("*/[0-9]*")) == len(held)
 
 
+def test_streamed_questions_and_answers_are_the_chats_of_their_messages(hub, from_urls, reader):
+    pairs = [(f"{n}?", "a" * (n % 50 + 1)) for n in range(200)]
+    turns = [[{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in pairs]
+    chats = hub.add_file("a.jsonl", "".join(json.dumps({"messages": each}) + "\n" for each in turns).encode())
+    table = hub.add_file("b.csv", "".join(f"{q};{a}\n" for q, a in [("Frage", "Antwort"), *pairs]).encode())
+    named = from_urls(table, chat_fields=("Frage", "Antwort"))
+    assert np.array_equal(reader(named).read(20), reader(from_urls(chats), "b").read(20))
+    assert named.digest != from_urls(table, chat_fields=("Antwort", "Frage")).digest
+
+
 def test_streamed_chats_stay_whole_and_resume_exactly(hub, from_urls, reader):
     turns = [
         [{"role": "user", "content": f"{n}?"}, {"role": "assistant", "content": "a" * (n % 50 + 1)}]
