@@ -39,8 +39,13 @@ class Bundle(BaseModel, extra="forbid", strict=True):
     adds_start: bool = False  # whether bos_token goes before every text
 
 
-def bundle_of(name: str, revision: str | None = None, *, pretrained: bool = False) -> bytes:
-    """The bundle of a Hub id or a folder on this machine. Only a `pretrained` model needs its start token."""
+def bundle_of(
+    name: str, revision: str | None = None, *, pretrained: bool = False, rows: int | None = None
+) -> bytes:
+    """The bundle of a Hub id or a folder on this machine. Only a `pretrained` model needs its start token.
+
+    `rows` is the size of that model's embedding.
+    """
     loaded = _load(name, revision)
     backend = getattr(loaded, "backend_tokenizer", None)
     if backend is None:
@@ -66,12 +71,29 @@ def bundle_of(name: str, revision: str | None = None, *, pretrained: bool = Fals
         *backend.encode("a", add_special_tokens=False).ids[:1],
     ]:
         content["adds_start"] = True
+    if rows is not None:
+        used = {special["eos_token"], special["bos_token"], special["unk_token"]}
+        if special["pad_token"] in _drop_unused(description, rows, used, template or ""):
+            special["pad_token"] = None  # We pad with the end token.
     bundle = json.dumps(content, ensure_ascii=False, sort_keys=True, separators=(",", ":")).encode()
     try:
         open_bundle(bundle)
     except Failure as error:
         raise BadInput(f"{name}: {error}") from error
     return bundle
+
+
+def _drop_unused(description: dict[str, Any], rows: int, used: set[str], template: str) -> set[str]:
+    """Remove the special tokens that have no embedding, if nothing needs any of them, and name them.
+
+    Gemma 3 1B keeps the image token of its larger siblings. Without it, no text can become that id.
+    """
+    extra = [each for each in description["added_tokens"] if each["id"] >= rows]
+    names = {each["content"] for each in extra}
+    if not all(each["special"] for each in extra) or names & used or any(name in template for name in names):
+        return set()
+    description["added_tokens"] = [each for each in description["added_tokens"] if each["id"] < rows]
+    return names
 
 
 def open_bundle(bundle: bytes) -> tuple[tokenizers.Tokenizer, Bundle]:

@@ -28,7 +28,7 @@ def pin_pretrained(spec: RunSpec) -> tuple[ModelSpec, bytes | None]:
             "model.config and model.pretrained are both given, and a pretrained model brings its own config. "
             "Start from --config finetune, or remove model.config."
         )
-    bundle = _bundle(spec, files)
+    bundle = _bundle(spec, files, config.get("vocab_size"))
     tokenizer, empty = Tokenizer(bundle), skeleton(config, pretrained=True)
     check_fit(empty, files.name, tokenizer.pretrained(), spec.data.seq_len)
     if spec.tokenizer not in (None, files.name):
@@ -69,11 +69,11 @@ def _files(asked: ModelSpec) -> ModelFiles:
     return on_hub(name, asked.revision or "main")
 
 
-def _bundle(spec: RunSpec, files: ModelFiles) -> bytes | None:
+def _bundle(spec: RunSpec, files: ModelFiles, rows: int | None) -> bytes | None:
     if spec.tokenizer == BYTES:
         return None
     name = spec.tokenizer or files.name
-    return bundle_of(name, files.commit if name == files.name else None, pretrained=True)
+    return bundle_of(name, files.commit if name == files.name else None, pretrained=True, rows=rows)
 
 
 def _check_same_ids(tokenizer: Tokenizer, files: ModelFiles) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx2
-from huggingface_hub import errors, hf_hub_download
+from huggingface_hub import constants, errors, hf_hub_download
 from tqdm import tqdm
 
 from peer.errors import BadInput
@@ -104,8 +104,16 @@ def _download(model: str, name: str, revision: str, progress: Progress | None) -
             if progress and total:
                 progress(f"downloading {model}/{name}", int(done), int(total))
 
-    with _explained(model, name, revision):
+    def download() -> Path:
         return Path(hf_hub_download(model, name, revision=revision, tqdm_class=Bar if progress else None))
+
+    with _explained(model, name, revision):
+        try:
+            return download()
+        except (RuntimeError, ConnectionError):  # as hf_xet fails
+            # Xet has servers of its own, which some networks block. The Hub has every file over HTTP too.
+            constants.HF_HUB_DISABLE_XET = True
+            return download()
 
 
 @contextmanager
@@ -125,9 +133,10 @@ def _explained(model: str, name: str, revision: str) -> Iterator[None]:
         raise BadInput(f"{model} has no revision {revision}. Check model.revision.") from error
     except errors.RemoteEntryNotFoundError as error:
         raise _Missing(f"{model} has no {name}. Name a model in the format of transformers.") from error
-    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, httpx2.HTTPError) as error:
+    except (OSError, RuntimeError, httpx2.HTTPError) as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0][:200].rstrip(".")
-        raise _Missing(
+        # Without a connection, only the cache can tell which files a model has.
+        raise (_Missing if isinstance(error, errors.LocalEntryNotFoundError) else BadInput)(
             f"Can't get the {name} of {model} from the Hugging Face Hub ({cause}). Check model.pretrained "
             "and the connection, and if the model is private or gated, run `hf auth login`."
         ) from error

@@ -23,6 +23,7 @@ from peer.trainer.weights import Weights
 from peer.training.adapters import finished
 from peer.training.frozen import frozen_digest
 from peer.training.inner import InnerLoop
+from peer.training.model_files import on_hub
 from peer.training.parameters import Parameters, trained_parameters
 from tests.data.remote.hub import StandIn
 from tests.outer.test_state import flushing
@@ -158,12 +159,34 @@ def test_a_hub_model_is_pinned_and_never_taken_from_a_local_folder(hub, saved, t
     assert disagreement(asked("club/tiny"), spec, own_data=True) == []
 
 
-def test_a_newcomer_whom_the_hub_refuses_asks_its_peers(hub, saved, tmp_path, monkeypatch):
+def offer_broken_xet(hub, tmp_path, monkeypatch):
+    hub.xet = True
+    monkeypatch.setenv("HF_XET_CACHE", str(tmp_path / "xet"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", False)
+
+
+def test_weights_that_xet_fails_to_give_come_over_http(hub, saved, tmp_path, monkeypatch):
+    hub.add("club/tiny", files_of(saved))
+    offer_broken_xet(hub, tmp_path, monkeypatch)
+    assert found("club/tiny").model.frozen_digest == found(saved).model.frozen_digest
+    assert hub.xet_requests
+
+
+@pytest.mark.parametrize("fault", ["gated", "xet and the CDN"])
+def test_a_newcomer_whom_the_hub_refuses_asks_its_peers(hub, saved, tmp_path, monkeypatch, fault):
     hub.add("club/tiny", files_of(saved))
     spec = found("club/tiny")
     Weights(spec, tmp_path / "founders", SILENT).initial()
     shutil.rmtree(tmp_path / "hub")
-    hub.gated.add("club/tiny")
+    if fault == "gated":
+        hub.gated.add("club/tiny")
+    else:
+        on_hub("club/tiny", spec.model.revision)  # The config came before the fault.
+        offer_broken_xet(hub, tmp_path, monkeypatch)
+        hub.fault = "403"
+        with pytest.raises(Failure, match=r"^Can't get the model.safetensors .*403(?!.*\.bin)"):
+            Weights(spec, tmp_path / "frozen", SILENT).initial()
+        offer_broken_xet(hub, tmp_path, monkeypatch)
     shelf = {("frozen", spec.model.frozen_digest): tmp_path / "founders"}
     monkeypatch.setattr("peer.trainer.weights.fetch", lambda _, errand, __: shelf[errand.kind, errand.digest])
     newcomer = Weights(spec, tmp_path / "frozen", SILENT).awaiting_state().model
@@ -284,6 +307,25 @@ def test_a_copy_of_code_that_transformers_has_is_ignored(folder):
     edit_config(folder, auto_map={"AutoModelForCausalLM": "modeling_llama.LlamaForCausalLM"})
     (folder / "modeling_llama.py").write_text("raise SystemExit('remote code ran')")
     assert "auto_map" not in found(folder).model.config
+
+
+def test_unused_special_tokens_past_the_embedding_are_only_text(tmp_path):
+    """Gemma 3 1B has such a token for images, and other models have one for padding."""
+    tokenizer = tokenizer_with()
+    folder = save_model(tmp_path / "model", tokenizer=tokenizer, vocab_size=len(tokenizer))
+    plain = Tokenizer(complete(asked(folder), own_data=True)[1])
+    tokenizer.add_special_tokens({"pad_token": "[PAD]", "extra_special_tokens": ["<image_soft_token>"]})
+    tokenizer.save_pretrained(folder)
+    spec, bundle = complete(asked(folder), own_data=True)
+    assert bundle == plain.bundle
+    assert Tokenizer(bundle).size == spec.model.config["vocab_size"] == len(tokenizer) - 2
+    tokenizer.save_pretrained(apart := tmp_path / "tokenizer")
+    assert disagreement(asked(folder, f"tokenizer={apart}"), spec, own_data=True) == []
+
+    tokenizer.chat_template += "<image_soft_token>"
+    tokenizer.save_pretrained(folder)
+    with pytest.raises(BadInput, match="306 tokens, and the embedding"):
+        found(folder)
 
 
 def test_a_tokenizer_larger_than_the_embedding_is_refused(folder):

@@ -47,6 +47,8 @@ class StandIn:
         self.fault = None
         self.retry_after = 1
         self.ranges = True
+        self.xet = False  # whether weights are offered over Xet, whose service refuses every request
+        self.xet_requests = 0
         self.gated = set()
         self.expired = set()  # tokens
         self.redirects = {}  # from a name given to file_url, to any address
@@ -166,6 +168,12 @@ class _Handler(BaseHTTPRequestHandler):
             self.reply(int(hub.fault), headers={"Retry-After": hub.retry_after} if hub.fault == "429" else {})
         elif hub.fault == "403" and self.server.role == "store":
             self.reply(403)
+        elif path.startswith("/xet/"):
+            hub.xet_requests += 1
+            self.reply(403)
+        elif path == "/xet-token":
+            access = {"Cas-Url": f"{hub.store}/xet", "Access-Token": "none", "Token-Expiration": 2**32}
+            self.reply(200, headers={f"X-Xet-{name}": value for name, value in access.items()})
         elif token and token.removeprefix("Bearer ") in hub.expired:
             self.reply(401)
         elif match := re.fullmatch(r"/files/(.+)", path):
@@ -212,6 +220,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self.download(path, files[path], {"X-Repo-Commit": commit})
         location = f"{hub.store}/client/{self.client}/datasets/{dataset}/stored/{commit}/{quote(path)}"
         linked = {"X-Linked-Size": len(files[path]), "X-Linked-Etag": _etag(files[path])}
+        if hub.xet and path.endswith(".safetensors"):
+            linked |= {"X-Xet-Hash": "1" * 64, "X-Xet-Refresh-Route": f"{hub.url}/xet-token"}
         self.reply(302, headers={"Location": location, "X-Repo-Commit": commit} | linked)
 
     def tree(self, files, folder):
