@@ -205,7 +205,7 @@ def newcomer(lab: Lab, _args: argparse.Namespace) -> bool:
 
 def slow_links(lab: Lab, _args: argparse.Namespace) -> bool:
     keys = {"inner.steps": 1, "inner.batch_size": 1, "swarm.grace_seconds": 0.3, "eval.every_rounds": 1000}
-    hosts = Hosts(lab, 5, keys)
+    hosts = Hosts(lab, 5, keys | {"model.config.hidden_size": 128, "model.config.intermediate_size": 384})
     founder, *_, last = hosts.start_all(hosts.all)
     for host in hosts.all:
         namespaces.limit_download(host, 2)

@@ -20,7 +20,7 @@ from peer.protocol import actions, messages
 from peer.protocol.commit import Commit, Plan
 from peer.protocol.invitations import Invitation
 from peer.protocol.machine import Machine
-from peer.protocol.messages import Contribution, Phase
+from peer.protocol.messages import Contribution, Phase, Work
 from peer.protocol.orders import Charter
 from peer.protocol.rules import Rules
 from peer.storage.draft import Draft
@@ -105,7 +105,7 @@ class Swarm:
         self._average: Average | None = None
         self._draft: Draft | None = None  # of the newest attempt's log entry
         self._polled = asyncio.Event()
-        self._poll_due = self._halted = False
+        self._poll_due = self._halted = self._took_part = False
         self._counted = (0, 0)
         self._donor = ""
         self._complaint: Notice | None = None
@@ -334,6 +334,7 @@ class Swarm:
                 self._tasks.spawn(self._node.disconnect(peer))
             case actions.Reduce(plan):
                 self._pace.reset()  # We have caught up, even if we never train.
+                self._took_part = True
                 self._start_reduce(plan)
             case actions.Setback(round, sync, cause, peer):
                 who = (
@@ -348,7 +349,9 @@ class Swarm:
                 )
                 if not awaited:
                     raise Failure(f"this peer {facts}. Use a faster link, or ask the owner for longer rounds")
-                self._notify(Notice("donor", f"This peer {facts}. It asks the others to wait for it."))
+                trains = self._machine.status.work is not Work.NONE
+                plan = "It asks the others to wait for it" if trains else "It keeps trying"
+                self._notify(Notice("donor", f"This peer {facts}. {plan}."))
             case actions.Abort(keep_sending):
                 if self._reduce and not keep_sending:
                     self._reduce[1].cancel()
@@ -416,7 +419,8 @@ class Swarm:
             self._pace.reset()
             who, ours = self._contacts.label(donor), self._replica.snapshot
             self._complain(Notice("donor", f"The download from {who} is slower than the run moves."))
-            was_member = ours is not None and self._node.peer_id in ours.tally.tokens
+            me = self._node.peer_id  # With --no-train it is in no tally.
+            was_member = self._took_part or bool(ours and me in (ours.commit.plan.owner, *ours.tally.tokens))
             self._tell(partial(self._machine.too_slow, slow.mbps, slow.needed_mbps, was_member=was_member))
         except (NetworkError, PeerFault, Unavailable) as error:
             self._pace.reset()
