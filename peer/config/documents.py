@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,8 @@ from peer.errors import BadInput
 
 _INT, _NULL, _STR = (f"tag:yaml.org,2002:{kind}" for kind in ("int", "null", "str"))
 _DECIMAL = re.compile(r"[-+]?[0-9]+$")
+# Text that is pasted from a web page or a chat has these, and YAML takes them for letters.
+_ODD_SPACE = re.compile("[\u00a0\u2000-\u200b\u202f\u205f\u3000]")
 
 
 class _Loader(yaml.SafeLoader):
@@ -62,6 +65,7 @@ def read_value(text: str, origin: str) -> object:
 def _parse(content: bytes | str, origin: str, text_keys: Collection[str]) -> tuple[object, dict[str, int]]:
     try:
         loader = _Loader(content)
+        _check_spaces(loader.buffer.removesuffix("\0"), origin)
         root = loader.get_single_node()
         if root is None:
             return None, {}
@@ -76,6 +80,28 @@ def _parse(content: bytes | str, origin: str, text_keys: Collection[str]) -> tup
         ) from None
     except (ValueError, RecursionError) as error:  # such as the date 2025-13-01
         raise BadInput(f"{origin} has a value that YAML cannot read ({error}). Put it in quotes") from None
+
+
+def _check_spaces(text: str, origin: str) -> None:
+    """Refuses an odd space that stands where a plain one would be layout. In a value or comment it stays."""
+    if not _ODD_SPACE.search(text):
+        return
+    values: list[range] = []
+    try:
+        for token in yaml.scan(_ODD_SPACE.sub(" ", text)):
+            if isinstance(token, yaml.ScalarToken):
+                values.append(range(token.start_mark.index, token.end_mark.index))
+    except yaml.YAMLError:
+        return  # Something else is wrong, which parsing will name.
+    for odd in _ODD_SPACE.finditer(text):
+        at = odd.start()
+        since = max([text.rfind("\n", 0, at) + 1, *(value.stop for value in values if value.stop <= at)])
+        if "#" not in text[since:at] and not any(at in value for value in values):
+            raise BadInput(
+                f"{origin}, line {text.count(chr(10), 0, at) + 1}: there is an invisible "
+                f"{unicodedata.name(odd[0]).lower()} (U+{ord(odd[0]):04X}), which YAML takes for a letter. "
+                "Type a plain space in its place or, if it is part of a value, put that in quotes"
+            )
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, origin: str) -> str:

@@ -98,6 +98,11 @@ def test_an_outer_setting_is_auto_or_a_number_in_range(assignment, fix):
     assert "\n" not in str(caught.value)
 
 
+def test_an_odd_space_in_a_value_or_a_comment_stays(load):
+    spec = load(MODEL + "eval:  #\u00a0note\n  prompts: [Qui\u00a0est là, '\u3000a']")
+    assert spec.eval.prompts == ("Qui\u00a0est là", "\u3000a")
+
+
 def test_set_changes_only_its_key(load):
     spec = load(
         MODEL + "rounds: 0\ninner: {steps: 9, round_seconds: 5}",
@@ -128,6 +133,10 @@ def test_override_leaves_the_original_alone(load):
         ("rounds: 3", "model: it is missing"),
         (MODEL + "inner:\n\tlr: 1", "line 4: not valid YAML"),
         (MODEL + "seed: !!python/name:os.getcwd", "line 3: not valid YAML"),
+        (MODEL + "data:\u00a0\n  seq_len: 64", "line 3: there is an invisible no-break space (U+00A0)"),
+        ((MODEL + "data:\r\n  seq_len:\u202f64").encode("utf-16"), "line 4: there is an invisible narrow no-"),
+        (MODEL + "data:\n\u3000seq_len: 64", "line 4: there is an invisible ideographic space"),
+        (MODEL + "eval: {prompts: ['#',\u00a0b]}", "line 3: there is an invisible no-break space"),
         (MODEL + "---\nseed: 1", "single document"),
         (MODEL + "seed: 2025-13-01", "Put it in quotes"),
         (MODEL.encode() + b"# caf\xe9 \n", "Save it as UTF-8"),
