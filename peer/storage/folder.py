@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from filelock import FileLock, Timeout
-from pydantic import BaseModel, PositiveInt, ValidationError
+from pydantic import BaseModel, PositiveInt
 
 from dht.addresses import HostAddress, PeerAddress
 from peer.config.resolved import from_wire, run_id, to_wire, wire_id
@@ -97,16 +97,17 @@ class Folder:
 
     def memory(self) -> Memory:
         try:
-            return Memory.model_validate_json(self._memory.read_bytes())
-        except (OSError, ValidationError):
+            return Memory.model_validate(json.loads(self._memory.read_bytes()))
+        except (OSError, ValueError, RecursionError):
             return Memory()
 
     def remember(self, **changes: Any) -> None:
         before = self.memory()
         if (after := before.model_copy(update=changes)) != before:
             with suppress(OSError):
-                self.write(self._memory.name, after.model_dump_json(indent=1))
+                # Unlike pydantic's, this JSON can hold a path that is not UTF-8.
+                self.write(self._memory.name, json.dumps(after.model_dump(), indent=1))
 
     def write(self, name: str, text: str, *, durable: bool = True) -> None:
         with replacing(self.path / name, durable=durable) as draft:
-            draft.write_text(text)
+            draft.write_text(text, "utf-8")

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -96,6 +97,8 @@ def test_memory_keeps_what_it_is_not_told_to_change_and_damage_empties_it(tmp_pa
     Folder(tmp_path).remember(port=4001)
     Folder(tmp_path).remember(known_peers=known)
     assert Folder(tmp_path).memory() == Memory(port=4001, known_peers=known)
+    Folder(tmp_path).remember(data=(os.fsdecode(b"caf\xe9"), "café"))
+    assert Folder(tmp_path).memory().data == (os.fsdecode(b"caf\xe9"), "café")
     for text in (b"\xff", b'{"known_peers": ["junk"]}'):
         (tmp_path / "memory.json").write_bytes(text)
         assert Folder(tmp_path).memory() == Memory()
