@@ -1,5 +1,6 @@
 """The project as it is handed out: its docs match the code, and its wheel works away from the checkout."""
 
+import ast
 import dataclasses
 import re
 import shutil
@@ -29,6 +30,31 @@ def test_links_in_the_docs_lead_somewhere():
     for page in [*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")]:
         for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def _uses_the_locale(call):
+    name = getattr(call.func, "attr", getattr(call.func, "id", ""))
+    keywords = {each.arg: each.value for each in call.keywords}
+    if "encoding" in keywords:
+        return False
+    if name in ("read_text", "write_text"):
+        return len(call.args) == (name == "write_text")
+    if name in ("open", "fdopen", "TemporaryFile", "NamedTemporaryFile"):
+        given = [each.value for each in (*call.args, keywords.get("mode")) if isinstance(each, ast.Constant)]
+        mode = next((each for each in given if re.fullmatch("[rwxabt+]+", str(each))), None)
+        return "b" not in mode if mode else name == "open" and isinstance(call.func, ast.Name)
+    return bool(keywords.keys() & {"text", "universal_newlines"}) and name in ("run", "Popen", "check_output")
+
+
+def test_no_file_is_read_or_written_in_the_locales_encoding():
+    """It differs between machines. Ruff's rule for this misses any path whose type it can't see."""
+    assert not [
+        f"{path.relative_to(REPOSITORY)}:{node.lineno}"
+        for package in ("peer", "dht")
+        for path in (REPOSITORY / package).rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_bytes()))
+        if isinstance(node, ast.Call) and _uses_the_locale(node)
+    ]
 
 
 def test_the_wheel_trains_a_swarm_outside_the_checkout(tmp_path):

@@ -43,4 +43,4 @@ def growth(step: dict[str, Any] | None) -> float:
 def _longest_replacement(table: bytes) -> int:
     """SentencePiece's table is the size of a trie, the trie, and strings that end in NUL."""
     strings = table[4 + int.from_bytes(table[:4], "little") // 4 * 4 :]
-    return max(1, *map(len, strings.decode(errors="replace").split("\0")))
+    return max(1, *map(len, strings.decode(errors="surrogateescape").split("\0")))

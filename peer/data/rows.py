@@ -20,6 +20,7 @@ from peer.data.conversations import Conversation, conversation
 from peer.data.fields import MAX_RECORD_CHARACTERS, too_large
 from peer.data.tokenizer import Tokenizer
 from peer.data.tokens import CHAT_MARK, END_MARK
+from peer.errors import BadInput
 from peer.types import BOUNDARY, Packing
 
 MASKED_TYPE = np.dtype("<i4")
@@ -162,4 +163,8 @@ def pieces_of(
             if len(chat := chat + part) > 4 * MAX_RECORD_CHARACTERS:
                 raise too_large(name)
         held = held.removeprefix(END_MARK)
-        yield conversation(chat[len(CHAT_MARK) :].decode(errors="replace"), name)
+        try:
+            stored = chat[len(CHAT_MARK) :].decode()
+        except UnicodeDecodeError:
+            raise BadInput(f"{name} is not valid UTF-8. Delete that file, and start again.") from None
+        yield conversation(stored, name)

@@ -44,7 +44,7 @@ class Papers:
 
     def invitation(self) -> Invitation | None:
         with suppress(OSError, UnicodeError):
-            return parse(self.invitation_path.read_text())
+            return parse(self.invitation_path.read_text("utf-8"))
         return None
 
     def save_invitation(self, invitation: Invitation) -> None:

@@ -67,7 +67,7 @@ class Load:
             return 0
         # In a container, it may give the host's process ids. Ours could then be any of them.
         others = {str(process.pid) for process, is_peer in self._is_peer.items() if not is_peer}
-        rows = [line.split() for line in done.stdout.decode(errors="replace").splitlines()]
+        rows = [line.split() for line in os.fsdecode(done.stdout).splitlines()]
         return sum(int(row[3]) for row in rows if len(row) > 3 and row[1] in others and row[3].isdigit())
 
 

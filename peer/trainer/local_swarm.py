@@ -1,5 +1,6 @@
 """Runs several `peer.run` processes on loopback, and shows their progress from their metrics."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -42,7 +43,7 @@ class LocalPeer:
 
     def failure(self) -> Failure:
         self._errors.seek(0)
-        said = self._errors.read().decode(errors="replace").strip().removeprefix("error: ")
+        said = os.fsdecode(self._errors.read()).strip().removeprefix("error: ")
         status = self.process.returncode
         if status == BadInput.exit_status:
             return BadInput(said)

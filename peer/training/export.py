@@ -74,7 +74,9 @@ def export_model(
 
 
 def _ours(folder: Path) -> set[str]:
-    return set((folder / _MANIFEST).read_text().splitlines()) if (folder / _MANIFEST).exists() else set()
+    return (
+        set((folder / _MANIFEST).read_text("utf-8").splitlines()) if (folder / _MANIFEST).exists() else set()
+    )
 
 
 def _fingerprint(path: Path) -> str:
@@ -91,7 +93,9 @@ def _publish(staging: Path, folder: Path) -> None:
             f"{folder / theirs[0]} is not from an earlier export. Move it, or name another folder."
         )
 
-    (staging / "manifest").write_text("".join(f"{_fingerprint(staging / 'new' / n)}\n" for n in sorted(new)))
+    (staging / "manifest").write_text(
+        "".join(f"{_fingerprint(staging / 'new' / n)}\n" for n in sorted(new)), "utf-8"
+    )
     for name in new:
         # safetensors makes its files private, whatever the umask.
         shutil.copymode(staging / "manifest", staging / "new" / name)

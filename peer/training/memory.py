@@ -23,7 +23,7 @@ def machine_bytes() -> int:
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for path in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):  # no such file, or "max"
-            limits.append(int(Path(path).read_text()))
+            limits.append(int(Path(path).read_text("utf-8")))
     return min(limits)
 
 

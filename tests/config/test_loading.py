@@ -134,7 +134,10 @@ def test_override_leaves_the_original_alone(load):
         (MODEL + "inner:\n\tlr: 1", "line 4: not valid YAML"),
         (MODEL + "seed: !!python/name:os.getcwd", "line 3: not valid YAML"),
         (MODEL + "data:\u00a0\n  seq_len: 64", "line 3: there is an invisible no-break space (U+00A0)"),
-        ((MODEL + "data:\r\n  seq_len:\u202f64").encode("utf-16"), "line 4: there is an invisible narrow no-"),
+        (
+            (MODEL + "data:\r\n  seq_len:\u202f64").encode("utf-16"),
+            "line 4: there is an invisible narrow no-",
+        ),
         (MODEL + "data:\n\u3000seq_len: 64", "line 4: there is an invisible ideographic space"),
         (MODEL + "eval: {prompts: ['#',\u00a0b]}", "line 3: there is an invisible no-break space"),
         (MODEL + "---\nseed: 1", "single document"),

@@ -271,3 +271,10 @@ def test_a_strangers_chats_are_checked_too(tmp_path):
     (path := tmp_path / "shared").write_bytes(CHAT_MARK + b'[{"role": 5, "content": ""}]' + END_MARK)
     with pytest.raises(BadInput, match="the role is"):
         open_packed(path, digest_of(path), 64, tmp_path / "cache")
+
+
+def test_a_strangers_chat_is_not_mended_in_silence(tmp_path):
+    damaged = conversation(chat("a", "b?"), "").encode().replace(b"?", CHAT_MARK)
+    (path := tmp_path / "shared").write_bytes(CHAT_MARK + damaged + END_MARK)
+    with pytest.raises(BadInput, match="not valid UTF-8"):
+        open_packed(path, digest_of(path), 64, tmp_path / "cache")

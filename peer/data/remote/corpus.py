@@ -144,7 +144,7 @@ def _open(
         with suppress(OSError):  # Without a cache, the next start only asks again.
             cache.mkdir(parents=True, exist_ok=True)
             partial = entry.with_suffix(f".{uuid.uuid4().hex}.partial")
-            partial.write_text(opening.model_dump_json())
+            partial.write_text(opening.model_dump_json(), "utf-8")
             partial.replace(entry)
     return RemoteCorpus(digest, source(opening.names), seq_len, opening)
 

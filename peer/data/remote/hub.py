@@ -69,7 +69,8 @@ def file_url(dataset: str, commit: str, path: str) -> str:
 def read_card(dataset: str, commit: str, patience: Patience) -> str:
     """The README, or nothing if the data set has none."""
     card = _start_of(dataset, commit, constants.REPOCARD_NAME, MAX_CARD_BYTES, patience)
-    return (card or b"").decode("utf-8-sig", "replace")  # Only its YAML header is used.
+    # Only its header is used. YAML refuses a bad byte there, and one in the prose does no harm.
+    return (card or b"").decode("utf-8-sig", "surrogateescape")
 
 
 def check_no_script(dataset: str, commit: str, patience: Patience) -> None:

@@ -45,7 +45,7 @@ class Spool:
     def set_version(self, version: Version) -> None:
         if version != self.version:
             with self._disk():
-                (self._folder / "version").write_text(version.model_dump_json())
+                (self._folder / "version").write_text(version.model_dump_json(), "utf-8")
             self.version = version
 
     def holds(self, at: int) -> bool:

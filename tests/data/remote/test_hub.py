@@ -190,3 +190,12 @@ def test_opening_waits_out_an_outage_but_not_for_ever(hub, from_hub, monkeypatch
     monkeypatch.setattr(corpus_module, "OPENING_SECONDS", 0.3)
     with pytest.raises(Failure, match="does not answer"):
         from_hub(split="validation")
+
+
+def test_a_bad_byte_is_refused_in_a_cards_header_and_ignored_in_its_prose(hub, from_hub):
+    readme = card([{"config_name": "default", "data_files": "a.jsonl", "description": "cafe"}])
+    hub.add("club/text", {"README.md": readme + b"caf\xe9", "a.jsonl": TEXT})
+    assert len(from_hub("club/text", None).validation())
+    hub.add("club/other", {"README.md": readme.replace(b"cafe", b"caf\xe9"), "a.jsonl": TEXT})
+    with pytest.raises(BadInput, match="card"):
+        from_hub("club/other", None)
