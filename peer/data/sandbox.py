@@ -20,7 +20,7 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-CPU_SECONDS = 5.0  # for one chat
+CPU_SECONDS = 5.0  # for one rendering
 MEMORY_BYTES = 1 << 30
 # A rendering may be four times as long as its input, as indented tools are, and this much more.
 SPARE_CHARACTERS = 1 << 15

@@ -217,7 +217,7 @@ def test_a_template_gets_a_chats_variables_and_sees_its_words_without_marks():
         (SYSTEM_LAST, {"messages": chat("a", "b", system="Be kind.")}, "the system's words in turn 1"),
         (NO_SYSTEM, {"messages": chat("a", "b", system="Be kind.")}, "No system role"),
         (TEMPLATE, {"messages": reasoned(chat("a", "b"), "So.")}, "the reasoning in turn 2"),
-        (TEMPLATE, {"messages": {"messages": chat("a", "b"), "tools": TOOLS}}, "drops or rewrites the tools"),
+        (TEMPLATE, {"messages": chat("a", "b"), "tools": TOOLS}, "drops or rewrites the tools"),
         (TEMPLATE, {"messages": TOOL_CHAT}, "a tool call in turn 2"),
     ],
 )
