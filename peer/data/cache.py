@@ -52,7 +52,7 @@ def cached_files(
     state = [encoding, [_state(path, status_of(path)) for path in files.paths]]
     with _shelf(cache, [files.origin, text_field, *(chat_fields or ())], state) as shelf:
         text = shelf.find("*", "text") or shelf.add(
-            "text", lambda target: pack(files, encoding, text_field, chat_fields, target, progress)
+            "text", lambda target: pack(files, encoding, text_field, target, progress, chat_fields)
         )
         try:
             tokens = _tokens(shelf, text, tokenizer, seq_len, packing, progress)

@@ -99,7 +99,7 @@ class Columns:
         """A chat that ends in a question may have its last answer in a field of its own."""
         apart = not is_blank(record.get("response"))
         if apart and (turns := as_turns(record[key], place)) and speaker(turns[-1], place) == "user":
-            return _chat(turns + self._side("response", "assistant", record, place), record, place)
+            return _chat(turns + self._response(record, place), record, place)
         return _chat(record[key], record, place)
 
     def _pair(self, record: dict[str, object], place: str) -> Messages:
@@ -109,33 +109,45 @@ class Columns:
                 f"{place}: the question would be learnt without its {self._name(key)!r}. "
                 "Write them into the question, and remove that field."
             )
-        prompt = self._side("prompt", "user", record, place)
-        response = self._side("response", "assistant", record, place)
+        prompt = self._prompt(record, place)
+        response = self._response(record, place)
         if same_turns(prompt, response[: len(prompt)], place):  # Some responses repeat the chat so far.
             response = response[len(prompt) :]
-        if not as_turns(record["prompt"], place):
-            rest = [
-                self._words(key, record, place) for key in _REST_OF_PROMPT if not is_blank(record.get(key))
-            ]
-            prompt[0]["content"] = "\n\n".join([prompt[0]["content"], *rest])
         if response and (reasoning := first_filled(record, REASONING_KEYS)) is not None:
             response[-1].setdefault("reasoning_content", reasoning)
         return _history(record.get("history"), place) + [turn | {"weight": 0} for turn in prompt] + response
 
-    def _side(self, key: str, role: str, record: dict[str, object], place: str) -> Messages:
-        value = record[key]
-        if turns := as_turns([value] if isinstance(value, dict | tuple) else value, place):
+    def _prompt(self, record: dict[str, object], place: str) -> Messages:
+        rest = [words for key in _REST_OF_PROMPT if (words := self._words(key, record, place))]
+        if turns := _turn_or_turns(record["prompt"], place):
+            if rest:
+                raise BadInput(
+                    f"{place}: the prompt is a list of turns, and would be learnt without the "
+                    f"{' or '.join(_REST_OF_PROMPT)} beside it. Write that into a turn, and remove the field."
+                )
             return turns
-        if value is None or not (words := self._words(key, record, place)).strip():
-            raise BadInput(f"{place}: field {self._name(key)!r} is empty. Fill it in, or remove the record.")
+        if not (words := "\n\n".join(filter(None, [self._words("prompt", record, place), *rest]))):
+            raise self._empty("prompt", place)
+        return [{"role": "user", "content": words}]
+
+    def _response(self, record: dict[str, object], place: str) -> Messages:
+        if turns := _turn_or_turns(record["response"], place):
+            return turns
+        if not (words := self._words("response", record, place)):
+            raise self._empty("response", place)
         # A completion often begins with the space that parts it from its prompt. Indentation stays.
-        spaced = role == "assistant" and words.startswith(" ") and not words[1].isspace()
-        return [{"role": role, "content": words[spaced:]}]
+        spaced = words.startswith(" ") and not words[1].isspace()
+        return [{"role": "assistant", "content": words[spaced:]}]
 
     def _words(self, key: str, record: dict[str, object], place: str) -> str:
         """A whole number is read as a table would give it. Any other might lose a digit, as 1.50 does."""
-        value = record[key]
-        return checked_text(str(value) if type(value) is int else value, self._name(key), place)
+        if (value := record.get(key)) in (None, []):
+            return ""
+        words = checked_text(str(value) if type(value) is int else value, self._name(key), place)
+        return words if words.strip() else ""
+
+    def _empty(self, key: str, place: str) -> BadInput:
+        return BadInput(f"{place}: field {self._name(key)!r} is empty. Fill it in, or remove the record.")
 
     def _name(self, key: str) -> str:
         return self.names[self.places[key]]
@@ -252,6 +264,10 @@ def _chat(turns: object, record: dict[str, object], place: str) -> Conversation:
         )
     system, tools = first_filled(record, _SYSTEM), first_filled(record, TOOLS_KEYS)
     return conversation(turns, place, system, tools, record.get("chat_template_kwargs"))
+
+
+def _turn_or_turns(value: object, place: str) -> Messages | None:
+    return as_turns([value] if isinstance(value, dict | tuple) else value, place)
 
 
 def _history(value: object, place: str) -> Messages:

@@ -27,9 +27,9 @@ def pack(
     files: Files,
     encoding: str,
     text_field: str,
-    chat_fields: ChatFields,
     target: Path,
     progress: Progress | None,
+    chat_fields: ChatFields = None,
 ) -> str:
     """Write the files' text to `target`, and return the corpus digest."""
     digest = hashlib.sha256()
