@@ -76,7 +76,7 @@ class Columns:
             return _chat(self._pair(record, place), record, place)
         if _is_chat(record.get(FIELD)):
             return self._turns(FIELD, record, place)
-        if not is_blank(record.get("text")):
+        if (text := record.get("text")) and (not isinstance(text, str) or text.strip()):
             return self._text(record, place)
         if key := next((key for key in _TURNS if _is_chat(record.get(key))), None):
             return self._turns(key, record, place)

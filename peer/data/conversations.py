@@ -155,7 +155,7 @@ def _conversation(value: object, place: str, system: object, tools: object, kwar
     if not isinstance(value, list) or not value:
         raise BadInput(f"{place}: the chat is not a list of turns. Write it as {_EXAMPLE}.")
     messages = _messages(value, place)
-    if not is_blank(system):
+    if system and not is_blank(system):
         first = _message({"role": "system", "content": system}, f"{place}, system")
         if messages[0]["role"] != "system" or messages[0]["content"].strip() != first["content"].strip():
             messages.insert(0, first)
@@ -203,10 +203,10 @@ def _message(fields: dict[str, Any], place: str) -> Message:
 
     text, thoughts = _content("" if content is None else content, role, place)
     message: Message = {"role": role, "content": text}
-    if reasoning is not None or thoughts:
-        message["reasoning_content"] = _text(reasoning or thoughts, "reasoning", place)
-    if calls is not None:
-        message["tool_calls"] = _tool_calls(calls, place)
+    if not is_blank(reasoning := reasoning or thoughts):
+        message["reasoning_content"] = _text(reasoning, "reasoning", place)
+    if calls and (calls := _tool_calls(calls, place)):
+        message["tool_calls"] = calls
     if role != "assistant" and len(message) > 2:
         raise BadInput(
             f"{place}: a {role} turn has reasoning or tool calls. Move them to the assistant's turn."

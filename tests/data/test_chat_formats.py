@@ -127,6 +127,7 @@ def test_a_run_that_read_a_field_as_text_goes_on_reading_it():
     assert read_from_every_container(rows) == ["c"]
     assert read_from_every_container(rows, text_field="output") == ["b"]
     assert read_from_every_container(rows, text_field="conversations") == [stored(rows[0]["conversations"])]
+    assert read("a.csv", "text,question,answer\n{},a,b") == ["{}"]
     assert read("a.csv", "text,prompt,question,answer,image\nc,1,2,3,x.png") == ["c"]
     assert read("a.jsonl", as_jsonl([{"text": '[{"role": "admin"}]'}])) == ['[{"role": "admin"}]']
 
@@ -223,6 +224,10 @@ KEPT = {
     ),
     "input": ({"input": "x", "instruction": "a", "output": "  b"}, [user("a\n\nx"), assistant("  b")]),
     "only an input": ({"instruction": "", "input": "[]", "output": "b"}, [user("[]"), assistant("b")]),
+    "no reasoning and no call": (
+        {"messages": [user("a"), assistant("b", thinking=False, function_call="[ ]")]},
+        [user("a"), assistant("b")],
+    ),
     "context": ({"instruction": "a", "context": "x", "response": "b"}, [user("a\n\nx"), assistant("b")]),
     "system_prompt": ({"system_prompt": "s", "question": "a", "response": "b"}, INSTRUCTED),
     "the same system twice": ({"system": "s", "messages": INSTRUCTED}, INSTRUCTED),
