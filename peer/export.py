@@ -34,6 +34,12 @@ def build_parser() -> argparse.ArgumentParser:
         "--adapter", action="store_true", help="Of a LoRA run: the adapter alone, and not the merged model."
     )
     parser.add_argument(
+        "--dtype",
+        choices=["fp32", "bf16", "fp16"],
+        default="fp32",
+        help="The type of the weights. The default, fp32, is exact, and the others take half the space.",
+    )
+    parser.add_argument(
         "--contributors",
         action="store_true",
         help="List the peers' ids and names in the model card of a private run too.",
@@ -64,7 +70,7 @@ def _export(args: argparse.Namespace) -> None:
         if settings.dir
         else from_swarm(settings.initial_peers, settings.run, say, invitation=invitation, **options)
     )
-    trained.export(out, say)
+    trained.export(out, say, args.dtype)
     history = trained.history
     say(f"Exported round {history.round} of {trained.spec.name} (state {history.state_hash[:12]}) to {out}")
 

@@ -70,6 +70,11 @@ class ModelSpec(Section):
     frozen_digest: Digest | None = Field(
         default=None, description="Filled in by founding, from the pretrained tensors that are not trained."
     )
+    files_digest: Digest | None = Field(
+        default=None,
+        exclude_if=operator.not_,
+        description="Filled in by founding, from the pretrained model's settings, tokenizer and licence.",
+    )
     lora: LoraSpec | None = Field(
         default=None, description="Adapters to train instead of the pretrained weights."
     )
@@ -99,7 +104,7 @@ class ModelSpec(Section):
         if not self.config and not self.pretrained:
             raise ValueError("it needs either config or pretrained. Add one")
         if not self.pretrained:
-            for key in ("lora", "revision", "branch", "folder_digest", "frozen_digest"):
+            for key in ("lora", "revision", "branch", "folder_digest", "frozen_digest", "files_digest"):
                 if getattr(self, key):
                     raise ValueError(f"model.{key} needs model.pretrained. Add that, or remove {key}")
         return self

@@ -105,7 +105,7 @@ def open_bundle(bundle: bytes) -> tuple[tokenizers.Tokenizer, Bundle]:
     except ValidationError as error:
         first = error.errors()[0]
         raise _unusable(f"{'.'.join(map(str, first['loc']))[:60] or 'its JSON'}: {first['msg']}") from error
-    _check_growth(content.tokenizer)
+    check_growth(content.tokenizer)
     with blaming_the_tokenizer():
         backend = tokenizers.Tokenizer.from_str(json.dumps(content.tokenizer))
     if any(content.tokenizer.get(key) for key in _UNUSED) or getattr(backend.model, "dropout", None):
@@ -124,7 +124,7 @@ def open_bundle(bundle: bytes) -> tuple[tokenizers.Tokenizer, Bundle]:
     return backend, content.model_copy(update={"tokenizer": {}})  # Its JSON is large, and done with.
 
 
-def _check_growth(description: dict[str, Any]) -> None:
+def check_growth(description: dict[str, Any]) -> None:
     """On the steps alone, because loading the whole would already run them on its added tokens."""
     steps = {key: description.get(key) for key in ("normalizer", "pre_tokenizer", "decoder")}
     bare = steps | {"model": {"type": "BPE", "vocab": {}, "merges": []}}

@@ -27,12 +27,16 @@ class History:
     held_out: bool = True  # the text that the losses were measured on
 
 
-def model_card(spec: RunSpec, history: History, *, adapter: bool) -> str:
+def model_card(
+    spec: RunSpec, history: History, *, adapter: bool, licence: Mapping[str, str] | None = None
+) -> str:
+    """`licence` has the keys on that from the header of the base model's card."""
     model = spec.model
     header: dict[str, object] = {
         "library_name": "peft" if adapter else "transformers",
         "pipeline_tag": "text-generation",
         "tags": ["diloco-peer"],
+        **(licence or {}),
     }
     origin = "trained from random weights"
     if model.pretrained:

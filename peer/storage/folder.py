@@ -43,6 +43,7 @@ class Folder:
         self.tokenizer, self.frozen, self.fetched, self.spool = (
             self.path / name for name in ("tokenizer.json", "frozen.safetensors", "corpus", "spool")
         )
+        self.base_files = self.path / "base-files.safetensors"
         self._run, self._memory = self.path / "run.json", self.path / "memory.json"
         self._lock = FileLock(self.path / "lock")
 

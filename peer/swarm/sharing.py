@@ -1,4 +1,4 @@
-"""Files that a newcomer needs before it can train: the run's tokenizer, its frozen weights, and shared text.
+"""Files that a newcomer needs before it can train: the run's tokenizer, its pretrained base, and shared text.
 
 A file is known by its SHA-256. Requests name a kind of file and never a path.
 """
@@ -26,8 +26,8 @@ from peer.protocol.messages import Wire
 from peer.swarm.meeting import enter, stream
 from peer.types import Count, Digest
 
-Kind = Literal["tokenizer", "frozen", "corpus"]
-_CALLED = {"tokenizer": "tokenizer", "frozen": "pretrained model", "corpus": "corpus"}
+Kind = Literal["tokenizer", "frozen", "base", "corpus"]
+_CALLED = {"tokenizer": "tokenizer", "frozen": "pretrained model", "base": "base model", "corpus": "corpus"}
 PIECE_BYTES = 256 * 1024
 _MAX_HEADER_BYTES = 1024
 

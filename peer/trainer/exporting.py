@@ -14,6 +14,7 @@ from dht.thread import NetworkThread
 from peer.config.resolved import run_id
 from peer.data.tokenizer import Tokenizer
 from peer.errors import BadInput, Failure, PeerFault
+from peer.model.base_files import Files
 from peer.protocol.invitations import Invitation
 from peer.protocol.orders import Charter
 from peer.report.card import History
@@ -27,7 +28,7 @@ from peer.swarm.catchup import CatchUp, Unavailable, rules_of
 from peer.swarm.meeting import FoundRun, enter, stream
 from peer.trainer.admission import is_private
 from peer.trainer.choosing import choose_run, no_run, survey_of
-from peer.trainer.supplies import obtain_tokenizer
+from peer.trainer.supplies import obtain_base_files, obtain_tokenizer
 from peer.trainer.tensors import Tensors
 from peer.trainer.trained import Trained, history_of
 from peer.trainer.weights import Weights
@@ -81,7 +82,8 @@ def any_from_folder(
     with open_display(spec.rounds) as display:
         weights = Weights(spec, home.frozen, display, read_only=True)
         credited = contributors or not is_private(spec, home.path)
-        return _load(weights, tokenizer, path, fill, say, adapter=adapter, credited=credited)
+        base = obtain_base_files(spec, home.base_files, ())
+        return _load(weights, tokenizer, base, path, fill, say, adapter=adapter, credited=credited)
 
 
 def from_swarm(
@@ -111,6 +113,7 @@ def from_swarm(
         return _load(
             weights,
             tokenizer,
+            obtain_base_files(spec, Folder(root).base_files, run.addresses, invitation),
             root,
             lambda replica: network.run(_fetch(replica, run, invitation)),
             say,
@@ -136,6 +139,7 @@ def _restore_round(replica: Replica, round: int | Literal["best"]) -> None:
 def _load(
     weights: Weights,
     tokenizer: Tokenizer,
+    base: Files,
     root: Path,
     fill: Callable[[Replica], None],
     say: Callable[[str], None],
@@ -165,7 +169,7 @@ def _load(
     snapshot, history = shared(parameters.layout)
     parameters.load(snapshot.state.weights)
     model = built.model if built.adapted is None else finished(built.adapted, spec.model, merge=not adapter)
-    return Trained(spec, model, tokenizer, history)
+    return Trained(spec, model, tokenizer, history, base)
 
 
 async def _fetch(replica: Replica, run: FoundRun, invitation: Invitation | None) -> None:

@@ -9,6 +9,7 @@ from peer.config.resolved import is_commit
 from peer.config.spec import BYTES, RunSpec
 from peer.data.tokenizer import Tokenizer, bundle_of
 from peer.errors import BadInput
+from peer.model.base_files import packed_digest, read_folder, read_hub
 from peer.training.adapters import add_adapters
 from peer.training.frozen import frozen_digest, frozen_tensors
 from peer.training.model import skeleton
@@ -35,6 +36,7 @@ def pin_pretrained(spec: RunSpec) -> tuple[ModelSpec, bytes | None]:
         _check_same_ids(tokenizer, files)
     if asked.lora:
         add_adapters(empty, asked.lora, spec.seed)
+    small = read_hub(files.name, files.commit) if files.commit else read_folder(files.folder)
 
     model = load_pretrained(files, config)
     if config.get("tie_word_embeddings") and not model.config.tie_word_embeddings:
@@ -47,9 +49,10 @@ def pin_pretrained(spec: RunSpec) -> tuple[ModelSpec, bytes | None]:
         branch=files.commit and (asked.branch if is_commit(revision) else revision),
         folder_digest=None if files.commit else files.digest(),
         frozen_digest=frozen_digest(frozen_tensors(model, lora=asked.lora is not None)),
+        files_digest=packed_digest(small),
         lora=asked.lora,
     )
-    for key in ("folder_digest", "frozen_digest"):
+    for key in ("folder_digest", "frozen_digest", "files_digest"):
         if getattr(asked, key) not in (None, getattr(pinned, key)):
             raise BadInput(f"model.{key} is not that of {files.name}. Remove it, and founding fills it in")
     return pinned, bundle

@@ -1,7 +1,9 @@
 """Gets this peer its tokenizer and its text: from its own files, its folder, the swarm or the web."""
 
 import os
+import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +22,7 @@ from peer.data.remote.corpus import RemoteCorpus, hub_corpus, url_corpus
 from peer.data.remote.reader import StreamReader
 from peer.data.tokenizer import MAX_BUNDLE_BYTES, Tokenizer
 from peer.errors import BadInput, Failure
+from peer.model.base_files import MAX_PACKED_BYTES, Files, pack, packed_digest, read_folder, read_hub, unpack
 from peer.protocol.invitations import Invitation
 from peer.report.display import Display
 from peer.storage.files import replacing
@@ -61,6 +64,46 @@ def obtain_tokenizer(
         return Tokenizer(bundle)
     where = f"{places[0]} is missing or damaged, and " if places else ""
     raise Failure(f"{where}no peer has sent the run's tokenizer. Give --initial-peers of a running peer")
+
+
+def obtain_base_files(
+    spec: RunSpec,
+    kept: Path,
+    contacts: Sequence[str],
+    invitation: Invitation | None = None,
+    origin: str | None = None,
+) -> Files:
+    """The small files of the pretrained model: those `kept` here, or else from peers, or from where it came.
+
+    `origin` is this user's own word for the model. A run from before `files_digest` has only that source.
+    With no source at all the result is empty, since neither training nor a correct export depends on it.
+    """
+    model, digest = spec.model, spec.model.files_digest
+
+    def from_folder() -> Files:
+        return unpack(kept.read_bytes())
+
+    def from_peers() -> Files:
+        if not (digest and contacts):
+            return {}
+        with tempfile.TemporaryDirectory() as scratch:
+            seconds = spec.swarm.timeout_seconds
+            errand = Errand(run_id(spec), "base", Path(scratch), seconds, MAX_PACKED_BYTES, digest)
+            fetched = fetch(contacts, errand, invitation)
+            return unpack(fetched.read_bytes()) if fetched else {}
+
+    def from_origin() -> Files:
+        if model.pretrained and model.revision:
+            return read_hub(model.pretrained, model.revision)
+        return read_folder(Path(origin).expanduser()) if origin else {}
+
+    if not model.pretrained:
+        return {}
+    for source in (from_folder, from_peers, from_origin):
+        with suppress(Failure, OSError):
+            if (files := source()) and digest in (None, packed_digest(files)):
+                return files
+    return {}
 
 
 def fetch(contacts: Sequence[str], errand: Errand, invitation: Invitation | None) -> Path | None:
@@ -166,6 +209,15 @@ class Supplies:
         if self.tokenizer.bundle and not (path.exists() and digest_of(path) == self.tokenizer.digest):
             with replacing(path) as draft:
                 draft.write_bytes(self.tokenizer.bundle)
+        model, path, enrolment = self._spec.model, self._folder.base_files, self._enrolment
+        # Where nothing pins them, the Hub's cache might give only some, so each export asks the Hub itself.
+        if model.files_digest or not model.revision:
+            files = obtain_base_files(
+                self._spec, path, enrolment.contacts, enrolment.invitation, enrolment.origin
+            )
+            if files and not (path.exists() and digest_of(path) == packed_digest(files)):
+                with replacing(path) as draft:
+                    draft.write_bytes(pack(files))
 
     def shelf(self) -> Shelf:
         """Text is on it only with --share-data."""
@@ -174,6 +226,8 @@ class Supplies:
             files["tokenizer"] = self._folder.tokenizer, self.tokenizer.digest
         if (digest := self._spec.model.frozen_digest) and self._spec.model.pretrained:
             files["frozen"] = self._folder.frozen, digest
+        if (digest := self._spec.model.files_digest) and self._folder.base_files.exists():
+            files["base"] = self._folder.base_files, digest
         if self._settings.share_data and isinstance(self.corpus, Corpus):
             files["corpus"] = self.corpus.text_path, self.corpus.digest
         return Shelf(files)

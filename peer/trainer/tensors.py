@@ -6,14 +6,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
+from safetensors.torch import save_file
 
 from peer.config.spec import RunSpec
 from peer.errors import BadInput, Failure
 from peer.outer.state import SharedState
 from peer.report.card import History
 from peer.storage.files import replacing
+from peer.training.export import cast
 
 FILE = "model.safetensors"
 _MARK = "diloco-peer state"
@@ -32,13 +34,14 @@ class Tensors:
     state: SharedState
     history: History
 
-    def export(self, folder: Path, say: Callable[[str], None]) -> None:
+    def export(self, folder: Path, say: Callable[[str], None], dtype: str = "fp32") -> None:
         state = self.state
         if (folder / FILE).exists() and not holds_tensors(folder):
             raise BadInput(f"{folder / FILE} is not from a script's run. Name a new or empty folder")
         tensors, start = {}, 0
         for name, shape in self.spec.model.layout:
-            tensors[name] = state.weights[start : (start := start + math.prod(shape))].reshape(shape)
+            values = torch.tensor(state.weights[start : (start := start + math.prod(shape))]).reshape(shape)
+            tensors[name] = values if name in self.spec.model.buffers else cast(name, values, dtype)
         try:
             with replacing(folder / FILE) as draft:
                 draft.touch()

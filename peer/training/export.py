@@ -8,12 +8,14 @@ The config is the first to go and the last to arrive, so a mix of two exports ne
 import hashlib
 import os
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
 from safetensors import SafetensorError
-from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from peer.errors import BadInput, Failure
 from peer.training.quiet import quiet
@@ -21,7 +23,8 @@ from peer.training.quiet import quiet
 if TYPE_CHECKING:
     from peft import PeftModel
 
-CARD, SPARE_CARD = "README.md", "README.new.md"
+CARD = "README.md"
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _MANIFEST = ".diloco-peer-export"  # names the files that are ours to replace, one a line
 _STAGING = ".diloco-peer-partial"
 _CONFIGS = {"config.json", "adapter_config.json"}
@@ -42,12 +45,37 @@ def check_export_folder(folder: Path) -> None:
         raise BadInput(f"{folder} holds files that are not an earlier export. Name a new or empty folder.")
 
 
+def cast(name: str, tensor: torch.Tensor, dtype: str) -> torch.Tensor:
+    """Refuses a value that would become infinite."""
+    result = tensor.to(DTYPES[dtype])
+    if result is not tensor and (result.isinf() & tensor.isfinite()).any():
+        wider = "bf16" if dtype == "fp16" else "fp32"
+        raise BadInput(
+            f"{name} holds {tensor.abs().max():.3g}, and {dtype} reaches only "
+            f"{torch.finfo(result.dtype).max:.3g}. Export with --dtype {wider}."
+        )
+    return result
+
+
+def cast_model(model: torch.nn.Module, dtype: str) -> None:
+    """In place. Buffers stay in fp32, as do the parameters that transformers never loads in less."""
+    exact = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    for name, parameter in model.named_parameters():
+        if not any(part in name for part in exact):
+            parameter.data = cast(name, parameter.data, dtype)
+
+
 def export_model(
-    model: "PreTrainedModel | PeftModel", tokenizer: PreTrainedTokenizerBase, folder: Path, card: str = ""
-) -> None:
+    model: "PreTrainedModel | PeftModel",
+    tokenizer: PreTrainedTokenizerBase,
+    folder: Path,
+    card: str = "",
+    finish: Callable[[Path], None] = lambda _: None,
+) -> dict[str, str]:
     """Write the weights, config, tokenizer and card. If that fails, the folder stays as it was.
 
-    A README.md that the user wrote or edited stays, and the card goes beside it.
+    `finish` may edit the files before they are moved into place. A card, Modelfile or licence that the user
+    wrote or edited stays, and ours goes beside it. The result has the names of both.
     """
     check_export_folder(folder)
     existed, staging = folder.exists(), folder / _STAGING
@@ -61,9 +89,13 @@ def export_model(
                 model.save_pretrained(str(staging / "new"), save_embedding_layers=False)
             tokenizer.save_pretrained(staging / "new")
         (staging / "new" / CARD).write_text(card, "utf-8")
-        if (folder / CARD).exists() and _fingerprint(folder / CARD) not in _ours(folder):
-            (staging / "new" / CARD).replace(staging / "new" / SPARE_CARD)
+        finish(staging / "new")
+        spares = {}
+        for path in sorted(filter(_is_editable, (staging / "new").iterdir())):
+            if (folder / path.name).exists() and _fingerprint(folder / path.name) not in _ours(folder):
+                spares[path.name] = path.replace(path.with_stem(f"{path.stem}.new")).name
         _publish(staging, folder)
+        return spares
     except (OSError, SafetensorError) as error:
         raise Failure(f"Can't export to {folder}: {error}. Make room, or name another folder.") from error
     finally:
@@ -74,19 +106,29 @@ def export_model(
 
 
 def _ours(folder: Path) -> set[str]:
-    return (
-        set((folder / _MANIFEST).read_text("utf-8").splitlines()) if (folder / _MANIFEST).exists() else set()
-    )
+    manifest = folder / _MANIFEST
+    return set(manifest.read_text("utf-8").splitlines()) if manifest.exists() else set()
+
+
+def _is_editable(path: Path) -> bool:
+    """Whether it is prose or a Modelfile, and not a spare one."""
+    prose = path.suffix.lower() in ("", ".md", ".txt") and path.name != "merges.txt"
+    return prose and not path.stem.endswith(".new") and not path.is_dir()
 
 
 def _fingerprint(path: Path) -> str:
-    """What the manifest calls a file: its name, and for the card, which people edit, its digest too."""
-    return f"{CARD} {hashlib.sha256(path.read_bytes()).hexdigest()}" if path.name == CARD else path.name
+    """What the manifest calls a file: its name, and if people edit it, its digest too."""
+    if not _is_editable(path):
+        return path.name
+    with path.open("rb") as file:
+        return f"{path.name} {hashlib.file_digest(file, 'sha256').hexdigest()}"
 
 
 def _publish(staging: Path, folder: Path) -> None:
     present = set(os.listdir(folder))
-    old = {name for name in present if _fingerprint(folder / name) in _ours(folder)}
+    ours = _ours(folder)
+    listed = present & {line.partition(" ")[0] for line in ours}
+    old = {name for name in listed if _fingerprint(folder / name) in ours}
     new = set(os.listdir(staging / "new"))
     if theirs := sorted(new & present - old):
         raise BadInput(
@@ -119,10 +161,3 @@ def _publish(staging: Path, folder: Path) -> None:
         if _MANIFEST in present:
             (staging / "old" / _MANIFEST).replace(folder / _MANIFEST)
         raise
-
-
-def loaded_ids(folder: Path, text: str) -> list[int]:
-    """What a user of the export gets for this text."""
-    with quiet():
-        tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True)
-        return list(tokenizer.encode(text, add_special_tokens=False))

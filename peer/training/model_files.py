@@ -75,7 +75,7 @@ class ModelFiles:
 
     def _file(self, name: str) -> Path:
         if self.commit:
-            return _download(self.name, name, self.commit, self.progress)
+            return download_file(self.name, name, self.commit, self.progress)
         if not (self.folder / name).is_file():
             raise _Missing(f"{self.name} has no {name}. Name a folder that save_pretrained wrote.")
         return self.folder / name
@@ -87,11 +87,11 @@ def in_folder(name: str) -> ModelFiles:
 
 def on_hub(name: str, revision: str, progress: Progress | None = None) -> ModelFiles:
     """Never a local folder, whatever the name. The cache keeps each commit in a folder of that name."""
-    folder = _download(name, CONFIG, revision, progress).parent
+    folder = download_file(name, CONFIG, revision, progress).parent
     return ModelFiles(name, folder, folder.name, progress)
 
 
-def _download(model: str, name: str, revision: str, progress: Progress | None) -> Path:
+def download_file(model: str, name: str, revision: str, progress: Progress | None) -> Path:
     class Bar(tqdm):  # type: ignore[misc]
         def __init__(self, *args: Any, **options: Any) -> None:
             self._report(0, options.get("total"))  # It may refuse the file, and no lock is held yet.

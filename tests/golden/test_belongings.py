@@ -16,6 +16,7 @@ from peer.data.remote.patience import Patience
 from peer.data.remote.source import Place, Source
 from peer.data.remote.spool import Spool, Version, keep_only
 from peer.data.tokenizer import Tokenizer
+from peer.model.base_files import card_licence, pack, unpack
 from peer.storage.folder import Folder
 from peer.trainer import homes
 from peer.training.export import export_model
@@ -76,6 +77,12 @@ def test_fetched_chats_and_a_stored_chat_template_give_the_same_sequences(folder
     corpus = open_packed(text, text.name, 16, tmp_path / "cache", tokenizer=tokenizer, use="hold out")
     assert np.concatenate([corpus.validation(), corpus.unit(0)]).tolist() == PINS["sequences"]
     assert (tokenizer.chat.question("ab"), tokenizer.ends(chats=True)) == (PINS["question"], PINS["ends"])
+
+
+def test_the_files_of_a_pretrained_model_unpack_and_keep_their_digest(folder):
+    files = unpack(packed := folder.base_files.read_bytes())
+    assert (files["LICENSE"], card_licence(files)) == (b"Share alike.\n", {"license": "mit"})
+    assert pack(files) == packed
 
 
 def test_an_earlier_export_is_replaced_and_the_users_file_stays(tmp_path):

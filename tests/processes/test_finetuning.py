@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from peer.data.corpus import open_corpus
 from peer.data.tokenizer import Tokenizer
+from peer.model.base_files import unpack
 from peer.outer.codecs import Encoding
 from tests.data.remote.hub import StandIn
 from tests.processes import sabotage
@@ -89,6 +90,7 @@ def test_each_family_trains_resumes_to_the_same_bits_and_exports(lab, family, lo
 
 def test_friends_tune_adapters_for_a_model_that_only_the_founder_has(lab):
     base = save_model(lab.root / "base", hidden_size=128, intermediate_size=256)
+    (base / "LICENSE").write_text("Share alike.")
     flags = tuning(base, rounds=1000, swarm__min_peers=2, eval__prompts="Who?")
     ann = lab.founder("ann", *flags, "--name=Ann", "--data", write(lab.root / "ann.jsonl", chats=40))
     ann.await_event("start")
@@ -101,6 +103,9 @@ def test_friends_tune_adapters_for_a_model_that_only_the_founder_has(lab):
     ann.leave()
     assert_one_history([ann, bo])
     assert (bo.folder / "frozen.safetensors").read_bytes() == (ann.folder / "frozen.safetensors").read_bytes()
+
+    assert (merged / "LICENSE").read_text() == "Share alike."
+    assert unpack((bo.folder / "base-files.safetensors").read_bytes())["LICENSE"] == b"Share alike."
 
     adapter = exported(lab, "adapter", "--dir", ann.folder, "--adapter")
     assert not (adapter / "model.safetensors").exists()
