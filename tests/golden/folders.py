@@ -20,6 +20,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from peer import export
+from peer.data import corpus
 from tests.processes.lab import Command, Lab, until
 
 # A folder remembers the absolute path of its text, and its default name is a hash of that path. This one
@@ -58,6 +59,14 @@ def start(lab: Lab, module: str, *args: object, sabotage: Any = ()) -> Command:
     """In the lab's root, where the module `script` is found too."""
     inside = [partial(os.chdir, lab.root), partial(site.addsitedir, str(lab.root))]
     return lab.command(module, *args, sabotage=[*inside, *sabotage])
+
+
+def hold_out_text() -> None:
+    """Planted in a peer. The first release held validation text out of a corpus of any size.
+
+    A small one is now trained on whole, and weights can be compared only after the same batches.
+    """
+    corpus.LARGE_TOKENS = 0
 
 
 def records_of(folder: Path) -> list[dict[str, Any]]:

@@ -14,7 +14,15 @@ import pytest
 from safetensors.numpy import load_file
 
 from peer.report.metrics import read_metrics
-from tests.golden.folders import FolderPeer, copy_folders, digest_of, exported, records_of, start
+from tests.golden.folders import (
+    FolderPeer,
+    copy_folders,
+    digest_of,
+    exported,
+    hold_out_text,
+    records_of,
+    start,
+)
 from tests.processes.lab import Lab
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the folders find their text through /proc")
@@ -47,7 +55,7 @@ class StoredRuns:
         exact = self.export("--dir", folder, "--adapter") if name == "lora" else weights
         assert digest_of(exact) == pins["export"]
         self._before[name] = weights, records_of(folder)
-        return FolderPeer(self.lab, folder, *(command or pins["command"]), *flags)
+        return FolderPeer(self.lab, folder, *(command or pins["command"]), *flags, sabotage=[hold_out_text])
 
     def assert_continued(self, name, peer, run=None):
         pins, (before, records) = self.pins["folders"][name], self._before[name]
