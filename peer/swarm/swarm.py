@@ -350,8 +350,8 @@ class Swarm:
                 if not awaited:
                     raise Failure(f"this peer {facts}. Use a faster link, or ask the owner for longer rounds")
                 trains = self._machine.status.work is not Work.NONE
-                plan = "It asks the others to wait for it" if trains else "It keeps trying"
-                self._notify(Notice("donor", f"This peer {facts}. {plan}."))
+                remedy = "It asks the others to wait for it" if trains else "It keeps trying"
+                self._notify(Notice("donor", f"This peer {facts}. {remedy}."))
             case actions.Abort(keep_sending):
                 if self._reduce and not keep_sending:
                     self._reduce[1].cancel()
