@@ -248,6 +248,12 @@ def test_what_changes_a_chats_meaning_is_kept_in_one_form(name):
     assert read_from_every_container([record]) == [stored(expected)]
 
 
+def test_a_call_in_parquet_does_not_gain_the_arguments_of_other_calls():
+    calls = [{"type": "function", "function": {"name": "f", "arguments": {key: 1}}} for key in "xy"]
+    rows = [{"messages": [user("a"), assistant("", tool_calls=[call])]} for call in calls]
+    assert read_from_every_container(rows) == list(map(stored, rows))
+
+
 def test_a_tools_result_may_be_data():
     turns = [*WITH_A_CALL["messages"][:2], {"role": "tool", "content": {"cm": 4}}, assistant("b")]
     (chat,) = read("a.jsonl", as_jsonl([{"tools": [TOOL], "messages": turns}]))
