@@ -13,6 +13,7 @@ from peer.config.values import Number, Section, Whole
 from peer.types import Digest, Layout
 
 ALL_LINEAR = "all-linear"
+MAX_TRAINABLE_TOKENS = 256
 
 _Name = Annotated[StrictStr, Field(min_length=1, max_length=256)]
 _Shape = Annotated[tuple[Annotated[Whole, Field(ge=0, lt=2**40)], ...], Field(max_length=8)]
@@ -43,6 +44,13 @@ class LoraSpec(Section):
     alpha: Number = Field(default=32.0, gt=0, le=10**6, description="Adapters are scaled by alpha / r.")
     target_modules: Annotated[str | tuple[str, ...], BeforeValidator(_check_targets)] = Field(
         default=ALL_LINEAR, description="The layers that get adapters: names such as [q_proj, v_proj]."
+    )
+    trainable_tokens: tuple[Annotated[Whole, Field(ge=0)], ...] | None = Field(
+        default=None,
+        max_length=MAX_TRAINABLE_TOKENS,
+        exclude_if=lambda tokens: tokens is None,
+        description="Token ids whose embedding and output rows are trained too. If null, founding takes "
+        "the chat template's special tokens, unless the model already ends its replies.",
     )
 
 

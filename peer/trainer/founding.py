@@ -46,6 +46,7 @@ def complete(spec: RunSpec, *, own_data: bool) -> tuple[RunSpec, bytes | None]:
     import peer.training  # noqa: F401  It must load before transformers does.
     from peer.data.remote.hub import pin_revision
     from peer.data.tokenizer import Tokenizer, bundle_of
+    from peer.training.packing import choose_packing
 
     if own_data:
         spec = _with_source(spec, DataSpec(source="local"))
@@ -66,7 +67,8 @@ def complete(spec: RunSpec, *, own_data: bool) -> tuple[RunSpec, bytes | None]:
         raise BadInput(f"tokenizer_digest is not that of {name}. Remove it, and founding fills it in")
     label = FOLDER if bundle and _is_folder(name) else name
     spec = spec.model_copy(update={"model": model, "tokenizer": label, "tokenizer_digest": digest})
-    return _resolved(spec, tokenizer), bundle
+    spec = _resolved(spec, tokenizer)
+    return _with_data(spec, packing=choose_packing(spec)), bundle
 
 
 def disagreement(asked: RunSpec, theirs: RunSpec, *, own_data: bool) -> list[str]:
@@ -91,6 +93,16 @@ def disagreement(asked: RunSpec, theirs: RunSpec, *, own_data: bool) -> list[str
     model = _model_as_pinned(asked.model, theirs.model) if asked.model.pretrained else asked.model
     asked = asked.model_copy(update={"model": model, "tokenizer": label, "tokenizer_digest": digest})
     lines = differences(_resolved(asked, Tokenizer(None)), theirs)
+    # A run that was founded without these keys does not do what they ask for.
+    if asked.data.packing in ("masked", "padded") and not theirs.data.packing:
+        lines.append(f'data.packing: "{asked.data.packing}" here, and none in the run')
+    if (
+        (ours := model.lora)
+        and ours.trainable_tokens
+        and theirs.model.lora
+        and theirs.model.lora.trainable_tokens is None
+    ):
+        lines.append("model.lora.trainable_tokens: some here, and none in the run")
     return [line for line in lines if not line.startswith(_FROM_TOKENIZER)]
 
 

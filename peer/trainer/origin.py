@@ -3,14 +3,19 @@
 import os
 from contextlib import suppress
 
-from peer.config.model import ModelSpec
+from transformers import PreTrainedModel
+
+from peer.config.model import MAX_TRAINABLE_TOKENS, ModelSpec
 from peer.config.names import FOLDER, is_hub_id
 from peer.config.resolved import is_commit
 from peer.config.spec import BYTES, RunSpec
+from peer.data.bundle import open_bundle
+from peer.data.chat import BUILTIN_TEMPLATE
 from peer.data.tokenizer import Tokenizer, bundle_of
 from peer.errors import BadInput
 from peer.model.base_files import packed_digest, read_folder, read_hub
-from peer.training.adapters import add_adapters
+from peer.training.adapters import add_adapters, chance_of
+from peer.training.config_values import context_of
 from peer.training.frozen import frozen_digest, frozen_tensors
 from peer.training.model import skeleton
 from peer.training.model_files import ModelFiles, in_folder, on_hub
@@ -18,6 +23,12 @@ from peer.training.pretrained import check_fit, load_pretrained, read_config
 
 # Tokenizers of one family differ in a few special tokens.
 MIN_SHARED_VOCABULARY = 0.9
+# A model that was tuned to chat ends one of these replies with at least that probability.
+_EXCHANGES = {
+    "What is the capital of France?": "The capital of France is Paris.",
+    "Hi!": "Hello! How can I help you today?",
+}
+MIN_CHANCE_TO_END = 0.2
 
 
 def pin_pretrained(spec: RunSpec) -> tuple[ModelSpec, bytes | None]:
@@ -41,7 +52,9 @@ def pin_pretrained(spec: RunSpec) -> tuple[ModelSpec, bytes | None]:
     model = load_pretrained(files, config)
     if config.get("tie_word_embeddings") and not model.config.tie_word_embeddings:
         config["tie_word_embeddings"] = False
-    revision = asked.revision or "main"
+    revision, lora = asked.revision or "main", asked.lora
+    if lora and lora.trainable_tokens is None:
+        lora = lora.model_copy(update={"trainable_tokens": _untrained_tokens(model, tokenizer)})
     pinned = ModelSpec(
         config=config,
         pretrained=files.name if files.commit else FOLDER,
@@ -50,12 +63,37 @@ def pin_pretrained(spec: RunSpec) -> tuple[ModelSpec, bytes | None]:
         folder_digest=None if files.commit else files.digest(),
         frozen_digest=frozen_digest(frozen_tensors(model, lora=asked.lora is not None)),
         files_digest=packed_digest(small),
-        lora=asked.lora,
+        lora=lora,
     )
     for key in ("folder_digest", "frozen_digest", "files_digest"):
         if getattr(asked, key) not in (None, getattr(pinned, key)):
             raise BadInput(f"model.{key} is not that of {files.name}. Remove it, and founding fills it in")
     return pinned, bundle
+
+
+def _untrained_tokens(model: PreTrainedModel, tokenizer: Tokenizer) -> tuple[int, ...]:
+    """The template's special tokens, unless the model shows that it knows them by ending a reply."""
+    template = tokenizer.chat_template
+    if tokenizer.bundle is None or template.endswith(BUILTIN_TEMPLATE):  # which is plain words
+        return ()
+    used = {tokenizer.end_token}
+    with suppress(BadInput):  # The template may refuse these chats, and take the run's own.
+        ends = tokenizer.ends(chats=True)
+        chats = [
+            tokenizer.chat.question(text) + tokenizer.encode(reply).tolist()
+            for text, reply in _EXCHANGES.items()
+        ]
+        _, context = context_of(model.config) or ("", max(map(len, chats)))
+        if any(chance_of(model, ends[-1], chat[-context:]) >= MIN_CHANCE_TO_END for chat in chats):
+            return ()
+        used.update(ends, *chats)
+    added = open_bundle(tokenizer.bundle)[0].get_added_tokens_decoder()
+    found = (
+        id_
+        for id_, token in added.items()
+        if token.content.strip() and (id_ in used or token.content in template)
+    )
+    return tuple(sorted(found))[:MAX_TRAINABLE_TOKENS]
 
 
 def _files(asked: ModelSpec) -> ModelFiles:

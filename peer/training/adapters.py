@@ -1,4 +1,9 @@
-"""Puts LoRA adapters on a model through peft, after checking what peft would let pass."""
+"""Puts LoRA adapters on a model through peft, after checking what peft would let pass.
+
+Adapters leave the embedding and the output layer alone. A base model has often never trained its chat
+template's special tokens, whose rows there are then all but equal, so no adapter can make it pick the one
+that ends a reply. The rows of `model.lora.trainable_tokens` are therefore trained beside the adapters.
+"""
 
 from collections import Counter
 from typing import TYPE_CHECKING
@@ -17,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def add_adapters(model: PreTrainedModel, lora: LoraSpec, seed: int) -> "PeftModel":
-    """Changes `model`, in which only the adapters then train. The wrapper serves to save or merge them."""
+    """Changes `model`, in which only adapters and token rows then train. The wrapper saves or merges them."""
     from peft import LoraConfig, PeftModel, get_peft_model  # Slow to load.
 
     layers = _layers(model)
@@ -33,6 +38,7 @@ def add_adapters(model: PreTrainedModel, lora: LoraSpec, seed: int) -> "PeftMode
         r=lora.r,
         lora_alpha=lora.alpha,  # type: ignore[arg-type]
         target_modules=wanted,
+        trainable_token_indices=_token_rows(model, layers.keys() - set(wanted), lora) or None,
     )
     try:
         with quiet(), torch.random.fork_rng(devices=[]):
@@ -64,6 +70,29 @@ def _layers(model: PreTrainedModel) -> dict[str, torch.nn.Module]:
         for name, layer in model.named_modules()
         if isinstance(layer, torch.nn.Linear | Conv1D) and uses[id(layer.weight)] == 1
     }
+
+
+def _token_rows(model: PreTrainedModel, unadapted: set[str], lora: LoraSpec) -> dict[str, list[int]]:
+    """The rows to train, by layer. peft itself sees to an output layer that is tied to the embedding."""
+    if not (tokens := sorted(set(lora.trainable_tokens or ()))):
+        return {}
+    names = {layer: name for name, layer in model.named_modules()}
+    embedding, head = names[model.get_input_embeddings()], names.get(model.get_output_embeddings())
+    layers = [embedding, head] if head in unadapted else [embedding]
+    if tokens[-1] >= (rows := min(len(model.get_parameter(f"{name}.weight")) for name in layers)):
+        raise BadInput(
+            f"model.lora.trainable_tokens: the model has no token {tokens[-1]}. Give ids below {rows}."
+        )
+    return dict.fromkeys(layers, tokens)
+
+
+@torch.no_grad()
+def chance_of(model: PreTrainedModel, token: int, after: list[int]) -> float:
+    """The probability that the model gives to this token as the next."""
+    with quiet():
+        logits = model.eval()(input_ids=torch.tensor([after]), use_cache=False).logits
+    model.train()
+    return float(logits[0, -1].softmax(0)[token])
 
 
 def _matching(model: PreTrainedModel, layers: dict[str, torch.nn.Module], target: str) -> list[str]:

@@ -26,9 +26,13 @@ from peer.training.inner import InnerLoop
 from peer.training.model_files import on_hub
 from peer.training.parameters import Parameters, trained_parameters
 from tests.data.remote.hub import StandIn
+from tests.data.samples import END
 from tests.outer.test_state import flushing
 from tests.training.folders import (
+    CLOSE,
     FAMILIES,
+    START,
+    TURN,
     edit_config,
     files_of,
     logits_of,
@@ -88,7 +92,8 @@ def test_founder_and_newcomer_hold_the_pretrained_model_in_fp32(tmp_path, family
     for model in both_models(spec, folder, tmp_path / "frozen"):
         assert model.training
         assert {each.dtype for each in model.parameters()} == {torch.float32}
-        assert {"lora_" in name for name in trained_parameters(model)} == {not sets}
+        added = {"lora_" in name or "trainable_tokens" in name for name in trained_parameters(model)}
+        assert added == {not sets}
         assert torch.equal(logits_of(model), logits_of(reference(folder)))
 
 
@@ -381,3 +386,60 @@ def test_the_frozen_digest_is_the_same_where_denormals_are_flushed():
     plain = frozen_digest(tensors)
     with flushing():
         assert frozen_digest(tensors) == plain
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"], ids=["tied", "untied"])
+def test_lora_teaches_a_base_model_to_stop_and_both_exports_hold_the_rows(tmp_path, family):
+    folder, tokenizer = save_model(tmp_path / "model", family, initializer_range=0.2), tokenizer_with()
+    special = sorted(tokenizer.convert_tokens_to_ids([END, START, TURN, CLOSE]))
+    # Rows that were never trained are all alike, so that none of them can be the likeliest.
+    weights = load_file(folder / "model.safetensors")
+    for name in {"model.embed_tokens.weight", "lm_head.weight"} & weights.keys():
+        weights[name][special] = weights[name][special[0]].clone()
+    save_file(weights, folder / "model.safetensors")
+    messages = [{"role": "user", "content": "Who?"}, {"role": "assistant", "content": "Me"}]
+    question = tokenizer.apply_chat_template(messages[:1], add_generation_prompt=True)["input_ids"]
+    reply = tokenizer.encode(f"Me{CLOSE}")
+
+    def tuned(*sets):
+        spec, bundle = complete(asked(folder, "inner.lr=0.01", "inner.warmup_steps=0", *sets), own_data=True)
+        built = Weights(spec, tmp_path / "frozen", SILENT, origin=str(folder)).initial()
+        loop = InnerLoop(built.model, spec, torch.device("cpu"), MachineSettings(), print)
+        for _ in range(25):
+            loop.step(np.array([[~each for each in question] + reply]), 0, 0.0, bool)
+        return spec, bundle, built, loop.write(question, len(reply), reply[-1:])
+
+    assert tuned("model.lora.trainable_tokens=[]")[-1] != reply
+    spec, bundle, built, written = tuned()
+    assert (list(spec.model.lora.trainable_tokens), written) == (special, reply)
+    both_models(spec, folder, tmp_path / "frozen")
+    trained, history = logits_of(built.model, question + reply), History(1, "", 0, {}, {}, {}, True)
+    for name in ("adapter", "merged"):
+        model = finished(built.adapted, spec.model, merge=name == "merged")
+        Trained(spec, model, Tokenizer(bundle), history).export(tmp_path / name, print)
+    for model in (
+        reference(tmp_path / "merged"),
+        PeftModel.from_pretrained(reference(folder), tmp_path / "adapter"),
+    ):
+        torch.testing.assert_close(logits_of(model, question + reply), trained, atol=1e-5, rtol=1e-4)
+
+
+def test_no_rows_are_trained_where_the_model_ends_its_replies_or_the_run_is_older(folder, monkeypatch):
+    wire = to_wire(found(folder))
+    del wire["model"]["lora"]["trainable_tokens"]
+    earlier = from_wire(wire)
+    assert to_wire(earlier) == wire
+    assert disagreement(asked(folder), earlier, own_data=True) == []
+    assert disagreement(asked(folder, "model.lora.trainable_tokens=[5]"), earlier, own_data=True)
+    assert all(
+        ".lora_" in name for name, _ in Parameters(Weights(earlier, folder, SILENT).hollow().model).layout
+    )
+    with pytest.raises(BadInput, match="has no token 99999"):
+        found(folder, "model.lora.trainable_tokens=[99999]")
+
+    # The last hidden state is its norm's bias, which points at the closing token's row.
+    model, close = reference(save_model(folder, "gpt2")), tokenizer_with().convert_tokens_to_ids(CLOSE)
+    model.transformer.ln_f.weight.data.zero_()
+    model.transformer.ln_f.bias.data = 1e4 * model.lm_head.weight.data[close]
+    model.save_pretrained(folder)
+    assert found(folder).model.lora.trainable_tokens == ()

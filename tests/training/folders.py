@@ -66,8 +66,8 @@ def files_of(folder):
 
 
 @torch.no_grad()
-def logits_of(model):
-    return model.eval()(input_ids=torch.arange(5, 45)[None]).logits
+def logits_of(model, ids=range(5, 45)):
+    return model.eval()(input_ids=torch.tensor([ids])).logits
 
 
 def reference(folder):

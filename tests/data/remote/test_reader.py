@@ -14,6 +14,7 @@ import pytest
 from peer.data.order import unit_at
 from peer.data.remote import web
 from peer.data.remote.spool import Spool, Version
+from peer.data.rows import unpack
 from peer.data.tokens import END_TOKEN
 from peer.errors import Failure
 from peer.types import Deal
@@ -295,6 +296,7 @@ from pathlib import Path
 from peer.data.remote.corpus import hub_corpus
 from peer.data.remote.hub import pin_revision
 from peer.data.remote.reader import StreamReader
+from peer.data.rows import unpack
 from peer.data.tokenizer import Tokenizer
 name, folder = {FINEWEB!r}, Path({str(tmp_path)!r})
 corpus = hub_corpus(name, "sample-10BT", "train", pin_revision(name, None), text_field="text", seq_len=128,
@@ -328,6 +330,23 @@ def test_streamed_questions_and_answers_are_the_chats_of_their_messages(hub, fro
     named = from_urls(table, chat_fields=("Frage", "Antwort"))
     assert np.array_equal(reader(named).read(20), reader(from_urls(chats), "b").read(20))
     assert named.digest != from_urls(table, chat_fields=("Antwort", "Frage")).digest
+
+
+@pytest.mark.parametrize("chats", [False, True], ids=["documents", "chats"])
+def test_streamed_texts_end_at_boundaries_in_a_run_that_masks_them(hub, from_urls, reader, chats):
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}] * 2
+    record, ends = ({"messages": turns}, 2) if chats else ({"text": "a<|endoftext|>b"}, 1)
+    url = hub.add_file("texts.jsonl", (json.dumps(record) + "\n").encode() * 200)
+    joined, masked = (from_urls(url, packing=packing) for packing in (None, "masked"))
+    for read in (lambda corpus: corpus.validation(), lambda corpus: reader(corpus, str(id(corpus))).read(4)):
+        plain, (ids, learnt, boundaries) = unpack(read(joined)), unpack(read(masked))
+        assert np.array_equal(ids, plain.token_ids)
+        assert np.array_equal(learnt, plain.learnt)
+        assert np.array_equal(
+            np.flatnonzero(learnt & boundaries), np.flatnonzero(learnt & (ids == 256))[ends - 1 :: ends]
+        )
+        assert boundaries.any()
+        assert not plain.boundaries.any()
 
 
 def test_streamed_chats_stay_whole_and_resume_exactly(hub, from_urls, reader):
