@@ -14,7 +14,7 @@ from peer.data.columns import ChatFields, FieldNames, has_document
 from peer.data.compression import COMPRESSIONS, unpacked
 from peer.data.csv_records import csv_texts
 from peer.data.json_records import json_texts
-from peer.data.parquet_records import parquet_texts
+from peer.data.parquet_records import ALL_ROWS, RowRange, parquet_texts
 from peer.data.text import check_encoding, decode
 from peer.errors import BadInput
 
@@ -29,18 +29,24 @@ _ARCHIVES = {".lzma", ".lz4", ".zip", ".7z", ".rar", ".tar", ".tgz"}
 
 
 def documents(
-    file: BinaryIO, name: str, encoding: str | None, text_field: str, chat_fields: ChatFields = None
+    file: BinaryIO,
+    name: str,
+    encoding: str | None,
+    text_field: str,
+    chat_fields: ChatFields = None,
+    rows: RowRange = ALL_ROWS,
 ) -> Iterator[Iterable[str]]:
     """Each document as its pieces, of which a chat has one, a Conversation.
 
     A streamed file has no `encoding`: all peers must read it alike, so it is UTF-8.
+    `rows` is only for Parquet, the one format that can be entered in the middle.
     What `file` raises passes through unchanged, and it stays open.
     """
     check_encoding(encoding or "utf-8")
     fields = FieldNames(text_field, chat_fields)
     kind, compression = format_of(name)
     if kind == ".parquet":
-        texts = parquet_texts(file, name, compression, fields)
+        texts = parquet_texts(file, name, compression, fields, rows)
     else:
         pieces = decode(unpacked(file, name, compression), name, encoding)
         if kind in _JSON:

@@ -47,7 +47,7 @@ class LocalAllowance:
 
 
 class StreamAllowance:
-    """Counts whole files, since nobody knows how much they hold."""
+    """Counts whole units, since nobody knows how much they hold."""
 
     def __init__(self, reader: StreamReader, max_epochs: float) -> None:
         self._reader, self._max_epochs = reader, max_epochs

@@ -31,7 +31,7 @@ class Feed:
     ) -> None:
         self.corpus, self.reader = corpus, reader
         self._me, self._spec, self._report = me, spec, report
-        self._units = corpus.units if isinstance(corpus, Corpus) else corpus.files
+        self._units = corpus.units
         self._round, self._dealt_by = 0, ""
         self._wait_seconds, self._waiting_since = 0.0, 0.0
         self._warned: set[str] = set()
@@ -41,6 +41,8 @@ class Feed:
         self.log()
         self._round, self._waiting_since = parent.round + 1, 0.0
         deal = parent.deal(self._me, self.corpus.digest)
+        if deal and isinstance(self.reader, StreamReader):
+            deal = self._newest_first(parent, tally)
         if isinstance(self.reader, StreamReader) and parent.plan.parent == self._dealt_by:
             self.reader.keep_passed(dict(parent.plan.cursors).get(self.corpus.digest, 0))
         self.reader.deal(deal, parent.id)
@@ -58,6 +60,19 @@ class Feed:
             self.allowance = StreamAllowance(self.reader, limit)
         if deal is not None:
             self._warn_of_repeats(parent, deal)
+
+    def _newest_first(self, parent: Commit, tally: Tally) -> Deal:
+        """Our share of a stream, whose readers are in order of the tokens that they have given.
+
+        In most rounds only the newest member needs a unit. From further back it would move the cursor past
+        many, and 32 who join in turn would use up some 260 units, and so be dealt the same text again.
+        """
+        plan, digest = parent.plan, self.corpus.digest
+        readers = sorted(
+            (tally.tokens.get(each.peer, 0), each.peer) for each in plan.members if each.corpus == digest
+        )
+        index = [peer for _, peer in readers].index(self._me)
+        return Deal(dict(plan.cursors).get(digest, 0) + index, len(readers))
 
     def _warn_of_repeats(self, parent: Commit, deal: Deal) -> None:
         spec, epochs = self._spec, deal.first / self._units

@@ -87,7 +87,8 @@ def disagreement(asked: RunSpec, theirs: RunSpec, *, own_data: bool) -> list[str
     label, digest = _tokenizer_of(asked), asked.tokenizer_digest or theirs.tokenizer_digest
     # The run's own word for its tokenizer came from the network, so it is never looked up on disk.
     if label not in (BYTES, theirs.tokenizer, theirs.model.pretrained) and _is_folder(label):
-        rows = theirs.model.config.get("vocab_size") if asked.model.pretrained else None
+        size = theirs.model.config.get("vocab_size")
+        rows = size if asked.model.pretrained and isinstance(size, int) else None
         bundle = bundle_of(label, pretrained=bool(asked.model.pretrained), rows=rows)
         label, digest = theirs.tokenizer or BYTES, Tokenizer(bundle).digest
     model = _model_as_pinned(asked.model, theirs.model) if asked.model.pretrained else asked.model

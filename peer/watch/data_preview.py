@@ -20,6 +20,7 @@ from peer.report.display import Display
 from peer.report.text import plain
 from peer.trainer.enrolment import Enroller
 from peer.trainer.supplies import Supplies
+from peer.types import Deal
 
 LEGEND = (
     "The model learns to write what follows `learns`, and only reads the rest. ⟦This⟧ is one special token."
@@ -50,6 +51,7 @@ def first_sequences(
                 sequences = corpus.first(count)
             else:
                 with closing(supplies.reader("")) as reader:
+                    reader.deal(Deal(0, 1), "")  # Without a deal it would start at a random place.
                     sequences = reader.read(count)
         finally:
             enrolment.folder.release()

@@ -44,7 +44,7 @@ class Download(io.RawIOBase):
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         if whence == io.SEEK_END:
-            offset += self._size()
+            offset += self.size()
         self._at = max(0, offset + (self._at if whence == io.SEEK_CUR else 0))
         return self._at
 
@@ -62,12 +62,14 @@ class Download(io.RawIOBase):
         self._hang_up()
         super().close()
 
-    def _size(self) -> int:
+    def size(self, at_most: int = 2**62) -> int:
         at = 0
         while (size := self._spool.version.size) is None:  # The first reply nearly always says.
+            if at > at_most:
+                return at_most
             self._have(at, 1)
             at = 2 * at + 1
-        return size
+        return min(size, at_most)
 
     def _have(self, at: int, wanted: int) -> bool:
         """Get this byte and some that follow into the spool. False if the file ends before it."""

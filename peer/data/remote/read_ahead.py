@@ -1,9 +1,9 @@
-"""The thread that turns the files it is given into tokens, a bounded way ahead of training."""
+"""The thread that turns the units it is given into tokens, a bounded way ahead of training."""
 
 import atexit
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from peer.data.remote.corpus import RemoteCorpus
 from peer.data.remote.download import Changed
 from peer.data.remote.patience import Patience
-from peer.data.remote.source import Place
+from peer.data.remote.source import Part, Place
 from peer.data.remote.spool import discard, keep_only
 from peer.data.remote.web import Refused, Web
 from peer.errors import BadInput
@@ -26,6 +26,7 @@ _DOWNLOADING = "waiting: for data (downloading)"
 class Task(NamedTuple):
     unit: int
     file: int
+    part: Part
     place: Place
 
 
@@ -36,20 +37,23 @@ class Chunk(NamedTuple):
 
 
 class ReadAhead:
-    def __init__(self, corpus: RemoteCorpus, spool: Path, tasks: Sequence[Task]) -> None:
+    def __init__(
+        self, corpus: RemoteCorpus, spool: Path, tasks: Sequence[Task], limits: Mapping[int, int]
+    ) -> None:
         self.reason = _DOWNLOADING
         self.error: Exception | None = None  # ended the thread
         self.notes: deque[str] = deque()
         self._corpus, self._spool = corpus, spool
         self._patience = Patience(self._on_wait)
-        self._useless: set[int] = set()
-        self._noted: set[int] = set()
-        self._found = False  # whether the present file has given any tokens
-        self._changed = threading.Condition()  # guards the four below
+        self._useless: set[tuple[int, int]] = set()  # files and their parts
+        self._problems: dict[int, str] = {}  # the latest of each file
+        self._found = False  # whether the present unit has given any tokens
+        self._changed = threading.Condition()  # guards the five below
         self._tasks = deque(tasks)  # The first is being read.
         self._chunks: deque[Chunk] = deque()
         self._tokens = 0
         self._wanted = 0
+        self._limits = dict(limits)  # how many more tokens some units may add
         self._thread = threading.Thread(target=self._run, name="data-feed", daemon=True)
         self._thread.start()
         # A thread that is still inside pyarrow can hang or abort the interpreter's exit.
@@ -65,6 +69,15 @@ class ReadAhead:
     def add(self, task: Task) -> None:
         with self._changed:
             self._tasks.append(task)
+            self._changed.notify_all()
+
+    def limit(self, limits: Mapping[int, int]) -> None:
+        """These units end after so many more tokens have been taken, however far they have been read."""
+        with self._changed:
+            self._limits |= limits
+            chunks, self._chunks, self._tokens = self._chunks, deque(), 0
+            for chunk in chunks:
+                self._append(chunk)
             self._changed.notify_all()
 
     def has(self, tokens: int, seconds: float) -> bool:
@@ -121,38 +134,49 @@ class ReadAhead:
 
     def _read_or_skip(self, task: Task, web: Web) -> None:
         url, problem = self._corpus.source.urls[task.file], ""
-        self._found = task.place != Place()  # A file that was taken up again may well be at its end.
+        # A unit that was entered in the middle may well be at its end.
+        self._found = task.place != Place() or task.part.skip > 0
         try:
             self._read(task, web)
         except Refused:
             raise
         except BadInput as error:
             self._patience.check()
-            discard(self._spool, url)  # The fault may be the disk's.
-            problem = f" {error}"
-            if task.file not in self._noted:
-                self._noted.add(task.file)
+            problem, changed = f" {error}", isinstance(error, Changed)
+            if task.file not in self._problems:
                 self.notes.append(f"Skipped the rest of a file. {error}")
-            self._found |= isinstance(error, Changed)
-        if not self._found:
-            self._useless.add(task.file)
-        if len(self._useless) == self._corpus.files:
+            if changed or self._problems.get(task.file) != problem:
+                discard(self._spool, url)  # The fault may be the disk's, unless it has come again.
+            self._problems[task.file] = problem
+            self._found |= changed
+        if not self._found and task.unit not in self._limits:
+            self._useless.add((task.file, task.part.number))
+        if len(self._useless) == self._corpus.units:
             raise BadInput(f"Every file of the run's data is malformed or has no text to train on.{problem}")
 
     def _read(self, task: Task, web: Web) -> None:
-        source, start = self._corpus.source, self._corpus.start(task.file)
-        if start is None:
+        start = self._corpus.start(task.file, task.part) if task.place == Place() else task.place
+        if start is None or self._limits.get(task.unit) == 0:
             return
-        pieces = source.pieces(task.file, max(start, task.place), web, self._spool, self._patience)
+        pieces = self._corpus.source.pieces(task.file, start, web, self._spool, self._patience, task.part)
         with closing(pieces):
             for place, tokens in pieces:
                 self._found, self.reason = True, _DOWNLOADING
                 with self._changed:
-                    self._chunks.append(Chunk(task.unit, place, tokens))
-                    self._tokens += len(tokens)
+                    self._append(Chunk(task.unit, place, tokens))
                     self._changed.notify_all()
                     while self._tokens >= self._wanted:
                         self._wait()
+                    if self._limits.get(task.unit) == 0:
+                        return
+
+    def _append(self, chunk: Chunk) -> None:
+        tokens = chunk.tokens[: self._limits.get(chunk.unit)]
+        if chunk.unit in self._limits:
+            self._limits[chunk.unit] -= len(tokens)
+        if len(tokens):
+            self._chunks.append(chunk._replace(tokens=tokens))
+            self._tokens += len(tokens)
 
     def _wait(self) -> None:
         self._patience.check()

@@ -1,8 +1,15 @@
-"""The files of a remote corpus, read as numbered pieces of tokens."""
+"""The files of a remote corpus, read as numbered pieces of tokens.
+
+Peers divide a corpus by its files. Where those are too few, each is divided into parts. A part of a Parquet
+file is a range of its rows, and only those are downloaded. Other formats can be read only from their start,
+so of n parts the i-th is every n-th piece from the i-th on. Its reader downloads and decodes the whole file,
+but tokenizes only its own pieces.
+"""
 
 import io
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from itertools import groupby, islice
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, cast
@@ -24,6 +31,12 @@ from peer.types import BOUNDARY, Packing
 
 # Laid out together, as whole sequences. Peers must cut a file alike, so this is part of the protocol.
 CHATS_A_PIECE = 64
+# Files are divided until a corpus has this many parts, which is part of the protocol too. With more, a peer
+# would decode a single large JSON file more slowly than a GPU trains on it.
+MIN_PARTS = 64
+MAX_SKIPPED_BYTES = 128 << 20  # of a file that must be downloaded in order to be skipped
+
+_Piece = str | list[Conversation] | None  # text, chats, or the end of a document
 
 
 class Place(NamedTuple):
@@ -34,6 +47,17 @@ class Place(NamedTuple):
 
     def plus(self, tokens: int) -> "Place":
         return Place(self.piece, self.offset + tokens)
+
+
+class Part(NamedTuple):
+    """One of the `of` parts of a file, but for the share of it that is skipped at its start."""
+
+    number: int = 0
+    of: int = 1
+    skip: Fraction = Fraction(0)
+
+
+WHOLE = Part()
 
 
 @dataclass(frozen=True)
@@ -47,25 +71,39 @@ class Source:
     packing: Packing = None
     chat_fields: ChatFields = None
 
+    @property
+    def parts(self) -> int:
+        """In each file."""
+        return -(-MIN_PARTS // len(self.urls))
+
+    def is_parquet(self, file: int) -> bool:
+        """If so, pieces are numbered within their part, and otherwise within the file."""
+        return format_of(self._name(file))[0] == ".parquet"
+
     def pieces(
-        self, file: int, start: Place, web: Web, spool: Path, patience: Patience
+        self, file: int, start: Place, web: Web, spool: Path, patience: Patience, part: Part = WHOLE
     ) -> Generator[tuple[Place, NDArray[np.int64]], None, None]:
-        """A file's tokens from `start` on, with the end token after each document."""
-        url = self.urls[file]
-        name = unquote(urlsplit(url).path).rpartition("/")[2]
-        in_order = format_of(name)[0] != ".parquet"
+        """A part's tokens from `start` on, with the end token after each document."""
+        url, name, in_order = self.urls[file], self._name(file), not self.is_parquet(file)
         with Download(url, web, Spool(spool, url), patience, in_order=in_order, pinned=self.pinned) as raw:
             stream = cast(BinaryIO, io.BufferedReader(raw) if in_order else raw)
-            found = documents(stream, name, None, self.text_field, self.chat_fields)
-            for piece, text in enumerate(_grouped(_texts(found))):
+            rows = Fraction(part.number + part.skip, part.of), Fraction(part.number + 1, part.of)
+            texts = _grouped(_texts(documents(stream, name, None, self.text_field, self.chat_fields, rows)))
+            skipped = 0
+            if in_order and part.skip:  # Text is seldom less than twice as long as its compressed form.
+                skipped = int(part.skip * raw.size(MAX_SKIPPED_BYTES) * (2 if format_of(name)[1] else 1))
+            for piece, (text, ours) in enumerate(_marked(texts, part if in_order else WHOLE, skipped)):
                 patience.check()
-                if piece >= start.piece:
+                if ours and piece >= start.piece:
                     place = max(start, Place(piece))
                     tokens = self._tokens(text)
                     if len(tokens) > place.offset:
                         yield place, tokens.astype(np.int64)[place.offset :]
 
-    def _tokens(self, text: str | list[Conversation] | None) -> Tokens:
+    def _name(self, file: int) -> str:
+        return unquote(urlsplit(self.urls[file]).path).rpartition("/")[2]
+
+    def _tokens(self, text: _Piece) -> Tokens:
         if isinstance(text, list):
             return np.concatenate(list(Rows(self.tokenizer, self.seq_len, self.packing).lay_out(text)))
         if text is not None:
@@ -74,7 +112,18 @@ class Source:
         return np.array([end | BOUNDARY if self.packing == "masked" else end, *start])
 
 
-def _grouped(texts: Iterable[str | None]) -> Iterator[str | list[Conversation] | None]:
+def _marked(pieces: Iterable[_Piece], part: Part, skipped: int) -> Iterator[tuple[_Piece, bool]]:
+    """With whether each is in the part, and past `skipped` characters. An end goes with its text."""
+    count, ours = 0, False
+    for piece in pieces:
+        if piece is not None:
+            ours = count % part.of == part.number and skipped <= 0
+            count += 1
+            skipped -= len(piece) if isinstance(piece, str) else sum(map(len, piece))
+        yield piece, ours
+
+
+def _grouped(texts: Iterable[str | None]) -> Iterator[_Piece]:
     for are_chats, run in groupby(texts, lambda text: isinstance(text, Conversation)):
         if not are_chats:
             yield from run

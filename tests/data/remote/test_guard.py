@@ -60,7 +60,8 @@ def test_the_checked_address_is_the_one_connected_to(internet, from_urls):
     internet.redirect = "https://mirror.example/b.txt"
     from_urls("https://text.example/a.txt", allow_private=False)
     seen = [(r.url.host, r.headers["Host"], r.extensions["sni_hostname"]) for r in internet.requests]
-    assert seen == [(PUBLIC, name, name) for name in ("text.example", "mirror.example")]
+    names = "text.example", "mirror.example", "text.example"  # The size is asked for first.
+    assert seen == [(PUBLIC, name, name) for name in names]
 
 
 def test_a_name_that_turns_private_stops_the_reader(internet, from_urls, reader):

@@ -24,6 +24,13 @@ HELD_OUT = 16_384
 ROWS = 1200
 
 
+@pytest.fixture(autouse=True)
+def as_if_large(monkeypatch):
+    """These few small files stand for many large ones: each is a unit, and text is held out."""
+    monkeypatch.setattr("peer.data.remote.source.MIN_PARTS", 1)
+    monkeypatch.setattr("peer.data.remote.corpus.SMALL_BYTES", 0)
+
+
 def packed(file, rows):
     text = "".join(document(file, row) + "\0" for row in range(rows))
     tokens = np.frombuffer(text.encode(), np.uint8).astype(np.int64)
@@ -78,8 +85,9 @@ def test_four_readers_repeat_nothing_and_share_the_download(hub, from_hub, reade
     hub.add_c4(150, 60)
     corpus, members = from_hub(), []
     for name in "abcd":
-        monkeypatch.setenv("HF_TOKEN", name)
-        members.append(reader(corpus, name, Deal(len(members), 4)))
+        template = hub.url_for(name) + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
+        members.append(reader(from_hub(), name, Deal(len(members), 4)))
         members[-1].read(1)
     cursor, seen = 0, []
     for round in range(8):
@@ -131,7 +139,7 @@ def test_the_cursor_covers_what_was_begun_and_rests_within_a_file(hub, from_hub,
         joiner.read(8)
         joiner.deal(Deal(7, 2), "commit 1")
     assert source.taken() == [(5, True)]
-    assert ([dealt for _, dealt in joiner.taken()], joiner.cursor) == ([False], 0)
+    assert ([dealt for _, dealt in joiner.taken()], joiner.cursor) == ([False, True], 8)
     batch = take(source, 8)
     while not (taken := source.taken()):  # The read that begins the next file may already hold some of it.
         assert rows_in(batch)[0][0] == b"%d" % unit_at(5, 8, corpus.digest, 0)
