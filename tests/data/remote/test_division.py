@@ -32,6 +32,13 @@ def data_set(request, hub, from_hub):
     return make
 
 
+def each_way(name, first, second):
+    """Each value with one format, and with the other as a slow case."""
+    slow = [pytest.param(*case, marks=pytest.mark.slow) for case in [("c4", second), ("fineweb", first)]]
+    cases = [("c4", first), ("fineweb", second), *slow]
+    return pytest.mark.parametrize(("data_set", name), cases, indirect=["data_set"])
+
+
 def simulate(corpus, reader, joining, rounds):
     """Each peer's documents in each batch. `joining` peers come in each round, and are members after it."""
     spec, feeds, batches = RunSpec.model_construct(), {}, []
@@ -100,7 +107,7 @@ def one_epoch(corpus, members):
     return Counter(row for each in tokens for row in rows_in(np.concatenate(each)))
 
 
-@pytest.mark.parametrize("small", [True, False])
+@each_way("small", True, False)
 def test_members_divide_few_files_and_hold_out_only_from_a_large_set(data_set, reader, monkeypatch, small):
     monkeypatch.setattr(corpus_module, "SMALL_BYTES", 10**6 if small else 10**4)
     corpus = data_set(2, 200)
@@ -137,7 +144,7 @@ def test_a_bad_record_costs_one_more_download_and_not_one_for_each_part(hub, fro
     assert (len(source.pop_notes()), hub.bytes_by_file["a.jsonl"]) == (1, 2 * len(content))
 
 
-@pytest.mark.parametrize("deal", [Deal(3, 5), None])
+@each_way("deal", Deal(3, 5), None)
 def test_a_restart_within_a_part_resumes_at_the_token(data_set, reader, deal):
     corpus = data_set(2, 400)
     source = reader(corpus, deal=deal)
@@ -171,7 +178,7 @@ def test_a_newcomer_leaves_its_unit_at_a_fixed_token_soon_after_its_deal(hub, fr
     assert np.array_equal(restarted.read(7), expected[9:])
 
 
-@pytest.mark.parametrize("dealt", [True, False])
+@each_way("dealt", True, False)
 def test_a_position_that_numbers_whole_files_resumes_at_its_token(data_set, reader, dealt):
     corpus = data_set(4, 100)
     unit = 5 if dealt else own_start("a", 4)
