@@ -3,6 +3,7 @@
 python scripts/check_export.py --old-python PYTHON --converter llama.cpp/convert_hf_to_gguf.py
 
 `llama-server` and `ollama` must be on the PATH. PYTHON has transformers 4.57 and what the converter needs.
+With conda, give each server its own environment, or Ollama loads the other's libraries and crashes.
 It passes if all four read prompts of one length, give the same greedy answers, and stop by themselves.
 Both servers listen on loopback only, and keep their files in a temporary folder.
 """

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import CONFIG_MAPPING, AutoTokenizer
 from transformers.convert_slow_tokenizer import import_protobuf
 
 from peer.data.bundle import blaming_the_tokenizer, check_growth
@@ -93,7 +93,7 @@ class ExportFiles:
         files = with_settings(_only(self.base, {CONFIG}), CONFIG, edited)
         if not (theirs and _same_model(files[CONFIG], saved[CONFIG])):
             files, edited = _only(saved, {CONFIG}), ours
-        return with_settings(files, CONFIG, _older_rope_keys(edited) | edited)
+        return with_settings(files, CONFIG, _older_keys(edited) | edited)
 
     def _generation(self, saved: Files) -> Files:
         files = _only(self.base if GENERATION in self.base else saved, {GENERATION})
@@ -177,15 +177,17 @@ def _same_model(one: bytes, other: bytes) -> bool:
     return all(first[key] == second[key] for key in first.keys() & second.keys())
 
 
-def _older_rope_keys(config: Mapping[str, Any]) -> dict[str, Any]:
-    """`rope_parameters` as it was spelt before transformers 5. Without these, programs use defaults."""
-    rope, keys = dict(config.get("rope_parameters") or {}), {}
+def _older_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    """What transformers 5 has renamed, under its earlier names. Without these, programs use defaults."""
+    if not isinstance(config.get("rope_parameters"), dict):
+        return {}
+    aliases = CONFIG_MAPPING[config["model_type"]].attribute_map
+    rope = dict(config["rope_parameters"])
+    keys = {alias: config[key] for alias, key in aliases.items() if key in config}
     if isinstance(rope.get("full_attention"), dict):  # Each kind of layer has its own.
         if str(config.get("model_type")).startswith("gemma3"):
             keys["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
         rope = dict(rope["full_attention"])
-    if "rope_theta" not in rope:
-        return {}
     names = {"rope_theta": "rope_theta", "partial_rotary_factor": "partial_rotary_factor"}
     if str(config.get("model_type")).startswith("gpt_neox"):
         names = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}

@@ -149,6 +149,11 @@ def test_the_older_names_alone_give_the_same_rotary_embedding(tmp_path, family, 
         assert {key: loaded[key] for key in config.rope_parameters} == config.rope_parameters
 
 
+def test_a_renamed_key_keeps_its_older_name(tmp_path):
+    export_base(save_model(tmp_path / "base", "qwen3_moe"), tmp_path / "out")
+    assert read(tmp_path / "out" / "config.json")["num_experts"] == 4
+
+
 @pytest.mark.parametrize("own_tokenizer", [False, True], ids=["bytes", "bundle"])
 def test_auto_tokenizer_gives_the_runs_ids_beside_qwen2(tmp_path, own_tokenizer):
     sets = ["model.config.model_type=qwen2", "model.config.num_key_value_heads=2"]
