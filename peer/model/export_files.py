@@ -101,8 +101,7 @@ class ExportFiles:
         own = settings.get("eos_token_id")
         stops = [each for each in (own if isinstance(own, list) else [own]) if type(each) is int]
         taught = self.tokenizer.ends(chats=False)
-        # Without the base's settings, only its template tells what ends a reply.
-        if self.template and (self.had_chats or GENERATION not in self.base):
+        if self.template:  # Even plain text may have taught it, as chats that their user rendered.
             with suppress(BadInput):  # A template that a run never used may refuse any chat.
                 taught = self.tokenizer.ends(chats=True)
         if not set(taught) <= set(stops):

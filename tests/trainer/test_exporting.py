@@ -106,7 +106,7 @@ def test_an_export_differs_from_its_base_in_the_weights_and_the_card(base, tmp_p
 @pytest.mark.parametrize("known", [True, False], ids=["with its files", "without"])
 def test_a_base_that_transformers_5_saved_gains_what_other_programs_look_for(tmp_path, known):
     base, out = save_model(tmp_path / "base", rope_theta=5e5), tmp_path / "out"
-    said = export_base(base, out, None if known else {})
+    said = export_base(base, out, None if known else {}, chats=known)
     assert ["lacks its licence" in line for line in said] == [True] * (not known)
     config, settings = read(out / "config.json"), read(out / "tokenizer_config.json")
     assert (config["rope_theta"], config["dtype"]) == (5e5, "float32")
@@ -122,11 +122,6 @@ def test_a_token_with_no_embedding_does_not_cost_the_base_its_tokenizer(tmp_path
     export_base(base, out := tmp_path / "out", chats=False)
     assert files_of(out)["tokenizer.json"] == files_of(base)["tokenizer.json"]
     assert read(out / "tokenizer_config.json")["additional_special_tokens"] == ["<image>"]
-
-
-def test_plain_text_teaches_no_stop_token(tmp_path):
-    export_base(base := save_model(tmp_path / "base"), tmp_path / "out", chats=False)
-    assert files_of(tmp_path / "out")["generation_config.json"] == files_of(base)["generation_config.json"]
 
 
 @pytest.mark.parametrize(
