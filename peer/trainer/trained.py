@@ -41,7 +41,7 @@ class Trained:
         if pretrained and not self.base:
             say(
                 "note: the pretrained model's own files are out of reach, so the export lacks its licence "
-                "and its settings for sampling. Copy those from it"
+                "and its settings for sampling. Copy those from it, or export with --initial-peers"
             )
 
     def sample(self, prompt: str, tokens: int) -> str:

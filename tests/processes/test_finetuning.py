@@ -99,7 +99,7 @@ def test_friends_tune_adapters_for_a_model_that_only_the_founder_has(lab):
     bo = lab.joiner("bo", ann, *invited, "--name=[Bo](x)|", "--data", write(lab.root / "bo.jsonl", texts=60))
     until(lambda: bo.round >= 9, "a checkpoint after the first")
     bo.leave()  # which stops the run, for want of min_peers
-    merged = exported(lab, "merged", "--initial-peers", ann.address, *invited)
+    merged = exported(lab, "merged", "--initial-peers", ann.address, *invited, "--contributors")
     ann.leave()
     assert_one_history([ann, bo])
     assert (bo.folder / "frozen.safetensors").read_bytes() == (ann.folder / "frozen.safetensors").read_bytes()

@@ -134,6 +134,8 @@ def test_outer_steps_too_small_for_bf16_add_up_and_the_export_has_them(tmp_path)
         assert export.main(["--dir", str(tmp_path / "a"), "--out", str(tmp_path / "out")]) == 0
     expected = {"a": torch.zeros(3), "b": torch.full((2, 2), 1 + 3 * 2**-9), "c": torch.tensor(0.1)}
     torch.testing.assert_close(load_file(tmp_path / "out" / "model.safetensors"), expected, rtol=0, atol=0)
+    assert export.main(["--dir", str(tmp_path / "a"), "--out", str(tmp_path / "out"), "--dtype=bf16"]) == 0
+    assert torch.equal(load_file(tmp_path / "out" / "model.safetensors")["c"], expected["c"].bfloat16())
 
 
 def test_a_script_that_stops_at_a_nan_does_not_resume_it(tmp_path):
