@@ -13,7 +13,7 @@ chat, such as its system prompt or its tools, are taken along. A chat that needs
 such as an image, is refused. All other fields are taken for notes about the record, such as its id.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -51,13 +51,15 @@ _CHOICES = ("choices", "options", "documents")
 _LISTED_FIELDS = 20
 
 ChatFields = tuple[str, str] | None  # the prompt's and the response's
+OnBadRecord = Callable[[BadInput], None] | None  # None: raise the error
 
 
 class FieldNames(NamedTuple):
-    """What the run's spec says."""
+    """What the run's spec says, and what to do with a record that doesn't fit."""
 
     text: str = _USUAL_TEXT
     chat: ChatFields = None
+    on_bad_record: OnBadRecord = None
 
 
 @dataclass(frozen=True)
@@ -67,9 +69,19 @@ class Columns:
     names: tuple[str, ...]
     places: Mapping[str, int]
     pair_first: bool = False
+    on_bad_record: OnBadRecord = None
 
     def document(self, values: Sequence[object] | Mapping[int, object], place: str) -> str:
         """A text or a Conversation, or "" for an empty row."""
+        try:
+            return self._document(values, place)
+        except BadInput as error:
+            if self.on_bad_record is None:
+                raise
+            self.on_bad_record(error)
+            return ""
+
+    def _document(self, values: Sequence[object] | Mapping[int, object], place: str) -> str:
         record = {key: values[index] for key, index in self.places.items()}
         has_pair = "prompt" in record and not (is_blank(record["prompt"]) and is_blank(record["response"]))
         if has_pair and self.pair_first:
@@ -194,7 +206,7 @@ def _columns(names: tuple[str, ...], fields: FieldNames) -> Columns:
         others += _WITH_A_PAIR if named_pair else _WITH_A_PAIR + _CHOICES
     taken = set(places.values())
     places |= {key: found[0] for key in others if (found := _matching(names, key)) and found[0] not in taken}
-    return Columns(names, places, named_pair)
+    return Columns(names, places, named_pair, fields.on_bad_record)
 
 
 def _usual_pair(names: Sequence[str]) -> tuple[list[int], list[int]]:

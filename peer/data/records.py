@@ -10,7 +10,7 @@ from itertools import chain
 from pathlib import PurePath
 from typing import BinaryIO
 
-from peer.data.columns import ChatFields, FieldNames, has_document
+from peer.data.columns import ChatFields, FieldNames, OnBadRecord, has_document
 from peer.data.compression import COMPRESSIONS, unpacked
 from peer.data.csv_records import csv_texts
 from peer.data.json_records import json_texts
@@ -35,15 +35,17 @@ def documents(
     text_field: str,
     chat_fields: ChatFields = None,
     rows: RowRange = ALL_ROWS,
+    on_bad_record: OnBadRecord = None,
 ) -> Iterator[Iterable[str]]:
     """Each document as its pieces, of which a chat has one, a Conversation.
 
     A streamed file has no `encoding`: all peers must read it alike, so it is UTF-8.
     `rows` is only for Parquet, the one format that can be entered in the middle.
+    `on_bad_record` is told of each record that parses but makes no document, which is then left out.
     What `file` raises passes through unchanged, and it stays open.
     """
     check_encoding(encoding or "utf-8")
-    fields = FieldNames(text_field, chat_fields)
+    fields = FieldNames(text_field, chat_fields, on_bad_record)
     kind, compression = format_of(name)
     if kind == ".parquet":
         texts = parquet_texts(file, name, compression, fields, rows)

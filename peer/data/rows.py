@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from peer.data.columns import OnBadRecord
 from peer.data.conversations import Conversation, conversation
 from peer.data.fields import MAX_RECORD_CHARACTERS, too_large
 from peer.data.tokenizer import Tokenizer
@@ -44,8 +45,12 @@ def unpack(sequences: ArrayLike) -> Unpacked:
 class Rows:
     """A chat that won't fit in the rest of a sequence begins the next. Plain text fills any room."""
 
-    def __init__(self, tokenizer: Tokenizer, seq_len: int, packing: Packing = None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, seq_len: int, packing: Packing = None, on_bad_record: OnBadRecord = None
+    ) -> None:
+        """`on_bad_record` is told of each chat that the template refuses, which is then left out."""
         self._tokenizer, self._seq_len, self._packing = tokenizer, seq_len, packing
+        self._on_bad_record = on_bad_record
         self.chats = 0
         self.split = 0  # of those, how many are longer than a sequence
 
@@ -68,7 +73,13 @@ class Rows:
         start, after_chat = self._tokenizer.start_token, False
         for piece in pieces:
             if isinstance(piece, Conversation):
-                examples = self._tokenizer.chat.examples(piece)
+                try:
+                    examples = self._tokenizer.chat.examples(piece)
+                except BadInput as error:
+                    if self._on_bad_record is None:
+                        raise
+                    self._on_bad_record(error)
+                    continue
                 self.chats += 1
                 self.split += any(len(example) > self._seq_len for example in examples)
                 for example in examples:

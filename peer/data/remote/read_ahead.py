@@ -20,6 +20,7 @@ from peer.data.remote.web import Refused, Web
 from peer.errors import BadInput
 
 CLOSE_SECONDS = 2.0
+MAX_COUNTED = 100_000  # records that were left out
 _DOWNLOADING = "waiting: for data (downloading)"
 
 
@@ -47,6 +48,7 @@ class ReadAhead:
         self._patience = Patience(self._on_wait)
         self._useless: set[tuple[int, int]] = set()  # files and their parts
         self._problems: dict[int, str] = {}  # the latest of each file
+        self._skipped: set[int] = set()  # hashes of errors, since each part of a file meets the same records
         self._found = False  # whether the present unit has given any tokens
         self._changed = threading.Condition()  # guards the five below
         self._tasks = deque(tasks)  # The first is being read.
@@ -154,11 +156,20 @@ class ReadAhead:
         if len(self._useless) == self._corpus.units:
             raise BadInput(f"Every file of the run's data is malformed or has no text to train on.{problem}")
 
+    def _on_skip(self, error: BadInput) -> None:
+        """Tells of the 1st, the 10th, the 100th and so on."""
+        if hash(str(error)) not in self._skipped and len(self._skipped) < MAX_COUNTED:
+            self._skipped.add(hash(str(error)))
+            if str(count := len(self._skipped)).rstrip("0") == "1":
+                self.notes.append(f"Left out a record that cannot be trained on ({count:,} so far). {error}")
+
     def _read(self, task: Task, web: Web) -> None:
         start = self._corpus.start(task.file, task.part) if task.place == Place() else task.place
         if start is None or self._limits.get(task.unit) == 0:
             return
-        pieces = self._corpus.source.pieces(task.file, start, web, self._spool, self._patience, task.part)
+        pieces = self._corpus.source.pieces(
+            task.file, start, web, self._spool, self._patience, task.part, self._on_skip
+        )
         with closing(pieces):
             for place, tokens in pieces:
                 self._found, self.reason = True, _DOWNLOADING

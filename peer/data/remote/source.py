@@ -18,7 +18,7 @@ from urllib.parse import unquote, urlsplit
 import numpy as np
 from numpy.typing import NDArray
 
-from peer.data.columns import ChatFields
+from peer.data.columns import ChatFields, OnBadRecord
 from peer.data.conversations import Conversation
 from peer.data.records import documents, format_of
 from peer.data.remote.download import Download
@@ -27,6 +27,7 @@ from peer.data.remote.spool import Spool
 from peer.data.remote.web import Web
 from peer.data.rows import Rows
 from peer.data.tokenizer import Tokenizer, Tokens
+from peer.errors import BadInput
 from peer.types import BOUNDARY, Packing
 
 # Laid out together, as whole sequences. Peers must cut a file alike, so this is part of the protocol.
@@ -35,6 +36,7 @@ CHATS_A_PIECE = 64
 # would decode a single large JSON file more slowly than a GPU trains on it.
 MIN_PARTS = 64
 MAX_SKIPPED_BYTES = 128 << 20  # of a file that must be downloaded in order to be skipped
+MAX_BAD_AT_START = CHATS_A_PIECE  # records, before any good one
 
 _Piece = str | list[Conversation] | None  # text, chats, or the end of a document
 
@@ -60,6 +62,28 @@ class Part(NamedTuple):
 WHOLE = Part()
 
 
+class _BadRecords:
+    """Leaves out records that make no document, since a volunteer can't mend another's data set.
+
+    Real ones have a few, such as empty answers. A file that has nothing else is malformed instead.
+    """
+
+    def __init__(self, on_skip: Callable[[BadInput], None]) -> None:
+        self.any_good = False
+        self._on_skip, self._held = on_skip, list[BadInput]()
+
+    def __call__(self, error: BadInput) -> None:
+        self._held.append(error)
+        if self.any_good or len(self._held) >= MAX_BAD_AT_START:
+            self.settle()
+
+    def settle(self) -> None:
+        if self._held and not self.any_good:
+            raise self._held[0]
+        while self._held:
+            self._on_skip(self._held.pop(0))
+
+
 @dataclass(frozen=True)
 class Source:
     urls: Sequence[str]
@@ -81,31 +105,47 @@ class Source:
         return format_of(self._name(file))[0] == ".parquet"
 
     def pieces(
-        self, file: int, start: Place, web: Web, spool: Path, patience: Patience, part: Part = WHOLE
+        self,
+        file: int,
+        start: Place,
+        web: Web,
+        spool: Path,
+        patience: Patience,
+        part: Part = WHOLE,
+        on_skip: Callable[[BadInput], None] = lambda _: None,
     ) -> Generator[tuple[Place, NDArray[np.int64]], None, None]:
         """A part's tokens from `start` on, with the end token after each document."""
         url, name, in_order = self.urls[file], self._name(file), not self.is_parquet(file)
         with Download(url, web, Spool(spool, url), patience, in_order=in_order, pinned=self.pinned) as raw:
             stream = cast(BinaryIO, io.BufferedReader(raw) if in_order else raw)
             rows = Fraction(part.number + part.skip, part.of), Fraction(part.number + 1, part.of)
-            texts = _grouped(_texts(documents(stream, name, None, self.text_field, self.chat_fields, rows)))
+            unread, unrendered = _BadRecords(on_skip), _BadRecords(on_skip)
+            texts = _grouped(
+                _texts(documents(stream, name, None, self.text_field, self.chat_fields, rows, unread))
+            )
             skipped = 0
             if in_order and part.skip:  # Text is seldom less than twice as long as its compressed form.
                 skipped = int(part.skip * raw.size(MAX_SKIPPED_BYTES) * (2 if format_of(name)[1] else 1))
             for piece, (text, ours) in enumerate(_marked(texts, part if in_order else WHOLE, skipped)):
                 patience.check()
+                unread.any_good = True
                 if ours and piece >= start.piece:
                     place = max(start, Place(piece))
-                    tokens = self._tokens(text)
+                    tokens = self._tokens(text, unrendered)
+                    unrendered.any_good |= len(tokens) > 0
                     if len(tokens) > place.offset:
                         yield place, tokens.astype(np.int64)[place.offset :]
+            unread.settle()
+            unrendered.settle()
 
     def _name(self, file: int) -> str:
         return unquote(urlsplit(self.urls[file]).path).rpartition("/")[2]
 
-    def _tokens(self, text: _Piece) -> Tokens:
+    def _tokens(self, text: _Piece, on_bad_record: OnBadRecord) -> Tokens:
         if isinstance(text, list):
-            return np.concatenate(list(Rows(self.tokenizer, self.seq_len, self.packing).lay_out(text)))
+            return np.concatenate(
+                list(Rows(self.tokenizer, self.seq_len, self.packing, on_bad_record).lay_out(text))
+            )
         if text is not None:
             return self.tokenizer.encode(text)
         end, *start = self.tokenizer.separator

@@ -136,8 +136,8 @@ def test_a_part_of_a_parquet_file_is_all_that_is_downloaded(hub, from_hub, reade
         assert served < 0.1 * len(hub.commits[FINEWEB, commit][path])
 
 
-def test_a_bad_record_costs_one_more_download_and_not_one_for_each_part(hub, from_urls, reader):
-    content = json_lines(document(0, row) for row in range(200)) + b'{"text": null}\n'
+def test_broken_syntax_costs_one_more_download_and_not_one_for_each_part(hub, from_urls, reader):
+    content = json_lines(document(0, row) for row in range(200)) + b"{oops\n"
     source = reader(from_urls(hub.add_file("a.jsonl", content)))
     hub.bytes_by_file.clear()
     take(source, 100)

@@ -16,7 +16,7 @@ from peer.data.remote import web
 from peer.data.remote.spool import Spool, Version
 from peer.data.rows import unpack
 from peer.data.tokens import END_TOKEN
-from peer.errors import Failure
+from peer.errors import BadInput, Failure
 from peer.types import Deal
 from tests.data.remote.hub import FINEWEB, document, json_lines
 
@@ -120,9 +120,9 @@ def test_files_that_the_cursor_passes_stay_with_the_member_that_they_were_dealt_
     assert len({*units, *kept}) == len(units + kept) > 0.9 * cursor  # A member keeps only so many.
 
 
-def test_a_bad_record_ends_its_file_and_not_the_run(hub, from_urls, reader):
+def test_broken_syntax_ends_its_file_and_not_the_run(hub, from_urls, reader):
     lines = b"".join(b'{"text": "row %d of a file that is fine for a long while"}\n' % i for i in range(3000))
-    source = reader(from_urls(hub.add_file("a.jsonl", lines + b'{"text": null}\n')))
+    source = reader(from_urls(hub.add_file("a.jsonl", lines + b"{oops\n")))
     while source.cursor < 3:
         source.read(64)
     assert len(source.pop_notes()) == 1
@@ -328,6 +328,27 @@ def test_the_spool_keeps_each_byte_once_in_any_order(tmp_path):
         assert {at for at in range(300) if each.holds(at)} == held
         assert all(content[at:].startswith(each.read(at, 50)) for at in held)
     assert sum(path.stat().st_size for path in tmp_path.glob("*/[0-9]*")) == len(held)
+
+
+def test_a_bad_chat_in_a_stream_is_left_out_and_costs_no_other(hub, from_urls, reader):
+    good = [{"instruction": f"{n}?", "output": "a" * (n % 50 + 1)} for n in range(200)]
+    empty = {"instruction": "?", "output": ""}
+    tools = {"instruction": "?", "output": "!", "tools": [{"name": "dropped_by_the_template"}]}
+
+    def first_read(name, records):
+        url = hub.add_file(f"{name}.jsonl", "".join(json.dumps(each) + "\n" for each in records).encode())
+        corpus = from_urls(url)
+        return corpus, reader(corpus, name)
+
+    corpus, source = first_read("mixed", [empty, *good[:9], tools, empty, *good[9:]])
+    assert np.array_equal(corpus.validation()[:8], first_read("clean", good)[0].validation()[:8])
+    source.read(200)
+    assert (
+        "Left out a record that cannot be trained on (1 so far). mixed.jsonl, line" in source.pop_notes()[0]
+    )
+    for name, records, cause in [("empty", [empty] * 3, "is empty"), ("tools", [tools] * 99, "template")]:
+        with pytest.raises(BadInput, match=cause):
+            first_read(name, records)
 
 
 def test_streamed_questions_and_answers_are_the_chats_of_their_messages(hub, from_urls, reader):
