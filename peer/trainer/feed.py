@@ -54,7 +54,7 @@ class Feed:
                 self._warn(
                     "long-chats",
                     f"{split:,} of {self.corpus.chats:,} chats are longer than data.seq_len "
-                    f"({spec.data.seq_len}), so their ends are learnt without their beginnings.",
+                    f"({spec.data.seq_len}), so their answers are learnt without all that came before.",
                 )
         elif isinstance(self.reader, StreamReader) and limit:
             self.allowance = StreamAllowance(self.reader, limit)
