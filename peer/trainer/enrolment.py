@@ -103,10 +103,10 @@ class Enroller:
             raise BadInput("--invite is for joining. Give the --initial-peers of the run that it is for")
         if self._default.data.source == "local" and not (self._own_data or self._settings.no_train):
             raise BadInput("this run trains on your own text and chats. Give them with --data PATH")
-        if self._default.model.pretrained:
+        if not self._default.model.parameters:  # A script's processor is its own to set up.
             from peer.training.device import set_up_processor
 
-            set_up_processor(self._settings.threads)  # Pinning a model runs it.
+            set_up_processor(self._settings.threads)  # Founding tries the model out.
         spec, tokenizer = complete(self._default, own_data=self._own_data)
         folder = folder or default_folder(spec, self._settings)
         if self._settings.client_mode and folder.spec() is None:

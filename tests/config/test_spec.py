@@ -79,9 +79,8 @@ def test_the_model_config_is_small_plain_data(config, cause):
 
 
 def test_resolving_sets_every_key():
-    spec = make(
-        rounds=7, model={"pretrained": "a/b", "lora": {"trainable_tokens": []}}, data={"packing": "masked"}
-    )
+    model = {"pretrained": "a/b", "lora": {"trainable_tokens": []}, "files_digest": "a" * 64}
+    spec = make(rounds=7, model=model, data={"packing": "masked"})
     keys = to_wire(resolve(spec, LLAMA | {"vocab_size": 257}))
     for key in dotted_keys(RunSpec):
         *sections, name = key.split(".")

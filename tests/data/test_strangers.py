@@ -107,9 +107,9 @@ def card(levels):
 
 
 def test_a_cards_aliases_cannot_stand_for_millions_of_values():
-    assert split_files("some/text", card(3), None, "train", lambda _: ["train.txt"]) == ["train.txt"]
+    assert split_files("some/text", card(3), None, "train", lambda _: {"train.txt": 9}) == {"train.txt": 9}
     with pytest.raises(Failure, match="stands for over"):
-        split_files("some/text", card(7), None, "train", lambda _: ["train.txt"])
+        split_files("some/text", card(7), None, "train", lambda _: {"train.txt": 9})
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import pytest
 
 from peer import check
 from peer.config.machine import MachineSettings
+from peer.data.rows import unpack
 from peer.errors import BadInput
 from peer.report.display import open_display
 from peer.trainer.enrolment import Enroller
@@ -64,7 +65,8 @@ def test_eval_data_of_any_length_is_the_validation_text_and_is_remembered(home):
         (home / name).write_text(text)
     for given in (validation_of(home, data="club", eval_data="c.txt"), validation_of(home)):
         assert given.held_out
-        assert [token for token in given.sequences[0] if token >= 0] == [*b"ccc\n", END]
+        token_ids, learnt, _ = unpack(given.sequences[0])
+        assert token_ids[learnt].tolist() == [*b"ccc\n", END]
     for eval_data in ((), "club/b.txt"):
         assert not validation_of(home, data="club", eval_data=eval_data).held_out
     with pytest.raises(BadInput, match=r"does not exist\. Give --eval-data"):
