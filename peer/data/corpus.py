@@ -59,12 +59,16 @@ class Corpus:
 
         sampled = max(1, min(VALIDATION_TOKENS // seq_len, whole // MIN_SEQUENCES))
         self._validation = _spread(sampled, whole)
-        self.held_out = use == "hold out" or (use == "train" and self.tokens >= LARGE_TOKENS)
-        held = sampled if self.held_out else 0
+        set_apart = use == "hold out" or (use != "sample" and self.tokens >= LARGE_TOKENS)
+        self.held_out = set_apart and use != "train on all"
+        held = sampled if set_apart else 0
         self._trained_before_held_out = self._validation[:held] - np.arange(held)
         # The sequences of an epoch. Where all is trained on, one more takes in the last tokens.
         self.trained = whole - held if self.held_out else -(-self.tokens // seq_len)
-        self.units = -(-self.trained // UNIT_SEQUENCES)
+        # A peer that trains on what others hold out must still have their units, so it adds to those.
+        self._common = whole - held if set_apart else self.trained
+        self._added = np.append(self._validation, whole)[: self.trained - self._common]
+        self.units = -(-self._common // UNIT_SEQUENCES)
 
     def validation(self) -> NDArray[np.int64]:
         """Sequences from all over the corpus. If they are `held_out`, they are in no unit."""
@@ -72,15 +76,17 @@ class Corpus:
 
     def unit(self, index: int) -> NDArray[np.int64]:
         """The sequences of one of the `units`. They lie far apart, so that even a small batch is mixed."""
-        return self._trained_at(np.arange(index, self.trained, self.units))
+        common = self._trained_at(np.arange(index, self._common, self.units))
+        added = self._added[index :: self.units]
+        return np.concatenate([common, self._at(added)]) if len(added) else common
 
     def first(self, count: int) -> NDArray[np.int64]:
         """That many of the sequences that are trained on, in the order of the text."""
-        return self._trained_at(np.arange(min(count, self.trained)))
+        return self._trained_at(np.arange(min(count, self._common)))
 
     def sample(self, max_tokens: int) -> NDArray[np.int64]:
         """All the sequences that are trained on or, if they have more tokens than that, an even spread."""
-        return self._trained_at(_spread(min(max(1, max_tokens // self.seq_len), self.trained), self.trained))
+        return self._trained_at(_spread(min(max(1, max_tokens // self.seq_len), self._common), self._common))
 
     def _trained_at(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
         return self._at(numbers + self._trained_before_held_out.searchsorted(numbers, side="right"))

@@ -224,6 +224,16 @@ def test_a_large_corpus_holds_text_out_unless_it_has_other_text_for_validation()
     assert whole.trained == LARGE_TOKENS // 128 == usual.trained + len(usual.validation())
 
 
+def test_peers_with_and_without_other_validation_text_divide_a_large_corpus_alike(monkeypatch):
+    monkeypatch.setattr("peer.data.corpus.LARGE_TOKENS", 3333)
+    tokens = np.arange(3333, dtype=np.uint16)
+    usual, whole = (Corpus("", tokens, 16, use=use) for use in ("train", "train on all"))
+    assert whole.units == usual.units
+    units = [whole.unit(index) for index in range(whole.units)]
+    assert all(set(usual.unit(index).ravel()) <= set(unit.ravel()) for index, unit in enumerate(units))
+    assert (set(np.concatenate(units).ravel()), sum(map(len, units))) == (set(tokens), whole.trained)
+
+
 def test_peers_that_start_together_pack_once(monkeypatch):
     calls = []
     monkeypatch.setattr(cache, "pack", lambda *args, real=cache.pack: calls.append(1) or real(*args))
