@@ -179,7 +179,10 @@ def _open(
 def _hold_out(names: list[str], source: Source, seq_len: int, patience: Patience) -> _Opening:
     """Takes at most half of the text."""
     wanted = max(1, VALIDATION_TOKENS // seq_len) * seq_len
-    pieces = list(_first_pieces(source, 2 * wanted, patience))
+    left_out: list[BadInput] = []
+    pieces = list(_first_pieces(source, 2 * wanted, patience, left_out.append))
+    if left_out and not pieces:
+        raise left_out[0]
     total = sum(len(tokens) for *_, tokens in pieces)
     held = min(wanted, total // 2 // seq_len * seq_len)
     validation: list[int] = []
@@ -197,13 +200,13 @@ def _hold_out(names: list[str], source: Source, seq_len: int, patience: Patience
 
 
 def _first_pieces(
-    source: Source, tokens_wanted: int, patience: Patience
+    source: Source, tokens_wanted: int, patience: Patience, on_skip: Callable[[BadInput], None]
 ) -> Iterator[tuple[int, int, Place, NDArray[np.int64]]]:
     with closing(source.connect()) as web, tempfile.TemporaryDirectory() as spool:
         for file in range(len(source.urls)):
             parts = source.parts if source.is_parquet(file) else 1
             for part in range(parts):
-                pieces = source.pieces(file, Place(), web, Path(spool), patience, Part(part, parts))
+                pieces = source.pieces(file, Place(), web, Path(spool), patience, Part(part, parts), on_skip)
                 with closing(pieces):
                     for place, tokens in pieces:
                         yield file, part, place, tokens

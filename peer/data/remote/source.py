@@ -77,6 +77,11 @@ class _BadRecords:
         if self.any_good or len(self._held) >= MAX_BAD_AT_START:
             self.settle()
 
+    def noting(self, good: Iterable[Iterable[str]]) -> Iterator[Iterable[str]]:
+        for document in good:
+            self.any_good = True
+            yield document
+
     def settle(self) -> None:
         if self._held and not self.any_good:
             raise self._held[0]
@@ -120,21 +125,22 @@ class Source:
             stream = cast(BinaryIO, io.BufferedReader(raw) if in_order else raw)
             rows = Fraction(part.number + part.skip, part.of), Fraction(part.number + 1, part.of)
             unread, unrendered = _BadRecords(on_skip), _BadRecords(on_skip)
-            texts = _grouped(
-                _texts(documents(stream, name, None, self.text_field, self.chat_fields, rows, unread))
-            )
+            found = documents(stream, name, None, self.text_field, self.chat_fields, rows, unread)
+            texts = _grouped(_texts(unread.noting(found)))
             skipped = 0
             if in_order and part.skip:  # Text is seldom less than twice as long as its compressed form.
                 skipped = int(part.skip * raw.size(MAX_SKIPPED_BYTES) * (2 if format_of(name)[1] else 1))
             for piece, (text, ours) in enumerate(_marked(texts, part if in_order else WHOLE, skipped)):
                 patience.check()
-                unread.any_good = True
                 if ours and piece >= start.piece:
                     place = max(start, Place(piece))
                     tokens = self._tokens(text, unrendered)
                     unrendered.any_good |= len(tokens) > 0
                     if len(tokens) > place.offset:
                         yield place, tokens.astype(np.int64)[place.offset :]
+            # A part may be a single record, which says nothing of its file.
+            unread.any_good |= part.of > 1 and not in_order
+            unrendered.any_good |= part.of > 1
             unread.settle()
             unrendered.settle()
 

@@ -1,5 +1,6 @@
 """What streaming readers give and download, through restarts and faults."""
 
+import io
 import json
 import random
 import re
@@ -9,6 +10,8 @@ import threading
 import time
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from peer.data.order import unit_at
@@ -349,6 +352,31 @@ def test_a_bad_chat_in_a_stream_is_left_out_and_costs_no_other(hub, from_urls, r
     for name, records, cause in [("empty", [empty] * 3, "is empty"), ("tools", [tools] * 99, "template")]:
         with pytest.raises(BadInput, match=cause):
             first_read(name, records)
+
+
+def test_a_stream_with_more_bad_chats_than_good_ones_gives_the_good(hub, from_urls, reader):
+    records = [{"prompt": f"{n}?", "completion": "Yes.", "label": n % 3 == 0} for n in range(600)]
+    mixed, clean = (
+        from_urls(hub.add_file(name, "".join(json.dumps(each) + "\n" for each in some).encode()))
+        for name, some in [("mixed.jsonl", records), ("clean.jsonl", records[::3])]
+    )
+    assert np.array_equal(reader(mixed).read(20), reader(clean, "b").read(20))
+
+
+def test_a_bad_row_that_is_a_whole_part_of_a_parquet_file_is_left_out(hub, from_urls, reader, monkeypatch):
+    monkeypatch.setattr("peer.data.remote.source.MIN_PARTS", 64)
+    monkeypatch.setattr("peer.data.remote.corpus.SMALL_BYTES", 10**6)
+
+    def corpus_of(name, answers):
+        pq.write_table(pa.table({"question": ["?"] * len(answers), "answer": answers}), out := io.BytesIO())
+        return from_urls(hub.add_file(name, out.getvalue()))
+
+    source = reader(corpus_of("some.parquet", ["!"] * 20 + [""] + ["!"] * 20))
+    source.read(80)
+    (note,) = source.pop_notes()
+    assert "Left out a record that cannot be trained on (1 so far). some.parquet, row 21" in note
+    with pytest.raises(BadInput, match=r"all\.parquet, row 1: field 'answer' is empty"):
+        corpus_of("all.parquet", [""] * 40)
 
 
 def test_streamed_questions_and_answers_are_the_chats_of_their_messages(hub, from_urls, reader):
