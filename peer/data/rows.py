@@ -89,6 +89,7 @@ class Rows:
                 # A document's start token comes with the end of the document before it, and here is none.
                 if after_chat and start is not None and self._packing:
                     yield np.array([~start], MASKED_TYPE), False
+                    piece = piece[int(piece[0] == start) :]
                 yield piece.astype(MASKED_TYPE), False
                 after_chat = False
 

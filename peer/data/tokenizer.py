@@ -77,6 +77,11 @@ class Tokenizer:
         start = self.start_token
         return [self.end_token] + ([] if start is None or start == self.end_token else [start])
 
+    @property
+    def masked_separator(self) -> list[int]:
+        """With a boundary. The next text can't see the end token, so that can't serve as its start."""
+        return [self.end_token | BOUNDARY] + ([] if self.start_token is None else [self.start_token])
+
     @cached_property
     def chat(self) -> ChatEncoder:
         """Starts the sandbox's process."""
@@ -116,7 +121,7 @@ class Tokenizer:
         """
         separator, end = np.array(self.separator, self.dtype), self._named["eos_token"]
         if boundaries:
-            separator = np.array([self.end_token | BOUNDARY, *separator[1:]], "<i4")
+            separator = np.array(self.masked_separator, "<i4")
         after_separator = False
         for batch in passages(blocks, self._spellings):
             texts = [text.rstrip() if ends and text.rstrip().endswith(end) else text for text, ends in batch]

@@ -81,6 +81,21 @@ def test_each_text_has_its_own_start_token(sequences_of, starting):
     ]
 
 
+def test_a_document_that_spells_its_start_token_gets_no_second_one_after_a_chat(sequences_of, starting):
+    (texts,) = texts_in(sequences_of([chat("a", "b"), "<|start|>one"], "masked", 128, starting), starting)
+    assert texts[1:2] == ["<|start|>one<|end|>"]
+
+
+def test_a_start_token_that_is_the_end_token_too_begins_each_masked_text(sequences_of, tmp_path):
+    own = tokenizer_with()
+    own.bos_token, own.add_bos_token = own.eos_token, True
+    own.save_pretrained(tmp_path / "tokenizer")
+    tokenizer = Tokenizer(bundle_of(str(tmp_path / "tokenizer"), pretrained=True))
+    assert tokenizer.start_token == tokenizer.end_token
+    (texts,) = texts_in(sequences_of(["one", "two", "<|end|>three"], "masked", 128, tokenizer), tokenizer)
+    assert texts[1:3] == ["<|end|>two<|end|>", "<|end|>three<|end|>"]
+
+
 @pytest.mark.parametrize("packing", ["masked", "padded", "joined"])
 def test_an_answer_keeps_as_much_of_a_long_prompt_as_fits(sequences_of, packing):
     prompt = "".join(f"Rule {n}: keep the gate of pen {n} shut. " for n in range(1, 7)) + "Which pen is last?"

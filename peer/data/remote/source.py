@@ -28,7 +28,7 @@ from peer.data.remote.web import Web
 from peer.data.rows import Rows
 from peer.data.tokenizer import Tokenizer, Tokens
 from peer.errors import BadInput
-from peer.types import BOUNDARY, Packing
+from peer.types import Packing
 
 # Laid out together, as whole sequences. Peers must cut a file alike, so this is part of the protocol.
 CHATS_A_PIECE = 64
@@ -154,8 +154,8 @@ class Source:
             )
         if text is not None:
             return self.tokenizer.encode(text)
-        end, *start = self.tokenizer.separator
-        return np.array([end | BOUNDARY if self.packing == "masked" else end, *start])
+        masked = self.packing == "masked"
+        return np.array(self.tokenizer.masked_separator if masked else self.tokenizer.separator)
 
 
 def _marked(pieces: Iterable[_Piece], part: Part, skipped: int) -> Iterator[tuple[_Piece, bool]]:
