@@ -60,6 +60,7 @@ class StreamReader:
             order=f"{corpus.digest}/{corpus.source.tokenizer.digest}/{seed}", parts=self._parts
         )
         self._deal: Deal | None = None
+        self._renumbered = False  # If so, the first deal may count files, and says nothing of their parts.
         self._taken: list[tuple[int, bool]] = []
         self._last_read: _LastRead | None = None
         self._ahead = ReadAhead(corpus, spool, [], {})
@@ -88,7 +89,8 @@ class StreamReader:
         Members finish their units in different rounds, and each then moves the cursor past the others'
         units. Those stay theirs. Without this, most units would be skipped.
         """
-        if deal := self._deal:
+        renumbered, self._renumbered = self._renumbered, False
+        if (deal := self._deal) and not renumbered:
             passed = range(self._next_dealt(deal), cursor, deal.stride)
             room = max(0, MAX_KEPT_FILES * self._parts - len(self._at.kept))
             self._at.kept += passed[:room]
@@ -171,6 +173,7 @@ class StreamReader:
     def _divide(self, at: _Position) -> None:
         """Renumber a position from files to their parts."""
         parts = at.parts = self._parts
+        self._renumbered = parts > 1
         at.cursor, at.undealt = at.cursor * parts, at.undealt * parts
         unread = [file for file in at.units[1:] if file * parts < at.cursor] + at.kept
         at.kept = [file * parts + part for file in unread for part in range(parts)]

@@ -196,3 +196,16 @@ def test_a_position_that_numbers_whole_files_resumes_at_its_token(data_set, read
     got = np.concatenate([first, take(source, 280)])
     assert np.array_equal(got[: len(rest)], rest)
     assert sorted(rows_in(got[len(rest) :])[:100]) == sorted(rows_in(packed(kept, 100)))
+
+
+def test_files_that_others_were_dealt_whole_are_not_kept_as_parts(hub, from_hub, reader):
+    hub.add_c4(8, 10)
+    corpus = from_hub()
+    source = reader(corpus, deal=None)
+    source.restore({"order": f"{corpus.digest}/bytes/0", "cursor": 1, "units": [0], "place": [2, 0]})
+    source.deal(Deal(4, 2), "a commit that counts whole files")
+    source.keep_passed(4 * corpus.source.parts)  # Another member is in the fourth.
+    assert source.position()["kept"] == []
+    source.deal(Deal(32, 2), "a commit that counts parts")
+    source.keep_passed(36)
+    assert source.position()["kept"] == [32, 34]
