@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from dht import __version__, addresses
-from dht.errors import DaemonError, IdentityError
+from dht.channel import DaemonError, IdentityError
 from dht.thread import quieten
 
 REJOIN_SECONDS = 60

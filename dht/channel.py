@@ -2,6 +2,8 @@
 
 A killed peer looks like a clean end of stream, hence the lengths. Closing a stream can lose what
 was last written to it, so the side that reads last is the one to close.
+
+What can go wrong on the network.
 """
 
 import asyncio
@@ -10,7 +12,22 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Self
 
-from dht.errors import FrameTooLarge, NetworkError
+
+class NetworkError(Exception):
+    """A peer could not be reached, went silent or closed its stream."""
+
+
+class FrameTooLarge(NetworkError):
+    """No accident of the network causes this, so the sender is at fault."""
+
+
+class DaemonError(Exception):
+    """Our own libp2p daemon would not start."""
+
+
+class IdentityError(Exception):
+    """The identity file is not a libp2p key."""
+
 
 MAX_UNSENT_BYTES = 4 * 1024 * 1024
 

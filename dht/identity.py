@@ -6,8 +6,8 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from dht.errors import IdentityError
-from dht.signatures import Key
+from dht.addresses import Key
+from dht.channel import IdentityError
 
 # How libp2p's PrivateKey protobuf begins: the key's type, then the tag of its bytes.
 _ED25519 = b"\x08\x01\x12"

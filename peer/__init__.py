@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 from peer.errors import BadInput, Failure
 
 if TYPE_CHECKING:
-    from peer.trainer.callback import DiLoCoCallback
-    from peer.trainer.library import DiLoCo
+    from peer.runtime.api import DiLoCo
+    from peer.runtime.callback import DiLoCoCallback
 
 __all__ = ["BadInput", "DiLoCo", "DiLoCoCallback", "Failure"]
 
 # They load torch, which --help should not wait for.
-_LAZY = {"DiLoCo": "peer.trainer.library", "DiLoCoCallback": "peer.trainer.callback"}
+_LAZY = {"DiLoCo": "peer.runtime.api", "DiLoCoCallback": "peer.runtime.callback"}
 
 if not TYPE_CHECKING:  # Type checkers would otherwise accept any name.
 
@@ -22,7 +22,7 @@ if not TYPE_CHECKING:  # Type checkers would otherwise accept any name.
             raise AttributeError(f"module 'peer' has no attribute {name!r}")
         # That package forbids kernels from the Hub, against a stranger's spec. A script picks its own model.
         before = os.environ.get("USE_HUB_KERNELS")
-        importlib.import_module("peer.training")
+        importlib.import_module("peer.model")
         os.environ.pop("USE_HUB_KERNELS", None)
         os.environ.update({} if before is None else {"USE_HUB_KERNELS": before})
         # hivemind makes a data loader's workers share tensors in a way that leaks when they are killed.

@@ -12,12 +12,11 @@ from dht.addresses import farthest_reaching
 from peer.cli.exits import exit_status, must_finish
 from peer.cli.flags import add_machine_flags, machine_settings, new_parser
 from peer.errors import BadInput
+from peer.net.access import to_share
 from peer.protocol.invitations import ADDRESS, MAX_USES
-from peer.protocol.orders import Changes, Order
-from peer.report.display import say
-from peer.report.text import plain
-from peer.trainer.admission import to_share
-from peer.trainer.steering import Owner
+from peer.protocol.orders import Order, RuleChanges
+from peer.report.display import plain, say
+from peer.runtime.admin import RunOwner, rollback, rounds_on_offer
 from peer.types import is_name
 
 _LIMITS = ("min_peers", "grace_seconds", "timeout_seconds", "max_sync_seconds")
@@ -60,7 +59,7 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def read_changes(assignments: Sequence[str]) -> Changes:
+def read_changes(assignments: Sequence[str]) -> RuleChanges:
     values: dict[str, float] = {}
     for assignment in assignments:
         key, _, text = assignment.partition("=")
@@ -71,7 +70,7 @@ def read_changes(assignments: Sequence[str]) -> Changes:
             raise BadInput(f"{key} is given twice. Keep one")
         try:
             values[name] = float(text)
-            changes = TypeAdapter(Changes).validate_python(values)
+            changes = TypeAdapter(RuleChanges).validate_python(values)
         except ValidationError as error:
             raise BadInput(f"{assignment}: {error.errors()[0]['msg'].lower()}") from None
         except ValueError:
@@ -79,7 +78,7 @@ def read_changes(assignments: Sequence[str]) -> Changes:
     return changes
 
 
-def _invite(owner: Owner, name: str, days: float | None, uses: int) -> None:
+def _invite(owner: RunOwner, name: str, days: float | None, uses: int) -> None:
     if not is_name(name):
         raise BadInput("--name takes 1 to 64 printable characters")
     if name == ADDRESS:
@@ -95,7 +94,7 @@ def _invite(owner: Owner, name: str, days: float | None, uses: int) -> None:
     print(advice, file=sys.stderr)
 
 
-def _shut_out(owner: Owner, make: Callable[[], Order]) -> None:
+def _shut_out(owner: RunOwner, make: Callable[[], Order]) -> None:
     before = None
 
     def order() -> Order:
@@ -113,8 +112,7 @@ def _shut_out(owner: Owner, make: Callable[[], Order]) -> None:
         )
 
 
-def _rollback(owner: Owner, round: int | None, commit: str | None) -> None:
-    from peer.trainer.rollback import rollback, rounds_on_offer  # Slow to load.
+def _rollback(owner: RunOwner, round: int | None, commit: str | None) -> None:
 
     if round is None:
         say(f"{rounds_on_offer(owner.folder.path)}\nGo back to one with --round N.")
@@ -129,7 +127,9 @@ def _admin(args: argparse.Namespace) -> None:
     settings = machine_settings(args)
     assert settings.dir is not None
     changes = read_changes(args.changes) if args.action == "set" else None
-    owner = Owner(settings.dir, settings.identity_path, settings.initial_peers, lambda text: say(plain(text)))
+    owner = RunOwner(
+        settings.dir, settings.identity_path, settings.initial_peers, lambda text: say(plain(text))
+    )
     match args.action:
         case "invite":
             _invite(owner, args.guest, args.days, args.uses)
@@ -142,9 +142,9 @@ def _admin(args: argparse.Namespace) -> None:
         case "rollback":
             _rollback(owner, args.round, args.commit)
         case _:
-            lines = [f"{n}: {order}" for n, (order, _) in enumerate(owner.charter.orders, 1)]
+            lines = [f"{n}: {order}" for n, (order, _) in enumerate(owner.admin_log.orders, 1)]
             say("\n".join(lines) or "The owner has given no orders.")
-            if conflict := owner.charter.conflict:
+            if conflict := owner.admin_log.conflict:
                 say(conflict)
 
 

@@ -11,8 +11,7 @@ from peer.cli.exits import exit_status, must_finish
 from peer.cli.flags import add_machine_flags, add_spec_flags, machine_settings, new_parser
 from peer.errors import BadInput, Failure
 from peer.protocol.commit import MAX_PEERS
-from peer.report.display import Display, say
-from peer.report.output import Output
+from peer.report.display import Display, SafeStream, say
 
 ASSUMED_PEERS = 8
 MAX_SHOWN = 1_000_000
@@ -78,17 +77,19 @@ def _check(args: argparse.Namespace) -> None:
     settings = machine_settings(args)
     if args.peers and settings.initial_peers:
         raise BadInput("--peers is for a run that has not begun, and a live run's are counted. Drop one")
-    progress = Display(0, Output(sys.stderr))
+    progress = Display(0, SafeStream(sys.stderr))
     if args.show_data:
-        from peer.watch import data_preview
+        from peer.monitor import data_preview
 
         shown, tokenizer = data_preview.first_sequences(
             args.config, args.set, settings, args.show_data, progress
         )
         as_json = {"sequences": [asdict(each) for each in shown]}
         return say(json.dumps(as_json) if args.json else data_preview.text_of(shown, tokenizer))
-    from peer.watch.checkup import check_up  # Slow to load, so errors in the flags come first.
-    from peer.watch.checkup_text import text_of
+    from peer.monitor.check import (
+        check_up,  # Slow to load, so errors in the flags come first.
+        text_of,
+    )
 
     checkup = check_up(args.config, args.set, settings, args.peers or ASSUMED_PEERS, progress)
     say(json.dumps(asdict(checkup)) if args.json else text_of(checkup))

@@ -8,8 +8,8 @@ from pathlib import Path
 from peer.cli.exits import exit_status, must_finish
 from peer.cli.flags import add_machine_flags, machine_settings, new_parser
 from peer.errors import BadInput
+from peer.net.access import given_invitation
 from peer.report.display import say
-from peer.trainer.admission import given_invitation
 
 
 def _round(text: str) -> int | str:
@@ -56,11 +56,11 @@ def _export(args: argparse.Namespace) -> None:
     if args.round is not None and not settings.dir:
         raise BadInput("--round needs a peer's --dir, since peers send only their newest state")
     invitation = given_invitation(settings.invite)
-    from peer.training.export import check_export_folder
+    from peer.model.export import check_export_folder
 
     # isort: split
-    from peer.trainer.exporting import any_from_folder, from_swarm
-    from peer.trainer.tensors import holds_tensors
+    from peer.model.export import holds_tensors
+    from peer.runtime.export import any_from_folder, from_swarm
 
     if not holds_tensors(out):
         check_export_folder(out)

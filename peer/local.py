@@ -7,19 +7,17 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from peer.cli.exits import exit_status, must_finish
+from peer.cli.exits import exit_status, gentle_signals, must_finish
 from peer.cli.flags import add_machine_flags, add_spec_flags, machine_settings, new_parser
-from peer.cli.signals import gentle_signals
 from peer.config.loading import load_spec
 from peer.config.machine import MachineSettings
 from peer.config.spec import BYTES, RunSpec
 from peer.errors import BadInput
 from peer.protocol.commit import MAX_PEERS
 from peer.report.display import open_display, say
-from peer.storage.folder import Folder
-from peer.trainer.founding import complete
-from peer.trainer.homes import corpus_cache
-from peer.trainer.local_swarm import LocalSwarm
+from peer.runtime.launch import complete
+from peer.runtime.local_swarm import LocalSwarm
+from peer.storage.folder import PeerFolder, corpus_cache
 
 PASSED_ON = [
     "data",
@@ -70,14 +68,14 @@ def _prepare(spec: RunSpec, settings: MachineSettings) -> None:
 def _train(args: argparse.Namespace) -> None:
     settings = machine_settings(args)
     root = (settings.dir or _new_folder()).absolute()
-    stored = Folder(root / "peer-0").spec()
+    stored = PeerFolder(root / "peer-0").spec()
     spec = load_spec(args.config, args.set)
     spec = stored if stored and args.config is None else spec
     if not spec.swarm.min_peers <= args.peers <= MAX_PEERS:
         raise BadInput(f"--peers must be from {spec.swarm.min_peers} (swarm.min_peers) to {MAX_PEERS}")
 
     if (root / "model").exists():
-        from peer.training.export import check_export_folder  # Slow to load.
+        from peer.model.export import check_export_folder  # Slow to load.
 
         check_export_folder(root / "model")
 
@@ -104,8 +102,8 @@ def _train(args: argparse.Namespace) -> None:
 
 
 @must_finish("the export")
-def _conclude(swarm: LocalSwarm, finisher: Folder, root: Path) -> None:
-    from peer.trainer.exporting import from_folder
+def _conclude(swarm: LocalSwarm, finisher: PeerFolder, root: Path) -> None:
+    from peer.runtime.export import from_folder
 
     trained = from_folder(finisher.path, say)
     trained.export(root / "model", say)

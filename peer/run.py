@@ -7,15 +7,13 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from peer.cli.exits import exit_status
+from peer.cli.exits import exit_status, gentle_signals
 from peer.cli.flags import add_machine_flags, add_spec_flags, machine_settings, new_parser
-from peer.cli.signals import gentle_signals
-from peer.config.launch import launch_of
-from peer.config.machine import MachineSettings
+from peer.config.machine import MachineSettings, launch_of
 from peer.report.display import open_display, say
 
 if TYPE_CHECKING:
-    from peer.training.island import Island
+    from peer.inner.island import Island
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -30,7 +28,7 @@ def _run(args: argparse.Namespace) -> None:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     settings = machine_settings(args)
     if launch := launch_of(settings):
-        from peer.trainer.ranks import as_rank
+        from peer.inner.island_loop import as_rank
 
         with as_rank(launch, settings, gentle_signals) as island:
             _be_a_peer(args, settings, island)
@@ -39,17 +37,17 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def _be_a_peer(args: argparse.Namespace, settings: MachineSettings, island: "Island | None") -> None:
-    from peer.trainer.enrolment import Enroller
+    from peer.runtime.launch import RunResolver
 
-    enrolment = Enroller(args.config, args.set, settings, say).enrol()
+    resolved = RunResolver(args.config, args.set, settings, say).resolve_run()
     try:
-        from peer.trainer.running import Running  # Slow to load, so errors in the flags come first.
+        from peer.runtime.trainer import Running  # Slow to load, so errors in the flags come first.
 
-        with open_display(enrolment.spec.rounds) as display:
-            finished = Running(enrolment, settings, display, gentle_signals, island).run()
+        with open_display(resolved.spec.rounds) as display:
+            finished = Running(resolved, settings, display, gentle_signals, island).run()
     finally:
-        enrolment.folder.release()
-    folder = shlex.quote(str(enrolment.folder.path))
+        resolved.folder.release()
+    folder = shlex.quote(str(resolved.folder.path))
     if finished:
         say(
             f"The run is finished. Export the model with:\n  python -m peer.export --dir {folder} --out model"

@@ -59,12 +59,14 @@ def _status(args: argparse.Namespace) -> None:
 def _print(settings: MachineSettings, *, as_json: bool, history: bool) -> None:
     # Loading torch is most of this command's time. Collecting in its heap, now or at exit, adds more.
     gc.disable()
-    from peer.watch import overview, terminal, visit, wording
+    from peer.monitor import overview, session
+    from peer.monitor import text as terminal
+    from peer.monitor import text as wording
 
     gc.freeze()
     gc.enable()
     with NetworkThread() as network:
-        run, rows = network.run(visit.look_once(settings, history=history))
+        run, rows = network.run(session.look_once(settings, history=history))
     if as_json:
         say(json.dumps(asdict(run) | ({"history": overview.history_of(rows)} if history else {})))
     else:
@@ -72,10 +74,10 @@ def _print(settings: MachineSettings, *, as_json: bool, history: bool) -> None:
 
 
 def _serve(settings: MachineSettings, host: str, port: int) -> None:
-    from peer.watch.server import PageServer
+    from peer.monitor.dashboard import PageServer
 
     with PageServer(host, port) as server, NetworkThread() as network:
-        from peer.watch.visit import watch
+        from peer.monitor.session import watch
 
         network.run(watch(settings, server, say))
 

@@ -100,7 +100,7 @@ class Evaluated:
 
 
 @dataclass(frozen=True)
-class Wrote:
+class SampleGenerated:
     """What the shared weights make of one of eval.prompts."""
 
     round: int
@@ -112,7 +112,7 @@ Runs = tuple[tuple[int, int, int], ...]  # numbers, as (start, stop, step) range
 
 
 @dataclass(frozen=True)
-class Sampled:
+class DataRead:
     """The units that this peer began to read in a round. Unit n is in epoch n // units."""
 
     round: int
@@ -136,4 +136,4 @@ class Stopped:
     reason: str
 
 
-Event = Started | Adopted | RoundApplied | Evaluated | Wrote | Sampled | Notice | Stopped
+Event = Started | Adopted | RoundApplied | Evaluated | SampleGenerated | DataRead | Notice | Stopped

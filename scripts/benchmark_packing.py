@@ -11,7 +11,7 @@ import time
 
 import numpy as np
 
-import peer.training  # noqa: F401  It must load before transformers does.
+import peer.model  # noqa: F401  It must load before transformers does.
 
 # isort: split
 import torch
@@ -19,13 +19,12 @@ import torch
 from peer.config.loading import load_spec, override
 from peer.config.machine import MachineSettings
 from peer.data.conversations import conversation
-from peer.data.rows import Rows
+from peer.data.packing import SequencePacker
 from peer.data.tokenizer import Tokenizer
-from peer.report.display import Display
-from peer.report.output import Output
-from peer.trainer.founding import complete
-from peer.trainer.weights import Weights
-from peer.training.inner import InnerLoop
+from peer.inner.loop import InnerLoop
+from peer.report.display import Display, SafeStream
+from peer.runtime.assets import ModelLoader
+from peer.runtime.launch import complete
 
 
 def main() -> None:
@@ -41,12 +40,12 @@ def main() -> None:
 
     spec, bundle = complete(load_spec(flags.config, flags.sets), own_data=True)
     tokenizer, shape = Tokenizer(bundle), (spec.inner.batch_size, spec.data.seq_len)
-    model = Weights(spec, None, Display(0, Output(None))).hollow().model
+    model = ModelLoader(spec, None, Display(0, SafeStream(None))).hollow().model
     turns = [{"role": "user", "content": "When?"}, {"role": "assistant", "content": "On Tuesdays at seven."}]
     chats = [conversation(turns, "")] * (shape[0] * shape[1] // 16)
     cases = {}
     for packing in dict.fromkeys(["joined", spec.data.packing, "padded"]):
-        tokens = np.concatenate(list(Rows(tokenizer, shape[1], packing).lay_out(chats)))
+        tokens = np.concatenate(list(SequencePacker(tokenizer, shape[1], packing).lay_out(chats)))
         settings, run = MachineSettings(compile=flags.compile), override(spec, [f"data.packing={packing}"])
         batch = np.resize(tokens, shape).astype(np.int64)
         cases[packing] = InnerLoop(model, run, flags.device, settings, print), batch, []

@@ -25,7 +25,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from peer.report.metrics import read_metrics
 from scripts import namespaces
 from scripts.drills import print_signs
-from tests.processes import sabotage
+from tests.processes import faults as sabotage
 from tests.processes.lab import Lab, Peer, together, until
 
 Event = dict[str, Any]

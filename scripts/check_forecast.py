@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from scripts import namespaces
 from scripts.benchmarks.swarms import run_flags
-from tests.processes import sabotage
+from tests.processes import faults
 from tests.processes.lab import Lab, Peer, spec, together
 
 MBPS = 20
@@ -28,7 +28,7 @@ LINK = ["--bandwidth-mbps", MBPS]
 
 
 def on_host(host: int) -> dict[str, Any]:
-    return {"sabotage": [sabotage.enter_namespace(f"h{host}")]}
+    return {"sabotage": [faults.enter_namespace(f"h{host}")]}
 
 
 def shape(hosts: range) -> None:

@@ -30,9 +30,9 @@ from transformers.utils.logging import disable_progress_bar
 
 from scripts.benchmarks import inner
 from tests.golden.folders import FolderPeer
-from tests.processes import sabotage
+from tests.model.folders import save_model
+from tests.processes import faults
 from tests.processes.lab import LOOPBACK, REPOSITORY, Lab, Peer, assert_one_history, spec, together, until
-from tests.training.folders import save_model
 
 LIMIT_SECONDS = 570  # of the whole command, after its imports
 CODECS = ("fp32", "bf16", "int8", "int4")
@@ -96,9 +96,7 @@ def mixed_peers(lab: Lab, device: str, codec: str) -> str:
 def resuming(lab: Lab, device: str) -> str:
     flags = spec(**PATIENT, outer__codec="int4")
     steady = lab.founder("steady", *flags, device=device)
-    stopped = lab.founder(
-        "stopped", *flags, device=device, sabotage=[sabotage.signal_at(3, 2, signal.SIGTERM)]
-    )
+    stopped = lab.founder("stopped", *flags, device=device, sabotage=[faults.signal_at(3, 2, signal.SIGTERM)])
     stopped.wait()
     assert stopped.round == 2
     shutil.copytree(stopped.folder, lab.root / "moved")
@@ -215,7 +213,7 @@ def forecast(lab: Lab, device: str) -> str:
 def when_idle(lab: Lab, device: str) -> str:
     """The processor's load is staged, and the GPU's is read from nvidia-smi."""
     busy = lab.root / "busy"
-    peer = lab.founder("idle", *spec(), "--when-idle", device=device, sabotage=[sabotage.outside_load(busy)])
+    peer = lab.founder("idle", *spec(), "--when-idle", device=device, sabotage=[faults.outside_load(busy)])
     together([peer])
     busy.touch()
     peer.await_event("stop", reason="paused")
@@ -229,7 +227,18 @@ def when_idle(lab: Lab, device: str) -> str:
 def unit_tests(lab: Lab, device: str) -> str:
     if not importlib.util.find_spec("pytest"):
         raise NotRun("they need pytest")
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/training", "-k", device]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "tests/inner",
+        "tests/model",
+        "-k",
+        device,
+    ]
     done = subprocess.run(
         [*command, "--basetemp", lab.root / "pytest"], cwd=REPOSITORY, capture_output=True, text=True
     )

@@ -26,14 +26,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import psutil
 
-from peer.storage.archive import Archive
-from peer.storage.history import Figures, History, Row
-from peer.storage.notes import Notebook
+from peer.net.status_server import StatusServer
+from peer.net.summary import Summary
+from peer.storage.checkpoints import CheckpointStore
+from peer.storage.history import HistoryRow, MetricsHistory, RoundMetrics
+from peer.storage.notes import NotesStore, Tally
 from peer.storage.snapshot import short_id
-from peer.storage.tally import Tally
-from peer.swarm.desk import Desk
-from peer.swarm.summary import Summary
-from tests.processes import sabotage
+from tests.processes import faults
 from tests.processes.browser import Tab, chromium, serve_page
 from tests.processes.lab import REPOSITORY, Lab, Peer, spec, together, until
 from tests.protocol.samples import digest, peer_id
@@ -44,7 +43,7 @@ STEP_SECONDS = 0.05  # slept, as a GPU's would be, so that the machine has room 
 
 
 def paced(*more: Any) -> dict[str, Any]:
-    return {"sabotage": [sabotage.slow_steps(STEP_SECONDS), *more]}
+    return {"sabotage": [faults.slow_steps(STEP_SECONDS), *more]}
 
 
 def spread(seconds: list[float]) -> str:
@@ -99,29 +98,31 @@ def backdate(folder: Path) -> None:
         tokens |= {peer: tokens[peer] + 512 for peer in members}
         loss, sync = 2 + 3.5 / (1 + number / 300), chance.uniform(4, 8)
         measured = 60 + sync, 60, sync, chance.gauss(loss, 0.05), loss + 0.1
-        figures = Figures(*(round(each, 5) for each in measured))
-        rows.append(Row(number, digest(number)[:12], 512 * len(members), members, len(members), figures))
-    archive = Archive(folder)
-    manifest, snapshot = archive.checkpoints()[0].load()
+        figures = RoundMetrics(*(round(each, 5) for each in measured))
+        rows.append(
+            HistoryRow(number, digest(number)[:12], 512 * len(members), members, len(members), figures)
+        )
+    store = CheckpointStore(folder)
+    manifest, snapshot = store.checkpoints()[0].load()
     plan = replace(manifest.commit.plan, round=ROUNDS, total_tokens=sum(tokens.values()))
     commit = replace(manifest.commit, plan=plan)
     rows[-1] = rows[-1]._replace(commit=short_id(commit.id))
     lineage = tuple(row.commit for row in rows[-4096:])
-    archive.write_checkpoint(
+    store.write_checkpoint(
         replace(manifest, commit=commit, lineage=lineage, tally=Tally(tokens)), snapshot.state
     )
-    history = History(folder)
+    history = MetricsHistory(folder)
     history.merge(rows)
     history.save()
-    Notebook(folder, read_only=False).name({peer: f"machine-{at}" for at, peer in enumerate(CROWD)})
+    NotesStore(folder, read_only=False).name({peer: f"machine-{at}" for at, peer in enumerate(CROWD)})
 
 
 def crowd() -> None:
     """Planted in a peer, whose summary then lists 64 peers as online."""
 
-    @sabotage.around(Desk, "_summarise")
-    def _(summarise: Any, desk: Desk) -> Summary:
-        summary = summarise(desk)
+    @faults.around(StatusServer, "_summarise")
+    def _(summarise: Any, status_server: StatusServer) -> Summary:
+        summary = summarise(status_server)
         me = summary.peers[0]
         others = [
             replace(me, peer=peer, listens=False, profile=replace(me.profile, name=f"machine-{at}"))

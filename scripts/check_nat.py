@@ -14,7 +14,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from scripts import namespaces
-from tests.processes import sabotage
+from tests.processes import faults
 from tests.processes.lab import Lab, Peer, assert_one_history, spec, together
 
 HOMES = (1, 2, 3)
@@ -34,7 +34,7 @@ def train_on(carrier: Peer, homes: list[Peer], since: float) -> str:
 
 def main() -> int:
     namespaces.isolate()
-    public = [sabotage.enter_namespace(namespaces.add_host(0))]
+    public = [faults.enter_namespace(namespaces.add_host(0))]
     with tempfile.TemporaryDirectory() as root, Lab(Path(root)) as lab:
         flags = [*spec(inner__steps=20), "--no-train"]
         carrier = lab.peer("carrier", *flags, sabotage=public)
@@ -43,11 +43,11 @@ def main() -> int:
         began, homes = time.time(), []
         for router in HOMES:
             home = namespaces.add_home(router)
-            homes.append(lab.joiner(home, address, sabotage=[sabotage.enter_namespace(home)]))
+            homes.append(lab.joiner(home, address, sabotage=[faults.enter_namespace(home)]))
         print(f"start: {train_on(carrier, homes, began)}", flush=True)
         # Its neighbour in that home can dial it, which must not count.
         asking = ["--json", "--no-train", "--initial-peers", homes[-1].address, address]
-        check = lab.command("peer.check", *asking, sabotage=[sabotage.enter_namespace(home)])
+        check = lab.command("peer.check", *asking, sabotage=[faults.enter_namespace(home)])
         assert json.loads(check.wait().splitlines()[-1])["reach"]["reachable"] is False, check.output
         for peer in homes:
             notice = peer.await_event("notice", kind="reach")

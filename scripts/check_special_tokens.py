@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-import peer.training  # noqa: F401  It must load before transformers does.
+import peer.model  # noqa: F401  It must load before transformers does.
 
 # isort: split
 import torch
@@ -21,16 +21,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from peer.config.loading import load_spec
 from peer.config.machine import MachineSettings
 from peer.data.conversations import conversation
-from peer.data.rows import Rows
+from peer.data.packing import SequencePacker
 from peer.data.tokenizer import Tokenizer
-from peer.report.card import History
-from peer.report.display import Display
-from peer.report.output import Output
-from peer.trainer.founding import complete
-from peer.trainer.trained import Trained
-from peer.trainer.weights import Weights
-from peer.training.adapters import chance_of, finished
-from peer.training.inner import InnerLoop
+from peer.inner.loop import InnerLoop
+from peer.model.adapters import chance_of, finished
+from peer.model.export import ModelExport, TrainingRecord
+from peer.report.display import Display, SafeStream
+from peer.runtime.assets import ModelLoader
+from peer.runtime.launch import complete
 
 BASE = "HuggingFaceTB/SmolLM2-135M"
 STEPS, SEQ_LEN, MAX_ANSWER, SAMPLES = 40, 96, 16, 10
@@ -52,14 +50,14 @@ def tune(folder: Path, *sets: str) -> None:
         )
         for a, b in np.random.default_rng(0).integers(10, size=(4 * STEPS, 2))
     ]
-    sequences = np.concatenate(list(Rows(tokenizer, SEQ_LEN, spec.data.packing).lay_out(chats)))
-    built = Weights(spec, folder / "frozen", Display(0, Output(None)), read_only=True).initial()
+    sequences = np.concatenate(list(SequencePacker(tokenizer, SEQ_LEN, spec.data.packing).lay_out(chats)))
+    built = ModelLoader(spec, folder / "frozen", Display(0, SafeStream(None)), read_only=True).initial()
     loop = InnerLoop(built.model, spec, torch.device("cpu"), MachineSettings(), print)
     for step, batch in enumerate(sequences.reshape(-1, 1, SEQ_LEN)[:STEPS].astype(np.int64)):
         loss = loop.step(batch, *divmod(step / spec.inner.steps, 1), lambda: False)
     print(f"  the last step's loss: {loss:.3f}")
     model = finished(built.adapted, spec.model, merge=True)
-    Trained(spec, model, tokenizer, History(1, "", 0, {}, {}, {}, True)).export(folder, print)
+    ModelExport(spec, model, tokenizer, TrainingRecord(1, "", 0, {}, {}, {}, True)).export(folder, print)
 
 
 def answers_that_stop(folder: Path) -> int:

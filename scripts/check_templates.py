@@ -24,7 +24,7 @@ from tokenizers import AddedToken
 from transformers import PreTrainedTokenizerFast
 from transformers.utils import chat_template_utils
 
-from peer.data.chat import RefusedChat
+from peer.data.chat_template import RefusedChat
 from peer.data.conversations import conversation, is_reply
 from peer.data.sandbox import TODAY
 from peer.data.tokenizer import Tokenizer

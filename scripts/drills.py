@@ -23,8 +23,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from peer.report.metrics import read_metrics
-from tests.data.remote.hub import C4, StandIn
-from tests.processes import sabotage
+from tests.data.streams.hub import C4, StandIn
+from tests.processes import faults
 from tests.processes.lab import Lab, Peer, spec, struck, together, until
 
 FREEZE_TIMEOUT_SECONDS = 5
@@ -42,7 +42,7 @@ def strike(role: str, phase: str, number: int, timeout: float) -> tuple[float, f
         marker = lab.root / "strike"
         flags = spec(swarm__timeout_seconds=timeout, model__config__hidden_size=128)
         peers = lab.swarm(
-            4, flags, lambda _: [sabotage.strike(role, phase, 8, number, marker), sabotage.slow_steps(0.05)]
+            4, flags, lambda _: [faults.strike(role, phase, 8, number, marker), faults.slow_steps(0.05)]
         )
         victim, round, survivors = struck(peers, marker)
         together(survivors, after=round + 2)
@@ -60,7 +60,7 @@ def strike(role: str, phase: str, number: int, timeout: float) -> tuple[float, f
 
 def strikes(number: int, timeout: float, limit: float) -> bool:
     costs = []
-    for role, phase in itertools.product(sabotage.ROLES, sabotage.PHASES):
+    for role, phase in itertools.product(faults.ROLES, faults.PHASES):
         cost, back = strike(role, phase, number, timeout)
         print(
             f"{role:8}{phase:8} cost {cost:.2f} s" + (f", back after {back:.1f} s" if back else ""),
@@ -84,11 +84,11 @@ def print_signs(path: Path) -> None:
 def failed_rounds() -> bool:
     with new_lab() as lab:
         signs = lab.root / "signs"
-        planted = [[sabotage.gauge(signs)], [], [sabotage.break_reduces()]]
+        planted = [[faults.gauge(signs)], [], [faults.break_reduces()]]
         flags = spec(
             model__config__hidden_size=256, model__config__intermediate_size=1024, outer__codec="fp32"
         )
-        lab.swarm(3, flags, lambda i: [*planted[i], sabotage.slow_steps(0.15)])
+        lab.swarm(3, flags, lambda i: [*planted[i], faults.slow_steps(0.15)])
         until(
             lambda: any(sign["failed_attempts"] >= 200 for sign in read_metrics(signs)), "200 failures", 1200
         )

@@ -22,13 +22,13 @@ from safetensors.numpy import save_file
 
 import peer
 from tests.golden.folders import ROOT, TEXT, FolderPeer, copy_folders, digest_of, exported, records_of, start
-from tests.processes import sabotage
+from tests.model.folders import save_model
+from tests.processes import faults
 from tests.processes.lab import LOOPBACK, Lab
 from tests.processes.owner import invite
-from tests.training.folders import save_model
 
 ROUNDS, STEPS = 5, 4
-STOP = [sabotage.signal_at(4, 2, signal.SIGTERM)]  # after two steps of round 4
+STOP = [faults.signal_at(4, 2, signal.SIGTERM)]  # after two steps of round 4
 SIZES = {"hidden_size": 4, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 
 SCRIPT = f'''"""A user's script. Its arguments are DiLoCo's further options, and the step to exit at."""

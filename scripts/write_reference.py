@@ -9,8 +9,8 @@ from pydantic import BaseModel
 
 from dht import bootstrap
 from peer import admin, check, export, local, run, status
-from peer.config.problems import section_of
 from peer.config.spec import RunSpec
+from peer.config.values import section_of
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "reference.md"
 MARK = "<!-- From here on, written by scripts/write_reference.py. -->\n"

@@ -10,7 +10,7 @@ from peer.config.loading import DEFAULT_PRESET, FINETUNE_PRESET, presets
 from peer.config.machine import MachineSettings, flag_of, load_machine
 from peer.config.values import Number, Whole
 from peer.errors import BadInput
-from peer.report.text import plain
+from peer.report.display import plain
 
 _METAVARS = {
     "dir": "FOLDER",

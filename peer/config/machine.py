@@ -1,8 +1,12 @@
-"""Machine settings: what a volunteer chooses for their own peer, and the run need not agree on."""
+"""Machine settings: what a volunteer chooses for their own peer, and the run need not agree on.
+
+How torchrun started this process, if it did.
+"""
 
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -18,9 +22,8 @@ from pydantic import (
 )
 
 from dht.addresses import AnnounceAddress, HostAddress, PeerAddress, split_invitation
-from peer.config.documents import read_document
-from peer.config.problems import problems
-from peer.config.values import Number, Section, Whole
+from peer.config.loading import read_document
+from peer.config.values import Number, Section, Whole, problems
 from peer.errors import BadInput
 from peer.types import is_name
 
@@ -259,3 +262,35 @@ def load_machine(file: str | None, flags: Mapping[str, object]) -> MachineSettin
             else:
                 lines.append(f"{places[key]}: {message}" if key in places else message)
         raise BadInput("\n".join(lines)) from None
+
+
+@dataclass(frozen=True)
+class TorchrunLaunch:
+    ranks: int
+    local_rank: int
+    local_ranks: int
+
+    @property
+    def is_one_machine(self) -> bool:
+        return self.ranks == self.local_ranks
+
+
+def launch_of(settings: MachineSettings) -> TorchrunLaunch | None:
+    """None for a plain peer, which a lone rank is too. A cluster may set WORLD_SIZE for any process."""
+    values = [os.environ.get(name, "") for name in ("WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")]
+    if not all(map(str.isdecimal, values)) or int(values[0]) < 2:
+        if settings.shard and not all(values):
+            raise BadInput(
+                "--shard divides the model among an island's ranks. Start those with "
+                "`torchrun --nproc-per-node N -m peer.run`, or drop the flag"
+            )
+        return None
+    for key in ("no_train", "when_idle"):
+        if getattr(settings, key):
+            raise BadInput(f"{flag_of(key)} is for a peer of one process. Drop it, or start without torchrun")
+    if settings.device not in (None, "cpu", "cuda"):
+        raise BadInput(
+            f"an island's ranks cannot share --device {settings.device}. Give cpu or cuda, and choose GPUs "
+            "with CUDA_VISIBLE_DEVICES"
+        )
+    return TorchrunLaunch(*map(int, values))

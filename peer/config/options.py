@@ -8,8 +8,8 @@ from typing import Any, Literal, TypedDict
 from pydantic import ValidationError
 
 from peer.config.machine import MachineSettings, load_machine
-from peer.config.problems import problems, unknown_key
 from peer.config.spec import ENDLESS, RunSpec
+from peer.config.values import problems, unknown_key
 from peer.errors import BadInput
 
 

@@ -2,9 +2,15 @@
 
 A bundle holds the tokenizers library's own JSON, the names of the special tokens and any chat template.
 It holds no path, and the template runs only in a sandbox.
+
+Bounds how much longer a tokenizer's steps can make a text.
+
+Forty steps that each double it fit in two kilobytes, and the library would follow them until memory ran out.
 """
 
+import base64
 import json
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,8 +19,46 @@ from typing import Any, Literal
 import tokenizers
 from pydantic import BaseModel, Field, ValidationError
 
-from peer.data.growth import MAX_GROWTH, growth
 from peer.errors import BadInput, Failure
+
+MAX_GROWTH = 256  # The worst case of a byte-level tokenizer with NFKC is 72.
+
+# The most characters that one can become. Steps that are not named here split a text, or shorten it.
+_FACTORS = {
+    "NFC": 3,
+    "NFD": 4,
+    "NFKC": 18,
+    "NFKD": 18,
+    "Lowercase": 2,
+    "BertNormalizer": 4,
+    "ByteLevel": 4,
+    "Metaspace": 2,
+    "BPEDecoder": 2,
+    "CTC": 2,
+}
+
+
+def growth(step: dict[str, Any] | None) -> float:
+    """Of a normalizer, pre-tokenizer or decoder, as the library itself writes it."""
+    match step:
+        case None:
+            return 1
+        case {"normalizers": steps} | {"pretokenizers": steps} | {"decoders": steps}:
+            return math.prod(map(growth, steps), start=1.0)
+        case {"pattern": {"String": old}, "content": new} if old:
+            return max(1, len(new) / len(old))
+        case {"content": added, "pattern": _} | {"prepend": added}:  # A pattern may match between characters.
+            return 1 + len(added)
+        case {"precompiled_charsmap": table}:
+            return _longest_replacement(base64.b64decode(table or ""))
+    return _FACTORS.get(step["type"], 1)
+
+
+def _longest_replacement(table: bytes) -> int:
+    """SentencePiece's table is the size of a trie, the trie, and strings that end in NUL."""
+    strings = table[4 + int.from_bytes(table[:4], "little") // 4 * 4 :]
+    return max(1, *map(len, strings.decode(errors="surrogateescape").split("\0")))
+
 
 MAX_BUNDLE_BYTES = 32 << 20
 MAX_TOKEN_CHARACTERS = 1 << 12
@@ -31,7 +75,7 @@ class SpecialTokens(BaseModel, extra="forbid", strict=True):
     unk_token: str | None
 
 
-class Bundle(BaseModel, extra="forbid", strict=True):
+class TokenizerBundle(BaseModel, extra="forbid", strict=True):
     format: Literal[1]
     special_tokens: SpecialTokens
     tokenizer: dict[str, Any]
@@ -96,12 +140,12 @@ def _drop_unused(description: dict[str, Any], rows: int, used: set[str], templat
     return names
 
 
-def open_bundle(bundle: bytes) -> tuple[tokenizers.Tokenizer, Bundle]:
+def open_bundle(bundle: bytes) -> tuple[tokenizers.Tokenizer, TokenizerBundle]:
     """Check and load a bundle, which may come from anyone."""
     if len(bundle) > MAX_BUNDLE_BYTES:
         raise _unusable(f"it has {len(bundle):,} bytes, and the limit is {MAX_BUNDLE_BYTES:,}")
     try:
-        content = Bundle.model_validate_json(bundle)
+        content = TokenizerBundle.model_validate_json(bundle)
     except ValidationError as error:
         first = error.errors()[0]
         raise _unusable(f"{'.'.join(map(str, first['loc']))[:60] or 'its JSON'}: {first['msg']}") from error

@@ -26,6 +26,7 @@ from peer.data.conversations import (
     Conversation,
     Messages,
     as_turns,
+    checked_text,
     conversation,
     first_filled,
     is_blank,
@@ -33,7 +34,6 @@ from peer.data.conversations import (
     same_turns,
     speaker,
 )
-from peer.data.fields import checked_text
 from peer.errors import BadInput
 
 _USUAL_TEXT = "text"

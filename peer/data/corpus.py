@@ -3,25 +3,192 @@
 A few sequences serve for validation. They are kept out of training only where that loses nothing that
 anybody would miss: in the builtin text, and in own text so large that they are under a thousandth of it.
 In a club's small corpus, each sequence may hold the only mention of a fact, so all are trained on.
+
+Keeps packed text and its tokens on disk, for all the peers of a machine.
+
+An entry is one file, ORIGIN-STATE-DIGEST-SIZE.text or ORIGIN-STATE-TOKENIZER-SIZE.tokens: what was asked
+for, the state of those files when they were read, the corpus digest or the tokenizer, and the entry's own
+size. Text with chats or boundaries, whose tokens carry flags, has ORIGIN-STATE-LAYOUT-CHATS-SPLIT-SIZE.rows
+instead of tokens. One rename publishes all of that at once.
 """
 
+import hashlib
+import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
+from filelock import FileLock
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from peer.data.cache import Prepared, cached_files, cached_packed
+from peer.data.chat_template import RefusedChat
 from peer.data.columns import ChatFields
-from peer.data.files import builtin_files, find_files
-from peer.data.progress import Progress
-from peer.data.text import check_encoding
-from peer.data.tokenizer import Tokenizer, Tokens
-from peer.errors import BadInput
+from peer.data.decoding import check_encoding
+from peer.data.files import (
+    FileList,
+    Progress,
+    blocks_of,
+    builtin_files,
+    find_files,
+    pack,
+    place_of,
+    status_of,
+    verify,
+)
+from peer.data.packing import MASKED_TYPE, SequencePacker, pieces_of
+from peer.data.tokenizer import CHAT_MARK, Tokenizer, Tokens
+from peer.errors import BadInput, Failure
 from peer.types import Packing
+
+_FORMAT = 4
+
+
+class PreparedTokens(NamedTuple):
+    tokens: Tokens  # memory-mapped
+    chats: int = 0
+    split_chats: int = 0  # longer than a sequence
+
+
+def cached_files(
+    files: FileList,
+    encoding: str,
+    text_field: str,
+    chat_fields: ChatFields,
+    tokenizer: Tokenizer,
+    seq_len: int,
+    packing: Packing,
+    cache: Path,
+    progress: Progress | None,
+) -> tuple[str, Path, PreparedTokens]:
+    """The corpus digest, the packed text and its tokens. Only what is missing is made."""
+    state = [encoding, [_state(path, status_of(path)) for path in files.paths]]
+    with _file_server(cache, [files.origin, text_field, *(chat_fields or ())], state) as file_server:
+        text = file_server.find("*", "text") or file_server.add(
+            "text", lambda target: pack(files, encoding, text_field, target, progress, chat_fields)
+        )
+        try:
+            tokens = _tokens(file_server, text, tokenizer, seq_len, packing, progress)
+        except RefusedChat as refused:
+            raise refused.at(place_of(refused.chat, files, encoding, text_field, chat_fields)) from None
+        return text.stem.split("-")[2], text, _mapped(tokens, tokenizer)
+
+
+def cached_packed(
+    text: Path,
+    digest: str,
+    tokenizer: Tokenizer,
+    seq_len: int,
+    packing: Packing,
+    cache: Path,
+    progress: Progress | None,
+) -> PreparedTokens:
+    """The tokens of a packed file, which is verified unless it is as it was last time."""
+    try:
+        state = _state(text, text.stat())
+    except OSError as error:
+        raise Failure(f"Can't read the corpus text in {text}: {error.strerror}. Start again.") from error
+    with _file_server(cache, ["packed", digest], state) as file_server:
+        if not (file_server.find("*", "tokens") or file_server.find("*", "rows")):
+            verify(text, digest, progress)
+        return _mapped(_tokens(file_server, text, tokenizer, seq_len, packing, progress), tokenizer)
+
+
+class _CacheEntry:
+    """The entries of one origin in one state."""
+
+    def __init__(self, cache: Path, prefix: str) -> None:
+        self._cache, self._prefix = cache, prefix
+
+    def find(self, label: str, kind: str) -> Path | None:
+        entries = self._cache.glob(f"{self._prefix}-{label}-*.{kind}")
+        return next((entry for entry in entries if entry.stem.endswith(f"-{entry.stat().st_size}")), None)
+
+    def add(self, kind: str, write: Callable[[Path], str]) -> Path:
+        """`write` fills a file, and returns its label."""
+        partial = self._cache / f"{self._prefix}.partial"
+        try:
+            label = write(partial)
+            with partial.open("r+b") as file:
+                os.fsync(file.fileno())
+            return partial.replace(self._cache / f"{self._prefix}-{label}-{partial.stat().st_size}.{kind}")
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def _file_server(cache: Path, origin: object, state: object) -> Iterator[_CacheEntry]:
+    name = _key(origin)
+    prefix = f"{name}-{_key([_FORMAT, state])}"
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        with FileLock(cache / f"{name}.lock"):
+            # A peer that has opened or mapped a stale entry keeps its content when the name goes.
+            for entry in cache.glob(f"{name}-*"):
+                if not entry.name.startswith(prefix):
+                    entry.unlink()
+            yield _CacheEntry(cache, prefix)
+    except OSError as error:
+        raise Failure(
+            f"Can't keep the prepared text in {cache}: {error.strerror}. "
+            "Make that folder writable, with room for five times the text."
+        ) from error
+
+
+def _mapped(entry: Path, tokenizer: Tokenizer) -> PreparedTokens:
+    if entry.suffix == ".tokens":
+        return PreparedTokens(np.memmap(entry, tokenizer.dtype, mode="r"))
+    return PreparedTokens(np.memmap(entry, MASKED_TYPE, mode="r"), *map(int, entry.stem.split("-")[3:5]))
+
+
+def _tokens(
+    file_server: _CacheEntry,
+    text: Path,
+    tokenizer: Tokenizer,
+    seq_len: int,
+    packing: Packing,
+    progress: Progress | None,
+) -> Path:
+    """The entry with the text's tokens, which is made if it is missing."""
+    boundaries = packing == "masked"
+    chats_key, plain_key = _key([tokenizer.digest, seq_len, packing]), _key([tokenizer.digest, boundaries])
+    plain_kind = "rows" if boundaries else "tokens"
+
+    def write_chats(target: Path) -> str:
+        rows, blocks = SequencePacker(tokenizer, seq_len, packing), blocks_of(text, "Tokenizing", progress)
+        pieces = pieces_of(blocks, tokenizer, f"A chat in {text}", boundaries=boundaries)
+        with target.open("wb") as out:
+            for tokens in rows.lay_out(pieces):
+                out.write(tokens.data)
+            if not out.tell():
+                raise BadInput("The data has nothing to learn from. Give --data text, or chats with answers.")
+        return f"{chats_key}-{rows.chats}-{rows.split}"
+
+    def write_plain(target: Path) -> str:
+        with target.open("wb") as out:
+            for tokens in tokenizer.encode_packed(
+                blocks_of(text, "Tokenizing", progress), boundaries=boundaries
+            ):
+                out.write(tokens.data)
+        return f"{plain_key}-0-0" if boundaries else plain_key
+
+    if found := file_server.find(plain_key, plain_kind) or file_server.find(chats_key, "rows"):
+        return found
+    has_chats = any(CHAT_MARK in block for block in blocks_of(text, "", None))
+    return file_server.add("rows", write_chats) if has_chats else file_server.add(plain_kind, write_plain)
+
+
+def _state(path: Path, status: os.stat_result) -> tuple[str, int, int, int]:
+    # ctime also moves when a tool puts the old mtime back.
+    return str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _key(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+
 
 # Peers that share a corpus must cut it alike, so these are part of the protocol.
 UNIT_SEQUENCES = 4
@@ -37,13 +204,15 @@ class Corpus:
     def __init__(
         self,
         digest: str,
-        tokens: Tokens | Prepared,
+        tokens: Tokens | PreparedTokens,
         seq_len: int,
         text_path: Path = Path(os.devnull),
         tokenizer: Tokenizer | None = None,
         use: Use = "train",
     ) -> None:
-        tokens, self.chats, self.split_chats = tokens if isinstance(tokens, Prepared) else Prepared(tokens)
+        tokens, self.chats, self.split_chats = (
+            tokens if isinstance(tokens, PreparedTokens) else PreparedTokens(tokens)
+        )
         tokenizer = tokenizer or Tokenizer(None)
         self._with_start = tokenizer.with_start
         self.digest, self.tokens, self.seq_len = digest, len(tokens), seq_len

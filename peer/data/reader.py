@@ -1,5 +1,13 @@
-"""Reads one peer's share of a corpus, and remembers its place across rounds and restarts."""
+"""Reads one peer's share of a corpus, and remembers its place across rounds and restarts.
 
+The order in which a corpus's units are read: a new shuffle for each epoch.
+
+The shuffle is a Feistel network over SHA-256, so it is the same on every platform and release, and takes
+no memory. Finding one unit costs at most 24 hashes on average.
+"""
+
+import hashlib
+from functools import lru_cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -7,11 +15,38 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
 from peer.data.corpus import Corpus
-from peer.data.order import own_start, unit_at
 from peer.types import Count, Deal
 
+_FEISTEL_ROUNDS = 6
 
-class Batches(Protocol):
+
+def unit_at(number: int, units: int, digest: str, seed: int) -> int:
+    """Which of a corpus's `units` has this number. Numbers go on without end, `units` to an epoch."""
+    epoch, index = divmod(number, units)
+    half_bits = ((units - 1).bit_length() + 1) // 2
+    mask = (1 << half_bits) - 1
+    # The network permutes a power of four. Repeating it until the result is in range permutes the range.
+    while True:
+        left, right = index >> half_bits, index & mask
+        for turn in range(_FEISTEL_ROUNDS):
+            left, right = right, left ^ (stable_hash(digest, seed, epoch, turn, right) & mask)
+        index = left << half_bits | right
+        if index < units:
+            return index
+
+
+def own_start(peer_id: str, units: int) -> int:
+    """Under no deal a peer reads an epoch of its own, so it meets others' units only by chance."""
+    return stable_hash(peer_id) % 2**24 * units
+
+
+@lru_cache(4096)  # A small corpus asks for the same few, at steps so short that hashing would show.
+def stable_hash(*parts: str | int) -> int:
+    """64 bits that depend only on the parts."""
+    return int.from_bytes(hashlib.sha256("/".join(map(str, parts)).encode()).digest()[:8], "big")
+
+
+class BatchReader(Protocol):
     """One peer's share of a corpus. All calls come from one thread."""
 
     def deal(self, deal: Deal | None, key: str) -> None:
@@ -59,7 +94,7 @@ class _Position(BaseModel, extra="forbid"):
     offset: Count = 0  # the sequences already read from it
 
 
-class Reader:
+class LocalReader:
     def __init__(self, corpus: Corpus, seed: int, peer_id: str) -> None:
         self._corpus = corpus
         self._seed = seed

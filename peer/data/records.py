@@ -2,21 +2,314 @@
 
 The same text gives the same documents in every format: each line ends in a line feed, and records with
 no text are skipped. Parquet apart, the file is read in order, at most one record and one piece ahead.
+
+Reads the text of JSON records: one after another, as in JSON Lines, or in an array.
+
+The json module parses each record. Here we only step over what lies between them, so that an array is
+never whole in memory.
+
+Reads the rows of a table. The separator is the one that finds a text or a chat in the header.
+
+Reads a Parquet file: only the columns that make its documents, one row group after another.
 """
 
+import csv
+import json
+import re
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from fractions import Fraction
 from itertools import chain
-from pathlib import PurePath
-from typing import BinaryIO
+from pathlib import Path, PurePath
+from typing import Any, BinaryIO
 
-from peer.data.columns import ChatFields, FieldNames, OnBadRecord, has_document
-from peer.data.compression import COMPRESSIONS, unpacked
-from peer.data.csv_records import csv_texts
-from peer.data.json_records import json_texts
-from peer.data.parquet_records import ALL_ROWS, RowRange, parquet_texts
-from peer.data.text import check_encoding, decode
+from peer.data.columns import ChatFields, FieldNames, OnBadRecord, find_columns, has_document
+from peer.data.conversations import DECODER, MAX_RECORD_CHARACTERS, too_large
+from peer.data.decoding import COMPRESSIONS, ByteSource, check_encoding, decode, require_room, unpacked
 from peer.errors import BadInput
+
+_NOT_SPACE = re.compile(r"[^ \t\n\ufeff]")  # joined files have a byte-order mark where they meet
+_LONGEST_WORD = 16  # a word, number or escape that is cut fails at its start, within this of the end
+
+
+def json_texts(pieces: Iterator[str], name: str, fields: FieldNames) -> Iterator[str]:
+    window = _Window(pieces, name)
+    while window.peek():
+        if not window.skip("["):
+            yield window.text(fields)
+        elif not window.skip("]"):
+            yield window.text(fields)
+            while window.skip(","):
+                yield window.text(fields)
+            if not window.skip("]"):
+                raise window.unexpected("a comma or the array's closing ]")
+
+
+class _Window:
+    """The stretch of the file that holds the next record."""
+
+    def __init__(self, pieces: Iterator[str], name: str) -> None:
+        self._pieces, self._name = pieces, name
+        self._buffer, self._at = "", 0
+        self._line, self._records = 1, 0
+
+    def peek(self) -> str:
+        """The next character that is not white space, or "" at the end."""
+        while not (found := _NOT_SPACE.search(self._buffer, self._at)):
+            self._advance(len(self._buffer))
+            if not self._grow():
+                return ""
+        self._advance(found.start())
+        return found[0]
+
+    def skip(self, mark: str) -> bool:
+        found = self.peek() == mark
+        self._at += found
+        return found
+
+    def text(self, fields: FieldNames) -> str:
+        if self.peek() != "{":
+            raise self.unexpected(f'a record such as {{"{fields.text}": "..."}}')
+        self._records += 1
+        place = f"{self._name}, line {self._line} (record {self._records})"
+        pairs = self._record(place)
+        columns = find_columns([key for key, _ in pairs], fields, place)
+        return columns.document([value for _, value in pairs], place)
+
+    def unexpected(self, wanted: str) -> BadInput:
+        found = self._buffer[self._at : self._at + 20].partition("\n")[0]
+        return BadInput(
+            f"{self._name}, line {self._line}: expected {wanted}, "
+            + (f"but found {found!r}. Mend or remove it." if found else "but the file ends. Copy it again.")
+        )
+
+    def _record(self, place: str) -> Any:
+        """The (key, value) pairs of the object that starts here."""
+        while True:
+            try:
+                pairs, end = DECODER.raw_decode(self._buffer, self._at)
+                break
+            except RecursionError:
+                raise BadInput(f"{place}: the record is nested too deeply. Remove it.") from None
+            except json.JSONDecodeError as error:
+                if not error.msg.startswith("Unterminated") and error.pos < len(self._buffer) - _LONGEST_WORD:
+                    raise self._invalid(place, error) from error
+                problem = self._invalid(place, error)
+            if len(self._buffer) - self._at > MAX_RECORD_CHARACTERS:
+                raise too_large(place)
+            if not self._grow():
+                raise problem
+        if end - self._at > MAX_RECORD_CHARACTERS:
+            raise too_large(place)
+        self._advance(end)
+        return pairs
+
+    def _invalid(self, place: str, error: json.JSONDecodeError) -> BadInput:
+        line = self._line + self._buffer.count("\n", self._at, error.pos)
+        return BadInput(
+            f"{place}: not valid JSON ({error.msg.removesuffix(' at')} at line {line}). "
+            "Mend or remove the record. If it is the last one, the file may be cut short: copy it again."
+        )
+
+    def _advance(self, to: int) -> None:
+        self._line += self._buffer.count("\n", self._at, to)
+        self._at = to
+
+    def _grow(self) -> bool:
+        """At least double what is unread, so that parsing a long record again and again stays linear."""
+        parts, added = [self._buffer[self._at :]], 0
+        for piece in self._pieces:
+            parts.append(piece)
+            added += len(piece)
+            if added > len(parts[0]):
+                break
+        self._buffer, self._at = "".join(parts), 0
+        return added > 0
+
+
+_CANDIDATE_SEPARATORS = ",;\t|"
+_BEFORE_HEADER = re.compile(r'[\s,;|"]*|"?sep=."?\s*')  # an empty row, or Excel's hint
+_HEADER_FIRST = " The first row must name the columns, so remove any title or comment above it."
+_QUOTING = 'Put double quotes around text that holds a separator, a line break or a quote, and write " as "".'
+
+
+def csv_texts(pieces: Iterator[str], name: str, fields: FieldNames, usual_separator: str) -> Iterator[str]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
+    lines = _Lines(pieces, name)
+    unread = iter(lines)
+    while (header := next(unread, "")) and _BEFORE_HEADER.fullmatch(header):
+        lines.end_row()
+    if not header:
+        return
+    try:
+        separator = max(usual_separator + _CANDIDATE_SEPARATORS, key=lambda each: _fit(header, each, fields))
+        # Spaces after a separator are text, unless the header shows that they are layout.
+        spaced = 0 < header.count(separator) == header.count(separator + " ")
+        rows = csv.reader(chain([header], unread), delimiter=separator, skipinitialspace=spaced, strict=True)
+        names = next(rows)
+        columns = find_columns(names, fields, lines.place, _HEADER_FIRST)
+        lines.end_row()
+        for row in _tab_separated(rows, lines, len(names)) if separator == "\t" else rows:
+            if len(row) == len(names):
+                yield columns.document(row, lines.place)
+            elif any(map(str.strip, row)):
+                raise BadInput(
+                    f"{lines.place}: the row has {len(row)} fields, and the header has {len(names)} "
+                    f"(separated by {separator!r}). Mend or remove the row. {_QUOTING}"
+                )
+            lines.end_row()
+    except csv.Error as error:
+        raise BadInput(
+            f"{lines.place}: the row's quotes don't balance ({error}). {_QUOTING} "
+            "If it is the last row, the file may be cut short: copy it again."
+        ) from error
+
+
+def _fit(header: str, separator: str, fields: FieldNames) -> tuple[bool, int]:
+    names = next(csv.reader([header], delimiter=separator, skipinitialspace=True))
+    return has_document(names, fields), len(names)
+
+
+def _tab_separated(rows: Iterator[list[str]], lines: "_Lines", width: int) -> Iterator[list[str]]:
+    """Spreadsheets quote a TSV file's cells as CSV's. Most other programs write a quote as any character."""
+    while True:
+        try:
+            row = next(rows)
+        except StopIteration:
+            return
+        except csv.Error:
+            # A cell such as `"Mind the ice," she said.` can only be meant as it stands.
+            row = lines.row[0].removesuffix("\n").split("\t")
+            if len(lines.row) > 1 or len(row) != width or lines.row[0].count('"') % 2:
+                raise
+        # Tabs that indent a quoted text don't make its lines look like rows.
+        if min(width, len(lines.row)) > 1 and all(
+            line.count("\t") == width - 1 and not line.startswith("\t") for line in lines.row if line.strip()
+        ):
+            raise BadInput(
+                f'{lines.place}: a cell begins with a quote ("), which joins {len(lines.row)} lines that '
+                f"each look like a row. {_QUOTING} If the lines are one text, save the table as CSV."
+            )
+        yield row
+
+
+class _Lines:
+    """The file's lines, refused as soon as those of one row pass the limit."""
+
+    def __init__(self, pieces: Iterator[str], name: str) -> None:
+        self._pieces, self._name = pieces, name
+        self._given = 0
+        self.end_row()
+
+    def end_row(self) -> None:
+        self.place = f"{self._name}, line {self._given + 1}"
+        self.row: list[str] = []  # the lines given since
+        self._row_characters = 0
+
+    def __iter__(self) -> Iterator[str]:
+        parts: list[str] = []
+        for piece in self._pieces:
+            *ended, rest = piece.split("\n")
+            for end in ended:
+                self._count(end + "\n")
+                self._given += 1
+                self.row.append("".join([*parts, end, "\n"]))
+                yield self.row[-1]
+                parts.clear()
+            self._count(rest)
+            parts.append(rest)
+        if any(parts):
+            self.row.append("".join(parts))
+            yield self.row[-1]
+
+    def _count(self, part: str) -> None:
+        self._row_characters += len(part)
+        if self._row_characters > MAX_RECORD_CHARACTERS:
+            raise too_large(self.place)
+
+
+_MAGIC = b"PAR1"
+_BUFFER_BYTES = 1 << 20  # without a buffer, pyarrow reads a row group's whole column at once
+_BATCH_ROWS = 64
+
+RowRange = tuple[Fraction, Fraction]  # where to start and stop, as shares of a file's rows
+ALL_ROWS: RowRange = (Fraction(0), Fraction(1))
+
+
+def parquet_texts(
+    file: BinaryIO, name: str, compression: str | None, fields: FieldNames, rows: RowRange = ALL_ROWS
+) -> Iterator[str]:
+    # People also put .gz after a Parquet file whose columns are compressed inside it.
+    if compression is None or _is_parquet(file):
+        yield from _texts(file, name, fields, rows)
+        return
+    with tempfile.TemporaryFile() as whole:  # Parquet is read from its end
+        for piece in unpacked(file, name, compression):
+            require_room(Path(tempfile.gettempdir()), whole.tell(), name)
+            whole.write(piece)
+        yield from _texts(whole, name, fields, rows)
+
+
+def _is_parquet(file: BinaryIO) -> bool:
+    start = ByteSource(file).read(len(_MAGIC))
+    file.seek(0)
+    return start == _MAGIC
+
+
+def _texts(file: BinaryIO, name: str, fields: FieldNames, rows: RowRange) -> Iterator[str]:
+    import pyarrow
+    from pyarrow.parquet import ParquetFile
+
+    source = ByteSource(file)
+    with source.refusing(name, "Parquet", OSError, pyarrow.ArrowException, UnicodeDecodeError):
+        # No reading ahead and no threads: one that is still calling into Python hangs the exit.
+        table = ParquetFile(
+            source, pre_buffer=False, buffer_size=_BUFFER_BYTES, page_checksum_verification=True
+        )
+        names = table.schema_arrow.names
+        columns = find_columns(names, fields, name)
+        places = sorted(set(columns.places.values()))
+        read = [names[index] for index in places]
+        for row, cells in _rows(table, read, rows):
+            place = f"{name}, row {row + 1}"
+            try:
+                values = dict(zip(places, map(_value, cells), strict=True))
+            except UnicodeDecodeError as error:
+                raise BadInput(
+                    f"{place}: the text is not valid UTF-8, which Parquet requires. Remove the row."
+                ) from error
+            yield columns.document(values, place)
+
+
+def _rows(table: Any, columns: list[str], rows: RowRange) -> Iterator[tuple[int, tuple[Any, ...]]]:
+    """Each row's number and cells. Row groups outside the range are never read, and so never downloaded."""
+    start, stop = (int(share * table.metadata.num_rows) for share in rows)
+    end = 0
+    for group in range(table.num_row_groups):
+        row, end = end, end + table.metadata.row_group(group).num_rows
+        if max(row, start) >= min(end, stop):
+            continue
+        for batch in table.iter_batches(_BATCH_ROWS, [group], columns, use_threads=False):
+            first, row = max(row, start), row + len(batch)
+            if first < row:
+                wanted = batch.slice(len(batch) - (row - first), stop - first)
+                yield from enumerate(zip(*map(wanted.column, columns), strict=True), first)
+            if row >= stop:
+                return
+
+
+def _value(cell: Any) -> object:
+    """The cell as JSON would give it."""
+    return _without_nulls(cell.as_py(maps_as_pydicts="lossy"))
+
+
+def _without_nulls(value: object) -> object:
+    """Parquet gives an object every key that any other in its column has, with null for those it lacks."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
 
 _PIECE = 1 << 16
 _FIRST_RECORD = 1 << 20  # how far to look into a text that begins as JSON does

@@ -29,11 +29,11 @@ SPARE_CHARACTERS = 1 << 15
 TODAY = datetime(2025, 1, 1)
 
 
-class Refusal(Exception):
+class TemplateFailure(Exception):
     """The template rejected a chat, is malformed, or ran into a limit."""
 
 
-class Sandbox:
+class TemplateSandbox:
     def __init__(self, template: str) -> None:
         self._process = process = subprocess.Popen(
             [sys.executable, "-P", __file__],
@@ -54,10 +54,10 @@ class Sandbox:
                 _send(self._requests, variables)
             reply = self._replies.readline()
         if not reply.endswith(b"\n"):
-            raise Refusal(f"it needs over {CPU_SECONDS:g} s or {MEMORY_BYTES >> 20} MiB")
+            raise TemplateFailure(f"it needs over {CPU_SECONDS:g} s or {MEMORY_BYTES >> 20} MiB")
         text, problem = json.loads(reply)
         if problem is not None:
-            raise Refusal(problem)
+            raise TemplateFailure(problem)
         return str(text)
 
     def close(self) -> None:

@@ -9,7 +9,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from peer.errors import PeerFault
@@ -121,6 +120,8 @@ class Int4(Codec):
 
 
 def to_bf16(values: Floats) -> NDArray[np.uint16]:
+    import torch  # Commands that only read a folder should not wait for it to load.
+
     return (
         torch.from_numpy(np.require(values, requirements="W"))
         .bfloat16()

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from peer.protocol.commit import Bench, Commit, Plan
+from peer.protocol.commit import Commit, Plan, Suspension
 from peer.protocol.messages import Message
-from peer.protocol.orders import Charter, Target
+from peer.protocol.orders import AdminLog, RollbackTarget
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +51,7 @@ class Abort:
 
 
 @dataclass(frozen=True, slots=True)
-class Setback:
+class RoundDelayed:
     """Why the round is taking longer. `cause` is a clause, in which {peer} stands for the peer."""
 
     round: int
@@ -84,21 +84,21 @@ class Recheck:
 class Rewind:
     """Take up this round from disk. Answer with `moved` if it is there, then `task_ended`."""
 
-    target: Target
+    target: RollbackTarget
 
 
 @dataclass(frozen=True, slots=True)
-class Keep:
+class SaveAdminLog:
     """Store the charter, which has changed."""
 
-    charter: Charter
+    admin_log: AdminLog
 
 
 @dataclass(frozen=True, slots=True)
 class Rejected:
     """Our update was refused: clear Adam's moments. `times` counts the refusals running."""
 
-    bench: Bench
+    bench: Suspension
     times: int
 
 
@@ -123,5 +123,5 @@ class Finish:
 
 
 Task = Apply | Fetch | Recheck | Rewind
-Report = Setback | Rejected | LeftOut | Outpaced
-Action = Send | Drop | Train | Stop | Reduce | Abort | Task | Keep | Report | Finish
+Report = RoundDelayed | Rejected | LeftOut | Outpaced
+Action = Send | Drop | Train | Stop | Reduce | Abort | Task | SaveAdminLog | Report | Finish

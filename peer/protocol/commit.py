@@ -2,6 +2,8 @@
 
 A commit is a plan plus the digest of the averaged outer gradient, so any peer that holds the plan
 and every shard derives it alone, with no vote.
+
+The numbers that the protocol goes by: the run spec's, unless the owner has ordered others.
 """
 
 import hashlib
@@ -22,7 +24,7 @@ NO_GRADIENT = "0" * 64
 Peers = Annotated[tuple[PeerId, ...], Field(max_length=MAX_PEERS)]
 # Small enough that sums of them over any real run still fit a Count.
 Amount = Annotated[int, Field(ge=0, lt=2**40)]
-BenchReason = Literal["slow", "unresponsive", "non-finite", "huge"]
+SuspensionReason = Literal["slow", "unresponsive", "non-finite", "huge"]
 
 
 @dataclass(frozen=True, slots=True, order=True)
@@ -51,17 +53,17 @@ class Shard:
 
 
 @dataclass(frozen=True, slots=True)
-class Bench:
+class Suspension:
     """A peer that sits out up to and including round `until`, unless min_peers needs it."""
 
     peer: PeerId
     until: Count
     counter: Count  # of the attempt in which it earned this
     strikes: Annotated[int, Field(ge=0, le=16)]
-    reason: BenchReason
+    reason: SuspensionReason
 
 
-Benches = Annotated[tuple[Bench, ...], Field(max_length=MAX_PEERS)]
+Suspensions = Annotated[tuple[Suspension, ...], Field(max_length=MAX_PEERS)]
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class Plan:
     shards: Annotated[tuple[Shard, ...], Field(min_length=1, max_length=MAX_PEERS)]
     cursors: Annotated[tuple[tuple[Digest, Count], ...], Field(max_length=MAX_CORPORA)]
     total_tokens: Count
-    benched: Benches
+    benched: Suspensions
     # Peers that all could reach, but that got no shard. They take their turn at leading, like the reducers.
     spares: Annotated[Peers, Field(exclude_if=operator.not_)] = ()
     last: Flag = False  # every member's text is spent, so the run ends here
@@ -179,3 +181,25 @@ def first_commit(run_id: str, state: str, founder: str, corpus: str, chunks: int
         benched=(),
     )
     return Commit(plan, NO_GRADIENT)
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    rounds: int
+    chunks: int  # in an outer gradient
+    min_peers: int
+    grace_seconds: float
+    timeout_seconds: float
+    max_sync_seconds: float
+    lr_scale: float = 1.0  # on the inner learning rate
+
+    @property
+    def heartbeat_seconds(self) -> float:
+        return self.timeout_seconds / 4
+
+    def ends_at(self, head: Head) -> bool:
+        return head.last or head.round >= self.rounds
+
+    def patience(self, *, busy: bool) -> float:
+        """How long a linked peer may hold us up: longer than any deadline that it may be waiting on."""
+        return 2 * self.timeout_seconds + (self.max_sync_seconds if busy else self.grace_seconds)

@@ -19,10 +19,9 @@ from typing import Annotated
 import base58
 from pydantic import Field, TypeAdapter
 
-from dht.addresses import PeerId
-from dht.signatures import Key, Signature, is_signed
+from dht.addresses import Key, PeerId, Signature, is_signed
 from peer.errors import PeerFault
-from peer.protocol.messages import Wire
+from peer.protocol.messages import WireFormat
 from peer.types import Count, Digest
 
 PREFIX = "diloco1-"
@@ -48,7 +47,7 @@ class Permit:
 
 
 @dataclass(frozen=True)
-class Pass:
+class Credential:
     permit: Permit
     signature: Signature  # the owner's, of the permit
     bearer: Signature  # the permit's key's, of the peer that shows it
@@ -66,8 +65,10 @@ class Invitation:
     signature: Signature
     secret: Digest
 
-    def pass_for(self, peer: str) -> Pass:
-        return Pass(self.permit, self.signature, Key(bytes.fromhex(self.secret)).sign(_bearer_text(peer)))
+    def pass_for(self, peer: str) -> Credential:
+        return Credential(
+            self.permit, self.signature, Key(bytes.fromhex(self.secret)).sign(_bearer_text(peer))
+        )
 
     def __str__(self) -> str:
         permit, data = self.permit, _INVITATION.encode(self)
@@ -77,8 +78,8 @@ class Invitation:
         return PREFIX + base64.urlsafe_b64encode(data).decode().rstrip("=")
 
 
-_PERMIT = Wire(TypeAdapter(Permit), terse=True)
-_INVITATION = Wire(TypeAdapter(Invitation), terse=True)
+_PERMIT = WireFormat(TypeAdapter(Permit), terse=True)
+_INVITATION = WireFormat(TypeAdapter(Invitation), terse=True)
 
 
 def _bearer_text(peer: str) -> bytes:

@@ -21,30 +21,27 @@ from peer.protocol.actions import (
     Drop,
     Fetch,
     Finish,
-    Keep,
     LeftOut,
     Outpaced,
     Recheck,
     Rewind,
+    SaveAdminLog,
     Send,
     Task,
     Train,
 )
-from peer.protocol.bench import EXPLANATIONS
-from peer.protocol.commit import Commit, Head, Plan
-from peer.protocol.donors import Donors
-from peer.protocol.links import Links
+from peer.protocol.commit import Commit, Head, Plan, Rules
 from peer.protocol.messages import Contribution, Message, Phase, Status, Work
-from peer.protocol.orders import Charter
-from peer.protocol.round import Round
-from peer.protocol.rules import Rules
-from peer.protocol.work import OwnWork
+from peer.protocol.orders import AdminLog
+from peer.protocol.peers import DonorSelector, PeerTable
+from peer.protocol.planning import EXPLANATIONS
+from peer.protocol.round import LocalWork, Round
 
 LAST_LOOK_SECONDS = 10.0  # longer than a dial
-NO_CHARTER = Charter("0" * 64)
+NO_ADMIN_LOG = AdminLog("0" * 64)
 
 
-class Machine:
+class StateMachine:
     def __init__(
         self,
         me: str,
@@ -54,18 +51,18 @@ class Machine:
         listens: bool = True,
         trains: bool = True,
         mbps: float | None = None,
-        charter: Charter = NO_CHARTER,
+        admin_log: AdminLog = NO_ADMIN_LOG,
         invited: bool = False,
     ) -> None:
         """An invitation names the owner for good. In an open run, that is settled by the first round."""
-        self.charter, self._invited = charter, invited
-        self.links = Links(me, charter.in_force(rules, None), clock)
+        self.admin_log, self._invited = admin_log, invited
+        self.links = PeerTable(me, admin_log.in_force(rules, None), clock)
         self.listens = listens
         self.round: Round | None = None
         self.doing = "looking for peers"
         self._me, self._spec_rules, self._mbps = me, rules, mbps
-        self._work = OwnWork(trains)
-        self._donors = Donors(me, self.links)
+        self._work = LocalWork(trains)
+        self._donors = DonorSelector(me, self.links)
         self._actions: list[Action] = []
         self._task: Task | None = None
         self._task_moved = False
@@ -97,12 +94,12 @@ class Machine:
         self.links.miss(peers)
 
     def link_up(self, peer: str) -> None:
-        if peer in self.charter.banned:
+        if peer in self.admin_log.banned:
             self._actions.append(Drop(peer))
             return
         self.links.add(peer)
-        if len(self.charter):  # Ahead of any status or plan that cites it.
-            self._actions.append(Send((peer,), self.charter))
+        if len(self.admin_log):  # Ahead of any status or plan that cites it.
+            self._actions.append(Send((peer,), self.admin_log))
         self._untold.append(peer)
 
     def link_down(self, peer: str) -> None:
@@ -113,35 +110,35 @@ class Machine:
 
     def receive(self, peer: str, message: Message) -> None:
         """Raises PeerFault, having changed nothing, if the message is out of turn."""
-        if peer in self.charter.banned:
+        if peer in self.admin_log.banned:
             return
-        if isinstance(message, Charter):
+        if isinstance(message, AdminLog):
             return self.ordered(message)
         if self.round and isinstance(message, Plan):
-            self.round.check(message, self._spec_rules, self.charter)
+            self.round.check(message, self._spec_rules, self.admin_log)
         self.links.receive(peer, message)
         head = message.head if isinstance(message, Status) else None
-        if head and self.charter.in_force(self._spec_rules, head).ends_at(head):
+        if head and self.admin_log.in_force(self._spec_rules, head).ends_at(head):
             self._at_the_end.add(peer)
 
-    def ordered(self, theirs: Charter) -> None:
+    def ordered(self, theirs: AdminLog) -> None:
         """Raises PeerFault, having changed nothing, if an order is forged."""
-        ours = self.charter if self._knows_owner else replace(self.charter, owner=None)
-        if (charter := ours.updated_by(theirs)) is ours:
+        ours = self.admin_log if self._knows_owner else replace(self.admin_log, owner=None)
+        if (admin_log := ours.updated_by(theirs)) is ours:
             return
-        self.charter, self._rewound = charter, False
+        self.admin_log, self._rewound = admin_log, False
         self._finished, self._at_the_end, self._partners = False, {self._me}, set()
-        self.links.amend(charter.in_force(self._spec_rules, self.round.head if self.round else None))
+        self.links.amend(admin_log.in_force(self._spec_rules, self.round.head if self.round else None))
         # Passed on first, since keeping an order may end this peer.
-        self._actions += [Send(tuple(self.links.heard_at), charter), Keep(charter)]
-        for peer in sorted(charter.banned & self.links.heard_at.keys()):
+        self._actions += [Send(tuple(self.links.heard_at), admin_log), SaveAdminLog(admin_log)]
+        for peer in sorted(admin_log.banned & self.links.heard_at.keys()):
             self.link_down(peer)
             self._actions.append(Drop(peer))
 
     @property
     def _knows_owner(self) -> bool:
         """Peers that found one run at once are a fork at commit 0, and the winner's founder owns it."""
-        return bool(self._invited or len(self.charter) or (self.round and self.round.head.round))
+        return bool(self._invited or len(self.admin_log) or (self.round and self.round.head.round))
 
     def heard(self, peer: str) -> None:
         """Bulk data counts as a sign of life, so a full link evicts nobody."""
@@ -171,9 +168,11 @@ class Machine:
     def moved(self, commit: Commit, state: str) -> None:
         """The shared state is now that of this commit."""
         before, owner = self.round, commit.plan.owner
-        if self.charter.owner is None or (before and not self._knows_owner and self.charter.owner != owner):
-            self.charter = replace(self.charter, owner=owner)
-            self._actions.append(Keep(self.charter))
+        if self.admin_log.owner is None or (
+            before and not self._knows_owner and self.admin_log.owner != owner
+        ):
+            self.admin_log = replace(self.admin_log, owner=owner)
+            self._actions.append(SaveAdminLog(self.admin_log))
         if self._me in commit.plan.senders:
             self._work.rejections = 0
         elif before and self._work.running and commit.plan.parent == before.parent.id:
@@ -185,9 +184,9 @@ class Machine:
         self._task_moved, self._settled_at = True, self.links.now
         self._work.discard()
         self.round = Round(self._me, self._mbps, self.links, self._work, commit, state, self._actions.append)
-        self.links.amend(self.charter.in_force(self._spec_rules, self.round.head))
+        self.links.amend(self.admin_log.in_force(self._spec_rules, self.round.head))
         # Having come to the target from behind, or from the disk, we may yet be led astray again.
-        self._rewound &= self.charter.voids(self.round.head)
+        self._rewound &= self.admin_log.voids(self.round.head)
 
     def too_slow(self, mbps: float, needed_mbps: float, *, was_member: bool) -> None:
         """The run moves faster than our donor sends. That fetch ends, through nobody's failure."""
@@ -220,7 +219,7 @@ class Machine:
     def _decide(self) -> bool:
         """Returns whether our head is about to change."""
         heads, round = self._donors.heads(), self.round
-        target = self.charter.target if round and self.charter.voids(round.head) else None
+        target = self.admin_log.target if round and self.admin_log.voids(round.head) else None
         if round and target:
             round.leave_attempt()
             self.doing = f"waiting: for a peer that has round {target.round}, where the owner went back to"
@@ -234,7 +233,7 @@ class Machine:
         if round is None:
             self.doing = "waiting: for a peer that has the model"
             return True
-        if round.head.orders > len(self.charter):
+        if round.head.orders > len(self.admin_log):
             self.doing = "waiting: for a peer that has the owner's orders"
             return True
         if target:
@@ -259,7 +258,7 @@ class Machine:
         # The commit of the attempt that we are in is already on its way to us.
         coming = (round.head.commit, round.attempt) if round and round.phase is Phase.REDUCING else None
         for head in heads.values():
-            if self.charter.prefers(head, best) and (head.parent, head.attempt) != coming:
+            if self.admin_log.prefers(head, best) and (head.parent, head.attempt) != coming:
                 best = head
         if best is None or (round and best is round.head):
             return []
@@ -267,7 +266,7 @@ class Machine:
 
     def _ahead(self, heads: dict[str, Head]) -> list[str]:
         ours = self.round.head if self.round else None
-        return [peer for peer, head in heads.items() if self.charter.prefers(head, ours)]
+        return [peer for peer, head in heads.items() if self.admin_log.prefers(head, ours)]
 
     def _fetch(self, holders: list[str], ahead: Sequence[str] = (), *, repair: bool) -> None:
         if self.round:
@@ -315,7 +314,7 @@ class Machine:
 
     def _play(self, round: Round) -> None:
         redialling = self.links.redialling
-        round.advance(self.listens and not redialling, len(self.charter))
+        round.advance(self.listens and not redialling, len(self.admin_log))
         self.doing = "waiting: redialling lost peers" if redialling and not round.follows else round.doing
         if not self._work.running and self._work.state is not Work.NONE:
             self._work.running = True

@@ -12,8 +12,8 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from dht.addresses import PeerId
 from peer.errors import PeerFault
-from peer.protocol.commit import Attempt, Benches, Head, Peers, Plan
-from peer.protocol.orders import Charter
+from peer.protocol.commit import Attempt, Head, Peers, Plan, Suspensions
+from peer.protocol.orders import AdminLog
 from peer.types import Digest, Flag
 
 VERSION = 2
@@ -67,14 +67,14 @@ class Status:
     attempt: Attempt | None = None  # the newest that it answered at this head
     called: Peers = ()  # a leader's call
     offer: Offer | None = None
-    benched: Benches = ()  # since this head
+    benched: Suspensions = ()  # since this head
     held_by: PeerId | None = None  # whom a leader waits for before it can call
     mbps: Annotated[float, Field(ge=1e-3, le=1e6)] | None = None  # as stated by its user
     rejected: bool = False  # an update of that attempt, having finished it, and still sends what it owes
     outpaced: bool = False  # cannot catch up unless the run waits for it
 
 
-Message = Status | Plan | Charter
+Message = Status | Plan | AdminLog
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +86,7 @@ class NewSession:
     proof: Digest | None = None  # in the answer
 
 
-class Wire(Generic[T]):
+class WireFormat(Generic[T]):
     """The JSON form of one type. Whatever the bytes, decoding gives a value or a PeerFault."""
 
     def __init__(self, adapter: TypeAdapter[T], max_values: int = 8192, *, terse: bool = False) -> None:
@@ -106,17 +106,17 @@ class Wire(Generic[T]):
             raise PeerFault(f"sent a malformed {error.title[:40]}") from None
 
 
-_STATUS = Wire(TypeAdapter(Status), terse=True)
-_PLAN = Wire(TypeAdapter(Plan))
-_NEW_SESSION = Wire(TypeAdapter(NewSession))
-CHARTER = Wire(TypeAdapter(Charter), terse=True)
+_STATUS = WireFormat(TypeAdapter(Status), terse=True)
+_PLAN = WireFormat(TypeAdapter(Plan))
+_NEW_SESSION = WireFormat(TypeAdapter(NewSession))
+ADMIN_LOG = WireFormat(TypeAdapter(AdminLog), terse=True)
 
 
 def encode(message: Message | NewSession) -> bytes:
     if isinstance(message, NewSession):
         return b"N" + _NEW_SESSION.encode(message)
-    if isinstance(message, Charter):
-        return b"C" + CHARTER.encode(message)
+    if isinstance(message, AdminLog):
+        return b"C" + ADMIN_LOG.encode(message)
     return b"S" + _STATUS.encode(message) if isinstance(message, Status) else b"P" + _PLAN.encode(message)
 
 
@@ -126,7 +126,7 @@ def decode(data: bytes) -> Message | NewSession:
     if data[:1] == b"P":
         return _PLAN.decode(data[1:])
     if data[:1] == b"C":
-        return CHARTER.decode(data[1:])
+        return ADMIN_LOG.decode(data[1:])
     if data[:1] == b"N":
         return _NEW_SESSION.decode(data[1:])
     raise PeerFault("sent a message of an unknown kind")

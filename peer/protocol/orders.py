@@ -14,11 +14,9 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field, TypeAdapter
 
-from dht.addresses import PeerId
-from dht.signatures import Key, Signature, is_signed
+from dht.addresses import Key, PeerId, Signature, is_signed
 from peer.errors import PeerFault
-from peer.protocol.commit import MAX_PEERS, Head, Peers
-from peer.protocol.rules import Rules
+from peer.protocol.commit import MAX_PEERS, Head, Peers, Rules
 from peer.types import Count, Digest
 
 MAX_ORDERS = 400
@@ -28,7 +26,7 @@ _MANY = 10**9
 
 
 @dataclass(frozen=True)
-class Changes:
+class RuleChanges:
     """New values for `Rules`, within the spec's own bounds."""
 
     rounds: Annotated[int, Field(ge=1, le=_MANY)] | None = None
@@ -44,7 +42,7 @@ class Changes:
 
 
 @dataclass(frozen=True)
-class Target:
+class RollbackTarget:
     round: Count
     commit: Digest
     state: Digest
@@ -52,13 +50,13 @@ class Target:
 
 @dataclass(frozen=True)
 class Order:
-    changes: Changes | None = None
+    changes: RuleChanges | None = None
     ban: Peers = ()  # the keys of peers, and of invitations
-    rollback: Target | None = None
+    rollback: RollbackTarget | None = None
     close: Annotated[bool, Field(exclude_if=operator.not_)] = False  # From now on, it takes an invitation.
 
     def __str__(self) -> str:
-        parts = [f"set {key} to {value:g}" for key, value in (self.changes or Changes()).given().items()]
+        parts = [f"set {key} to {value:g}" for key, value in (self.changes or RuleChanges()).given().items()]
         parts += ["ban " + ", ".join(key[-6:] for key in self.ban)] if self.ban else []
         parts += [f"go back to round {self.rollback.round}"] if self.rollback else []
         parts += ["close the run to all but the invited"] if self.close else []
@@ -69,7 +67,7 @@ _ORDER = TypeAdapter(Order)
 
 
 @dataclass(frozen=True)
-class Signed:
+class SignedOrder:
     """An order with its place, so that it can be verified without the rest of its list."""
 
     number: Annotated[int, Field(ge=1, le=MAX_ORDERS)]
@@ -79,13 +77,15 @@ class Signed:
 
 
 @dataclass(frozen=True)
-class Charter:
+class AdminLog:
     """A run's owner, and all the orders so far. One that is in use has been verified."""
 
     run_id: Digest
     owner: PeerId | None = None  # None: not known yet
     orders: Annotated[tuple[tuple[Order, Signature], ...], Field(max_length=MAX_ORDERS)] = ()
-    overruled: Annotated[tuple[Signed, ...], Field(max_length=MAX_OVERRULED, exclude_if=operator.not_)] = ()
+    overruled: Annotated[
+        tuple[SignedOrder, ...], Field(max_length=MAX_OVERRULED, exclude_if=operator.not_)
+    ] = ()
 
     def __len__(self) -> int:
         return len(self.orders)
@@ -98,14 +98,16 @@ class Charter:
         return self.orders[number - 1][1] if number else None
 
     @cached_property
-    def _standing(self) -> frozenset[Signed]:
-        return frozenset(Signed(n + 1, self._signature_of(n), *each) for n, each in enumerate(self.orders))
+    def _standing(self) -> frozenset[SignedOrder]:
+        return frozenset(
+            SignedOrder(n + 1, self._signature_of(n), *each) for n, each in enumerate(self.orders)
+        )
 
-    def with_order(self, order: Order, key: Key) -> "Charter":
+    def with_order(self, order: Order, key: Key) -> "AdminLog":
         signature = key.sign(self._signed_text(len(self) + 1, self._signature_of(len(self)), order))
         return replace(self, orders=(*self.orders, (order, signature)))
 
-    def updated_by(self, theirs: "Charter") -> "Charter":
+    def updated_by(self, theirs: "AdminLog") -> "AdminLog":
         """Ours itself, unless theirs has news. Raises PeerFault if that is forged."""
         if not len(theirs) or self.owner not in (None, theirs.owner):
             return self
@@ -189,12 +191,12 @@ class Charter:
         return replace(newest, rounds=max(newest.rounds, cited.rounds), lr_scale=cited.lr_scale)
 
     @cached_property
-    def _rollback(self) -> tuple[int, Target | None]:
+    def _rollback(self) -> tuple[int, RollbackTarget | None]:
         numbered = [(n, order.rollback) for n, (order, _) in enumerate(self.orders, 1) if order.rollback]
         return numbered[-1] if numbered else (0, None)
 
     @property
-    def target(self) -> Target | None:
+    def target(self) -> RollbackTarget | None:
         return self._rollback[1]
 
     def voids(self, head: Head) -> bool:

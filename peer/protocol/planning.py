@@ -1,16 +1,143 @@
-"""Making a plan from offers, and checking one."""
+"""Making a plan from offers, and checking one.
+
+Who sits a round out. Commits and statuses carry the list, so no leader knows more than the rest.
+
+Sizes the shards so that the all-reduce ends as early as the peers' links allow.
+
+A participant moves one gradient each way whatever it reduces, and n - 2 more for a whole shard among
+n participants. A link that is already the last to finish with its own gradient therefore gets no shard.
+
+Which updates to reject. Every participant has the same norms to go by, and so reaches the same verdict.
+
+An update is compared with each other member's, allowing for the steps that the two took. Where too few
+members compare with it, recent rounds bound the verdict, so each commit carries their size.
+"""
 
 import hashlib
-from collections.abc import Mapping
+import math
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
+from itertools import accumulate
 
 from peer.errors import PeerFault
-from peer.protocol.bench import MAX_SENTENCE_ROUNDS, Benched
-from peer.protocol.commit import MAX_CORPORA, MAX_PEERS, Attempt, Commit, Member, Plan
+from peer.protocol.commit import (
+    MAX_CORPORA,
+    MAX_PEERS,
+    Attempt,
+    Commit,
+    Member,
+    Plan,
+    Rules,
+    Shard,
+    Suspension,
+    SuspensionReason,
+    UpdateSize,
+)
 from peer.protocol.messages import Offer
-from peer.protocol.orders import Charter
-from peer.protocol.rules import Rules
-from peer.protocol.shards import cut_shards
+from peer.protocol.orders import AdminLog
+
+MAX_STRIKES = 7
+MAX_SUSPENSION_ROUNDS = 1 << (MAX_STRIKES - 1)
+REJECTIONS = ("non-finite", "huge")
+
+EXPLANATIONS: dict[SuspensionReason, str] = {
+    "slow": "its link held up the sync (a faster link, or a larger swarm.max_sync_seconds, would help)",
+    "unresponsive": "it did not answer in time (if its steps are long, try a smaller --micro-batch-size)",
+    "non-finite": "its update was not finite",
+    "huge": "its update was over 10 times the usual size for its steps",
+}
+
+
+class SuspensionList:
+    """The benches known during one round.
+
+    A rejection is not among them, since no peer can check another's word for it. Each participant
+    finds its own in the all-reduce, and they decide only whom its own plans take in.
+    """
+
+    def __init__(self, round: int, inherited: Iterable[Suspension]) -> None:
+        self._round = round
+        # Strikes are forgotten after a good spell four times as long as the next sentence.
+        self._known = {
+            bench.peer: bench
+            for bench in inherited
+            if round - (4 << bench.strikes) <= bench.until < round + MAX_SUSPENSION_ROUNDS
+        }
+        self._new: dict[str, Suspension] = {}
+        self._rejected: dict[str, Suspension] = {}
+
+    def __contains__(self, peer: str) -> bool:
+        return peer in self._known and self._known[peer].until >= self._round
+
+    def excludes(self, peer: str) -> bool:
+        return peer in self or peer in self._rejected
+
+    def reason(self, peer: str) -> SuspensionReason | None:
+        return self._known[peer].reason if peer in self else None
+
+    def disfavour(self, peer: str) -> int:
+        return (1 + self._known[peer].strikes if peer in self else 0) + (peer in self._rejected)
+
+    def add(self, peer: str, reason: SuspensionReason, counter: int) -> Suspension:
+        """A rejected update costs this round alone. Holding others up costs 1, 2, 4... rounds."""
+        strikes = min(self._known[peer].strikes, MAX_STRIKES) if peer in self._known else 0
+        if reason in REJECTIONS:
+            bench = self._rejected[peer] = Suspension(peer, self._round, counter, strikes, reason)
+            return bench
+        if peer not in self._new:
+            strikes = min(strikes + 1, MAX_STRIKES)
+        bench = Suspension(peer, self._round + (1 << max(strikes - 1, 0)) - 1, counter, strikes, reason)
+        self._record(bench)
+        return bench
+
+    def learn(self, benches: Iterable[Suspension]) -> None:
+        for bench in benches:
+            current = self._round <= bench.until < self._round + MAX_SUSPENSION_ROUNDS
+            if current and bench.reason not in REJECTIONS:
+                self._record(bench)
+
+    def _record(self, bench: Suspension) -> None:
+        old = self._new.get(bench.peer)
+        if _recency(bench) > _recency(old) if old else len(self._new) < MAX_PEERS:
+            self._known[bench.peer] = self._new[bench.peer] = bench
+
+    def new(self) -> tuple[Suspension, ...]:
+        return tuple(self._new.values())
+
+    def for_commit(self) -> tuple[Suspension, ...]:
+        benches = self._known | {peer: bench for peer, bench in self._rejected.items() if peer not in self}
+        return tuple(sorted(benches.values(), key=lambda bench: (-bench.until, bench.peer))[:MAX_PEERS])
+
+
+def _recency(bench: Suspension) -> tuple[int, int]:
+    return bench.counter, bench.until
+
+
+USUAL_MBPS = 100.0
+
+
+def cut_shards(stated_mbps: Mapping[str, float | None], participants: int, chunks: int) -> tuple[Shard, ...]:
+    """`stated_mbps` has those who can reduce, in the order in which equals are preferred."""
+    # Peers that state nothing are like most others. If most state nothing, a lone figure still counts.
+    usual = statistics.median(mbps or USUAL_MBPS for mbps in stated_mbps.values())
+    speeds = {peer: mbps or usual for peer, mbps in stated_mbps.items()}
+    fastest = sorted(speeds, key=lambda peer: -speeds[peer])[:chunks]
+    shares = _shares([speeds[peer] for peer in fastest], participants)
+    edges = [0, *(int(chunks * share + 0.5) for share in accumulate(shares[:-1])), chunks]
+    spans = zip(fastest, edges, edges[1:], strict=False)
+    return tuple(Shard(peer, start, stop) for peer, start, stop in spans if start < stop)
+
+
+def _shares(speeds: list[float], participants: int) -> list[float]:
+    """For the first few of these falling speeds, such that all of them finish together."""
+    extra = participants - 2
+    if extra <= 0:
+        return [1 / len(speeds)] * len(speeds)
+    time = (extra + len(speeds)) / sum(speeds)
+    if time * speeds[-1] <= 1:
+        return _shares(speeds[:-1], participants)
+    return [(time * speed - 1) / extra for speed in speeds]
 
 
 @lru_cache(maxsize=4 * MAX_PEERS)
@@ -25,7 +152,7 @@ def make_plan(
     attempt: Attempt,
     offers: Mapping[str, Offer],
     listeners: Mapping[str, float | None],
-    benched: Benched,
+    benched: SuspensionList,
     rules: Rules,
     orders: int = 0,
 ) -> Plan | None:
@@ -75,23 +202,25 @@ def make_plan(
     )
 
 
-def check_plan(plan: Plan, parent: Commit, state: str, rules: Rules, charter: Charter) -> None:
+def check_plan(plan: Plan, parent: Commit, state: str, rules: Rules, admin_log: AdminLog) -> None:
     """Raise PeerFault unless the plan can follow this parent. `rules` are the spec's own."""
-    before, rules = parent.plan, charter.amend(rules, plan.orders)
+    before, rules = parent.plan, admin_log.amend(rules, plan.orders)
     # A commit that was made under orders since overruled must still replay.
-    bound = not charter.is_ambiguous(plan.orders)
+    bound = not admin_log.is_ambiguous(plan.orders)
     edges = [0, *(shard.stop for shard in plan.shards)]
     flaws = {
         "does not follow its parent": (plan.round, plan.parent, plan.parent_state, plan.owner)
         != (before.round + 1, parent.id, state, before.owner),
         "miscounts tokens": any(member.tokens == 0 for member in plan.members)
         or plan.total_tokens != before.total_tokens + sum(member.tokens for member in plan.members),
-        "cites orders that it cannot": not before.orders <= plan.orders <= len(charter),
-        "has a banned peer": bound and not charter.banned_by(plan.orders).isdisjoint(plan.participants),
+        "cites orders that it cannot": not before.orders <= plan.orders <= len(admin_log),
+        "has a banned peer": bound and not admin_log.banned_by(plan.orders).isdisjoint(plan.participants),
         "has too few members": bound and len(plan.members) < rules.min_peers,
         "names a peer twice": len(set(plan.participants)) < len(plan.participants)
         or len(set(plan.reducers)) < len(plan.reducers),
-        "benches a peer for too long": any(b.until >= plan.round + MAX_SENTENCE_ROUNDS for b in plan.benched),
+        "benches a peer for too long": any(
+            b.until >= plan.round + MAX_SUSPENSION_ROUNDS for b in plan.benched
+        ),
         "has an outsider as reducer": not set(plan.reducers) <= set(plan.participants),
         "has an outsider as spare": not set(plan.spares) <= set(plan.participants),
         "has shards that do not tile the gradient": edges[-1] != rules.chunks
@@ -100,3 +229,55 @@ def check_plan(plan: Plan, parent: Commit, state: str, rules: Rules, charter: Ch
     for flaw, found in flaws.items():
         if found:
             raise PeerFault(f"sent a plan that {flaw}")
+
+
+HUGE_FACTOR = 10
+MAX_GROWTH = 100  # beyond HUGE_FACTOR, over recent rounds
+HALVING_ROUNDS = 64  # for the size of recent rounds, while updates stay below it
+_MAX_STEPS_RATIO = 5  # A member with fewer steps than this part of ours says little about us.
+
+
+def bad_updates(plan: Plan, squared_norms: Sequence[float], parent: Commit) -> dict[str, SuspensionReason]:
+    norms = _norms(plan, squared_norms)
+    recent = _inherited(plan, parent)
+    bad: dict[str, SuspensionReason] = {}
+    for peer, (steps, norm) in norms.items():
+        others = [each for other, each in norms.items() if other != peer and 0 < each[1] < math.inf]
+        limit = statistics.median_high([_limit(steps, *each) for each in others] or [math.inf])
+        if recent and sum(_MAX_STEPS_RATIO * each[0] >= steps for each in others) < 2:
+            least = _limit(steps, recent.steps, 2.0**recent.log2_norm)
+            limit = min(max(limit, least), MAX_GROWTH * least)
+        if not math.isfinite(norm):
+            bad[peer] = "non-finite"
+        elif norm > limit:
+            bad[peer] = "huge"
+    return bad
+
+
+def recent_size(plan: Plan, squared_norms: Sequence[float], parent: Commit) -> UpdateSize | None:
+    """For the commit of a plan whose updates were all accepted."""
+    sizes = []
+    if moved := [(steps, norm) for steps, norm in _norms(plan, squared_norms).values() if norm]:
+        most = max(steps for steps, _ in moved)
+        norm = statistics.median_low(norm for steps, norm in moved if _MAX_STEPS_RATIO * steps >= most)
+        sizes.append(UpdateSize(math.frexp(norm)[1], most))
+    if old := _inherited(plan, parent):
+        halves = bool(sizes) and plan.round % HALVING_ROUNDS == 0
+        sizes.append(UpdateSize(old.log2_norm - halves, old.steps))
+    return max(sizes, default=None)
+
+
+def _norms(plan: Plan, squared_norms: Sequence[float]) -> dict[str, tuple[int, float]]:
+    pairs = zip(plan.members, squared_norms, strict=True)
+    return {member.peer: (max(member.steps, 1), math.sqrt(square)) for member, square in pairs}
+
+
+def _inherited(plan: Plan, parent: Commit) -> UpdateSize | None:
+    """An order may change the learning rate, so the rounds before it say nothing."""
+    return parent.recent if plan.orders == parent.plan.orders else None
+
+
+def _limit(steps: int, other_steps: int, other_norm: float) -> float:
+    """An update grows at most in proportion to its steps, or to their square while the rate warms up."""
+    ratio = max(steps / other_steps, 1)
+    return other_norm * ratio * max(HUGE_FACTOR, 2 * ratio)

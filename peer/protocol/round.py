@@ -14,6 +14,8 @@ Two rules keep linked peers on one history:
 
 So whoever could still apply an attempt holds back the next one, and whoever did apply it shows a
 heavier head, which the others fetch instead of retrying. A retry sends the same outer gradients.
+
+Our own training, as the protocol sees it. Each start is a numbered job, so late reports are harmless.
 """
 
 from collections import Counter
@@ -21,16 +23,54 @@ from collections.abc import Callable, Sequence
 
 from dht.addresses import short
 from peer.errors import PeerFault
-from peer.protocol.actions import Abort, Action, Reduce, Rejected, Send, Setback, Stop
-from peer.protocol.bench import EXPLANATIONS, Benched
-from peer.protocol.commit import Attempt, BenchReason, Commit, Plan
-from peer.protocol.links import Links
-from peer.protocol.messages import Offer, Phase, Status, Work
-from peer.protocol.orders import Charter
-from peer.protocol.outliers import bad_updates, recent_size
-from peer.protocol.planning import check_plan, lot, make_plan
-from peer.protocol.rules import Rules
-from peer.protocol.work import OwnWork
+from peer.protocol.actions import Abort, Action, Reduce, Rejected, RoundDelayed, Send, Stop
+from peer.protocol.commit import Attempt, Commit, Plan, Rules, SuspensionReason
+from peer.protocol.messages import Contribution, Offer, Phase, Status, Work
+from peer.protocol.orders import AdminLog
+from peer.protocol.peers import PeerTable
+from peer.protocol.planning import (
+    EXPLANATIONS,
+    SuspensionList,
+    bad_updates,
+    check_plan,
+    lot,
+    make_plan,
+    recent_size,
+)
+
+
+class LocalWork:
+    def __init__(self, trains: bool) -> None:
+        self.job = 0
+        self.rejections = 0  # running
+        self._trains = trains
+        self.discard()
+
+    def discard(self) -> None:
+        self.job += 1
+        self.running = False
+        self.state = Work.STARTED if self._trains else Work.NONE
+        self.contribution: Contribution | None = None
+        self._stopping = False
+
+    def reject(self) -> int:
+        self.discard()
+        self.rejections += 1
+        return self.rejections
+
+    def stepped(self, job: int) -> None:
+        if job == self.job and self.state is Work.STARTED:
+            self.state = Work.STEPPED
+
+    def stopped(self, job: int, contribution: Contribution) -> None:
+        if job == self.job:
+            self.state, self.contribution = Work.DONE, contribution
+
+    def ask_to_stop(self) -> bool:
+        """True the first time only."""
+        first, self._stopping = not self._stopping, True
+        return first
+
 
 IDLE, CALLED, REDUCING, FETCHING = Phase.IDLE, Phase.CALLED, Phase.REDUCING, Phase.FETCHING
 _HAS_STEP = (Work.STEPPED, Work.DONE)
@@ -44,14 +84,14 @@ class Round:
         self,
         me: str,
         mbps: float | None,
-        links: Links,
-        work: OwnWork,
+        links: PeerTable,
+        work: LocalWork,
         parent: Commit,
         state: str,
         emit: Callable[[Action], None],
     ) -> None:
         self.parent, self.head = parent, parent.head(state)
-        self.benched = Benched(parent.round + 1, parent.plan.benched)
+        self.benched = SuspensionList(parent.round + 1, parent.plan.benched)
         self.phase = IDLE
         self.attempt: Attempt | None = None
         self.called: tuple[str, ...] = ()
@@ -230,10 +270,10 @@ class Round:
             self._bench(peer, "unresponsive")
             self.leave_attempt()
 
-    def _bench(self, peer: str, reason: BenchReason) -> None:
+    def _bench(self, peer: str, reason: SuspensionReason) -> None:
         self.benched.add(peer, reason, self._counter)
         cause = f"{{peer}} is left out, since {EXPLANATIONS[reason]}"
-        self._emit(Setback(self.head.round + 1, None, cause, peer))
+        self._emit(RoundDelayed(self.head.round + 1, None, cause, peer))
 
     # Plan
 
@@ -328,10 +368,10 @@ class Round:
         else:
             self._wait_for(leader, "to send the plan", self._rules.patience(busy=False))
 
-    def check(self, plan: Plan, spec_rules: Rules, charter: Charter) -> None:
+    def check(self, plan: Plan, spec_rules: Rules, admin_log: AdminLog) -> None:
         """Raise PeerFault if this is the plan that we await, and it cannot be followed."""
         if self.phase is CALLED and plan.attempt == self.attempt and plan.parent == self.head.commit:
-            check_plan(plan, self.parent, self.head.state, spec_rules, charter)
+            check_plan(plan, self.parent, self.head.state, spec_rules, admin_log)
             offered = self.offer.contribution.tokens if self.offer and self.offer.contribution else 0
             if plan.tokens_of(self._me) not in (0, offered):
                 raise PeerFault("sent a plan with tokens that we never offered")
@@ -372,7 +412,7 @@ class Round:
             self._give_up("{peer} gave it up", min(left))
 
     def _give_up(self, cause: str, peer: str | None) -> None:
-        self._emit(Setback(self.head.round + 1, self._syncs, cause, peer))
+        self._emit(RoundDelayed(self.head.round + 1, self._syncs, cause, peer))
         self.leave_attempt()
 
     def _lay_blame(self, reducers: Sequence[str]) -> None:

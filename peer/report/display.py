@@ -1,7 +1,18 @@
-"""Shows a run as it goes: a live progress bar on a terminal, and plain lines anywhere else."""
+"""Shows a run as it goes: a live progress bar on a terminal, and plain lines anywhere else.
 
+Makes text from peers, files and models safe to print.
+
+Standard output or error that cannot fail, because losing the reader must not end training.
+
+The line that tells a person about each event.
+"""
+
+import errno
+import os
 import sys
+import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self, TextIO, cast
 
@@ -14,10 +25,102 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from peer.config.spec import ENDLESS
-from peer.report.lines import count_peers, describe, out_of
-from peer.report.output import Output
-from peer.report.text import plain
-from peer.types import Event
+from peer.types import (
+    Adopted,
+    DataRead,
+    Evaluated,
+    Event,
+    Notice,
+    RoundApplied,
+    SampleGenerated,
+    Started,
+    Stopped,
+    replace_controls,
+)
+
+
+def plain(text: str, *, keep_newlines: bool = False) -> str:
+    """Spells out, as in `\\x1b`, every character that a terminal would obey instead of showing."""
+    kept = "\t\n" if keep_newlines else "\t"
+    return replace_controls(text, lambda each: each if each in kept else ascii(each)[1:-1])
+
+
+class SafeStream:
+    """Flushes every write. It has as much of a text file's interface as rich needs."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream = stream  # None if the process was started with it closed
+        self._lock = threading.RLock()  # a signal handler may write in the middle of a write
+        self.encoding: str = getattr(stream, "encoding", None) or "utf-8"
+
+    def isatty(self) -> bool:
+        return self._stream is not None and self._stream.isatty()
+
+    def write(self, text: str) -> None:
+        if self._stream is None:
+            return
+        with self._lock:
+            try:
+                self._stream.write(text.encode(self.encoding, "backslashreplace").decode(self.encoding))
+                self._stream.flush()
+            except OSError as error:
+                if error.errno in (errno.EPIPE, errno.EIO):  # gone for good, unlike a full disk
+                    _discard(self._stream)
+
+    def flush(self) -> None:
+        pass
+
+
+def _discard(stream: TextIO) -> None:
+    """Python flushes the stream once more as it exits, and would turn a failure into status 120."""
+    with suppress(OSError), open(os.devnull, "wb") as null:
+        os.dup2(null.fileno(), stream.fileno())
+
+
+_ADOPTED = {
+    "found": "founded the run",
+    "resume": "resumed",
+    "join": "joined",
+    "behind": "caught up",
+    "fork": "changed to the winning branch",
+    "rollback": "followed the owner's rollback, and is",
+    "repair": "repaired the shared state",
+}
+
+
+def describe(event: Event, rounds: int) -> str | None:
+    match event:
+        case Started() | DataRead():
+            return None
+        case Adopted():
+            return plain(f"{_ADOPTED[event.reason]} at round {event.round} (run id {event.run_id[:12]})")
+        case RoundApplied():
+            loss = "no step taken here" if event.train_loss is None else f"loss {event.train_loss:.3f}"
+            place = out_of(rounds) if event.epochs is None else f", epoch {event.epochs:.2f}"
+            return (
+                f"round {event.round}{place}: {count_peers(len(event.members))}, {loss}, "
+                f"{event.total_tokens:,} tokens, train {event.train_seconds:.1f} s, "
+                f"sync {event.sync_seconds:.1f} s"
+            )
+        case Evaluated():
+            caveat = "" if event.held_out else " (on text that is trained on)"
+            return f"validation loss {event.val_loss:.3f} at round {event.round}{caveat}"
+        case SampleGenerated():
+            # On one line, so that a model's words can't pass for ours.
+            return plain(f"sample at round {event.round}: {event.prompt} -> {event.text}")
+        case Notice():
+            return f"note: {plain(event.message)}"
+        case Stopped():
+            return f"stopped: {plain(event.reason)}"
+
+
+def out_of(rounds: int) -> str:
+    return f"/{rounds}" if rounds < ENDLESS else ""
+
+
+def count_peers(peers: int) -> str:
+    return "1 peer" if peers == 1 else f"{peers} peers"
+
 
 # The one value of `doing` that is not a wait.
 TRAINING = "training"
@@ -28,7 +131,7 @@ _LONG_WAIT_SECONDS = 5.0
 class Display:
     """Plain lines, for a pipe or a log file. Any thread may show and say."""
 
-    def __init__(self, rounds: int, output: Output) -> None:
+    def __init__(self, rounds: int, output: SafeStream) -> None:
         self.rounds = rounds
         self._output = output
         self._wait: tuple[int, str] | None = None
@@ -95,7 +198,7 @@ class _Progress:
 class _TerminalDisplay(Display):
     """The same lines, above a bar. Rich's thread draws it, so an update only stores its values."""
 
-    def __init__(self, rounds: int, output: Output, console: Console) -> None:
+    def __init__(self, rounds: int, output: SafeStream, console: Console) -> None:
         super().__init__(rounds, output)
         self._progress: _Progress | None = None
         self._preparing: tuple[str, int, int] | None = None
@@ -104,7 +207,7 @@ class _TerminalDisplay(Display):
             get_renderable=self._render,
             refresh_per_second=5,
             transient=True,
-            redirect_stderr=Output(sys.stderr).isatty(),  # else it goes to a file, and must stay there
+            redirect_stderr=SafeStream(sys.stderr).isatty(),  # else it goes to a file, and must stay there
         )
 
     def __enter__(self) -> Self:
@@ -162,11 +265,11 @@ def _bar(label: str, done: float, figures: str) -> Table:
 
 def say(text: str) -> None:
     """A line from before or after the display."""
-    Display(0, Output(sys.stdout)).say(text)
+    Display(0, SafeStream(sys.stdout)).say(text)
 
 
 def open_display(rounds: int) -> Display:
-    output = Output(sys.stdout)
+    output = SafeStream(sys.stdout)
     console = Console(file=cast(TextIO, output))
     if output.isatty() and console.is_interactive:
         return _TerminalDisplay(rounds, output, console)

@@ -1,27 +1,40 @@
-"""A peer's folder: its lock, the run that it belongs to, and what it remembers between starts."""
+"""A peer's folder: its lock, the run that it belongs to, and what it remembers between starts.
 
+What a peer keeps of its run's governance: the owner's orders, its invitation, and who has used which.
+
+What peers keep in the user's directories: a shared cache, and their folders when no --dir is given.
+"""
+
+import hashlib
+import itertools
 import json
+import os
 import shutil
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from filelock import FileLock, Timeout
-from pydantic import BaseModel, PositiveInt
+from platformdirs import user_cache_path, user_data_path
+from pydantic import BaseModel, Field, PositiveInt, TypeAdapter
 
-from dht.addresses import HostAddress, PeerAddress
-from peer.config.resolved import from_wire, run_id, to_wire, wire_id
-from peer.config.spec import RunSpec
-from peer.errors import BadInput, Failure
+from dht.addresses import HostAddress, PeerAddress, PeerId
+from peer.config.machine import MachineSettings
+from peer.config.spec import RunSpec, from_wire, run_id, to_wire, wire_id
+from peer.errors import BadInput, Failure, PeerFault
+from peer.protocol.invitations import Invitation, Permit, parse
+from peer.protocol.messages import ADMIN_LOG, WireFormat
+from peer.protocol.orders import AdminLog
 from peer.storage.files import DRAFT_PREFIX, FORMAT, Damaged, check_format, replacing
 from peer.types import Flag
 
 
-class InUse(BadInput):
+class FolderInUse(BadInput):
     pass
 
 
-class Memory(BaseModel):
+class SavedSettings(BaseModel):
     """Losing any of this costs convenience only, so a damaged file counts as an empty one."""
 
     port: int = 0
@@ -36,7 +49,7 @@ class Memory(BaseModel):
     behind_router: Flag = False  # Others could not dial us when they last tried.
 
 
-class Folder:
+class PeerFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
         self.identity, self.metrics = self.path / "identity.key", self.path / "metrics.jsonl"
@@ -53,7 +66,7 @@ class Folder:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire(timeout=0)
         except Timeout:
-            raise InUse(
+            raise FolderInUse(
                 f"{self.path} is in use by another peer. Stop that one, or give another --dir"
             ) from None
         except OSError as error:
@@ -78,9 +91,11 @@ class Folder:
 
     def _spec_from_checkpoint(self) -> RunSpec | None:
         if (self.path / "checkpoints").is_dir():
-            from peer.storage.archive import Archive  # Loads torch, which a flag error should not wait for.
+            from peer.storage.checkpoints import (
+                CheckpointStore,  # Loads torch, which a flag error should not wait for.
+            )
 
-            for checkpoint in Archive(self.path).checkpoints():
+            for checkpoint in CheckpointStore(self.path).checkpoints():
                 with suppress(Damaged), checkpoint.open() as (manifest, _):
                     return from_wire(manifest.spec)
         if self._run.exists():
@@ -96,11 +111,11 @@ class Folder:
         except OSError as error:
             raise Failure(f"cannot write to {self.path}: {error.strerror}. Free some space") from None
 
-    def memory(self) -> Memory:
+    def memory(self) -> SavedSettings:
         try:
-            return Memory.model_validate(json.loads(self._memory.read_bytes()))
+            return SavedSettings.model_validate(json.loads(self._memory.read_bytes()))
         except (OSError, ValueError, RecursionError):
-            return Memory()
+            return SavedSettings()
 
     def remember(self, **changes: Any) -> None:
         before = self.memory()
@@ -112,3 +127,101 @@ class Folder:
     def write(self, name: str, text: str, *, durable: bool = True) -> None:
         with replacing(self.path / name, durable=durable) as draft:
             draft.write_text(text, "utf-8")
+
+
+MAX_SEATS = 2048
+
+# Each is an invitation's key, and a peer that takes part with it.
+Seats = Annotated[tuple[tuple[PeerId, PeerId], ...], Field(max_length=MAX_SEATS)]
+_SEATS = WireFormat[Seats](TypeAdapter(Seats))
+_PERMITS = WireFormat(TypeAdapter(tuple[Permit, ...]), max_values=2**24)
+
+
+class AccessStore:
+    """A damaged file counts as a missing one, since other peers hold the orders and the seats too."""
+
+    def __init__(self, root: Path) -> None:
+        self._admin_log, self._seats, self._issued = (
+            root / f"{name}.json" for name in ("orders", "seats", "issued")
+        )
+        self.invitation_path = root / "invitation.txt"
+
+    def admin_log(self, run_id: str) -> AdminLog:
+        with suppress(OSError, PeerFault):
+            stored = ADMIN_LOG.decode(self._admin_log.read_bytes())
+            return AdminLog(run_id, stored.owner).updated_by(stored)
+        return AdminLog(run_id)
+
+    def save_admin_log(self, admin_log: AdminLog) -> None:
+        """Orders that are there already stay, as when the owner has given one just now."""
+        stored = self.admin_log(admin_log.run_id)
+        if (merged := admin_log.updated_by(stored)) != stored:
+            _write(self._admin_log, ADMIN_LOG.encode(merged))
+
+    def invitation(self) -> Invitation | None:
+        with suppress(OSError, UnicodeError):
+            return parse(self.invitation_path.read_text("utf-8"))
+        return None
+
+    def save_invitation(self, invitation: Invitation) -> None:
+        if invitation != self.invitation():
+            _write(self.invitation_path, f"{invitation}\n".encode())
+
+    def seats(self) -> Seats:
+        with suppress(OSError, PeerFault):
+            return _SEATS.decode(self._seats.read_bytes())
+        return ()
+
+    def save_seats(self, seats: Seats) -> None:
+        _write(self._seats, _SEATS.encode(seats))
+
+    def issued(self) -> tuple[Permit, ...]:
+        """In an owner's folder, so that it can ban an invitation by name."""
+        with suppress(OSError, PeerFault):
+            return _PERMITS.decode(self._issued.read_bytes())
+        return ()
+
+    def note_issued(self, permit: Permit) -> None:
+        _write(self._issued, _PERMITS.encode((*self.issued(), permit)))
+
+
+def _write(path: Path, data: bytes) -> None:
+    with replacing(path) as draft:
+        draft.touch(0o600)
+        draft.write_bytes(data)
+
+
+def corpus_cache() -> Path:
+    return user_cache_path("diloco-peer") / "corpora"
+
+
+def _home() -> Path:
+    return user_data_path("diloco-peer") / "runs"
+
+
+def default_folder(spec: RunSpec, settings: MachineSettings) -> PeerFolder:
+    """Claims the first free one for this run and these --data paths.
+
+    Founding never lands in a folder that joined: it would dial that swarm, and offer it our text.
+    """
+    way = "joined" if settings.initial_peers else "founded"
+    key = "\0".join([run_id(spec), way, *sorted(map(os.path.abspath, settings.data))])
+    name = f"{spec.name}-{hashlib.sha256(os.fsencode(key)).hexdigest()[:8]}"
+    for slot in itertools.count(1):
+        with suppress(FolderInUse):
+            return PeerFolder(_home() / (name if slot == 1 else f"{name}-{slot}")).claim()
+    raise AssertionError
+
+
+def earlier_folders(settings: MachineSettings) -> Iterator[tuple[PeerFolder, RunSpec]]:
+    """Those that are free and were used with these --data paths, the most recent first."""
+    paths, joins = sorted(map(os.path.abspath, settings.data)), bool(settings.initial_peers)
+    for metrics in sorted(_home().glob("*/metrics.jsonl"), key=lambda path: -path.stat().st_mtime):
+        folder, spec = PeerFolder(metrics.parent), None
+        memory = folder.memory()
+        if (sorted(memory.data), bool(memory.initial_peers)) == (paths, joins):
+            with suppress(Failure):  # in use, damaged or a later release's
+                folder.claim().release()
+                spec = folder.spec()
+        if spec:
+            yield folder, spec

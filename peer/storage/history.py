@@ -20,7 +20,7 @@ from pydantic import Field, TypeAdapter
 from dht.addresses import PeerId
 from peer.errors import PeerFault
 from peer.protocol.commit import MAX_PEERS
-from peer.protocol.messages import Wire
+from peer.protocol.messages import WireFormat
 from peer.storage.files import DRAFT_PREFIX, replacing
 from peer.types import Count, ShortId
 
@@ -36,7 +36,7 @@ Figure = Annotated[float, Field(ge=0, le=MAX_FIGURE)]
 _round = attrgetter("round")
 
 
-class Figures(NamedTuple):
+class RoundMetrics(NamedTuple):
     """What one peer measured in a round, or the mean over those that said."""
 
     seconds: Figure | None = None  # from the commit before
@@ -47,15 +47,15 @@ class Figures(NamedTuple):
     epochs: Figure | None = None
 
 
-class Row(NamedTuple):
+class HistoryRow(NamedTuple):
     round: int
     commit: str  # its short id
     tokens: int
     members: tuple[str, ...]
     reports: int = 0  # the members that the figures come from
-    figures: Figures = Figures()
+    figures: RoundMetrics = RoundMetrics()
 
-    def improved_by(self, reports: int, figures: Figures) -> "Row":
+    def improved_by(self, reports: int, figures: RoundMetrics) -> "HistoryRow":
         """Evaluations come later than the other figures, and from other peers."""
         best = self._replace(reports=reports, figures=figures) if reports >= self.reports else self
         val_loss = self.figures.val_loss if figures.val_loss is None else figures.val_loss
@@ -76,14 +76,14 @@ class _Page:
     format: Literal[1]
     peers: Annotated[tuple[PeerId, ...], Field(max_length=MAX_PAGE_PEERS)]
     rows: Annotated[
-        tuple[tuple[Count, ShortId, Count, _Mask, Count, Figures], ...], Field(max_length=PAGE_ROWS)
+        tuple[tuple[Count, ShortId, Count, _Mask, Count, RoundMetrics], ...], Field(max_length=PAGE_ROWS)
     ]
 
 
-_PAGE = Wire(TypeAdapter(_Page))
+_PAGE = WireFormat(TypeAdapter(_Page))
 
 
-def encode_page(rows: Sequence[Row]) -> bytes:
+def encode_page(rows: Sequence[HistoryRow]) -> bytes:
     crews = {row.members for row in rows}
     peers = tuple(sorted(set().union(*crews)))[:MAX_PAGE_PEERS]
     bits = {peer: 1 << at for at, peer in enumerate(peers)}
@@ -97,7 +97,7 @@ def encode_page(rows: Sequence[Row]) -> bytes:
     return _PAGE.encode(_Page(1, peers, packed))
 
 
-def decode_page(data: bytes) -> list[Row]:
+def decode_page(data: bytes) -> list[HistoryRow]:
     """Whatever the bytes, this gives rows in order or a PeerFault."""
     page = _PAGE.decode(data)
     peers, crews = [sys.intern(peer) for peer in page.peers], {}
@@ -106,7 +106,7 @@ def decode_page(data: bytes) -> list[Row]:
         crews[mask] = tuple(itertools.compress(peers, map("1".__eq__, bits)))
         if not bits.count("1") == len(set(crews[mask])) <= MAX_PEERS:
             raise PeerFault("sent a round with impossible members")
-    rows = [Row(*row[:3], crews[row[3]], *row[4:]) for row in page.rows]
+    rows = [HistoryRow(*row[:3], crews[row[3]], *row[4:]) for row in page.rows]
     if any(a.round >= b.round for a, b in itertools.pairwise(rows)):
         raise PeerFault("sent rounds out of order")
     if any(row.reports > len(row.members) for row in rows):
@@ -119,11 +119,11 @@ def stride_at(round: int) -> int:
     return 1 if round < MAX_ROWS else 1 << (round // (MAX_ROWS * 3 // 4)).bit_length()
 
 
-class History:
+class MetricsHistory:
     """For one thread, but for `write`."""
 
     def __init__(self, root: Path) -> None:
-        self.rows: list[Row] = []
+        self.rows: list[HistoryRow] = []
         self._folder = root / "history"
         self._stamps: list[int] = []
         self._counter = itertools.count()
@@ -133,18 +133,18 @@ class History:
     def load(self) -> None:
         for draft in self._folder.glob(f"{DRAFT_PREFIX}*"):
             shutil.rmtree(draft, ignore_errors=True)
-        stored: dict[int, list[Row]] = {}
+        stored: dict[int, list[HistoryRow]] = {}
         for number in range(MAX_PAGES):
             with suppress(OSError, PeerFault):
                 stored[number] = decode_page(self._path(number).read_bytes())
         self._splice(0, 0, sorted({row.round: row for rows in stored.values() for row in rows}.values()))
         self._unsaved = {n for n in self._unsaved | stored.keys() if stored.get(n) != self._page(n)}
 
-    def get(self, round: int) -> Row | None:
+    def get(self, round: int) -> HistoryRow | None:
         at = bisect_left(self.rows, round, key=_round)
         return self.rows[at] if at < len(self.rows) and self.rows[at].round == round else None
 
-    def merge(self, rows: Sequence[Row]) -> None:
+    def merge(self, rows: Sequence[HistoryRow]) -> None:
         """They must be in order, and of this branch. Of a round that we have, only figures are taken."""
         if not rows:
             return
@@ -183,7 +183,7 @@ class History:
         kept = [max(rows, key=lambda r: (r.figures.val_loss is not None, r.round)) for _, rows in groups]
         self._splice(0, len(old), kept)
 
-    def _splice(self, start: int, stop: int, rows: list[Row]) -> None:
+    def _splice(self, start: int, stop: int, rows: list[HistoryRow]) -> None:
         old = self.rows[start:stop]
         if old == rows:
             return
@@ -234,7 +234,7 @@ class History:
         for number, page in self.unsaved():
             self.write(number, page)
 
-    def _page(self, number: int) -> list[Row]:
+    def _page(self, number: int) -> list[HistoryRow]:
         return self.rows[number * PAGE_ROWS : (number + 1) * PAGE_ROWS]
 
     def _path(self, number: int) -> Path:

@@ -1,11 +1,14 @@
 """What a peer has learnt beside the shared state: others' names, its evaluations, and its best round.
 
 None of it needs agreement. A damaged file counts as an empty one, and training goes on without one.
+
+Sums over a branch's commits. They travel with its checkpoints, since old commits are not kept.
 """
 
 import math
 import operator
 import threading
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -16,8 +19,42 @@ from typing import Annotated, NamedTuple
 from pydantic import Field, TypeAdapter, ValidationError
 
 from dht.addresses import PeerId
+from peer.protocol.commit import Plan
 from peer.storage.files import replacing
-from peer.types import Count, Flag, ShortId
+from peer.types import Count, Digest, Flag, ShortId
+
+MAX_ENTRIES = 1024  # Beyond that, the smallest are forgotten.
+
+
+@dataclass(frozen=True)
+class Tally:
+    tokens: Annotated[dict[PeerId, Count], Field(max_length=MAX_ENTRIES)] = field(default_factory=dict)
+    steps: Annotated[dict[Digest, Count], Field(max_length=MAX_ENTRIES)] = field(
+        default_factory=dict
+    )  # by corpus
+
+    def __bool__(self) -> bool:
+        return bool(self.tokens or self.steps)
+
+    def after(self, plan: Plan) -> "Tally":
+        tokens, steps = Counter(self.tokens), Counter(self.steps)
+        for member in plan.members:
+            tokens[member.peer] += member.tokens
+            steps[member.corpus] += member.steps
+        return Tally(_largest(tokens), _largest(steps))
+
+    def covers(self, other: "Tally") -> bool:
+        """Whether everybody has at least as many tokens here as there."""
+        return all(self.tokens.get(peer, 0) >= tokens for peer, tokens in other.tokens.items())
+
+    def fits(self, plan: Plan) -> bool:
+        """Whether the commits up to this one could have added up to it. A step has at least one token."""
+        return max(sum(self.tokens.values()), sum(self.steps.values())) <= plan.total_tokens
+
+
+def _largest(counts: Mapping[str, int]) -> dict[str, int]:
+    return dict(sorted(counts.items(), key=lambda item: (-item[1], item[0]))[:MAX_ENTRIES])
+
 
 MAX_NAMES = 1024
 MAX_LOSSES = 128
@@ -58,7 +95,7 @@ class _Stored:
 _STORED = TypeAdapter(_Stored)
 
 
-class Notebook:
+class NotesStore:
     """Any thread may use it."""
 
     def __init__(self, root: Path, *, read_only: bool) -> None:

@@ -13,10 +13,16 @@ from peer.config.spec import RunSpec
 from peer.errors import Failure
 from peer.outer.codecs import Bytes, Encoding
 from peer.protocol.commit import Commit, Head
-from peer.storage.archive import KEPT_CHECKPOINTS, Archive, Checkpoint, checkpoint_interval, size_of
-from peer.storage.draft import Draft
+from peer.storage.checkpoints import (
+    KEPT_CHECKPOINTS,
+    Checkpoint,
+    CheckpointStore,
+    PendingLogEntry,
+    checkpoint_interval,
+    size_of,
+)
 from peer.storage.files import Damaged
-from peer.storage.notes import Loss, Notebook
+from peer.storage.notes import Loss, NotesStore
 from peer.storage.snapshot import Snapshot, first_difference, short_id
 from peer.types import Layout, Notice
 
@@ -34,8 +40,8 @@ class Replica:
     ) -> None:
         self.spec, self.layout = spec, layout
         self.encoding = Encoding(spec.outer.codec, size_of(layout), spec.model.buffer_values)
-        self.archive = Archive(root)
-        self.notebook = Notebook(root, read_only=read_only)
+        self.store = CheckpointStore(root)
+        self.notes_store = NotesStore(root, read_only=read_only)
         self.lock = threading.Lock()
         self.snapshot: Snapshot | None = None
         self._notify, self._read_only = notify, read_only
@@ -56,7 +62,7 @@ class Replica:
 
     def earlier(self, round: int, commit: str | None = None) -> Snapshot | None:
         """That round of our branch or, given how its commit's id begins, of any that is on disk."""
-        for checkpoint in self.archive.set_aside():
+        for checkpoint in self.store.set_aside():
             if commit and checkpoint.round == round and checkpoint.commit.startswith(short_id(commit)):
                 with suppress(Damaged, OSError):
                     return checkpoint.load()[1]
@@ -72,16 +78,16 @@ class Replica:
         return rebuilt if rebuilt and rebuilt.commit.id == head.commit and rebuilt.head != head else None
 
     def _from_disk(self, until_round: float = math.inf, start_before: float = math.inf) -> Snapshot | None:
-        found = self.archive.newest(self.on_damage, start_before)
+        found = self.store.newest(self.on_damage, start_before)
         if found is None:
             return None
         manifest, snapshot = found
         if difference := first_difference(self.layout, manifest.layout):
             raise Failure(
-                f"this transformers release builds other parameters than {self.archive.root} holds: "
+                f"this transformers release builds other parameters than {self.store.root} holds: "
                 f"{difference}. Install the release that the run uses"
             )
-        for commit, gradient in self.archive.replay(snapshot, self.encoding, self.on_damage):
+        for commit, gradient in self.store.replay(snapshot, self.encoding, self.on_damage):
             if commit.round > until_round:
                 break
             snapshot.advance(commit, gradient, self.spec)
@@ -93,10 +99,10 @@ class Replica:
             with suppress(OSError):
                 path.replace(path.with_suffix(".damaged"))
 
-    def apply(self, commit: Commit, gradient: Bytes, draft: Draft | None = None) -> None:
+    def apply(self, commit: Commit, gradient: Bytes, draft: PendingLogEntry | None = None) -> None:
         self._unlogged = commit, gradient
         with self._writing():
-            self.archive.append(commit, gradient, draft)
+            self.store.append(commit, gradient, draft)
             self._unlogged = None
         with self.lock:
             assert self.snapshot is not None
@@ -117,17 +123,17 @@ class Replica:
             self.snapshot, self._saved, self._unlogged = snapshot, False, None
             if forked:
                 self._candidate = None
-                self.notebook.keep_only(snapshot.lineage)
+                self.notes_store.keep_only(snapshot.lineage)
         self.checkpoint()
         # Going back along our own branch leaves its log sound, so the owner can go back further still.
         if self._saved and forked and not (old and old.descends_from(snapshot)):
-            self.archive.clear_log(but=range(max(self._pinned(), default=0) + 1))
+            self.store.clear_log(but=range(max(self._pinned(), default=0) + 1))
         return forked
 
     def _set_aside(self, loser: Snapshot, ordered: bool) -> None:
-        folder = self.archive.root / "forks" / f"round-{loser.commit.round:06}-{short_id(loser.commit.id)}"
+        folder = self.store.root / "forks" / f"round-{loser.commit.round:06}-{short_id(loser.commit.id)}"
         try:
-            Archive(folder).write_checkpoint(loser.manifest(self.spec, self.layout), loser.state)
+            CheckpointStore(folder).write_checkpoint(loser.manifest(self.spec, self.layout), loser.state)
         except OSError as error:
             raise Failure(
                 f"the run has moved to another branch, and ours cannot be set aside in {folder}: {error}. "
@@ -149,12 +155,12 @@ class Replica:
         if self.snapshot is None or self._saved:
             return
         with self._writing():
-            self.archive.write_checkpoint(self.snapshot.manifest(self.spec, self.layout), self.snapshot.state)
+            self.store.write_checkpoint(self.snapshot.manifest(self.spec, self.layout), self.snapshot.state)
             self._saved = True
-            self.archive.prune(self.snapshot, self._interval, self._keep, self._pinned())
+            self.store.prune(self.snapshot, self._interval, self._keep, self._pinned())
             if self._disk_failing:
                 self._disk_failing = False
-                self._notify(Notice("disk", f"{self.archive.root} can be written again, and is up to date."))
+                self._notify(Notice("disk", f"{self.store.root} can be written again, and is up to date."))
 
     # For the training thread
 
@@ -164,13 +170,13 @@ class Replica:
 
     def measured(self, head: Head, val_loss: float, corpus: str, *, held_out: bool = True) -> None:
         if head == self._candidate:  # Otherwise its branch has lost meanwhile.
-            self.notebook.measured(
+            self.notes_store.measured(
                 Loss(head.round, short_id(head.commit), val_loss), corpus, held_out=held_out
             )
             self._candidate = None
 
     def _pinned(self) -> list[int]:
-        candidate, best = self._candidate, self.notebook.best  # In this order, as one becomes the other.
+        candidate, best = self._candidate, self.notes_store.best  # In this order, as one becomes the other.
         return [each.round for each in (candidate, best and best.loss) if each]
 
     @property
@@ -184,7 +190,7 @@ class Replica:
         except OSError as error:
             if not self._disk_failing:
                 message = (
-                    f"Cannot write to {self.archive.root}: {error}. What is there is intact and training "
+                    f"Cannot write to {self.store.root}: {error}. What is there is intact and training "
                     "goes on, but this machine saves no new rounds until you free some space."
                 )
                 self._notify(Notice("disk", message))
@@ -196,7 +202,7 @@ class Replica:
         unlogged = self._unlogged
         if unlogged and unlogged[0].round == round + 1:
             return unlogged
-        return self.archive.read_entry(round + 1, self.encoding)
+        return self.store.read_entry(round + 1, self.encoding)
 
     def checkpoint_to_offer(self, wanted: str | None) -> Checkpoint | None:
         """One from which the log leads to our head: the wanted one, or one that others will have too."""
@@ -206,8 +212,8 @@ class Replica:
             round, lineage = self.snapshot.commit.round, self.snapshot.lineage
         usable = [
             checkpoint
-            for checkpoint in self.archive.checkpoints()
-            if checkpoint.commit in lineage and self.archive.has_log(checkpoint.round, round)
+            for checkpoint in self.store.checkpoints()
+            if checkpoint.commit in lineage and self.store.has_log(checkpoint.round, round)
         ]
         wanted = wanted and short_id(wanted)
         return max(

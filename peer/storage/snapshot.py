@@ -7,15 +7,12 @@ from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter
 
-from peer.config.resolved import to_wire
-from peer.config.spec import RunSpec
+from peer.config.spec import RunSpec, to_wire
 from peer.outer.codecs import Bytes, Encoding
-from peer.outer.rates import outer_rates
-from peer.outer.state import SharedState
+from peer.outer.optimizer import SharedState, outer_rates
 from peer.protocol.commit import Commit, Head
-from peer.protocol.messages import Wire
-from peer.storage.notes import Notes
-from peer.storage.tally import Tally
+from peer.protocol.messages import WireFormat
+from peer.storage.notes import Notes, Tally
 from peer.types import Digest, Layout, ShortId
 
 LINEAGE_ROUNDS = 4096
@@ -42,8 +39,8 @@ class Manifest:
         return Snapshot(self.commit, state, self.lineage, self.tally)
 
 
-MANIFEST = Wire(TypeAdapter(Manifest), max_values=2**17)  # room for some 20,000 tensors
-COMMIT = Wire(TypeAdapter(Commit))
+MANIFEST = WireFormat(TypeAdapter(Manifest), max_values=2**17)  # room for some 20,000 tensors
+COMMIT = WireFormat(TypeAdapter(Commit))
 
 
 class Snapshot:

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import torch
 
 from peer.config.spec import RunSpec
-from peer.storage.folder import Folder
-from peer.trainer.worker import Job, Worker
-from peer.training.device import set_up_processor, use_bf16
-from peer.training.model import build_model
+from peer.model.build import build_model
+from peer.model.device import set_up_processor, use_bf16
+from peer.runtime.trainer import Job, Trainer
+from peer.storage.folder import PeerFolder
 from scripts.benchmarks.stopwatch import LAPS, WARM_UPS, Runner, Stopwatch
-from tests.processes import sabotage
+from tests.processes import faults
 from tests.processes.lab import Lab
 
 
@@ -53,8 +53,8 @@ def time_training(stopwatch: Path, steps: int) -> None:
     """Planted in the peer. A turn ends where the next begins, so it holds all that is done between steps."""
     runner = Runner(stopwatch)
 
-    @sabotage.around(Worker, "_step")
-    def _(step: Any, worker: Worker, job: Job) -> None:
+    @faults.around(Trainer, "_step")
+    def _(step: Any, worker: Trainer, job: Job) -> None:
         if not job.effort.steps:
             _keep_to_one_core()
             runner.wait()
@@ -97,7 +97,7 @@ def measure(load: Load, root: Path, peer_flags: Sequence[str] = ()) -> dict[str,
         planted = partial(time_training, stopwatch.path, load.steps)
         peer = lab.founder("p", *flags, device=load.device, sabotage=[planted])
         peer.await_event("start")
-        spec = Folder(peer.folder).spec()
+        spec = PeerFolder(peer.folder).spec()
         stopwatch.admit(1, lambda: peer.status is None or peer.wait())
         turn = bare_loop(spec, torch.device(load.device), load.steps)
         _keep_to_one_core()

@@ -4,9 +4,9 @@ import sysconfig
 from pathlib import Path
 from typing import Any
 
-from peer.trainer.worker import Job, Worker
+from peer.runtime.trainer import Job, Trainer
 from scripts.benchmarks.stopwatch import Runner
-from tests.processes import sabotage
+from tests.processes import faults
 from tests.processes.lab import spec
 
 WIDTH, INNER_WIDTH = 256, 740
@@ -47,13 +47,13 @@ def time_syncs(stopwatch: Path) -> None:
     """Planted in a peer. A lap runs from the end of its last step to the beginning of its next."""
     runner = Runner(stopwatch)
 
-    @sabotage.around(Worker, "_stop")
-    def _(stop: Any, worker: Worker, job: Job) -> None:
+    @faults.around(Trainer, "_stop")
+    def _(stop: Any, worker: Trainer, job: Job) -> None:
         runner.wait()
         stop(worker, job)
 
-    @sabotage.around(Worker, "_step")
-    def _(step: Any, worker: Worker, job: Job) -> None:
+    @faults.around(Trainer, "_step")
+    def _(step: Any, worker: Trainer, job: Job) -> None:
         if job.parent.round and not job.effort.steps:
             runner.wait()
         step(worker, job)

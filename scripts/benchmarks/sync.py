@@ -13,7 +13,7 @@ from scripts.benchmarks.delay import delayed_pair
 from scripts.benchmarks.rivals import RIVALS
 from scripts.benchmarks.stopwatch import LAPS, WARM_UPS, Stopwatch
 from scripts.benchmarks.swarms import little_text, parameters, run_flags, time_syncs
-from tests.processes import sabotage
+from tests.processes import faults
 from tests.processes.lab import REPOSITORY, Lab, assert_one_history
 
 OURS = ("fp32", "int8", "int4")
@@ -82,7 +82,7 @@ def measure(case: Case, system: str, root: Path, torchft: Path) -> dict[str, obj
                 flags += ["--initial-peers", lab.commands[0].address]
             else:
                 flags += run_flags(case.millions, outer__codec=system)
-            planted = [sabotage.enter_namespace(host), partial(time_syncs, stopwatch.path)]
+            planted = [faults.enter_namespace(host), partial(time_syncs, stopwatch.path)]
             lab.peer(host, *flags, sabotage=planted)
         stopwatch.admit(len(hosts), lambda: _check([peer.status for peer in lab.commands]))
         seconds = stopwatch.laps(shape)[WARM_UPS:]

@@ -14,13 +14,13 @@ import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from dht.identity import encode_key
+from peer.inner.loop import InnerLoop
 from peer.protocol.commit import Commit
-from peer.protocol.machine import Machine
-from peer.trainer.exporting import from_folder
-from peer.trainer.life import Life
-from peer.training.inner import InnerLoop
+from peer.protocol.machine import StateMachine
+from peer.runtime.export import from_folder
+from peer.runtime.peer import PeerRuntime
 from scripts.reproduction.texts import KINDS, Texts
-from tests.processes import sabotage
+from tests.processes import faults
 from tests.processes.lab import Lab, Peer, assert_one_history
 
 SPEC = Path(__file__).with_name("spec.yaml")
@@ -72,18 +72,18 @@ def follow_schedule(trial: Trial, peer: int) -> None:
     """Planted in each peer. Rounds wait for those due to join, so that a trial repeats exactly."""
     sizes, absences = trial.sizes, trial.absences()[peer]
 
-    @sabotage.around(Life, "_held_back")
-    def _(held_back: Any, life: Life) -> str | None:
-        snapshot = life._replica.snapshot
+    @faults.around(PeerRuntime, "_held_back")
+    def _(held_back: Any, runtime: PeerRuntime) -> str | None:
+        snapshot = runtime._replica.snapshot
         wanted = sizes[min(snapshot.commit.round, len(sizes) - 1)] if snapshot else 0
-        return held_back(life) or ("waiting for newcomers" if life._swarm.peers < wanted else None)
+        return held_back(runtime) or ("waiting for newcomers" if runtime._swarm.peers < wanted else None)
 
-    @sabotage.around(Machine, "moved")
-    def _(moved: Any, machine: Machine, commit: Commit, state: str) -> None:
+    @faults.around(StateMachine, "moved")
+    def _(moved: Any, machine: StateMachine, commit: Commit, state: str) -> None:
         machine._work._trains = commit.round not in absences
         moved(machine, commit, state)
 
-    @sabotage.around(InnerLoop, "step")
+    @faults.around(InnerLoop, "step")
     def _(step: Any, inner: InnerLoop, batch: Any, round: int, *rest: Any) -> Any:
         return step(
             inner, batch[:BATCH_SIZE] if round * trial.h < trial.small_batch_steps else batch, round, *rest
@@ -118,7 +118,7 @@ class Running:
         flags += ("--identity-path", identity, "--data", *(self._texts.train[name] for name in names))
         planted = [partial(follow_schedule, trial, i)]
         if (last := max(round for round, size in enumerate(trial.sizes, 1) if size > i)) < len(trial.sizes):
-            planted.append(sabotage.signal_at(last + 1, 0, signal.SIGTERM))
+            planted.append(faults.signal_at(last + 1, 0, signal.SIGTERM))
         start = partial(self.lab.joiner, f"p{i}", self.peers[0]) if i else partial(self.lab.founder, "p0")
         self.peers.append(start(*flags, sabotage=planted))
 

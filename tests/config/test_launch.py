@@ -2,8 +2,7 @@
 
 import pytest
 
-from peer.config.launch import Launch, launch_of
-from peer.config.machine import MachineSettings
+from peer.config.machine import MachineSettings, TorchrunLaunch, launch_of
 from peer.errors import BadInput
 
 
@@ -15,7 +14,7 @@ def test_only_several_ranks_of_torchrun_are_an_island(monkeypatch):
 
     monkeypatch.setenv("LOCAL_RANK", "1")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    assert launch_of(MachineSettings(shard=True)) == Launch(4, 1, 2)
+    assert launch_of(MachineSettings(shard=True)) == TorchrunLaunch(4, 1, 2)
     for keys, message in [
         ({"when_idle": True}, "--when-idle is for"),
         ({"device": "cuda:1"}, "cannot share"),

@@ -4,7 +4,7 @@ import pytest
 
 from peer.config import loading
 from peer.config.loading import load_spec, override
-from peer.config.resolved import resolve, run_id
+from peer.config.spec import resolve, run_id
 from peer.errors import BadInput
 
 MODEL = "model:\n  config: {model_type: llama}\n"

@@ -9,9 +9,8 @@ import pytest
 from pydantic import BaseModel, ValidationError
 
 from peer.config.machine import MachineSettings
-from peer.config.problems import dotted_keys
-from peer.config.resolved import differences, from_wire, resolve, run_id, to_wire
-from peer.config.spec import RunSpec
+from peer.config.spec import RunSpec, differences, from_wire, resolve, run_id, to_wire
+from peer.config.values import dotted_keys
 from peer.errors import Failure
 
 LLAMA = {"model_type": "llama", "hidden_size": 64}

@@ -9,16 +9,15 @@ import pyarrow.parquet as pq
 import pytest
 from transformers import AutoTokenizer
 
-from peer.data import pack, sandbox
+from peer.data import files, sandbox
 from peer.data.conversations import conversation
 from peer.data.corpus import open_corpus, open_packed
-from peer.data.rows import Rows
-from peer.data.tokenizer import Tokenizer, bundle_of
-from peer.data.tokens import CHAT_MARK, END_MARK
+from peer.data.packing import SequencePacker
+from peer.data.tokenizer import CHAT_MARK, END_MARK, Tokenizer, bundle_of
 from peer.errors import BadInput
-from peer.swarm.sharing import digest_of
+from peer.net.file_transfer import digest_of
 from tests.data.samples import END
-from tests.training.folders import CLOSE, START, TEMPLATE, TURN, tokenizer_with
+from tests.model.folders import CLOSE, START, TEMPLATE, TURN, tokenizer_with
 
 
 def chat(*turns, system=None):
@@ -172,7 +171,7 @@ def test_a_chat_that_fits_a_sequence_is_never_cut_and_nothing_is_lost(corpus_of)
 
 
 def test_each_token_of_a_long_answer_is_predicted_once_and_a_long_question_is_skipped():
-    rows, answer = Rows(Tokenizer(None), 16), "".join(map(str, range(40)))
+    rows, answer = SequencePacker(Tokenizer(None), 16), "".join(map(str, range(40)))
     sequences = np.concatenate(list(rows.lay_out([conversation(chat("?" * 200, answer), "")]))).reshape(
         -1, 16
     )
@@ -261,7 +260,7 @@ def test_a_malformed_chat_is_refused_with_its_place(corpus_of, tmp_path, message
 @pytest.mark.parametrize("block", [1, 7, 1 << 18])
 def test_shared_chats_give_the_same_sequences(corpus_of, tmp_path, monkeypatch, block):
     ours = corpus_of([{"text": TEXTS[0]}, *({"messages": each} for each in CHATS), {"text": TEXTS[1]}])
-    monkeypatch.setattr(pack, "BLOCK_BYTES", block)
+    monkeypatch.setattr(files, "BLOCK_BYTES", block)
     theirs = open_packed(ours.text_path, ours.digest, 64, tmp_path / "elsewhere")
     assert np.array_equal(sequences_of(theirs), sequences_of(ours))
     assert theirs.chats == 30

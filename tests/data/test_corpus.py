@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from peer.data import cache, compression
+from peer.data import corpus as cache
+from peer.data import decoding
 from peer.data.corpus import LARGE_TOKENS, Corpus, open_corpus, open_packed
 from peer.data.tokenizer import Tokenizer
 from peer.errors import BadInput, Failure
@@ -115,7 +116,7 @@ def test_linked_folders_are_followed_but_not_in_circles():
     ids=["bom", "bom wins", "utf-16 crlf", "utf-16be", "utf-16 named", "crlf", "cr", "cp1252"],
 )
 def test_a_file_as_people_save_it_gives_the_clean_tokens(content, encoding, piece_bytes, monkeypatch):
-    monkeypatch.setattr(compression, "PIECE_BYTES", piece_bytes)
+    monkeypatch.setattr(decoding, "PIECE_BYTES", piece_bytes)
     corpus_of(write("a.txt", content), encoding=encoding)
     assert all_tokens() == [*TEXT.encode(), 256]
 
@@ -145,7 +146,7 @@ def test_a_bad_file_is_refused_beside_a_good_one(name, content, message):
 
 @pytest.mark.parametrize("piece_bytes", [5, 1 << 20])
 def test_an_invalid_byte_is_placed(piece_bytes, monkeypatch):
-    monkeypatch.setattr(compression, "PIECE_BYTES", piece_bytes)
+    monkeypatch.setattr(decoding, "PIECE_BYTES", piece_bytes)
     before = TEXT.replace("\n", "\r\n").encode("utf-8-sig")
     with pytest.raises(BadInput, match=rf"a.txt, line 101: byte 0xe9 at offset {len(before)} .*--encoding"):
         corpus_of(write("a.txt", before + b"\xe9 and on\n"))

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from peer.data.corpus import Corpus
-from peer.data.order import unit_at
-from peer.data.reader import Reader
+from peer.data.reader import LocalReader, unit_at
 from peer.types import Deal
 
 DIGEST = "ab" * 32
@@ -19,7 +18,7 @@ def numbered(digest=DIGEST, seq_len=2):
 
 
 def reader(deal=None, peer_id="a", seed=0, corpus=None):
-    made = Reader(corpus or numbered(), seed, peer_id)
+    made = LocalReader(corpus or numbered(), seed, peer_id)
     made.deal(deal, "commit 0")
     return made
 
@@ -111,7 +110,7 @@ def test_a_newcomer_reads_on_from_a_place_of_its_own():
 
 @pytest.mark.parametrize("deal", [None, Deal(5, 2)])
 def test_a_restart_goes_on_in_the_middle_of_a_unit(deal):
-    source, restarted = reader(deal), Reader(numbered(), 0, "a")
+    source, restarted = reader(deal), LocalReader(numbered(), 0, "a")
     source.read(6)
     restarted.restore(json.loads(json.dumps(source.position())))
     restarted.deal(deal, "commit 0")

@@ -14,8 +14,8 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from peer.data import compression
-from peer.data.fields import MAX_RECORD_CHARACTERS
+from peer.data import decoding
+from peer.data.conversations import MAX_RECORD_CHARACTERS
 from peer.data.records import documents
 from peer.errors import BadInput
 
@@ -105,7 +105,7 @@ SAVED = {
 def test_a_file_as_people_save_it_gives_the_clean_documents(name, monkeypatch):
     windows = SAVED[name].replace("\n", "\r\n")
     for piece_bytes in (1, 7, 1 << 16):
-        monkeypatch.setattr(compression, "PIECE_BYTES", piece_bytes)
+        monkeypatch.setattr(decoding, "PIECE_BYTES", piece_bytes)
         for content in (SAVED[name], windows.encode("utf-8-sig"), windows.encode("utf-16")):
             assert read(name, content) == TEXTS
 

@@ -8,10 +8,10 @@ import pytest
 
 from peer.data.conversations import conversation
 from peer.data.corpus import open_corpus
-from peer.data.rows import Rows, _windows, unpack
+from peer.data.packing import SequencePacker, _windows, unpack
 from peer.data.tokenizer import Tokenizer, bundle_of
 from tests.data.test_chats import chat
-from tests.training.folders import tokenizer_with
+from tests.model.folders import tokenizer_with
 
 BYTES, END = Tokenizer(None), "<|endoftext|>"
 
@@ -107,7 +107,7 @@ def test_an_answer_keeps_as_much_of_a_long_prompt_as_fits(sequences_of, packing)
 
 
 def test_every_part_of_a_long_chat_begins_with_the_start_token(starting):
-    rows, messages = Rows(starting, 16, "masked"), chat("why? " * 30, "because " * 30)
+    rows, messages = SequencePacker(starting, 16, "masked"), chat("why? " * 30, "because " * 30)
     ids, learnt, _ = unpack(np.concatenate([*rows.lay_out([conversation(messages, "")])]).reshape(-1, 16))
     assert set(ids[:, 0]) == {starting.start_token}
     assert rows.split == 1

@@ -12,11 +12,11 @@ import httpx2
 import pytest
 
 from peer.config.loading import load_spec
-from peer.config.resolved import from_wire, to_wire
-from peer.data import room
+from peer.config.spec import from_wire, to_wire
+from peer.data import decoding
+from peer.data.hub_layout import split_files
 from peer.data.records import documents
-from peer.data.remote.corpus import url_corpus
-from peer.data.remote.layout import split_files
+from peer.data.stream_corpus import url_corpus
 from peer.data.tokenizer import Tokenizer
 from peer.errors import Failure
 
@@ -119,7 +119,7 @@ def web(monkeypatch, tmp_path):
     def read(url, reply):
         monkeypatch.setattr("socket.getaddrinfo", lambda _, port, **__: [(0, 0, 0, "", (PUBLIC, port))])
         monkeypatch.setattr(httpx2.HTTPTransport, "handle_request", lambda _, request: reply(request))
-        monkeypatch.setattr("peer.data.remote.corpus.OPENING_SECONDS", 5)
+        monkeypatch.setattr("peer.data.stream_corpus.OPENING_SECONDS", 5)
         settings = {"text_field": "text", "seq_len": 8, "tokenizer": Tokenizer(None), "cache": tmp_path}
         return url_corpus([url], allow_private=False, on_wait=lambda _: None, **settings)
 
@@ -150,8 +150,8 @@ def test_a_redirect_to_what_is_no_web_address_is_not_followed(web, url):
 
 @pytest.fixture
 def small_disk(monkeypatch):
-    monkeypatch.setattr(room, "SMALL_FILE_BYTES", 1 << 20)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=room.RESERVE_BYTES - 1))
+    monkeypatch.setattr(decoding, "SMALL_FILE_BYTES", 1 << 20)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=decoding.RESERVE_BYTES - 1))
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.parquet"])

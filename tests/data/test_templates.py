@@ -8,16 +8,16 @@ from functools import cache
 
 import pytest
 
-from peer.data import chat as chat_module
+from peer.data import chat_template
 from peer.data.conversations import conversation
 from peer.data.corpus import open_corpus
+from peer.data.packing import SequencePacker
 from peer.data.records import documents
-from peer.data.rows import Rows
 from peer.data.tokenizer import Tokenizer
 from peer.errors import BadInput
 from tests.data.samples import END
 from tests.data.test_chats import chat, spelt, unmasked
-from tests.training.folders import CLOSE, START, TEMPLATE, TURN, tokenizer_with
+from tests.model.folders import CLOSE, START, TEMPLATE, TURN, tokenizer_with
 
 PROMPT = "{% if add_generation_prompt %}<|turn|>assistant:{% endif %}"
 # Qwen3: takes reasoning in a field or in tags, and shows it only in the last reply.
@@ -105,7 +105,7 @@ def test_a_reply_whose_reasoning_a_later_turn_hides_is_learnt_in_an_example_of_i
     assert learnt(THINKING, chat("a", "b", "c", "d")) == [
         f"{asked}[b{CLOSE}]{again}[<think></think>d{CLOSE}]"
     ]
-    rows = Rows(using(THINKING), 128, "padded")
+    rows = SequencePacker(using(THINKING), 128, "padded")
     assert (sum(map(len, rows.lay_out([conversation(messages, "")]))), rows.chats) == (2 * 128, 1)
 
 
@@ -231,14 +231,14 @@ def test_a_chat_that_the_template_cannot_show_whole_is_refused_with_file_and_lin
             open_corpus([str(path)], "utf-8", 16, tmp_path / "cache", tokenizer=using(template))
     with path.open("rb") as stream, pytest.raises(BadInput, match=match):
         list(
-            Rows(using(template), 16).lay_out(
+            SequencePacker(using(template), 16).lay_out(
                 each for (each,) in documents(stream, path.name, "utf-8", "text")
             )
         )
 
 
 def test_a_long_plain_chat_takes_few_renderings_and_no_chat_takes_endless_ones(monkeypatch):
-    monkeypatch.setattr(chat_module, "MAX_RENDERED", 20_000)
+    monkeypatch.setattr(chat_template, "MAX_RENDERED", 20_000)
     turns = ["a", "b"] * 100
     assert learnt(THINKING, chat(*turns))[0].count("[") == 100
     with pytest.raises(BadInput, match="too many replies"):

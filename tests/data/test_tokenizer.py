@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 from transformers import AutoConfig, AutoTokenizer
 
-from peer.data import passages
+from peer.data import tokenizer as passages
 from peer.data.corpus import open_corpus, open_packed
-from peer.data.tokenizer import Tokenizer, bundle_of
-from peer.data.tokens import END_MARK, tokenize
+from peer.data.tokenizer import END_MARK, Tokenizer, bundle_of, tokenize
 from tests.data.samples import END, PROSE, bpe_bundle, word_bundle
-from tests.training.folders import CLOSE, START, TURN, tokenizer_with
+from tests.model.folders import CLOSE, START, TURN, tokenizer_with
 
 # Every byte that UTF-8 can hold, and text that tokenizers like to tidy.
 CODES = [*range(0x800), 0x800, *range(0x1000, 0xD001, 0x1000), 0xE000, *range(0xF000, 0x110000, 0x8000)]

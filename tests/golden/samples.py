@@ -5,22 +5,20 @@ from dataclasses import replace
 import numpy as np
 
 from dht.presence import Presence
-from peer.protocol.commit import Attempt, Bench, Commit, Member, Plan, Shard
+from peer.net.handshake import Hello
+from peer.net.metrics_gossip import Mark, Measure, MetricsUpdate, PeerProfile, Sample
+from peer.net.summary import ContributorSummary, PeerSummary, Summary, Trend
+from peer.protocol.commit import Attempt, Commit, Member, Plan, Shard, Suspension
 from peer.protocol.messages import Contribution, Offer, Phase, Status, Work
-from peer.storage.history import Figures, PageEntry, Row
-from peer.storage.notes import Loss, Notes
+from peer.storage.history import HistoryRow, PageEntry, RoundMetrics
+from peer.storage.notes import Loss, Notes, Tally
 from peer.storage.snapshot import Manifest
-from peer.storage.tally import Tally
-from peer.swarm.chronicle import Mark, Measure, Sample
-from peer.swarm.donor import ChunksRequest, EntryRequest, ManifestRequest
-from peer.swarm.meeting import Card
-from peer.swarm.news import Bulletin, Profile
-from peer.swarm.summary import Credit, Seen, Summary, Trend
+from peer.sync.state_sync import ChunksRequest, EntryRequest, ManifestRequest
 from tests.protocol.samples import CORPUS, STATE, A, B, C, D, digest
 from tests.storage.samples import numbers, wire_spec
 
 ADDRESS, OTHER_ADDRESS = (f"/ip4/192.0.2.1/tcp/4001/p2p/{peer}" for peer in (A, B))
-BENCH = Bench(D, 9, 1, 2, "slow")
+BENCH = Suspension(D, 9, 1, 2, "slow")
 PLAN = Plan(
     round=7,
     parent=digest("parent"),
@@ -51,7 +49,7 @@ STATUS = Status(
     mbps=20.5,
 )
 FIRST_STATUS = Status(None, Work.STARTED, Phase.FETCHING, False)
-CARD = Card(1, digest("run"), "0123456789abcdef", (ADDRESS,), (OTHER_ADDRESS,), wire_spec())
+HELLO = Hello(1, digest("run"), "0123456789abcdef", (ADDRESS,), (OTHER_ADDRESS,), wire_spec())
 MANIFEST = Manifest(wire_spec(), (("matrix", (2, 3)),), COMMIT, STATE, (PLAN.parent[:12], COMMIT.id[:12]))
 TALLIED_MANIFEST = replace(
     MANIFEST,
@@ -67,11 +65,11 @@ LAST_STATUS = replace(
 REQUESTS = (EntryRequest(7, COMMIT.id, STATE), ManifestRequest(COMMIT.id, True), ChunksRequest(3))
 PRESENCE = Presence(peer=A, group=digest("run"), addresses=(ADDRESS,))
 
-FIGURES = Figures(12.5, 10.0, 2.25, 2.75, 2.5, 0.5)
-ROWS = [Row(6, PLAN.parent[:12], 100, (B,)), Row(7, COMMIT.id[:12], 28672, (A, B), 2, FIGURES)]
-PROFILE = Profile("attic", "cuda:0", (ADDRESS,), True)
+FIGURES = RoundMetrics(12.5, 10.0, 2.25, 2.75, 2.5, 0.5)
+ROWS = [HistoryRow(6, PLAN.parent[:12], 100, (B,)), HistoryRow(7, COMMIT.id[:12], 28672, (A, B), 2, FIGURES)]
+PROFILE = PeerProfile("attic", "cuda:0", (ADDRESS,), True)
 SAMPLE, MARK = Sample(7, "def ", "main():"), Mark(7, COMMIT.id[:12], STATE)
-BULLETIN = Bulletin(PROFILE, (Measure(7, COMMIT.id[:12], 25600, FIGURES),), (SAMPLE,))
+METRICS_UPDATE = MetricsUpdate(PROFILE, (Measure(7, COMMIT.id[:12], 25600, FIGURES),), (SAMPLE,))
 SUMMARY = Summary(
     head=COMMIT.head(STATE),
     rounds=100,
@@ -81,10 +79,10 @@ SUMMARY = Summary(
     marks=(MARK,),
     trend=Trend(2.75, 2.5, 7, 0.5, 2293.76, 12.5, 0.18, 1162.5),
     peers=(
-        Seen(A, PROFILE, MARK, "syncing", True, None, None, 2560.0, 2.75),
-        Seen(D, Profile(), None, "catching up", False, "slow", 9.0),
+        PeerSummary(A, PROFILE, MARK, "syncing", True, None, None, 2560.0, 2.75),
+        PeerSummary(D, PeerProfile(), None, "catching up", False, "slow", 9.0),
     ),
-    credits=(Credit(A, "attic", 150_000), Credit(B, "", 50_000)),
+    credits=(ContributorSummary(A, "attic", 150_000), ContributorSummary(B, "", 50_000)),
     samples=(SAMPLE,),
     pages=(PageEntry(6, 7, 3),),
     session="0123456789abcdef",

@@ -9,18 +9,17 @@ import numpy as np
 import pytest
 
 from peer.config.machine import MachineSettings
-from peer.config.resolved import from_wire, run_id
+from peer.config.spec import from_wire, run_id
+from peer.data import stream_corpus
 from peer.data.corpus import open_packed
-from peer.data.remote import corpus as remote
-from peer.data.remote.patience import Patience
-from peer.data.remote.source import Place, Source
-from peer.data.remote.spool import Spool, Version, keep_only
+from peer.data.download import FileVersion, Spool, keep_only
+from peer.data.stream_corpus import FilePosition, StreamSource
 from peer.data.tokenizer import Tokenizer
-from peer.model.base_files import card_licence, pack, unpack
-from peer.storage.folder import Folder
-from peer.trainer import homes
-from peer.training.export import export_model
-from peer.training.model_files import in_folder
+from peer.data.web import Retrier
+from peer.model.export import export_model
+from peer.model.files import card_licence, in_folder, pack, unpack
+from peer.storage import folder as homes
+from peer.storage.folder import PeerFolder
 from tests.golden.samples import ADDRESS
 from tests.storage.samples import Stored, wire_spec
 
@@ -31,7 +30,7 @@ URL = "https://text.example/a.jsonl"
 
 @pytest.fixture
 def folder(tmp_path):
-    return Folder(shutil.copytree(HERE / "folder", tmp_path / "folder"))
+    return PeerFolder(shutil.copytree(HERE / "folder", tmp_path / "folder"))
 
 
 @pytest.mark.parametrize("source", ["hub", "urls"])
@@ -55,21 +54,21 @@ def test_heads_that_were_set_aside_still_open(folder):
 
 def test_a_spooled_file_is_read_on_from_a_stored_place_without_the_network(folder):
     keep_only(folder.spool, [URL])
-    assert Spool(folder.spool, URL).version == Version(size=35, tag='"v1"')
-    source = Source([URL], None, False, "text", Tokenizer(None), 8)
-    pieces = source.pieces(0, Place(2, 1), None, folder.spool, Patience(pytest.fail))
+    assert Spool(folder.spool, URL).version == FileVersion(size=35, tag='"v1"')
+    source = StreamSource([URL], None, False, "text", Tokenizer(None), 8)
+    pieces = source.pieces(0, FilePosition(2, 1), None, folder.spool, Retrier(pytest.fail))
     assert [(place, tokens.tolist()) for place, tokens in pieces] == [
-        (Place(2, 1), list("wo é".encode())),
-        (Place(3, 0), [256]),
+        (FilePosition(2, 1), list("wo é".encode())),
+        (FilePosition(3, 0), [256]),
     ]
 
 
 def test_the_digests_of_streamed_corpora(monkeypatch):
     """Commits and stored positions name a corpus by its digest."""
-    monkeypatch.setattr(remote, "_open", lambda digest, *_: digest)
+    monkeypatch.setattr(stream_corpus, "_open", lambda digest, *_: digest)
     rest = {"text_field": "text", "seq_len": 8, "tokenizer": None, "cache": None, "on_wait": None}
-    assert remote.hub_corpus("club/text", "en", "train", "a" * 40, **rest) == PINS["hub corpus"]
-    assert remote.url_corpus([URL], allow_private=True, **rest) == PINS["url corpus"]
+    assert stream_corpus.hub_corpus("club/text", "en", "train", "a" * 40, **rest) == PINS["hub corpus"]
+    assert stream_corpus.url_corpus([URL], allow_private=True, **rest) == PINS["url corpus"]
 
 
 def test_fetched_chats_and_a_stored_chat_template_give_the_same_sequences(folder, tmp_path):

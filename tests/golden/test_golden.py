@@ -14,28 +14,25 @@ import pytest
 import torch
 
 from dht import presence
-from peer.config.resolved import from_wire, run_id
-from peer.config.spec import OuterSpec
-from peer.data.files import find_files
-from peer.data.pack import pack
+from peer.config.spec import OuterSpec, from_wire, run_id
+from peer.data.files import find_files, pack
 from peer.data.tokenizer import Tokenizer
+from peer.model.pretrained import frozen_file
+from peer.net.file_transfer import FILE_REQUEST, LISTING, FileListing, FileRequest
+from peer.net.handshake import HELLO, MEET, stream
+from peer.net.metrics_gossip import METRICS_UPDATE
+from peer.net.summary import QUESTION, SUMMARY, Rollback, StatusRequest
 from peer.outer.codecs import CODECS, Encoding
-from peer.outer.rates import outer_rates
-from peer.outer.state import SharedState
+from peer.outer.optimizer import SharedState, outer_rates
 from peer.protocol import messages
-from peer.storage.folder import Folder, Memory
-from peer.storage.history import History, decode_page, encode_page
-from peer.storage.inner import Effort, InnerStore
+from peer.runtime.checkpointer import LocalStore, RoundProgress
+from peer.storage.folder import PeerFolder, SavedSettings
+from peer.storage.history import MetricsHistory, decode_page, encode_page
 from peer.storage.snapshot import COMMIT, MANIFEST
-from peer.swarm.allreduce import AllReduce
-from peer.swarm.donor import REQUEST
-from peer.swarm.meeting import CARD, MEET, stream
-from peer.swarm.news import BULLETIN
-from peer.swarm.sharing import FILE_REQUEST, LISTING, FileRequest, Listing
-from peer.swarm.summary import QUESTION, SUMMARY, Question, Rollback
-from peer.training.frozen import frozen_file
+from peer.sync.allreduce import AllReduce
+from peer.sync.state_sync import REQUEST
+from tests.dht.loopback import in_loop
 from tests.golden import samples
-from tests.network.loopback import in_loop
 from tests.protocol.samples import A, B
 from tests.storage.samples import Stored, numbers, wire_spec
 
@@ -46,15 +43,15 @@ MESSAGES = {
     "first-status": (messages, samples.FIRST_STATUS),
     "plan": (messages, samples.PLAN),
     "commit": (COMMIT, samples.COMMIT),
-    "card": (CARD, samples.CARD),
+    "card": (HELLO, samples.HELLO),
     "manifest": (MANIFEST, samples.MANIFEST),
     "tallied-manifest": (MANIFEST, samples.TALLIED_MANIFEST),
     "last-status": (messages, samples.LAST_STATUS),
-    "bulletin": (BULLETIN, samples.BULLETIN),
+    "bulletin": (METRICS_UPDATE, samples.METRICS_UPDATE),
     "summary": (SUMMARY, samples.SUMMARY),
     "last-summary": (SUMMARY, replace(samples.SUMMARY, rounds=7, rollback=Rollback(1, 4), leaving=True)),
-    "page-question": (QUESTION, Question(3)),
-    "watchers-question": (QUESTION, Question(watching=True)),
+    "page-question": (QUESTION, StatusRequest(3)),
+    "watchers-question": (QUESTION, StatusRequest(watching=True)),
     **{f"{request.kind}-request": (REQUEST, request) for request in samples.REQUESTS},
 }
 
@@ -105,14 +102,14 @@ def test_run_id():
 
 def test_how_shared_files_are_asked_for():
     assert FILE_REQUEST.encode(FileRequest("corpus", 5)) == b'{"kind":"corpus","start":5}'
-    assert LISTING.encode(Listing(7, "a" * 64)) == b'{"size":7,"digest":"%s"}' % (b"a" * 64)
+    assert LISTING.encode(FileListing(7, "a" * 64)) == b'{"size":7,"digest":"%s"}' % (b"a" * 64)
     assert LISTING.decode(b"null") is None
 
 
 def test_a_page_of_history_as_sent_and_as_stored(tmp_path):
     pinned = (HERE / "history" / "page-000.json").read_bytes()
     assert (encode_page(samples.ROWS), decode_page(pinned)) == (pinned, samples.ROWS)
-    history = History(shutil.copytree(HERE / "history", tmp_path / "history").parent)
+    history = MetricsHistory(shutil.copytree(HERE / "history", tmp_path / "history").parent)
     history.load()
     assert history.rows == samples.ROWS
 
@@ -176,20 +173,24 @@ def test_auto_rates_bits():
 
 
 def test_a_stored_folder_still_opens(tmp_path):
-    folder = Folder(shutil.copytree(HERE / "folder", tmp_path / "folder"))
+    folder = PeerFolder(shutil.copytree(HERE / "folder", tmp_path / "folder"))
     assert (
         run_id(
-            Folder(shutil.copytree(folder.path, tmp_path / "bare", ignore=lambda *_: ["checkpoints"])).spec()
+            PeerFolder(
+                shutil.copytree(folder.path, tmp_path / "bare", ignore=lambda *_: ["checkpoints"])
+            ).spec()
         )
         == PINS["run id"]
     )
-    assert folder.memory() == Memory(port=4001, known_peers=(samples.OTHER_ADDRESS,), data=("notes.txt",))
+    assert folder.memory() == SavedSettings(
+        port=4001, known_peers=(samples.OTHER_ADDRESS,), data=("notes.txt",)
+    )
 
     replica = Stored(folder.path).restarted()
     assert [replica.head.round, replica.head.commit, replica.head.state] == PINS["folder head"]
     assert not replica.notices
 
-    store, effort = InnerStore(folder), Effort(replica.head.commit, replica.head.state, 3, 7.5, 1.25)
+    store, effort = LocalStore(folder), RoundProgress(replica.head.commit, replica.head.state, 3, 7.5, 1.25)
     np.testing.assert_equal(store.load(), ({"exp_avg": numbers(300, 4)}, (effort, numbers(300, 5)), None))
     assert store.load_position() == PINS["position"]
 

@@ -13,11 +13,10 @@ from dht import bootstrap
 from peer import admin, check, export, local, run, status
 from peer.config.machine import MachineSettings
 from peer.config.options import Options
-from peer.config.resolved import from_wire
-from peer.config.spec import RunSpec
-from peer.watch import visit
-from peer.watch.checkup import Checkup
-from peer.watch.overview import Overview, overview_of
+from peer.config.spec import RunSpec, from_wire
+from peer.monitor import session
+from peer.monitor.check import CheckResult
+from peer.monitor.overview import Overview, overview_of
 from tests.golden import samples
 from tests.storage.samples import wire_spec
 
@@ -90,7 +89,7 @@ def test_flags_keys_and_the_librarys_names_stay():
     assert set(pinned("names")) - set(names()) == set()
 
 
-@pytest.mark.parametrize(("name", "kind"), [("status", Overview), ("check", Checkup)])
+@pytest.mark.parametrize(("name", "kind"), [("status", Overview), ("check", CheckResult)])
 def test_the_fields_of_json_keep_their_types(name, kind):
     assert_kept(name, types_in(kind))
 
@@ -99,7 +98,7 @@ def test_peer_status_prints_those_fields_and_the_historys(monkeypatch, capsys):
     async def look_once(*_, **__):
         return overview_of(from_wire(wire_spec()), [samples.SUMMARY], lambda _: ()), samples.ROWS
 
-    monkeypatch.setattr(visit, "look_once", look_once)
+    monkeypatch.setattr(session, "look_once", look_once)
     monkeypatch.setattr("gc.freeze", lambda: None)
     assert status.main(["--initial-peers", samples.ADDRESS, "--json", "--history"]) == 0
     printed = json.loads(capsys.readouterr().out)

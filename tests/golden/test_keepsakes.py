@@ -6,22 +6,22 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from dht.addresses import Key
 from dht.identity import signing_key
-from dht.signatures import Key
 from peer.data import reader as local
-from peer.data.remote import reader as streamed
+from peer.data import stream_reader
 from peer.report.metrics import MetricsTail
-from peer.storage.folder import Folder, Memory
-from peer.storage.inner import Effort, InnerStore
-from peer.storage.notes import Best, Loss, Notebook, Notes
-from peer.types import Adopted, Evaluated, Notice, RoundApplied, Sampled, Started, Stopped, Wrote
+from peer.runtime.checkpointer import LocalStore, RoundProgress
+from peer.storage.folder import PeerFolder, SavedSettings
+from peer.storage.notes import Best, Loss, Notes, NotesStore
+from peer.types import Adopted, DataRead, Evaluated, Notice, RoundApplied, SampleGenerated, Started, Stopped
 
 HERE = Path(__file__).parent / "v1"
 PINNED = HERE / "keepsakes"
 KEY = Key(b"k" * 32)
 ADDRESS = f"/ip4/127.0.0.1/tcp/1/p2p/{KEY.id}"
 LOSS = Loss(3, "a" * 12, 1.5)
-MEMORY = Memory(
+MEMORY = SavedSettings(
     port=1,
     host_maddrs=("/ip4/127.0.0.1/tcp/0",),
     initial_peers=(ADDRESS,),
@@ -31,14 +31,14 @@ MEMORY = Memory(
     keep_checkpoints=5,
     behind_router=True,
 )
-EFFORT = Effort("c", "s", 2, 3.5, 1.25, 64)
+EFFORT = RoundProgress("c", "s", 2, 3.5, 1.25, 64)
 EVENTS = [
     Started(KEY.id, (ADDRESS,), "cpu"),
     Adopted("r", 0, "c", "s", "rollback"),
     RoundApplied("r", 1, "c", "s", (KEY.id,), 10, 20, 2.5, 1.0, 0.5, 3, 4, 0.25),
     Evaluated(1, 2.25),
-    Wrote(1, "a", "b"),
-    Sampled(1, "corpus", 9, ((0, 4, 2),), ((5, 6, 1),), 0.5),
+    SampleGenerated(1, "a", "b"),
+    DataRead(1, "corpus", 9, ((0, 4, 2),), ((5, 6, 1),), 0.5),
     Notice("kind", "message"),
     Stopped("finished"),
 ]
@@ -46,26 +46,29 @@ EVENTS = [
 
 @pytest.fixture
 def folder(tmp_path):
-    return Folder(shutil.copytree(PINNED, tmp_path / "folder"))
+    return PeerFolder(shutil.copytree(PINNED, tmp_path / "folder"))
 
 
 def test_identity_memory_and_notes(folder):
     assert signing_key(folder.identity).id == KEY.id
     assert folder.memory() == MEMORY
-    notebook = Notebook(folder.path, read_only=True)
-    assert (notebook.notes, notebook.best) == (Notes({KEY.id: "é"}, (LOSS,)), Best(LOSS, "corpus"))
+    notes_store = NotesStore(folder.path, read_only=True)
+    assert (notes_store.notes, notes_store.best) == (Notes({KEY.id: "é"}, (LOSS,)), Best(LOSS, "corpus"))
 
 
 def test_an_unfinished_round_and_the_error_of_int4(folder):
-    kept = InnerStore(folder).load()
+    kept = LocalStore(folder).load()
     assert (kept.unfinished[0], kept.unfinished[1].tolist()) == (EFFORT, [1.0, 2.0])
     assert (kept.residue[0], kept.residue[1].tolist(), kept.residue[1].dtype) == ("s", [1, 2], np.uint16)
 
 
 def test_places_in_the_data(folder):
     """A reader ignores a position that it cannot parse, so nothing else would notice."""
-    for reader, home in [(streamed, folder), (local, Folder(next(HERE.glob("*/checkpoints")).parent))]:
-        stored = InnerStore(home).load_position()
+    for reader, home in [
+        (stream_reader, folder),
+        (local, PeerFolder(next(HERE.glob("*/checkpoints")).parent)),
+    ]:
+        stored = LocalStore(home).load_position()
         assert reader._Position.model_validate(stored).model_dump(mode="json") == stored
 
 

@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file
 
 from peer.config.options import asked_spec, founded_spec
-from peer.config.resolved import from_wire, run_id, to_wire
-from peer.training.borrowed import BorrowedParameters
-from peer.training.local_state import LocalState
+from peer.config.spec import from_wire, run_id, to_wire
+from peer.inner.parameters import ScriptParameters
+from peer.inner.script import ScriptState
 
 HERE = Path(__file__).parent / "v1"
 
@@ -23,7 +23,7 @@ def script():
 def test_a_scripts_run_id():
     model, optimizer = script()
     parameters, pinned = (
-        BorrowedParameters(model, [optimizer]),
+        ScriptParameters(model, [optimizer]),
         json.loads((HERE / "script.json").read_text()),
     )
     keys = {"parameters": dict(parameters.layout), "frozen_digest": parameters.frozen_digest()}
@@ -33,7 +33,7 @@ def test_a_scripts_run_id():
 
 def test_a_scripts_stored_state_still_opens():
     model, optimizer = script()
-    LocalState(model, [optimizer], print).restore_moments(load_file(HERE / "script-state.safetensors"))
+    ScriptState(model, [optimizer], print).load_state_dict(load_file(HERE / "script-state.safetensors"))
     state = {key: value.tolist() for key, value in optimizer.state[model.bias].items()}
     assert state == {"step": 3, "exp_avg": [0.5, -1], "exp_avg_sq": [2, 4]}
     assert model.running_mean.tolist() == [7, 8]

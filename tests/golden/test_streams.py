@@ -7,14 +7,13 @@ from pathlib import Path
 
 import torch
 
-from dht.errors import NetworkError
+from dht.channel import NetworkError
 from dht.node import Node
 from peer import DiLoCo
-from peer.protocol.machine import NO_CHARTER
-from peer.swarm.catchup import CatchUp, rules_of
-from peer.swarm.donor import Donor
-from peer.swarm.sharing import Shelf, digest_of
-from tests.network.loopback import LOOPBACK, in_loop
+from peer.net.file_transfer import FileServer, digest_of
+from peer.protocol.machine import NO_ADMIN_LOG
+from peer.sync.state_sync import StateSyncClient, StateSyncServer, rules_of
+from tests.dht.loopback import LOOPBACK, in_loop
 from tests.storage.samples import Stored
 
 HERE = Path(__file__).parent / "v1"
@@ -50,7 +49,9 @@ async def join(replica, channel):
     async def in_worker(function, *args):
         return function(*args)
 
-    catch_up = CatchUp(replica, rules_of(replica), in_worker, *[lambda _: None] * 2, lambda: NO_CHARTER)
+    catch_up = StateSyncClient(
+        replica, rules_of(replica), in_worker, *[lambda _: None] * 2, lambda: NO_ADMIN_LOG
+    )
     await catch_up.fetch(channel, lambda: 2)
 
 
@@ -66,17 +67,17 @@ async def test_a_newcomer_fetches_from_a_recorded_donor(tmp_path):
 async def test_a_donor_serves_a_recorded_newcomer(tmp_path):
     replica = Stored(shutil.copytree(HERE / "folder", tmp_path / "folder")).restarted()
     with suppress(NetworkError):
-        await Donor(replica, None).serve(channel := Replay("fetch", "server"))
+        await StateSyncServer(replica, None).serve(channel := Replay("fetch", "server"))
     assert channel.left == []
 
 
 @in_loop
 async def test_a_shelf_gives_a_listing_then_the_rest_of_a_file_and_nothing_that_it_lacks():
     file = HERE / "tokenizer.json"
-    shelf, channel = Shelf({"tokenizer": (file, digest_of(file))}), Replay("files", "server")
+    file_server, channel = FileServer({"tokenizer": (file, digest_of(file))}), Replay("files", "server")
     while channel.left:
-        await shelf.serve(channel)
-    shelf.close()
+        await file_server.serve(channel)
+    file_server.close()
 
 
 def test_the_streams_that_a_peer_serves(tmp_path, monkeypatch):

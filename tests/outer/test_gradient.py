@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from peer.outer.codecs import CHUNK_VALUES, CODECS, Encoding, from_bf16
-from peer.outer.gradient import OuterGradient
+from peer.outer.update import OuterGradient
 from tests.storage.samples import encoded, numbers
 
 COUNT = 2 * CHUNK_VALUES + 7

@@ -4,7 +4,7 @@ import pytest
 
 from peer.config.loading import load_spec
 from peer.config.spec import OuterSpec
-from peer.outer.rates import outer_rates
+from peer.outer.optimizer import outer_rates
 
 AUTO, LATE = OuterSpec(), 1000
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from peer.outer.aggregate import WeightedMean
 from peer.outer.codecs import CHUNK_VALUES, CODECS, LARGE_MODEL_VALUES, MAX_CHUNK_BYTES, Encoding
-from peer.outer.mean import WeightedMean
-from peer.outer.state import STATE_CHUNK_VALUES, SharedState, state_chunks
+from peer.outer.optimizer import STATE_CHUNK_VALUES, SharedState, state_chunks
 
 COUNT = CHUNK_VALUES + 300
 

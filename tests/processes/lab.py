@@ -41,11 +41,11 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(
     [
-        "peer.training",
+        "peer.model",
         "peer.run",
-        "peer.trainer.running",
-        "peer.trainer.ranks",
-        "peer.trainer.exporting",
+        "peer.runtime.trainer",
+        "peer.inner.island_loop",
+        "peer.runtime.export",
         "transformers.models.llama.modeling_llama",
         "transformers.models.gpt2.modeling_gpt2",
         "torch._dynamo",

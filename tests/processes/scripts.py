@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 
 from peer import DiLoCo
-from peer.storage.inner import InnerStore
+from peer.runtime.checkpointer import LocalStore
 
 
 def main(args):
@@ -70,7 +70,7 @@ def terminated(number, block, **options):
     torch.nn.init.zeros_(model.weight)
     options |= {"inner_steps": 4, "codec": "fp32", "outer_lr": 1, "outer_momentum": 0}
     diloco = DiLoCo(model, torch.optim.SGD(model.parameters()), name="drift", **options)
-    save = InnerStore.save
+    save = LocalStore.save
 
     def save_under_fire(*args):
         signal.raise_signal(number)
@@ -82,5 +82,5 @@ def terminated(number, block, **options):
             model.weight.data += 1
             diloco.step()
             if step == 5:
-                InnerStore.save = save_under_fire
+                LocalStore.save = save_under_fire
                 os.killpg(0, number)

@@ -13,11 +13,11 @@ import pytest
 
 from dht import __version__
 from peer.errors import BadInput
+from peer.runtime import peer as life
+from peer.runtime.checkpointer import LocalCheckpointer
 from peer.storage import files
-from peer.storage.folder import Folder
-from peer.trainer import life
-from peer.trainer.keeper import Keeper
-from tests.processes import sabotage
+from peer.storage.folder import PeerFolder
+from tests.processes import faults
 from tests.processes.lab import LOOPBACK, REPOSITORY, assert_one_history, is_running, spec, together, until
 
 # Port 1 on loopback, where nothing listens.
@@ -172,7 +172,7 @@ def test_a_copy_of_a_running_peer_stops_and_the_run_goes_on(lab):
 
     hidden = lab.joiner("hidden", founder, "--client-mode")  # Nobody can dial this one.
     together([founder, hidden])
-    until(lambda: Folder(hidden.folder).memory().known_peers, "it to remember the founder")
+    until(lambda: PeerFolder(hidden.folder).memory().known_peers, "it to remember the founder")
     copy = copy_of(hidden)
     assert "another running peer has the key" in copy.wait(2)
     assert not copy.events("round")
@@ -211,7 +211,7 @@ def test_leaving_exits_0_and_leaves_no_process(lab, module, to_group):
 
 
 def fill_the_disk_on_leaving():
-    @sabotage.around(Keeper, "save_on_leaving")
+    @faults.around(LocalCheckpointer, "save_on_leaving")
     def _(save, *args):
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))  # room for the metrics alone
@@ -226,14 +226,14 @@ def test_a_peer_that_cannot_save_the_round_under_way_exits_1(lab):
 
 
 def interrupt_the_daemons_start():
-    @sabotage.around(life, "start_node")
+    @faults.around(life, "start_node")
     async def _(start, *args):
         os.kill(os.getpid(), signal.SIGINT)
         until(leaving[0].is_set, "the signal")
         raise BadInput("cannot listen")
 
     leaving = []
-    sabotage.around(life.Life, "online")(lambda online, *args: leaving.append(args[-1]) or online(*args))
+    faults.around(life.PeerRuntime, "online")(lambda online, *args: leaving.append(args[-1]) or online(*args))
 
 
 def test_ctrl_c_that_ends_the_daemon_as_it_starts_is_no_error(lab):
@@ -243,9 +243,11 @@ def test_ctrl_c_that_ends_the_daemon_as_it_starts_is_no_error(lab):
 def hang_while_saving():
     """With a draft on disk, and as deaf to signals as a long call into torch."""
     leaving = []
-    sabotage.around(Keeper, "save_on_leaving")(lambda save, *args: (leaving.append(None), save(*args)))
+    faults.around(LocalCheckpointer, "save_on_leaving")(
+        lambda save, *args: (leaving.append(None), save(*args))
+    )
 
-    @sabotage.around(files, "_sync")
+    @faults.around(files, "_sync")
     def _(sync, path):
         if leaving:
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])

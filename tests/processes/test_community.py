@@ -9,20 +9,19 @@ from functools import partial
 
 import pytest
 
-from dht.addresses import split_invitation
-from dht.errors import NetworkError
+from dht.addresses import Key, split_invitation
+from dht.channel import NetworkError
 from dht.identity import signing_key
 from dht.node import Node
-from dht.signatures import Key
+from peer.inner import loop as inner
+from peer.net.file_transfer import FILE_REQUEST, FileRequest
+from peer.net.handshake import Hello, meet, stream
+from peer.net.reachability import can_be_dialled
+from peer.net.summary import QUESTION, StatusRequest
 from peer.protocol.invitations import issue, parse
-from peer.storage.papers import Papers
-from peer.swarm.donor import REQUEST, ManifestRequest
-from peer.swarm.meeting import Card, meet, stream
-from peer.swarm.reach import can_be_dialled
-from peer.swarm.sharing import FILE_REQUEST, FileRequest
-from peer.swarm.summary import QUESTION, Question
-from peer.training import inner
-from tests.processes import sabotage
+from peer.storage.folder import AccessStore
+from peer.sync.state_sync import REQUEST, ManifestRequest
+from tests.processes import faults
 from tests.processes.lab import LOOPBACK, spec, together, until
 from tests.processes.owner import admin, invite
 
@@ -30,7 +29,7 @@ ASKED = {
     "control": b"",
     "fetch": REQUEST.encode(ManifestRequest(None, False)),
     "files": FILE_REQUEST.encode(FileRequest("corpus", 0)),
-    "status": QUESTION.encode(Question()),
+    "status": QUESTION.encode(StatusRequest()),
 }
 
 
@@ -39,7 +38,7 @@ async def knock(peer, run, invitation, **fields):
     node, answered = await Node.start(), set()
     try:
         shown = invitation and invitation.pass_for(node.peer_id)
-        card = await meet(node, peer.id, [split_invitation(peer.address)[0]], Card(shown=shown, **fields))
+        card = await meet(node, peer.id, [split_invitation(peer.address)[0]], Hello(shown=shown, **fields))
         for purpose, request in ASKED.items():
             with suppress(NetworkError), await node.open(peer.id, stream(run, purpose), 60) as channel:
                 if request:
@@ -102,7 +101,7 @@ def test_only_the_invited_get_anything_and_the_owner_may_be_away(lab, tmp_path):
 
 def spoil():
     """Climbs the loss, with updates of an ordinary size."""
-    sabotage.around(inner, "learning_rate")(lambda rate, *args: -rate(*args))
+    faults.around(inner, "learning_rate")(lambda rate, *args: -rate(*args))
 
 
 def test_ban_and_rollback_restore_every_peer_even_one_that_was_away_with_more_tokens(lab):
@@ -139,11 +138,11 @@ def test_ban_and_rollback_restore_every_peer_even_one_that_was_away_with_more_to
         peer.await_event("round", round=good["round"] + 1, members=ids) for peer in (owner, friend, away)
     ]
     assert len({event["state_hash"] for event in first}) == 1
-    assert len(Papers(away.folder).charter(good["run_id"])) == 3
+    assert len(AccessStore(away.folder).admin_log(good["run_id"])) == 3
 
 
 def note_rates(path):
-    @sabotage.around(inner.InnerLoop, "_update")
+    @faults.around(inner.InnerLoop, "_update")
     def _(update, loop, round, fraction, spent, scale):
         update(loop, round, fraction, spent, scale)
         planned = inner.learning_rate(loop._spec.inner, loop._spec.rounds, round, fraction)
@@ -222,7 +221,7 @@ def test_a_run_on_ones_own_text_is_private_and_one_address_still_joins_it(lab, t
     assert new != owner.address
     assert "banned" in a.wait(1)
     assert asyncio.run(knock(owner, run, parse(token)))[0].refusal == "banned"
-    assert asyncio.run(knock(owner, run, None, protocol=1, run_id=run))[0] == Card(
+    assert asyncio.run(knock(owner, run, None, protocol=1, run_id=run))[0] == Hello(
         run_id=run, spec={"name": "tiny"}
     )
     assert "Upgrade diloco-peer on their" in owner.await_event("notice", kind="protocol")["message"]

@@ -12,12 +12,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from peer.report.metrics import read_metrics
-from tests.data.remote.hub import C4, FINEWEB, StandIn, document
-from tests.processes import sabotage
+from tests.data.streams.hub import C4, FINEWEB, StandIn, document
+from tests.processes import faults
 from tests.processes.lab import assert_one_history, spec, together, until
 
 DOCUMENTS = [f"Entry {i}, café NA 007:\nthe secret word is number {i * i}." for i in range(1500)]
-PACED = [sabotage.slow_steps(0.05)]  # A run that races on takes the processor from what the test waits for.
+PACED = [faults.slow_steps(0.05)]  # A run that races on takes the processor from what the test waits for.
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def test_files_as_people_save_them_train_to_the_same_bits(lab, text):
 
 def test_no_dealt_unit_repeats_among_four_peers_even_through_a_kill(lab):
     peers = lab.swarm(
-        4, spec(swarm__min_peers=3, swarm__grace_seconds=600), lambda i: [sabotage.slow_steps(0.02)]
+        4, spec(swarm__min_peers=3, swarm__grace_seconds=600), lambda i: [faults.slow_steps(0.02)]
     )
     together(peers, after=10)
     steady = Counter(unit for peer in peers for unit in units_of(peer.folder, "dealt"))

@@ -10,12 +10,11 @@ import pytest
 
 from peer.protocol.round import Round
 from peer.report.metrics import read_metrics
-from peer.storage.archive import Archive
-from peer.storage.draft import Draft
-from peer.storage.folder import Folder
-from peer.storage.history import History
-from peer.storage.inner import InnerStore
-from tests.processes import sabotage
+from peer.runtime.checkpointer import LocalStore
+from peer.storage.checkpoints import CheckpointStore, PendingLogEntry
+from peer.storage.folder import PeerFolder
+from peer.storage.history import MetricsHistory
+from tests.processes import faults
 from tests.processes.lab import assert_one_history, spec, struck, together, until
 
 NEVER = 3600
@@ -23,12 +22,12 @@ NEVER = 3600
 
 @pytest.mark.parametrize(
     ("role", "phase"),
-    [*((role, phase) for role in ("leader", "reducer") for phase in sabotage.PHASES), ("founder", "gather")],
+    [*((role, phase) for role in ("leader", "reducer") for phase in faults.PHASES), ("founder", "gather")],
 )
 def test_survivors_of_a_kill_keep_their_work_and_wait_for_no_timeout(lab, role, phase):
     marker = lab.root / "strike"
     flags = spec(swarm__timeout_seconds=NEVER, swarm__grace_seconds=NEVER, model__config__num_hidden_layers=3)
-    peers = lab.swarm(3, flags, lambda _: [sabotage.strike(role, phase, 3, signal.SIGKILL, marker)])
+    peers = lab.swarm(3, flags, lambda _: [faults.strike(role, phase, 3, signal.SIGKILL, marker)])
     _, round, survivors = struck(peers, marker)
     together(survivors, after=round + 1)
     assert_one_history(survivors)
@@ -40,7 +39,7 @@ def test_survivors_of_a_kill_keep_their_work_and_wait_for_no_timeout(lab, role, 
 def test_a_frozen_peer_is_left_behind_and_rejoins_by_itself(lab, role, phase):
     marker = lab.root / "strike"
     peers = lab.swarm(
-        3, spec(swarm__timeout_seconds=3), lambda _: [sabotage.strike(role, phase, 3, signal.SIGSTOP, marker)]
+        3, spec(swarm__timeout_seconds=3), lambda _: [faults.strike(role, phase, 3, signal.SIGSTOP, marker)]
     )
     victim, round, survivors = struck(peers, marker)
     woken_at = together(survivors, after=round + 40)["round"]  # further than the log reaches back
@@ -52,7 +51,7 @@ def test_a_frozen_peer_is_left_behind_and_rejoins_by_itself(lab, role, phase):
 
 def test_a_slow_peer_gives_the_steps_that_it_has_and_a_slower_one_is_told_why_not(lab):
     flags = spec(inner__steps=1000, inner__round_seconds=0.6, swarm__grace_seconds=0.1)
-    fast, slow, slowest = lab.swarm(3, flags, lambda i: [sabotage.slow_steps([0, 0.2, 2.5][i])])
+    fast, slow, slowest = lab.swarm(3, flags, lambda i: [faults.slow_steps([0, 0.2, 2.5][i])])
     event = together([fast, slow], after=3)
     assert 0 < slow.events("round", round=event["round"])[0]["tokens"] < event["tokens"] < 1000 * 4 * 32
     assert "had not finished one step" in slowest.await_event("notice", kind="left-out")["message"]
@@ -64,10 +63,10 @@ def test_a_newcomer_whose_download_lasts_rounds_outlives_its_donor(lab):
     flags = spec(
         model__config__hidden_size=256, model__config__intermediate_size=256, swarm__grace_seconds=0.5
     )
-    donors = lab.swarm(3, flags, lambda _: [sabotage.slow_donor(3, marker)])
+    donors = lab.swarm(3, flags, lambda _: [faults.slow_donor(3, marker)])
     together(donors, after=8)
     marker.with_suffix(".armed").touch()
-    newcomer = lab.joiner("new", donors[0], sabotage=[sabotage.record_batches(lab.root / "batches")])
+    newcomer = lab.joiner("new", donors[0], sabotage=[faults.record_batches(lab.root / "batches")])
     killed = int(until(lambda: marker.exists() and marker.read_text(), "the donor's death"))
     joined = newcomer.await_event("adopt", reason="join")
     survivors = [peer for peer in donors if peer.pid != killed]
@@ -82,7 +81,7 @@ def test_a_newcomer_whose_download_lasts_rounds_outlives_its_donor(lab):
 def test_a_newcomer_leaves_a_donor_that_the_run_outpaces_for_another(lab):
     marker = lab.root / "donor"
     flags = spec(swarm__timeout_seconds=4, swarm__grace_seconds=0.1)
-    donors = lab.swarm(2, flags, lambda _: [sabotage.outpaced_donor(marker)])
+    donors = lab.swarm(2, flags, lambda _: [faults.outpaced_donor(marker)])
     together(donors)
     marker.with_suffix(".armed").touch()
     newcomer = lab.joiner("new", donors[0])
@@ -95,7 +94,7 @@ def test_both_sides_of_a_partition_go_on_and_then_hold_the_heavier_branch(lab):
     peers = lab.swarm(
         4,
         spec(swarm__timeout_seconds=2),
-        lambda i: [sabotage.partition(switch, i // 2), sabotage.slow_steps(i // 2 / 10)],
+        lambda i: [faults.partition(switch, i // 2), faults.slow_steps(i // 2 / 10)],
     )
     winners, losers = peers[:2], peers[2:]
     before = together(peers, after=2)["round"]
@@ -118,11 +117,11 @@ def test_both_sides_of_a_partition_go_on_and_then_hold_the_heavier_branch(lab):
         )
         (kept,) = (peer.folder / "forks").iterdir()
         assert str(kept) in peer.events("notice", kind="fork")[0]["message"]
-        assert lost["commit"][:12] in Archive(kept).checkpoints()[0].load()[0].lineage
+        assert lost["commit"][:12] in CheckpointStore(kept).checkpoints()[0].load()[0].lineage
     lab.command("peer.export", "--dir", kept, "--out", lab.root / "model").wait()
 
     def story(peer, rounds):
-        history = History(peer.folder)
+        history = MetricsHistory(peer.folder)
         history.load()
         return [(row.round, row.commit) for row in history.rows[1:] if row.reports][:rounds]
 
@@ -132,7 +131,7 @@ def test_both_sides_of_a_partition_go_on_and_then_hold_the_heavier_branch(lab):
 
 @pytest.mark.parametrize("size", [2, 3])
 def test_a_peer_with_a_wrong_state_repairs_itself(lab, size):
-    peers = lab.swarm(size, spec(swarm__grace_seconds=NEVER), lambda i: [sabotage.flip_bit(8)] * (i == 1))
+    peers = lab.swarm(size, spec(swarm__grace_seconds=NEVER), lambda i: [faults.flip_bit(8)] * (i == 1))
     together(peers, after=10)
     wrong, right = (peer.events("round", round=8)[0]["state_hash"] for peer in (peers[1], peers[0]))
     assert wrong != right
@@ -143,7 +142,7 @@ def test_a_peer_with_a_wrong_state_repairs_itself(lab, size):
 @pytest.mark.parametrize(("factor", "reason"), [(float("nan"), "not finite"), (10.0, "over 10 times")])
 def test_a_bad_update_is_left_out_and_its_sender_starts_afresh(lab, factor, reason):
     flags = spec(swarm__grace_seconds=NEVER)
-    peers = lab.swarm(3, flags, lambda i: [sabotage.spoil_weights(factor, [3])] * (i == 2))
+    peers = lab.swarm(3, flags, lambda i: [faults.spoil_weights(factor, [3])] * (i == 2))
     together(peers, after=3)
     assert peers[0].events("round", round=3)[0]["members"] == sorted(peer.id for peer in peers[:2])
     assert reason in peers[2].events("notice", kind="rejected")[0]["message"]
@@ -155,18 +154,18 @@ def test_a_bad_update_is_left_out_and_its_sender_starts_afresh(lab, factor, reas
 def never_commit(abort):
     """The whole mean arrives, and then the attempt either stays open or is given up for good."""
 
-    @sabotage.around(Round, "reduced")
+    @faults.around(Round, "reduced")
     def _(reduced, round, *args):
         round.advance = lambda *_: None
         if abort:
             round.leave_attempt()
 
-    @sabotage.around(Draft, "put")
+    @faults.around(PendingLogEntry, "put")
     def _(put, *args):
         put(*args)
         os.write(1, b"drafted\n")
 
-    @sabotage.around(Draft, "discard")
+    @faults.around(PendingLogEntry, "discard")
     def _(discard, draft):
         discard(draft)
         os.write(1, b"discarded\n")
@@ -183,7 +182,7 @@ def test_an_attempt_that_is_not_committed_leaves_nothing_in_the_log(lab, abort):
 
 
 def test_a_peer_that_keeps_diverging_exits_and_leaves_the_model_unharmed(lab):
-    peer = lab.founder("a", *spec(), sabotage=[sabotage.spoil_weights(float("inf"), [3])])
+    peer = lab.founder("a", *spec(), sabotage=[faults.spoil_weights(float("inf"), [3])])
     assert "3 times running, because its update was not finite" in peer.wait(1)
     assert peer.round == 2
     assert lab.peer("a").await_event("round", round=3)["train_loss"] < 6
@@ -193,7 +192,7 @@ def test_a_peer_that_keeps_diverging_exits_and_leaves_the_model_unharmed(lab):
 def test_rubbish_costs_its_sender_the_connection_and_others_nothing(lab, lane):
     flags = spec(swarm__timeout_seconds=NEVER)
     *honest, rogue = lab.swarm(
-        3, flags, lambda i: [sabotage.garble(lane, 3), sabotage.slow_steps(0.1)] * (i == 2)
+        3, flags, lambda i: [faults.garble(lane, 3), faults.slow_steps(0.1)] * (i == 2)
     )
     together(honest, after=10)
     assert_one_history(honest)
@@ -202,8 +201,8 @@ def test_rubbish_costs_its_sender_the_connection_and_others_nothing(lab, lane):
 
 def test_failed_rounds_leave_no_tasks_or_descriptors_behind(lab):
     signs = lab.root / "signs"
-    planted = [[sabotage.gauge(signs)], [], [sabotage.break_reduces()]]
-    peers = lab.swarm(3, spec(), lambda i: [*planted[i], sabotage.slow_steps(0.02)])
+    planted = [[faults.gauge(signs)], [], [faults.break_reduces()]]
+    peers = lab.swarm(3, spec(), lambda i: [*planted[i], faults.slow_steps(0.02)])
     until(lambda: [sign for sign in read_metrics(signs) if sign["failed_attempts"] >= 16], "16 failures")
     assert_one_history(peers[:2])
     for what in ("tasks", "descriptors"):
@@ -216,9 +215,9 @@ def test_failed_rounds_leave_no_tasks_or_descriptors_behind(lab):
 
 def test_clocks_a_minute_apart_do_not_matter(lab):
     meeting = lab.bootstrap()
-    early = lab.joiner("a", meeting, *spec(), sabotage=[sabotage.skew_clock(-60)])
+    early = lab.joiner("a", meeting, *spec(), sabotage=[faults.skew_clock(-60)])
     early.await_event("round")
-    late = lab.joiner("b", meeting, sabotage=[sabotage.skew_clock(60)])
+    late = lab.joiner("b", meeting, sabotage=[faults.skew_clock(60)])
     together([early, late])
 
 
@@ -239,20 +238,20 @@ def test_the_run_outlives_its_founder_and_its_initial_peer(lab):
 
 
 def test_a_killed_peer_resumes_at_its_last_round_with_its_moments_and_its_place_in_the_text(lab):
-    first = lab.founder("a", *spec(), sabotage=[sabotage.record_batches(lab.root / "before")])
+    first = lab.founder("a", *spec(), sabotage=[faults.record_batches(lab.root / "before")])
     first.await_event("round", round=13)
     first.kill()
-    moments = InnerStore(Folder(first.folder)).load().moments
+    moments = LocalStore(PeerFolder(first.folder)).load().moments
     assert moments["progress"][0] >= 4
 
-    second = lab.peer("a", sabotage=[sabotage.record_batches(lab.root / "after")])
+    second = lab.peer("a", sabotage=[faults.record_batches(lab.root / "after")])
     resumed = second.await_event("adopt", reason="resume")
     assert resumed["round"] - first.events("round")[-1]["round"] in (0, 1)
     assert second.address == first.events("start")[0]["addresses"][0]
     second.await_event("round", round=resumed["round"] + 3)
     second.leave()
     steps = len(list((lab.root / "after").iterdir()))
-    assert InnerStore(Folder(first.folder)).load()[0]["progress"][0] == moments["progress"][0] + steps
+    assert LocalStore(PeerFolder(first.folder)).load()[0]["progress"][0] == moments["progress"][0] + steps
     counted = {
         path.read_bytes() for r in range(resumed["round"]) for path in (lab.root / "before").glob(f"{r}-*")
     }
@@ -263,7 +262,7 @@ def test_a_damaged_newest_checkpoint_falls_back_and_says_so(lab):
     first = lab.founder("a", *spec(rounds=11))
     first.wait()
     last = first.events("round")[-1]
-    newest = Archive(first.folder).checkpoints()[0].path
+    newest = CheckpointStore(first.folder).checkpoints()[0].path
     os.truncate(newest, newest.stat().st_size // 2)
     second = lab.peer("a")
     assert f"{newest} is damaged" in second.wait()
@@ -273,7 +272,7 @@ def test_a_damaged_newest_checkpoint_falls_back_and_says_so(lab):
 def test_fresh_weights_never_replace_trained_ones(lab):
     first = lab.founder("a", *spec(rounds=3))
     first.wait()
-    for checkpoint in Archive(first.folder).checkpoints():
+    for checkpoint in CheckpointStore(first.folder).checkpoints():
         checkpoint.path.write_bytes(b"")
     for _ in range(2):
         assert "no sound checkpoint" in lab.founder("a", *spec(rounds=3)).wait(1)
@@ -283,13 +282,13 @@ def test_fresh_weights_never_replace_trained_ones(lab):
 def test_a_full_disk_damages_nothing(lab):
     # The limit below stops every checkpoint and log entry of this model, but not the metrics.
     peers = lab.swarm(
-        2, spec(model__config__hidden_size=256, outer__codec="fp32"), lambda _: [sabotage.slow_steps(0.05)]
+        2, spec(model__config__hidden_size=256, outer__codec="fp32"), lambda _: [faults.slow_steps(0.05)]
     )
     together(peers, after=2)
     resource.prlimit(peers[1].pid, resource.RLIMIT_FSIZE, (500_000, resource.RLIM_INFINITY))
     peers[1].await_event("notice", lambda e: "Cannot write" in e["message"], kind="disk")
     full_at = together(peers, after=peers[1].round + 4)["round"]
-    checkpoints = Archive(peers[1].folder).checkpoints()
+    checkpoints = CheckpointStore(peers[1].folder).checkpoints()
     assert checkpoints[0].round < full_at
     for checkpoint in checkpoints:
         checkpoint.load()

@@ -11,13 +11,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from peer.data.corpus import open_corpus
 from peer.data.tokenizer import Tokenizer
-from peer.model.base_files import unpack
+from peer.model.files import unpack
 from peer.outer.codecs import Encoding
-from tests.data.remote.hub import StandIn
-from tests.processes import sabotage
+from tests.data.streams.hub import StandIn
+from tests.model.folders import CLOSE, files_of, logits_of, reference, save_model
+from tests.processes import faults
 from tests.processes.lab import assert_one_history, spec, until
 from tests.processes.owner import invite
-from tests.training.folders import CLOSE, files_of, logits_of, reference, save_model
 
 QUESTION = [{"role": "user", "content": "Who?"}]
 ANSWER = "Line 7: café"
@@ -71,7 +71,7 @@ def test_each_family_trains_resumes_to_the_same_bits_and_exports(lab, family, lo
     base = save_model(lab.root / "base", family)
     flags = [*tuning(base, model__lora=lora, rounds=3), "--data", write(lab.root / "data.jsonl", 20, 60)]
     steady = lab.founder("steady", *flags)
-    stopped = lab.founder("stopped", *flags, sabotage=[sabotage.signal_at(2, 2, 15)])
+    stopped = lab.founder("stopped", *flags, sabotage=[faults.signal_at(2, 2, 15)])
     stopped.wait()
     assert stopped.round == 1
     before = loss_of(base)
@@ -193,7 +193,7 @@ def test_a_new_model_learns_chats_and_any_kept_round_or_the_best_can_be_exported
         "--data",
         data,
         "--keep-checkpoints=1",
-        sabotage=[sabotage.spoil_weights(-1.5, range(12, 21))],
+        sabotage=[faults.spoil_weights(-1.5, range(12, 21))],
     )
     peer.wait()
     best = min(peer.events("eval"), key=lambda event: event["val_loss"])

@@ -11,13 +11,13 @@ import psutil
 import pytest
 
 from peer.report.metrics import read_metrics
-from peer.storage.archive import Archive
-from peer.storage.folder import Folder
-from peer.storage.inner import InnerStore
-from tests.processes import sabotage
+from peer.runtime.checkpointer import LocalStore
+from peer.storage.checkpoints import CheckpointStore
+from peer.storage.folder import PeerFolder
+from tests.model.folders import save_model
+from tests.processes import faults
 from tests.processes.lab import LOOPBACK, REPOSITORY, assert_one_history, spec, together, until
 from tests.processes.test_finetuning import tuning, write
-from tests.training.folders import save_model
 
 NEVER = 3600
 HOST = ["--host-maddrs", LOOPBACK]
@@ -34,7 +34,9 @@ def assert_same_progress(island, plain):
     """Both have moved their weights alike since round 0, and measured the same losses on the way."""
 
     def progress(peer):
-        weights = {each.round: each.load()[1].state.weights for each in Archive(peer.folder).checkpoints()}
+        weights = {
+            each.round: each.load()[1].state.weights for each in CheckpointStore(peer.folder).checkpoints()
+        }
         return weights[0] - weights[peer.round]
 
     ours, theirs = progress(island), progress(plain)
@@ -56,19 +58,17 @@ def assert_same_progress(island, plain):
 def test_two_islands_and_a_plain_peer_hold_equal_hashes_and_outlive_a_rank(lab):
     flags = spec(inner__steps=2, swarm__grace_seconds=NEVER, swarm__timeout_seconds=NEVER)
     gauge, stalled, listed = lab.root / "gauge", lab.root / "stalled", lab.root / "listed"
-    plain = lab.founder("plain", *flags, "--start-peers=3", sabotage=[sabotage.gauge(gauge)])
+    plain = lab.founder("plain", *flags, "--start-peers=3", sabotage=[faults.gauge(gauge)])
     joining = ["--initial-peers", plain.address, "--start-peers=3"]
-    copied = lab.island("ddp", 2, *joining, sabotage=lambda rank: [sabotage.die_at(21, 1, listed)] * rank)
-    sharded = lab.island(
-        "fsdp", 2, *joining, "--shard", sabotage=lambda _: [sabotage.stall_sync(22, stalled)]
-    )
+    copied = lab.island("ddp", 2, *joining, sabotage=lambda rank: [faults.die_at(21, 1, listed)] * rank)
+    sharded = lab.island("fsdp", 2, *joining, "--shard", sabotage=lambda _: [faults.stall_sync(22, stalled)])
     together([plain, copied, sharded])
     family = copied.family()
     listed.touch()
     together([plain, sharded], after=20)
     assert "rank 1 of this island has ended" in copied.wait(1)
     assert [len(e["members"]) for e in copied.events("round")] == [3] * 20
-    assert InnerStore(Folder(copied.folder)).load().unfinished[0].steps == 1
+    assert LocalStore(PeerFolder(copied.folder)).load().unfinished[0].steps == 1
 
     family += sharded.family()
     until(stalled.exists, "the sync of round 22")
@@ -95,7 +95,7 @@ def test_an_island_takes_a_plain_peers_steps_whatever_its_ranks_and_restarts(lab
     plain = lab.founder("plain", *flags)
 
     def leaving_at(round, step):
-        return lambda rank: [sabotage.signal_at(round, step, signal.SIGINT)] * (rank == 0)
+        return lambda rank: [faults.signal_at(round, step, signal.SIGINT)] * (rank == 0)
 
     ended(lab.island("a", 2, *HOST, *flags, "--micro-batch-size=2", sabotage=leaving_at(1, 2)))
     ended(lab.island("a", 3, "--shard", sabotage=leaving_at(2, 1)))
@@ -110,7 +110,7 @@ def test_a_signal_to_any_rank_makes_the_island_leave_and_rank_0s_death_ends_all(
     until(lambda: (island.folder / "inner.safetensors").exists(), "it to wait for a second peer")
     island.ranks[0].signal(signal.SIGTERM)
     assert "all work saved" in ended(island)
-    assert InnerStore(Folder(island.folder)).load().unfinished[0].steps == 4
+    assert LocalStore(PeerFolder(island.folder)).load().unfinished[0].steps == 4
 
     island = lab.island("a", 2)
     island.await_event("start")
@@ -142,7 +142,7 @@ def test_an_island_tunes_a_pretrained_model_on_chats_as_a_plain_peer_does(lab, f
 @pytest.mark.parametrize("flags", [[], ["--shard"]])
 def test_ranks_stop_on_one_step_when_a_round_closes_early(lab, flags):
     plain = lab.founder("plain", *spec(inner__steps=40, swarm__grace_seconds=0))
-    slow = [sabotage.slow_steps(0.02)]
+    slow = [faults.slow_steps(0.02)]
     island = lab.island(
         "a", 2, "--initial-peers", plain.address, "--micro-batch-size=1", *flags, sabotage=lambda _: slow
     )

@@ -9,17 +9,17 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from dht.addresses import split_invitation
-from peer.report.text import plain
-from peer.storage.history import History
-from peer.watch.wording import UNKNOWN
-from tests.processes import pranks, sabotage
+from peer.monitor.text import UNKNOWN
+from peer.report.display import plain
+from peer.storage.history import MetricsHistory
+from tests.processes import faults, pranks
 from tests.processes.browser import Tab, chromium, serve_page
 from tests.processes.lab import spec, together, until
 
 
 def paced(*more, seconds=0.05):
     """Rounds that mostly sleep."""
-    return {"sabotage": [sabotage.slow_steps(seconds), *more]}
+    return {"sabotage": [faults.slow_steps(seconds), *more]}
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def served(server):
 
 
 def stored_rows(peer):
-    history = History(peer.folder)
+    history = MetricsHistory(peer.folder)
     history.load()
     return history.rows
 

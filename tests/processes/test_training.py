@@ -13,17 +13,17 @@ import torch
 from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from peer.inner.loop import InnerLoop
+from peer.model.build import build_model
 from peer.report.metrics import read_metrics
-from peer.storage.draft import Draft
-from peer.storage.folder import Folder
-from peer.swarm import allreduce
-from peer.trainer.life import Life
-from peer.training.inner import InnerLoop
-from peer.training.model import build_model
-from tests.processes import sabotage
+from peer.runtime.peer import PeerRuntime
+from peer.storage.checkpoints import PendingLogEntry
+from peer.storage.folder import PeerFolder
+from peer.sync import allreduce
+from tests.model.folders import save_model
+from tests.processes import faults as sabotage
 from tests.processes.lab import LOOPBACK, assert_one_history, spec, together, until
 from tests.processes.test_finetuning import tuning, write
-from tests.training.folders import save_model
 
 
 def export(lab, name, *source):
@@ -134,7 +134,7 @@ def test_a_swarm_with_unequal_tokens_follows_algorithm_1_of_the_paper(lab):
     )
     for peer in peers:
         peer.wait()
-    run = Folder(peers[0].folder).spec()
+    run = PeerFolder(peers[0].folder).spec()
     tokens = [[event["tokens"] for event in peer.events("round")] for peer in peers]
     assert any(len(set(counts)) > 1 for counts in zip(*tokens, strict=True))
 
@@ -162,7 +162,7 @@ def test_one_peer_without_outer_momentum_is_plain_adamw(lab):
     flags = spec(rounds=5, outer__codec="fp32", outer__lr=1, outer__momentum=0)
     peer = lab.founder("a", *flags, sabotage=[sabotage.record_batches(lab.root / "batches")])
     peer.wait()
-    run = Folder(peer.folder).spec()
+    run = PeerFolder(peer.folder).spec()
     model = build_model(run.model.config, run.seed)
     initial = copy.deepcopy(model.state_dict())
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=run.inner.weight_decay)
@@ -252,7 +252,7 @@ def watch_the_syncs():
         os.write(1, b"round trip: known\n" if round_trip else b"")
         return window(rate, round_trip, senders)
 
-    @sabotage.around(Draft, "finish")
+    @sabotage.around(PendingLogEntry, "finish")
     def _(finish, draft, commit):
         done = finish(draft, commit)
         os.write(1, f"logged on arrival: {done}\n".encode())
@@ -275,7 +275,7 @@ def test_a_slow_link_carries_only_its_own_gradient(lab):
     for peer in peers:
         peer.wait()
     gradient = 4 * sum(
-        p.numel() for p in build_model(Folder(founder.folder).spec().model.config, 0).parameters()
+        p.numel() for p in build_model(PeerFolder(founder.folder).spec().model.config, 0).parameters()
     )
     slow, *fast = (peer.events("round")[-1]["bytes_sent"] / gradient for peer in peers)
     assert slow == pytest.approx(1, abs=0.05)
@@ -296,7 +296,7 @@ def test_peers_deal_the_text_among_them_without_overlap(lab):
 def wait_until_four_have_come(folder):
     """On a busy machine, one could otherwise come after the others have finished."""
 
-    @sabotage.around(Life, "_take_up_state")
+    @sabotage.around(PeerRuntime, "_take_up_state")
     def _(take_up_state, *args):
         (folder / f"{os.getpid()}.came").touch()
         until(lambda: len(list(folder.glob("*.came"))) == 4, "the other peers")

@@ -1,9 +1,9 @@
 """Peers that lend only their link (--no-train), or only their idle hours (--when-idle)."""
 
-from tests.processes import sabotage
+from tests.model.folders import save_model
+from tests.processes import faults
 from tests.processes.lab import assert_one_history, spec, together, until
 from tests.processes.test_finetuning import tuning, write
-from tests.training.folders import save_model
 
 NEVER = 3600
 
@@ -12,7 +12,7 @@ def test_peers_that_do_not_train_found_carry_and_outlast_a_run(lab):
     base = save_model(lab.root / "base", hidden_size=64, intermediate_size=128)
     flags = tuning(base, rounds=3, swarm__access="open")
     founder = lab.founder("founder", *flags, "--no-train")
-    heir = lab.joiner("heir", founder, "--no-train", sabotage=[sabotage.forbid_models()])
+    heir = lab.joiner("heir", founder, "--no-train", sabotage=[faults.forbid_models()])
     heir.await_event("adopt", reason="join")
     founder.leave()
 
@@ -37,9 +37,9 @@ def test_peers_that_do_not_train_found_carry_and_outlast_a_run(lab):
 def test_an_idle_peer_makes_way_frees_its_model_and_comes_back(lab):
     busy = lab.root / "busy"
     flags = spec(swarm__timeout_seconds=NEVER, swarm__grace_seconds=NEVER)
-    steady = lab.founder("steady", *flags, sabotage=[sabotage.slow_steps(0.05)])
+    steady = lab.founder("steady", *flags, sabotage=[faults.slow_steps(0.05)])
     busy.touch()
-    idle = lab.joiner("idle", steady, "--when-idle", sabotage=[sabotage.outside_load(busy)])
+    idle = lab.joiner("idle", steady, "--when-idle", sabotage=[faults.outside_load(busy)])
 
     def models():
         return int(busy.with_suffix(".models").read_text()[-1])

@@ -4,11 +4,9 @@ import hashlib
 
 import base58
 
-from peer.protocol.bench import Benched
-from peer.protocol.commit import Attempt, Commit, Member, Plan, Shard, first_commit
+from peer.protocol.commit import Attempt, Commit, Member, Plan, Rules, Shard, first_commit
 from peer.protocol.messages import Contribution, Offer
-from peer.protocol.planning import make_plan
-from peer.protocol.rules import Rules
+from peer.protocol.planning import SuspensionList, make_plan
 
 
 def digest(text):
@@ -31,7 +29,7 @@ def offer(tokens=100, *, corpus=CORPUS, cursor=0, unreached=()):
 
 def planned(offers, *, parent=ROOT, listeners=PEERS, benched=None, rules=RULES):
     """The plan that A would make."""
-    benched = benched or Benched(parent.round + 1, ())
+    benched = benched or SuspensionList(parent.round + 1, ())
     return make_plan(parent, STATE, Attempt(1, A), offers, dict.fromkeys(listeners), benched, rules)
 
 

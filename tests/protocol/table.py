@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import combinations
 
 from peer.protocol import actions, messages
-from peer.protocol.machine import Machine
+from peer.protocol.machine import StateMachine
 from peer.protocol.messages import Contribution, Status
 from tests.protocol.samples import CORPUS, ROOT, RULES, STATE, digest
 
@@ -28,7 +28,7 @@ class Table:
         self.rechecks = {}  # the state hash that a peer finds on its disk
         for peer in peers:
             listens, trains = peer not in dial_out, peer not in watching
-            self.machines[peer] = Machine(
+            self.machines[peer] = StateMachine(
                 peer, self.rules, self.clock, listens=listens, trains=trains, mbps=(mbps or {}).get(peer)
             )
             self.machines[peer].moved(head, (states or {}).get(peer, STATE))

@@ -7,13 +7,13 @@ from dataclasses import replace
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from dht.signatures import Key
+from dht.addresses import Key
 from peer.errors import PeerFault
 from peer.protocol import actions, messages
-from peer.protocol.commit import Attempt, Bench, Member, Shard
-from peer.protocol.machine import NO_CHARTER, Machine
+from peer.protocol.commit import Attempt, Member, Shard, Suspension
+from peer.protocol.machine import NO_ADMIN_LOG, StateMachine
 from peer.protocol.messages import Contribution, Offer, Phase, Status, Work
-from peer.protocol.orders import Changes, Order, Target
+from peer.protocol.orders import Order, RollbackTarget, RuleChanges
 from peer.protocol.planning import check_plan
 from tests.protocol.samples import CORPUS, ROOT, RULES, STATE, A, B, C, child, digest, offer, planned
 
@@ -35,7 +35,7 @@ class Ordeal:
         self.counters = [0, 1, 2, 3, 2**20, LARGEST]
         self.me = random.choice((A, B))
         self.rules = replace(RULES, min_peers=random.choice((1, 2)), rounds=random.choice((1, 100, 100)))
-        self.machine = Machine(self.me, self.rules, 0.0, charter=replace(NO_CHARTER, owner=OWNER.id))
+        self.machine = StateMachine(self.me, self.rules, 0.0, admin_log=replace(NO_ADMIN_LOG, owner=OWNER.id))
         self.machine.moved(ROOT, STATE)
         self.clock, self.job, self.task, self.seen = 0.0, 0, None, Counter()
 
@@ -52,7 +52,7 @@ class Ordeal:
         reason = self.pick("slow", "unresponsive", "non-finite", "huge")
         untils = 0, self.machine.round.head.round + 1, 100, LARGEST
         return tuple(
-            Bench(peer, self.pick(*untils), self.pick(0, 1, LARGEST), self.pick(0, 16), reason)
+            Suspension(peer, self.pick(*untils), self.pick(0, 1, LARGEST), self.pick(0, 16), reason)
             for peer in self.some_peers()
         )
 
@@ -121,9 +121,9 @@ class Ordeal:
             case "plan":
                 self.say(peer, self.plan(peer))
             case "order" if self.random.random() < 0.3:
-                target = Target(0, self.pick(ROOT.id, digest(1)), STATE)
-                order = self.pick(Order(Changes(rounds=1)), Order(ban=(peer,)), Order(rollback=target))
-                self.say(peer, machine.charter.with_order(order, self.pick(OWNER, Key())))
+                target = RollbackTarget(0, self.pick(ROOT.id, digest(1)), STATE)
+                order = self.pick(Order(RuleChanges(rounds=1)), Order(ban=(peer,)), Order(rollback=target))
+                self.say(peer, machine.admin_log.with_order(order, self.pick(OWNER, Key())))
             case "done":
                 machine.stopped(self.job, offer().contribution)
             case "step":
@@ -156,7 +156,7 @@ class Ordeal:
             if isinstance(action, actions.Send):
                 assert messages.decode(messages.encode(action.message)) == action.message
             elif isinstance(action, actions.Reduce):
-                check_plan(action.plan, self.machine.round.parent, STATE, self.rules, self.machine.charter)
+                check_plan(action.plan, self.machine.round.parent, STATE, self.rules, self.machine.admin_log)
             elif isinstance(action, actions.Train):
                 self.job = action.job
             elif isinstance(action, actions.Task):

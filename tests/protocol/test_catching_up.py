@@ -6,7 +6,7 @@ import pytest
 
 from dht.addresses import short
 from peer.protocol.actions import Fetch, Outpaced
-from peer.protocol.machine import Machine
+from peer.protocol.machine import StateMachine
 from peer.protocol.messages import Phase, Status, Work
 from tests.protocol.samples import ROOT, RULES, STATE, A, B, C, D, child
 from tests.protocol.table import Table
@@ -56,7 +56,7 @@ def test_a_peer_further_behind_is_waited_for_only_if_it_cannot_gain(outpaced):
 
 def downloads(speeds, was_member):
     """What D does as each donor turns out too slow. A is the first to show each new round."""
-    machine, done = Machine(D, RULES, 0.0), []
+    machine, done = StateMachine(D, RULES, 0.0), []
     status = Status(child(ROOT).head(STATE), Work.STARTED, Phase.IDLE, True)
     for donor in speeds:
         machine.link_up(donor)

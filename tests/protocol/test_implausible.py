@@ -8,8 +8,8 @@ import pytest
 from peer.errors import PeerFault
 from peer.protocol import messages
 from peer.protocol.actions import Reduce, Rejected
-from peer.protocol.commit import Attempt, Bench, Shard
-from peer.protocol.machine import NO_CHARTER
+from peer.protocol.commit import Attempt, Shard, Suspension
+from peer.protocol.machine import NO_ADMIN_LOG
 from peer.protocol.messages import Phase, Status, Work
 from peer.protocol.planning import check_plan
 from tests.protocol.samples import ROOT, RULES, STATE, A, B, C, D, offer, planned
@@ -49,7 +49,7 @@ def test_the_largest_counter_does_not_make_our_own_status_undecodable():
 def test_no_update_is_rejected_on_another_peers_word(reason):
     table = Table(A, B, C)
     table.finish(A, B, C)
-    lie = replace(table.last_status[C], benched=(Bench(B, 1, 1, 0, reason),))
+    lie = replace(table.last_status[C], benched=(Suspension(B, 1, 1, 0, reason),))
     for peer in (A, B):
         table[peer].receive(C, lie)
     table.settle()
@@ -70,9 +70,9 @@ def test_one_reducers_word_benches_nobody():
 def test_a_plan_cannot_bench_a_peer_for_ever():
     with pytest.raises(PeerFault):
         check_plan(
-            replace(planned({A: offer()}), benched=(Bench(B, LARGEST, 1, 1, "slow"),)),
+            replace(planned({A: offer()}), benched=(Suspension(B, LARGEST, 1, 1, "slow"),)),
             ROOT,
             STATE,
             RULES,
-            NO_CHARTER,
+            NO_ADMIN_LOG,
         )

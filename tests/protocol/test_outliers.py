@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from peer.protocol.commit import Member, UpdateSize
-from peer.protocol.outliers import HALVING_ROUNDS, bad_updates, recent_size
+from peer.protocol.planning import HALVING_ROUNDS, bad_updates, recent_size
 from tests.protocol.samples import CORPUS, ROOT, A, child, peer_id
 from tests.protocol.table import Table
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from peer.protocol.actions import Abort, Finish
-from peer.protocol.links import DOUBT_ROUNDS
 from peer.protocol.messages import Phase
+from peer.protocol.peers import DOUBT_ROUNDS
 from tests.protocol.samples import A, B, C, D
 from tests.protocol.table import Table
 from tests.protocol.test_rounds import trickle

@@ -4,10 +4,9 @@ import pytest
 
 from peer.errors import PeerFault
 from peer.protocol import messages
-from peer.protocol.bench import Benched
-from peer.protocol.commit import MAX_CORPORA, MAX_PEERS, Bench, Commit, Member, Shard
-from peer.protocol.machine import NO_CHARTER
-from peer.protocol.planning import check_plan
+from peer.protocol.commit import MAX_CORPORA, MAX_PEERS, Commit, Member, Shard, Suspension
+from peer.protocol.machine import NO_ADMIN_LOG
+from peer.protocol.planning import SuspensionList, check_plan
 from peer.types import Deal
 from tests.protocol.samples import (
     CORPUS,
@@ -37,7 +36,7 @@ def test_shards_tile_the_gradient_evenly(chunks, count):
     assert [chunk for span in spans for chunk in span] == list(range(chunks))
     assert len(spans) == min(chunks, count)
     assert max(map(len, spans)) - min(map(len, spans)) <= 1
-    check_plan(plan, ROOT, STATE, rules, NO_CHARTER)
+    check_plan(plan, ROOT, STATE, rules, NO_ADMIN_LOG)
 
 
 def test_a_peer_that_only_dials_out_reduces_nothing():
@@ -58,7 +57,7 @@ def test_there_is_no_plan_below_min_peers():
 
 
 def test_min_peers_recalls_the_benched_peer_with_the_fewest_strikes():
-    benched = Benched(1, [Bench(B, 4, 1, 3, "slow"), Bench(C, 1, 1, 1, "slow")])
+    benched = SuspensionList(1, [Suspension(B, 4, 1, 3, "slow"), Suspension(C, 1, 1, 1, "slow")])
     offers = dict.fromkeys((A, B, C), offer())
     assert planned(offers, benched=benched).participants == (A,)
     assert planned(offers, benched=benched, rules=replace(RULES, min_peers=2)).participants == (A, C)
@@ -67,18 +66,18 @@ def test_min_peers_recalls_the_benched_peer_with_the_fewest_strikes():
 def test_sentences_double_up_to_64_rounds_and_strikes_are_forgotten_after_a_good_spell():
     round, benches, sentences = 1, (), []
     for gap in [0] * 8 + [1000]:
-        benched = Benched(round := round + gap, benches)
+        benched = SuspensionList(round := round + gap, benches)
         benched.add(B, "slow", 1)
         benched.add(B, "unresponsive", 2)  # One round earns one strike.
         benches = benched.for_commit()
-        sentences.append(next(n for n in range(200) if B not in Benched(round + n, benches)))
+        sentences.append(next(n for n in range(200) if B not in SuspensionList(round + n, benches)))
         round += sentences[-1]
     assert sentences == [1, 2, 4, 8, 16, 32, 64, 64, 1]
 
 
 def test_hearsay_cannot_bench_a_peer_for_ever():
-    benched = Benched(1, ())
-    benched.learn([Bench(B, 10**6, 1, 1, "slow"), Bench(C, 1, 1, 1, "slow")])
+    benched = SuspensionList(1, ())
+    benched.learn([Suspension(B, 10**6, 1, 1, "slow"), Suspension(C, 1, 1, 1, "slow")])
     assert (B in benched, C in benched) == (False, True)
 
 
@@ -114,7 +113,9 @@ def test_the_largest_plan_fits_a_message_and_forgets_the_corpora_unread_for_long
     cursors = tuple((digest(number), 2**62 - 1) for number in range(MAX_CORPORA))
     parent = Commit(replace(ROOT.plan, cursors=cursors), digest(0))
     offers = dict.fromkeys(peers, offer(2**40 - 1)) | {A: offer(corpus=digest(0))}
-    benched = Benched(1, [Bench(peer_id(-n), 64, 2**62, 7, "unresponsive") for n in range(1, 200)])
+    benched = SuspensionList(
+        1, [Suspension(peer_id(-n), 64, 2**62, 7, "unresponsive") for n in range(1, 200)]
+    )
     plan = planned(
         offers, parent=parent, listeners=peers, benched=benched, rules=replace(RULES, chunks=10**6)
     )
@@ -148,6 +149,6 @@ def test_the_largest_plan_fits_a_message_and_forgets_the_corpora_unread_for_long
 )
 def test_check_plan_refuses(changes, flaw):
     rules = replace(RULES, min_peers=2)
-    check_plan(PLAN, ROOT, STATE, rules, NO_CHARTER)
+    check_plan(PLAN, ROOT, STATE, rules, NO_ADMIN_LOG)
     with pytest.raises(PeerFault, match=flaw):
-        check_plan(replace(PLAN, **changes), ROOT, STATE, rules, NO_CHARTER)
+        check_plan(replace(PLAN, **changes), ROOT, STATE, rules, NO_ADMIN_LOG)

@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 
 from peer.protocol.actions import Fetch, Reduce
-from peer.protocol.machine import Machine
+from peer.protocol.machine import StateMachine
 from peer.protocol.messages import Phase, Status, Work
 from tests.protocol.samples import CORPUS, ROOT, RULES, STATE, A, B, C, peer_id
 from tests.protocol.table import Table
@@ -15,7 +15,7 @@ from tests.protocol.table import Table
 def test_newcomers_spread_over_the_donors():
     chosen = Counter()
     for number in range(100, 160):
-        newcomer = Machine(peer_id(number), RULES, 0.0)
+        newcomer = StateMachine(peer_id(number), RULES, 0.0)
         for donor in (A, B, C):
             newcomer.link_up(donor)
             newcomer.receive(donor, Status(ROOT.head(STATE), Work.STARTED, Phase.IDLE, listens=True))

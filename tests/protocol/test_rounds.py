@@ -21,13 +21,13 @@ from peer.protocol.actions import (
     Recheck,
     Reduce,
     Rejected,
-    Setback,
+    RoundDelayed,
     Stop,
     Train,
 )
-from peer.protocol.bench import EXPLANATIONS
 from peer.protocol.commit import Commit, Member, UpdateSize
-from peer.protocol.machine import Machine
+from peer.protocol.machine import StateMachine
+from peer.protocol.planning import EXPLANATIONS
 from tests.protocol.samples import CORPUS, ROOT, STATE, A, B, C, D, child, digest, offer, planned
 from tests.protocol.table import Table
 
@@ -284,7 +284,7 @@ def test_each_retry_is_told_with_its_cause_and_shows_in_what_the_peer_is_doing()
     assert table[A].doing == "syncing: averaging"
     table.kill(D)
     table.wait(40.5, trickle(table, C))
-    assert [(each.round, each.sync, each.cause, each.peer) for each in table.did(A, Setback)] == [
+    assert [(each.round, each.sync, each.cause, each.peer) for each in table.did(A, RoundDelayed)] == [
         (1, 1, "the connection with {peer} was lost", D),
         (1, 2, "it ran out of time (swarm.max_sync_seconds), with least received from {peer}", C),
         (1, None, "{peer} is left out, since " + EXPLANATIONS["slow"], C),
@@ -490,7 +490,7 @@ def test_a_newcomer_fetches_the_head_from_another_donor_if_one_fails():
     first, second = sorted((A, B), key=lambda peer: digest(C + peer))
     table = Table(A, B, head=child(ROOT))
     table.broken_donors.add(first)
-    table.machines[C] = Machine(C, table.rules, table.clock)
+    table.machines[C] = StateMachine(C, table.rules, table.clock)
     table.link(C, A)
     table.link(C, B)
     table.settle()

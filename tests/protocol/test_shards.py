@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from peer.protocol.shards import cut_shards
+from peer.protocol.planning import cut_shards
 
 
 def sizes(speeds, chunks=120, others=0):

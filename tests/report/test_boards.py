@@ -9,11 +9,10 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from peer.config.machine import MachineSettings
-from peer.config.resolved import from_wire
+from peer.config.spec import from_wire
 from peer.errors import BadInput
-from peer.report.metrics import read_metrics
-from peer.report.outputs import open_outputs
-from peer.types import Adopted, Evaluated, RoundApplied, Wrote
+from peer.report.metrics import open_outputs, read_metrics
+from peer.types import Adopted, Evaluated, RoundApplied, SampleGenerated
 from tests.storage.samples import wire_spec
 
 URLS = {"source": "urls", "urls": ["https://example.org/a.txt?secret"]}
@@ -29,7 +28,7 @@ EVENTS = [
     *(applied(round, 4.0) for round in (1, 2, 3)),
     Adopted("", 1, "", "", "fork"),
     Evaluated(1, 3.5),
-    Wrote(1, "<b>", "\x1b[2J\n# x"),
+    SampleGenerated(1, "<b>", "\x1b[2J\n# x"),
     applied(2, 3.0),
 ]
 

@@ -11,9 +11,8 @@ import pytest
 
 from peer.config.spec import ENDLESS
 from peer.report import display as display_module
-from peer.report.display import open_display
-from peer.report.text import plain
-from peer.types import Adopted, Evaluated, Notice, RoundApplied, Started, Stopped, Wrote
+from peer.report.display import open_display, plain
+from peer.types import Adopted, Evaluated, Notice, RoundApplied, SampleGenerated, Started, Stopped
 
 WAITING = "waiting: 2 of 3 peers have a step"
 
@@ -46,7 +45,7 @@ def test_a_run_that_ends_by_epochs_shows_those_and_a_sample_stays_text(terminal)
     output = terminal()
     with open_display(1000) as display:
         display.show(RoundApplied("id", 3, "c", "h", ("a",), 1, 5000, 2.5, 1.0, 0.5, 0, 0, 1.5))
-        display.show(Wrote(3, "Who?", "Me\x1b[2J\nerror: forged"))
+        display.show(SampleGenerated(3, "Who?", "Me\x1b[2J\nerror: forged"))
         display.update(round=3, fraction=0.0, peers=1, loss=None, doing="training", spent=0.5)
     shown = output.getvalue()
     assert "round 3, epoch 1.50: 1 peer" in shown

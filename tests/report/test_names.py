@@ -2,7 +2,7 @@
 
 import pytest
 
-from peer.report.text import plain
+from peer.report.display import plain
 from peer.types import is_name
 
 NAMES = {

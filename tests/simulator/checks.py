@@ -2,7 +2,7 @@
 
 import math
 
-from peer.protocol.machine import NO_CHARTER
+from peer.protocol.machine import NO_ADMIN_LOG
 from tests.simulator.process import digest
 
 
@@ -19,7 +19,7 @@ class Checks:
     def __init__(self, world, rules):
         self.world, self.rules = world, rules
         self.commits = {}
-        self.charter = NO_CHARTER  # what the owner has really ordered
+        self.admin_log = NO_ADMIN_LOG  # what the owner has really ordered
         self.planned_at, self.made_at = {}, {}
         self.calm = False  # Peers only crash for good, so survivors may neither fork nor lose work.
         self._by_attempt = {}
@@ -39,11 +39,11 @@ class Checks:
         self._done_since[process] = self.world.step
 
     def obeys(self, process):
-        held = process.machine.charter.orders
-        require(held == self.charter.orders[: len(held)], "took an order that the owner did not give")
+        held = process.machine.admin_log.orders
+        require(held == self.admin_log.orders[: len(held)], "took an order that the owner did not give")
 
     def training(self, process, action):
-        scale = self.charter.amend(self.rules, action.commit.plan.orders).lr_scale
+        scale = self.admin_log.amend(self.rules, action.commit.plan.orders).lr_scale
         require(action.lr_scale == scale, "trained at another rate than its commit cites")
 
     def applying(self, process, commit):
@@ -55,7 +55,7 @@ class Checks:
         require(process.status.attempt == plan.attempt, "applied an attempt after answering a later one")
         require(process.reduction and process.reduction.plan is plan, "applied an attempt that it had left")
         require(
-            len(plan.members) >= self.charter.amend(self.rules, plan.orders).min_peers,
+            len(plan.members) >= self.admin_log.amend(self.rules, plan.orders).min_peers,
             "committed with fewer than min_peers",
         )
         updates = process.averaged[0]
@@ -87,7 +87,7 @@ class Checks:
             require(self.descends(commit, before), "survivors forked, though peers only crashed")
 
     def was_rolled_back(self, commit):
-        return any(order.rollback for order, _ in self.charter.orders[commit.plan.orders :])
+        return any(order.rollback for order, _ in self.admin_log.orders[commit.plan.orders :])
 
     def descends(self, commit, ancestor):
         while commit.round > ancestor.round:

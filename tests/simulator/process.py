@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from peer.errors import PeerFault
 from peer.protocol import actions
-from peer.protocol.machine import NO_CHARTER, Machine
+from peer.protocol.machine import NO_ADMIN_LOG, StateMachine
 from peer.protocol.messages import Contribution
 from tests.simulator.world import Link
 
@@ -31,7 +31,7 @@ class Host:
     download_steps: int = 0  # that a mean or a log entry takes to reach it, with or without faults
     disk: list = field(default_factory=list)  # (commit, state)
     kept: dict = field(default_factory=dict)  # the rounds that it could go back to, by commit
-    charter: object = None
+    admin_log: object = None
     remembered: set = field(default_factory=set)
     troubles: set = field(default_factory=set)
     process: "Process | None" = None
@@ -60,15 +60,15 @@ class Process:
         self.backlog = []
         self.clock_offset = world.random.uniform(0, 1000)
         mbps = (None, None, 10, 300)[int(self.clock_offset) % 4]
-        self.machine = Machine(
+        self.machine = StateMachine(
             self.id,
             rules,
             world.seconds + self.clock_offset,
             listens=host.listens,
             trains=host.trains,
             mbps=mbps,
-            charter=NO_CHARTER if host.charter is None else host.charter,
-            invited=host.charter is not None,
+            admin_log=NO_ADMIN_LOG if host.admin_log is None else host.admin_log,
+            invited=host.admin_log is not None,
         )
         self.links = {}  # peer id -> (link, process)
         self.commit = self.state = self.status = None
@@ -174,18 +174,18 @@ class Process:
         if self.is_current(link, peer):
             self.machine.receive(peer, message)  # A PeerFault between honest peers fails the schedule.
 
-    def on_forgery(self, link, peer, charter):
+    def on_forgery(self, link, peer, admin_log):
         if self.is_current(link, peer):
             try:
-                self.machine.receive(peer, charter)
+                self.machine.receive(peer, admin_log)
             except PeerFault:
                 self.close(peer)
                 self.machine.link_down(peer)
             self.checks.obeys(self)
 
     def do_keep(self, action):
-        if self.host.charter is not None:
-            self.host.charter = self.host.charter.updated_by(action.charter)
+        if self.host.admin_log is not None:
+            self.host.admin_log = self.host.admin_log.updated_by(action.admin_log)
 
     # Training
 
@@ -352,7 +352,7 @@ class Process:
             commit = self.checks.commits.get(commit.plan.parent, commit)
         ours, theirs = self.commit.head(self.state), donor.commit.head(donor.state)
         mends = repair and ours.commit == theirs.commit and ours != theirs
-        return (donor.commit, donor.state) if mends or self.machine.charter.prefers(theirs, ours) else None
+        return (donor.commit, donor.state) if mends or self.machine.admin_log.prefers(theirs, ours) else None
 
     def on_fetched(self, head):
         if head:
@@ -391,9 +391,9 @@ HANDLERS = {
     actions.Fetch: Process.do_fetch,
     actions.Recheck: Process.do_recheck,
     actions.Rewind: Process.do_rewind,
-    actions.Keep: Process.do_keep,
+    actions.SaveAdminLog: Process.do_keep,
     actions.Rejected: Process.do_rejected,
-    actions.Setback: lambda *_: None,
+    actions.RoundDelayed: lambda *_: None,
     actions.Outpaced: lambda *_: None,
     actions.LeftOut: Process.do_left_out,
     actions.Finish: Process.do_finish,

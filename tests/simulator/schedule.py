@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 
 from peer.protocol import actions
-from peer.protocol.commit import Plan, first_commit
+from peer.protocol.commit import Plan, Rules, first_commit
 from peer.protocol.messages import Phase
-from peer.protocol.rules import Rules
 from tests.simulator.checks import Checks, Violation, require
 from tests.simulator.process import CORPUS, Host, Process, digest
 from tests.simulator.world import STEP, World

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from dht.signatures import Key
-from peer.protocol.orders import Changes, Charter, Order, Target
+from dht.addresses import Key
+from peer.protocol.orders import AdminLog, Order, RollbackTarget, RuleChanges
 from tests.simulator.checks import require
 from tests.simulator.schedule import Schedule
 
@@ -16,10 +16,10 @@ class Steered(Schedule):
         super().__init__(seed, peers, trace)
         self.calm = False
         self.rules = self.checks.rules = replace(self.rules, rounds=10**6)
-        self.charter = Charter(RUN, OWNER.id)
+        self.admin_log = AdminLog(RUN, OWNER.id)
         self.home = self.hosts[0]  # of the owner
         for host in self.hosts:
-            host.charter = self.charter
+            host.admin_log = self.admin_log
         for _ in range(self.random.randint(1, 5)):
             self.world.later(self.world.delay(200), None, self.order)
             self.world.later(self.world.delay(200), None, self.forge)
@@ -36,24 +36,24 @@ class Steered(Schedule):
                 "timeout_seconds": rng.choice([3.0, 6.0]),
                 "lr_scale": rng.random() + 0.1,
             }
-            orders = [Order(Changes(**limits))]
+            orders = [Order(RuleChanges(**limits))]
         elif kind == "ban":
-            orders = [Order(Changes(min_peers=1)), Order(ban=(rng.choice(self.hosts[1:]).id,))]
+            orders = [Order(RuleChanges(min_peers=1)), Order(ban=(rng.choice(self.hosts[1:]).id,))]
         else:
             commit, state = home.disk[-1][0], self.checks.true_state(home.disk[-1][0])
             for _ in range(min(rng.randrange(4), commit.round)):
                 commit, state = self.checks.commits[commit.plan.parent], commit.plan.parent_state
             home.kept[commit.id] = commit, state
-            orders = [Order(rollback=Target(commit.round, commit.id, state))]
+            orders = [Order(rollback=RollbackTarget(commit.round, commit.id, state))]
         for order in orders:
             self.world.log("the owner orders:", order)
-            home.charter = self.charter = self.checks.charter = self.charter.with_order(order, OWNER)
+            home.admin_log = self.admin_log = self.checks.admin_log = self.admin_log.with_order(order, OWNER)
         for process in self.living():
             if process.host is home or rng.random() < 0.2:
-                self.world.later(1, process, process.machine.ordered, self.charter)
+                self.world.later(1, process, process.machine.ordered, self.admin_log)
 
     def forge(self):
-        rng, genuine = self.random, self.charter
+        rng, genuine = self.random, self.admin_log
         ban = Order(ban=(self.home.id,))
         fakes = [
             genuine.with_order(ban, FORGER),
@@ -68,7 +68,7 @@ class Steered(Schedule):
                 self.world.send(link, forger, other, "control", other.on_forgery, fake)
 
     def living(self):
-        return [process for process in super().living() if process.id not in self.charter.banned]
+        return [process for process in super().living() if process.id not in self.admin_log.banned]
 
     def heal(self):
         super().heal()
@@ -76,13 +76,15 @@ class Steered(Schedule):
 
     def settle(self, since):
         head = super().settle(since)
-        while (commit := self.checks.commits[head]).plan.orders < len(self.charter):
+        while (commit := self.checks.commits[head]).plan.orders < len(self.admin_log):
             require(self.world.step < since + 1000, "no commit cites the last order")
             head = super().settle(self.world.step)
-        require(self.charter.banned.isdisjoint(commit.plan.participants), "a banned peer takes part")
-        if target := self.charter.target:
+        require(self.admin_log.banned.isdisjoint(commit.plan.participants), "a banned peer takes part")
+        if target := self.admin_log.target:
             while commit.round > target.round:
-                require(not self.charter.voids(commit.head("")), "the run kept a commit that was rolled back")
+                require(
+                    not self.admin_log.voids(commit.head("")), "the run kept a commit that was rolled back"
+                )
                 commit = self.checks.commits[commit.plan.parent]
             require(commit.id == target.commit, "the run did not go on from where the owner said")
         return head
@@ -97,7 +99,7 @@ class Rivalled(Schedule):
         self.rules = self.checks.rules = replace(self.rules, rounds=10**6, min_peers=1)
         self.signed, self.banned = set(), set()
         for host in self.hosts:
-            host.charter = Charter(RUN, OWNER.id)
+            host.admin_log = AdminLog(RUN, OWNER.id)
         for _ in range(self.random.randint(1, 3)):
             when = self.world.delay(200)
             for home in self.hosts[:2]:
@@ -107,15 +109,15 @@ class Rivalled(Schedule):
         rng, guests = self.random, self.hosts[2:]
         if not self.stormy:
             return
-        order = Order(Changes(timeout_seconds=rng.uniform(3, 6)))
+        order = Order(RuleChanges(timeout_seconds=rng.uniform(3, 6)))
         if guests and rng.random() < 0.5:
             order = Order(ban=(rng.choice(guests).id,))
         self.world.log("the owner orders at", home.id, order)
-        home.charter = home.charter.with_order(order, OWNER)
-        self.signed.add(home.charter.orders[-1])
+        home.admin_log = home.admin_log.with_order(order, OWNER)
+        self.signed.add(home.admin_log.orders[-1])
         self.banned.update(order.ban)
         if home.process and home.process.alive:
-            self.world.later(1, home.process, home.process.machine.ordered, home.charter)
+            self.world.later(1, home.process, home.process.machine.ordered, home.admin_log)
 
     def living(self):
         return [process for process in super().living() if process.id not in self.banned]
@@ -128,10 +130,10 @@ class Rivalled(Schedule):
     def settle(self, since):
         super().settle(since)
         head = super().settle(self.world.step + 100)
-        charters = {process.machine.charter for process in self.living()}
+        charters = {process.machine.admin_log for process in self.living()}
         require(len(charters) == 1, "peers hold different orders")
-        charter = charters.pop()
-        held = {*charter.orders, *((each.order, each.signature) for each in charter.overruled)}
+        admin_log = charters.pop()
+        held = {*admin_log.orders, *((each.order, each.signature) for each in admin_log.overruled)}
         require(held == self.signed, "an order was lost without a word")
         require(self.banned.isdisjoint(self.checks.commits[head].plan.participants), "a ban was lost")
         return head

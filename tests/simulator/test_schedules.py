@@ -2,12 +2,11 @@
 
 import pytest
 
-from peer.protocol import orders
-from peer.protocol import round as round_module
+from peer.protocol import orders, round
 from peer.protocol.commit import Head
-from peer.protocol.links import Links
-from peer.protocol.machine import Machine
+from peer.protocol.machine import StateMachine
 from peer.protocol.messages import Phase
+from peer.protocol.peers import PeerTable
 from peer.protocol.round import Round
 from tests.simulator import Violation, simulate
 from tests.simulator.steered import Rivalled, Steered
@@ -39,7 +38,7 @@ def apply_after_leaving(self, plan, *average, original=Round.reduced):
     return original(self, plan, *average)
 
 
-def fetch_only_from_afar(self, heads, original=Machine._heavier):
+def fetch_only_from_afar(self, heads, original=StateMachine._heavier):
     next_round = self.round.head.round + 1 if self.round else None
     return original(self, {peer: head for peer, head in heads.items() if head.round != next_round})
 
@@ -51,15 +50,15 @@ def later_round_wins(self, other):
 BROKEN_RULES = {
     "a peer applies an attempt that it left": (Round, "reduced", apply_after_leaving, "an attempt"),
     "peers retry instead of fetching an applied commit": (
-        Machine,
+        StateMachine,
         "_heavier",
         fetch_only_from_afar,
         "no commit of all",
     ),
     "forks are ranked by round": (Head, "outweighs", later_round_wins, "lighter head|no commit of all"),
-    "bad updates are let in": (round_module, "bad_updates", lambda *_: {}, "non-finite|huge"),
+    "bad updates are let in": (round, "bad_updates", lambda *_: {}, "non-finite|huge"),
     "no round waits for a download": (Round, "_is_worth_waiting_for", lambda *_: False, "no commit of all"),
-    "silence is never timed out": (Links, "silent", lambda *_: [], "no commit of all"),
+    "silence is never timed out": (PeerTable, "silent", lambda *_: [], "no commit of all"),
 }
 
 
@@ -86,7 +85,7 @@ def test_rival_lists_of_orders_become_one_and_no_ban_is_lost():
 
 BROKEN_ORDERS = {
     "signatures go unchecked": (orders, "is_signed", lambda *_: True, "did not give"),
-    "a rollback voids nothing": (orders.Charter, "voids", lambda *_: False, "where the owner said"),
+    "a rollback voids nothing": (orders.AdminLog, "voids", lambda *_: False, "where the owner said"),
 }
 
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from peer.config.resolved import from_wire, run_id
-from peer.outer.state import SharedState
+from peer.config.spec import from_wire, run_id
+from peer.outer.optimizer import SharedState
 from peer.protocol.commit import first_commit
 from peer.storage.replica import Replica
 from peer.storage.snapshot import Snapshot
@@ -87,6 +87,6 @@ class Stored(Replica):
         return self
 
     def restarted(self, root=None, **options):
-        again = Stored(root or self.archive.root, self.spec.outer.codec, self.encoding.values, **options)
+        again = Stored(root or self.store.root, self.spec.outer.codec, self.encoding.values, **options)
         again.restore()
         return again

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from peer.outer.codecs import CHUNK_VALUES, CODECS
-from peer.storage import archive
+from peer.storage import checkpoints
 from tests.storage.samples import Stored, full_disk
 
 
@@ -12,7 +12,7 @@ class Attempt:
 
     def __init__(self, replica, tokens=100):
         self.replica, (self.commit, self.gradient) = replica, replica.next_entry(tokens)
-        self.draft = replica.archive.draft(self.commit.plan, replica.encoding)
+        self.draft = replica.store.draft(self.commit.plan, replica.encoding)
 
     def receive(self, *chunks):
         for span in map(self.replica.encoding.byte_span, chunks):
@@ -22,12 +22,10 @@ class Attempt:
     def assert_logged(self, draft=None):
         replica = self.replica
         replica.apply(self.commit, self.gradient, draft or self.draft)
-        assert (replica.archive.root / "log/round-000001.safetensors").stat().st_mode & 0o077 == 0
+        assert (replica.store.root / "log/round-000001.safetensors").stat().st_mode & 0o077 == 0
         again = replica.restarted()
         assert (again.head, again.head.round, again.notices, replica.notices) == (replica.head, 1, [], [])
-        assert [path.name for path in (replica.archive.root / "log").iterdir()] == [
-            "round-000001.safetensors"
-        ]
+        assert [path.name for path in (replica.store.root / "log").iterdir()] == ["round-000001.safetensors"]
 
 
 def founded(root, codec="int8"):
@@ -38,7 +36,7 @@ def founded(root, codec="int8"):
 def test_chunks_in_any_order_make_the_entry_without_a_second_write(tmp_path, codec, monkeypatch):
     attempt = Attempt(founded(tmp_path, codec)).receive(2, 0, 1)
     assert attempt.replica.restarted().head.round == 0
-    monkeypatch.delattr(archive, "write_tensors")
+    monkeypatch.delattr(checkpoints, "write_tensors")
     attempt.assert_logged()
 
 
@@ -61,7 +59,7 @@ def test_an_attempt_that_was_given_up_does_not_touch_the_next(tmp_path, monkeypa
     first.draft.discard()
     second.receive(0, 1, 2)
     first.receive(0).draft.discard()
-    monkeypatch.delattr(archive, "write_tensors")
+    monkeypatch.delattr(checkpoints, "write_tensors")
     second.assert_logged()
 
 

@@ -6,12 +6,12 @@ import sys
 import numpy as np
 import pytest
 
-from peer.config.resolved import from_wire, wire_id
+from peer.config.spec import from_wire, wire_id
 from peer.errors import BadInput, Failure
+from peer.runtime.checkpointer import LocalCheckpoint, LocalStore, RoundProgress
 from peer.storage import files
 from peer.storage.files import Damaged, replacing
-from peer.storage.folder import Folder, InUse, Memory
-from peer.storage.inner import Effort, InnerStore, Kept
+from peer.storage.folder import FolderInUse, PeerFolder, SavedSettings
 from tests.protocol.samples import A
 from tests.storage.samples import Stored, flip, numbers, wire_spec
 
@@ -20,11 +20,11 @@ MOMENTS = {"exp_avg": numbers(40, 1), "exp_avg_sq": numbers(40, 2), "step": np.a
 
 
 def test_one_peer_at_a_time_holds_a_folder(tmp_path):
-    first = Folder(tmp_path).claim()
-    with pytest.raises(InUse, match="--dir"):
-        Folder(tmp_path).claim()
+    first = PeerFolder(tmp_path).claim()
+    with pytest.raises(FolderInUse, match="--dir"):
+        PeerFolder(tmp_path).claim()
     first.release()
-    Folder(tmp_path).claim().release()
+    PeerFolder(tmp_path).claim().release()
 
 
 def test_a_killed_holder_frees_the_folder(tmp_path, pytestconfig):
@@ -37,23 +37,23 @@ def test_a_killed_holder_frees_the_folder(tmp_path, pytestconfig):
         [sys.executable, "-c", script, tmp_path], cwd=pytestconfig.rootpath, **pipes
     ) as holder:
         holder.stdout.readline()
-        with pytest.raises(InUse):
-            Folder(tmp_path).claim()
+        with pytest.raises(FolderInUse):
+            PeerFolder(tmp_path).claim()
         holder.kill()
-    Folder(tmp_path).claim().release()
+    PeerFolder(tmp_path).claim().release()
 
 
 def test_a_file_is_no_folder(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(BadInput, match="it is a file"):
-        Folder(tmp_path / "file").claim()
+        PeerFolder(tmp_path / "file").claim()
 
 
 def test_claiming_clears_the_drafts_of_a_killed_peer_and_nothing_else(tmp_path):
     for name in (".draft-1/x", "log/.draft-2/x", "checkpoints/.draft-3/x", "notes.txt"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
-    Folder(tmp_path).claim().release()
+    PeerFolder(tmp_path).claim().release()
     assert not list(tmp_path.rglob(".draft-*"))
     assert (tmp_path / "notes.txt").exists()
 
@@ -69,18 +69,18 @@ def test_the_old_file_stands_until_the_new_one_is_whole(tmp_path):
 
 
 def test_the_spec_comes_back(tmp_path):
-    assert Folder(tmp_path / "absent").spec() is None
-    Folder(tmp_path).save_spec(SPEC)
-    assert Folder(tmp_path).spec() == SPEC
+    assert PeerFolder(tmp_path / "absent").spec() is None
+    PeerFolder(tmp_path).save_spec(SPEC)
+    assert PeerFolder(tmp_path).spec() == SPEC
 
 
 @pytest.mark.parametrize("text", ["", '{"format": 1, "sp', "[]", '{"format": 0}', '{"format": 1}'])
 def test_a_damaged_run_file_is_refused_unless_a_checkpoint_knows_the_spec(tmp_path, text):
     (tmp_path / "run.json").write_text(text)
     with pytest.raises(BadInput, match="damaged"):
-        Folder(tmp_path).spec()
+        PeerFolder(tmp_path).spec()
     Stored(tmp_path).found()
-    assert Folder(tmp_path).spec() == SPEC
+    assert PeerFolder(tmp_path).spec() == SPEC
 
 
 @pytest.mark.parametrize(
@@ -89,44 +89,44 @@ def test_a_damaged_run_file_is_refused_unless_a_checkpoint_knows_the_spec(tmp_pa
 def test_a_later_run_file_asks_for_an_upgrade(tmp_path, stored):
     (tmp_path / "run.json").write_text(json.dumps(stored | {"run_id": wire_id(stored["spec"])}))
     with pytest.raises(Failure, match="Upgrade"):
-        Folder(tmp_path).spec()
+        PeerFolder(tmp_path).spec()
 
 
 def test_memory_keeps_what_it_is_not_told_to_change_and_damage_empties_it(tmp_path):
     known = (f"/ip4/127.0.0.1/tcp/1/p2p/{A}",)
-    Folder(tmp_path).remember(port=4001)
-    Folder(tmp_path).remember(known_peers=known)
-    assert Folder(tmp_path).memory() == Memory(port=4001, known_peers=known)
-    Folder(tmp_path).remember(data=(os.fsdecode(b"caf\xe9"), "café"))
-    assert Folder(tmp_path).memory().data == (os.fsdecode(b"caf\xe9"), "café")
+    PeerFolder(tmp_path).remember(port=4001)
+    PeerFolder(tmp_path).remember(known_peers=known)
+    assert PeerFolder(tmp_path).memory() == SavedSettings(port=4001, known_peers=known)
+    PeerFolder(tmp_path).remember(data=(os.fsdecode(b"caf\xe9"), "café"))
+    assert PeerFolder(tmp_path).memory().data == (os.fsdecode(b"caf\xe9"), "café")
     for text in (b"\xff", b'{"known_peers": ["junk"]}'):
         (tmp_path / "memory.json").write_bytes(text)
-        assert Folder(tmp_path).memory() == Memory()
+        assert PeerFolder(tmp_path).memory() == SavedSettings()
 
 
 @pytest.fixture
 def store(tmp_path):
-    return InnerStore(Folder(tmp_path))
+    return LocalStore(PeerFolder(tmp_path))
 
 
 def test_inner_store_returns_moments_and_an_unfinished_round(store):
-    assert store.load() == Kept({})
-    effort = Effort("commit", "state", 3, 7.5, 1.25)
+    assert store.load() == LocalCheckpoint({})
+    effort = RoundProgress("commit", "state", 3, 7.5, 1.25)
     for kept in (
-        Kept(MOMENTS, (effort, numbers(40, 3)), ("state", np.arange(40, dtype=np.uint16))),
-        Kept(MOMENTS),
+        LocalCheckpoint(MOMENTS, (effort, numbers(40, 3)), ("state", np.arange(40, dtype=np.uint16))),
+        LocalCheckpoint(MOMENTS),
     ):
         store.save(kept)
         np.testing.assert_equal(store.load(), kept)
 
 
 def test_inner_store_keeps_a_round_whose_loss_is_not_finite(store):
-    store.save(Kept(MOMENTS, (Effort("commit", "state", 3, float("inf")), numbers(40, 3))))
-    assert store.load().unfinished[0] == Effort("commit", "state", 3)
+    store.save(LocalCheckpoint(MOMENTS, (RoundProgress("commit", "state", 3, float("inf")), numbers(40, 3))))
+    assert store.load().unfinished[0] == RoundProgress("commit", "state", 3)
 
 
 def test_inner_store_notices_every_flipped_bit(store):
-    store.save(Kept(MOMENTS, (Effort("commit", "state", 3), numbers(40, 3))))
+    store.save(LocalCheckpoint(MOMENTS, (RoundProgress("commit", "state", 3), numbers(40, 3))))
     for at in range(store.path.stat().st_size):
         flip(store.path, at, at % 8)
         with pytest.raises(Damaged):
@@ -137,7 +137,7 @@ def test_inner_store_notices_every_flipped_bit(store):
 def test_inner_store_of_a_later_format_asks_for_an_upgrade(store, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(files, "FORMAT", files.FORMAT + 1)
-        store.save(Kept(MOMENTS))
+        store.save(LocalCheckpoint(MOMENTS))
     with pytest.raises(Failure, match="Upgrade"):
         store.load()
 

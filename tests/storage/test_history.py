@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from peer.storage import notes, tally
-from peer.storage.tally import Tally
+from peer.storage import notes
+from peer.storage import notes as tally
+from peer.storage.notes import Tally
 from tests.golden.samples import PLAN
 from tests.protocol.samples import CORPUS, A, B, C
 from tests.storage.samples import Stored
@@ -23,7 +24,7 @@ def evaluated(replica, losses, corpus=CORPUS):
 
 
 def at_round(replica, round):
-    again = Stored(replica.archive.root, replica.spec.outer.codec, read_only=True)
+    again = Stored(replica.store.root, replica.spec.outer.codec, read_only=True)
     again.restore_round(round)
     return again.snapshot and again.head
 
@@ -49,12 +50,12 @@ def test_the_best_round_stays_in_reach_besides_the_kept_checkpoints(tmp_path, ke
     heads = evaluated(replica, [abs(round - best) for round in range(30)])
     replica = replica.restarted(keep=keep)
     heads += evaluated(replica, [9.0, float("nan")] * 15)
-    assert replica.notebook.best.loss.round == best
-    assert [each.round for each in replica.archive.checkpoints()] == [
+    assert replica.notes_store.best.loss.round == best
+    assert [each.round for each in replica.store.checkpoints()] == [
         *range(56, 56 - 8 * max(keep, 2), -8),
         best // 8 * 8,
     ]
-    held = [round for span in replica.archive.rounds() for round in span]
+    held = [round for span in replica.store.rounds() for round in span]
     assert best in held
     assert [round for round in range(60) if at_round(replica, round) == heads[round]] == held[:-1]
 
@@ -65,32 +66,32 @@ def test_a_fork_keeps_the_best_round_only_if_the_winner_has_it(tmp_path):
         heads = evaluated(loser, losses)
         loser.adopt(Stored(tmp_path / f"{name}-winner").found().train(3).train(4, tokens=999).snapshot)
         loser.train(40)
-        best = loser.notebook.best
+        best = loser.notes_store.best
         assert (best and best.loss.round) == kept
-        assert [each.round for each in loser.notebook.notes.losses] == [0, 1, 2, 3]
+        assert [each.round for each in loser.notes_store.notes.losses] == [0, 1, 2, 3]
         assert at_round(loser, 2) == (kept and heads[2])
 
 
 def test_a_fork_keeps_the_first_and_best_losses_that_are_older_than_the_lineage(tmp_path):
-    notebook, commits = notes.Notebook(tmp_path, read_only=True), [f"{round:012}" for round in range(5)]
+    notes_store, commits = notes.NotesStore(tmp_path, read_only=True), [f"{round:012}" for round in range(5)]
     for round, loss in enumerate([9, 1, 5, 5, 5]):
-        notebook.measured(notes.Loss(round, commits[round], loss), CORPUS)
-    notebook.keep_only((*commits[2:4], "f" * 12))
-    assert [each.round for each in notebook.notes.losses] == [0, 1, 2, 3]
-    assert notebook.best.loss.round == 1
+        notes_store.measured(notes.Loss(round, commits[round], loss), CORPUS)
+    notes_store.keep_only((*commits[2:4], "f" * 12))
+    assert [each.round for each in notes_store.notes.losses] == [0, 1, 2, 3]
+    assert notes_store.best.loss.round == 1
 
 
 def test_losses_on_other_text_are_not_compared(tmp_path):
     replica = Stored(tmp_path).found()
     evaluated(replica, [1.0])
     evaluated(replica, [5.0, 6.0], corpus="other")
-    assert replica.notebook.best.loss.round == 1
+    assert replica.notes_store.best.loss.round == 1
 
 
 def test_the_losses_are_bounded_and_keep_the_first_and_the_best(tmp_path, monkeypatch):
     monkeypatch.setattr(notes, "MAX_LOSSES", 4)
     replica = Stored(tmp_path).found()
     evaluated(replica, [9, 8, 1, 5, 5, 5, 5, 5])
-    assert [each.round for each in replica.notebook.notes.losses] == [0, 2, 6, 7]
+    assert [each.round for each in replica.notes_store.notes.losses] == [0, 2, 6, 7]
     (tmp_path / "notes.json").write_text("{")
-    assert replica.restarted().notebook.best is None
+    assert replica.restarted().notes_store.best is None

@@ -4,7 +4,7 @@ import pytest
 
 from peer.errors import Failure
 from peer.outer.codecs import CODECS
-from peer.outer.state import SharedState
+from peer.outer.optimizer import SharedState
 from peer.storage import files
 from peer.storage.files import Damaged
 from tests.storage.samples import Stored, flip, full_disk
@@ -21,7 +21,7 @@ def kinds(replica):
 def test_an_empty_folder_restores_nothing(tmp_path):
     replica = Stored(tmp_path).restarted()
     assert replica.snapshot is None
-    assert not replica.archive.ever_used()
+    assert not replica.store.ever_used()
 
 
 @pytest.mark.parametrize("codec", CODECS)
@@ -48,7 +48,7 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_newest_checkpoint_falls_back_says_so_and_loses_no_round(tmp_path, damage):
     replica = Stored(tmp_path).found().train(9)
-    newest = replica.archive.checkpoints()[0].path
+    newest = replica.store.checkpoints()[0].path
     DAMAGE[damage](newest)
     again = replica.restarted()
     assert again.head == replica.head
@@ -70,7 +70,7 @@ def test_a_damaged_log_entry_ends_the_replay_before_it(tmp_path, damage):
 
 def test_no_flipped_bit_in_a_checkpoint_gives_another_state(tmp_path):
     replica = Stored(tmp_path, values=8).found()
-    (checkpoint,) = replica.archive.checkpoints()
+    (checkpoint,) = replica.store.checkpoints()
     for at in range(checkpoint.path.stat().st_size):
         flip(checkpoint.path, at, at % 8)
         try:
@@ -85,7 +85,7 @@ def test_no_flipped_bit_in_a_checkpoint_gives_another_state(tmp_path):
 
 def test_a_read_only_replica_leaves_damage_in_place(tmp_path):
     replica = Stored(tmp_path).found().train(9)
-    flip(replica.archive.checkpoints()[0].path, -100)
+    flip(replica.store.checkpoints()[0].path, -100)
     before = contents(tmp_path)
     assert replica.restarted(read_only=True).head == replica.head
     assert contents(tmp_path) == before
@@ -98,7 +98,7 @@ def test_pruning_keeps_the_folder_bounded_and_every_kept_checkpoint_usable(tmp_p
         replica.train(1)
         if round % 3 == 0:
             replica.checkpoint()  # as on leaving
-        checkpoints = replica.archive.checkpoints()
+        checkpoints = replica.store.checkpoints()
         assert len(checkpoints) <= 4
         assert len(list(tmp_path.glob("log/*"))) <= 3 * interval
     assert len(checkpoints) >= 3

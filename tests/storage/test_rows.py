@@ -3,17 +3,19 @@
 import pytest
 
 from peer.storage import history as module
-from peer.storage.history import Figures, History, Row, decode_page
+from peer.storage.history import HistoryRow, MetricsHistory, RoundMetrics, decode_page
 from tests.protocol.samples import PEERS, digest
 
 
 def row(round, branch="", **figures):
     members = PEERS[round % 3 :] if round else ()
-    return Row(round, digest((round, branch))[:12], 10 * round, members, min(round, 1), Figures(**figures))
+    return HistoryRow(
+        round, digest((round, branch))[:12], 10 * round, members, min(round, 1), RoundMetrics(**figures)
+    )
 
 
 def filled(root, rows):
-    history = History(root)
+    history = MetricsHistory(root)
     for each in rows:
         history.merge([each])
     return history
@@ -21,7 +23,7 @@ def filled(root, rows):
 
 def reloaded(history, root):
     history.save()
-    again = History(root)
+    again = MetricsHistory(root)
     again.load()
     return again
 
@@ -79,7 +81,7 @@ def test_a_damaged_page_is_a_gap_that_can_be_filled(tmp_path):
     whole = filled(tmp_path, map(row, range(300)))
     whole.save()
     (tmp_path / "history" / "page-001.json").write_text('{"format":1,"pe')
-    history = reloaded(History(tmp_path), tmp_path)
+    history = reloaded(MetricsHistory(tmp_path), tmp_path)
     history.merge([row(300)._replace(reports=0), row(301)._replace(reports=0)])
     assert list(history.lacking(300)) == [range(128, 256), range(300, 301)]
     history.merge(decode_page(whole.page(1)))
@@ -90,6 +92,6 @@ def test_figures_give_way_only_to_better_informed_ones_of_the_same_commit(tmp_pa
     history = filled(tmp_path, [row(3, train_loss=2.0)._replace(reports=2)])
     history.merge([row(3, train_loss=9.0, val_loss=3.0)])
     history.merge([row(3, "other", train_loss=8.0)._replace(reports=4)])
-    assert history.get(3).figures == Figures(train_loss=2.0, val_loss=3.0)
+    assert history.get(3).figures == RoundMetrics(train_loss=2.0, val_loss=3.0)
     history.merge([row(3, train_loss=2.5)._replace(reports=3, tokens=1)])
     assert history.get(3) == row(3, train_loss=2.5, val_loss=3.0)._replace(reports=3)

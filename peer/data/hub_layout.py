@@ -1,0 +1,167 @@
+"""Finds the files of a subset and split, by the rules of `datasets`.
+
+A card is a stranger's text. So its patterns must be relative, and are matched against a copy of the data
+set's file names in memory. That also keeps an outage from passing for an empty folder.
+"""
+
+import re
+import uuid
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import PurePosixPath
+from typing import Any, ClassVar
+
+import yaml
+from datasets.data_files import get_data_patterns, resolve_pattern, sanitize_patterns
+from datasets.load import infer_module_for_data_files_list
+from datasets.utils.metadata import MetadataConfigs
+from fsspec import AbstractFileSystem, register_implementation
+from huggingface_hub import DatasetCard
+from huggingface_hub.repocard import REGEX_YAML_BLOCK
+
+from peer.data.decoding import COMPRESSIONS
+from peer.errors import BadInput
+
+_SUFFIXES = {  # by the name that `datasets` has for the format
+    "text": (".txt", ".text"),
+    "json": (".json", ".jsonl", ".ndjson"),
+    "csv": (".csv", ".tsv"),
+    "parquet": (".parquet",),
+}
+_MAX_NAMED = 40
+_MAX_HELLO_VALUES = 10**6
+
+
+def split_files(
+    dataset: str, card: str, subset: str | None, split: str, files_below: Callable[[str], Mapping[str, int]]
+) -> dict[str, int]:
+    """The paths within the data set, sorted, with their sizes."""
+    with _card_errors(dataset):
+        config = _config(dataset, card, subset)
+        folder = _relative(dataset, config.get("data_dir") or "")
+        if config.get("data_files") is None:
+            sizes = files_below(folder)
+            with _in_memory(sizes) as root:
+                try:
+                    splits = get_data_patterns(f"{root}/{folder}".rstrip("/"))
+                except FileNotFoundError:
+                    splits = {split: []}
+            patterns = _patterns(dataset, folder, splits, split)
+        else:
+            patterns = _patterns(dataset, folder, sanitize_patterns(config["data_files"]), split)
+            # C4 has some 70,000 files, and a page of the listing holds 1,000.
+            starts = set(map(_fixed_folder, patterns))
+            sizes = {name: size for start in starts for name, size in files_below(start).items()}
+
+        found: set[str] = set()
+        with _in_memory(sizes) as root:
+            for pattern in patterns:
+                with suppress(FileNotFoundError):
+                    found |= {match.removeprefix(f"{root}/") for match in resolve_pattern(pattern, root)}
+    if not (names := _of_commonest_format(found)):
+        raise BadInput(
+            f"Split {split} of {dataset} is not made of text, JSON, CSV or Parquet files. "
+            "Choose another data set."
+        )
+    return {name: sizes[name] for name in sorted(names)}
+
+
+def _of_commonest_format(names: Collection[str]) -> list[str]:
+    """Any others are strays, such as a LICENSE.txt. None are left if we can't read that format."""
+    # `datasets` would look inside a .zip, so that counts as another format which we can't read.
+    # It also has a format that is made of Markdown and TOML, which would let notes outvote the data.
+    votes = [name.lower().replace(".zip", ".arrow") for name in names if not name.endswith((".md", ".toml"))]
+    suffixes = _SUFFIXES.get(infer_module_for_data_files_list(votes)[0] or "text", ())
+    endings = tuple(suffix + compression for suffix in suffixes for compression in ("", *COMPRESSIONS))
+    return [name for name in names if name.lower().endswith(endings)]
+
+
+def _config(dataset: str, card: str, subset: str | None) -> dict[str, Any]:
+    _check_size(card)
+    configs = MetadataConfigs.from_dataset_card_data(DatasetCard(card).data) if card.startswith("---") else {}
+    configs = MetadataConfigs(configs or {"default": {}})
+    named = {str(name): config for name, config in configs.items()}
+    name = subset or configs.get_default_config_name()
+    if name is None or str(name) not in named:
+        problem = f"has no subset {subset}" if subset else "has several subsets"
+        raise BadInput(f"{dataset} {problem}. Set data.subset to one of: {_some(named)}.")
+    return dict(named[str(name)])
+
+
+def _check_size(card: str) -> None:
+    """A few YAML aliases can stand for billions of values, which the libraries would copy one by one."""
+
+    @cache
+    def values(node: yaml.Node | tuple[yaml.Node, yaml.Node]) -> int:
+        parts = node if isinstance(node, tuple) else node.value
+        return 1 if isinstance(parts, str) else 1 + sum(map(values, parts))
+
+    header = REGEX_YAML_BLOCK.search(card)
+    if header and (root := yaml.compose(header[2], yaml.SafeLoader)) and values(root) > _MAX_HELLO_VALUES:
+        raise ValueError(f"it stands for over {_MAX_HELLO_VALUES:,} values")
+
+
+def _patterns(dataset: str, folder: str, splits: dict[str, list[str]], split: str) -> list[str]:
+    if split not in splits:
+        raise BadInput(f"{dataset} has no split {split}. Set data.split to one of: {_some(splits)}.")
+    return [str(PurePosixPath(folder, _relative(dataset, pattern))) for pattern in splits[split]]
+
+
+def _relative(dataset: str, path: str) -> str:
+    if re.search(r"^/|[:\\]", path) or ".." in path.split("/"):
+        raise BadInput(
+            f"The card of {dataset} points outside the data set, to {path!r}. Choose another data set."
+        )
+    return "/".join(PurePosixPath(path).parts)
+
+
+def _fixed_folder(pattern: str) -> str:
+    return re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
+
+
+class _Listing(AbstractFileSystem):  # type: ignore[misc]
+    """Names without content, for `datasets` to match. fsspec's MemoryFileSystem takes quadratic time."""
+
+    protocol = "hub-listing"
+    names: ClassVar[dict[str, dict[str, None]]] = {}  # by the first part of a path; each starts with that too
+
+    def find(self, path: str, *_: Any, **__: Any) -> dict[str, dict[str, str]]:
+        folder = path.rstrip("/") + "/"
+        return {name: {"type": "file"} for name in self._beside(path) if name.startswith(folder)}
+
+    def info(self, path: str, **_: Any) -> dict[str, str]:
+        if path not in self._beside(path):
+            raise FileNotFoundError(path)
+        return {"type": "file"}
+
+    def _beside(self, path: str) -> Collection[str]:
+        return self.names[path.partition("/")[0]]
+
+
+register_implementation(_Listing.protocol, _Listing)
+
+
+@contextmanager
+def _in_memory(names: Iterable[str]) -> Iterator[str]:
+    root = uuid.uuid4().hex
+    _Listing.names[root] = dict.fromkeys(sorted(f"{root}/{name}" for name in names))
+    try:
+        yield f"{_Listing.protocol}://{root}"
+    finally:
+        del _Listing.names[root]
+
+
+@contextmanager
+def _card_errors(dataset: str) -> Iterator[None]:
+    try:
+        yield
+    except (yaml.YAMLError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise BadInput(
+            f"The card of {dataset} is malformed ({str(error).strip()[:200]}). Choose another data.revision."
+        ) from error
+
+
+def _some(names: Collection[str]) -> str:
+    more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
+    return ", ".join(list(names)[:_MAX_NAMED]) + more

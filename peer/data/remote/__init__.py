@@ -1,1 +1,0 @@
-"""Streams a corpus from the Hugging Face Hub or from URLs."""

@@ -1,0 +1,297 @@
+"""Shows a model's trained parameters as the one flat fp32 vector that peers share.
+
+The buffers that a script's peers share, such as BatchNorm's statistics, as one flat fp32 vector.
+
+A run's spec names them, and they follow the parameters in its state. Scripts replace and resize buffers
+freely, so each is looked up anew on every use. NaN stands for "no value" in both directions: a buffer that
+has gone or changed its shape is read as NaN, which the mean leaves out, and a NaN is never loaded.
+
+A model and optimizers that a user's script owns, and may change between our looks at them.
+"""
+
+import hashlib
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from peer.errors import BadInput
+from peer.types import Layout
+
+
+def trained_parameters(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
+    """Sorted by name. Tied weights appear once."""
+    return {name: value for name, value in sorted(model.named_parameters()) if value.requires_grad}
+
+
+def layout_of(model: torch.nn.Module) -> Layout:
+    return tuple((name, tuple(tensor.shape)) for name, tensor in trained_parameters(model).items())
+
+
+class FlatParameters:
+    """The model must already be on its device."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.layout = layout_of(model)
+        self._offsets = [0, *accumulate(math.prod(shape) for _, shape in self.layout)]
+        self.size = self._offsets[-1]
+        self._bind(list(trained_parameters(model).values()))
+
+    def _bind(self, tensors: list[torch.nn.Parameter]) -> None:
+        for tensor in tensors:
+            tensor.data = tensor.data.contiguous()
+        self._tensors, self._values = tensors, [tensor.detach().view(-1) for tensor in tensors]
+
+    def load(self, flat: NDArray[np.float32]) -> None:
+        """Copy the vector into the model."""
+        self._copy(flat, self._values)
+
+    def copy_of(self, flat: NDArray[np.float32]) -> list[torch.Tensor]:
+        """The vector on the model's device. Between steps it fits in the room of the gradients."""
+        copies = [torch.empty_like(values) for values in self._values]
+        self._copy(flat, copies)
+        return copies
+
+    @contextmanager
+    def replaced_by(self, copies: list[torch.Tensor]) -> Iterator[None]:
+        """The model computes with `copies` meanwhile. `read`, on any thread, still gives its own weights."""
+        try:
+            self._point_at(copies)
+            yield
+        finally:
+            self._point_at(self._values)
+
+    def _point_at(self, storage: list[torch.Tensor]) -> None:
+        for tensor, values in zip(self._tensors, storage, strict=True):
+            tensor.data = values.view(tensor.shape)
+
+    def _copy(self, flat: NDArray[np.float32], targets: list[torch.Tensor]) -> None:
+        if flat.shape != (self.size,):
+            raise ValueError(f"expected {self.size} values, got shape {flat.shape}")
+        for index, target in enumerate(targets):
+            target.copy_(self._piece(flat, index))
+
+    def _piece(self, flat: NDArray[np.float32], index: int) -> torch.Tensor:
+        # torch warns of read-only arrays, such as a mapped file, so those are copied a tensor at a time.
+        start, stop = self._offsets[index : index + 2]
+        return torch.from_numpy(np.require(flat[start:stop], np.float32, ["C", "W"]))
+
+    def reader(self) -> Callable[[int, int], NDArray[np.float32]]:
+        """`read` for another thread. MPS is not safe to use from two, so there it reads from a copy."""
+        if self._values[0].device.type != "mps":
+            return self.read
+        copy = self.read(0, self._offsets[-1])
+        return lambda start, stop: copy[start:stop]
+
+    def read(self, start: int, stop: int) -> NDArray[np.float32]:
+        """A copy of the vector's values from `start` up to `stop`."""
+        if not 0 <= start <= stop <= self.size:
+            raise ValueError(f"{start}:{stop} is not within the {self.size} values")
+        values = np.empty(stop - start, np.float32)
+        at = start
+        while at < stop:
+            index = bisect_right(self._offsets, at) - 1
+            offset, end = self._offsets[index], min(stop, self._offsets[index + 1])
+            piece = self._values[index][at - offset : end - offset]
+            torch.from_numpy(values[at - start : end - start]).copy_(piece)
+            at = end
+        return values
+
+
+def persistent_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The dense ones in the model's `state_dict`."""
+    stored, buffers = model.state_dict().keys(), model.named_buffers()
+    return {name: each for name, each in buffers if name in stored and each.layout is torch.strided}
+
+
+def shareable_buffers(model: torch.nn.Module) -> dict[str, tuple[int, ...]]:
+    """The shapes of those that a new run shares. Integers and 8-bit floats are counts or codes."""
+    return {
+        name: tuple(each.shape)
+        for name, each in persistent_buffers(model).items()
+        if each.is_floating_point() and each.itemsize > 1 and _has_values(each)
+    }
+
+
+def _has_values(buffer: torch.Tensor) -> bool:
+    return not (torch.nn.parameter.is_lazy(buffer) or buffer.is_meta) and buffer.numel() > 0
+
+
+class SharedBuffers:
+    def __init__(self, model: torch.nn.Module, layout: Layout) -> None:
+        self._model, self.layout = model, layout
+        self.size = sum(math.prod(shape) for _, shape in layout)
+
+    def read(self, shared: NDArray[np.float32] | None = None) -> NDArray[np.float32]:
+        """A value that is still `shared`'s, but for a 16-bit buffer's rounding, is given as `shared`'s."""
+        flat = np.full(self.size, np.nan, np.float32)
+        for buffer, span in self._spans():
+            own = buffer.detach().cpu().reshape(-1)
+            values = own.float()
+            if shared is not None:
+                before = torch.tensor(shared[span])
+                values = torch.where(own == before.to(own.dtype), before, values)
+            flat[span] = values.numpy()
+        return flat
+
+    def load(self, flat: NDArray[np.float32]) -> None:
+        """Only values that differ in fp32 are written, so a constant in fp64 keeps all its digits."""
+        for buffer, span in self._spans():
+            own, new = buffer.detach().cpu(), torch.tensor(flat[span]).view(buffer.shape)
+            kept = new.isnan() | (own.float() == new) | (own == new.to(own.dtype))
+            if not kept.all():
+                merged = torch.where(kept, own, new.to(own.dtype))
+                if 0 in buffer.stride():  # An expanded tensor cannot be written to.
+                    buffer.data = merged.to(buffer.device)
+                else:
+                    buffer.detach().copy_(merged)
+
+    def _spans(self) -> Iterator[tuple[torch.Tensor, slice]]:
+        named, stop = dict(self._model.named_buffers()) if self.layout else {}, 0
+        for name, shape in self.layout:
+            span = slice(stop, stop := stop + math.prod(shape))
+            if name in named and named[name].shape == shape:
+                yield named[name], span
+
+
+Reader = Callable[[int, int], NDArray[np.float32]]
+
+
+class ScriptParameters(FlatParameters):
+    """Those that required a gradient at the start. Each is looked up anew whenever we read or write them.
+
+    In `load` and the readers, the vector goes on with the buffers that the run shares.
+    """
+
+    def __init__(self, model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        self._model, self._optimizers = model, optimizers
+        for name, each in model.named_parameters():
+            if torch.nn.parameter.is_lazy(each) or each.is_meta:
+                raise BadInput(f"{name} has no values yet. Load the model, or run one batch through it first")
+            if hasattr(each, "device_mesh"):
+                raise BadInput(f"{name} is sharded. DiLoCo needs the whole model in one process")
+            if each.requires_grad and (each.is_complex() or each.layout is not torch.strided):
+                raise BadInput(f"{name} is complex or sparse. DiLoCo can share only dense, real parameters")
+        if not any(each.numel() for each in trained_parameters(model).values()):
+            raise BadInput("no parameter of the model requires a gradient, so there is nothing to share")
+        super().__init__(model)
+        self._check_optimizers()
+        self.share_buffers(())
+
+    def share_buffers(self, layout: Layout) -> None:
+        self.buffers = SharedBuffers(self._model, layout)
+        self.size = self._offsets[-1] + self.buffers.size
+
+    def frozen_digest(self) -> str | None:
+        """Frozen parameters do not travel, so peers must show that they have the same."""
+        shared, digest, any_frozen = dict(self.layout), hashlib.sha256(), False
+        for name, each in sorted(self._model.named_parameters()):
+            if name not in shared:
+                values = each.detach().cpu()
+                values = values.float() if values.is_floating_point() else values
+                digest.update(f"{name}{tuple(each.shape)}".encode())
+                digest.update(values.contiguous().reshape(-1).view(torch.uint8).numpy().data)
+                any_frozen = True
+        return digest.hexdigest() if any_frozen else None
+
+    def digest(self) -> bytes:
+        """Of the trained parameters' present values."""
+        self._look_up()
+        digest = hashlib.sha256()
+        for values in self._values:
+            digest.update(values.cpu().contiguous().view(torch.uint8).numpy().data)
+        return digest.digest()
+
+    def load(self, flat: NDArray[np.float32]) -> None:
+        self._look_up()
+        self._check_optimizers()
+        for index, tensor in enumerate(self._tensors):
+            tensor.detach().copy_(self._piece(flat, index).view(tensor.shape))
+            if not tensor.is_contiguous():
+                self._lay_out_state(tensor)
+        self.buffers.load(flat[self._offsets[-1] :])
+
+    def reader(self) -> Reader:
+        return self._with_buffers(self._parameter_reader(), self.buffers.read())
+
+    def unrounded_reader(self, shared: NDArray[np.float32]) -> Reader:
+        """Gives back what 16-bit weights lost when `shared` was loaded.
+
+        It would otherwise pass for progress, and undo every outer step that is too small for 16 bits.
+        """
+        return self._with_buffers(self._unrounded(shared), self.buffers.read(shared[self._offsets[-1] :]))
+
+    def _with_buffers(self, read: Reader, buffers: NDArray[np.float32]) -> Reader:
+        end = self._offsets[-1]
+
+        def read_both(start: int, stop: int) -> NDArray[np.float32]:
+            if stop <= end:
+                return read(start, stop)
+            tail = buffers[max(start - end, 0) : stop - end]
+            return np.concatenate([read(start, end), tail]) if start < end else tail
+
+        return read_both
+
+    def _parameter_reader(self) -> Reader:
+        self._look_up()
+        for device in {each.device for each in self._tensors if each.is_cuda}:
+            torch.cuda.synchronize(device)  # The script may step on another stream than the reader's.
+        return super().reader()
+
+    def _unrounded(self, shared: NDArray[np.float32]) -> Reader:
+        read, offsets = self._parameter_reader(), self._offsets
+        kinds = [each.dtype for each in self._tensors]
+        if all(kind.itemsize >= 4 for kind in kinds):
+            return read
+
+        def unrounded(start: int, stop: int) -> NDArray[np.float32]:
+            lost = torch.from_numpy(shared[start:stop].copy())
+            for index in range(bisect_right(offsets, start) - 1, bisect_left(offsets, stop)):
+                part = lost[max(offsets[index] - start, 0) : offsets[index + 1] - start]
+                part -= part.to(kinds[index]).float()
+            return lost.add_(torch.from_numpy(read(start, stop))).numpy()
+
+        return unrounded
+
+    def are_finite(self) -> bool:
+        return all(each.isfinite().all() for each in self._tensors)
+
+    def _bind(self, tensors: list[torch.nn.Parameter]) -> None:
+        """One that is not contiguous, as with channels_last, stays so and is read from a copy."""
+        self._tensors, self._values = tensors, [each.detach().reshape(-1) for each in tensors]
+
+    def _look_up(self) -> None:
+        """`p.data = ...` and `model.to(...)` would leave us syncing tensors that nobody trains."""
+        named = dict(self._model.named_parameters())
+        for name, shape in self.layout:
+            if name not in named or named[name].shape != shape:
+                raise BadInput(f"{name} was removed or reshaped. A run's model keeps its shapes")
+        self._bind([named[name] for name, _ in self.layout])
+
+    def _check_optimizers(self) -> None:
+        shared = set(map(id, self._tensors))
+        names = {id(each): name for name, each in self._model.named_parameters()}
+        for optimizer in self._optimizers:
+            for each in (each for group in optimizer.param_groups for each in group["params"]):
+                if id(each) not in names:
+                    raise BadInput(
+                        f"the optimizer has a parameter of shape {tuple(each.shape)} that the model lacks, "
+                        "so peers would not share it. Give a module that holds all that is trained"
+                    )
+                if each.requires_grad and id(each) not in shared:
+                    raise BadInput(
+                        f"{names[id(each)]} was frozen at the start, so peers do not share it. "
+                        "Unfreeze it before DiLoCo is entered"
+                    )
+
+    def _lay_out_state(self, tensor: torch.nn.Parameter) -> None:
+        """A saved state comes back contiguous, and fused optimizers pair values by their place in memory."""
+        for state in (getattr(each, "state", {}).get(tensor, {}) for each in self._optimizers):
+            for key, value in state.items():
+                if torch.is_tensor(value) and value.shape == tensor.shape and value.is_contiguous():
+                    state[key] = torch.empty_like(tensor, dtype=value.dtype, device=value.device).copy_(value)

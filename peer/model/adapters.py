@@ -1,0 +1,108 @@
+"""Puts LoRA adapters on a model through peft, after checking what peft would let pass.
+
+Adapters leave the embedding and the output layer alone. A base model has often never trained its chat
+template's special tokens, whose rows there are then all but equal, so no adapter can make it pick the one
+that ends a reply. The rows of `model.lora.trainable_tokens` are therefore trained beside the adapters.
+"""
+
+from collections import Counter
+from typing import TYPE_CHECKING
+
+import torch
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from peer.config.model import ALL_LINEAR, LoraSpec, ModelSpec
+from peer.errors import BadInput
+from peer.model.device import quiet, require_room_for_state
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+
+def add_adapters(model: PreTrainedModel, lora: LoraSpec, seed: int) -> "PeftModel":
+    """Changes `model`, in which only adapters and token rows then train. The wrapper saves or merges them."""
+    from peft import LoraConfig, PeftModel, get_peft_model  # Slow to load.
+
+    layers = _layers(model)
+    if lora.target_modules == ALL_LINEAR:
+        head = model.get_output_embeddings()
+        wanted = [name for name, layer in layers.items() if layer is not head]
+    else:
+        wanted = [name for target in lora.target_modules for name in _matching(model, layers, target)]
+    # Before peft allocates them: at a high rank they can be far larger than the model.
+    require_room_for_state(lora.r * sum(sum(model.get_parameter(f"{name}.weight").shape) for name in wanted))
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora.r,
+        lora_alpha=lora.alpha,  # type: ignore[arg-type]
+        target_modules=wanted,
+        trainable_token_indices=_token_rows(model, layers.keys() - set(wanted), lora) or None,
+    )
+    try:
+        with quiet(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            adapted = get_peft_model(model, config)
+    except ValueError as error:
+        cause = " ".join(str(error).split())[:300]
+        raise BadInput(f"model.lora does not fit this model ({cause}). {_choices(layers)}") from error
+    assert isinstance(adapted, PeftModel)
+    return adapted
+
+
+def finished(adapted: "PeftModel", spec: ModelSpec, *, merge: bool) -> "PreTrainedModel | PeftModel":
+    """The plain model with its adapters merged in, or else the adapters with the name of their base."""
+    if merge:
+        with quiet():
+            merged: PreTrainedModel = adapted.merge_and_unload()
+        return merged.requires_grad_()
+    config = adapted.active_peft_config
+    config.base_model_name_or_path, config.revision = spec.revision and spec.pretrained, spec.revision
+    return adapted
+
+
+def _layers(model: PreTrainedModel) -> dict[str, torch.nn.Module]:
+    """Those that can take an adapter. Merging one into a tied weight would change its twin too."""
+    uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
+    return {
+        name: layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, torch.nn.Linear | Conv1D) and uses[id(layer.weight)] == 1
+    }
+
+
+def _token_rows(model: PreTrainedModel, unadapted: set[str], lora: LoraSpec) -> dict[str, list[int]]:
+    """The rows to train, by layer. peft itself sees to an output layer that is tied to the embedding."""
+    if not (tokens := sorted(set(lora.trainable_tokens or ()))):
+        return {}
+    names = {layer: name for name, layer in model.named_modules()}
+    embedding, head = names[model.get_input_embeddings()], names.get(model.get_output_embeddings())
+    layers = [embedding, head] if head in unadapted else [embedding]
+    if tokens[-1] >= (rows := min(len(model.get_parameter(f"{name}.weight")) for name in layers)):
+        raise BadInput(
+            f"model.lora.trainable_tokens: the model has no token {tokens[-1]}. Give ids below {rows}."
+        )
+    return dict.fromkeys(layers, tokens)
+
+
+@torch.no_grad()
+def chance_of(model: PreTrainedModel, token: int, after: list[int]) -> float:
+    """The probability that the model gives to this token as the next."""
+    with quiet():
+        logits = model.eval()(input_ids=torch.tensor([after]), use_cache=False).logits
+    model.train()
+    return float(logits[0, -1].softmax(0)[token])
+
+
+def _matching(model: PreTrainedModel, layers: dict[str, torch.nn.Module], target: str) -> list[str]:
+    """peft is content if any one of the targets matches."""
+    named = [name for name, _ in model.named_modules() if f".{name}".endswith(f".{target}")]
+    if not named or not layers.keys() >= set(named):
+        problem = "is not a linear layer with a weight of its own" if named else "matches no layer"
+        raise BadInput(f"model.lora.target_modules: {target} {problem} in this model. {_choices(layers)}")
+    return named
+
+
+def _choices(layers: dict[str, torch.nn.Module]) -> str:
+    names = sorted({name.rpartition(".")[2] for name in layers})
+    return f"Give {ALL_LINEAR}, or some of: {', '.join(names)}."

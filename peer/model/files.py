@@ -1,0 +1,285 @@
+"""The small files of a pretrained model: its config, tokenizer, generation settings and licence.
+
+Training needs none of them, but an export must carry them, and whoever exports may reach neither the Hub
+nor the founder's folder. So the founder packs them into one file, the spec pins its digest, and peers keep
+and serve it as they do the frozen weights.
+
+The files may be a stranger's, and end up in a folder that other programs load. Only the names listed here
+pass, up to a total size, and settings lose every key that names code or a path. That happens when they are
+read, so that the founder's paths stay private, and again when they are unpacked.
+
+Where a pretrained model's config and weights are: in a folder, or on the Hub and then in its cache.
+
+Only config.json and safetensors files are ever read, so no model brings code or a pickle.
+"""
+
+import hashlib
+import io
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx2
+import numpy as np
+import safetensors.numpy
+import yaml
+from huggingface_hub import HfApi, RepoFile, constants, errors, hf_hub_download, try_to_load_from_cache
+from tqdm import tqdm
+
+from peer.config.model import is_forbidden
+from peer.errors import BadInput, Failure
+
+CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+
+Progress = Callable[[str, int, int], None]  # a label, bytes done, bytes in all
+
+
+class _Missing(BadInput):
+    pass
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    name: str  # as its user would know it
+    folder: Path
+    commit: str | None = None  # if it is on the Hub
+    progress: Progress | None = None  # instead of the Hub's own bar
+
+    def config_text(self) -> str:
+        if (self.folder / "adapter_config.json").exists():
+            raise BadInput(
+                f"{self.name} holds an adapter, and not a whole model. Export the run again without "
+                "--adapter, or merge the adapter into its base."
+            )
+        try:
+            return self._file(CONFIG).read_text("utf-8-sig")
+        except UnicodeDecodeError:
+            raise BadInput(f"The {CONFIG} of {self.name} is not UTF-8. Save it as that.") from None
+
+    def weights(self) -> list[Path]:
+        """Downloads those that are not here yet."""
+        try:
+            return [self._file(WEIGHTS)]
+        except _Missing as missing:
+            try:
+                index = self._file(INDEX)
+            except _Missing:
+                raise BadInput(
+                    f"{missing} Peers read no .bin or .gguf weights. If those are all that it has, load it "
+                    "with transformers, call save_pretrained, and name that folder."
+                ) from None
+        try:
+            shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+            if all(re.fullmatch(r"\w[\w.-]*\.safetensors", shard) for shard in shards):
+                return [index, *map(self._file, shards)]
+        except (ValueError, LookupError, TypeError, AttributeError):
+            pass
+        raise BadInput(f"The {INDEX} of {self.name} is malformed. Save or download the model again.")
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for path in [self._file(CONFIG), *self.weights()]:
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
+
+    def _file(self, name: str) -> Path:
+        if self.commit:
+            return download_file(self.name, name, self.commit, self.progress)
+        if not (self.folder / name).is_file():
+            raise _Missing(f"{self.name} has no {name}. Name a folder that save_pretrained wrote.")
+        return self.folder / name
+
+
+def in_folder(name: str) -> ModelFiles:
+    return ModelFiles(name, Path(name).expanduser())
+
+
+def on_hub(name: str, revision: str, progress: Progress | None = None) -> ModelFiles:
+    """Never a local folder, whatever the name. The cache keeps each commit in a folder of that name."""
+    folder = download_file(name, CONFIG, revision, progress).parent
+    return ModelFiles(name, folder, folder.name, progress)
+
+
+def download_file(model: str, name: str, revision: str, progress: Progress | None) -> Path:
+    class Bar(tqdm):  # type: ignore[misc]
+        def __init__(self, *args: Any, **options: Any) -> None:
+            self._report(0, options.get("total"))  # It may refuse the file, and no lock is held yet.
+            super().__init__(*args, **options | {"file": io.StringIO(), "disable": False})
+
+        def display(self, *_: object, **__: object) -> None:
+            self._report(self.n, self.total)
+
+        def _report(self, done: float, total: float | None) -> None:
+            if progress and total:
+                progress(f"downloading {model}/{name}", int(done), int(total))
+
+    def download() -> Path:
+        return Path(hf_hub_download(model, name, revision=revision, tqdm_class=Bar if progress else None))
+
+    with _explained(model, name, revision):
+        try:
+            return download()
+        except (RuntimeError, ConnectionError):  # as hf_xet fails
+            # Xet has servers of its own, which some networks block. The Hub has every file over HTTP too.
+            constants.HF_HUB_DISABLE_XET = True
+            return download()
+
+
+@contextmanager
+def _explained(model: str, name: str, revision: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise BadInput(
+            f"The model {model} is gated. Ask for access on its page, and log in with `hf auth login`."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise BadInput(
+            f"The Hub has no model {model}, and there is no such folder. Check model.pretrained; if the "
+            "model is private, run `hf auth login`."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise BadInput(f"{model} has no revision {revision}. Check model.revision.") from error
+    except errors.RemoteEntryNotFoundError as error:
+        raise _Missing(f"{model} has no {name}. Name a model in the format of transformers.") from error
+    except (OSError, RuntimeError, httpx2.HTTPError) as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0][:200].rstrip(".")
+        # Without a connection, only the cache can tell which files a model has.
+        raise (_Missing if isinstance(error, errors.LocalEntryNotFoundError) else BadInput)(
+            f"Can't get the {name} of {model} from the Hugging Face Hub ({cause}). Check model.pretrained "
+            "and the connection, and if the model is private or gated, run `hf auth login`."
+        ) from error
+
+
+Files = dict[str, bytes]  # by name
+
+MAX_PACKED_BYTES = 128 << 20  # The largest tokenizers take about a third of this.
+
+GENERATION = "generation_config.json"
+TOKENIZER, TOKENIZER_CONFIG, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+SENTENCEPIECE = "tokenizer.model"
+TOKENIZER_FILES = {
+    *(TOKENIZER, TOKENIZER_CONFIG, TEMPLATE, SENTENCEPIECE),
+    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
+}
+LICENCE_FILE = re.compile(
+    r"(?ai)((MODEL[_-])?LICEN[CS]E([_-]\w{1,20})?|NOTICE|COPYING|USE_POLICY)(\.md|\.txt)?"
+)
+
+_CARD = "README.md"
+# Most models name their licence only in the header of their card. The rest of a card may be private.
+_CARD_LICENCE = "card_licence.json"
+_LICENCE_KEYS = ("license", "license_name", "license_link")
+_SETTINGS = {CONFIG, GENERATION, TOKENIZER_CONFIG, "special_tokens_map.json"}
+_HARMLESS_KEYS = {"_from_model_config", "__type", "__float__"}
+_PATH_KEYS = {"init_inputs", "vocab", "merges"}  # A tokenizer takes these for names of files.
+_MAX_FILES, _MAX_LISTED = 32, 2000
+
+
+def read_folder(folder: Path) -> Files:
+    try:
+        sizes = [(path.name, path.stat().st_size) for path in folder.iterdir() if path.is_file()]
+        return _cleaned({name: (folder / name).read_bytes() for name in _wanted(sizes)})
+    except OSError as error:
+        raise BadInput(f"Can't read {error.filename}: {error.strerror}. Mend that, or remove it.") from error
+
+
+def read_hub(model: str, commit: str) -> Files:
+    """If the Hub can't be asked, those files that its cache on this machine has."""
+    try:
+        listed = list(itertools.islice(HfApi().list_repo_tree(model, revision=commit), _MAX_LISTED))
+    except (OSError, httpx2.HTTPError):
+        config = try_to_load_from_cache(model, CONFIG, revision=commit)
+        return read_folder(Path(config).parent) if isinstance(config, str) else {}
+    names = _wanted((each.path, each.size) for each in listed if isinstance(each, RepoFile))
+    return _cleaned(
+        {name: download_file(model, name, commit, lambda *_: None).read_bytes() for name in names}
+    )
+
+
+def pack(files: Mapping[str, bytes]) -> bytes:
+    """The same bytes for the same files. safetensors has no paths, and no compression to blow up."""
+    return safetensors.numpy.save({name: np.frombuffer(data, np.uint8) for name, data in files.items()})
+
+
+def packed_digest(files: Mapping[str, bytes]) -> str:
+    return hashlib.sha256(pack(files)).hexdigest()
+
+
+def unpack(packed: bytes) -> Files:
+    try:
+        files = {name: values.tobytes() for name, values in safetensors.numpy.load(packed).items()}
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError):
+        raise Failure("The files of the run's pretrained model are malformed.") from None
+    return _cleaned({name: files[name] for name in _wanted((name, len(files[name])) for name in files)})
+
+
+def card_licence(files: Mapping[str, bytes]) -> dict[str, str]:
+    """The keys for the header of a model card."""
+    header = settings_of(files, _CARD_LICENCE)
+    return {key: header[key][:500] for key in _LICENCE_KEYS if isinstance(header.get(key), str)}
+
+
+def settings_of(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
+    """Empty if that file is missing, or is no JSON object."""
+    with suppress(KeyError, ValueError, RecursionError):
+        if isinstance(settings := json.loads(files[name].decode()), dict):
+            return settings
+    return {}
+
+
+def with_settings(files: Mapping[str, bytes], name: str, settings: Mapping[str, Any]) -> Files:
+    """The file keeps its very bytes if it says the same already."""
+    if settings == settings_of(files, name):
+        return dict(files)
+    return {**files, name: json.dumps(settings, indent=2).encode() + b"\n"}
+
+
+def _wanted(sizes: Iterable[tuple[str, int]]) -> Iterator[str]:
+    names = {CONFIG, GENERATION, _CARD, _CARD_LICENCE, *TOKENIZER_FILES}
+    known = sorted((size, name) for name, size in sizes if name in names or LICENCE_FILE.fullmatch(name))
+    room = MAX_PACKED_BYTES - (1 << 16)  # for the header
+    for size, name in known[:_MAX_FILES]:
+        if (room := room - size) >= 0:
+            yield name
+
+
+def _cleaned(files: Files) -> Files:
+    if _CARD in files:
+        licence = _licence_in(files.pop(_CARD))
+        files = with_settings(files, _CARD_LICENCE, licence)
+    for name in _SETTINGS & files.keys():
+        settings = {}
+        with suppress(RecursionError):
+            settings = _without_code_or_paths(settings_of(files, name))
+        if settings:
+            files = with_settings(files, name, settings)
+        else:
+            del files[name]  # The export then has one of its own making.
+    return files
+
+
+def _licence_in(card: bytes) -> dict[str, str]:
+    with suppress(yaml.YAMLError, ValueError, RecursionError):
+        found = re.match(r"\s*---\s(.*?)\n---", card[: 1 << 16].decode("utf-8-sig", "ignore"), re.DOTALL)
+        if found and isinstance(header := yaml.load(found[1], yaml.BaseLoader), dict):
+            return {key: header[key] for key in _LICENCE_KEYS if isinstance(header.get(key), str)}
+    return {}
+
+
+def _without_code_or_paths(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_without_code_or_paths(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: _without_code_or_paths(each)
+        for key, each in value.items()
+        if key in _HARMLESS_KEYS or not (is_forbidden(key) or key in _PATH_KEYS)
+    }

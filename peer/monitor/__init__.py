@@ -1,0 +1,1 @@
+"""A run seen from outside: peer.status, the live page and peer.check."""

@@ -1,0 +1,179 @@
+"""Times the parts of a round on this machine, with a peer's own code, its text and random weights."""
+
+import resource
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from peer.config.machine import MachineSettings
+from peer.config.spec import RunSpec
+from peer.data.packing import TextSpan, stretches
+from peer.inner.loop import FIRST_TOKENS, InnerLoop
+from peer.inner.parameters import layout_of
+from peer.model.adapters import add_adapters
+from peer.model.build import skeleton
+from peer.model.device import choose_device, machine_bytes, require_room_for_state, set_up_processor, use_bf16
+from peer.model.forward import check_trainable
+from peer.outer.aggregate import WeightedMean
+from peer.outer.codecs import Encoding
+from peer.outer.optimizer import STATE_CHUNK_VALUES, SharedState
+from peer.outer.update import OuterGradient
+from peer.report.display import Display
+from peer.runtime.assets import ModelLoader, Supplies
+from peer.runtime.launch import ResolvedRun
+from peer.runtime.trainer import SampleGenerator
+from peer.storage.checkpoints import size_of
+from peer.types import Layout
+
+TIMED_SECONDS = 3.0
+PREVIEWED_SEQUENCES = 3
+
+
+@dataclass(frozen=True)
+class TrainingSpeed:
+    device: str
+    precision: str
+    threads: int
+    step_seconds: float
+    timed_sequences: int  # of a step's. A long step is timed in part, and scaled up.
+    tokens_per_step: float  # that are learnt
+    evaluation_seconds: float
+    text: str
+    preview: list[list[TextSpan]]
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    peak_bytes: int
+    machine_bytes: int
+    gpu_peak_bytes: int | None
+    gpu_bytes: int | None
+
+
+@dataclass(frozen=True)
+class MachineBenchmark:
+    parameters: int  # that are trained
+    gradient_bytes: int
+    codec_seconds: float  # to encode a gradient, and to average as much
+    outer_seconds: float  # for the outer step and the state hash
+    training: TrainingSpeed | None  # None with --no-train
+    memory: MemoryUse
+
+
+def benchmark_machine(resolved: ResolvedRun, settings: MachineSettings, display: Display) -> MachineBenchmark:
+    """Raises what `peer.run` would for text that can't be read or a model that doesn't fit."""
+    spec = resolved.spec
+    set_up_processor(settings.threads)
+    if not settings.no_train:
+        ModelLoader(spec, resolved.folder.frozen, display).require_buildable()
+    encoding = Encoding(spec.outer.codec, size_of(_layout(spec)), spec.model.buffer_values)
+    require_room_for_state(encoding.values)
+    trainee = None if settings.no_train else _TimedTrainer(resolved, settings, display)
+    # Held while it trains, as a peer does, so that the peak of memory is a peer's.
+    state = SharedState(np.ones(encoding.values, np.float32), np.ones(encoding.values, np.float32))
+    codec_seconds, outer_seconds, _average = _time_sync(state, encoding)
+    training = trainee.measure() if trainee else None
+    memory = _memory(trainee.device if trainee else None)
+    return MachineBenchmark(
+        encoding.parameters, encoding.nbytes, codec_seconds, outer_seconds, training, memory
+    )
+
+
+def _layout(spec: RunSpec) -> Layout:
+    if spec.model.parameters:
+        return spec.model.layout
+    empty = skeleton(spec.model.config, pretrained=bool(spec.model.pretrained))
+    if spec.model.lora:
+        add_adapters(empty, spec.model.lora, spec.seed)
+    return layout_of(empty)
+
+
+class _TimedTrainer:
+    def __init__(self, resolved: ResolvedRun, settings: MachineSettings, display: Display) -> None:
+        self._spec: RunSpec = resolved.spec
+        self._settings, self._display = settings, display
+        self.device = choose_device(settings.device)
+        self._supplies = Supplies(resolved, settings, display)
+        check_trainable(self._spec, self._supplies.tokenizer.size, self.device)
+        corpus = self._supplies.open_corpus()
+        self._sequences = corpus.validation()  # Laid out like all the others, and already here.
+        self._evaluated = len(self._supplies.validation().sequences)
+        model = ModelLoader(self._spec, resolved.folder.frozen, display).hollow().model
+        prompts = self._spec.eval.prompts[:1]
+        self._inner = InnerLoop(model, self._spec, self.device, settings, display.show)
+        self._prompter = SampleGenerator(
+            self._inner, self._supplies.tokenizer, prompts, chats=bool(corpus.chats)
+        )
+        self._pass = settings.micro_batch_size or max(1, FIRST_TOKENS[self.device.type] // corpus.seq_len)
+
+    def measure(self) -> TrainingSpeed:
+        spec, sequences = self._spec, self._sequences
+        self._display.say(f"timing steps on {self.device}")
+        step_seconds, timed = self._time_step()
+        evaluated = sequences[: self._pass]
+        evaluation_seconds = _seconds(partial(self._inner.evaluate, evaluated)) * self._evaluated
+        writing_seconds = _seconds(partial(self._prompter.samples, 0)) * len(spec.eval.prompts)
+        shown = sequences[:: -(-len(sequences) // PREVIEWED_SEQUENCES)]
+        return TrainingSpeed(
+            device=str(self.device),
+            precision="bf16" if use_bf16(self.device, self._settings.precision) else "fp32",
+            threads=torch.get_num_threads(),
+            step_seconds=step_seconds,
+            timed_sequences=timed,
+            tokens_per_step=self._inner.tokens_per_step * float((sequences >= 0).mean()),
+            evaluation_seconds=evaluation_seconds / len(evaluated) + writing_seconds,
+            text=str(self._supplies),
+            preview=[stretches(sequence, self._supplies.tokenizer) for sequence in shown.tolist()],
+        )
+
+    def _time_step(self) -> tuple[float, int]:
+        """A whole step can take hours on the wrong machine, so batches grow only until one takes a while."""
+        whole = self._spec.inner.batch_size
+        size = min(self._pass, whole)
+        self._step(size)  # The first allocates, and perhaps compiles.
+        while (seconds := self._step(size)) < TIMED_SECONDS / 2 and size < whole:
+            size = min(2 * size, whole)
+        laps = [seconds]
+        while sum(laps) < TIMED_SECONDS and len(laps) < self._spec.inner.steps:
+            laps.append(self._step(size))
+        return sum(laps) / len(laps) * whole / size, size
+
+    def _step(self, size: int) -> float:
+        batch: NDArray[np.int64] = np.resize(self._sequences, (size, self._spec.data.seq_len))
+        began = time.perf_counter()
+        loss = self._inner.step(batch, 0, 0.0, lambda: False)
+        assert loss is not None
+        loss.item()  # Waits for the device.
+        return time.perf_counter() - began
+
+
+def _time_sync(state: SharedState, encoding: Encoding) -> tuple[float, float, bytearray]:
+    local = np.random.default_rng(0).standard_normal(STATE_CHUNK_VALUES, np.float32)
+    gradient = OuterGradient(encoding, state.weights, lambda start, stop: local[: stop - start])
+    mean, average = WeightedMean(encoding, [1]), bytearray(encoding.nbytes)
+
+    def reduce() -> None:
+        for chunk in range(encoding.chunks):
+            average[encoding.byte_span(chunk)] = mean.of(chunk, [gradient.chunk(chunk)])
+
+    return _seconds(reduce), _seconds(partial(state.step, encoding, average, 0.7, 0.9)), average
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def _memory(device: torch.device | None) -> MemoryUse:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    if device is None or device.type != "cuda":
+        return MemoryUse(peak, machine_bytes(), None, None)
+    whole = torch.cuda.get_device_properties(device).total_memory
+    return MemoryUse(peak, machine_bytes(), torch.cuda.max_memory_reserved(device), whole)

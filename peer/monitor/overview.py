@@ -1,0 +1,215 @@
+"""Makes one account of the run out of its peers' answers. Its fields are those of `peer.status --json`."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from dht.addresses import farthest_reaching, peer_id_of, short
+from peer.config.spec import ENDLESS, RunSpec, run_id
+from peer.net.metrics_gossip import Mark, Sample
+from peer.net.summary import PeerSummary, Summary
+from peer.storage.history import HistoryRow
+
+JOIN_PEERS = 2
+
+
+@dataclass(frozen=True)
+class Peer:
+    peer_id: str
+    name: str
+    tokens: int  # accepted, over the whole run
+    device: str
+    tokens_per_second: float | None
+    train_loss: float | None
+    reachable: bool
+    bandwidth_mbps: float | None  # as stated by its user
+    phase: str
+    benched: str | None
+    silent_seconds: float | None
+    linked: bool  # with the peer whose view this is
+    round: int | None
+    state_hash: str | None
+    agrees: bool | None  # None: its head could not be compared
+
+
+@dataclass(frozen=True)
+class Contributor:
+    peer_id: str
+    name: str
+    tokens: int
+    share: float
+    online: bool
+
+
+@dataclass(frozen=True)
+class Overview:
+    name: str
+    run_id: str
+    round: int | None  # None: no peer that answered has the model yet
+    rounds: int | None  # None: it has no last round
+    progress: float | None  # towards the nearer of its limits
+    commit: str | None
+    state_hash: str | None
+    total_tokens: int
+    train_loss: float | None
+    val_loss: float | None
+    val_round: int | None
+    epochs: float | None
+    tokens_per_second: float | None
+    round_seconds: float | None
+    sync_share: float | None
+    seconds_left: float | None
+    seconds_in_round: float
+    doing: str
+    hashes_agree: bool | None
+    peers: list[Peer]
+    contributors: list[Contributor]
+    samples: tuple[Sample, ...]
+    private: bool  # It takes an invitation. That is a secret, so no field holds it.
+    join: str | None
+    source: str
+
+
+def overview_of(
+    spec: RunSpec,
+    summaries: Sequence[Summary],
+    dialled: Callable[[str], Sequence[str]],
+    *,
+    closed: bool = False,
+) -> Overview:
+    """`closed`: the owner has made an open run private."""
+    main, head, private = summaries[0], summaries[0].head, closed or spec.swarm.access == "invite"
+    seen: dict[str, PeerSummary] = {}
+    for summary in summaries:
+        seen = {each.peer: each for each in summary.peers} | seen
+    # A peer that is leaving has closed its links, so those that it can't speak for are not cut off.
+    linked = set(seen) if main.leaving else {each.peer for each in main.peers}
+    for summary in summaries:
+        if summary.leaving:
+            seen.pop(summary.peers[0].peer, None)
+    tokens, total = {each.peer: each.tokens for each in main.credits}, head.total_tokens if head else 0
+    peers = [
+        Peer(
+            peer_id=each.peer,
+            name=each.profile.name or short(each.peer),
+            tokens=tokens.get(each.peer, 0),
+            device=each.profile.device,
+            tokens_per_second=each.tokens_per_second,
+            train_loss=each.train_loss,
+            reachable=each.listens,
+            bandwidth_mbps=each.mbps,
+            phase=each.activity,
+            benched=each.benched,
+            silent_seconds=each.silent_seconds,
+            linked=each.peer in linked,
+            round=each.mark.round if each.mark else None,
+            state_hash=each.mark.state if each.mark else None,
+            agrees=_agrees(each.mark, main.marks),
+        )
+        for each in sorted(seen.values(), key=lambda each: (-tokens.get(each.peer, 0), each.peer))
+    ]
+    contributors = [
+        Contributor(peer, name or short(peer), count, count / max(total, count, 1), peer in seen)
+        for peer, name, count in sorted(main.credits, key=lambda credit: (-credit.tokens, credit.peer))
+    ]
+    return Overview(
+        name=spec.name,
+        run_id=run_id(spec),
+        round=head.round if head else None,
+        rounds=main.rounds if main.rounds < ENDLESS else None,
+        progress=_progress(main, spec.data.max_epochs),
+        commit=head.commit if head else None,
+        state_hash=head.state if head else None,
+        total_tokens=total,
+        **asdict(main.trend),
+        seconds_in_round=main.head_seconds,
+        doing=_doing(main, peers),
+        hashes_agree=_all_agree(peers) if head else None,
+        peers=peers,
+        contributors=contributors,
+        samples=main.samples,
+        private=private,
+        join=_join_command(spec, [seen[peer.peer_id] for peer in peers], dialled, private=private),
+        source=main.peers[0].peer,
+    )
+
+
+def without_peers(run: Overview) -> Overview:
+    """What still holds once no peer answers."""
+    return replace(
+        run,
+        peers=[],
+        contributors=[replace(each, online=False) for each in run.contributors],
+        join=None,
+    )
+
+
+def history_of(rows: Sequence[HistoryRow]) -> list[dict[str, Any]]:
+    return [
+        {k: v for k, v in row._asdict().items() if k != "figures"} | row.figures._asdict() for row in rows
+    ]
+
+
+def _progress(main: Summary, max_epochs: float | None) -> float | None:
+    parts = [(main.trend.epochs or 0) / max_epochs] if max_epochs else []
+    if main.rounds < ENDLESS:
+        parts.append(main.head.round / max(main.rounds, 1) if main.head else 0)
+    return min(max(parts), 1.0) if parts else None
+
+
+def _agrees(mark: Mark | None, ours: Sequence[Mark]) -> bool | None:
+    return next((mark == each for each in ours if mark and each.round == mark.round), None)
+
+
+def _all_agree(peers: Sequence[Peer]) -> bool | None:
+    """A linked peer that is merely ahead or behind is no doubt. One that is cut off may be on a fork."""
+    if any(peer.agrees is False for peer in peers):
+        return False
+    return None if any(not p.linked and p.state_hash and p.agrees is None for p in peers) else True
+
+
+def _doing(main: Summary, peers: Sequence[Peer]) -> str:
+    """What the round waits for. The source's own reason counts only once it has done its part."""
+    source, trainers = main.peers[0], sum(seen.activity != "helping" for seen in main.peers)
+    if main.finished:
+        return "finished"
+    if main.head and trainers < main.min_peers:
+        return f"waiting: {trainers} of the {main.min_peers} training peers that a round needs are online"
+    activities = {seen.activity for seen in main.peers} - {"helping", "catching up"}
+    if activities == {"starting"}:
+        return "starting: no peer has finished a step yet"
+    if source.activity in ("starting", "training") or (activities and activities <= {"starting", "training"}):
+        return "training"
+    if main.doing.endswith("still training"):
+        late = [p.name for p in peers if p.linked and p.phase in ("starting", "training", "catching up")]
+        more = f" and {len(late) - 3} more" if late[3:] else ""
+        return f"waiting: for {', '.join(late[:3])}{more} to finish training" if late else "training"
+    names = {short(peer.peer_id): peer.name for peer in peers}
+    return re.sub(r"(?:(?<=for )|(?<=from ))\w{6}\b", lambda match: names.get(match[0], match[0]), main.doing)
+
+
+def _join_command(
+    spec: RunSpec, online: Sequence[PeerSummary], dialled: Callable[[str], Sequence[str]], *, private: bool
+) -> str | None:
+    addresses = [
+        address
+        for seen in online
+        if seen.listens and seen.silent_seconds is None
+        for address in (*dialled(seen.peer)[:1], *seen.profile.addresses)
+        if peer_id_of(address) == seen.peer
+    ]
+    firsts: dict[str, str] = {}
+    for address in farthest_reaching(addresses)[0]:
+        firsts.setdefault(peer_id_of(address), address)
+    if not firsts:
+        return None
+    initial = list(firsts.values())[:JOIN_PEERS]
+    if spec.model.parameters:  # Only the run's script can train its model.
+        return f"initial_peers={initial}" + ", invite='YOUR_INVITATION'" * private
+    needs_data = spec.data.source == "local" and not any(seen.profile.shares_data for seen in online)
+    return (
+        f"python -m peer.run --initial-peers {' '.join(initial)}"
+        + " --invite YOUR_INVITATION" * private
+        + " --data YOUR_TEXT" * needs_data
+    )

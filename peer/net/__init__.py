@@ -1,0 +1,1 @@
+"""Discovery, connections, access control, file transfer and the status server."""

@@ -1,0 +1,184 @@
+"""The first exchange between two peers: who are you, which run, and whom do you know?
+
+Its stream and its `protocol` field never change, so that any two releases can tell who must upgrade.
+"""
+
+import asyncio
+import operator
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any
+
+from pydantic import Field, TypeAdapter
+
+from dht import presence
+from dht.addresses import PeerAddress, by_peer, peer_id_of
+from dht.channel import NetworkError
+from dht.node import DIAL_SECONDS, STRAGGLER_SECONDS, Node
+from dht.thread import any_of
+from peer.config.spec import RunSpec, from_wire, run_id
+from peer.errors import Failure, PeerFault
+from peer.net.access import REFUSALS, Refusal, flaw_in
+from peer.protocol.commit import MAX_PEERS
+from peer.protocol.invitations import Credential, Invitation
+from peer.protocol.messages import VERSION, Session, Uptime, WireFormat
+from peer.protocol.orders import AdminLog
+from peer.storage.folder import Seats
+from peer.types import Count, Digest, Flag
+
+MEET = "/diloco-peer/meet"
+MAX_HELLO_BYTES = 1024 * 1024
+MAX_KNOWN_ADDRESSES = MAX_PEERS * presence.MAX_ADDRESSES
+_ASKED_A_RUN = 16
+_ASKED_RUNS = 16
+_IF_ANY = Field(exclude_if=operator.not_)
+
+
+def stream(run: str, purpose: str) -> str:
+    return f"/diloco-peer/{VERSION}/{run}/{purpose}"
+
+
+@dataclass(frozen=True)
+class Hello:
+    protocol: Count = VERSION
+    run_id: Digest | None = None  # None: a visitor, who is sent the spec
+    session: Session = ""
+    addresses: presence.Addresses = ()
+    known: Annotated[tuple[PeerAddress, ...], Field(max_length=MAX_KNOWN_ADDRESSES)] = ()
+    spec: dict[str, Any] | None = None
+    name: Annotated[str, Field(max_length=64)] = ""
+    total_tokens: Count = 0  # at its head
+    shown: Annotated[Credential | None, _IF_ANY] = None
+    charter: Annotated[AdminLog | None, _IF_ANY] = None  # the admin log, under its name on the wire
+    seats: Annotated[Seats, _IF_ANY] = ()
+    refusal: Annotated[Refusal | None, _IF_ANY] = None  # The spec then has only its name.
+    brief: Flag = False  # a visitor that wants only to be let in
+    uptime: Annotated[Uptime, _IF_ANY] = 0
+    copied: Annotated[Digest | None, _IF_ANY] = None  # proof that an older process has the asker's key
+
+
+HELLO = WireFormat(TypeAdapter(Hello), max_values=2**15)
+
+
+async def meet(
+    node: Node, peer: str, addresses: Sequence[str], card: Hello, invitation: Invitation | None = None
+) -> Hello:
+    """With an invitation, whoever answers for its run must show one too."""
+    if invitation:
+        card = replace(card, shown=invitation.pass_for(node.peer_id))
+    await node.connect(peer, addresses)
+    with await node.open(peer, MEET, DIAL_SECONDS) as channel:
+        await channel.send(HELLO.encode(card))
+        theirs = HELLO.decode(await channel.receive(MAX_HELLO_BYTES))
+    if invitation and (theirs.protocol, theirs.run_id) == (VERSION, invitation.permit.run_id):
+        flaw = flaw_in(theirs.shown, peer, invitation.permit.run_id, invitation.permit.owner)
+        if flaw and not flaw == theirs.refusal == "other run":
+            raise PeerFault("has no invitation to the run")
+        if theirs.shown and theirs.shown.permit.has_expired(time.time()):
+            raise PeerFault("has an invitation that has expired")
+    return theirs
+
+
+async def enter(node: Node, peer: str, addresses: Sequence[str], invitation: Invitation | None) -> None:
+    """What a visitor does before it opens one of the run's streams."""
+    if invitation is None:
+        await node.connect(peer, addresses)
+    elif refusal := (await meet(node, peer, addresses, Hello(brief=True), invitation)).refusal:
+        raise NetworkError(f"refused us, since {REFUSALS[refusal]}")
+
+
+@dataclass
+class FoundRun:
+    id: str
+    card: Hello
+    direct: bool = False  # an initial peer is itself in this run
+    answers: list[tuple[Hello, Sequence[str]]] = field(default_factory=list)  # with each peer's addresses
+    admin_log: AdminLog | None = None  # the most orders that any of them could prove
+
+    def heard(self, card: Hello, addresses: Sequence[str]) -> None:
+        """The peer with the most orders knows best whether we are welcome."""
+        self.answers.append((card, addresses))
+        ours = self.admin_log or AdminLog(self.id, card.shown.permit.owner if card.shown else None)
+        with suppress(PeerFault):
+            self.admin_log = ours.updated_by(card.charter or ours)
+        self.card = max(
+            self.card, card, key=lambda c: (not c.refusal or c.refusal == "banned", len(c.charter or ()))
+        )
+
+    @property
+    def addresses(self) -> list[str]:
+        """Of the peers that answered and are not banned, the furthest ahead first."""
+        banned = self.admin_log.banned if self.admin_log else frozenset()
+        return [
+            address
+            for card, own in sorted(self.answers, key=lambda answer: -answer[0].total_tokens)
+            for address in own
+            if peer_id_of(address) not in banned and not (card.shown and card.shown.permit.key in banned)
+        ]
+
+    @property
+    def name(self) -> str:
+        return str((self.card.spec or {}).get("name"))[:64]
+
+    def spec(self) -> RunSpec:
+        if self.card.protocol != VERSION:
+            who = "this machine" if self.card.protocol > VERSION else "the run's peers"
+            raise Failure(
+                f"the run speaks protocol version {self.card.protocol}, and this release speaks {VERSION}. "
+                f"Upgrade diloco-peer on {who}"
+            )
+        if self.card.refusal:
+            raise Failure(f"the run {self.name} refuses us: {REFUSALS[self.card.refusal]}")
+        if self.answers and not self.addresses:
+            raise Failure(
+                f"the owner of {self.name} has banned the peers that answered. Ask for another address"
+            )
+        spec = from_wire(self.card.spec)
+        if run_id(spec) != self.id:
+            raise Failure(
+                "the peer sent a spec that is not its run's. Ask the run's owner for another address"
+            )
+        return spec
+
+
+@dataclass
+class RunSearch:
+    answered: set[str]  # initial peers' ids
+    runs: list[FoundRun]
+
+
+async def survey(initial_peers: Sequence[str], invitation: Invitation | None = None) -> RunSearch:
+    """The runs with a live peer behind these addresses. A passing identity asks, and leaves no trace."""
+    node = await Node.start()
+    try:
+        answered = await node.join(initial_peers)
+        ask = {peer: addresses for peer, addresses in by_peer(initial_peers).items() if peer in answered}
+        groups: dict[str, dict[str, Sequence[str]]] = {}
+        for record in await presence.look_up(node) if answered else ():
+            if record.addresses and len(group := groups.setdefault(record.group, {})) < _ASKED_A_RUN:
+                group[record.peer] = record.addresses
+        runs: dict[str, FoundRun] = {}
+
+        async def visit(peer: str, addresses: Sequence[str]) -> bool:
+            with suppress(NetworkError, PeerFault):
+                card = await meet(node, peer, addresses, Hello(), invitation)
+                if card.run_id is not None:
+                    run = runs.setdefault(card.run_id, FoundRun(card.run_id, card))
+                    run.heard(card, addresses)
+                    run.direct |= peer in answered
+                    return True
+            return False
+
+        async def visit_any(group: dict[str, Sequence[str]]) -> None:
+            # Records outlive their peers, so don't wait for them all.
+            await any_of((visit(peer, addresses) for peer, addresses in group.items()), STRAGGLER_SECONDS)
+
+        await asyncio.gather(
+            *(visit(peer, addresses) for peer, addresses in ask.items()),
+            *(visit_any(group) for group in list(groups.values())[:_ASKED_RUNS]),
+        )
+        return RunSearch(answered, list(runs.values()))
+    finally:
+        await node.close()

@@ -1,0 +1,113 @@
+"""The state that all peers hold bit for bit, and the one operation that changes it.
+
+The outer learning rate and momentum of one round, and what `auto` means for each.
+
+Momentum makes a steady gradient count lr / (1 - momentum) times: its gain. A lone peer's AdamW steps are
+already as long as their noise allows, so its gain is 1. The mean of more peers is less noisy, and bears more.
+docs/results.md has the measurements.
+
+Every peer must derive the same bits, so there are only integers and basic operations here, which round
+alike everywhere. `pow` and `exp` do not.
+"""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import numpy as np
+
+from peer.config.spec import OuterSpec
+from peer.outer.codecs import Bytes, Encoding, Floats, leaf, root
+
+STATE_CHUNK_VALUES = 65_536  # a whole number of any gradient's chunks
+MAX_THREADS = 8
+TENSORS = ("weights", "momentum")
+
+
+def state_chunks(values: int) -> list[tuple[str, slice]]:
+    """The pieces in which the state is hashed and sent: the weights, then the momentum."""
+    starts = range(0, values, STATE_CHUNK_VALUES)
+    return [(name, slice(at, min(at + STATE_CHUNK_VALUES, values))) for name in TENSORS for at in starts]
+
+
+class SharedState:
+    def __init__(self, weights: Floats, momentum: Floats, leaves: list[bytes] | None = None) -> None:
+        """`leaves` are the chunk hashes, for a caller that has already verified them."""
+        self.weights, self.momentum = weights, momentum
+        self.tensors = dict(zip(TENSORS, (weights, momentum), strict=True))
+        self.leaves = leaves or [
+            leaf(self.tensors[name][span].data) for name, span in state_chunks(len(weights))
+        ]
+
+    @property
+    def hash(self) -> str:
+        return root(self.leaves)
+
+    def step(self, encoding: Encoding, gradient: Bytes, lr: float, momentum: float) -> None:
+        """Nesterov: m = mu * m + g, then weights -= lr * (g + mu * m).
+
+        Each product and sum is its own numpy call. A fused multiply-add, as torch's SGD uses where
+        the processor has one, rounds once instead of twice and so gives other bits.
+
+        Buffers take no step, which could make a variance negative. They become their mean, unless it is NaN.
+        """
+        import torch  # Commands that only read a folder should not wait for it to load.
+
+        encoded = memoryview(gradient)
+        for chunk in encoding.buffer_chunks:
+            mean = encoding.decode(chunk, encoded[encoding.byte_span(chunk)])
+            np.copyto(self.weights[encoding.value_span(chunk)], mean, where=~np.isnan(mean))
+
+        def step_and_hash(start: int) -> list[bytes]:
+            whole = slice(start, start + STATE_CHUNK_VALUES)
+            with _denormals_kept(), np.errstate(all="ignore"):
+                eta, mu = np.float32(lr), np.float32(momentum)
+                for chunk in encoding.chunks_in(whole):
+                    span = encoding.value_span(chunk)
+                    g, m = encoding.decode(chunk, encoded[encoding.byte_span(chunk)]), self.momentum[span]
+                    m *= mu
+                    m += g
+                    update = m * mu
+                    update += g
+                    update *= eta
+                    self.weights[span] -= update
+            return [leaf(tensor[whole].data) for tensor in self.tensors.values()]
+
+        # Training waits for this, so its cores are free.
+        with ThreadPoolExecutor(min(torch.get_num_threads(), MAX_THREADS), "outer step") as pool:
+            hashes = list(pool.map(step_and_hash, range(0, len(self.weights), STATE_CHUNK_VALUES)))
+        self.leaves = [each for of_tensor in zip(*hashes, strict=True) for each in of_tensor]
+
+
+@contextmanager
+def _denormals_kept() -> Iterator[None]:
+    """torch.set_flush_denormal changes the bits of numpy's products too, and threads inherit it."""
+    import torch
+
+    with np.errstate(all="ignore"):
+        was_flushing = not (np.array([1e-30], np.float32) * np.float32(1e-10)).view(np.uint32)[0]
+    torch.set_flush_denormal(False)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(was_flushing)
+
+
+MAX_MOMENTUM = 0.9  # the paper's
+RAMP_ROUNDS = 4  # The first rounds move far, in directions that are soon stale.
+
+
+def effective_peers(tokens: Sequence[int]) -> float:
+    """How many equal peers would give a mean as noisy. One large peer among tiny ones is nearly alone."""
+    return sum(tokens) ** 2 / sum(count**2 for count in tokens)
+
+
+def outer_rates(outer: OuterSpec, round: int, tokens: Sequence[int]) -> tuple[float, float]:
+    """A number in the spec is used as given. An `auto` beside it then keeps the gain, as far as it can."""
+    gain = min((2 * effective_peers(tokens) + 1) / 3, 1 + round / RAMP_ROUNDS)
+    lr, momentum = outer.lr, outer.momentum
+    if lr == "auto":
+        lr = 1.0 if momentum == "auto" else min(gain * (1 - momentum), 1.0)
+    if momentum == "auto":
+        momentum = min(max(1 - lr / gain, 0.0), MAX_MOMENTUM)
+    return lr, momentum

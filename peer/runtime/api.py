@@ -1,0 +1,488 @@
+"""The role of a user's script, which brings its own model, optimizer and data, and takes its own steps.
+
+`from peer import DiLoCo`: the swarm under a user's own model and loop.
+"""
+
+import hashlib
+import operator
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from types import TracebackType
+from typing import Self, SupportsIndex, TypeVar, Unpack
+
+import torch
+
+from peer.config.options import Options, asked_spec, in_library_words, settings_of
+from peer.config.spec import RunSpec
+from peer.errors import BadInput, Failure
+from peer.inner.parameters import ScriptParameters, shareable_buffers
+from peer.inner.script import (
+    PATIENCE_STEPS,
+    RateScaler,
+    ScriptState,
+    UnwrappedModel,
+    WorkDigest,
+    unwrapped_optimizer,
+)
+from peer.net.file_transfer import FileServer
+from peer.outer.codecs import Floats
+from peer.protocol.commit import Commit, Head
+from peer.protocol.messages import Contribution
+from peer.report.display import Display, SafeStream, count_peers
+from peer.runtime.checkpointer import LocalCheckpointer, LocalStore
+from peer.runtime.diloco import NO_CORPUS, DiLoCoWorker, Post
+from peer.runtime.launch import RunResolver
+from peer.runtime.peer import PeerRuntime
+from peer.runtime.termination import TerminationHandler
+from peer.storage.notes import Tally
+from peer.storage.snapshot import Snapshot
+from peer.sync.manager import StateChanged
+from peer.types import Event, Notice, RoundApplied
+
+_NO_LOSS = torch.zeros(())
+_MAX_CURSOR = 2**62 - 1
+_SMALLER_STEPS = "if its steps are long, try a smaller --micro-batch-size"
+_MORE_STEPS = "call step() at least every timeout_seconds, and evaluate just after diloco.round changes"
+
+
+class ScriptRunResolver(RunResolver):
+    def _require_agreement(self, theirs: RunSpec, problem: str, fix: str) -> None:
+        if keys := self._disagreement(theirs):
+            fix = "Match the run, or give another name and dir for a run of your own"
+            raise BadInput(f"{problem}:\n  " + "\n  ".join(keys) + f"\n{fix}")
+
+
+class ScriptDisplay(Display):
+    """Plain lines on standard error, which leave the script's own output and progress bars alone."""
+
+    def __init__(self, *, quiet: bool) -> None:
+        super().__init__(0, SafeStream(sys.stderr))
+        self._quiet = quiet
+
+    def show(self, event: Event) -> None:
+        if isinstance(event, RoundApplied):
+            loss = "" if event.train_loss is None else f", loss {event.train_loss:.3f}"
+            self.say(
+                f"round {event.round}: {count_peers(len(event.members))}{loss}, "
+                f"{event.total_tokens:,} tokens, sync {event.sync_seconds:.1f} s"
+            )
+        elif isinstance(event, Notice):  # Even a quiet script must hear that its work was left out.
+            super().say(f"note: {in_library_words(event.message.replace(_SMALLER_STEPS, _MORE_STEPS))}")
+        else:
+            super().show(event)
+
+    def say(self, text: str) -> None:
+        if not self._quiet:
+            super().say(in_library_words(text))
+
+
+class Guest(DiLoCoWorker):
+    """The swarm deals a script no text, so two fields of its contribution have another use.
+
+    `corpus` is the digest of its first steps, and `cursor` its position. Commits keep the furthest cursor.
+    """
+
+    _ADVICE = "Check the script's learning rate and data, and this machine's hardware"
+    _has_loss = False
+    _shared_position = 0
+    _parameters: ScriptParameters
+
+    def __init__(
+        self,
+        post: Post,
+        model: torch.nn.Module,
+        optimizers: Sequence[torch.optim.Optimizer],
+        parameters: ScriptParameters,
+        store: LocalStore,
+        work: WorkDigest,
+    ) -> None:
+        local = ScriptState(model, optimizers, post.report, dict(parameters.buffers.layout))
+        super().__init__(post, parameters, LocalCheckpointer(store, local, parameters, post.report))
+        self._local, self._work, self.rate = local, work, RateScaler(optimizers)
+
+    @property
+    def position(self) -> int:
+        return self._shared_position + (self._job.effort.steps if self._job else 0)
+
+    def resume(self) -> None:
+        """Returns when the script may take its next step, or when the run is over."""
+        job = self.next_job()
+        if job and job.lr_scale != self.rate.factor:
+            message = f"By the owner's order, steps now take {job.lr_scale:g} times the script's rate."
+            for name in self.rate.set(job.lr_scale):
+                message += f" {name} cannot be made to, so apply diloco.lr_scale to it yourself."
+            self._report(Notice("rate", message))
+        self._work.before_step()
+        self._resumed_at = time.monotonic()
+
+    def stepped(self, tokens: int, loss: torch.Tensor | None) -> None:
+        if self.finished:  # No round can take this step, so it is undone.
+            return self.load_newest()
+        self._work.after_step()
+        for name in self.rate.count_step():
+            message = (
+                f"{name}.step() was not called in {PATIENCE_STEPS} steps, so the owner's factor did not "
+                "reach it. If it steps in another way, apply diloco.lr_scale to it yourself."
+            )
+            self._report(Notice("rate", message))
+        # The step is in the weights by now, so it counts even if the round closed meanwhile.
+        if (job := self._job) and job.stopped_at is None:
+            job.effort.seconds += time.monotonic() - self._resumed_at
+            self._has_loss = loss is not None
+            self.count(job, tokens, _NO_LOSS if loss is None else loss)
+        self.resume()
+
+    def close_round(self) -> None:
+        """The script's loop has ended. Its last steps are shared, and we stay until the others have them."""
+        swarm, rules = self.swarm, self.swarm.rules
+        job = self._job if self._job and self._job.effort.steps else None
+        if job and job.stopped_at is None:
+            self._stop(job)
+        try:
+            if job:
+                self._follow_until(lambda: self._job is not job, rules.grace_seconds + rules.timeout_seconds)
+            self._follow_until(
+                lambda: self.finished or not (swarm.behind or self.round >= rules.rounds),
+                rules.timeout_seconds,
+            )
+            why = swarm.doing
+        except Failure as failure:  # A Ctrl-C that the script caught has still ended our daemon.
+            self._report(Notice("failed", f"This peer leaves at once: {failure}."))
+            why = "the peer is offline"
+        if job and self._job is job:
+            message = (
+                f"The last {job.effort.steps} steps could not be shared ({why}). They will be saved, "
+                "and count if this peer is back before the round closes."
+            )
+            self._report(Notice("unshared", message))
+
+    def wind_down(self) -> None:
+        """Scripts often stop at their first NaN. If that were saved, each restart would stop there too."""
+        self.rate.set(1.0)
+        diverged = self._job is not None and not self._parameters.are_finite()
+        if diverged or self._local.has_new_nan():
+            self._checkpointer.reset_state()
+            message = "The model is no longer finite, so the optimizer's state and the buffers are reset."
+            if diverged:
+                self._job = None
+                message += " This round's steps are dropped, and the shared model is unharmed."
+            self._report(Notice("diverged", message))
+        super().wind_down()
+        # With all its steps shared, a script goes on to use its model.
+        self.saved |= not (self._job and self._job.effort.steps)
+
+    def load_newest(self) -> None:
+        self._load(None)
+
+    def _follow_until(self, done: Callable[[], bool], patience: float) -> None:
+        """An all-reduce has deadlines of its own, so its time is not counted."""
+        deadline = time.monotonic() + patience
+        while not done():
+            if self.swarm.syncing:
+                deadline = time.monotonic() + patience
+            elif time.monotonic() > deadline:
+                return
+            self._show(self.swarm.doing)
+            self._follow_next(wait=True)
+
+    def _reader(self, shared: Floats) -> Callable[[int, int], Floats]:
+        return self._parameters.unrounded_reader(shared)
+
+    def _loaded(self, head: Head) -> None:
+        assert self._replica.snapshot is not None
+        self._shared_position = _position_of(self._replica.snapshot)
+
+    def _contribution(self, tokens: int, steps: int) -> Contribution:
+        return Contribution(tokens, steps, self._work.value or NO_CORPUS, min(self.position, _MAX_CURSOR))
+
+    def _prepare(self, parent: Commit, head: Head, tally: Tally) -> None:
+        """Of the peers that do the same work, the founder stays, or else the one that has done the most."""
+        twins = [member.peer for member in parent.plan.members if member.corpus == self._work.value]
+        twins.sort(key=lambda peer: (peer == parent.plan.owner, tally.tokens.get(peer, 0), peer))
+        if self._me in twins[:-1]:
+            raise BadInput(
+                f"this peer trains on the same batches, in the same order, as peer {twins[-1]}, so it adds "
+                "nothing to the run. Give each peer its own data, or shuffle with a seed of its own, as with "
+                "torch.manual_seed(diloco.seed) inside the block, or a stream's shuffle(seed=...)"
+            )
+
+    def _applied(self, cue: StateChanged) -> RoundApplied:
+        event = super()._applied(cue)
+        return event if self._has_loss else replace(event, train_loss=None)
+
+
+def _position_of(snapshot: Snapshot) -> int:
+    """Where no commit has recorded it, the steps of the largest contributor stand in."""
+    plan, tally = snapshot.commit.plan, snapshot.tally
+    if recorded := max((cursor for _, cursor in plan.cursors), default=0):
+        return recorded
+    return sum(tally.steps.values()) * max(tally.tokens.values(), default=0) // max(plan.total_tokens, 1)
+
+
+class Visiting:
+    corpus = NO_CORPUS
+
+    def __init__(
+        self,
+        runtime: PeerRuntime,
+        model: torch.nn.Module,
+        optimizers: Sequence[torch.optim.Optimizer],
+        parameters: ScriptParameters,
+        work: WorkDigest,
+    ) -> None:
+        self._folder, self._model, self._optimizers = runtime.resolved.folder, model, optimizers
+        self._parameters, self._work, self.layout = parameters, work, runtime.resolved.spec.model.layout
+        self.device = str(next(model.parameters()).device)
+        self.summary = f"on {self.device}"
+        if runtime.founds and not parameters.are_finite():
+            raise BadInput("the model's weights are not all finite. Initialise them before founding a run")
+
+    def initial_weights(self) -> Floats:
+        return self._parameters.reader()(0, self._parameters.size)
+
+    def settle_in(self) -> FileServer:
+        return FileServer({})
+
+    def follower(self, post: Post) -> Guest:
+        return Guest(
+            post, self._model, self._optimizers, self._parameters, LocalStore(self._folder), self._work
+        )
+
+
+MAX_STEP_TOKENS = 2**30
+
+T = TypeVar("T")
+
+
+class RunOver(BaseException):
+    """Leaves the `with` block from a loop that `batches` cannot end, even past an `except Exception`."""
+
+
+class DiLoCo:
+    """Trains `model` together with the other peers of the run `name`.
+
+        with DiLoCo(model, optimizer, name="club", inner_steps=500, initial_peers=[address]) as diloco:
+            for batch in diloco.batches(loader):
+                ...  # forward, backward, optimizer.step()
+                diloco.step(tokens=n)
+
+    Entering joins the run, resumes it or founds it, and replaces the model's weights with the run's. After
+    the block, the model holds the shared weights of round `diloco.round`. The optimizer's state stays on
+    this machine. Mistakes raise `peer.BadInput`, and other expected failures `peer.Failure`.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
+        *,
+        name: str,
+        **options: Unpack[Options],
+    ) -> None:
+        with _reworded():
+            self._model, self._settings = UnwrappedModel(model), settings_of(options)
+        optimizers = optimizer if isinstance(optimizer, Sequence) else [optimizer]
+        self._optimizers = list(map(unwrapped_optimizer, optimizers))
+        self._name, self._options, self._given_model = name, options, model
+        self._stack: ExitStack | None = None
+        self._entered: tuple[PeerRuntime, Guest] | None = None
+        self._failure: Exception | None = None
+        self._loop_ends_itself = False
+        self._termination = TerminationHandler()
+
+    def __enter__(self) -> Self:
+        if self._stack:
+            raise BadInput("this DiLoCo is entered already")
+        stack, self._failure, self._loop_ends_itself = ExitStack(), None, False
+        stack.enter_context(self._taking_part())
+        self._stack, _inside[self] = stack, os.getpid()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> bool:
+        stack, self._stack = self._stack, None
+        _inside.pop(self, None)
+        return bool(stack and stack.__exit__(kind, error, trace))
+
+    def batches(self, loader: Iterable[T]) -> Iterator[T]:
+        """The loader's batches, for as long as the run lasts. Once it is over there are none.
+
+        Call it again for each epoch. If the run ends the loop, the model holds the run's last weights.
+        """
+        guest, self._loop_ends_itself = self._inside_block("batches"), True
+
+        def until_finished() -> Iterator[T]:
+            for batch in () if guest.finished else loader:
+                yield batch
+                self._require_sound()
+                if guest.finished:
+                    return
+
+        return until_finished()
+
+    def step(self, tokens: SupportsIndex = 1, *, loss: torch.Tensor | float | None = None) -> None:
+        """Call after each `optimizer.step()`. When the round closes, it syncs and loads the new weights.
+
+        `tokens` is what the step learnt from, in any unit that all peers use, and weighs this peer in the
+        mean. `loss` is only for the metrics. In a script that does not use `batches`, this leaves the `with`
+        block when the run is over.
+        """
+        guest, count = self._inside_block("step"), _count(tokens)
+        mean = None if loss is None else torch.as_tensor(loss).detach().float().mean()
+        self._require_sound()
+        try:
+            with _reworded():
+                guest.stepped(count, mean)
+        except Exception as error:
+            self._failure = error
+            raise
+        if guest.finished and not self._loop_ends_itself:
+            raise RunOver
+
+    @property
+    def round(self) -> int:
+        """The rounds that the shared weights have been through."""
+        return self._parts[1].round
+
+    @property
+    def position(self) -> int:
+        """The step that the run has reached, for a schedule to follow.
+
+        Each round counts as the most steps that a peer took in it, and this peer's steps since are added.
+        """
+        return self._parts[1].position
+
+    @property
+    def seed(self) -> int:
+        """A seed of this peer's own, below 2**31. It stays the same when the peer restarts."""
+        return int.from_bytes(hashlib.sha256(self.peer_id.encode()).digest()[:4]) // 2
+
+    @property
+    def finished(self) -> bool:
+        """Whether the run has reached its last round."""
+        return self._parts[1].finished
+
+    @property
+    def lr_scale(self) -> float:
+        """The factor that the run's owner has put on the learning rate. The optimizer's steps apply it."""
+        return self._parts[1].rate.factor
+
+    @property
+    def peer_id(self) -> str:
+        return self._parts[0].node.peer_id
+
+    @property
+    def addresses(self) -> list[str]:
+        """What others give as `initial_peers` to join through this peer."""
+        return list(self._parts[0].addresses)
+
+    @property
+    def dir(self) -> Path:
+        """The folder of this peer's checkpoints and metrics."""
+        return self._parts[0].resolved.folder.path
+
+    @property
+    def _parts(self) -> tuple[PeerRuntime, Guest]:
+        if self._entered is None:
+            raise BadInput("this DiLoCo has not joined its run yet. Enter it with `with` first")
+        return self._entered
+
+    def _inside_block(self, method: str) -> Guest:
+        if self._stack is None:
+            raise BadInput(f"call {method}() inside the block of `with DiLoCo(...) as diloco:`")
+        return self._parts[1]
+
+    def _require_sound(self) -> None:
+        """A loop that caught our failure would otherwise train on alone, or wait for ever."""
+        if terminated := self._termination.error():  # A bare `except` or a destructor has swallowed it.
+            raise terminated
+        if self._failure:
+            raise self._failure.with_traceback(None)
+
+    @contextmanager
+    def _taking_part(self) -> Iterator[None]:
+        self._termination = TerminationHandler()
+        with self._termination, _reworded(), ExitStack() as stack:
+            _require_one_process()
+            parameters = ScriptParameters(self._model, self._optimizers)
+            model = {
+                "parameters": dict(parameters.layout),
+                "buffers": shareable_buffers(self._model),
+                "frozen_digest": parameters.frozen_digest(),
+            }
+            display = ScriptDisplay(quiet=self._options.get("quiet", False))
+            spec = asked_spec(self._name, model, self._options)
+            resolved = ScriptRunResolver(spec, (), self._settings, display.say).resolve_run()
+            stack.callback(resolved.folder.release)
+            parameters.share_buffers(resolved.spec.model.buffer_layout)
+            runtime = PeerRuntime(resolved, self._settings, display)
+            runtime.why_leaving = "left"
+            work = stack.enter_context(closing(WorkDigest(self._given_model, parameters)))
+            role = Visiting(runtime, self._model, self._optimizers, parameters, work)
+            with runtime.online(role, threading.Event()) as guest:
+                self._entered = runtime, guest
+                try:
+                    guest.resume()
+                    yield
+                    self._require_sound()
+                    guest.close_round()
+                except RunOver as over:
+                    runtime.report(Notice("skipped", _what_was_skipped(over)))
+                finally:
+                    self._termination.defer()
+            guest.load_newest()
+
+
+def _what_was_skipped(over: RunOver) -> str:
+    caller = traceback.extract_tb(over.__traceback__)[-2]  # The last is step() itself.
+    return (
+        f"The run is over, so step() on line {caller.lineno} of {Path(caller.filename).name} has left the "
+        "`with` block, and the rest of that block was skipped. To have only the loop end, write "
+        "`for batch in diloco.batches(loader):`."
+    )
+
+
+def _count(tokens: SupportsIndex) -> int:
+    with suppress(TypeError):
+        if 0 <= (count := operator.index(tokens)) <= MAX_STEP_TOKENS:
+            return count
+    raise BadInput(f"tokens is {tokens!r:.80}. Give this step's as a whole number, up to {MAX_STEP_TOKENS:,}")
+
+
+def _require_one_process() -> None:
+    distributed = torch.distributed
+    if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
+        raise BadInput(
+            "DiLoCo makes one process a peer, and ranks of torch.distributed would close rounds on different "
+            "steps. Start the script once for each device, without torchrun"
+        )
+
+
+@contextmanager
+def _reworded() -> Iterator[None]:
+    try:
+        yield
+    except Failure as failure:
+        failure.args = (in_library_words(str(failure)),)
+        raise
+
+
+_inside: dict[DiLoCo, int] = {}  # with the process that entered each, since a data loader's workers are forks
+
+
+def _leave_all() -> None:
+    for diloco in [each for each, process in _inside.items() if process == os.getpid()]:
+        error = diloco._termination.error() or SystemExit()
+        diloco.__exit__(type(error), error, None)
+
+
+# The Trainer tells no callback of an exception. Plain atexit comes too late, when thread pools are shut.
+threading._register_atexit(_leave_all)  # type: ignore[attr-defined]

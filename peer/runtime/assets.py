@@ -1,0 +1,407 @@
+"""Gets this peer its tokenizer and its text: from its own files, its folder, the swarm or the web.
+
+Builds a run's model, with the pretrained weights that the shared state does not hold.
+
+The founder loads the whole pretrained model, and its trained parameters become commit 0. Everybody else
+needs only the frozen tensors, and checks them against the spec's digest, wherever they came from.
+"""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from transformers import PreTrainedModel
+
+from dht.thread import NetworkThread
+from peer.config.machine import MachineSettings
+from peer.config.spec import RunSpec, run_id
+from peer.data.corpus import Corpus, Use, open_corpus, open_packed
+from peer.data.files import find_files
+from peer.data.reader import BatchReader, LocalReader
+from peer.data.stream_corpus import RemoteCorpus, hub_corpus, url_corpus
+from peer.data.stream_reader import StreamReader
+from peer.data.tokenizer import MAX_BUNDLE_BYTES, Tokenizer
+from peer.errors import BadInput, Failure
+from peer.inner.parameters import layout_of
+from peer.model.adapters import add_adapters
+from peer.model.build import build_model, skeleton
+from peer.model.files import (
+    MAX_PACKED_BYTES,
+    Files,
+    Progress,
+    in_folder,
+    on_hub,
+    pack,
+    packed_digest,
+    read_folder,
+    read_hub,
+    unpack,
+)
+from peer.model.pretrained import (
+    frozen_digest,
+    frozen_file,
+    frozen_tensors,
+    load_frozen,
+    load_pretrained,
+    max_file_bytes,
+)
+from peer.net.file_transfer import FileFetch, FileServer, Kind, digest_of, fetch_file
+from peer.protocol.invitations import Invitation
+from peer.report.display import Display
+from peer.runtime.launch import ResolvedRun
+from peer.storage.files import replacing
+from peer.storage.folder import corpus_cache
+from peer.types import Layout
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+EVAL_DATA_TOKENS = 65_536  # the most that one evaluation reads
+NOT_HELD_OUT = (
+    "The validation text is trained on too, so its loss cannot show when the model starts to learn by heart. "
+    "For that, give --eval-data some text that is not in the data."
+)
+
+
+class Validation(NamedTuple):
+    sequences: NDArray[np.int64]
+    digest: str  # Losses can be compared as long as this stays.
+    held_out: bool
+
+
+def obtain_tokenizer(
+    spec: RunSpec,
+    places: Sequence[Path],
+    contacts: Sequence[str],
+    scratch: Path,
+    invitation: Invitation | None = None,
+) -> Tokenizer:
+    """From the first sound file among `places`, or else from peers. Never from where the spec names."""
+    digest = spec.tokenizer_digest
+    if digest is None:
+        return Tokenizer(None)
+    for path in places:
+        if path.is_file() and digest_of(path) == digest:
+            return Tokenizer(path.read_bytes())
+    wanted_file = FileFetch(
+        run_id(spec), "tokenizer", scratch, spec.swarm.timeout_seconds, MAX_BUNDLE_BYTES, digest
+    )
+    if fetched := fetch(contacts, wanted_file, invitation):
+        bundle = fetched.read_bytes()
+        fetched.unlink()
+        return Tokenizer(bundle)
+    where = f"{places[0]} is missing or damaged, and " if places else ""
+    raise Failure(f"{where}no peer has sent the run's tokenizer. Give --initial-peers of a running peer")
+
+
+def obtain_base_files(
+    spec: RunSpec,
+    kept: Path,
+    contacts: Sequence[str],
+    invitation: Invitation | None = None,
+    origin: str | None = None,
+) -> Files:
+    """The small files of the pretrained model: those `kept` here, or else from peers, or from where it came.
+
+    `origin` is this user's own word for the model. A run from before `files_digest` has only that source.
+    With no source at all the result is empty, since neither training nor a correct export depends on it.
+    """
+    model, digest = spec.model, spec.model.files_digest
+
+    def from_folder() -> Files:
+        return unpack(kept.read_bytes())
+
+    def from_peers() -> Files:
+        if not (digest and contacts):
+            return {}
+        with tempfile.TemporaryDirectory() as scratch:
+            seconds = spec.swarm.timeout_seconds
+            wanted_file = FileFetch(run_id(spec), "base", Path(scratch), seconds, MAX_PACKED_BYTES, digest)
+            fetched = fetch(contacts, wanted_file, invitation)
+            return unpack(fetched.read_bytes()) if fetched else {}
+
+    def from_origin() -> Files:
+        if model.pretrained and model.revision:
+            return read_hub(model.pretrained, model.revision)
+        return read_folder(Path(origin).expanduser()) if origin else {}
+
+    if not model.pretrained:
+        return {}
+    for source in (from_folder, from_peers, from_origin):
+        with suppress(Failure, OSError):
+            if (files := source()) and digest in (None, packed_digest(files)):
+                return files
+    return {}
+
+
+def fetch(contacts: Sequence[str], wanted_file: FileFetch, invitation: Invitation | None) -> Path | None:
+    if not contacts:
+        return None
+    with NetworkThread() as network:
+        return network.run(fetch_file(contacts, wanted_file, invitation))
+
+
+class Supplies:
+    def __init__(self, resolved: ResolvedRun, settings: MachineSettings, display: Display) -> None:
+        self._resolved_run, self._settings, self._display = resolved, settings, display
+        self._spec, self._folder = spec, folder = resolved.spec, resolved.folder
+        memory = folder.memory()
+        self.paths = tuple(map(os.path.abspath, settings.data)) or memory.data
+        # Given anew, --data replaces the validation text too.
+        self._eval_paths = tuple(map(os.path.abspath, settings.eval_data))
+        self._eval_paths = self._eval_paths or (() if settings.data else memory.eval_data)
+        given = settings.data or "encoding" in settings.model_fields_set
+        self.encoding = settings.encoding if given else memory.encoding
+        if settings.share_data and not (self.paths or spec.data.source == "local"):
+            raise BadInput(
+                "--share-data offers this peer's --data, and it has none. Give some, or drop the flag"
+            )
+        self.tokenizer = (
+            Tokenizer(resolved.tokenizer)
+            if resolved.tokenizer
+            else obtain_tokenizer(
+                spec, [folder.tokenizer], resolved.contacts, folder.path, resolved.invitation
+            )
+        )
+        self.corpus: Corpus | RemoteCorpus | None = None
+
+    def open_corpus(self, use: Use = "train") -> Corpus | RemoteCorpus:
+        self.corpus = self._find_corpus("train on all" if self._eval_paths and use == "train" else use)
+        return self.corpus
+
+    def validation(self) -> Validation:
+        assert self.corpus is not None
+        if not self._eval_paths:
+            return Validation(self.corpus.validation(), self.corpus.digest, self.corpus.held_out)
+        try:
+            text = self._open_files(self._eval_paths, "sample")
+        except BadInput as error:
+            raise BadInput(str(error).replace("--data", "--eval-data")) from error
+        sequences = text.sample(EVAL_DATA_TOKENS)
+        if len(sequences) < text.trained:
+            self._display.say(
+                f"validating on {sequences.size:,} of the {text.tokens:,} tokens of --eval-data"
+            )
+        ours, theirs = (set(find_files(each).paths) for each in (self.paths, self._eval_paths))
+        return Validation(sequences, text.digest, text.digest != self.corpus.digest and not ours & theirs)
+
+    def _open_files(self, paths: Sequence[str], use: Use) -> Corpus:
+        data = self._spec.data
+        return open_corpus(
+            paths, self.encoding, data.seq_len, corpus_cache(),
+            text_field=data.text_field, chat_fields=data.chat_fields, tokenizer=self.tokenizer,
+            packing=data.packing, progress=self._display.prepare, use=use,
+        )  # fmt: skip
+
+    def _find_corpus(self, use: Use) -> Corpus | RemoteCorpus:
+        data, tokenizer, progress = self._spec.data, self.tokenizer, self._display.prepare
+        if self.paths or data.source == "builtin":
+            return self._open_files(self.paths, use)
+        if data.source == "local":
+            path = self._shared_text()
+            return open_packed(
+                path, path.name, data.seq_len, corpus_cache(),
+                tokenizer=tokenizer, packing=data.packing, progress=progress, use=use,
+            )  # fmt: skip
+        if data.dataset and data.revision:
+            remote = partial(hub_corpus, data.dataset, data.subset, data.split, data.revision)
+        else:
+            remote = partial(url_corpus, data.urls, allow_private=self._settings.allow_private_urls)
+        return remote(
+            text_field=data.text_field,
+            chat_fields=data.chat_fields,
+            seq_len=data.seq_len,
+            tokenizer=tokenizer,
+            packing=data.packing,
+            cache=corpus_cache(),
+            on_wait=self._display.say,
+        )
+
+    def _shared_text(self) -> Path:
+        spec, folder = self._spec, self._folder.fetched
+        for path in folder.glob("?" * 64):
+            if digest_of(path) == path.name:
+                return path
+        progress = partial(self._display.prepare, "fetching the run's text")
+        wanted_file = FileFetch(
+            run_id(spec), "corpus", folder, spec.swarm.timeout_seconds, 2**62, progress=progress
+        )
+        if fetched := fetch(self._resolved_run.contacts, wanted_file, self._resolved_run.invitation):
+            return fetched
+        raise BadInput(
+            f"the run {spec.name} trains on its peers' own text, and none of them shares theirs. "
+            "Give yours with --data PATH, or ask a peer to add --share-data"
+        )
+
+    def save(self) -> None:
+        self._folder.remember(data=self.paths, eval_data=self._eval_paths, encoding=self.encoding)
+        path = self._folder.tokenizer
+        if self.tokenizer.bundle and not (path.exists() and digest_of(path) == self.tokenizer.digest):
+            with replacing(path) as draft:
+                draft.write_bytes(self.tokenizer.bundle)
+        model, path, resolved = self._spec.model, self._folder.base_files, self._resolved_run
+        # Where nothing pins them, the Hub's cache might give only some, so each export asks the Hub itself.
+        if model.files_digest or not model.revision:
+            files = obtain_base_files(
+                self._spec, path, resolved.contacts, resolved.invitation, resolved.origin
+            )
+            if files and not (path.exists() and digest_of(path) == packed_digest(files)):
+                with replacing(path) as draft:
+                    draft.write_bytes(pack(files))
+
+    def file_server(self) -> FileServer:
+        """Text is on it only with --share-data."""
+        files: dict[Kind, tuple[Path, str]] = {}
+        if self.tokenizer.bundle:
+            files["tokenizer"] = self._folder.tokenizer, self.tokenizer.digest
+        if (digest := self._spec.model.frozen_digest) and self._spec.model.pretrained:
+            files["frozen"] = self._folder.frozen, digest
+        if (digest := self._spec.model.files_digest) and self._folder.base_files.exists():
+            files["base"] = self._folder.base_files, digest
+        if self._settings.share_data and isinstance(self.corpus, Corpus):
+            files["corpus"] = self.corpus.text_path, self.corpus.digest
+        return FileServer(files)
+
+    def reader(self, peer_id: str) -> BatchReader:
+        assert self.corpus is not None
+        if isinstance(self.corpus, Corpus):
+            return LocalReader(self.corpus, self._spec.seed, peer_id)
+        return StreamReader(self.corpus, self._spec.seed, peer_id, self._folder.spool)
+
+    def __str__(self) -> str:
+        corpus = self.corpus
+        if corpus is None:
+            return "no text"
+        if not isinstance(corpus, Corpus):
+            return f"{corpus.files:,} files to stream"
+        return f"{corpus.tokens:,} tokens of text" + f" with {corpus.chats:,} chats" * bool(corpus.chats)
+
+
+SPARE_DOWNLOAD_BYTES = 1 << 26
+
+
+@dataclass(frozen=True)
+class BuiltModel:
+    model: PreTrainedModel
+    adapted: "PeftModel | None" = None  # the same model, as peft sees it
+
+
+@dataclass(frozen=True)
+class ModelLoader:
+    spec: RunSpec
+    frozen: Path  # where the frozen tensors are kept
+    display: Display
+    contacts: Sequence[str] = ()
+    origin: str | None = None  # this user's own word for the pretrained model, so it may be a folder
+    read_only: bool = False
+    invitation: Invitation | None = None
+
+    def initial(self) -> BuiltModel:
+        """With the run's first weights in it."""
+        if not self.spec.model.pretrained:
+            return self.hollow()
+        return self._adapted(self._from_origin())
+
+    def hollow(self) -> BuiltModel:
+        """With random weights throughout."""
+        return self._adapted(self._random())
+
+    def awaiting_state(self) -> BuiltModel:
+        """Right but for its trained parameters."""
+        wanted = self.spec.model
+        if not wanted.pretrained:
+            return self.hollow()
+        kept = self._is_kept()
+        # A whole base comes faster from the Hub than over a friend's uplink.
+        if wanted.lora and not kept and (wanted.revision or self.origin):
+            try:
+                return self.initial()
+            except Failure as failure:
+                self.display.say(f"{failure}\nAsking the run's peers for the model instead.")
+        model = self._random()
+        tensors = frozen_tensors(model, lora=wanted.lora is not None)
+        if wanted.frozen_digest and not kept:
+            self._fetch(max_file_bytes(tensors))
+        load_frozen(tensors, self.frozen if wanted.frozen_digest else None)
+        return self._adapted(model)
+
+    def layout_alone(self) -> Layout:
+        """For a peer that never computes. The frozen tensors go to disk only, to be served from there."""
+        wanted = self.spec.model
+        if wanted.parameters:
+            return wanted.layout
+        empty = skeleton(wanted.config, pretrained=bool(wanted.pretrained))
+        if wanted.frozen_digest and not self._is_kept():
+            self._fetch(max_file_bytes(frozen_tensors(empty, lora=wanted.lora is not None)))
+        return layout_of(self._adapted(empty).model)
+
+    def _is_kept(self) -> bool:
+        return self.frozen.is_file() and digest_of(self.frozen) == self.spec.model.frozen_digest
+
+    def require_buildable(self) -> None:
+        if self.spec.model.parameters:
+            raise BadInput(
+                f"the run {self.spec.name} trains a script's own model, which only that script can build. "
+                "Use the script to train or to save the model. peer.run can help it with --no-train"
+            )
+
+    def _random(self) -> PreTrainedModel:
+        self.require_buildable()
+        return build_model(
+            self.spec.model.config, self.spec.seed, pretrained=bool(self.spec.model.pretrained)
+        )
+
+    def _adapted(self, model: PreTrainedModel) -> BuiltModel:
+        lora = self.spec.model.lora
+        return BuiltModel(model, add_adapters(model, lora, self.spec.seed) if lora else None)
+
+    def _from_origin(self) -> PreTrainedModel:
+        wanted = self.spec.model
+        if wanted.pretrained and wanted.revision:
+            files = on_hub(wanted.pretrained, wanted.revision, self._bounded_progress())
+        elif not self.origin or (files := in_folder(self.origin)).digest() != wanted.folder_digest:
+            raise BadInput(
+                "this run starts from a model's folder, and the command does not name that folder as it was. "
+                "Give it with --set model.pretrained=FOLDER"
+            )
+        model = load_pretrained(files, wanted.config)
+        tensors = frozen_tensors(model, lora=wanted.lora is not None)
+        if frozen_digest(tensors) != wanted.frozen_digest:
+            raise Failure(f"{files.name} gives other frozen weights here than the run's model.frozen_digest.")
+        if tensors and not self.read_only:
+            with replacing(self.frozen) as draft, draft.open("wb") as file:
+                file.writelines(frozen_file(tensors))
+        return model
+
+    def _bounded_progress(self) -> Progress:
+        """A stranger's spec may name a repository of any size."""
+        values = skeleton(self.spec.model.config, pretrained=True).num_parameters()
+        sizes: dict[str, int] = {}
+
+        def progress(label: str, done: int, total: int) -> None:
+            sizes[label] = total
+            if sum(sizes.values()) > 8 * values + SPARE_DOWNLOAD_BYTES:
+                raise Failure(f"{self.spec.model.pretrained} is far larger than the run's model.")
+            self.display.prepare(label, done, total)
+
+        return progress
+
+    def _fetch(self, max_bytes: int) -> None:
+        spec, progress = self.spec, partial(self.display.prepare, "fetching the pretrained model")
+        wanted_file = FileFetch(
+            run_id(spec), "frozen", self.frozen.parent, spec.swarm.timeout_seconds, max_bytes,
+            spec.model.frozen_digest, progress,
+        )  # fmt: skip
+        if (fetched := fetch(self.contacts, wanted_file, self.invitation)) is None:
+            raise Failure(
+                f"{self.frozen} is missing or damaged, and no peer has sent the run's pretrained model. "
+                "Give --initial-peers of a running peer"
+            )
+        fetched.replace(self.frozen)

@@ -1,0 +1,193 @@
+"""Takes the shared weights from a folder or from the swarm, and puts them in the run's model."""
+
+import asyncio
+import math
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Literal
+
+from dht.addresses import by_peer, short
+from dht.channel import NetworkError
+from dht.node import Node
+from dht.thread import NetworkThread
+from peer.config.spec import run_id
+from peer.data.tokenizer import Tokenizer
+from peer.errors import BadInput, Failure, PeerFault
+from peer.inner.parameters import FlatParameters
+from peer.model.adapters import finished
+from peer.model.export import ModelExport, TensorExport, TrainingRecord, history_of
+from peer.model.files import Files
+from peer.net.access import is_private
+from peer.net.handshake import FoundRun, enter, stream
+from peer.protocol.invitations import Invitation
+from peer.protocol.orders import AdminLog
+from peer.report.display import open_display
+from peer.runtime.assets import ModelLoader, obtain_base_files, obtain_tokenizer
+from peer.runtime.launch import choose_run, no_run, survey_of
+from peer.storage.checkpoints import describe_rounds
+from peer.storage.folder import AccessStore, PeerFolder
+from peer.storage.replica import Replica
+from peer.storage.snapshot import Snapshot
+from peer.sync.state_sync import StateSyncClient, Unavailable, rules_of
+from peer.types import Layout
+
+Round = int | Literal["best"] | None  # None: the newest
+
+
+def from_folder(
+    path: Path, say: Callable[[str], None], round: Round = None, *, adapter: bool = False
+) -> ModelExport:
+    """For a run of peer.run."""
+    trained = any_from_folder(path, say, round, adapter=adapter)
+    assert isinstance(trained, ModelExport)
+    return trained
+
+
+def any_from_folder(
+    path: Path,
+    say: Callable[[str], None],
+    round: Round = None,
+    *,
+    adapter: bool = False,
+    contributors: bool = False,
+) -> ModelExport | TensorExport:
+    """Changes nothing in the folder, so its peer may be running."""
+    spec = PeerFolder(path).spec()
+    if spec is None:
+        raise BadInput(f"{path} holds no run. Give the folder that a peer printed when it started")
+    # A head in forks/ has its tokenizer and frozen weights two folders up.
+    home = PeerFolder(path)
+    if home.path.parent.name == "forks" and not home.identity.exists():
+        home = PeerFolder(home.path.parent.parent)
+    tokenizer = obtain_tokenizer(spec, [home.tokenizer], (), path)
+
+    def fill(replica: Replica) -> None:
+        if round is not None:
+            return _restore_round(replica, round)
+        replica.restore()
+        admin_log = AccessStore(path).admin_log(run_id(spec))
+        if admin_log.target and replica.snapshot and admin_log.voids(replica.snapshot.head):
+            say(
+                f"note: the owner has since gone back to round {admin_log.target.round}. "
+                "This is not that model"
+            )
+        best, losses = replica.notes_store.best, replica.notes_store.notes.losses
+        if best and losses and best.loss != losses[-1]:
+            say(f"note: the validation loss was lowest at round {best.loss.round}. Try --round best")
+
+    with open_display(spec.rounds) as display:
+        weights = ModelLoader(spec, home.frozen, display, read_only=True)
+        credited = contributors or not is_private(spec, home.path)
+        base = obtain_base_files(spec, home.base_files, ())
+        return _load(weights, tokenizer, base, path, fill, say, adapter=adapter, credited=credited)
+
+
+def from_swarm(
+    initial_peers: Sequence[str],
+    wanted: str | None,
+    say: Callable[[str], None],
+    *,
+    adapter: bool = False,
+    contributors: bool = False,
+    invitation: Invitation | None = None,
+) -> ModelExport | TensorExport:
+    found = survey_of(initial_peers, invitation)
+    run = choose_run(found, wanted)
+    if run is None:
+        raise no_run(found, initial_peers, wanted)
+    spec = run.spec()
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        NetworkThread() as network,
+        open_display(spec.rounds) as display,
+    ):
+        root = Path(scratch)
+        tokenizer = obtain_tokenizer(spec, (), run.addresses, root, invitation)
+        weights = ModelLoader(
+            spec, PeerFolder(root).frozen, display, run.addresses, read_only=True, invitation=invitation
+        )
+        return _load(
+            weights,
+            tokenizer,
+            obtain_base_files(spec, PeerFolder(root).base_files, run.addresses, invitation),
+            root,
+            lambda replica: network.run(_fetch(replica, run, invitation)),
+            say,
+            adapter=adapter,
+            credited=contributors or not (invitation or spec.swarm.access == "invite"),
+        )
+
+
+def _restore_round(replica: Replica, round: int | Literal["best"]) -> None:
+    root, best = replica.store.root, replica.notes_store.best
+    if round == "best":
+        if best is None:
+            raise BadInput(f"{root} has evaluated no round yet. Drop --round to export the newest")
+        round = best.loss.round
+    replica.restore_round(round)
+    if replica.snapshot is None:
+        raise BadInput(
+            f"{root} can't give round {round}. It holds: {describe_rounds(replica.store.rounds())}. "
+            "A peer with a larger --keep-checkpoints keeps more"
+        )
+
+
+def _load(
+    weights: ModelLoader,
+    tokenizer: Tokenizer,
+    base: Files,
+    root: Path,
+    fill: Callable[[Replica], None],
+    say: Callable[[str], None],
+    *,
+    adapter: bool,
+    credited: bool,
+) -> ModelExport | TensorExport:
+    spec = weights.spec
+    if adapter and not spec.model.lora:
+        trains = "a script's own model" if spec.model.parameters else "all the weights"
+        raise BadInput(f"the run {spec.name} trains {trains}, so it has no adapter. Drop --adapter")
+
+    def shared(layout: Layout) -> tuple[Snapshot, TrainingRecord]:
+        replica = Replica(root, spec, layout, lambda notice: say(notice.message), read_only=True)
+        fill(replica)
+        if replica.snapshot is None:
+            raise Failure(
+                f"{root} has no sound checkpoint. Export from another peer's folder, or with --initial-peers"
+            )
+        return replica.snapshot, history_of(
+            spec, replica.snapshot, replica.notes_store.notes, credited=credited
+        )
+
+    if spec.model.parameters:
+        snapshot, history = shared(spec.model.layout)
+        return TensorExport(spec, snapshot.state, history)
+    built = weights.hollow() if adapter else weights.awaiting_state()
+    parameters = FlatParameters(built.model)
+    snapshot, history = shared(parameters.layout)
+    parameters.load(snapshot.state.weights)
+    model = built.model if built.adapted is None else finished(built.adapted, spec.model, merge=not adapter)
+    return ModelExport(spec, model, tokenizer, history, base)
+
+
+async def _fetch(replica: Replica, run: FoundRun, invitation: Invitation | None) -> None:
+    rules, errors = rules_of(replica), []
+    admin_log = run.admin_log or AdminLog(run.id)
+    catch_up = StateSyncClient(
+        replica, rules, asyncio.to_thread, lambda _: None, lambda _: None, lambda: admin_log
+    )
+    node = await Node.start()
+    try:
+        for peer, own in by_peer(run.addresses).items():
+            try:
+                await enter(node, peer, own, invitation)
+                with await node.open(
+                    peer, stream(run_id(replica.spec), "fetch"), rules.timeout_seconds
+                ) as channel:
+                    return await catch_up.fetch(channel, lambda: math.inf)
+            except (NetworkError, PeerFault, Unavailable) as error:
+                errors.append(f"\n  {short(peer)}: {error}")
+    finally:
+        await node.close()
+    raise Failure(f"no peer could send the model:{''.join(errors)}\nTry again, or export from a peer's --dir")

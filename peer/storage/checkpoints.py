@@ -1,0 +1,272 @@
+"""Checkpoints, and the log of the commits since. Replaying the log is exact, so no round is ever lost.
+
+Every peer checkpoints the same rounds, so a newcomer can change donors in the middle of a download.
+
+Writes a log entry while its gradient arrives, so that training waits only for the header.
+
+Writing an fp32 gradient takes as long as the outer step. safetensors can write a file only all at once.
+"""
+
+import itertools
+import json
+import math
+import re
+import shutil
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from peer.outer.codecs import Bytes, Encoding, leaf, root
+from peer.outer.optimizer import TENSORS, SharedState, state_chunks
+from peer.protocol.commit import NO_GRADIENT, Commit, Plan
+from peer.storage.files import (
+    DRAFT_PREFIX,
+    Damaged,
+    metadata_for,
+    parsing,
+    read_tensors,
+    tensor_offsets,
+    write_tensors,
+)
+from peer.storage.snapshot import COMMIT, MANIFEST, Manifest, Snapshot, short_id
+from peer.types import Layout
+
+GRADIENT = "gradient"  # the name of an entry's one tensor
+_SPARE_BYTES = 96  # in the header, for what a commit adds to its plan besides the digest
+
+
+class PendingLogEntry:
+    """For one attempt. Discard it before using the next, which takes the same place on disk."""
+
+    def __init__(self, entry: Path, plan: Plan, size: int) -> None:
+        self._entry, self._plan, self._size, self._missing = entry, plan, size, size
+        self._path = entry.parent / f"{DRAFT_PREFIX}entry" / entry.name
+        self._start = 0
+        self._start = len(self._header(Commit(plan, NO_GRADIENT))) + _SPARE_BYTES
+        self._discarded = False
+
+    def put(self, at: int, piece: Bytes) -> None:
+        """Each piece once, in any order. A failure only leaves the draft incomplete."""
+        if not self._discarded:
+            with suppress(OSError):
+                self._write(self._start + at, piece)
+                self._missing -= len(piece)
+
+    def finish(self, commit: Commit) -> bool:
+        """Returns whether the entry is now in the log. Either way the draft is gone."""
+        try:
+            if self._missing or self._discarded or commit.plan != self._plan:
+                return False
+            self._write(0, self._header(commit))
+            self._path.replace(self._entry)
+            return True
+        except OSError:
+            return False
+        finally:
+            self.discard()
+
+    def discard(self) -> None:
+        if not self._discarded:
+            self._discarded = True
+            shutil.rmtree(self._path.parent, ignore_errors=True)
+
+    def _write(self, at: int, data: Bytes) -> None:
+        if self._missing == self._size:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.unlink(missing_ok=True)
+            self._path.touch(0o600)  # as safetensors does
+        with self._path.open("r+b") as file:
+            file.seek(at)
+            file.write(data)
+
+    def _header(self, commit: Commit) -> bytes:
+        tensor = {"dtype": "U8", "shape": [self._size], "data_offsets": [0, self._size]}
+        text = json.dumps({"__metadata__": metadata_for(COMMIT.encode(commit)), GRADIENT: tensor}).encode()
+        text = text.ljust(self._start - 8)  # The format allows spaces after a header.
+        return len(text).to_bytes(8, "little") + text
+
+
+# Whoever can gain on the run downloads a checkpoint within one interval, so three are enough to serve from.
+KEPT_CHECKPOINTS = 3
+ROLLBACK = "rollback"
+
+
+def checkpoint_interval(encoding: Encoding) -> int:
+    """In rounds: as many as make the log as large as a checkpoint. That is 8 in int8 and 2 in fp32."""
+    return math.ceil(8 * 1024 / encoding.codec.size(1024))
+
+
+def describe_rounds(spans: Iterable[range]) -> str:
+    return ", ".join(f"{span[0]} to {span[-1]}" if span[1:] else str(span[0]) for span in spans) or "none"
+
+
+def size_of(layout: Layout) -> int:
+    return sum(math.prod(shape) for _, shape in layout)
+
+
+@dataclass(frozen=True, order=True)
+class Checkpoint:
+    round: int
+    commit: str  # its short id
+    path: Path
+
+    @contextmanager
+    def open(self) -> Iterator[tuple[Manifest, Any]]:
+        with read_tensors(self.path) as (header, file):
+            with parsing():
+                manifest = MANIFEST.decode(header)
+            yield manifest, file
+
+    @contextmanager
+    def open_chunks(self) -> Iterator["OpenCheckpoint"]:
+        with self.open() as (manifest, file), self.path.open("rb") as raw:
+            with parsing():
+                opened = OpenCheckpoint(manifest, _leaves(manifest, file), raw)
+            yield opened
+
+    def load(self) -> tuple[Manifest, Snapshot]:
+        with self.open() as (manifest, file), parsing():
+            tensors = [file.get_tensor(name) for name in TENSORS]
+            leaves = _leaves(manifest, file)
+        if any((t.dtype, t.shape) != (np.float32, (size_of(manifest.layout),)) for t in tensors):
+            raise Damaged("its tensors have the wrong shape")
+        state = SharedState(*tensors)
+        if state.leaves != leaves:
+            raise Damaged("its contents fail their hash")
+        return manifest, manifest.snapshot(state)
+
+
+class OpenCheckpoint:
+    """Reads a checkpoint a chunk at a time, and raises Damaged rather than pass on a bad one."""
+
+    def __init__(self, manifest: Manifest, leaves: list[bytes], file: BinaryIO) -> None:
+        self.manifest, self.leaves, self._file = manifest, leaves, file
+        self._chunks = state_chunks(size_of(manifest.layout))
+        self._offsets = tensor_offsets(file)
+
+    def chunks(self, first: int) -> Iterator[Bytes]:
+        for (name, span), expected in zip(self._chunks[first:], self.leaves[first:], strict=True):
+            self._file.seek(self._offsets.get(name, 0) + 4 * span.start)
+            chunk = self._file.read(4 * (span.stop - span.start))
+            if leaf(chunk) != expected:
+                raise Damaged("its contents fail their hash")
+            yield chunk
+
+
+def _leaves(manifest: Manifest, file: Any) -> list[bytes]:
+    leaves = [row.tobytes() for row in file.get_tensor("chunk_hashes")]
+    if root(leaves) != manifest.state:
+        raise Damaged("its chunk hashes fail the state hash")
+    return leaves
+
+
+class CheckpointStore:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._checkpoints, self._log = root / "checkpoints", root / "log"
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Newest first."""
+        names = (
+            (re.fullmatch(r"round-(\d+)-(\w+)", p.stem), p) for p in self._checkpoints.glob("*.safetensors")
+        )
+        return sorted((Checkpoint(int(name[1]), name[2], path) for name, path in names if name), reverse=True)
+
+    def set_aside(self) -> list[Checkpoint]:
+        """The heads that lost a fork or were rolled back, and the rounds that an owner went back to."""
+        folders = self.root / ROLLBACK, *sorted(self.root.glob("forks/*"))
+        return [checkpoint for folder in folders for checkpoint in CheckpointStore(folder).checkpoints()]
+
+    def ever_used(self) -> bool:
+        return any(self._checkpoints.glob("round-*")) or any(self._log.glob("round-*"))
+
+    def write_checkpoint(self, manifest: Manifest, state: SharedState) -> None:
+        name = f"round-{manifest.commit.round:06}-{short_id(manifest.commit.id)}.safetensors"
+        leaves = np.frombuffer(b"".join(state.leaves), np.uint8).reshape(-1, 32)
+        tensors: dict[str, Any] = {**state.tensors, "chunk_hashes": leaves}
+        write_tensors(self._checkpoints / name, MANIFEST.encode(manifest), tensors)
+
+    def _entry(self, round: int) -> Path:
+        return self._log / f"round-{round:06}.safetensors"
+
+    def has_log(self, after: int, until: int) -> bool:
+        return all(self._entry(round).exists() for round in range(after + 1, until + 1))
+
+    def draft(self, plan: Plan, encoding: Encoding) -> PendingLogEntry:
+        return PendingLogEntry(self._entry(plan.round), plan, encoding.nbytes)
+
+    def append(self, commit: Commit, gradient: Bytes, draft: PendingLogEntry | None = None) -> None:
+        # Not flushed, since training waits for this. A torn entry fails its digest.
+        if not (draft and draft.finish(commit)):
+            tensors = {GRADIENT: np.frombuffer(gradient, np.uint8)}
+            write_tensors(self._entry(commit.round), COMMIT.encode(commit), tensors, durable=False)
+
+    def read_entry(self, round: int, encoding: Encoding) -> tuple[Commit, Bytes] | None:
+        try:
+            with read_tensors(self._entry(round)) as (header, file), parsing():
+                commit, gradient = COMMIT.decode(header), file.get_tensor(GRADIENT).data.cast("B")
+        except FileNotFoundError:
+            return None
+        if len(gradient) != encoding.nbytes or encoding.digest(gradient) != commit.gradient:
+            raise Damaged("its contents fail their digest")
+        return commit, gradient
+
+    def newest(
+        self, on_damage: Callable[[Path, Damaged], None], before_round: float = math.inf
+    ) -> tuple[Manifest, Snapshot] | None:
+        """The newest checkpoint that is sound."""
+        for checkpoint in self.checkpoints():
+            try:
+                if checkpoint.round < before_round:
+                    with suppress(FileNotFoundError):  # A running peer has just pruned it.
+                        return checkpoint.load()
+            except Damaged as damage:
+                on_damage(checkpoint.path, damage)
+        return None
+
+    def replay(
+        self, snapshot: Snapshot, encoding: Encoding, on_damage: Callable[[Path, Damaged], None]
+    ) -> Iterator[tuple[Commit, Bytes]]:
+        """The logged commits that follow, for as long as the caller advances the snapshot by each."""
+        try:
+            while entry := self.read_entry(snapshot.commit.round + 1, encoding):
+                if not snapshot.is_parent_of(entry[0]):
+                    break
+                yield entry
+        except Damaged as damage:
+            on_damage(self._entry(snapshot.commit.round + 1), damage)
+
+    def rounds(self) -> list[range]:
+        """Those that a checkpoint and the log after it lead to, oldest first."""
+        spans: list[range] = []
+        for first in sorted({checkpoint.round for checkpoint in self.checkpoints()}):
+            if not spans or first not in spans[-1]:
+                stop = next(round for round in itertools.count(first + 1) if not self._entry(round).exists())
+                start = spans.pop().start if spans and spans[-1].stop == first else first
+                spans.append(range(start, stop))
+        return spans
+
+    def prune(self, head: Snapshot, interval: int, keep: int, pinned: Collection[int] = ()) -> None:
+        """Call only once the head has a checkpoint. The `pinned` rounds, all of its branch, stay in reach."""
+        stored, forgotten = self.checkpoints(), head.commit.round - len(head.lineage)
+        ours = [c for c in stored if c.commit in head.lineage]
+        kept = {ours[0], *[c for c in ours if c.round % interval == 0][:keep]}
+        kept.update([c for c in ours if c not in kept][: max(keep - len(kept), 0)])
+        rounds = set(range(min(kept).round + 1, head.commit.round + 1))
+        for round in pinned:
+            if start := next(
+                (c for c in stored if c.round <= round and (c in ours or c.round <= forgotten)), None
+            ):
+                kept.add(start)
+                rounds.update(range(start.round + 1, round + 1))
+        for checkpoint in set(stored) - kept:
+            checkpoint.path.unlink()
+        self.clear_log(rounds)
+
+    def clear_log(self, but: Iterable[int] = ()) -> None:
+        for path in set(self._log.glob("round-*.safetensors")) - set(map(self._entry, but)):
+            path.unlink()

@@ -1,1 +1,0 @@
-"""Carries the protocol over the network: links, all-reduce and catch-up."""

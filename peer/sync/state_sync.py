@@ -1,0 +1,361 @@
+"""Getting to a donor's head: by replaying its log if that reaches back to us, or else from a checkpoint.
+
+A checkpoint is downloaded beside our own state, and adopted only once it outweighs that. What has
+arrived is kept when a donor fails, and the next donor goes on from there.
+
+Tells a download that will never catch up from one that only has far to go.
+
+Serving checkpoints and log entries from disk to peers that are catching up.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field, TypeAdapter
+
+from dht.channel import Channel
+from peer.config.spec import to_wire
+from peer.errors import PeerFault
+from peer.outer.codecs import Bytes, leaf, root
+from peer.outer.optimizer import TENSORS, SharedState, state_chunks
+from peer.protocol.commit import Commit, Rules
+from peer.protocol.messages import MAX_MESSAGE_BYTES, WireFormat
+from peer.protocol.orders import AdminLog, RollbackTarget
+from peer.protocol.planning import check_plan
+from peer.storage.checkpoints import OpenCheckpoint
+from peer.storage.files import Damaged
+from peer.storage.replica import Replica
+from peer.storage.snapshot import COMMIT, MANIFEST, Manifest, Snapshot, first_difference, short_id
+from peer.types import Count, Digest
+
+WINDOW_ROUNDS = 8
+
+
+class TooSlow(Exception):
+    def __init__(self, mbps: float, needed_mbps: float) -> None:
+        self.mbps, self.needed_mbps = mbps, needed_mbps
+
+
+class DownloadPace:
+    """Each round adds one encoded gradient to what we lack. We gain only by downloading faster than that."""
+
+    def __init__(self, round_bytes: int, min_seconds: float) -> None:
+        self._round_bytes, self._min_seconds = round_bytes, min_seconds
+        self.reset()
+
+    def reset(self) -> None:
+        self._start: tuple[float, int] | None = None
+        self._bytes = 0
+
+    def received(self, size: int, now: float, run_round: int) -> None:
+        if self._start is None:
+            self._start = now, run_round
+            return
+        self._bytes += size
+        seconds, rounds = now - self._start[0], run_round - self._start[1]
+        if rounds < WINDOW_ROUNDS or seconds < self._min_seconds:
+            return
+        have, need = (8e-6 * total / seconds for total in (self._bytes, rounds * self._round_bytes))
+        if have <= need:
+            raise TooSlow(have, need)
+        self.reset()
+
+
+MAX_REQUEST_BYTES = 1024
+MAX_MANIFEST_BYTES = 4 * 1024 * 1024
+
+
+@dataclass(frozen=True)
+class EntryRequest:
+    """Answered by the commit that follows this head, then its gradient a chunk a frame."""
+
+    round: Count
+    commit: Digest
+    state: Digest
+    kind: Literal["entry"] = "entry"
+
+
+@dataclass(frozen=True)
+class ManifestRequest:
+    """Answered by a checkpoint's manifest, then its chunk hashes."""
+
+    wanted: Digest | None  # the commit of a download that is under way
+    at_head: bool  # a checkpoint made for the purpose, which needs no replay
+    kind: Literal["manifest"] = "manifest"
+
+
+@dataclass(frozen=True)
+class ChunksRequest:
+    """Must follow a manifest. Answered by its chunks from `first` on, which may be none."""
+
+    first: Count
+    kind: Literal["chunks"] = "chunks"
+
+
+Request = EntryRequest | ManifestRequest | ChunksRequest
+REQUEST = WireFormat[Request](TypeAdapter(Annotated[Request, Field(discriminator="kind")]))
+NOT_HERE = b""
+
+
+class StateSyncServer:
+    def __init__(self, replica: Replica, checkpoint_head: Callable[[], Awaitable[None]]) -> None:
+        self._replica, self._checkpoint_head = replica, checkpoint_head
+
+    async def serve(self, channel: Channel) -> None:
+        """Until the other side closes. Trouble with our disk ends this stream, and nothing else."""
+        with suppress(Damaged, OSError):
+            while True:
+                request = await _next_request(channel)
+                if isinstance(request, EntryRequest):
+                    await self._send_entry(channel, request)
+                elif isinstance(request, ManifestRequest):
+                    await self._send_checkpoint(channel, request)
+                else:
+                    raise PeerFault("asked for chunks out of turn")
+
+    async def _send_entry(self, channel: Channel, request: EntryRequest) -> None:
+        entry = None
+        with suppress(Damaged):
+            entry = await asyncio.to_thread(self._replica.entry_after, request.round)
+        if entry is None or (entry[0].plan.parent, entry[0].plan.parent_state) != (
+            request.commit,
+            request.state,
+        ):
+            await channel.send(NOT_HERE)
+            return
+        await channel.send(COMMIT.encode(entry[0]))
+        for piece in self._replica.encoding.pieces(entry[1]):
+            await channel.send(piece)
+
+    async def _send_checkpoint(self, channel: Channel, request: ManifestRequest) -> None:
+        wanted = request.wanted
+        if request.at_head:
+            await self._checkpoint_head()
+            wanted = self._replica.snapshot.commit.id if self._replica.snapshot else None
+        checkpoint = await asyncio.to_thread(self._replica.checkpoint_to_offer, wanted)
+        if checkpoint is None:
+            await channel.send(NOT_HERE)
+            return
+        try:
+            with checkpoint.open_chunks() as opened:
+                await self._send_contents(channel, opened)
+        except Damaged as damage:
+            self._replica.on_damage(checkpoint.path, damage)
+            raise
+
+    async def _send_contents(self, channel: Channel, checkpoint: OpenCheckpoint) -> None:
+        await channel.send(
+            MANIFEST.encode(replace(checkpoint.manifest, notes=self._replica.notes_store.notes))
+        )
+        await channel.send(b"".join(checkpoint.leaves))
+        request = await _next_request(channel)
+        if not isinstance(request, ChunksRequest):
+            raise PeerFault("did not ask for chunks")
+        for chunk in checkpoint.chunks(request.first):
+            await self.send_chunk(channel, chunk)
+
+    async def send_chunk(self, channel: Channel, chunk: Bytes) -> None:
+        await channel.send(chunk)
+        await asyncio.sleep(0)  # A fast link never blocks, and the round must get its turn.
+
+
+async def _next_request(channel: Channel) -> Request:
+    return REQUEST.decode(await channel.receive(MAX_REQUEST_BYTES))
+
+
+AdoptReason = Literal["join", "behind", "fork", "repair", "rollback"]
+
+
+def rules_of(replica: Replica) -> Rules:
+    swarm = replica.spec.swarm
+    limits = swarm.min_peers, swarm.grace_seconds, swarm.timeout_seconds, swarm.max_sync_seconds
+    return Rules(replica.spec.rounds, replica.encoding.chunks, *limits)
+
+
+class Unavailable(Exception):
+    """The donor lacks what would take us to its head, through no fault of its own."""
+
+
+class CheckpointDownload:
+    def __init__(self, manifest: Manifest, leaves: list[bytes], values: int) -> None:
+        self.manifest, self.leaves = manifest, leaves
+        self.tensors = {name: np.empty(values, np.float32) for name in TENSORS}
+        self.chunks_done = 0
+
+
+class StateSyncClient:
+    def __init__(
+        self,
+        replica: Replica,
+        rules: Rules,
+        in_worker: Callable[..., Awaitable[Any]],
+        on_move: Callable[[AdoptReason | None], None],
+        on_bytes: Callable[[int], None],
+        admin_log: Callable[[], AdminLog],
+    ) -> None:
+        """`rules` are the spec's own."""
+        self.adopting: AdoptReason | None = None  # why the state is being replaced just now
+        self._replica, self._rules, self._in_worker = replica, rules, in_worker
+        self._on_move, self._on_bytes, self._admin_log = on_move, on_bytes, admin_log
+        self._chunks = state_chunks(replica.encoding.values)
+        self.forget()
+
+    def forget(self) -> None:
+        self.download: CheckpointDownload | None = None
+        self._staged: Snapshot | None = None  # a whole checkpoint, on its way to outweighing ours
+
+    @property
+    def fraction(self) -> float | None:
+        return self.download.chunks_done / len(self._chunks) if self.download else None
+
+    async def fetch(
+        self, channel: Channel, donor_round: Callable[[], float], *, repair: bool = False
+    ) -> None:
+        """Raises NetworkError, PeerFault or Unavailable. Our state is then still that of some commit."""
+        if not repair and await self._replay(channel, donor_round):
+            return
+        ours = self._replica.snapshot.head if self._replica.snapshot else None
+        if repair or self._staged is None:
+            await self._stage_checkpoint(channel, at_head=repair)
+        staged = self._staged
+        assert staged is not None
+        repaired = ours.commit if repair and ours else None
+        while not (self._admin_log().prefers(staged.head, ours) or staged.commit.id == repaired):
+            entry = await self._entry(channel, staged)
+            if entry is None:
+                self._staged = None
+                raise Unavailable("its log ends before its branch outweighs ours")
+            await self._in_worker(staged.advance, *entry, self._replica.spec)
+        self._staged = None
+        if staged.head == ours:
+            raise Unavailable("its state is the same as ours")
+        reason: AdoptReason = "join"
+        if ours:
+            # Having reached our commit, the donor's log would have served us if our state were right.
+            reason = "repair" if repair or staged.commit.plan.parent == ours.commit else "behind"
+            if self._replica.snapshot and not staged.descends_from(self._replica.snapshot):
+                reason = "rollback" if self._admin_log().voids(ours) else "fork"
+        await self._adopt(staged, reason)
+        await self._replay(channel, donor_round)
+
+    async def recheck(self) -> None:
+        if rebuilt := await self._in_worker(self._replica.rebuild):
+            await self._adopt(rebuilt, "repair")
+
+    async def rewind(self, target: RollbackTarget) -> None:
+        found = await self._in_worker(self._replica.earlier, target.round, target.commit)
+        if found and found.state.hash == target.state:
+            await self._adopt(found, "rollback")
+
+    async def _adopt(self, snapshot: Snapshot, reason: AdoptReason) -> None:
+        self.adopting = reason
+        await self._in_worker(partial(self._replica.adopt, snapshot, ordered=reason == "rollback"))
+        self.adopting = None
+        self._on_move(reason)
+
+    async def _replay(self, channel: Channel, donor_round: Callable[[], float]) -> bool:
+        moved = False
+        while (snapshot := self._replica.snapshot) and snapshot.commit.round < donor_round():
+            entry = await self._entry(channel, snapshot)
+            if entry is None:
+                break
+            if self._admin_log().voids(entry[0].head("")) and not self._admin_log().voids(snapshot.head):
+                break  # The donor has not heard of the rollback.
+            await self._in_worker(self._replica.apply, *entry)
+            moved = True
+            self.forget()
+            self._on_move(None)
+        return moved
+
+    async def _receive(self, channel: Channel, size: int) -> bytes:
+        data = await channel.receive(size)
+        if len(data) != size:
+            raise PeerFault("sent a chunk of the wrong size")
+        self._on_bytes(size)
+        return data
+
+    async def _entry(self, channel: Channel, parent: Snapshot) -> tuple[Commit, Bytes] | None:
+        head, encoding = parent.head, self._replica.encoding
+        await channel.send(REQUEST.encode(EntryRequest(head.round, head.commit, head.state)))
+        if (reply := await channel.receive(MAX_MESSAGE_BYTES)) == NOT_HERE:
+            return None
+        commit = COMMIT.decode(reply)
+        check_plan(commit.plan, parent.commit, head.state, self._rules, self._admin_log())
+        gradient, leaves = bytearray(encoding.nbytes), []
+        for chunk in range(encoding.chunks):
+            span = encoding.byte_span(chunk)
+            gradient[span] = data = await self._receive(channel, span.stop - span.start)
+            if not encoding.is_finite(chunk, data):
+                raise PeerFault("sent a gradient that is not finite")
+            leaves.append(leaf(data))
+        if root(leaves) != commit.gradient:
+            raise PeerFault("sent a gradient that fails its digest")
+        return commit, gradient
+
+    async def _stage_checkpoint(self, channel: Channel, *, at_head: bool) -> None:
+        wanted = self.download.manifest.commit.id if self.download else None
+        await channel.send(REQUEST.encode(ManifestRequest(wanted, at_head)))
+        if (reply := await channel.receive(MAX_MANIFEST_BYTES)) == NOT_HERE:
+            raise Unavailable("it has no checkpoint to offer")
+        manifest = self._checked(MANIFEST.decode(reply))
+        await self._in_worker(self._replica.notes_store.take_over, manifest.notes)
+        hashes = await self._receive(channel, 32 * len(self._chunks))
+        leaves = [hashes[at : at + 32] for at in range(0, len(hashes), 32)]
+        if root(leaves) != manifest.state:
+            raise PeerFault("sent chunk hashes that fail the state hash")
+
+        # After a short fork, we have the donor's checkpoint ourselves.
+        if local := await self._in_worker(self._load_local, manifest):
+            self._staged = manifest.snapshot(local)
+            await channel.send(REQUEST.encode(ChunksRequest(len(self._chunks))))
+            return
+
+        if self.download is None or self.download.leaves != leaves:
+            self.download = None  # Frees the old one first.
+            self.download = CheckpointDownload(manifest, leaves, self._replica.encoding.values)
+        download = self.download
+        await channel.send(REQUEST.encode(ChunksRequest(download.chunks_done)))
+        for name, span in self._chunks[download.chunks_done :]:
+            data = await self._receive(channel, 4 * (span.stop - span.start))
+            values = np.frombuffer(data, "<f4")
+            parameters = values[: max(self._replica.encoding.parameters - span.start, 0)]  # Masks hold -inf.
+            if leaf(data) != leaves[download.chunks_done] or not np.isfinite(parameters).all():
+                raise PeerFault("sent a chunk that fails its hash, or is not finite")
+            download.tensors[name][span] = values
+            download.chunks_done += 1
+        self.download = None
+        weights, momentum = download.tensors.values()
+        self._staged = manifest.snapshot(SharedState(weights, momentum, leaves))
+
+    def _checked(self, manifest: Manifest) -> Manifest:
+        commit = manifest.commit
+        if manifest.spec != to_wire(self._replica.spec):
+            raise PeerFault("sent a checkpoint of another run")
+        if difference := first_difference(self._replica.layout, manifest.layout):
+            raise Unavailable(
+                f"its model has other parameters than ours ({difference}). "
+                "Install its release of transformers"
+            )
+        if commit.plan.orders > len(admin_log := self._admin_log()):
+            raise Unavailable("it follows orders that we have not seen")
+        if manifest.lineage[-1] != short_id(commit.id) or commit.round > admin_log.most_rounds(self._rules):
+            raise PeerFault("sent a manifest that contradicts itself")
+        if commit.plan.total_tokens >= 2**62 or not manifest.tally.fits(commit.plan):
+            # Later commits could not count on from there.
+            raise PeerFault("sent a checkpoint with an impossible number of tokens")
+        if commit.round == 0 and commit.plan.parent_state != manifest.state:
+            raise PeerFault("sent other initial weights than commit 0 names")
+        return manifest
+
+    def _load_local(self, manifest: Manifest) -> SharedState | None:
+        for checkpoint in self._replica.store.checkpoints():
+            if checkpoint.commit == short_id(manifest.commit.id):
+                with suppress(Damaged, OSError):
+                    state = checkpoint.load()[1].state
+                    return state if state.hash == manifest.state else None
+        return None

@@ -1,1 +1,0 @@
-"""A peer's life: find the run, train, sync, checkpoint and leave."""

@@ -1,0 +1,304 @@
+"""The inner loop against plain AdamW, and what survives an interruption or a restart."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from torch.nn.utils import parameters_to_vector
+
+from peer.config.machine import MachineSettings
+from peer.config.spec import RunSpec
+from peer.errors import Failure
+from peer.inner.loop import DeterministicPass, InnerLoop
+from peer.inner.optimizer import learning_rate
+from peer.model import device as memory
+
+CPU = torch.device("cpu")
+NO_DROPOUT = {"llama": {}, "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}}
+BATCHES = np.random.default_rng(0).integers(97, 105, (12, 5, 16))
+SPEC = RunSpec(
+    model={"config": {"model_type": "llama"}},
+    rounds=3,
+    data={"seq_len": 16},
+    inner={"steps": 4, "batch_size": 5, "lr": 0.01, "warmup_steps": 2, "clip_norm": 0.5},
+)
+
+
+def never():
+    return False
+
+
+def loop_of(model, device=CPU, micro_batch_size=None, bf16=False, notify=pytest.fail, **flags):
+    settings = MachineSettings(
+        micro_batch_size=micro_batch_size, precision="bf16" if bf16 else "fp32", **flags
+    )
+    return InnerLoop(model, SPEC, device, settings, notify)
+
+
+def train(loop, steps):
+    return [loop.step(BATCHES[step], step // 4, step % 4 / 4, never).item() for step in steps]
+
+
+def weights(model):
+    return parameters_to_vector(model.parameters()).detach().cpu()
+
+
+def copied(moments):
+    return {name: tensor.clone() for name, tensor in moments.items()}
+
+
+def same(ours, theirs):
+    return ours.keys() == theirs.keys() and all(torch.equal(ours[key], theirs[key]) for key in ours)
+
+
+@pytest.mark.parametrize("micro_batch_size", [None, 1, 2, 99])
+def test_steps_are_plain_adamw_however_the_batch_is_split(make_model, base, device, micro_batch_size):
+    plain, model = (make_model(base, **NO_DROPOUT[base]).to(device) for _ in range(2))
+    optimizer = torch.optim.AdamW(plain.parameters(), weight_decay=0.1)
+    expected = []
+    for step, batch in enumerate(torch.tensor(BATCHES[:6], device=device)):
+        optimizer.param_groups[0]["lr"] = learning_rate(SPEC.inner, 3, step // 4, step % 4 / 4)
+        loss = plain(input_ids=batch, labels=batch).loss
+        loss.backward()
+        assert torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.5) > 0.5
+        optimizer.step()
+        optimizer.zero_grad()
+        expected.append(loss.item())
+
+    loop = loop_of(model, device, micro_batch_size)
+    assert train(loop, range(6)) == pytest.approx(expected, rel=1e-5)
+    torch.testing.assert_close(weights(model), weights(plain), rtol=0, atol=1e-4)
+    assert loop.tokens_per_step == 80
+
+
+def test_an_interrupted_step_leaves_no_trace(make_model, base, device):
+    model, undisturbed = make_model(base), make_model(base)
+    loop = loop_of(model, device, 2)
+    train(loop, [0])
+    before, moments = weights(model), copied(loop.moments())
+    assert loop.step(BATCHES[9], 0, 0.25, iter([False, False, True]).__next__) is None
+    assert torch.equal(weights(model), before)
+    assert same(loop.moments(), moments)
+    train(loop, [1])
+    train(loop_of(undisturbed, device, 2), [0, 1])
+    assert torch.equal(weights(model), weights(undisturbed))
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("first", [0, 4], ids=["founder", "newcomer"])
+def test_a_restart_reaches_the_same_bits_dropout_included(make_model, base, device, bf16, first):
+    model, restarted = make_model(base), make_model(base, seed=1)
+    loop, resumed = loop_of(model, device, bf16=bf16), loop_of(restarted, device, bf16=bf16)
+    train(loop, range(first, first + 2))
+    saved = safetensors.torch.save(loop.moments())
+    restarted.load_state_dict(model.state_dict())
+    train(loop, range(first + 2, first + 5))
+
+    resumed.load_state_dict(safetensors.torch.load(saved))
+    resumed.evaluate(BATCHES[0])
+    torch.rand(3)
+    train(resumed, range(first + 2, first + 5))
+    assert torch.equal(weights(model), weights(restarted))
+
+
+def test_cuda_repeats_itself_at_a_size_where_its_kernels_race(make_model):
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    batch = np.random.default_rng(0).integers(0, 257, (5, 1024))
+    for bf16 in (False, True):
+        models = [make_model(hidden_size=128, max_position_embeddings=1024) for _ in range(2)]
+        for model in models:
+            loop = loop_of(model, torch.device("cuda"), bf16=bf16)
+            for step in range(4):
+                loop.step(batch, 0, step / 4, never)
+        assert torch.equal(*map(weights, models))
+
+
+def test_each_step_draws_new_dropout_masks(make_model):
+    model, masks = make_model("gpt2"), []
+    model.transformer.drop.register_forward_hook(lambda module, args, output: masks.append(output == 0))
+    train(loop_of(model), [0, 0])
+    assert not torch.equal(*masks)
+
+
+def test_bf16_computes_in_bf16_and_learns_in_fp32(make_model, device):
+    model, seen = make_model(), set()
+    model.lm_head.register_forward_hook(lambda module, args, output: seen.add(output.dtype))
+    losses = train(loop_of(model, device, bf16=True), range(12))
+    assert (seen, weights(model).dtype) == ({torch.bfloat16}, torch.float32)
+    assert losses[-1] < losses[0] - 0.5
+
+
+def test_fresh_moments_after_round_0_add_a_warm_up(make_model, monkeypatch):
+    rates = []
+
+    def record(self, real=torch.optim.AdamW.step):
+        rates.append(self.param_groups[0]["lr"])
+        real(self)
+
+    loop = loop_of(make_model())
+    monkeypatch.setattr(torch.optim.AdamW, "step", record)
+    train(loop, [3, 4])
+    loop.reset_state()
+    assert loop.moments() == {}
+    train(loop, [4] * 11)
+    late, full = learning_rate(SPEC.inner, 3, 0, 0.75), learning_rate(SPEC.inner, 3, 1, 0)
+    assert rates == pytest.approx([late, full, *(full * n / 10 for n in range(1, 11)), full])
+    assert loop.moments()["step/lm_head.weight"] == 11
+
+
+def test_moments_that_do_not_fit_change_nothing(make_model):
+    loop, wider = loop_of(make_model()), loop_of(make_model(hidden_size=32))
+    train(loop, [0]), train(wider, [0])
+    good = copied(loop.moments())
+    broken = good | {"exp_avg/lm_head.weight": good["exp_avg/lm_head.weight"] * torch.nan}
+    for bad in (wider.moments(), dict(list(good.items())[:-1]), good | {"extra": torch.ones(1)}, broken):
+        with pytest.raises(ValueError, match="moments"):
+            loop.load_state_dict(bad)
+        assert same(loop.moments(), good)
+    loop.load_state_dict({})
+    assert loop.moments() == {}
+
+
+def test_a_parameter_without_gradients_does_not_spoil_the_moments(make_model):
+    model = make_model()
+    model.unused = torch.nn.Parameter(torch.ones(3))
+    loop = loop_of(model)
+    train(loop, [0])
+    loop.load_state_dict(loop.moments())
+    assert train(loop, [1])[0] > 0
+
+
+def test_evaluation_is_the_next_token_loss_without_dropout_or_extras(make_model, device):
+    experts = {"num_local_experts": 2, "num_key_value_heads": 2, "router_aux_loss_coef": 1.0}
+    for model in (make_model("gpt2"), make_model(model_type="mixtral", output_router_logits=True, **experts)):
+        loop = loop_of(model, device, 2)
+        train(loop, range(4))
+        state = torch.get_rng_state()
+        loss = loop.evaluate(BATCHES[0])
+        assert model.training
+        assert torch.equal(state, torch.get_rng_state())
+        tokens = torch.tensor(BATCHES[0], device=device)
+        odds = model.eval()(input_ids=tokens).logits.log_softmax(-1)[:, :-1].gather(2, tokens[:, 1:, None])
+        assert loss == pytest.approx(-odds.mean().item(), rel=1e-5)
+
+
+def with_room_for(sequences, model, device):
+    """Fails in the backward pass, when some of the gradients are already there."""
+
+    def backward(gradient):
+        if len(gradient) > sequences:
+            torch.empty(2**50, device=device)
+
+    def forward(module, args, output):
+        output.register_hook(backward) if output.requires_grad else backward(output)
+
+    model.get_input_embeddings().register_forward_hook(forward)
+    return model
+
+
+def test_the_micro_batch_shrinks_when_memory_runs_out_and_the_step_stays(make_model, device):
+    cramped, roomy, notices = with_room_for(2, make_model(), device), make_model(), []
+    loop = loop_of(cramped, device, notify=notices.append)
+    assert train(loop, range(3)) == train(loop_of(roomy, device, 2), range(3))
+    assert torch.equal(weights(cramped), weights(roomy))
+    (notice,) = notices
+    assert "2 sequences at a time" in notice.message
+    fresh = loop_of(cramped, device, notify=notices.append)
+    assert fresh.evaluate(BATCHES[0]) == loop.evaluate(BATCHES[0])
+
+
+def test_no_room_for_one_sequence_names_the_flag(make_model, device):
+    with pytest.raises(Failure, match="--gradient-checkpointing"):
+        train(loop_of(with_room_for(0, make_model(), device), device), [0])
+
+
+def test_gradient_checkpointing_runs_each_layer_twice_for_the_same_step(make_model, base, device):
+    plain, model, passes = make_model(base), make_model(base), []
+    layer = next(module for name, module in model.named_modules() if name.endswith("0.mlp"))
+    layer.register_forward_pre_hook(lambda *_: passes.append(1))
+    train(loop_of(plain, device), range(3))
+    train(loop_of(model, device, gradient_checkpointing=True), range(3))
+    assert len(passes) == 6
+    torch.testing.assert_close(weights(model), weights(plain), rtol=0, atol=1e-6)
+
+
+def test_a_compiled_step_is_the_same_step(make_model, device, monkeypatch):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    if device == CPU:  # The real compiler takes a minute there.
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    plain, model = make_model(), make_model()
+    losses = train(loop_of(model, device, compile=True), range(4))
+    assert losses == pytest.approx(train(loop_of(plain, device), range(4)), rel=1e-4)
+    assert graphs or device != CPU
+
+
+def test_a_compiler_that_fails_names_the_flag(make_model, monkeypatch):
+    def backend(graph, inputs):
+        raise RuntimeError("no compiler")
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    with pytest.raises(Failure, match="drop --compile"):
+        train(loop_of(make_model(), compile=True), [0])
+
+
+def test_a_model_too_large_to_train_on_the_cpu_is_refused(make_model, monkeypatch):
+    model = make_model()
+    monkeypatch.setattr(memory, "machine_bytes", lambda: 20 * model.num_parameters())
+    with pytest.raises(Failure, match="GB of memory"):
+        loop_of(model)
+
+
+def test_a_kernel_with_no_deterministic_form_still_runs():
+    modes = []
+
+    def work():
+        modes.append(torch.are_deterministic_algorithms_enabled())
+        return torch.zeros(2).put_(torch.tensor([0]), torch.ones(1)).sum()
+
+    repeatable = DeterministicPass(CPU)
+    assert repeatable.run(0, work) == repeatable.run(0, work) == 1
+    assert modes == [True, False, False]
+
+
+@pytest.mark.parametrize("micro_batch_size", [1, 2, 5])
+def test_only_tokens_that_count_are_learnt_and_each_weighs_the_same(make_model, micro_batch_size):
+    counts = np.arange(16) >= np.array([1, 14, 16, 9, 15])[:, None]
+    tokens, labels = torch.tensor(BATCHES[0]), torch.tensor(np.where(counts, BATCHES[0], -100))
+    plain = make_model()
+    expected = plain(input_ids=tokens, labels=labels).loss
+    expected.backward()
+    torch.nn.utils.clip_grad_norm_(plain.parameters(), SPEC.inner.clip_norm)
+
+    loop, batch = (
+        loop_of(make_model(), micro_batch_size=micro_batch_size),
+        np.where(counts, BATCHES[0], ~BATCHES[0]),
+    )
+    assert loop.evaluate(batch) == pytest.approx(expected.item(), rel=1e-5)
+    assert loop.step(batch, 0, 0.0, never).item() == pytest.approx(expected.item(), rel=1e-5)
+    for name, parameter in plain.named_parameters():
+        torch.testing.assert_close(
+            loop.moments()[f"exp_avg/{name}"], 0.1 * parameter.grad, atol=1e-7, rtol=1e-4
+        )
+
+
+def test_a_batch_with_nothing_to_learn_changes_no_weight(make_model):
+    model = make_model()
+    assert loop_of(model).step(~BATCHES[0], 0, 0.0, never).item() == 0
+    assert torch.equal(weights(model), weights(make_model()))
+
+
+def test_the_rate_decays_with_the_epochs_where_they_end_the_run_sooner():
+    rates = [learning_rate(SPEC.inner, 10**6, 1, 0.0, spent) for spent in (0.0, 0.5, 1.0, 7.0)]
+    assert rates == pytest.approx([0.01, 0.0055, 0.001, 0.001])
+    slow = SPEC.inner.model_copy(update={"warmup_steps": 100})
+    rates = [learning_rate(slow, 10**6, 0, 0.0, spent) for spent in (0.0, 0.05, 0.5)]
+    assert rates == pytest.approx([0.0001, 0.005, 0.0055])

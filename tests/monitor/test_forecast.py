@@ -1,0 +1,89 @@
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from peer.config.loading import load_spec
+from peer.config.machine import MachineSettings
+from peer.config.options import asked_spec
+from peer.errors import BadInput
+from peer.monitor.benchmark import MachineBenchmark, MemoryUse, benchmark_machine
+from peer.monitor.check import AGREEING_SECONDS, WIRE_FACTOR, ForecastMember, _as_ordered, forecast
+from peer.protocol.orders import AdminLog, Order, RuleChanges
+
+GRADIENT, MBPS = 10_000_000, 8  # Ten seconds on the wire.
+OURS = MachineBenchmark(GRADIENT, GRADIENT, 0.0, 0.0, None, MemoryUse(0, 0, None, None))
+OPEN, HIDDEN, CARRIER = (
+    ForecastMember(True, True, 1.0),
+    ForecastMember(True, False, 1.0),
+    ForecastMember(False, True),
+)
+
+
+def predict(me, others, *sets, seen=None):
+    spec = load_spec("tiny", ["inner.steps=100", "swarm.grace_seconds=5", *sets])
+    return forecast(spec, OURS, me, others, MBPS, seen)
+
+
+@pytest.mark.parametrize(
+    ("me", "others", "sent", "received", "busiest"),
+    [
+        (OPEN, [], 0, 0, 0),
+        (OPEN, [OPEN] * 3, 1.5, 1.5, 1.5),
+        (HIDDEN, [CARRIER, HIDDEN, HIDDEN], 1, 1, 3),
+        (CARRIER, [HIDDEN] * 3, 3, 3, 3),
+        (CARRIER, [OPEN], 0.5, 1, 1),
+        (replace(OPEN, mbps=MBPS), [replace(OPEN, mbps=10 * MBPS)] * 2, 1, 1, 1),
+        (replace(CARRIER, mbps=10 * MBPS), [replace(OPEN, mbps=MBPS)] * 3, 3, 3, 1),
+    ],
+)
+def test_traffic_follows_the_shards_and_the_busiest_link_sets_the_time(me, others, sent, received, busiest):
+    round = predict(me, others)
+    assert (round.bytes_sent, round.bytes_received) == (sent * GRADIENT, received * GRADIENT)
+    seconds = 100 + 10 * busiest * WIRE_FACTOR + AGREEING_SECONDS * bool(others)
+    assert round.round_seconds == pytest.approx(seconds)
+    assert round.training_share == pytest.approx(100 * me.trains / seconds)
+    assert round.bytes_a_day == pytest.approx((sent + received) * GRADIENT * 86_400 / seconds)
+
+
+@pytest.mark.parametrize(
+    ("step_seconds", "sets", "steps", "open_seconds"),
+    [
+        (0.5, [], 100, 55),
+        (2, [], 52, 105),
+        (200, [], 0, 105),
+        (200, ["swarm.min_peers=2"], 1, 200),
+        (4, ["inner.round_seconds=10"], 3, 12),
+    ],
+)
+def test_a_round_closes_as_the_protocol_says(step_seconds, sets, steps, open_seconds):
+    round = predict(replace(OPEN, step_seconds=step_seconds), [OPEN], *sets)
+    assert round.steps == steps
+    assert round.round_seconds - round.sync_seconds == pytest.approx(open_seconds)
+
+
+def test_a_live_runs_syncs_show_how_fast_its_links_are():
+    others = [CARRIER, HIDDEN, HIDDEN]
+    fast, slow = (predict(HIDDEN, others, seen=100 + AGREEING_SECONDS + sync) for sync in (1, 200))
+    assert fast.sync_seconds == pytest.approx(10 * WIRE_FACTOR + AGREEING_SECONDS)
+    assert slow.sync_seconds == pytest.approx(300 + AGREEING_SECONDS)
+
+
+def test_the_owners_newest_limits_replace_the_specs():
+    changes = [
+        RuleChanges(rounds=9, grace_seconds=1, max_sync_seconds=5),
+        None,
+        RuleChanges(max_sync_seconds=7),
+    ]
+    admin_log = AdminLog("", orders=tuple((Order(each), "") for each in changes))
+    swarm = _as_ordered(load_spec("tiny", []), admin_log).swarm
+    assert (swarm.grace_seconds, swarm.max_sync_seconds, swarm.min_peers) == (1, 7, 1)
+
+
+def test_a_scripts_run_can_be_checked_only_as_a_helper(monkeypatch):
+    monkeypatch.setattr("torch.set_flush_denormal", lambda _: True)  # It would outlast this test.
+    spec = asked_spec("script", {"parameters": {"weight": (20, 30)}}, {"codec": "fp32"})
+    resolved = SimpleNamespace(spec=spec, folder=SimpleNamespace(frozen=None))
+    assert benchmark_machine(resolved, MachineSettings(no_train=True), None).gradient_bytes == 4 * 600
+    with pytest.raises(BadInput, match="a script's own model"):
+        benchmark_machine(resolved, MachineSettings(), None)

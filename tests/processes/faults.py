@@ -1,0 +1,400 @@
+"""Faults that a test plants in a peer's process before it starts. They strike by phase, not by sleeping."""
+
+import asyncio
+import ctypes
+import hashlib
+import json
+import os
+import signal
+import time
+import weakref
+from functools import partial, wraps
+
+import hivemind.dht.node
+import hivemind.dht.protocol
+import hivemind.utils.timed_storage
+import numpy as np
+import psutil
+import torch
+
+from peer.inner.loop import InnerLoop
+from peer.net.connections import ConnectionManager
+from peer.outer.optimizer import state_chunks
+from peer.protocol import actions
+from peer.protocol.commit import Plan
+from peer.protocol.messages import Phase
+from peer.runtime import idle
+from peer.runtime.idle import SystemLoad
+from peer.runtime.trainer import Trainer
+from peer.storage.replica import Replica
+from peer.sync.allreduce import MEAN, PART, AllReduce
+from peer.sync.manager import SyncManager
+from peer.sync.state_sync import StateSyncServer
+
+PHASES = ["train", "close", "plan", "scatter", "gather", "step"]
+ROLES = ["leader", "reducer", "founder"]
+
+
+def planted(function):
+    """`fault(args)` then gives something to pass as a peer's sabotage."""
+
+    @wraps(function)
+    def fault(*args):
+        return partial(_plant, function.__name__, args)
+
+    fault.plant = function
+    return fault
+
+
+def _plant(name, args):
+    globals()[name].plant(*args)
+
+
+def around(owner, name):
+    def install(wrapper):
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *args, **options: wrapper(original, *args, **options))
+
+    return install
+
+
+@planted
+def strike(role, phase, from_round, number, marker):
+    """The first peer to reach this phase in this role sends itself the signal, and notes that in `marker`."""
+    swarms = []
+
+    def reached(point):
+        machine, me = swarms[0]._machine, swarms[0]._node.peer_id
+        if point != phase or machine.round is None or machine.round.head.round + 1 < from_round:
+            return
+        parent = machine.round.parent.plan
+        plan = parent if phase in ("train", "close") else machine.round.plan or parent
+        leads = machine.round.follows == me
+        if {"leader": leads, "reducer": not leads and me in plan.reducers, "founder": me == parent.owner}[
+            role
+        ]:
+            try:
+                with open(marker, "x") as file:
+                    file.write(f"{me} {parent.round + 1} {time.time()}")
+            except FileExistsError:
+                return
+            (os.killpg if number == signal.SIGSTOP else os.kill)(os.getpid(), number)
+
+    @around(SyncManager, "_perform")
+    def _(perform, swarm, action):
+        swarms[:] = [swarm]
+        message = getattr(action, "message", None)
+        if isinstance(message, Plan):  # Only one follower gets it.
+            perform(swarm, actions.Send(action.peers[:1], message))
+            reached("plan")
+            action = actions.Send(action.peers[1:], message)
+        if isinstance(action, actions.Reduce):
+            reached("plan")
+        if isinstance(action, actions.Apply):
+            reached("step")
+        perform(swarm, action)
+        if getattr(message, "phase", None) is Phase.CALLED:
+            reached("close")
+
+    @around(Trainer, "_step")
+    def _(step, worker, job):
+        if job.effort.steps == 2:
+            reached("train")
+        step(worker, job)
+
+    @around(AllReduce, "_send_chunk")
+    async def _(send, reduce, peer, kind, *rest):
+        await send(reduce, peer, kind, *rest)
+        reached({PART: "scatter", MEAN: "gather"}[kind])
+
+
+@planted
+def slow_steps(seconds):
+    @around(InnerLoop, "step")
+    def _(step, *args):
+        time.sleep(seconds)
+        return step(*args)
+
+
+@planted
+def record_batches(folder):
+    """Saves the batch of each whole step as ROUND-STEP.npy."""
+    os.makedirs(folder, exist_ok=True)
+
+    @around(InnerLoop, "step")
+    def _(step, inner, batch, round, fraction, *rest):
+        if (loss := step(inner, batch, round, fraction, *rest)) is not None:
+            np.save(f"{folder}/{round}-{round_step(inner, fraction)}.npy", batch)
+        return loss
+
+
+def round_step(inner, fraction):
+    return round(fraction * inner._spec.inner.steps)
+
+
+@planted
+def signal_at(round, step, number):
+    @around(Trainer, "_step")
+    def _(take_step, worker, job):
+        if (job.parent.round + 1, job.effort.steps) == (round, step):
+            os.kill(os.getpid(), number)
+            worker._leaving.wait()
+        take_step(worker, job)
+
+
+@planted
+def die_at(round, step, permit=None):
+    """For a rank, which has no worker. It counts its steps in that round, and awaits the `permit` file."""
+    begun = []
+
+    @around(InnerLoop, "step")
+    def _(take_step, inner, batch, parent, *rest):
+        begun.append(parent + 1)
+        if begun.count(round) > step:
+            while permit and not permit.exists():
+                time.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return take_step(inner, batch, parent, *rest)
+
+
+@planted
+def stall_sync(round, marker):
+    """From this round on, the peer enters each all-reduce and sends nothing."""
+
+    @around(SyncManager, "_start_reduce")
+    def _(start, swarm, plan):
+        if plan.round < round:
+            return start(swarm, plan)
+        marker.touch()
+
+
+@planted
+def interrupt_outer_step(round):
+    swarms = []
+
+    @around(SyncManager, "_apply")
+    async def _(apply, swarm, commit):
+        swarms[:] = [swarm]
+        await apply(swarm, commit)
+
+    @around(Replica, "apply")
+    def _(apply, replica, commit, *rest):
+        if commit.round == round:
+            os.kill(os.getpid(), signal.SIGINT)
+            while not swarms[0]._worker._shutdown:
+                time.sleep(0.01)
+        apply(replica, commit, *rest)
+
+
+@planted
+def spoil_weights(factor, rounds):
+    """Stands for broken hardware: in these rounds, each step leaves one tensor scaled."""
+
+    @around(InnerLoop, "step")
+    def _(step, inner, batch, round, *rest):
+        loss = step(inner, batch, round, *rest)
+        if round + 1 in rounds:
+            with torch.no_grad():
+                next(inner._model.parameters()).mul_(factor)
+        return loss
+
+
+@planted
+def flip_bit(round):
+    """Damages the shared weights in memory, just before the outer step of this round."""
+
+    @around(SyncManager, "_apply")
+    async def _(apply, swarm, commit):
+        if commit.round == round:
+            await swarm._in_worker(lambda: None)  # after any checkpoint that is being written
+            swarm._replica.snapshot.state.weights.view(np.uint32)[5] ^= 1 << 20
+        await apply(swarm, commit)
+
+
+@planted
+def record_residues(path):
+    """Appends, for each outer gradient, digests of the error that went into it and of what it left."""
+
+    def digest(residue):
+        return None if residue is None else hashlib.sha256(residue).hexdigest()
+
+    def record(follow, worker, order):
+        if (job := worker._job) and job.gradient:
+            carried, left = digest(job.gradient._carried), digest(job.gradient.residue)
+            with open(path, "a") as file:
+                line = {"event": "gradient", "round": job.parent.round + 1, "carried": carried, "left": left}
+                print(json.dumps(line), file=file)
+        follow(worker, order)
+
+    around(Trainer, "_moved")(record)
+    around(Trainer, "_rejected")(record)
+
+
+@planted
+def outside_load(switch):
+    """Other programs are busy while `switch` exists. Each reading notes how many models are in memory."""
+    idle.READING_SECONDS, idle.CALM_SECONDS = 0.05, 0.3
+    models = weakref.WeakSet()
+
+    @around(InnerLoop, "__init__")
+    def _(init, inner, model, *rest):
+        models.add(next(model.children()))
+        init(inner, model, *rest)
+
+    @around(SystemLoad, "other_cores")
+    def _(_read, _load):
+        with switch.with_suffix(".models").open("a") as file:
+            file.write(str(len(models)))
+        return 1000.0 * switch.exists()
+
+
+@planted
+def forbid_models():
+    """The peer fails if it builds the model. Adapters are small, and peft makes them in memory first."""
+
+    def refuse(_module, name, parameter):
+        assert parameter.is_meta or parameter.numel() <= 4096, f"{name} was allocated"
+
+    torch.nn.modules.module.register_module_parameter_registration_hook(refuse)
+
+
+@planted
+def skew_clock(seconds):
+    true_time = time.time
+    time.time = lambda: true_time() + seconds
+    for module in (hivemind.dht.node, hivemind.dht.protocol, hivemind.utils.timed_storage):
+        module.get_dht_time = time.time
+
+
+@planted
+def slow_donor(rounds, marker):
+    """A checkpoint takes this many rounds to send. The first donor to get halfway through one dies."""
+    sent = []
+
+    @around(StateSyncServer, "send_chunk")
+    async def _(send, donor, channel, values):
+        replica = donor._replica
+        chunks = len(state_chunks(replica.encoding.values))
+        if marker.with_suffix(".armed").exists():
+            with marker.with_suffix(".chunks").open("a") as file:
+                file.write(".")
+            sent.append(None)
+            if len(sent) == chunks // 2 + 1 and not marker.exists():
+                marker.write_text(str(os.getpid()))
+                os.kill(os.getpid(), signal.SIGKILL)
+            if len(sent) % (chunks // (rounds + 1)) == 0:
+                began = replica.snapshot.commit.round
+                while replica.snapshot.commit.round == began:
+                    await asyncio.sleep(0.01)
+        await send(donor, channel, values)
+
+
+@planted
+def outpaced_donor(marker):
+    """The first peer to be asked, once this is armed, sends one frame in every two rounds."""
+
+    @around(StateSyncServer, "serve")
+    async def _(serve, donor, channel):
+        if marker.with_suffix(".armed").exists() and not marker.exists():
+            marker.write_text(str(os.getpid()))
+        send, replica = channel.send, donor._replica
+
+        async def send_slowly(*parts):
+            due = replica.snapshot.commit.round + 2
+            while replica.snapshot.commit.round < due:
+                await asyncio.sleep(0.01)
+            await send(*parts)
+
+        if marker.exists() and marker.read_text() == str(os.getpid()):
+            channel.send = send_slowly
+        await serve(donor, channel)
+
+
+@planted
+def partition(switch, side):
+    """While `switch` exists, it lists ids by side, and nothing passes between peers of different sides."""
+
+    def cut_off(peer):
+        try:
+            return peer not in switch.read_text().split("\n")[side]
+        except FileNotFoundError:  # Asking first would race with the test, which removes it.
+            return False
+
+    @around(ConnectionManager, "post")
+    def _(post, mesh, peer, frame):
+        if not cut_off(peer):
+            post(mesh, peer, frame)
+
+    @around(ConnectionManager, "_admits")
+    def _(admits, mesh, peer):
+        return not cut_off(peer) and admits(mesh, peer)
+
+
+@planted
+def garble(lane, from_round):
+    """Sends one piece of rubbish in each round from this one on."""
+
+    @around(SyncManager, "_perform")
+    def _(perform, swarm, action):
+        perform(swarm, action)
+        if isinstance(action, actions.Train) and action.commit.round + 1 >= from_round:
+            for peer, link in swarm._connections.links.items():
+                if lane == "malformed":
+                    link.control.post(b'S{"head": 7}')
+                elif lane == "oversized":
+                    link.control._writer.write(b"\xff\xff\xff\xff")
+                elif lane == "bulk":
+                    swarm._tasks.spawn(swarm._connections.send_bulk(peer, b"short"))
+
+
+@planted
+def break_reduces():
+    """Cuts all its links as soon as it has sent a chunk, in every attempt, and comes straight back."""
+
+    @around(SyncManager, "_start_reduce")
+    def _(start, swarm, plan):
+        start(swarm, plan)
+        swarm._loop.call_later(
+            0.005, lambda: [swarm._connections.drop(peer) for peer in list(swarm._connections.links)]
+        )
+
+    @around(AllReduce, "_end")
+    def _(_end, reduce, reducer, norms):
+        reduce._norms[reducer] = norms  # It can still end its own shard, but never applies the commit.
+
+    @around(SyncManager, "_perform")
+    def _(perform, swarm, action):
+        swarm._machine.remember(["absent", "too"])  # so that it never commits alone
+        perform(swarm, action)
+
+
+@planted
+def gauge(path):
+    """Appends a line of vital signs as each round's training begins."""
+    failed = []
+
+    @around(SyncManager, "_perform")
+    def _(perform, swarm, action):
+        perform(swarm, action)
+        if isinstance(action, actions.Abort):
+            failed.append(None)
+        if isinstance(action, actions.Train):
+            us = psutil.Process()
+            family = [us, *us.children()]
+            signs = {
+                "time": time.time(),
+                "failed_attempts": len(failed),
+                "megabytes": sum(process.memory_info().rss for process in family) / 1e6,
+                "descriptors": sum(process.num_fds() for process in family),
+                "threads": us.num_threads(),
+                "tasks": len(asyncio.all_tasks()),
+            }
+            with open(path, "a") as file:
+                print(json.dumps(signs), file=file)
+
+
+@planted
+def enter_namespace(name):
+    with open(f"/run/netns/{name}") as namespace:
+        if ctypes.CDLL(None).setns(namespace.fileno(), 0):
+            raise OSError(f"cannot enter the network namespace {name}")
