@@ -5,15 +5,17 @@ import os
 import shlex
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 from peer.cli.exits import exit_status, gentle_signals
 from peer.cli.flags import add_machine_flags, add_spec_flags, machine_settings, new_parser
 from peer.config.machine import MachineSettings, launch_of
-from peer.report.display import open_display, say
+from peer.report.display import Display, open_display, say
 
 if TYPE_CHECKING:
     from peer.inner.island import Island
+    from peer.runtime.launch import ResolvedRun
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -41,10 +43,8 @@ def _be_a_peer(args: argparse.Namespace, settings: MachineSettings, island: "Isl
 
     resolved = RunResolver(args.config, args.set, settings, say).resolve_run()
     try:
-        from peer.runtime.trainer import Running  # Slow to load, so errors in the flags come first.
-
         with open_display(resolved.spec.rounds) as display:
-            finished = Running(resolved, settings, display, gentle_signals, island).run()
+            finished = _take_part(resolved, settings, display, island)
     finally:
         resolved.folder.release()
     folder = shlex.quote(str(resolved.folder.path))
@@ -54,6 +54,41 @@ def _be_a_peer(args: argparse.Namespace, settings: MachineSettings, island: "Isl
         )
     else:
         say("Left the run, with all work saved. Run the same command again to resume.")
+
+
+def _take_part(
+    run: "ResolvedRun", settings: MachineSettings, display: Display, island: "Island | None"
+) -> bool:
+    """Once or, with --when-idle, each time that the machine is idle. Returns whether the run is over."""
+    # These are slow to load, so errors in the flags come first.
+    from peer.model.device import set_up_processor
+    from peer.runtime.idle import IdleMonitor
+    from peer.runtime.peer import PeerRuntime
+    from peer.runtime.trainer import ModelHolder, Trainer
+
+    def stay() -> bool | None:
+        """None stands for a pause. The model's memory is free once this has returned."""
+        nonlocal settings
+        runtime = PeerRuntime(run, settings, display)
+        set_up_processor(settings.threads)
+        peer = ModelHolder(runtime) if settings.no_train else Trainer(runtime, island)
+        with (
+            gentle_signals(runtime.leaving) as signalled,
+            peer.online(),
+            monitor.guarding(runtime.pause) if monitor else nullcontext(),
+            island.guarding(runtime.leaving) if island else nullcontext(),
+        ):
+            peer.run()
+        if runtime.gathered:
+            settings = settings.model_copy(update={"start_peers": 1})
+        return runtime.finished if runtime.finished or signalled.is_set() else None
+
+    monitor = IdleMonitor(settings, display.say) if settings.when_idle else None
+    while True:
+        if monitor:
+            monitor.await_calm()
+        if (finished := stay()) is not None:
+            return finished
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -161,10 +161,10 @@ class IslandLoop(InnerLoop):
         with self._if_sharded("write", max_tokens, len(ends), array=np.array([*ends, *tokens])):
             return super().write(tokens, max_tokens, ends)
 
-    def moments(self) -> dict[str, torch.Tensor]:
+    def state_dict(self) -> dict[str, torch.Tensor]:
         """Whole, as a plain peer has them, so that any number of ranks can resume from them."""
         with self._if_sharded("moments"):
-            return super().moments()
+            return super().state_dict()
 
     def take_state(self, tensors: Mapping[str, torch.Tensor], steps: int, joined_late: bool) -> None:
         with self._island.together("take_moments", steps, joined_late), self._explaining_memory():
@@ -339,7 +339,7 @@ def _obey(island: Island) -> None:
             case "write", [max_tokens, ends], np.ndarray() as tokens:
                 loop.write(tokens[ends:].tolist(), max_tokens, tokens[:ends].tolist())
             case "moments", _, _:
-                loop.moments()
+                loop.state_dict()
             case "take_moments", [steps, joined_late], _:
                 loop.take_state({}, steps, joined_late)
             case "clear_moments", _, _:

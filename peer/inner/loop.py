@@ -239,7 +239,7 @@ class InnerLoop:
     def write(self, tokens: Sequence[int], max_tokens: int, ends: Sequence[int]) -> list[int]:
         return likeliest(self._model, list(tokens), max_tokens, ends)
 
-    def moments(self) -> dict[str, torch.Tensor]:
+    def state_dict(self) -> dict[str, torch.Tensor]:
         """The optimizer's state, on the CPU, valid until the next step. Empty while the moments are fresh."""
         if not self._steps:
             return {}

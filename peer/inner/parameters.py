@@ -23,6 +23,8 @@ from numpy.typing import NDArray
 from peer.errors import BadInput
 from peer.types import Layout
 
+Reader = Callable[[int, int], NDArray[np.float32]]
+
 
 def trained_parameters(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
     """Sorted by name. Tied weights appear once."""
@@ -51,6 +53,10 @@ class FlatParameters:
         """Copy the vector into the model."""
         self._copy(flat, self._values)
 
+    def rebase(self, shared: NDArray[np.float32]) -> None:
+        """Go on from new shared weights. No step is taken during a sync, so nothing local is left to keep."""
+        self.load(shared)
+
     def copy_of(self, flat: NDArray[np.float32]) -> list[torch.Tensor]:
         """The vector on the model's device. Between steps it fits in the room of the gradients."""
         copies = [torch.empty_like(values) for values in self._values]
@@ -59,7 +65,7 @@ class FlatParameters:
 
     @contextmanager
     def replaced_by(self, copies: list[torch.Tensor]) -> Iterator[None]:
-        """The model computes with `copies` meanwhile. `read`, on any thread, still gives its own weights."""
+        """The model computes with `copies` meanwhile. `read` still gives its own weights."""
         try:
             self._point_at(copies)
             yield
@@ -81,12 +87,13 @@ class FlatParameters:
         start, stop = self._offsets[index : index + 2]
         return torch.from_numpy(np.require(flat[start:stop], np.float32, ["C", "W"]))
 
-    def reader(self) -> Callable[[int, int], NDArray[np.float32]]:
-        """`read` for another thread. MPS is not safe to use from two, so there it reads from a copy."""
-        if self._values[0].device.type != "mps":
-            return self.read
-        copy = self.read(0, self._offsets[-1])
-        return lambda start, stop: copy[start:stop]
+    def reader(self) -> Reader:
+        """`read`, for weights that stay as they are while it is in use."""
+        return self.read
+
+    def unrounded_reader(self, shared: NDArray[np.float32]) -> Reader:
+        """The same, for taking the difference from `shared`, where this round began."""
+        return self.reader()
 
     def read(self, start: int, stop: int) -> NDArray[np.float32]:
         """A copy of the vector's values from `start` up to `stop`."""
@@ -157,9 +164,6 @@ class SharedBuffers:
             span = slice(stop, stop := stop + math.prod(shape))
             if name in named and named[name].shape == shape:
                 yield named[name], span
-
-
-Reader = Callable[[int, int], NDArray[np.float32]]
 
 
 class ScriptParameters(FlatParameters):

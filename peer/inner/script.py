@@ -77,11 +77,11 @@ class ScriptState:
         self._model, self._optimizers, self._notify = model, optimizers, notify
         self._shared, self._warned = shared, False
         # Some optimizers, such as Adagrad, cannot begin from an empty state.
-        self._fresh = {name: tensor.clone() for name, tensor in self.moments().items()}
+        self._fresh = {name: tensor.clone() for name, tensor in self.state_dict().items()}
         # A script may use NaN for "none yet".
         self._sound = persistent_buffers(model).keys() - self._with_nan()
 
-    def moments(self) -> dict[str, torch.Tensor]:
+    def state_dict(self) -> dict[str, torch.Tensor]:
         tensors: dict[str, torch.Tensor] = {}
         tree = {
             "kinds": self._kinds(),

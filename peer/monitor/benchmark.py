@@ -20,12 +20,12 @@ from peer.model.adapters import add_adapters
 from peer.model.build import skeleton
 from peer.model.device import choose_device, machine_bytes, require_room_for_state, set_up_processor, use_bf16
 from peer.model.forward import check_trainable
-from peer.outer.aggregate import WeightedMean
+from peer.outer.aggregate import Aggregator
 from peer.outer.codecs import Encoding
-from peer.outer.optimizer import STATE_CHUNK_VALUES, SharedState
-from peer.outer.update import OuterGradient
+from peer.outer.optimizer import STATE_CHUNK_VALUES, SharedState, nesterov_step
+from peer.outer.update import encode_update
 from peer.report.display import Display
-from peer.runtime.assets import ModelLoader, Supplies
+from peer.runtime.assets import ModelLoader, RunAssets
 from peer.runtime.launch import ResolvedRun
 from peer.runtime.trainer import SampleGenerator
 from peer.storage.checkpoints import size_of
@@ -99,16 +99,16 @@ class _TimedTrainer:
         self._spec: RunSpec = resolved.spec
         self._settings, self._display = settings, display
         self.device = choose_device(settings.device)
-        self._supplies = Supplies(resolved, settings, display)
-        check_trainable(self._spec, self._supplies.tokenizer.size, self.device)
-        corpus = self._supplies.open_corpus()
+        self._assets = RunAssets(resolved, settings, display)
+        check_trainable(self._spec, self._assets.tokenizer.size, self.device)
+        corpus = self._assets.open_corpus()
         self._sequences = corpus.validation()  # Laid out like all the others, and already here.
-        self._evaluated = len(self._supplies.validation().sequences)
+        self._evaluated = len(self._assets.validation().sequences)
         model = ModelLoader(self._spec, resolved.folder.frozen, display).hollow().model
         prompts = self._spec.eval.prompts[:1]
         self._inner = InnerLoop(model, self._spec, self.device, settings, display.show)
         self._prompter = SampleGenerator(
-            self._inner, self._supplies.tokenizer, prompts, chats=bool(corpus.chats)
+            self._inner, self._assets.tokenizer, prompts, chats=bool(corpus.chats)
         )
         self._pass = settings.micro_batch_size or max(1, FIRST_TOKENS[self.device.type] // corpus.seq_len)
 
@@ -128,8 +128,8 @@ class _TimedTrainer:
             timed_sequences=timed,
             tokens_per_step=self._inner.tokens_per_step * float((sequences >= 0).mean()),
             evaluation_seconds=evaluation_seconds / len(evaluated) + writing_seconds,
-            text=str(self._supplies),
-            preview=[stretches(sequence, self._supplies.tokenizer) for sequence in shown.tolist()],
+            text=str(self._assets),
+            preview=[stretches(sequence, self._assets.tokenizer) for sequence in shown.tolist()],
         )
 
     def _time_step(self) -> tuple[float, int]:
@@ -155,14 +155,22 @@ class _TimedTrainer:
 
 def _time_sync(state: SharedState, encoding: Encoding) -> tuple[float, float, bytearray]:
     local = np.random.default_rng(0).standard_normal(STATE_CHUNK_VALUES, np.float32)
-    gradient = OuterGradient(encoding, state.weights, lambda start, stop: local[: stop - start])
-    mean, average = WeightedMean(encoding, [1]), bytearray(encoding.nbytes)
-
-    def reduce() -> None:
-        for chunk in range(encoding.chunks):
-            average[encoding.byte_span(chunk)] = mean.of(chunk, [gradient.chunk(chunk)])
-
-    return _seconds(reduce), _seconds(partial(state.step, encoding, average, 0.7, 0.9)), average
+    began = time.perf_counter()
+    update = encode_update(encoding, state.weights, lambda start, stop: local[: stop - start])
+    encoded_at, aggregator, average = (
+        time.perf_counter(),
+        Aggregator(encoding, [1]),
+        bytearray(encoding.nbytes),
+    )
+    for chunk, part in enumerate(update.chunks):
+        average[encoding.byte_span(chunk)] = aggregator.mean(chunk, [part])
+    reducing = time.perf_counter() - encoded_at
+    # Only the reducing overlaps with the transfer.
+    return (
+        reducing,
+        encoded_at - began + _seconds(partial(nesterov_step, state, encoding, average, 0.7, 0.9)),
+        average,
+    )
 
 
 def _seconds(work: Callable[[], object]) -> float:

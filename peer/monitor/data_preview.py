@@ -17,7 +17,7 @@ from peer.data.packing import unpack
 from peer.data.tokenizer import Tokenizer
 from peer.errors import BadInput
 from peer.report.display import Display, plain
-from peer.runtime.assets import Supplies
+from peer.runtime.assets import RunAssets
 from peer.runtime.launch import RunResolver
 from peer.types import Deal
 
@@ -45,16 +45,16 @@ def first_sequences(
                 raise BadInput(
                     f"the run {resolved.spec.name} trains on what its scripts load. Drop --show-data"
                 )
-            supplies = Supplies(resolved, settings, display)
-            if isinstance(corpus := supplies.open_corpus("sample"), Corpus):
+            assets = RunAssets(resolved, settings, display)
+            if isinstance(corpus := assets.open_corpus("sample"), Corpus):
                 sequences = corpus.first(count)
             else:
-                with closing(supplies.reader("")) as reader:
+                with closing(assets.reader("")) as reader:
                     reader.deal(Deal(0, 1), "")  # Without a deal it would start at a random place.
                     sequences = reader.read(count)
         finally:
             resolved.folder.release()
-    return [_shown(each) for each in sequences.tolist()], supplies.tokenizer
+    return [_shown(each) for each in sequences.tolist()], assets.tokenizer
 
 
 def _shown(sequence: list[int]) -> ShownSequence:

@@ -12,6 +12,7 @@ from typing import Protocol
 from dht.channel import Bytes, Channel, FrameTooLarge, NetworkError
 from dht.node import Node
 from dht.thread import TaskSet
+from peer import faults
 from peer.errors import PeerFault
 from peer.net.access import AccessControl
 from peer.net.handshake import stream
@@ -29,7 +30,7 @@ class ConnectionListener(Protocol):
     def link_down(self, peer: str) -> None: ...
     def faulted(self, peer: str, fault: Exception) -> None: ...
     def message(self, peer: str, message: messages.Message | messages.NewSession) -> None: ...
-    async def bulk(self, peer: str, frame: bytes) -> None: ...
+    def bulk(self, peer: str, frame: bytes, /) -> Awaitable[None]: ...
 
 
 class Link:
@@ -113,7 +114,7 @@ class ConnectionManager:
         self._refused_until = {p: until for p, until in self._refused_until.items() if until > now}
         room = peer in self.links or len(self.links) < MAX_PEERS - 1
         welcome = peer not in self._refused_until and not self._access_control.refusal(peer, member=True)
-        return room and welcome and not self._closed
+        return room and welcome and not (self._closed or faults.reached("connect", peer))
 
     async def _hold(self, control: Channel) -> None:
         peer = control.peer
@@ -176,7 +177,7 @@ class ConnectionManager:
         self._end(link)
 
     def post(self, peer: str, frame: bytes) -> None:
-        if link := self.links.get(peer):
+        if (link := self.links.get(peer)) and not faults.reached("send", peer, frame):
             try:
                 link.control.post(frame)
             except NetworkError:

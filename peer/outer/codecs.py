@@ -1,7 +1,11 @@
-"""How an outer gradient becomes bytes: 4 a value in fp32, 2 in bf16, 1.016 in int8 and 0.531 in int4.
+"""Codecs turn an update into bytes: 4 a value in fp32, 2 in bf16, 1.016 in int8 and 0.531 in int4.
 
-The gradient is cut into chunks that are encoded alone, so the bytes do not depend on who reduces
-what. Only decoding has to give the same bits everywhere: every peer decodes the reducer's bytes.
+An update is cut into chunks that are encoded alone, so its bytes do not depend on who reduces what.
+`Encoding` says where each chunk lies. Only decoding has to give the same bits on every machine, because all
+peers decode the bytes that one reducer encoded. Codecs have no state, and any thread may use them.
+
+To add a codec, subclass `Codec`, enter it in `CODECS`, and add its name to `outer.codec` in
+peer/config/spec.py.
 """
 
 import hashlib
@@ -25,13 +29,18 @@ Bytes = bytes | bytearray | memoryview
 
 
 class Codec(ABC):
-    """Values that are not finite stay so, for the reducer to notice."""
+    """Encodes one chunk. Values that are not finite must stay so, for the reducer to notice."""
 
-    large_chunk_values: int
+    large_chunk_values: int  # in a chunk of a large model, which must fit MAX_CHUNK_BYTES
     feeds_error_back = False  # whether a sender adds what rounding took to its next gradient
 
     @abstractmethod
-    def size(self, count: int) -> int: ...
+    def size(self, count: int) -> int:
+        """The bytes that `count` values take, or the most that they can."""
+
+    def fits(self, length: int, count: int) -> bool:
+        """A codec whose chunks vary in length overrides this. It can encode updates, but not means."""
+        return length == self.size(count)
 
     @abstractmethod
     def encode(self, values: Floats) -> bytes: ...
@@ -40,7 +49,7 @@ class Codec(ABC):
     def _decode(self, data: Bytes, count: int) -> Floats: ...
 
     def decode(self, data: Bytes, count: int) -> Floats:
-        if len(data) != self.size(count):
+        if not self.fits(len(data), count):
             raise PeerFault(f"sent {len(data)} bytes for a chunk of {self.size(count)}")
         with np.errstate(all="ignore"):
             return self._decode(data, count)
@@ -169,16 +178,20 @@ _FP32 = CODECS["fp32"]
 
 
 class Encoding:
-    """Where each chunk of a gradient of `values` values lies, in the vector and in its encoded form.
+    """Where each chunk lies in a vector of `values` values, and in the encoded mean.
+
+    Updates go up to the reducers in the codec `up`, and the mean comes down in `codec`. Today they are the
+    same.
 
     The last `buffers` values are a script's buffers. They have chunks of their own, which are always in fp32,
     and hold the buffers' values themselves and not their change.
     """
 
-    def __init__(self, codec: str, values: int, buffers: int = 0) -> None:
+    def __init__(self, codec: str, values: int, buffers: int = 0, up: str | None = None) -> None:
+        self.up = CODECS[up or codec]
         self.codec, self.values, self.parameters = CODECS[codec], values, values - buffers
-        large = self.parameters >= LARGE_MODEL_VALUES
-        self._chunk_values = self.codec.large_chunk_values if large else CHUNK_VALUES
+        most = min(self.codec.large_chunk_values, self.up.large_chunk_values)
+        self._chunk_values = most if self.parameters >= LARGE_MODEL_VALUES else CHUNK_VALUES
         self._chunk_bytes = self.codec.size(self._chunk_values)
         whole, rest = divmod(self.parameters, self._chunk_values)
         self._parameter_bytes = whole * self._chunk_bytes + self.codec.size(rest)
@@ -202,12 +215,14 @@ class Encoding:
             return _span(chunk - self.buffer_chunks.start, size, self._parameter_bytes, self.nbytes)
         return _span(chunk, self._chunk_bytes, 0, self._parameter_bytes)
 
-    def codec_of(self, chunk: int) -> Codec:
-        return _FP32 if chunk in self.buffer_chunks else self.codec
+    def codec_of(self, chunk: int, *, up: bool = False) -> Codec:
+        return _FP32 if chunk in self.buffer_chunks else self.up if up else self.codec
 
-    def decode(self, chunk: int, data: Bytes) -> Floats:
-        span = self.value_span(chunk)
-        return self.codec_of(chunk).decode(data, span.stop - span.start)
+    def count(self, chunk: int) -> int:
+        return len(range(self.values)[self.value_span(chunk)])
+
+    def decode(self, chunk: int, data: Bytes, *, up: bool = False) -> Floats:
+        return self.codec_of(chunk, up=up).decode(data, self.count(chunk))
 
     def is_finite(self, chunk: int, data: Bytes) -> bool:
         """Buffers always pass, since a mask may hold -inf."""

@@ -1,13 +1,12 @@
-"""The state that all peers hold bit for bit, and the one operation that changes it.
+"""The outer optimizer, and the weights and momentum that all peers hold bit for bit.
 
-The outer learning rate and momentum of one round, and what `auto` means for each.
+Every peer applies the same commits to the same state, and must get the same bits on any processor. So the
+step runs on the CPU with each product and sum rounded separately, and the rates come from integers and basic
+operations, which round alike everywhere. `pow` and `exp` do not. Only the replica's thread takes the step.
 
 Momentum makes a steady gradient count lr / (1 - momentum) times: its gain. A lone peer's AdamW steps are
-already as long as their noise allows, so its gain is 1. The mean of more peers is less noisy, and bears more.
-docs/results.md has the measurements.
-
-Every peer must derive the same bits, so there are only integers and basic operations here, which round
-alike everywhere. `pow` and `exp` do not.
+already as long as their noise allows, so `auto` gives it a gain of 1. The mean of more peers is less noisy,
+and bears more. docs/results.md has the measurements.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,10 +17,13 @@ import numpy as np
 
 from peer.config.spec import OuterSpec
 from peer.outer.codecs import Bytes, Encoding, Floats, leaf, root
+from peer.protocol.commit import Commit
 
 STATE_CHUNK_VALUES = 65_536  # a whole number of any gradient's chunks
 MAX_THREADS = 8
 TENSORS = ("weights", "momentum")
+MAX_MOMENTUM = 0.9  # the paper's
+RAMP_ROUNDS = 4  # The first rounds move far, in directions that are soon stale.
 
 
 def state_chunks(values: int) -> list[tuple[str, slice]]:
@@ -31,6 +33,8 @@ def state_chunks(values: int) -> list[tuple[str, slice]]:
 
 
 class SharedState:
+    """Flat fp32 weights and outer momentum, with a hash of each chunk. Guarded by the replica's lock."""
+
     def __init__(self, weights: Floats, momentum: Floats, leaves: list[bytes] | None = None) -> None:
         """`leaves` are the chunk hashes, for a caller that has already verified them."""
         self.weights, self.momentum = weights, momentum
@@ -43,40 +47,54 @@ class SharedState:
     def hash(self) -> str:
         return root(self.leaves)
 
-    def step(self, encoding: Encoding, gradient: Bytes, lr: float, momentum: float) -> None:
-        """Nesterov: m = mu * m + g, then weights -= lr * (g + mu * m).
 
-        Each product and sum is its own numpy call. A fused multiply-add, as torch's SGD uses where
-        the processor has one, rounds once instead of twice and so gives other bits.
+class OuterOptimizer:
+    """A step depends only on the state, the commit and its mean, so replaying the log is exact."""
 
-        Buffers take no step, which could make a variance negative. They become their mean, unless it is NaN.
-        """
-        import torch  # Commands that only read a folder should not wait for it to load.
+    def __init__(self, spec: OuterSpec, encoding: Encoding) -> None:
+        self._spec, self._encoding = spec, encoding
 
-        encoded = memoryview(gradient)
-        for chunk in encoding.buffer_chunks:
-            mean = encoding.decode(chunk, encoded[encoding.byte_span(chunk)])
-            np.copyto(self.weights[encoding.value_span(chunk)], mean, where=~np.isnan(mean))
+    def step(self, state: SharedState, commit: Commit, mean: Bytes) -> None:
+        rates = outer_rates(self._spec, commit.round, [member.tokens for member in commit.plan.members])
+        nesterov_step(state, self._encoding, mean, *rates)
 
-        def step_and_hash(start: int) -> list[bytes]:
-            whole = slice(start, start + STATE_CHUNK_VALUES)
-            with _denormals_kept(), np.errstate(all="ignore"):
-                eta, mu = np.float32(lr), np.float32(momentum)
-                for chunk in encoding.chunks_in(whole):
-                    span = encoding.value_span(chunk)
-                    g, m = encoding.decode(chunk, encoded[encoding.byte_span(chunk)]), self.momentum[span]
-                    m *= mu
-                    m += g
-                    update = m * mu
-                    update += g
-                    update *= eta
-                    self.weights[span] -= update
-            return [leaf(tensor[whole].data) for tensor in self.tensors.values()]
 
-        # Training waits for this, so its cores are free.
-        with ThreadPoolExecutor(min(torch.get_num_threads(), MAX_THREADS), "outer step") as pool:
-            hashes = list(pool.map(step_and_hash, range(0, len(self.weights), STATE_CHUNK_VALUES)))
-        self.leaves = [each for of_tensor in zip(*hashes, strict=True) for each in of_tensor]
+def nesterov_step(
+    state: SharedState, encoding: Encoding, gradient: Bytes, lr: float, momentum: float
+) -> None:
+    """Nesterov: m = mu * m + g, then weights -= lr * (g + mu * m).
+
+    Each product and sum is its own numpy call. A fused multiply-add, as torch's SGD uses where
+    the processor has one, rounds once instead of twice and so gives other bits.
+
+    Buffers take no step, which could make a variance negative. They become their mean, unless it is NaN.
+    """
+    import torch  # Commands that only read a folder should not wait for it to load.
+
+    encoded = memoryview(gradient)
+    for chunk in encoding.buffer_chunks:
+        mean = encoding.decode(chunk, encoded[encoding.byte_span(chunk)])
+        np.copyto(state.weights[encoding.value_span(chunk)], mean, where=~np.isnan(mean))
+
+    def step_and_hash(start: int) -> list[bytes]:
+        whole = slice(start, start + STATE_CHUNK_VALUES)
+        with _denormals_kept(), np.errstate(all="ignore"):
+            eta, mu = np.float32(lr), np.float32(momentum)
+            for chunk in encoding.chunks_in(whole):
+                span = encoding.value_span(chunk)
+                g, m = encoding.decode(chunk, encoded[encoding.byte_span(chunk)]), state.momentum[span]
+                m *= mu
+                m += g
+                update = m * mu
+                update += g
+                update *= eta
+                state.weights[span] -= update
+        return [leaf(tensor[whole].data) for tensor in state.tensors.values()]
+
+    # Training waits for this, so its cores are free.
+    with ThreadPoolExecutor(min(torch.get_num_threads(), MAX_THREADS), "outer step") as pool:
+        hashes = list(pool.map(step_and_hash, range(0, len(state.weights), STATE_CHUNK_VALUES)))
+    state.leaves = [each for of_tensor in zip(*hashes, strict=True) for each in of_tensor]
 
 
 @contextmanager
@@ -91,10 +109,6 @@ def _denormals_kept() -> Iterator[None]:
         yield
     finally:
         torch.set_flush_denormal(was_flushing)
-
-
-MAX_MOMENTUM = 0.9  # the paper's
-RAMP_ROUNDS = 4  # The first rounds move far, in directions that are soon stale.
 
 
 def effective_peers(tokens: Sequence[int]) -> float:

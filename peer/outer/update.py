@@ -1,45 +1,78 @@
-"""This peer's outer gradient, encoded a chunk at a time as the all-reduce asks for it.
+"""A peer's update: the shared weights minus its local weights, encoded for the all-reduce.
 
-Encoding thus overlaps sending, and takes no memory. A retry asks again, and gets the same bytes.
+The paper calls this the outer gradient. It is made once a round on the training thread, and never changes
+afterwards. So the network never reads the model, and a retry sends the very same bytes. The price is memory
+for one encoded copy, which is one byte a parameter in int8.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from peer.outer.codecs import Encoding, Floats, from_bf16, to_bf16
 
-# What rounding took from each value, in bf16. Its own rounding is 256 times smaller again.
-Residue = NDArray[np.uint16]
+# What encoding took from each value, in bf16. Its own rounding is 256 times smaller again.
+Residual = NDArray[np.uint16]
 
 
-class OuterGradient:
-    """Shared weights minus local weights. Neither may change until the round is committed or given up.
+@dataclass(frozen=True)
+class Update:
+    """Immutable, so any thread may read it."""
 
-    With a codec that feeds its error back, `carried` is the residue of our last committed gradient. It
-    is only read here: the caller puts `residue` in its place if this gradient is committed.
+    chunks: tuple[bytes, ...]
+    residual: Residual | None = None  # only with a codec that feeds its error back
+
+
+def encode_update(
+    encoding: Encoding,
+    shared: Floats,
+    read_local: Callable[[int, int], Floats],
+    carried: Residual | None = None,
+) -> Update:
+    """`read_local` gives a span of the local weights, and `carried` is what the last update left unsent."""
+    residual = np.zeros(encoding.values, np.uint16) if encoding.up.feeds_error_back else None
+
+    def encode(chunk: int) -> bytes:
+        span, codec = encoding.value_span(chunk), encoding.codec_of(chunk, up=True)
+        local = read_local(span.start, span.stop)
+        if chunk in encoding.buffer_chunks:
+            return codec.encode(local)
+        values = shared[span] - local
+        if carried is not None:
+            values += from_bf16(carried[span])
+        encoded = codec.encode(values)
+        if residual is not None:
+            residual[span] = to_bf16(values - codec.decode(encoded, len(values)))
+        return encoded
+
+    with np.errstate(all="ignore"):
+        return Update(tuple(map(encode, range(encoding.chunks))), residual)
+
+
+class ErrorFeedback:
+    """Carries what a coarse codec rounded away from one update into the next, so that nothing is lost.
+
+    A residual counts only once its update is in a commit. After a restart it is used only if the run is still
+    at the state at which it was saved, since otherwise a commit may have used it up.
     """
 
-    def __init__(
-        self,
-        encoding: Encoding,
-        shared: Floats,
-        read_local: Callable[[int, int], Floats],
-        carried: Residue | None = None,
-    ) -> None:
-        self._encoding, self._shared, self._read_local, self._carried = encoding, shared, read_local, carried
-        self.residue = np.zeros(encoding.values, np.uint16) if encoding.codec.feeds_error_back else None
+    def __init__(self) -> None:
+        self.residual: Residual | None = None
+        self._saved: tuple[str, Residual] | None = None
 
-    def chunk(self, chunk: int) -> bytes:
-        span = self._encoding.value_span(chunk)
-        if chunk in self._encoding.buffer_chunks:
-            return self._encoding.codec_of(chunk).encode(self._read_local(span.start, span.stop))
-        with np.errstate(all="ignore"):
-            values = self._shared[span] - self._read_local(span.start, span.stop)
-            if self._carried is not None:
-                values += from_bf16(self._carried[span])
-            encoded = self._encoding.codec.encode(values)
-            if self.residue is not None:
-                self.residue[span] = to_bf16(values - self._encoding.decode(chunk, encoded))
-        return encoded
+    def begin_round(self, state_hash: str) -> None:
+        saved, self._saved = self._saved, None
+        if saved and saved[0] == state_hash:
+            self.residual = saved[1]
+
+    def committed(self, update: Update | None) -> None:
+        """None stands for an update that we no longer have, or for a state that was replaced."""
+        self.residual = update.residual if update else None
+
+    def state_dict(self, state_hash: str) -> tuple[str, Residual] | None:
+        return self._saved if self.residual is None else (state_hash, self.residual)
+
+    def load_state_dict(self, saved: tuple[str, Residual] | None) -> None:
+        self._saved = saved

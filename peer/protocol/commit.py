@@ -113,10 +113,18 @@ class UpdateSize:
 
 
 @dataclass(frozen=True)
+class Verdict:
+    """What every participant of an all-reduce makes of its updates. With any rejected, it is tried again."""
+
+    rejected: dict[str, SuspensionReason]
+    recent: UpdateSize | None = None  # for the commit
+
+
+@dataclass(frozen=True)
 class Commit:
     plan: Plan
     gradient: Digest
-    recent: Annotated[UpdateSize | None, Field(exclude_if=operator.not_)] = None  # see outliers.py
+    recent: Annotated[UpdateSize | None, Field(exclude_if=operator.not_)] = None  # see outer/aggregate.py
 
     @cached_property
     def id(self) -> str:

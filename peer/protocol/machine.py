@@ -30,7 +30,7 @@ from peer.protocol.actions import (
     Task,
     Train,
 )
-from peer.protocol.commit import Commit, Head, Plan, Rules
+from peer.protocol.commit import Commit, Head, Plan, Rules, Verdict
 from peer.protocol.messages import Contribution, Message, Phase, Status, Work
 from peer.protocol.orders import AdminLog
 from peer.protocol.peers import DonorSelector, PeerTable
@@ -161,8 +161,8 @@ class StateMachine:
         if self.round:
             self.round.laggard = peer
 
-    def reduced(self, plan: Plan, gradient: str, squared_norms: Sequence[float]) -> None:
-        if self.round and not self._task and (commit := self.round.reduced(plan, gradient, squared_norms)):
+    def reduced(self, plan: Plan, gradient: str, verdict: Verdict) -> None:
+        if self.round and not self._task and (commit := self.round.reduced(plan, gradient, verdict)):
             self._begin(Apply(commit))
 
     def moved(self, commit: Commit, state: str) -> None:

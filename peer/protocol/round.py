@@ -24,18 +24,16 @@ from collections.abc import Callable, Sequence
 from dht.addresses import short
 from peer.errors import PeerFault
 from peer.protocol.actions import Abort, Action, Reduce, Rejected, RoundDelayed, Send, Stop
-from peer.protocol.commit import Attempt, Commit, Plan, Rules, SuspensionReason
+from peer.protocol.commit import Attempt, Commit, Plan, Rules, SuspensionReason, Verdict
 from peer.protocol.messages import Contribution, Offer, Phase, Status, Work
 from peer.protocol.orders import AdminLog
 from peer.protocol.peers import PeerTable
 from peer.protocol.planning import (
     EXPLANATIONS,
     SuspensionList,
-    bad_updates,
     check_plan,
     lot,
     make_plan,
-    recent_size,
 )
 
 
@@ -434,12 +432,12 @@ class Round:
         if self.phase is REDUCING and self.plan is not None and peer in self.plan.needed_by(self._me):
             self._give_up(_LOST, peer)
 
-    def reduced(self, plan: Plan, gradient: str, squared_norms: Sequence[float]) -> Commit | None:
+    def reduced(self, plan: Plan, gradient: str, verdict: Verdict) -> Commit | None:
         """The commit to apply, if there is one."""
         if self.phase is not REDUCING or plan != self.plan:  # rule 1
             return None
-        if not (bad := bad_updates(plan, squared_norms, self.parent)):
-            return Commit(plan, gradient, recent_size(plan, squared_norms, self.parent))
+        if not (bad := verdict.rejected):
+            return Commit(plan, gradient, verdict.recent)
         self.rejected = True
         benches = {peer: self.benched.add(peer, reason, self._counter) for peer, reason in bad.items()}
         peer, reason = min(bad.items())

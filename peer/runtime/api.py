@@ -1,6 +1,8 @@
-"""The role of a user's script, which brings its own model, optimizer and data, and takes its own steps.
+"""The library: `from peer import DiLoCo` puts the swarm under a user's own model, optimizer and loop.
 
-`from peer import DiLoCo`: the swarm under a user's own model and loop.
+`DiLoCo` holds the same `DiLoCoWorker` as `peer.run`'s trainer, and all of it runs on the script's thread. The
+run deals a script no text, so two fields of its contribution have another use: `corpus` is a digest of its
+first steps, which shows when two peers do the same work, and `cursor` is its position in steps.
 """
 
 import hashlib
@@ -10,9 +12,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
 from typing import Self, SupportsIndex, TypeVar, Unpack
@@ -31,25 +32,24 @@ from peer.inner.script import (
     WorkDigest,
     unwrapped_optimizer,
 )
-from peer.net.file_transfer import FileServer
-from peer.outer.codecs import Floats
 from peer.protocol.commit import Commit, Head
 from peer.protocol.messages import Contribution
 from peer.report.display import Display, SafeStream, count_peers
-from peer.runtime.checkpointer import LocalCheckpointer, LocalStore
-from peer.runtime.diloco import NO_CORPUS, DiLoCoWorker, Post
+from peer.runtime.checkpointer import LocalCheckpointer
+from peer.runtime.diloco import DiLoCoWorker, RoundHooks
 from peer.runtime.launch import RunResolver
-from peer.runtime.peer import PeerRuntime
+from peer.runtime.peer import NO_CORPUS, PeerRuntime
 from peer.runtime.termination import TerminationHandler
 from peer.storage.notes import Tally
 from peer.storage.snapshot import Snapshot
-from peer.sync.manager import StateChanged
 from peer.types import Event, Notice, RoundApplied
 
-_NO_LOSS = torch.zeros(())
+MAX_STEP_TOKENS = 2**30
 _MAX_CURSOR = 2**62 - 1
 _SMALLER_STEPS = "if its steps are long, try a smaller --micro-batch-size"
 _MORE_STEPS = "call step() at least every timeout_seconds, and evaluate just after diloco.round changes"
+
+T = TypeVar("T")
 
 
 class ScriptRunResolver(RunResolver):
@@ -83,126 +83,17 @@ class ScriptDisplay(Display):
             super().say(in_library_words(text))
 
 
-class Guest(DiLoCoWorker):
-    """The swarm deals a script no text, so two fields of its contribution have another use.
+class ScriptHooks(RoundHooks):
+    advice = "Check the script's learning rate and data, and this machine's hardware"
 
-    `corpus` is the digest of its first steps, and `cursor` its position. Commits keep the furthest cursor.
-    """
+    def __init__(self, me: str, work: WorkDigest) -> None:
+        self._me, self._work = me, work
+        self.position = 0  # of the shared weights
 
-    _ADVICE = "Check the script's learning rate and data, and this machine's hardware"
-    _has_loss = False
-    _shared_position = 0
-    _parameters: ScriptParameters
+    def on_weights_loaded(self, shared: Snapshot) -> None:
+        self.position = _position_of(shared)
 
-    def __init__(
-        self,
-        post: Post,
-        model: torch.nn.Module,
-        optimizers: Sequence[torch.optim.Optimizer],
-        parameters: ScriptParameters,
-        store: LocalStore,
-        work: WorkDigest,
-    ) -> None:
-        local = ScriptState(model, optimizers, post.report, dict(parameters.buffers.layout))
-        super().__init__(post, parameters, LocalCheckpointer(store, local, parameters, post.report))
-        self._local, self._work, self.rate = local, work, RateScaler(optimizers)
-
-    @property
-    def position(self) -> int:
-        return self._shared_position + (self._job.effort.steps if self._job else 0)
-
-    def resume(self) -> None:
-        """Returns when the script may take its next step, or when the run is over."""
-        job = self.next_job()
-        if job and job.lr_scale != self.rate.factor:
-            message = f"By the owner's order, steps now take {job.lr_scale:g} times the script's rate."
-            for name in self.rate.set(job.lr_scale):
-                message += f" {name} cannot be made to, so apply diloco.lr_scale to it yourself."
-            self._report(Notice("rate", message))
-        self._work.before_step()
-        self._resumed_at = time.monotonic()
-
-    def stepped(self, tokens: int, loss: torch.Tensor | None) -> None:
-        if self.finished:  # No round can take this step, so it is undone.
-            return self.load_newest()
-        self._work.after_step()
-        for name in self.rate.count_step():
-            message = (
-                f"{name}.step() was not called in {PATIENCE_STEPS} steps, so the owner's factor did not "
-                "reach it. If it steps in another way, apply diloco.lr_scale to it yourself."
-            )
-            self._report(Notice("rate", message))
-        # The step is in the weights by now, so it counts even if the round closed meanwhile.
-        if (job := self._job) and job.stopped_at is None:
-            job.effort.seconds += time.monotonic() - self._resumed_at
-            self._has_loss = loss is not None
-            self.count(job, tokens, _NO_LOSS if loss is None else loss)
-        self.resume()
-
-    def close_round(self) -> None:
-        """The script's loop has ended. Its last steps are shared, and we stay until the others have them."""
-        swarm, rules = self.swarm, self.swarm.rules
-        job = self._job if self._job and self._job.effort.steps else None
-        if job and job.stopped_at is None:
-            self._stop(job)
-        try:
-            if job:
-                self._follow_until(lambda: self._job is not job, rules.grace_seconds + rules.timeout_seconds)
-            self._follow_until(
-                lambda: self.finished or not (swarm.behind or self.round >= rules.rounds),
-                rules.timeout_seconds,
-            )
-            why = swarm.doing
-        except Failure as failure:  # A Ctrl-C that the script caught has still ended our daemon.
-            self._report(Notice("failed", f"This peer leaves at once: {failure}."))
-            why = "the peer is offline"
-        if job and self._job is job:
-            message = (
-                f"The last {job.effort.steps} steps could not be shared ({why}). They will be saved, "
-                "and count if this peer is back before the round closes."
-            )
-            self._report(Notice("unshared", message))
-
-    def wind_down(self) -> None:
-        """Scripts often stop at their first NaN. If that were saved, each restart would stop there too."""
-        self.rate.set(1.0)
-        diverged = self._job is not None and not self._parameters.are_finite()
-        if diverged or self._local.has_new_nan():
-            self._checkpointer.reset_state()
-            message = "The model is no longer finite, so the optimizer's state and the buffers are reset."
-            if diverged:
-                self._job = None
-                message += " This round's steps are dropped, and the shared model is unharmed."
-            self._report(Notice("diverged", message))
-        super().wind_down()
-        # With all its steps shared, a script goes on to use its model.
-        self.saved |= not (self._job and self._job.effort.steps)
-
-    def load_newest(self) -> None:
-        self._load(None)
-
-    def _follow_until(self, done: Callable[[], bool], patience: float) -> None:
-        """An all-reduce has deadlines of its own, so its time is not counted."""
-        deadline = time.monotonic() + patience
-        while not done():
-            if self.swarm.syncing:
-                deadline = time.monotonic() + patience
-            elif time.monotonic() > deadline:
-                return
-            self._show(self.swarm.doing)
-            self._follow_next(wait=True)
-
-    def _reader(self, shared: Floats) -> Callable[[int, int], Floats]:
-        return self._parameters.unrounded_reader(shared)
-
-    def _loaded(self, head: Head) -> None:
-        assert self._replica.snapshot is not None
-        self._shared_position = _position_of(self._replica.snapshot)
-
-    def _contribution(self, tokens: int, steps: int) -> Contribution:
-        return Contribution(tokens, steps, self._work.value or NO_CORPUS, min(self.position, _MAX_CURSOR))
-
-    def _prepare(self, parent: Commit, head: Head, tally: Tally) -> None:
+    def on_round_begin(self, parent: Commit, head: Head, tally: Tally) -> None:
         """Of the peers that do the same work, the founder stays, or else the one that has done the most."""
         twins = [member.peer for member in parent.plan.members if member.corpus == self._work.value]
         twins.sort(key=lambda peer: (peer == parent.plan.owner, tally.tokens.get(peer, 0), peer))
@@ -213,9 +104,10 @@ class Guest(DiLoCoWorker):
                 "torch.manual_seed(diloco.seed) inside the block, or a stream's shuffle(seed=...)"
             )
 
-    def _applied(self, cue: StateChanged) -> RoundApplied:
-        event = super()._applied(cue)
-        return event if self._has_loss else replace(event, train_loss=None)
+    def contribution(self, tokens: int, steps: int) -> Contribution:
+        return Contribution(
+            tokens, steps, self._work.value or NO_CORPUS, min(self.position + steps, _MAX_CURSOR)
+        )
 
 
 def _position_of(snapshot: Snapshot) -> int:
@@ -224,41 +116,6 @@ def _position_of(snapshot: Snapshot) -> int:
     if recorded := max((cursor for _, cursor in plan.cursors), default=0):
         return recorded
     return sum(tally.steps.values()) * max(tally.tokens.values(), default=0) // max(plan.total_tokens, 1)
-
-
-class Visiting:
-    corpus = NO_CORPUS
-
-    def __init__(
-        self,
-        runtime: PeerRuntime,
-        model: torch.nn.Module,
-        optimizers: Sequence[torch.optim.Optimizer],
-        parameters: ScriptParameters,
-        work: WorkDigest,
-    ) -> None:
-        self._folder, self._model, self._optimizers = runtime.resolved.folder, model, optimizers
-        self._parameters, self._work, self.layout = parameters, work, runtime.resolved.spec.model.layout
-        self.device = str(next(model.parameters()).device)
-        self.summary = f"on {self.device}"
-        if runtime.founds and not parameters.are_finite():
-            raise BadInput("the model's weights are not all finite. Initialise them before founding a run")
-
-    def initial_weights(self) -> Floats:
-        return self._parameters.reader()(0, self._parameters.size)
-
-    def settle_in(self) -> FileServer:
-        return FileServer({})
-
-    def follower(self, post: Post) -> Guest:
-        return Guest(
-            post, self._model, self._optimizers, self._parameters, LocalStore(self._folder), self._work
-        )
-
-
-MAX_STEP_TOKENS = 2**30
-
-T = TypeVar("T")
 
 
 class RunOver(BaseException):
@@ -292,7 +149,7 @@ class DiLoCo:
         self._optimizers = list(map(unwrapped_optimizer, optimizers))
         self._name, self._options, self._given_model = name, options, model
         self._stack: ExitStack | None = None
-        self._entered: tuple[PeerRuntime, Guest] | None = None
+        self._entered: DiLoCoWorker | None = None
         self._failure: Exception | None = None
         self._loop_ends_itself = False
         self._termination = TerminationHandler()
@@ -317,13 +174,13 @@ class DiLoCo:
 
         Call it again for each epoch. If the run ends the loop, the model holds the run's last weights.
         """
-        guest, self._loop_ends_itself = self._inside_block("batches"), True
+        runtime, self._loop_ends_itself = self._inside_block("batches").runtime, True
 
         def until_finished() -> Iterator[T]:
-            for batch in () if guest.finished else loader:
+            for batch in () if runtime.finished else loader:
                 yield batch
                 self._require_sound()
-                if guest.finished:
+                if runtime.finished:
                     return
 
         return until_finished()
@@ -335,22 +192,22 @@ class DiLoCo:
         mean. `loss` is only for the metrics. In a script that does not use `batches`, this leaves the `with`
         block when the run is over.
         """
-        guest, count = self._inside_block("step"), _count(tokens)
+        runtime, count = self._inside_block("step").runtime, _count(tokens)
         mean = None if loss is None else torch.as_tensor(loss).detach().float().mean()
         self._require_sound()
         try:
             with _reworded():
-                guest.stepped(count, mean)
+                self._after_step(count, mean)
         except Exception as error:
             self._failure = error
             raise
-        if guest.finished and not self._loop_ends_itself:
+        if runtime.finished and not self._loop_ends_itself:
             raise RunOver
 
     @property
     def round(self) -> int:
         """The rounds that the shared weights have been through."""
-        return self._parts[1].round
+        return self._worker.runtime.round
 
     @property
     def position(self) -> int:
@@ -358,7 +215,8 @@ class DiLoCo:
 
         Each round counts as the most steps that a peer took in it, and this peer's steps since are added.
         """
-        return self._parts[1].position
+        progress = self._worker.progress
+        return self._hooks.position + (progress.steps if progress else 0)
 
     @property
     def seed(self) -> int:
@@ -368,37 +226,37 @@ class DiLoCo:
     @property
     def finished(self) -> bool:
         """Whether the run has reached its last round."""
-        return self._parts[1].finished
+        return self._worker.runtime.finished
 
     @property
     def lr_scale(self) -> float:
         """The factor that the run's owner has put on the learning rate. The optimizer's steps apply it."""
-        return self._parts[1].rate.factor
+        return self._rate.factor if self._worker else 1.0
 
     @property
     def peer_id(self) -> str:
-        return self._parts[0].node.peer_id
+        return self._worker.runtime.peer_id
 
     @property
     def addresses(self) -> list[str]:
         """What others give as `initial_peers` to join through this peer."""
-        return list(self._parts[0].addresses)
+        return list(self._worker.runtime.addresses)
 
     @property
     def dir(self) -> Path:
         """The folder of this peer's checkpoints and metrics."""
-        return self._parts[0].resolved.folder.path
+        return self._worker.runtime.run.folder.path
 
     @property
-    def _parts(self) -> tuple[PeerRuntime, Guest]:
+    def _worker(self) -> DiLoCoWorker:
         if self._entered is None:
             raise BadInput("this DiLoCo has not joined its run yet. Enter it with `with` first")
         return self._entered
 
-    def _inside_block(self, method: str) -> Guest:
+    def _inside_block(self, method: str) -> DiLoCoWorker:
         if self._stack is None:
             raise BadInput(f"call {method}() inside the block of `with DiLoCo(...) as diloco:`")
-        return self._parts[1]
+        return self._worker
 
     def _require_sound(self) -> None:
         """A loop that caught our failure would otherwise train on alone, or wait for ever."""
@@ -424,21 +282,78 @@ class DiLoCo:
             stack.callback(resolved.folder.release)
             parameters.share_buffers(resolved.spec.model.buffer_layout)
             runtime = PeerRuntime(resolved, self._settings, display)
-            runtime.why_leaving = "left"
-            work = stack.enter_context(closing(WorkDigest(self._given_model, parameters)))
-            role = Visiting(runtime, self._model, self._optimizers, parameters, work)
-            with runtime.online(role, threading.Event()) as guest:
-                self._entered = runtime, guest
-                try:
-                    guest.resume()
-                    yield
-                    self._require_sound()
-                    guest.close_round()
-                except RunOver as over:
-                    runtime.report(Notice("skipped", _what_was_skipped(over)))
-                finally:
-                    self._termination.defer()
-            guest.load_newest()
+            runtime.why_leaving, device = "left", str(next(self._model.parameters()).device)
+            self._work = stack.enter_context(closing(WorkDigest(self._given_model, parameters)))
+            if runtime.founds and not parameters.are_finite():
+                raise BadInput(
+                    "the model's weights are not all finite. Initialise them before founding a run"
+                )
+            layout = resolved.spec.model.layout
+            with runtime.start(layout, device, lambda: parameters.reader()(0, parameters.size), None):
+                state = ScriptState(
+                    self._model, self._optimizers, runtime.report, dict(parameters.buffers.layout)
+                )
+                checkpointer = LocalCheckpointer(resolved.folder, state, parameters, runtime.report)
+                self._hooks, self._rate = (
+                    ScriptHooks(runtime.peer_id, self._work),
+                    RateScaler(self._optimizers),
+                )
+                worker = DiLoCoWorker(runtime, parameters, checkpointer, self._hooks)
+                with runtime.join(lambda: self._save(worker, parameters, state)):
+                    self._entered = worker
+                    try:
+                        self._before_step()
+                        yield
+                        self._require_sound()
+                        worker.flush()
+                    except RunOver as over:
+                        runtime.report(Notice("skipped", _what_was_skipped(over)))
+                    finally:
+                        self._termination.defer()
+            worker.load_shared()
+
+    def _before_step(self) -> None:
+        """Returns when the script may take its next step, or when the run is over."""
+        worker = self._worker
+        if worker.next_step() and (factor := worker.task.lr_scale) != self._rate.factor:
+            message = f"By the owner's order, steps now take {factor:g} times the script's rate."
+            for name in self._rate.set(factor):
+                message += f" {name} cannot be made to, so apply diloco.lr_scale to it yourself."
+            worker.runtime.report(Notice("rate", message))
+        self._work.before_step()
+        self._resumed_at = time.monotonic()
+
+    def _after_step(self, tokens: int, loss: torch.Tensor | None) -> None:
+        worker = self._worker
+        if worker.runtime.finished:  # No round can take this step, so it is undone.
+            worker.load_shared()
+            return
+        self._work.after_step()
+        for name in self._rate.count_step():
+            message = (
+                f"{name}.step() was not called in {PATIENCE_STEPS} steps, so the owner's factor did not "
+                "reach it. If it steps in another way, apply diloco.lr_scale to it yourself."
+            )
+            worker.runtime.report(Notice("rate", message))
+        # The step is in the weights by now, so it counts even if the round closed meanwhile.
+        if worker.progress and worker.training:
+            worker.progress.seconds += time.monotonic() - self._resumed_at
+            worker.record_step(tokens, loss)
+        self._before_step()
+
+    def _save(self, worker: DiLoCoWorker, parameters: ScriptParameters, state: ScriptState) -> bool:
+        """Scripts often stop at their first NaN. If that were saved, each restart would stop there too."""
+        self._rate.set(1.0)
+        diverged = worker.progress is not None and not parameters.are_finite()
+        if diverged or state.has_new_nan():
+            state.reset_state()
+            message = "The model is no longer finite, so the optimizer's state and the buffers are reset."
+            if diverged:
+                worker.discard_round()
+                message += " This round's steps are dropped, and the shared model is unharmed."
+            worker.runtime.report(Notice("diverged", message))
+        # With all its steps shared, a script goes on to use its model even if its optimizer is lost.
+        return worker.save() or not (worker.progress and worker.progress.steps)
 
 
 def _what_was_skipped(over: RunOver) -> str:

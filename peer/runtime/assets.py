@@ -148,7 +148,7 @@ def fetch(contacts: Sequence[str], wanted_file: FileFetch, invitation: Invitatio
         return network.run(fetch_file(contacts, wanted_file, invitation))
 
 
-class Supplies:
+class RunAssets:
     def __init__(self, resolved: ResolvedRun, settings: MachineSettings, display: Display) -> None:
         self._resolved_run, self._settings, self._display = resolved, settings, display
         self._spec, self._folder = spec, folder = resolved.spec, resolved.folder

@@ -1,6 +1,8 @@
-"""Saves and restores the inner loop, so that a restart repeats neither warm-up nor text.
+"""Saves and restores what only this peer has, so that a restart repeats neither warm-up nor text.
 
-What only this peer has: Adam's moments, its place in the data, and a round that it left halfway.
+That is the inner optimizer's state, the peer's place in the data, the error-feedback residual, and the local
+weights of a round that it left halfway. They go in `inner.safetensors` and `position.json`. The shared
+weights are not here: storage/replica.py writes their checkpoints. Only the training thread calls this module.
 """
 
 import hashlib
@@ -19,7 +21,8 @@ from pydantic import TypeAdapter
 
 from peer.inner.parameters import FlatParameters
 from peer.outer.codecs import Floats
-from peer.outer.update import Residue
+from peer.outer.update import ErrorFeedback, Residual
+from peer.protocol.commit import Head
 from peer.protocol.messages import WireFormat
 from peer.storage.files import Damaged, parsing, read_tensors, write_tensors
 from peer.storage.folder import PeerFolder
@@ -29,7 +32,7 @@ if TYPE_CHECKING:
     from peer.data.reader import BatchReader
 
 Arrays = Mapping[str, NDArray[Any]]
-_WEIGHTS, _RESIDUE = "local weights", "residue"
+_WEIGHTS, _RESIDUAL = "local weights", "residue"
 
 
 @dataclass
@@ -45,9 +48,9 @@ class RoundProgress:
 
 
 class LocalCheckpoint(NamedTuple):
-    moments: Arrays
+    optimizer: Arrays
     unfinished: tuple[RoundProgress, Floats] | None = None  # with the local weights
-    residue: tuple[str, Residue] | None = None  # with the state hash at which it was saved
+    residual: tuple[str, Residual] | None = None  # with the state hash at which it was saved
 
 
 @dataclass(frozen=True)
@@ -65,14 +68,17 @@ class LocalStore:
         self._folder = folder
         self.path = folder.path / "inner.safetensors"
 
-    def save(self, kept: LocalCheckpoint) -> None:
-        effort, weights = kept.unfinished or (None, None)
-        if effort and not math.isfinite(effort.loss_sum):  # JSON cannot hold it, and it is only shown.
-            effort = replace(effort, loss_sum=0.0)
-        residue_at, residue = kept.residue or ("", None)
-        extras = {_WEIGHTS: weights, _RESIDUE: residue}
-        tensors = {**kept.moments, **{name: values for name, values in extras.items() if values is not None}}
-        write_tensors(self.path, _HEADER.encode(_Header(_digest(tensors), effort, residue_at)), tensors)
+    def save(self, saved: LocalCheckpoint) -> None:
+        progress, weights = saved.unfinished or (None, None)
+        if progress and not math.isfinite(progress.loss_sum):  # JSON cannot hold it, and it is only shown.
+            progress = replace(progress, loss_sum=0.0)
+        residue_at, residual = saved.residual or ("", None)
+        extras = {_WEIGHTS: weights, _RESIDUAL: residual}
+        tensors = {
+            **saved.optimizer,
+            **{name: values for name, values in extras.items() if values is not None},
+        }
+        write_tensors(self.path, _HEADER.encode(_Header(_digest(tensors), progress, residue_at)), tensors)
 
     def load(self) -> LocalCheckpoint:
         """Raises Damaged."""
@@ -82,9 +88,11 @@ class LocalStore:
             header, tensors = _HEADER.decode(encoded), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if _digest(tensors) != header.digest:
             raise Damaged("its contents fail their digest")
-        weights, residue = tensors.pop(_WEIGHTS, None), tensors.pop(_RESIDUE, None)
+        weights, residual = tensors.pop(_WEIGHTS, None), tensors.pop(_RESIDUAL, None)
         unfinished = (header.unfinished, weights) if header.unfinished else None
-        return LocalCheckpoint(tensors, unfinished, None if residue is None else (header.residue_at, residue))
+        return LocalCheckpoint(
+            tensors, unfinished, None if residual is None else (header.residue_at, residual)
+        )
 
     def save_position(self, position: object) -> None:
         self._folder.write("position.json", json.dumps(position), durable=False)
@@ -110,7 +118,7 @@ MAX_SHARE_OF_TIME = 0.02
 class Stateful(Protocol):
     """An optimizer's state."""
 
-    def moments(self) -> dict[str, torch.Tensor]:
+    def state_dict(self) -> dict[str, torch.Tensor]:
         """On the CPU, and valid until the next step."""
 
     def load_state_dict(self, tensors: Mapping[str, torch.Tensor]) -> None:
@@ -120,87 +128,77 @@ class Stateful(Protocol):
 
 
 class LocalCheckpointer:
+    """Making one restores the optimizer and the reader. A disk that fails is reported, and stops nothing."""
+
     def __init__(
         self,
-        store: LocalStore,
-        inner: Stateful,
+        folder: PeerFolder,
+        optimizer: Stateful,
         parameters: FlatParameters,
         notify: Callable[[Notice], None],
         reader: "BatchReader | None" = None,
     ) -> None:
-        self._store, self._inner, self._parameters, self._reader = store, inner, parameters, reader
-        self._notify = notify
+        self.optimizer, self.error_feedback = optimizer, ErrorFeedback()
+        self._store = store = LocalStore(folder)
+        self._parameters, self._reader, self._notify = parameters, reader, notify
         self._unfinished: tuple[RoundProgress, Floats] | None = None
-        self._saved_residue: tuple[str, Residue] | None = None
-        self.residue: Residue | None = None  # of our last committed gradient
         self._due_at = 0.0
         self._failing = False
         if reader:
             reader.restore(store.load_position())
         try:
-            kept = store.load()
+            saved = store.load()
         except Damaged as damage:
             notify(Notice("damaged", f"{store.path} is damaged ({damage}). The optimizer starts afresh."))
             return
-        self._unfinished, self._saved_residue = kept.unfinished, kept.residue
+        self._unfinished = saved.unfinished
+        self.error_feedback.load_state_dict(saved.residual)
         try:
-            inner.load_state_dict({name: torch.from_numpy(values) for name, values in kept.moments.items()})
+            optimizer.load_state_dict(
+                {name: torch.from_numpy(each) for name, each in saved.optimizer.items()}
+            )
         except ValueError as misfit:
             message = f"The optimizer's state starts afresh, because {misfit}. All other saved work is kept."
             notify(Notice("optimizer", message))
 
-    def take_up(self, commit: str, state: str) -> RoundProgress:
-        """Go on with the round that we left, if the run is still in it. The model then changes."""
+    def resume_round(self, head: Head) -> RoundProgress:
+        """If we left the round after this head halfway, the model gets its local weights back."""
         unfinished, self._unfinished = self._unfinished, None
-        saved, self._saved_residue = self._saved_residue, None
-        if saved and saved[0] == state:  # Otherwise a commit may have used it up before we were killed.
-            self.residue = saved[1]
-        if unfinished and (unfinished[0].commit, unfinished[0].state) == (commit, state):
+        if unfinished and (unfinished[0].commit, unfinished[0].state) == (head.commit, head.state):
             self._parameters.load(unfinished[1])
             return unfinished[0]
-        return RoundProgress(commit, state)
+        return RoundProgress(head.commit, head.state)
 
     def save_while_idle(self) -> None:
-        """Called as a sync begins, when the moments stand still and this thread would only wait."""
+        """Called as a sync begins, when the optimizer stands still and this thread would only wait."""
         if time.monotonic() >= self._due_at:
             self.save_optimizer()
         else:
-            self._write(self._save_position)
-
-    def reset_state(self) -> None:
-        self._inner.reset_state()
+            self._write(None)
 
     def save_optimizer(self) -> None:
-        """Without the residue, which the next commit outdates."""
+        """Without the residual, which the next commit outdates."""
         began = time.monotonic()
-        self._write(lambda: self._save(self._unfinished, None))
+        self._write(LocalCheckpoint(self._optimizer_state(), self._unfinished))
         self._due_at = began + max(MIN_SECONDS_APART, (time.monotonic() - began) / MAX_SHARE_OF_TIME)
 
-    def save_on_leaving(self, effort: RoundProgress | None, state: str) -> bool:
+    def save_on_leaving(self, progress: RoundProgress | None, state: str) -> bool:
         """Returns whether that worked."""
-
-        def write() -> None:
-            size, residue = self._parameters.size, self.residue
-            local = (effort, self._parameters.reader()(0, size)) if effort else self._unfinished
-            self._save(local, self._saved_residue if residue is None else (state, residue))
-
-        self._write(write)
+        parameters = self._parameters
+        local = (progress, parameters.reader()(0, parameters.size)) if progress else self._unfinished
+        self._write(LocalCheckpoint(self._optimizer_state(), local, self.error_feedback.state_dict(state)))
         return not self._failing
 
-    def _save(
-        self, unfinished: tuple[RoundProgress, Floats] | None, residue: tuple[str, Residue] | None
-    ) -> None:
-        moments = {name: tensor.numpy() for name, tensor in self._inner.moments().items()}
-        self._store.save(LocalCheckpoint(moments, unfinished, residue))
-        self._save_position()
+    def _optimizer_state(self) -> Arrays:
+        return {name: tensor.numpy() for name, tensor in self.optimizer.state_dict().items()}
 
-    def _save_position(self) -> None:
-        if self._reader:
-            self._store.save_position(self._reader.position())
-
-    def _write(self, write: Callable[[], None]) -> None:
+    def _write(self, checkpoint: LocalCheckpoint | None) -> None:
+        """The place in the data is small, and so is written every time."""
         try:
-            write()
+            if checkpoint:
+                self._store.save(checkpoint)
+            if self._reader:
+                self._store.save_position(self._reader.position())
             self._failing = False
         except OSError as error:
             if not self._failing:

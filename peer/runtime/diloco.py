@@ -1,365 +1,306 @@
-"""Turns somebody's optimizer steps into rounds. The command's own loop and a user's both go through here.
+"""DiLoCo, as one peer runs it. `peer.run`'s own trainer and the library both go through here.
 
-while job := contributor.next_job():    # syncs, if the round has closed
-    ...                                 # one step
-    contributor.count(job, tokens, loss)
+    for each round:
+        local = shared                                  _begin_round
+        take up to H steps of the inner optimizer       next_step and record_step, in the caller's loop
+        update = encode(shared - local)                 _end_round
+        mean = all-reduce of everybody's updates        sync/allreduce.py and outer/aggregate.py
+        shared = outer step(shared, mean)               outer/optimizer.py
 
-A queue that the main thread can read whatever signal arrives.
+The caller owns the model, the optimizer and the data, and drives the loop:
 
-Neither of Python's will do. SimpleQueue's timed get waits for ever if a signal carries it past its
-deadline, and Queue stays locked if a script's Ctrl-C is raised just as it takes its lock.
+    while progress := worker.next_step():    # syncs first, if the round has closed
+        ...                                  # forward, backward, optimizer.step()
+        worker.record_step(tokens, loss)
 
-Takes the swarm's cues on the main thread, and logs each round. A peer that only holds needs no more.
+Everything here runs on the training thread. The last two lines of the algorithm happen on other threads, and
+the sync manager reports on them through events, which are handled only between steps. So a round may also
+close early, when the others have finished theirs, and this peer then gives the whole steps that it has.
 """
 
-import threading
 import time
-from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
 
 import torch
 
-from peer.config.spec import run_id
+from peer import faults
 from peer.errors import Failure
 from peer.inner.parameters import FlatParameters
-from peer.outer.codecs import Floats
-from peer.outer.update import OuterGradient
+from peer.outer.update import encode_update
 from peer.protocol.actions import Finish, LeftOut, Rejected, Stop, Train
 from peer.protocol.commit import Commit, Head
 from peer.protocol.messages import Contribution
 from peer.protocol.planning import EXPLANATIONS
-from peer.report.display import TRAINING, Display
+from peer.report.display import TRAINING
 from peer.runtime.checkpointer import LocalCheckpointer, RoundProgress
+from peer.runtime.peer import NO_CORPUS, PeerRuntime
 from peer.storage.notes import Tally
-from peer.storage.replica import Replica
 from peer.storage.snapshot import Snapshot
-from peer.sync.manager import Crashed, StateChanged, SyncEvent, SyncManager
-from peer.types import Adopted, Event, Notice, RoundApplied
-
-
-class EventQueue:
-    """Any thread may put, and one takes."""
-
-    def __init__(self) -> None:
-        self._cues: deque[SyncEvent] = deque()
-        self._bell = threading.Lock()  # rung by releasing it, so putting never waits
-
-    def put(self, cue: SyncEvent) -> None:
-        self._cues.append(cue)
-        with suppress(RuntimeError):  # It has rung already.
-            self._bell.release()
-
-    def empty(self) -> bool:
-        return not self._cues
-
-    def take(self, patience: float = 0.0) -> SyncEvent | None:
-        while not self._cues:
-            if not self._bell.acquire(timeout=patience):
-                return None
-        return self._cues.popleft()
-
-
-IDLE_SECONDS = 0.2
-
-
-@dataclass(frozen=True)
-class Post:
-    """What a peer's life gives its follower to work with."""
-
-    me: str
-    replica: Replica
-    report: Callable[[Event], None]
-    display: Display
-    leaving: threading.Event
-    held_back: Callable[[], str | None]  # why we may not train yet
-
-
-class Follower:
-    swarm: SyncManager  # which is made after us, since it fills our queue
-
-    def __init__(self, post: Post) -> None:
-        self.cues = EventQueue()
-        self._me, self._replica, self._report = post.me, post.replica, post.report
-        self._display, self._leaving, self._held_back = post.display, post.leaving, post.held_back
-        self._spec, self._run_id = post.replica.spec, run_id(post.replica.spec)
-        self.round = post.replica.snapshot.commit.round if post.replica.snapshot else 0
-        self.finished = False
-        self.saved = True  # whether `wind_down` could keep what is only ours
-
-    def run(self) -> None:
-        """Until told to leave, since newcomers and exports may want the model after the run's end too."""
-        while not self._leaving.is_set():
-            self._held_back()  # It raises if nobody sends us the model.
-            self._show("holding the finished model" if self.finished else self.swarm.doing)
-            self._follow_next(wait=True)
-
-    def wind_down(self) -> None:
-        """Once the swarm is closed: log the rounds that it still applied."""
-        while not self.cues.empty():
-            if isinstance(cue := self.cues.take(), StateChanged):
-                self._moved(cue)
-
-    def _follow_next(self, *, wait: bool) -> bool:
-        """Returns whether there was a cue."""
-        cue = self.cues.take(IDLE_SECONDS if wait else 0.0)
-        if cue is None:
-            return False
-        self._follow(cue)
-        return True
-
-    def _follow(self, cue: SyncEvent) -> None:
-        match cue:
-            case StateChanged():
-                self._moved(cue)
-            case Finish():
-                self.finished = True
-                self._finish()
-            case Crashed(error):
-                # Ctrl-C reaches our daemon too, and its death is then no failure.
-                if not self._leaving.wait(IDLE_SECONDS):
-                    raise error
-
-    def _finish(self) -> None:
-        self._display.say("The run is finished. This peer stays to serve the model, until Ctrl-C.")
-
-    def _moved(self, cue: StateChanged) -> None:
-        commit = cue.commit
-        self.round, self.finished = commit.round, False  # The owner may have the run go on.
-        if cue.adopted:
-            self._report(Adopted(self._run_id, commit.round, commit.id, cue.state, cue.adopted))
-        else:
-            self._report(self._applied(cue))
-
-    def _applied(self, cue: StateChanged) -> RoundApplied:
-        commit = cue.commit
-        return RoundApplied(
-            run_id=self._run_id,
-            round=commit.round,
-            commit=commit.id,
-            state_hash=cue.state,
-            members=commit.plan.senders,
-            tokens=commit.plan.tokens_of(self._me),
-            total_tokens=commit.plan.total_tokens,
-            train_loss=None,
-            train_seconds=0.0,
-            sync_seconds=0.0,
-            bytes_sent=cue.bytes_sent,
-            bytes_received=cue.bytes_received,
-        )
-
-    def _show(self, doing: str) -> None:
-        self._display.rounds = self.swarm.rules.rounds
-        self._display.update(round=self.round, fraction=0.0, peers=self.swarm.peers, loss=None, doing=doing)
-
+from peer.sync.manager import StateChanged, UpdateHandle
+from peer.types import Notice
 
 MAX_REJECTIONS = 3
-SETTLE_SECONDS = 1.0  # between looks at the loss, each of which waits for the device
-NO_CORPUS = "0" * 64  # in place of a digest, where the swarm deals no text
+LOSS_SECONDS = 1.0  # between looks at the loss, each of which waits for the device
 
 
-@dataclass
-class Job:
-    number: int
-    parent: Commit
-    effort: RoundProgress
-    lr_scale: float = 1.0  # as the owner has ordered
-    stopped_at: float | None = None
-    gradient: OuterGradient | None = None
-    losses: list[torch.Tensor] = field(default_factory=list)  # not yet in the effort
-    settled_at: float = 0.0
+class RoundHooks:
+    """What a training loop may add to a round, such as dealing out text or evaluating. All are optional."""
 
-    def settle(self) -> RoundProgress:
-        """Bring the effort up to date with the steps that the device may still be taking."""
-        began = time.monotonic()
-        self.effort.loss_sum += sum(loss.item() for loss in self.losses)
-        self.losses.clear()
-        self.settled_at = time.monotonic()
-        self.effort.seconds += self.settled_at - began
-        return self.effort
+    advice = "Check this machine's hardware and data, and the learning rate"  # if our updates are rejected
 
+    def on_weights_loaded(self, shared: Snapshot) -> None:
+        """The model now holds these weights. Called under the replica's lock, so it must be quick."""
 
-class DiLoCoWorker(Follower):
-    _ADVICE = "Check this machine's hardware and data, and the learning rate"
+    def on_round_begin(self, parent: Commit, head: Head, tally: Tally) -> None:
+        """The first step of the round after `parent` is next."""
 
-    def __init__(self, post: Post, parameters: FlatParameters, checkpointer: LocalCheckpointer) -> None:
-        super().__init__(post)
-        self._parameters, self._checkpointer = parameters, checkpointer
-        self._job: Job | None = None
-        self._loss: float | None = None
-
-    def next_job(self) -> Job | None:
-        """Follows cues until a step is due. None means that the run is over, or that we must leave."""
-        while not (self.finished or self._leaving.is_set()):
-            job, reason = self._job, self._held_back()
-            active = job is not None and job.stopped_at is None
-            if active and reason is None:
-                reason = self._waiting()
-            training = active and reason is None
-            self._show(TRAINING if training else reason or self.swarm.doing)
-            if not self._follow_next(wait=not training) and training:
-                return job
-        return None
-
-    def count(self, job: Job, tokens: int, loss: torch.Tensor) -> None:
-        """A whole step was taken, and its seconds are in the job's effort."""
-        effort = job.effort
-        effort.steps += 1
-        effort.tokens += tokens
-        job.losses.append(loss)
-        if time.monotonic() - job.settled_at > SETTLE_SECONDS:
-            self._loss = job.settle().loss_sum / effort.steps
-        self._stepped(job, first=effort.steps == 1)
-
-    def wind_down(self) -> None:
-        """Also keeps what is only ours."""
-        super().wind_down()
-        job, snapshot = self._job, self._replica.snapshot
-        effort = job.settle() if job and job.effort.steps else None
-        self.saved = self._checkpointer.save_on_leaving(effort, snapshot.state.hash if snapshot else "")
-
-    def _follow(self, cue: SyncEvent) -> None:
-        match cue:
-            case Train():
-                self._begin(cue)
-            case Stop(number):
-                if self._job and self._job.number == number and self._job.stopped_at is None:
-                    self._stop(self._job)
-            case Rejected():
-                self._rejected(cue)
-            case LeftOut(round, reason):
-                self._report(Notice("left-out", f"Round {round} did not count this peer's work: {reason}."))
-            case _:
-                super()._follow(cue)
-
-    def _finish(self) -> None:
-        self._load(None)
-
-    def _load(self, commit: Commit | None) -> tuple[Head, Tally] | None:
-        """Put the shared weights in the model, unless they have moved on from the commit that is given."""
-        with self._replica.lock:
-            snapshot = self._replica.snapshot
-            if snapshot is None or (commit and snapshot.commit.id != commit.id):
-                return None
-            self._parameters.load(snapshot.state.weights)
-            self._loaded(snapshot.head)
-            return snapshot.head, snapshot.tally
-
-    def _begin(self, cue: Train) -> None:
-        parent = cue.commit
-        if (loaded := self._load(parent)) is None:
-            return
-        head, tally = loaded
-        self._prepare(parent, head, tally)
-        self._job = job = Job(
-            cue.job, parent, self._checkpointer.take_up(parent.id, head.state), cue.lr_scale
-        )
-        if job.effort.steps:
-            self._stepped(job)
-
-    def _fraction(self, effort: RoundProgress) -> float:
-        inner = self._spec.inner
-        return effort.seconds / inner.round_seconds if inner.round_seconds else effort.steps / inner.steps
-
-    def _stepped(self, job: Job, *, first: bool = True) -> None:
-        if max(self._fraction(job.effort), self._spent(job.effort) or 0) >= 1:
-            self._stop(job)
-        elif first:
-            self.swarm.report_step(job.number)
-
-    def _stop(self, job: Job) -> None:
-        effort, replica = job.settle(), self._replica
-        job.stopped_at = time.monotonic()
-        contribution = self._contribution(max(effort.tokens, effort.steps), effort.steps)
-        with replica.lock:
-            snapshot = replica.snapshot
-            if snapshot is None or snapshot.commit.id != job.parent.id:
-                return
-            shared = snapshot.state.weights
-            job.gradient = OuterGradient(
-                replica.encoding, shared, self._reader(shared), self._checkpointer.residue
-            )
-            self.swarm.report_stop(job.number, contribution, job.gradient.chunk)
-            # The rest is done while the sync is under way, when this thread would only wait.
-            chore = self._chore(snapshot)
-        self._show(self.swarm.doing)
-        if chore:
-            chore()
-        self._checkpointer.save_while_idle()
-
-    def _reader(self, shared: Floats) -> Callable[[int, int], Floats]:
-        """Of the local weights, which began the round as `shared`."""
-        return self._parameters.reader()
-
-    def _moved(self, cue: StateChanged) -> None:
-        job = self._job
-        if cue.adopted:
-            self._checkpointer.residue = None
-            if cue.adopted in ("fork", "rollback"):  # They describe a model that is no longer ours.
-                self._checkpointer.reset_state()
-        elif self._me in cue.commit.plan.senders:
-            self._checkpointer.residue = job.gradient.residue if job and job.gradient else None
-        super()._moved(cue)
-        self._job = None
-
-    def _applied(self, cue: StateChanged) -> RoundApplied:
-        if (job := self._job) is None:
-            return super()._applied(cue)
-        effort = job.settle()
-        return replace(
-            super()._applied(cue),
-            train_loss=effort.loss_sum / effort.steps if effort.steps else None,
-            train_seconds=effort.seconds,
-            sync_seconds=time.monotonic() - job.stopped_at if job.stopped_at else 0.0,
-            epochs=self._epochs_at(cue.commit),
-        )
-
-    def _rejected(self, cue: Rejected) -> None:
-        self._job = None
-        self._checkpointer.reset_state()
-        self._checkpointer.save_optimizer()
-        why = EXPLANATIONS[cue.bench.reason]
-        if cue.times >= MAX_REJECTIONS:
-            raise Failure(
-                f"this peer was left out {cue.times} times running, because {why}. The shared model is "
-                f"unharmed. {self._ADVICE}"
-            )
-        self._report(Notice("rejected", f"This peer starts the round afresh, because {why}."))
-
-    def _show(self, doing: str) -> None:
-        effort, self._display.rounds = self._job.effort if self._job else None, self.swarm.rules.rounds
-        self._display.update(
-            round=self.round,
-            fraction=self._fraction(effort) if effort else 0.0,
-            peers=self.swarm.peers,
-            loss=self._loss,
-            doing=doing,
-            spent=self._spent(effort),
-        )
-
-    # For a loop that also deals text and evaluates
-
-    def _waiting(self) -> str | None:
+    def wait_reason(self) -> str | None:
         """Why the next step cannot begin yet."""
         return None
 
-    def _loaded(self, head: Head) -> None:
-        """The model now holds this head's weights. Called under the replica's lock."""
-
-    def _prepare(self, parent: Commit, head: Head, tally: Tally) -> None:
-        """A round is about to begin."""
-
-    def _spent(self, effort: RoundProgress | None) -> float | None:
+    def spent(self, progress: RoundProgress | None) -> float | None:
         """The part of data.max_epochs that is used up, in a run that has such a limit."""
         return None
 
-    def _epochs_at(self, commit: Commit) -> float | None:
-        return None
-
-    def _contribution(self, tokens: int, steps: int) -> Contribution:
+    def contribution(self, tokens: int, steps: int) -> Contribution:
         return Contribution(tokens, steps, NO_CORPUS, 0)
 
-    def _chore(self, snapshot: Snapshot) -> Callable[[], None] | None:
-        """What to do during the sync. Called under the replica's lock, which the chore runs without."""
+    def during_sync(self, shared: Snapshot) -> Callable[[], None] | None:
+        """Called under the replica's lock. What it returns runs without that, during the sync."""
         return None
+
+    def on_round_end(self, commit: Commit) -> float | None:
+        """The state has changed. Returns the epochs of this peer's text that the run has been through."""
+        return None
+
+    def on_finish(self, head: Head) -> None:
+        """The run is over, and the model holds its last weights."""
+
+
+class DiLoCoWorker:
+    """Turns optimizer steps into rounds. It changes the model's weights only inside its own methods."""
+
+    def __init__(
+        self,
+        runtime: PeerRuntime,
+        parameters: FlatParameters,
+        checkpointer: LocalCheckpointer,
+        hooks: RoundHooks,
+    ) -> None:
+        self.runtime, self.checkpointer = runtime, checkpointer
+        self._parameters, self._hooks, self._replica = parameters, hooks, runtime.replica
+        self.error_feedback = checkpointer.error_feedback
+        self.task: Train  # the round under way, as the state machine has asked for it
+        self.progress: RoundProgress | None = None  # in that round
+        self._stopped_at: float | None = None
+        self._submitted: UpdateHandle | None = None
+        self._losses: list[torch.Tensor] = []  # of steps that the device may still be taking
+        self._losses_read_at, self._has_loss = 0.0, False
+        self._shown_loss: float | None = None
+
+    # The algorithm
+
+    def _begin_round(self, task: Train) -> None:
+        """Start from the shared weights, or from where we stopped if that was in this very round."""
+        if (loaded := self.load_shared(task.commit)) is None:
+            return
+        head, tally = loaded
+        self._hooks.on_round_begin(task.commit, head, tally)
+        self.error_feedback.begin_round(head.state)
+        self.discard_round()
+        self.task, self.progress = task, self.checkpointer.resume_round(head)
+        self._has_loss = bool(self.progress.loss_sum)
+        if self.progress.steps:
+            self._after_step(self.progress, first=True)
+
+    def next_step(self) -> RoundProgress | None:
+        """Waits until a step is due, through any sync. None: the run is over, or we must leave."""
+        runtime = self.runtime
+        while not (runtime.finished or runtime.leaving.is_set()):
+            reason = runtime.wait_reason() or (self._hooks.wait_reason() if self.training else None)
+            due = self.training and reason is None
+            self.show(TRAINING if due else reason or runtime.sync.doing)
+            if not self._handle_event(wait=not due) and due:
+                faults.reached("step", self)
+                return self.progress
+        return None
+
+    def record_step(self, tokens: int, loss: torch.Tensor | None) -> None:
+        """Call after each whole step, having added its time to the progress."""
+        progress = self.progress
+        assert progress is not None
+        progress.steps += 1
+        progress.tokens += tokens
+        self._has_loss = loss is not None
+        self._losses += [] if loss is None else [loss]
+        if time.monotonic() - self._losses_read_at > LOSS_SECONDS:
+            self._shown_loss = self._read_losses(progress)
+        self._after_step(progress, first=progress.steps == 1)
+
+    def _after_step(self, progress: RoundProgress, *, first: bool) -> None:
+        if max(self.fraction, self._hooks.spent(progress) or 0) >= 1:
+            self._end_round(progress)
+        elif first:
+            self.runtime.sync.report_step(self.task.job)
+
+    def _end_round(self, progress: RoundProgress) -> None:
+        """Encode the difference between the shared weights and ours, and hand it to the all-reduce."""
+        faults.reached("round closing", self)
+        self._read_losses(progress)
+        self._stopped_at = time.monotonic()
+        contribution = self._hooks.contribution(max(progress.tokens, progress.steps), progress.steps)
+        with self._replica.lock:
+            shared = self._replica.snapshot
+            if shared is None or shared.commit.id != progress.commit:
+                return  # The round went ahead without us, and that event is on its way.
+            weights = shared.state.weights
+            local = self._parameters.unrounded_reader(weights)
+            update = encode_update(self._replica.encoding, weights, local, self.error_feedback.residual)
+            self._submitted = self.runtime.sync.submit(self.task.job, contribution, update)
+            idle_work = self._hooks.during_sync(shared)
+        faults.reached("update submitted", self, update)
+        self.show(self.runtime.sync.doing)
+        if idle_work:
+            idle_work()
+        self.checkpointer.save_while_idle()
+
+    def _on_new_state(self, change: StateChanged) -> None:
+        """The outer step has been taken, or the state replaced. The next round rebases onto it."""
+        handle, progress = self._submitted, self.progress
+        if change.adopted or self.runtime.peer_id in change.commit.plan.senders:
+            self.error_feedback.committed(handle.update if handle and handle.commit else None)
+        if change.adopted in ("fork", "rollback"):  # The optimizer knows a model that is no longer ours.
+            self.checkpointer.optimizer.reset_state()
+        epochs = self._hooks.on_round_end(change.commit)
+        if progress:
+            loss = self._read_losses(progress)
+            synced = time.monotonic() - self._stopped_at if self._stopped_at else 0.0
+            self.runtime.log_round(change, loss, progress.seconds, synced, epochs)
+        else:
+            self.runtime.log_round(change)
+        self.discard_round()
+
+    def load_shared(self, at: Commit | None = None) -> tuple[Head, Tally] | None:
+        """Put the shared weights in the model, unless they have moved on from the commit that is given."""
+        with self._replica.lock:
+            shared = self._replica.snapshot
+            if shared is None or (at and shared.commit.id != at.id):
+                return None
+            self._parameters.rebase(shared.state.weights)
+            self._hooks.on_weights_loaded(shared)
+            return shared.head, shared.tally
+
+    # Events
+
+    def _handle_event(self, *, wait: bool) -> bool:
+        """Returns whether there was one."""
+        match event := self.runtime.next_event(wait=wait):
+            case Train():
+                self._begin_round(event)
+            case Stop(job) if self.progress and self.training and job == self.task.job:
+                self._end_round(self.progress)
+            case StateChanged():
+                self._on_new_state(event)
+            case Rejected():
+                self._on_rejected(event)
+            case LeftOut(round, reason):
+                self.runtime.report(
+                    Notice("left-out", f"Round {round} did not count this peer's work: {reason}.")
+                )
+            case Finish() if loaded := self.load_shared():
+                self._hooks.on_finish(loaded[0])
+        return event is not None
+
+    def _on_rejected(self, event: Rejected) -> None:
+        self.discard_round()
+        self.checkpointer.optimizer.reset_state()
+        self.checkpointer.save_optimizer()
+        why = EXPLANATIONS[event.bench.reason]
+        if event.times >= MAX_REJECTIONS:
+            raise Failure(
+                f"this peer was left out {event.times} times running, because {why}. The shared model is "
+                f"unharmed. {self._hooks.advice}"
+            )
+        self.runtime.report(Notice("rejected", f"This peer starts the round afresh, because {why}."))
+
+    # Leaving
+
+    def flush(self) -> None:
+        """The caller has no more steps to take. Share its last ones, and stay until the others have them."""
+        runtime, sync, rules = self.runtime, self.runtime.sync, self.runtime.sync.rules
+        progress = self.progress if self.progress and self.progress.steps else None
+        if progress and self.training:
+            self._end_round(progress)
+        try:
+            if progress:
+                self._wait_until(
+                    lambda: self.progress is not progress, rules.grace_seconds + rules.timeout_seconds
+                )
+            self._wait_until(
+                lambda: runtime.finished or not (sync.behind or runtime.round >= rules.rounds),
+                rules.timeout_seconds,
+            )
+            why = sync.doing
+        except Failure as failure:  # A Ctrl-C that a script caught has still ended our daemon.
+            runtime.report(Notice("failed", f"This peer leaves at once: {failure}."))
+            why = "the peer is offline"
+        if progress and self.progress is progress:
+            message = (
+                f"The last {progress.steps} steps could not be shared ({why}). They will be saved, "
+                "and count if this peer is back before the round closes."
+            )
+            runtime.report(Notice("unshared", message))
+
+    def _wait_until(self, done: Callable[[], bool], seconds: float) -> None:
+        """An all-reduce has deadlines of its own, so its time is not counted."""
+        deadline, sync = time.monotonic() + seconds, self.runtime.sync
+        while not done():
+            if sync.syncing:
+                deadline = time.monotonic() + seconds
+            elif time.monotonic() > deadline:
+                return
+            self.show(sync.doing)
+            self._handle_event(wait=True)
+
+    def save(self) -> bool:
+        """Once the network is closed, keep what only this peer has. Returns whether that worked."""
+        for change in self.runtime.last_changes():
+            self._on_new_state(change)
+        progress, shared = (
+            self.progress if self.progress and self.progress.steps else None,
+            self._replica.snapshot,
+        )
+        if progress:
+            self._read_losses(progress)
+        return self.checkpointer.save_on_leaving(progress, shared.state.hash if shared else "")
+
+    # Bookkeeping
+
+    @property
+    def training(self) -> bool:
+        """Whether a step would count now."""
+        return self.progress is not None and self._stopped_at is None
+
+    @property
+    def fraction(self) -> float:
+        """The part of the round that is done."""
+        inner, progress = self._replica.spec.inner, self.progress
+        if progress is None:
+            return 0.0
+        return progress.seconds / inner.round_seconds if inner.round_seconds else progress.steps / inner.steps
+
+    def discard_round(self) -> None:
+        self.progress = self._submitted = self._stopped_at = None
+        self._losses.clear()
+
+    def _read_losses(self, progress: RoundProgress) -> float | None:
+        """Waits for the device, which counts as training. Returns the round's mean loss so far."""
+        began = time.monotonic()
+        progress.loss_sum += sum(loss.item() for loss in self._losses)
+        self._losses.clear()
+        self._losses_read_at = time.monotonic()
+        progress.seconds += self._losses_read_at - began
+        return progress.loss_sum / progress.steps if progress.steps and self._has_loss else None
+
+    def show(self, doing: str) -> None:
+        self.runtime.show(doing, self.fraction, self._shown_loss, self._hooks.spent(self.progress))

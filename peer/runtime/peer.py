@@ -1,16 +1,25 @@
-"""Any peer from start to stop: take up the state, go online in some role, and leave."""
+"""Starts a peer's node, restores or founds its model, joins the other peers, and saves on the way out.
+
+Every kind of peer has one `PeerRuntime`: `peer.run`, with or without training, and a user's script. It goes
+through two nested blocks. Inside `start` the node is up and the state is restored, so a caller can load its
+optimizer. Inside `join` the peer takes part in rounds. However those blocks end, the others need not wait for
+us, and all work is saved. It belongs to the main thread, but for `report`.
+"""
 
 import shlex
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Protocol, TypeVar
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from dht.addresses import by_peer, peer_id_of
+from dht.node import Node
 from dht.thread import NetworkThread
+from peer import faults
 from peer.config.machine import MachineSettings
 from peer.config.spec import run_id
 from peer.errors import BadInput, Failure
@@ -24,83 +33,120 @@ from peer.net.access import (
 from peer.net.discovery import is_running, key_in_use
 from peer.net.file_transfer import FileServer
 from peer.net.reachability import how_to_join, start_node
+from peer.net.service import LocalPeer
 from peer.outer.codecs import Floats
 from peer.outer.optimizer import SharedState
+from peer.protocol.actions import Finish
 from peer.protocol.commit import first_commit
 from peer.protocol.invitations import Invitation
 from peer.report.display import Display
 from peer.report.metrics import open_outputs
-from peer.runtime.diloco import Follower, Post
 from peer.runtime.launch import ResolvedRun, is_users_own
 from peer.storage.checkpoints import CheckpointStore
 from peer.storage.folder import AccessStore
 from peer.storage.replica import Replica
 from peer.storage.snapshot import Snapshot
-from peer.sync.manager import SyncManager
-from peer.types import Adopted, Event, Layout, Notice, Started, Stopped
+from peer.sync.manager import Crashed, StateChanged, SyncEvent, SyncManager
+from peer.types import Adopted, Event, Layout, Notice, RoundApplied, Started, Stopped
+
+if TYPE_CHECKING:
+    from peer.runtime.assets import RunAssets
 
 # Peers that found one run at the same moment need this long to meet, and a short run could end sooner.
 CO_FOUNDER_SECONDS = 3.0
 RISKY_LR_FACTOR = 10
 
-F_co = TypeVar("F_co", bound=Follower, covariant=True)
+IDLE_SECONDS = 0.2  # how long to wait for an event
+NO_CORPUS = "0" * 64  # in place of a digest, where the run deals out no text
 
 
-class Role(Protocol[F_co]):
-    """What a peer does in a run. Making one does all that bad input can stop, and overwrites nothing."""
+class EventQueue:
+    """Any thread may put, and one takes, whatever signal arrives meanwhile.
 
-    layout: Layout
-    device: str
-    corpus: str  # its digest
-    summary: str  # follows the number of parameters
+    Neither of Python's queues will do. SimpleQueue's timed get waits for ever if a signal carries it past its
+    deadline, and Queue stays locked if a script's Ctrl-C is raised just as it takes its lock.
+    """
 
-    def initial_weights(self) -> Floats:
-        """Asked of a founder only."""
+    def __init__(self) -> None:
+        self._events: deque[SyncEvent] = deque()
+        self._ready = threading.Lock()  # released to signal, so putting never waits
 
-    def settle_in(self) -> FileServer:
-        """Write to the folder what a later start needs, and return the files that others may fetch."""
+    def put(self, event: SyncEvent) -> None:
+        self._events.append(event)
+        with suppress(RuntimeError):  # It is released already.
+            self._ready.release()
 
-    def follower(self, post: Post) -> F_co: ...
+    def empty(self) -> bool:
+        return not self._events
+
+    def take(self, timeout: float = 0.0) -> SyncEvent | None:
+        while not self._events:
+            if not self._ready.acquire(timeout=timeout):
+                return None
+        return self._events.popleft()
 
 
 class PeerRuntime:
-    def __init__(self, resolved: ResolvedRun, settings: MachineSettings, display: Display) -> None:
-        self.resolved, self.settings, self.display = resolved, settings, display
-        self._spec, self._folder = resolved.spec, resolved.folder
-        self._memory = memory = self._folder.memory()
+    """One stay in a run. With --when-idle, a process has a new one each time that the machine is idle."""
+
+    node: Node  # These two are there inside `start`,
+    replica: Replica
+    sync: SyncManager  # and this inside `join`.
+
+    def __init__(self, run: ResolvedRun, settings: MachineSettings, display: Display) -> None:
+        self.run, self.settings, self.display = run, settings, display
+        self._spec, self._folder = run.spec, run.folder
+        self._memory = memory = run.folder.memory()
         # Fresh weights must never take the place of trained ones.
-        self.founds = resolved.founds and not CheckpointStore(self._folder.path).ever_used()
+        self.founds = run.founds and not CheckpointStore(run.folder.path).ever_used()
         self.addresses: tuple[str, ...] = ()  # what others give to join through us, once we are online
+        self.events, self.leaving = EventQueue(), threading.Event()  # Any thread may set the second.
         self.why_leaving = "interrupted"
+        self.round, self.finished = 0, False  # as far as the main thread has heard
         self.gathered = False  # whether --start-peers was met
         self._keep = settings.keep_checkpoints or memory.keep_checkpoints
         self._initial_peers = settings.initial_peers or memory.initial_peers
-        self._identity = settings.identity_path or self._folder.identity
+        self._identity = settings.identity_path or run.folder.identity
         self._start_at = 0.0
-        self._swarm: SyncManager | None = None
+        self._joined = False
 
     @contextmanager
-    def online(self, role: Role[F_co], leaving: threading.Event) -> Iterator[F_co]:
-        """The swarm runs inside. However that ends, the others need not wait, and our work is saved."""
-        folder, settings = self._folder, self.settings
-        self._replica = Replica(folder.path, self._spec, role.layout, self.report, keep=self._keep)
+    def start(
+        self, layout: Layout, device: str, initial_weights: Callable[[], Floats], assets: "RunAssets | None"
+    ) -> Iterator[None]:
+        """It writes to the folder, so rule out bad input first. Only a founder is asked for weights."""
+        folder, settings, self._device = self._folder, self.settings, device
+        self.replica = Replica(folder.path, self._spec, layout, self.report, keep=self._keep)
         with ExitStack() as stack:
-            network = stack.enter_context(NetworkThread())
+            self._network = network = stack.enter_context(NetworkThread())
             try:
                 self.node = node = network.run(start_node(settings, folder))
             except BadInput:
-                if leaving.is_set():  # Ctrl-C reaches the daemon too, and ends it as it starts.
+                if self.leaving.is_set():  # Ctrl-C reaches the daemon too, and ends it as it starts.
                     raise KeyboardInterrupt from None
                 raise
             stack.callback(lambda: network.run(node.close()))
+            self.peer_id = node.peer_id
             self._require_own_key(network)
             self._metrics = open_outputs(folder.metrics, settings, self._spec)
             stack.callback(self._metrics.close)
             reason = "failed"
             try:
-                with self._taking_part(role, network, leaving) as follower:
-                    yield follower
-                reason = "finished" if follower.finished else self.why_leaving
+                files = self._prepare_folder(assets)
+                invitation = members_invitation(
+                    self._spec,
+                    folder.path,
+                    self.run.invitation,
+                    self._identity,
+                    me=node.peer_id,
+                    founds=self.founds,
+                )
+                self._local = LocalPeer(node, settings, folder, self.replica, invitation, files, self.report)
+                corpus = assets.corpus.digest if assets and assets.corpus else NO_CORPUS
+                self._restore(initial_weights, corpus)
+                faults.reached("state restored", self)
+                yield
+                reason = "finished" if self.finished else self.why_leaving
             except Failure as failure:
                 reason = f"failed: {failure}"
                 raise
@@ -110,65 +156,129 @@ class PeerRuntime:
             finally:
                 self._metrics.write(Stopped(reason))
 
+    @contextmanager
+    def join(self, save_local: Callable[[], bool]) -> Iterator[None]:
+        """`save_local` is called once the network is closed, and returns whether it could save."""
+        replica, path, snapshot = self.replica, self._folder.path, self.replica.snapshot
+        head = snapshot.head if snapshot else None
+        self.round = head.round if head else 0
+        self.sync, self._joined = SyncManager(self._local, self.events.put), True
+        try:
+            # Whoever reads our address from the log may dial at once, so it comes out once we answer.
+            self._network.run(
+                self.sync.start(self._initial_peers, self.run.contacts, self._memory.known_peers)
+            )
+            carried = self._renew_addresses()
+            self.report(Started(self.peer_id, self.addresses, self._device))
+            if head:
+                where = run_id(self._spec), head.round, head.commit, head.state
+                self.report(Adopted(*where, "found" if self.founds else "resume"))
+            self._tell_how_to_join(carried)
+            yield
+        finally:
+            self._network.run(self.sync.close())
+            replica.checkpoint()
+            saved = save_local()
+            if not replica.is_durable:
+                raise Failure(
+                    f"the newest rounds could not be saved in {path}. Free some space, then run the "
+                    "same command again to fetch them from other peers, or to train them again"
+                )
+        # Where the work is done, only the optimizer's state is lost, and a notice has said so.
+        if not (saved or self.finished):
+            raise Failure(
+                f"the round under way and the optimizer's state could not be saved in {path}. Free "
+                "some space, then run the same command again to resume from the last round"
+            )
+
+    # Inside `join`
+
+    def next_event(self, *, wait: bool) -> SyncEvent | None:
+        """Raises whatever has crashed the network thread."""
+        match event := self.events.take(IDLE_SECONDS if wait else 0.0):
+            case StateChanged():
+                self.round, self.finished = event.commit.round, False  # The owner may have the run go on.
+            case Finish():
+                self.finished = True
+            # Ctrl-C reaches our daemon too, and its death is then no failure.
+            case Crashed(error) if not self.leaving.wait(IDLE_SECONDS):
+                raise error
+        return event
+
+    def last_changes(self) -> Iterator[StateChanged]:
+        """Once the network is closed: the rounds that it still applied."""
+        while event := self.events.take():
+            if isinstance(event, StateChanged):
+                self.round, self.finished = event.commit.round, False
+                yield event
+
+    def log_round(
+        self,
+        change: StateChanged,
+        train_loss: float | None = None,
+        train_seconds: float = 0.0,
+        sync_seconds: float = 0.0,
+        epochs: float | None = None,
+    ) -> None:
+        commit, plan = change.commit, change.commit.plan
+        head = run_id(self._spec), commit.round, commit.id, change.state
+        if change.adopted:
+            return self.report(Adopted(*head, change.adopted))
+        work = plan.senders, plan.tokens_of(self.peer_id), plan.total_tokens
+        traffic = change.bytes_sent, change.bytes_received
+        self.report(RoundApplied(*head, *work, train_loss, train_seconds, sync_seconds, *traffic, epochs))
+
+    def show(
+        self, doing: str, fraction: float = 0.0, loss: float | None = None, spent: float | None = None
+    ) -> None:
+        self.display.rounds, peers = self.sync.rules.rounds, self.sync.peers
+        self.display.update(
+            round=self.round, fraction=fraction, peers=peers, loss=loss, doing=doing, spent=spent
+        )
+
+    def wait_reason(self) -> str | None:
+        """Why we may not train yet. Raises Failure if nobody sends us the model."""
+        sync, wanted, limit = self.sync, self.settings.start_peers, 4 * self._spec.swarm.timeout_seconds
+        starved = self.replica.snapshot is None and time.monotonic() - sync.last_download_at > limit
+        if starved and not (self.settings.wait or self._memory.known_peers):
+            raise Failure(
+                f"no peer has sent us the model for {limit:g} s. With --wait, this peer keeps trying"
+            )
+        self.gathered |= sync.peers >= wanted
+        if not self.gathered:
+            return f"waiting: {sync.peers} of {wanted} peers connected (--start-peers)"
+        return "looking for peers" if time.monotonic() < self._start_at else None
+
+    def report(self, event: Event) -> None:
+        """To the metrics, the display and the status server. Any thread may call it inside `start`."""
+        self._metrics.write(event)
+        self.display.show(event)
+        if self._joined:
+            self.sync.network.status_server.note(event)
+        # Closing the run, or banning its address, gives the owner a new one.
+        if isinstance(event, Notice) and event.kind == "order" and self.addresses:
+            before, carried = self.addresses, self._renew_addresses()
+            if carried and self.addresses != before:
+                self._tell_how_to_join(carried)
+
+    def pause(self, reason: str) -> None:
+        """From any thread."""
+        self.why_leaving = "paused"
+        self.leaving.set()
+        self.report(Notice("busy", f"Leaving the run for now, because {reason}."))
+
+    # Starting
+
     def _require_own_key(self, network: NetworkThread) -> None:
         """If this folder is a copy, the original still listens where the folder last did."""
         node = self.node
         elsewhere = [
             a for a in by_peer(self._memory.addresses).get(node.peer_id, ()) if a not in node.addresses
         ]
-        answered = node.peer_id in by_peer(self.resolved.contacts)
+        answered = node.peer_id in by_peer(self.run.contacts)
         if answered or (elsewhere and network.run(is_running(node.peer_id, elsewhere))):
             raise key_in_use(self._identity)
         self._folder.remember(addresses=node.addresses)
-
-    @contextmanager
-    def _taking_part(
-        self, role: Role[F_co], network: NetworkThread, leaving: threading.Event
-    ) -> Iterator[F_co]:
-        spec, folder, node, replica = self._spec, self._folder, self.node, self._replica
-        file_server = role.settle_in()
-        self._settle_in(role)
-        invited = members_invitation(
-            spec, folder.path, self.resolved.invitation, self._identity, me=node.peer_id, founds=self.founds
-        )
-        adopted = self._take_up_state(role)
-        follower = role.follower(
-            Post(node.peer_id, replica, self.report, self.display, leaving, self._held_back)
-        )
-        self._swarm = follower.swarm = swarm = SyncManager(
-            node,
-            replica,
-            self.settings,
-            file_server,
-            follower.cues.put,
-            self.report,
-            folder,
-            invited,
-        )
-        try:
-            # Whoever reads our address from the log may dial at once, so it comes out once we answer.
-            network.run(swarm.start(self._initial_peers, self.resolved.contacts, self._memory.known_peers))
-            carried = self._renew_addresses()
-            self.report(Started(node.peer_id, self.addresses, role.device))
-            if adopted:
-                self.report(adopted)
-            self._tell_how_to_join(carried)
-            yield follower
-        finally:
-            network.run(swarm.close())
-            replica.checkpoint()
-            follower.wind_down()
-            if not replica.is_durable:
-                raise Failure(
-                    f"the newest rounds could not be saved in {folder.path}. Free some space, then run the "
-                    "same command again to fetch them from other peers, or to train them again"
-                )
-        # Where the work is done, only the optimizer's state is lost, and a notice has said so.
-        if not (follower.saved or follower.finished):
-            raise Failure(
-                f"the round under way and the optimizer's state could not be saved in {folder.path}. Free "
-                "some space, then run the same command again to resume from the last round"
-            )
 
     def _renew_addresses(self) -> Invitation | None:
         """Returns the invitation that they carry."""
@@ -192,9 +302,12 @@ class PeerRuntime:
             )
             self.report(Notice("open", message))
 
-    def _settle_in(self, role: Role[Follower]) -> None:
-        spec, folder = self._spec, self._folder
-        if self.founds and self.resolved.invites_by_address:
+    def _prepare_folder(self, assets: "RunAssets | None") -> FileServer:
+        """Writes what a later start needs, and returns the files that others may fetch."""
+        spec, folder, device = self._spec, self._folder, self._device
+        if assets:
+            assets.save()
+        if self.founds and self.run.invites_by_address:
             invite_by_address(spec, folder.path, self._identity)
         folder.save_spec(spec)
         folder.remember(
@@ -202,61 +315,30 @@ class PeerRuntime:
             host_maddrs=self.settings.host_maddrs or self._memory.host_maddrs,
             keep_checkpoints=self._keep,
         )
-        self._replica.notes_store.name({self.node.peer_id: self.settings.name or ""})
-        trained = f"{self._replica.encoding.parameters:,} {'adapter ' * bool(spec.model.lora)}parameters"
-        self.display.say(
-            f"run {spec.name} ({run_id(spec)[:12]}): {trained} {role.summary}\nfolder: {folder.path}"
-        )
+        self.replica.notes_store.name({self.node.peer_id: self.settings.name or ""})
+        trained = f"{self.replica.encoding.parameters:,} {'adapter ' * bool(spec.model.lora)}parameters"
+        where = f"on {device}" + f", {assets}" * bool(assets) if device else "held without training"
+        self.display.say(f"run {spec.name} ({run_id(spec)[:12]}): {trained} {where}\nfolder: {folder.path}")
         if (safe := spec.model.safe_lr) and spec.inner.lr > RISKY_LR_FACTOR * safe:
             message = (
                 f"inner.lr is {spec.inner.lr:g}, which may wreck the pretrained model. {safe:g} is safe."
             )
             self.report(Notice("rate", message))
+        return assets.file_server() if assets else FileServer({})
 
-    def _take_up_state(self, role: Role[Follower]) -> Adopted | None:
-        replica, me, founds = self._replica, self.node.peer_id, self.founds
+    def _restore(self, initial_weights: Callable[[], Floats], corpus: str) -> None:
+        replica, me = self.replica, self.peer_id
         replica.restore()
-        if founds:
-            weights = role.initial_weights()
+        if self.founds:
+            weights = initial_weights()
             state = SharedState(weights, np.zeros_like(weights))
-            commit = first_commit(run_id(self._spec), state.hash, me, role.corpus, replica.encoding.chunks)
+            commit = first_commit(run_id(self._spec), state.hash, me, corpus, replica.encoding.chunks)
             replica.adopt(Snapshot(commit, state))
             self._start_at = time.monotonic() + (CO_FOUNDER_SECONDS if self._initial_peers else 0)
-        if replica.snapshot:
-            head = replica.snapshot.head
-            return Adopted(
-                run_id(self._spec), head.round, head.commit, head.state, "found" if founds else "resume"
-            )
-        if not {*map(peer_id_of, self._initial_peers + self._memory.known_peers)} - {me}:
+        if not (
+            replica.snapshot or {*map(peer_id_of, self._initial_peers + self._memory.known_peers)} - {me}
+        ):
             raise Failure(
                 f"{self._folder.path} has no sound checkpoint. Give --initial-peers to fetch the model from "
                 "other peers, or another --dir to begin again"
             )
-        return None
-
-    def _held_back(self) -> str | None:
-        """Why we may not train yet."""
-        swarm, wanted = self._swarm, self.settings.start_peers
-        assert swarm is not None
-        patience = 4 * self._spec.swarm.timeout_seconds
-        starved = self._replica.snapshot is None and time.monotonic() - swarm.last_download_at > patience
-        if starved and not (self.settings.wait or self._memory.known_peers):
-            raise Failure(
-                f"no peer has sent us the model for {patience:g} s. With --wait, this peer keeps trying"
-            )
-        self.gathered |= swarm.peers >= wanted
-        if not self.gathered:
-            return f"waiting: {swarm.peers} of {wanted} peers connected (--start-peers)"
-        return "looking for peers" if time.monotonic() < self._start_at else None
-
-    def report(self, event: Event) -> None:
-        """From any thread, while we are online."""
-        self._metrics.write(event)
-        self.display.show(event)
-        if self._swarm:
-            self._swarm.note(event)
-        # Closing the run, or banning its address, gives the owner a new one.
-        if isinstance(event, Notice) and event.kind == "order" and self.addresses:
-            before, carried = self.addresses, self._renew_addresses()
-            if carried and self.addresses != before:
-                self._tell_how_to_join(carried)

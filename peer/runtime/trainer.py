@@ -1,43 +1,34 @@
-"""The two things that `peer.run` can be: a peer that trains the spec's model, or one that only holds it.
+"""`peer.run`'s own training loop: builds the model, steps on the text that it is dealt, and evaluates.
 
-Measures the shared weights on validation text, and shows what they make of the run's prompts.
-
-The command's own loop: steps on the text that it is dealt, and evaluations during the syncs.
-
-`peer.run` once it knows its run: one life, or with --when-idle, one for each time that it is idle.
+`Trainer` holds a `DiLoCoWorker`, which turns those steps into rounds. Evaluation happens during a sync, when
+training stands still anyway. With --no-train, `ModelHolder` takes the trainer's place. Making either does all
+that bad input can stop, and overwrites nothing. Both run on the main thread.
 """
 
-import threading
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
-from peer.config.machine import MachineSettings
 from peer.data.loader import DataLoader
 from peer.data.tokenizer import Tokenizer
 from peer.inner.loop import InnerLoop
-from peer.inner.parameters import FlatParameters, layout_of
-from peer.model.device import choose_device, quiet, require_room_for_state, set_up_processor
+from peer.inner.parameters import FlatParameters
+from peer.model.device import choose_device, quiet, require_room_for_state
 from peer.model.forward import check_trainable
-from peer.net.file_transfer import FileServer
 from peer.outer.codecs import Floats
+from peer.protocol.actions import Finish
 from peer.protocol.commit import Commit, Head
 from peer.protocol.messages import Contribution
-from peer.report.display import Display
-from peer.runtime.assets import NOT_HELD_OUT, ModelLoader, Supplies, Validation
-from peer.runtime.checkpointer import LocalCheckpointer, LocalStore, RoundProgress
-from peer.runtime.diloco import NO_CORPUS, DiLoCoWorker, Follower, Job, Post
-from peer.runtime.idle import IdleMonitor
-from peer.runtime.launch import ResolvedRun
+from peer.runtime.assets import NOT_HELD_OUT, ModelLoader, RunAssets
+from peer.runtime.checkpointer import LocalCheckpointer, RoundProgress
+from peer.runtime.diloco import DiLoCoWorker, RoundHooks
 from peer.runtime.peer import PeerRuntime
 from peer.storage.checkpoints import size_of
 from peer.storage.notes import Tally
-from peer.storage.replica import Replica
 from peer.storage.snapshot import Snapshot
 from peer.sync.manager import StateChanged
-from peer.types import Evaluated, Event, Notice, SampleGenerated
+from peer.types import Evaluated, Notice, SampleGenerated
 
 if TYPE_CHECKING:
     from peer.inner.island import Island
@@ -71,274 +62,187 @@ class SampleGenerator:
         return self._tokenizer.decode([each for each in written if each not in self._ends])
 
 
-class Evaluator:
-    def __init__(
-        self,
-        replica: Replica,
-        inner: InnerLoop,
-        validation: Validation,
-        prompter: SampleGenerator,
-        report: Callable[[Event], None],
-    ) -> None:
-        self._replica, self._inner, self._validation = replica, inner, validation
-        self._prompter, self._report = prompter, report
-        self._evaluated: str | None = None
-
-    @property
-    def is_new(self) -> bool:
-        return self._evaluated is None
-
-    def is_due(self, head: Head) -> bool:
-        return head.round % self._replica.spec.eval.every_rounds == 0 and head.state != self._evaluated
-
-    def evaluate(self, head: Head) -> None:
-        """The model must be computing with this head's weights, which the replica was told to nominate."""
-        if head.state != self._evaluated:
-            self._evaluated = head.state
-            sequences, digest, held_out = self._validation
-            loss = self._inner.evaluate(sequences)
-            self._replica.measured(head, loss, digest, held_out=held_out)
-            self._report(Evaluated(head.round, loss, held_out))
-            for sample in self._prompter.samples(head.round):
-                self._report(sample)
+def _model_loader(runtime: PeerRuntime) -> ModelLoader:
+    run = runtime.run
+    return ModelLoader(
+        run.spec, run.folder.frozen, runtime.display, run.contacts, run.origin, invitation=run.invitation
+    )
 
 
-class Trainer(DiLoCoWorker):
-    _ADVICE = (
+class Trainer(RoundHooks):
+    advice = (
         "If other peers are fine, try --precision fp32, and check this machine's hardware and data. "
         "If not, the run's inner.lr is too high"
     )
-
-    def __init__(
-        self,
-        post: Post,
-        parameters: FlatParameters,
-        checkpointer: LocalCheckpointer,
-        inner: InnerLoop,
-        feed: DataLoader,
-        evaluator: Evaluator,
-    ) -> None:
-        super().__init__(post, parameters, checkpointer)
-        self._inner, self._feed, self._evaluator = inner, feed, evaluator
-        self._last_spent = 0.0 if self._spec.data.max_epochs else None
-
-    def run(self) -> None:
-        """Until the run is over, or we are told to leave."""
-        with quiet():
-            while job := self.next_job():
-                self._step(job)
-
-    def wind_down(self) -> None:
-        try:
-            super().wind_down()
-        finally:
-            self._feed.log()
-            self._feed.reader.close()
-
-    def _step(self, job: Job) -> None:
-        began, position, effort = time.monotonic(), self._feed.reader.position(), job.effort
-        batch = self._feed.read()
-        loss = self._inner.step(
-            batch,
-            job.parent.round,
-            self._fraction(effort),
-            self._interrupted,
-            self._spent(effort) or 0.0,
-            job.lr_scale,
-        )
-        effort.seconds += time.monotonic() - began
-        if loss is None:
-            self._feed.reader.restore(position)
-        else:
-            self.count(job, self._inner.tokens_per_step - int((batch < 0).sum()), loss)
-
-    def _interrupted(self) -> bool:
-        return self._leaving.is_set() or not self.cues.empty()
-
-    def _moved(self, cue: StateChanged) -> None:
-        self._feed.log()
-        super()._moved(cue)
-
-    # Text
-
-    def _waiting(self) -> str | None:
-        return self._feed.waiting()
-
-    def _prepare(self, parent: Commit, head: Head, tally: Tally) -> None:
-        if self._evaluator.is_new and self._evaluator.is_due(head):
-            self._evaluate_now(head)
-        self._feed.deal(parent, tally)
-
-    def _spent(self, effort: RoundProgress | None) -> float | None:
-        if effort and (epoch_budget := self._feed.epoch_budget):
-            peers = max(self.swarm.peers, self._spec.swarm.min_peers)
-            self._last_spent = epoch_budget.spent(effort.steps, peers)
-        return self._last_spent
-
-    def _epochs_at(self, commit: Commit) -> float | None:
-        return self._feed.epoch_budget.epochs_at(commit) if self._feed.epoch_budget else None
-
-    def _contribution(self, tokens: int, steps: int) -> Contribution:
-        feed = self._feed
-        spent = feed.epoch_budget is not None and feed.epoch_budget.spent(steps) >= 1
-        return Contribution(tokens, steps, feed.corpus.digest, feed.reader.cursor, spent)
-
-    # Evaluation
-
-    def _loaded(self, head: Head) -> None:
-        self._replica.nominate(head)
-
-    def _finish(self) -> None:
-        if loaded := self._load(None):
-            self._evaluate_now(loaded[0])
-
-    def _evaluate_now(self, head: Head) -> None:
-        """Only at our start and at the run's end does an evaluation hold us up."""
-        self._show("evaluating")
-        self._evaluator.evaluate(head)
-
-    def _chore(self, snapshot: Snapshot) -> Callable[[], None] | None:
-        if not self._evaluator.is_due(head := snapshot.head):
-            return None
-        copies = self._parameters.copy_of(snapshot.state.weights)
-
-        def evaluate() -> None:
-            with self._parameters.replaced_by(copies):
-                self._evaluator.evaluate(head)
-            copies.clear()
-
-        return evaluate
-
-
-def role_of(runtime: PeerRuntime, island: "Island | None") -> "Training | Holding":
-    set_up_processor(runtime.settings.threads)
-    return Holding(runtime) if runtime.settings.no_train else Training(runtime, island)
-
-
-def _weights(runtime: PeerRuntime) -> ModelLoader:
-    resolved = runtime.resolved
-    return ModelLoader(
-        resolved.spec,
-        resolved.folder.frozen,
-        runtime.display,
-        resolved.contacts,
-        resolved.origin,
-        invitation=resolved.invitation,
-    )
-
-
-class Training:
     _inner: InnerLoop
     _parameters: FlatParameters
 
     def __init__(self, runtime: PeerRuntime, island: "Island | None") -> None:
-        spec, settings = runtime.resolved.spec, runtime.settings
-        self._folder, weights = runtime.resolved.folder, _weights(runtime)
-        weights.require_buildable()
-        self._supplies = supplies = Supplies(runtime.resolved, settings, runtime.display)
+        self._runtime, spec, settings, models = (
+            runtime,
+            runtime.run.spec,
+            runtime.settings,
+            _model_loader(runtime),
+        )
+        models.require_buildable()
+        self._assets = assets = RunAssets(runtime.run, settings, runtime.display)
         device = island.device if island else choose_device(settings.device)
-        check_trainable(spec, supplies.tokenizer.size, device)
-        self._corpus = corpus = supplies.open_corpus()
-        self._validation = supplies.validation()
-        model = (weights.initial() if runtime.founds else weights.awaiting_state()).model
+        check_trainable(spec, assets.tokenizer.size, device)
+        self._corpus, self._validation = assets.open_corpus(), assets.validation()
+        model = (models.initial() if runtime.founds else models.awaiting_state()).model
         if island:
             from peer.inner.island_loop import spread_over  # FSDP is slow to load.
 
             self._inner, self._parameters = spread_over(island, model, spec, settings, runtime.report)
-            self.device = f"{island.size} x {device.type} ({'FSDP2' if settings.shard else 'DDP'})"
+            self._device = f"{island.size} x {device.type} ({'FSDP2' if settings.shard else 'DDP'})"
         else:
             self._inner = InnerLoop(model, spec, device, settings, runtime.report)
-            self._parameters, self.device = FlatParameters(model), str(device)
-        self._prompter = SampleGenerator(
-            self._inner, supplies.tokenizer, spec.eval.prompts, chats=bool(corpus.chats)
-        )
-        self.layout, self.corpus = self._parameters.layout, corpus.digest
-        self.summary = f"on {self.device}, {supplies}"
+            self._parameters, self._device = FlatParameters(model), str(device)
+        chats = bool(self._corpus.chats)
+        self._samples = SampleGenerator(self._inner, assets.tokenizer, spec.eval.prompts, chats=chats)
+        self._spent = 0.0 if spec.data.max_epochs else None
+        self._evaluated: str | None = None  # the hash of the last state that was
 
-    def initial_weights(self) -> Floats:
-        return self._parameters.read(0, self._parameters.size)
+    @contextmanager
+    def online(self) -> Iterator[None]:
+        runtime, parameters, run = self._runtime, self._parameters, self._runtime.run
+        with runtime.start(
+            parameters.layout, self._device, lambda: parameters.read(0, parameters.size), self._assets
+        ):
+            if not self._validation.held_out:
+                runtime.report(Notice("validation", NOT_HELD_OUT))
+            with closing(self._assets.reader(runtime.peer_id)) as reader:
+                self._loader = DataLoader(runtime.peer_id, run.spec, self._corpus, reader, runtime.report)
+                checkpointer = LocalCheckpointer(run.folder, self._inner, parameters, runtime.report, reader)
+                self._worker = DiLoCoWorker(runtime, parameters, checkpointer, self)
+                try:
+                    with runtime.join(self._worker.save):
+                        yield
+                finally:
+                    self._loader.log()
 
-    def settle_in(self) -> FileServer:
-        self._supplies.save()
-        return self._supplies.file_server()
+    def run(self) -> None:
+        """Until the run is over, or we are told to leave."""
+        worker, loader = self._worker, self._loader
+        with quiet():
+            while progress := worker.next_step():
+                began, position, task = time.monotonic(), loader.reader.position(), worker.task
+                batch, spent = loader.read(), self.spent(progress) or 0.0
+                loss = self._inner.step(
+                    batch, task.commit.round, worker.fraction, self._interrupted, spent, task.lr_scale
+                )
+                progress.seconds += time.monotonic() - began
+                if loss is None:
+                    loader.reader.restore(position)
+                else:
+                    worker.record_step(self._inner.tokens_per_step - int((batch < 0).sum()), loss)
 
-    def follower(self, post: Post) -> Trainer:
-        if not self._validation.held_out:
-            post.report(Notice("validation", NOT_HELD_OUT))
-        reader = self._supplies.reader(post.me)
-        feed = DataLoader(post.me, post.replica.spec, self._corpus, reader, post.report)
-        checkpointer = LocalCheckpointer(
-            LocalStore(self._folder), self._inner, self._parameters, post.report, reader
-        )
-        evaluator = Evaluator(post.replica, self._inner, self._validation, self._prompter, post.report)
-        return Trainer(post, self._parameters, checkpointer, self._inner, feed, evaluator)
+    def _interrupted(self) -> bool:
+        return self._runtime.leaving.is_set() or not self._runtime.events.empty()
+
+    # Text
+
+    def on_round_begin(self, parent: Commit, head: Head, tally: Tally) -> None:
+        if self._evaluated is None and self._evaluation_is_due(head):
+            self._evaluate_now(head)
+        self._loader.deal(parent, tally)
+
+    def wait_reason(self) -> str | None:
+        return self._loader.waiting()
+
+    def spent(self, progress: RoundProgress | None) -> float | None:
+        if progress and (budget := self._loader.epoch_budget):
+            peers = max(self._runtime.sync.peers, self._runtime.run.spec.swarm.min_peers)
+            self._spent = budget.spent(progress.steps, peers)
+        return self._spent
+
+    def contribution(self, tokens: int, steps: int) -> Contribution:
+        loader = self._loader
+        spent = loader.epoch_budget is not None and loader.epoch_budget.spent(steps) >= 1
+        return Contribution(tokens, steps, loader.corpus.digest, loader.reader.cursor, spent)
+
+    def on_round_end(self, commit: Commit) -> float | None:
+        self._loader.log()
+        return self._loader.epoch_budget.epochs_at(commit) if self._loader.epoch_budget else None
+
+    # Evaluation
+
+    def on_weights_loaded(self, shared: Snapshot) -> None:
+        self._runtime.replica.nominate(shared.head)
+
+    def during_sync(self, shared: Snapshot) -> Callable[[], None] | None:
+        if not self._evaluation_is_due(head := shared.head):
+            return None
+        copies = self._parameters.copy_of(shared.state.weights)
+
+        def evaluate() -> None:
+            with self._parameters.replaced_by(copies):
+                self._evaluate(head)
+            copies.clear()
+
+        return evaluate
+
+    def on_finish(self, head: Head) -> None:
+        self._evaluate_now(head)
+
+    def _evaluation_is_due(self, head: Head) -> bool:
+        return head.round % self._runtime.run.spec.eval.every_rounds == 0 and head.state != self._evaluated
+
+    def _evaluate_now(self, head: Head) -> None:
+        """Only at our start and at the run's end does an evaluation hold us up."""
+        self._worker.show("evaluating")
+        self._evaluate(head)
+
+    def _evaluate(self, head: Head) -> None:
+        """The model must be computing with this head's weights."""
+        if head.state != self._evaluated:
+            self._evaluated, (sequences, digest, held_out) = head.state, self._validation
+            loss = self._inner.evaluate(sequences)
+            self._runtime.replica.measured(head, loss, digest, held_out=held_out)
+            self._runtime.report(Evaluated(head.round, loss, held_out))
+            for sample in self._samples.samples(head.round):
+                self._runtime.report(sample)
 
 
-class Holding:
-    """With --no-train. Only a founder builds the model, and only for as long as it takes to read it."""
+class ModelHolder:
+    """Keeps the model and serves it, without training. Only a founder builds it, and only briefly."""
 
     def __init__(self, runtime: PeerRuntime) -> None:
-        self._supplies = Supplies(runtime.resolved, runtime.settings, runtime.display)
-        self.corpus = self._supplies.open_corpus().digest if runtime.settings.share_data else NO_CORPUS
-        self.device, self.summary = "", "held without training"
-        self._initial: list[Floats] = []
+        self._runtime, self._assets = runtime, RunAssets(runtime.run, runtime.settings, runtime.display)
+        if runtime.settings.share_data:
+            self._assets.open_corpus()
+        self._initial: list[Floats] = []  # which gives them up, so that the replica can free them
         if runtime.founds:
-            model = _weights(runtime).initial().model
-            self.layout = layout_of(model)
-            self._initial.append(FlatParameters(model).read(0, size_of(self.layout)))
+            parameters = FlatParameters(_model_loader(runtime).initial().model)
+            self._layout, self._initial = parameters.layout, [parameters.read(0, parameters.size)]
         else:
-            self.layout = _weights(runtime).layout_alone()
-        require_room_for_state(size_of(self.layout))
+            self._layout = _model_loader(runtime).layout_alone()
+        require_room_for_state(size_of(self._layout))
 
-    def initial_weights(self) -> Floats:
-        return self._initial.pop()  # The replica must be able to free them.
-
-    def settle_in(self) -> FileServer:
-        self._supplies.save()
-        return self._supplies.file_server()
-
-    def follower(self, post: Post) -> Follower:
-        return Follower(post)
-
-
-# Inside it, a signal sets the event that it is given, and the one that it gives.
-GentleSignals = Callable[[threading.Event], AbstractContextManager[threading.Event]]
-
-
-@dataclass
-class Running:
-    resolved: ResolvedRun
-    settings: MachineSettings
-    display: Display
-    gentle_signals: GentleSignals
-    island: "Island | None" = None
-
-    def run(self) -> bool:
-        """Returns whether the run is over."""
-        watch = IdleMonitor(self.settings, self.display.say) if self.settings.when_idle else None
-        while True:
-            if watch:
-                watch.await_calm()
-            if (finished := self._live(watch)) is not None:
-                return finished
-
-    def _live(self, watch: IdleMonitor | None) -> bool | None:
-        """None stands for a pause."""
-        runtime, leaving = PeerRuntime(self.resolved, self.settings, self.display), threading.Event()
-
-        def pause(reason: str) -> None:
-            runtime.why_leaving = "paused"
-            leaving.set()
-            runtime.report(Notice("busy", f"Leaving the run for now, because {reason}."))
-
-        role = role_of(runtime, self.island)
+    @contextmanager
+    def online(self) -> Iterator[None]:
+        runtime = self._runtime
         with (
-            self.gentle_signals(leaving) as signalled,
-            runtime.online(role, leaving) as follower,
-            watch.guarding(pause) if watch else nullcontext(),
-            self.island.guarding(leaving) if self.island else nullcontext(),
+            runtime.start(self._layout, "", self._initial.pop, self._assets),
+            runtime.join(self._log_last_rounds),
         ):
-            follower.run()
-        if runtime.gathered:
-            self.settings = self.settings.model_copy(update={"start_peers": 1})
-        return follower.finished if follower.finished or signalled.is_set() else None
+            yield
+
+    def run(self) -> None:
+        """Until told to leave, since newcomers and exports may want the model after the run's end too."""
+        runtime = self._runtime
+        while not runtime.leaving.is_set():
+            runtime.wait_reason()  # It raises if nobody sends us the model.
+            runtime.show("holding the finished model" if runtime.finished else runtime.sync.doing)
+            match event := runtime.next_event(wait=True):
+                case StateChanged():
+                    runtime.log_round(event)
+                case Finish():
+                    runtime.display.say(
+                        "The run is finished. This peer stays to serve the model, until Ctrl-C."
+                    )
+
+    def _log_last_rounds(self) -> bool:
+        for change in self._runtime.last_changes():
+            self._runtime.log_round(change)
+        return True

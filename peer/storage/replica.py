@@ -9,9 +9,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from peer import faults
 from peer.config.spec import RunSpec
 from peer.errors import Failure
 from peer.outer.codecs import Bytes, Encoding
+from peer.outer.optimizer import OuterOptimizer
 from peer.protocol.commit import Commit, Head
 from peer.storage.checkpoints import (
     KEPT_CHECKPOINTS,
@@ -40,6 +42,7 @@ class Replica:
     ) -> None:
         self.spec, self.layout = spec, layout
         self.encoding = Encoding(spec.outer.codec, size_of(layout), spec.model.buffer_values)
+        self.optimizer = OuterOptimizer(spec.outer, self.encoding)
         self.store = CheckpointStore(root)
         self.notes_store = NotesStore(root, read_only=read_only)
         self.lock = threading.Lock()
@@ -90,7 +93,7 @@ class Replica:
         for commit, gradient in self.store.replay(snapshot, self.encoding, self.on_damage):
             if commit.round > until_round:
                 break
-            snapshot.advance(commit, gradient, self.spec)
+            snapshot.advance(commit, gradient, self.optimizer)
         return snapshot
 
     def on_damage(self, path: Path, damage: Damaged) -> None:
@@ -100,6 +103,7 @@ class Replica:
                 path.replace(path.with_suffix(".damaged"))
 
     def apply(self, commit: Commit, gradient: Bytes, draft: PendingLogEntry | None = None) -> None:
+        faults.reached("outer step", self, commit)
         self._unlogged = commit, gradient
         with self._writing():
             self.store.append(commit, gradient, draft)
@@ -108,7 +112,7 @@ class Replica:
             assert self.snapshot is not None
             self._saved = False
             try:
-                self.snapshot.advance(commit, gradient, self.spec)
+                self.snapshot.advance(commit, gradient, self.optimizer)
             except BaseException:
                 self.snapshot = None  # Half a step must be neither checkpointed nor served.
                 raise

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from pydantic import Field, TypeAdapter
 
 from peer.config.spec import RunSpec, to_wire
-from peer.outer.codecs import Bytes, Encoding
-from peer.outer.optimizer import SharedState, outer_rates
+from peer.outer.codecs import Bytes
+from peer.outer.optimizer import OuterOptimizer, SharedState
 from peer.protocol.commit import Commit, Head
 from peer.protocol.messages import WireFormat
 from peer.storage.notes import Notes, Tally
@@ -66,11 +66,9 @@ class Snapshot:
             return short_id(earlier.commit.id) in self.lineage
         return self.commit.plan.owner == earlier.commit.plan.owner and self.tally.covers(earlier.tally)
 
-    def advance(self, commit: Commit, gradient: Bytes, spec: RunSpec) -> None:
+    def advance(self, commit: Commit, mean: Bytes, optimizer: OuterOptimizer) -> None:
         assert self.is_parent_of(commit)
-        encoding = Encoding(spec.outer.codec, len(self.state.weights), spec.model.buffer_values)
-        rates = outer_rates(spec.outer, commit.round, [member.tokens for member in commit.plan.members])
-        self.state.step(encoding, gradient, *rates)
+        optimizer.step(self.state, commit, mean)
         self.commit, self.lineage = commit, (*self.lineage, short_id(commit.id))[-LINEAGE_ROUNDS:]
         self.tally = self.tally.after(commit.plan)
 

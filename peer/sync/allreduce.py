@@ -1,14 +1,15 @@
 """One attempt's all-reduce, pipelined chunk by chunk.
 
-Members stream each shard to its reducer. As soon as the reducer has a chunk from every member, it
-sends the encoded mean to every participant, and it ends with a digest and the senders' norms. A member
-stays at most a window of chunks ahead of the means that come back, which bounds the reducer's memory.
+Each member streams every shard of its update to that shard's reducer. As soon as a reducer has a chunk from
+every member, it sends the encoded mean to every participant, and it ends with a digest and the senders'
+norms. If a reducer dies, nothing here notices: the state machine sees its connection end (protocol/round.py),
+and the manager cancels this attempt. It all runs on the network thread, but for averaging and hashing.
 
-How many chunks a sender runs ahead of the means that come back from one reducer.
-
-Too few leave a distant link idle. Too many overflow a slow link's queue, and each lost packet stalls every
-peer that waits for its chunk. The size follows the link's stated speed and its round trip when idle. Both
-do worse if measured during the sync: a hiccup would shrink the window, and its own queue would widen it.
+A member stays at most a window of chunks ahead of the means that come back, which bounds a reducer's memory.
+Too small a window leaves a distant link idle. Too large a one overflows a slow link's queue, and each lost
+packet stalls every peer that waits for its chunk. So the size follows the link's stated speed and its round
+trip when idle. Both do worse if measured during the sync: a hiccup would shrink the window, and its own queue
+widen it.
 """
 
 import asyncio
@@ -22,9 +23,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from dht.channel import NetworkError
+from peer import faults
 from peer.errors import PeerFault
-from peer.outer.aggregate import WeightedMean
-from peer.outer.codecs import Bytes, Encoding, leaf, root
+from peer.outer.aggregate import Aggregator
+from peer.outer.codecs import Bytes, leaf, root
+from peer.outer.update import Update
 from peer.protocol.commit import Attempt, Plan
 from peer.protocol.planning import USUAL_MBPS
 
@@ -48,8 +51,6 @@ def window(chunks_a_second: float, round_trip: float | None, senders: int) -> in
 
 HEADER = struct.Struct(">16scI")  # the attempt's tag, the kind of frame, the chunk
 PART, MEAN, END = b"p", b"m", b"e"
-
-Gradient = Callable[[int], Bytes]  # gives one of our chunks, encoded
 
 
 def tag_of(parent: str, attempt: Attempt) -> bytes:
@@ -79,12 +80,14 @@ class AllReduceResult:
 
 
 class AllReduce:
+    """`on_done` is called at most once, with the same bytes on every participant that gets that far."""
+
     def __init__(
         self,
         me: str,
         plan: Plan,
-        encoding: Encoding,
-        gradient: Gradient | None,
+        aggregator: Aggregator,
+        update: Update | None,
         send: Callable[[str, bytes, Bytes], Awaitable[None]],
         on_progress: Callable[[], None],
         on_done: Callable[[AllReduceResult], None],
@@ -94,7 +97,8 @@ class AllReduce:
     ) -> None:
         """`on_mean` gets each chunk of the average once, with its offset. Those bytes never change."""
         self.plan, self.tag = plan, tag_of(plan.parent, plan.attempt)
-        self._me, self._encoding, self._gradient = me, encoding, gradient
+        self._encoding = encoding = aggregator.encoding
+        self._me, self._aggregator, self._own_chunks = me, aggregator, update.chunks if update else ()
         self._send, self._on_progress, self._on_done, self._on_mean = send, on_progress, on_done, on_mean
         self._shards = {shard.reducer: range(shard.start, shard.stop) for shard in plan.shards}
         self._own = self._shards.get(me, range(0))
@@ -109,13 +113,13 @@ class AllReduce:
         self._parts: dict[str, deque[Bytes]] = {peer: deque() for peer in plan.senders if peer != me}
         self._means = dict.fromkeys(self._shards, 0)  # how many of each reducer's we hold
         self._norms: dict[str, tuple[float, ...]] = {}  # of the shards that have ended
-        self._gossip = {peer: asyncio.Event() for peer in plan.participants}
+        self._wakeups = {peer: asyncio.Event() for peer in plan.participants}
 
     async def run(self) -> None:
         """Ends when all is sent, which for a slow receiver may be long after `on_done`."""
         async with asyncio.TaskGroup() as group:
             for peer in self.plan.participants:
-                group.create_task(self._reduce() if peer == self._me else self._feed(peer))
+                group.create_task(self._reduce() if peer == self._me else self._send_to(peer))
 
     def laggard(self) -> str | None:
         """The peer that has sent the smallest part of what it owes us, if any owes anything."""
@@ -130,15 +134,19 @@ class AllReduce:
 
     # Receiving
 
-    def accept(self, peer: str, frame: Frame) -> None:
+    async def accept(self, peer: str, frame: Frame) -> None:
         """Raises PeerFault for anything but the very frame that this peer owes us next."""
         if frame.kind == PART and peer in self._parts and self._own:
-            self._accept_part(peer, frame)
+            self._expect(frame, self._own, self._means[self._me] + len(self._parts[peer]))
+            if len(self._parts[peer]) >= limit(len(self.plan.members)):
+                raise PeerFault("sent chunks beyond the window")
+            self._parts[peer].append(frame.payload)
+            self._wakeups[self._me].set()
         elif frame.kind == MEAN and peer in self._shards:
             self._expect(frame, self._shards[peer], self._means[peer])
-            if not self._encoding.is_finite(frame.chunk, frame.payload):
-                raise PeerFault("sent a mean that is not finite")
-            self._keep_mean(peer, frame.chunk, frame.payload)
+            digest = await asyncio.to_thread(self._verify_mean, frame)
+            self._expect(frame, self._shards[peer], self._means[peer])  # It may have opened a second stream.
+            self._keep_mean(peer, frame.chunk, frame.payload, digest)
         elif frame.kind == END and peer in self._shards and peer not in self._norms:
             self._accept_end(peer, frame.payload)
         else:
@@ -146,27 +154,24 @@ class AllReduce:
         self._on_progress()
 
     def _expect(self, frame: Frame, shard: range, received: int) -> None:
-        span = self._encoding.byte_span(frame.chunk)
         if frame.chunk != shard.start + received or frame.chunk not in shard:
             raise PeerFault("sent a chunk out of order")
-        if len(frame.payload) != span.stop - span.start:
+        codec = self._encoding.codec_of(frame.chunk, up=frame.kind == PART)
+        if not codec.fits(len(frame.payload), self._encoding.count(frame.chunk)):
             raise PeerFault("sent a chunk of the wrong size")
 
-    def _accept_part(self, peer: str, frame: Frame) -> None:
-        waiting = self._parts[peer]
-        self._expect(frame, self._own, self._means[self._me] + len(waiting))
-        if len(waiting) >= limit(len(self.plan.members)):
-            raise PeerFault("sent chunks beyond the window")
-        waiting.append(frame.payload)
-        self._gossip[self._me].set()
+    def _verify_mean(self, frame: Frame) -> bytes:
+        if not self._encoding.is_finite(frame.chunk, frame.payload):
+            raise PeerFault("sent a mean that is not finite")
+        return leaf(frame.payload)
 
-    def _keep_mean(self, reducer: str, chunk: int, mean: Bytes) -> None:
+    def _keep_mean(self, reducer: str, chunk: int, mean: Bytes, digest: bytes) -> None:
         span = self._encoding.byte_span(chunk)
         self._average[span] = mean
         self._on_mean(span.start, self._average[span])
-        self._leaves[chunk] = leaf(mean)
+        self._leaves[chunk] = digest
         self._means[reducer] += 1
-        self._gossip[reducer].set()
+        self._wakeups[reducer].set()
 
     def _accept_end(self, reducer: str, payload: Bytes) -> None:
         if self._means[reducer] < len(self._shards[reducer]) or payload[:32] != self._shard_digest(reducer):
@@ -183,7 +188,7 @@ class AllReduce:
 
     def _end(self, reducer: str, norms: tuple[float, ...]) -> None:
         self._norms[reducer] = norms
-        if len(self._norms) == len(self._shards):
+        if len(self._norms) == len(self._shards) and not faults.reached("all-reduce done"):
             # In plan order, so that all participants reach the same verdict on each sender.
             totals = [0.0] * len(norms)
             for shard in self._shards:
@@ -193,23 +198,26 @@ class AllReduce:
     # Reducing and sending
 
     async def _reduce(self) -> None:
-        mean = WeightedMean(self._encoding, [member.tokens for member in self.plan.members])
+        def average(chunk: int, parts: list[Bytes]) -> tuple[bytes, bytes]:
+            mean = self._aggregator.mean(chunk, parts)
+            return mean, leaf(mean)
+
         for chunk in self._own:
             while not all(self._parts.values()):
                 await self._wait(self._me)
             parts = [
-                self._own_part(chunk) if peer == self._me else self._parts[peer].popleft()
-                for peer in self.plan.senders
+                self._own_chunks[chunk] if p == self._me else self._parts[p][0] for p in self.plan.senders
             ]
-            self._keep_mean(self._me, chunk, mean.of(chunk, parts))
+            self._keep_mean(self._me, chunk, *await asyncio.to_thread(average, chunk, parts))
+            for waiting in self._parts.values():
+                waiting.popleft()
             if chunk == self._own[-1]:
-                self._end(self._me, tuple(mean.squared_norms))
-            for news in self._gossip.values():
-                news.set()
+                self._end(self._me, tuple(self._aggregator.squared_norms))
+            for wakeup in self._wakeups.values():
+                wakeup.set()
             self._on_progress()
-            await asyncio.sleep(0)
 
-    async def _feed(self, peer: str) -> None:
+    async def _send_to(self, peer: str) -> None:
         theirs = self._shards.get(peer, range(0)) if self._me in self.plan.senders else range(0)
         parts = means = 0
         with suppress(NetworkError):  # The state machine hears of it when the link ends.
@@ -219,7 +227,7 @@ class AllReduce:
                     await self._send_chunk(peer, MEAN, self._own[means], mean)
                     means += 1
                 elif parts < len(theirs) and parts - self._means[peer] < self._windows[peer]:
-                    await self._send_chunk(peer, PART, theirs[parts], self._own_part(theirs[parts]))
+                    await self._send_chunk(peer, PART, theirs[parts], self._own_chunks[theirs[parts]])
                     parts += 1
                 else:
                     await self._wait(peer)
@@ -229,11 +237,8 @@ class AllReduce:
 
     async def _send_chunk(self, peer: str, kind: bytes, chunk: int, payload: Bytes) -> None:
         await self._send(peer, HEADER.pack(self.tag, kind, chunk), payload)
-
-    def _own_part(self, chunk: int) -> Bytes:
-        assert self._gradient is not None, "a member has a gradient"
-        return self._gradient(chunk)
+        faults.reached("chunk sent", kind)
 
     async def _wait(self, peer: str) -> None:
-        self._gossip[peer].clear()
-        await self._gossip[peer].wait()
+        self._wakeups[peer].clear()
+        await self._wakeups[peer].wait()

@@ -1,11 +1,11 @@
-"""Getting to a donor's head: by replaying its log if that reaches back to us, or else from a checkpoint.
+"""Brings a peer up to another's head, whether it is new, has fallen behind, or has lost a fork.
 
-A checkpoint is downloaded beside our own state, and adopted only once it outweighs that. What has
-arrived is kept when a donor fails, and the next donor goes on from there.
+The client replays the donor's log if that reaches back to its own head, and otherwise downloads a checkpoint
+first. A checkpoint is downloaded beside our own state, and adopted only once it outweighs that. What has
+arrived is kept when a donor fails, and the next donor goes on from there. The server reads only from disk, so
+serving never holds up a round.
 
-Tells a download that will never catch up from one that only has far to go.
-
-Serving checkpoints and log entries from disk to peers that are catching up.
+Both run on the network thread. Reading, hashing and changing the state are handed to other threads.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ from pydantic import Field, TypeAdapter
 from dht.channel import Channel
 from peer.config.spec import to_wire
 from peer.errors import PeerFault
-from peer.outer.codecs import Bytes, leaf, root
+from peer.outer.codecs import Bytes, Encoding, Floats, leaf, root
 from peer.outer.optimizer import TENSORS, SharedState, state_chunks
 from peer.protocol.commit import Commit, Rules
 from peer.protocol.messages import MAX_MESSAGE_BYTES, WireFormat
@@ -103,6 +103,8 @@ NOT_HERE = b""
 
 
 class StateSyncServer:
+    """The donor's side. `checkpoint_head` saves our head, for a peer whose own state is wrong."""
+
     def __init__(self, replica: Replica, checkpoint_head: Callable[[], Awaitable[None]]) -> None:
         self._replica, self._checkpoint_head = replica, checkpoint_head
 
@@ -156,12 +158,12 @@ class StateSyncServer:
         request = await _next_request(channel)
         if not isinstance(request, ChunksRequest):
             raise PeerFault("did not ask for chunks")
-        for chunk in checkpoint.chunks(request.first):
+        chunks = checkpoint.chunks(request.first)
+        while chunk := await asyncio.to_thread(next, chunks, b""):
             await self.send_chunk(channel, chunk)
 
     async def send_chunk(self, channel: Channel, chunk: Bytes) -> None:
         await channel.send(chunk)
-        await asyncio.sleep(0)  # A fast link never blocks, and the round must get its turn.
 
 
 async def _next_request(channel: Channel) -> Request:
@@ -189,6 +191,8 @@ class CheckpointDownload:
 
 
 class StateSyncClient:
+    """It changes the replica only through `in_worker`, and calls `on_move` after each change."""
+
     def __init__(
         self,
         replica: Replica,
@@ -230,7 +234,7 @@ class StateSyncClient:
             if entry is None:
                 self._staged = None
                 raise Unavailable("its log ends before its branch outweighs ours")
-            await self._in_worker(staged.advance, *entry, self._replica.spec)
+            await self._in_worker(staged.advance, *entry, self._replica.optimizer)
         self._staged = None
         if staged.head == ours:
             raise Unavailable("its state is the same as ours")
@@ -286,15 +290,10 @@ class StateSyncClient:
             return None
         commit = COMMIT.decode(reply)
         check_plan(commit.plan, parent.commit, head.state, self._rules, self._admin_log())
-        gradient, leaves = bytearray(encoding.nbytes), []
-        for chunk in range(encoding.chunks):
-            span = encoding.byte_span(chunk)
-            gradient[span] = data = await self._receive(channel, span.stop - span.start)
-            if not encoding.is_finite(chunk, data):
-                raise PeerFault("sent a gradient that is not finite")
-            leaves.append(leaf(data))
-        if root(leaves) != commit.gradient:
-            raise PeerFault("sent a gradient that fails its digest")
+        gradient = bytearray(encoding.nbytes)
+        for span in map(encoding.byte_span, range(encoding.chunks)):
+            gradient[span] = await self._receive(channel, span.stop - span.start)
+        await asyncio.to_thread(_check_mean, encoding, gradient, commit.gradient)
         return commit, gradient
 
     async def _stage_checkpoint(self, channel: Channel, *, at_head: bool) -> None:
@@ -322,11 +321,11 @@ class StateSyncClient:
         await channel.send(REQUEST.encode(ChunksRequest(download.chunks_done)))
         for name, span in self._chunks[download.chunks_done :]:
             data = await self._receive(channel, 4 * (span.stop - span.start))
-            values = np.frombuffer(data, "<f4")
-            parameters = values[: max(self._replica.encoding.parameters - span.start, 0)]  # Masks hold -inf.
-            if leaf(data) != leaves[download.chunks_done] or not np.isfinite(parameters).all():
-                raise PeerFault("sent a chunk that fails its hash, or is not finite")
-            download.tensors[name][span] = values
+            # Past the parameters come a script's buffers, where a mask may hold -inf.
+            parameters = max(self._replica.encoding.parameters - span.start, 0)
+            download.tensors[name][span] = await asyncio.to_thread(
+                _checked_chunk, data, leaves[download.chunks_done], parameters
+            )
             download.chunks_done += 1
         self.download = None
         weights, momentum = download.tensors.values()
@@ -359,3 +358,17 @@ class StateSyncClient:
                     state = checkpoint.load()[1].state
                     return state if state.hash == manifest.state else None
         return None
+
+
+def _check_mean(encoding: Encoding, mean: Bytes, digest: str) -> None:
+    if not all(encoding.is_finite(chunk, piece) for chunk, piece in enumerate(encoding.pieces(mean))):
+        raise PeerFault("sent a gradient that is not finite")
+    if encoding.digest(mean) != digest:
+        raise PeerFault("sent a gradient that fails its digest")
+
+
+def _checked_chunk(data: bytes, expected: bytes, parameters: int) -> Floats:
+    values = np.frombuffer(data, "<f4")
+    if leaf(data) != expected or not np.isfinite(values[:parameters]).all():
+        raise PeerFault("sent a chunk that fails its hash, or is not finite")
+    return values

@@ -13,12 +13,11 @@ from typing import Any, NamedTuple
 import torch
 
 from peer.config.spec import RunSpec
+from peer.faults import inject
 from peer.model.build import build_model
 from peer.model.device import set_up_processor, use_bf16
-from peer.runtime.trainer import Job, Trainer
 from peer.storage.folder import PeerFolder
 from scripts.benchmarks.stopwatch import LAPS, WARM_UPS, Runner, Stopwatch
-from tests.processes import faults
 from tests.processes.lab import Lab
 
 
@@ -53,16 +52,16 @@ def time_training(stopwatch: Path, steps: int) -> None:
     """Planted in the peer. A turn ends where the next begins, so it holds all that is done between steps."""
     runner = Runner(stopwatch)
 
-    @faults.around(Trainer, "_step")
-    def _(step: Any, worker: Trainer, job: Job) -> None:
-        if not job.effort.steps:
+    @inject("step")
+    def _(worker: Any) -> None:
+        if not worker.progress.steps:
             _keep_to_one_core()
             runner.wait()
-        elif job.effort.steps % steps == 0:
-            job.settle()
+        elif worker.progress.steps % steps == 0:
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
             runner.wait()
             runner.wait()
-        step(worker, job)
 
 
 def bare_loop(spec: RunSpec, device: torch.device, steps: int) -> Callable[[], float]:

@@ -4,9 +4,8 @@ import sysconfig
 from pathlib import Path
 from typing import Any
 
-from peer.runtime.trainer import Job, Trainer
+from peer.faults import inject
 from scripts.benchmarks.stopwatch import Runner
-from tests.processes import faults
 from tests.processes.lab import spec
 
 WIDTH, INNER_WIDTH = 256, 740
@@ -47,13 +46,9 @@ def time_syncs(stopwatch: Path) -> None:
     """Planted in a peer. A lap runs from the end of its last step to the beginning of its next."""
     runner = Runner(stopwatch)
 
-    @faults.around(Trainer, "_stop")
-    def _(stop: Any, worker: Trainer, job: Job) -> None:
-        runner.wait()
-        stop(worker, job)
+    inject("round closing")(lambda _worker: runner.wait())
 
-    @faults.around(Trainer, "_step")
-    def _(step: Any, worker: Trainer, job: Job) -> None:
-        if job.parent.round and not job.effort.steps:
+    @inject("step")
+    def _(worker: Any) -> None:
+        if worker.task.commit.round and not worker.progress.steps:
             runner.wait()
-        step(worker, job)

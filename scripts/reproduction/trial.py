@@ -72,11 +72,11 @@ def follow_schedule(trial: Trial, peer: int) -> None:
     """Planted in each peer. Rounds wait for those due to join, so that a trial repeats exactly."""
     sizes, absences = trial.sizes, trial.absences()[peer]
 
-    @faults.around(PeerRuntime, "_held_back")
+    @faults.around(PeerRuntime, "wait_reason")
     def _(held_back: Any, runtime: PeerRuntime) -> str | None:
-        snapshot = runtime._replica.snapshot
+        snapshot = runtime.replica.snapshot
         wanted = sizes[min(snapshot.commit.round, len(sizes) - 1)] if snapshot else 0
-        return held_back(runtime) or ("waiting for newcomers" if runtime._swarm.peers < wanted else None)
+        return held_back(runtime) or ("waiting for newcomers" if runtime.sync.peers < wanted else None)
 
     @faults.around(StateMachine, "moved")
     def _(moved: Any, machine: StateMachine, commit: Commit, state: str) -> None:

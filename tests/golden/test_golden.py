@@ -22,8 +22,10 @@ from peer.net.file_transfer import FILE_REQUEST, LISTING, FileListing, FileReque
 from peer.net.handshake import HELLO, MEET, stream
 from peer.net.metrics_gossip import METRICS_UPDATE
 from peer.net.summary import QUESTION, SUMMARY, Rollback, StatusRequest
+from peer.outer.aggregate import Aggregator
 from peer.outer.codecs import CODECS, Encoding
-from peer.outer.optimizer import SharedState, outer_rates
+from peer.outer.optimizer import SharedState, nesterov_step, outer_rates
+from peer.outer.update import Update
 from peer.protocol import messages
 from peer.runtime.checkpointer import LocalStore, RoundProgress
 from peer.storage.folder import PeerFolder, SavedSettings
@@ -60,7 +62,7 @@ def stepped(codec):
     """One step with the pinned bytes, so that this does not depend on the encoder."""
     count = len(samples.VALUES)
     state = SharedState(numbers(count, 2), numbers(count, 3))
-    state.step(Encoding(codec, count), (HERE / f"{codec}.bin").read_bytes(), 0.7, 0.9)
+    nesterov_step(state, Encoding(codec, count), (HERE / f"{codec}.bin").read_bytes(), 0.7, 0.9)
     return state.weights.astype("<f4").tobytes() + state.momentum.astype("<f4").tobytes()
 
 
@@ -76,7 +78,13 @@ async def frames():
         plan = replace(samples.PLAN, members=samples.PLAN.members[:1], watchers=(B,), shards=(shard,))
         gradient = np.array([1, -2, 0.5], "<f4").tobytes()
         await AllReduce(
-            A, plan, Encoding("fp32", 3), [gradient].__getitem__, send, lambda: None, lambda _: None
+            A,
+            plan,
+            Aggregator(Encoding("fp32", 3), [1]),
+            Update((gradient,)),
+            send,
+            lambda: None,
+            lambda _: None,
         ).run()
     return sent
 

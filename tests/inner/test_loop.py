@@ -77,10 +77,10 @@ def test_an_interrupted_step_leaves_no_trace(make_model, base, device):
     model, undisturbed = make_model(base), make_model(base)
     loop = loop_of(model, device, 2)
     train(loop, [0])
-    before, moments = weights(model), copied(loop.moments())
+    before, moments = weights(model), copied(loop.state_dict())
     assert loop.step(BATCHES[9], 0, 0.25, iter([False, False, True]).__next__) is None
     assert torch.equal(weights(model), before)
-    assert same(loop.moments(), moments)
+    assert same(loop.state_dict(), moments)
     train(loop, [1])
     train(loop_of(undisturbed, device, 2), [0, 1])
     assert torch.equal(weights(model), weights(undisturbed))
@@ -92,7 +92,7 @@ def test_a_restart_reaches_the_same_bits_dropout_included(make_model, base, devi
     model, restarted = make_model(base), make_model(base, seed=1)
     loop, resumed = loop_of(model, device, bf16=bf16), loop_of(restarted, device, bf16=bf16)
     train(loop, range(first, first + 2))
-    saved = safetensors.torch.save(loop.moments())
+    saved = safetensors.torch.save(loop.state_dict())
     restarted.load_state_dict(model.state_dict())
     train(loop, range(first + 2, first + 5))
 
@@ -142,24 +142,24 @@ def test_fresh_moments_after_round_0_add_a_warm_up(make_model, monkeypatch):
     monkeypatch.setattr(torch.optim.AdamW, "step", record)
     train(loop, [3, 4])
     loop.reset_state()
-    assert loop.moments() == {}
+    assert loop.state_dict() == {}
     train(loop, [4] * 11)
     late, full = learning_rate(SPEC.inner, 3, 0, 0.75), learning_rate(SPEC.inner, 3, 1, 0)
     assert rates == pytest.approx([late, full, *(full * n / 10 for n in range(1, 11)), full])
-    assert loop.moments()["step/lm_head.weight"] == 11
+    assert loop.state_dict()["step/lm_head.weight"] == 11
 
 
 def test_moments_that_do_not_fit_change_nothing(make_model):
     loop, wider = loop_of(make_model()), loop_of(make_model(hidden_size=32))
     train(loop, [0]), train(wider, [0])
-    good = copied(loop.moments())
+    good = copied(loop.state_dict())
     broken = good | {"exp_avg/lm_head.weight": good["exp_avg/lm_head.weight"] * torch.nan}
-    for bad in (wider.moments(), dict(list(good.items())[:-1]), good | {"extra": torch.ones(1)}, broken):
+    for bad in (wider.state_dict(), dict(list(good.items())[:-1]), good | {"extra": torch.ones(1)}, broken):
         with pytest.raises(ValueError, match="moments"):
             loop.load_state_dict(bad)
-        assert same(loop.moments(), good)
+        assert same(loop.state_dict(), good)
     loop.load_state_dict({})
-    assert loop.moments() == {}
+    assert loop.state_dict() == {}
 
 
 def test_a_parameter_without_gradients_does_not_spoil_the_moments(make_model):
@@ -167,7 +167,7 @@ def test_a_parameter_without_gradients_does_not_spoil_the_moments(make_model):
     model.unused = torch.nn.Parameter(torch.ones(3))
     loop = loop_of(model)
     train(loop, [0])
-    loop.load_state_dict(loop.moments())
+    loop.load_state_dict(loop.state_dict())
     assert train(loop, [1])[0] > 0
 
 
@@ -286,7 +286,7 @@ def test_only_tokens_that_count_are_learnt_and_each_weighs_the_same(make_model, 
     assert loop.step(batch, 0, 0.0, never).item() == pytest.approx(expected.item(), rel=1e-5)
     for name, parameter in plain.named_parameters():
         torch.testing.assert_close(
-            loop.moments()[f"exp_avg/{name}"], 0.1 * parameter.grad, atol=1e-7, rtol=1e-4
+            loop.state_dict()[f"exp_avg/{name}"], 0.1 * parameter.grad, atol=1e-7, rtol=1e-4
         )
 
 

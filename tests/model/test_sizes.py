@@ -13,7 +13,7 @@ from peer.model import build, device
 from peer.model.adapters import add_adapters
 from peer.report.display import open_display
 from peer.runtime.launch import RunResolver
-from peer.runtime.trainer import Training
+from peer.runtime.trainer import Trainer
 from peer.storage.folder import PeerFolder
 
 TINY = load_spec("tiny", [])
@@ -61,9 +61,9 @@ def test_a_model_must_fit_its_tokens(tmp_path, config, seq_len, message):
     PeerFolder(tmp_path).save_spec(from_wire(wire))
     settings = MachineSettings(dir=tmp_path, device="cpu")
     resolved = RunResolver(None, [], settings, print).resolve_run()
-    runtime = SimpleNamespace(resolved=resolved, settings=settings, display=open_display(1))
+    runtime = SimpleNamespace(run=resolved, settings=settings, display=open_display(1))
     with pytest.raises(Failure, match=message):
-        Training(runtime, None)
+        Trainer(runtime, None)
     resolved.folder.release()
 
 

@@ -9,7 +9,7 @@ from peer.config.machine import MachineSettings
 from peer.data.packing import unpack
 from peer.errors import BadInput
 from peer.report.display import open_display
-from peer.runtime.assets import Supplies
+from peer.runtime.assets import RunAssets
 from peer.runtime.launch import RunResolver
 
 END = 256
@@ -50,10 +50,10 @@ def validation_of(home, **settings):
     resolved = RunResolver("tiny", ["data.seq_len=16"], settings, print).resolve_run()
     try:
         with open_display(1) as display:
-            supplies = Supplies(resolved, settings, display)
-            supplies.open_corpus()
-            validation = supplies.validation()
-            supplies.save()
+            assets = RunAssets(resolved, settings, display)
+            assets.open_corpus()
+            validation = assets.validation()
+            assets.save()
             return validation
     finally:
         resolved.folder.release()

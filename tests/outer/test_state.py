@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from peer.outer.aggregate import WeightedMean
+from peer.outer.aggregate import Aggregator
 from peer.outer.codecs import CHUNK_VALUES, CODECS, LARGE_MODEL_VALUES, MAX_CHUNK_BYTES, Encoding
-from peer.outer.optimizer import STATE_CHUNK_VALUES, SharedState, state_chunks
+from peer.outer.optimizer import STATE_CHUNK_VALUES, SharedState, nesterov_step, state_chunks
 
 COUNT = CHUNK_VALUES + 300
 
@@ -45,7 +45,7 @@ def test_step_is_torchs_nesterov_sgd_within_rounding(name):
     sgd = torch.optim.SGD([weights], lr=0.7, momentum=0.9, nesterov=True)
     for seed in range(1, 6):
         gradient = encoded(name, normal(seed))
-        state.step(encoding, gradient, 0.7, 0.9)
+        nesterov_step(state, encoding, gradient, 0.7, 0.9)
         weights.grad = torch.tensor(decoded(encoding, gradient), dtype=torch.float64)
         sgd.step()
     np.testing.assert_allclose(state.weights, weights.detach(), atol=1e-5, rtol=0)
@@ -60,7 +60,7 @@ def test_step_rounds_each_product_and_sum_to_fp32():
     m = rounded(rounded(mu * m) + g)
     w = rounded(w - rounded(eta * rounded(g + rounded(mu * m))))
     state = SharedState(normal(0), normal(1))
-    state.step(Encoding("fp32", COUNT), encoded("fp32", normal(2)), 0.7, 0.9)
+    nesterov_step(state, Encoding("fp32", COUNT), encoded("fp32", normal(2)), 0.7, 0.9)
     assert np.array_equal(state.weights, w)
     assert np.array_equal(state.momentum, m)
 
@@ -81,14 +81,14 @@ def test_step_gives_the_same_bits_when_the_caller_flushes_denormals(name):
 def test_a_denormal_rate_survives_a_caller_that_flushes():
     state, gradient = SharedState(normal(0, scale=0), normal(1)), encoded("fp32", normal(2))
     with flushing():
-        state.step(Encoding("fp32", COUNT), gradient, 1e-40, 0.9)
+        nesterov_step(state, Encoding("fp32", COUNT), gradient, 1e-40, 0.9)
     assert state.weights.any()
 
 
 def test_step_keeps_the_hash_current():
     state = SharedState(normal(0), normal(1))
     before = state.hash
-    state.step(Encoding("fp32", COUNT), encoded("fp32", normal(2)), 0.7, 0.9)
+    nesterov_step(state, Encoding("fp32", COUNT), encoded("fp32", normal(2)), 0.7, 0.9)
     assert before != state.hash == SharedState(state.weights.copy(), state.momentum.copy()).hash
 
 
@@ -117,12 +117,12 @@ def test_hash_sees_one_bit_of_weights_or_momentum_at_every_edge():
 def test_mean_is_weighted_by_tokens(name, tolerance):
     encoding, tokens = Encoding(name, COUNT), [1000, 10, 3000]
     gradients = [encoded(name, normal(seed)) for seed in range(3)]
-    mean = WeightedMean(encoding, tokens)
+    aggregator = Aggregator(encoding, tokens)
     parts = zip(*map(encoding.pieces, gradients), strict=True)
-    result = decoded(encoding, b"".join(mean.of(chunk, own) for chunk, own in enumerate(parts)))
+    result = decoded(encoding, b"".join(aggregator.mean(chunk, own) for chunk, own in enumerate(parts)))
     inputs = np.array([decoded(encoding, gradient) for gradient in gradients], np.float64)
     np.testing.assert_allclose(result, np.average(inputs, axis=0, weights=tokens), atol=tolerance, rtol=0)
-    np.testing.assert_allclose(mean.squared_norms, (inputs**2).sum(axis=1), rtol=1e-5)
+    np.testing.assert_allclose(aggregator.squared_norms, (inputs**2).sum(axis=1), rtol=1e-5)
 
 
 @pytest.mark.parametrize("name", CODECS)
@@ -130,9 +130,9 @@ def test_mean_is_weighted_by_tokens(name, tolerance):
 def test_a_poisoned_part_shows_in_its_senders_norm_and_never_in_the_mean(name, poison):
     encoding, good, bad = Encoding(name, 300), np.ones(300, np.float32), np.ones(300, np.float32)
     bad[7] = poison
-    mean = WeightedMean(encoding, [1, 1])
-    assert np.isfinite(decoded(encoding, mean.of(0, [encoded(name, good), encoded(name, bad)]))).all()
-    assert mean.squared_norms == [pytest.approx(300, rel=0.01 if name == "int4" else 1e-6), np.inf]
+    aggregator = Aggregator(encoding, [1, 1])
+    assert np.isfinite(decoded(encoding, aggregator.mean(0, [encoded(name, good), encoded(name, bad)]))).all()
+    assert aggregator.squared_norms == [pytest.approx(300, rel=0.01 if name == "int4" else 1e-6), np.inf]
 
 
 @pytest.mark.parametrize("name", CODECS)
@@ -147,5 +147,5 @@ def test_a_large_models_chunks_and_threads_change_no_bit(name, monkeypatch):
 
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
     state = SharedState(weights, momentum)
-    state.step(encoding, b"".join(pieces), 0.7, 0.9)
+    nesterov_step(state, encoding, b"".join(pieces), 0.7, 0.9)
     assert state.hash == expected.hash == SharedState(weights, momentum).hash

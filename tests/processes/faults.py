@@ -1,4 +1,7 @@
-"""Faults that a test plants in a peer's process before it starts. They strike by phase, not by sleeping."""
+"""Faults that a test plants in a peer's process before it starts. They strike by phase, not by sleeping.
+
+They use the named points of peer/faults.py, or wrap a public method.
+"""
 
 import asyncio
 import ctypes
@@ -17,18 +20,15 @@ import numpy as np
 import psutil
 import torch
 
+from peer.faults import inject
 from peer.inner.loop import InnerLoop
-from peer.net.connections import ConnectionManager
 from peer.outer.optimizer import state_chunks
-from peer.protocol import actions
+from peer.protocol import actions, messages
 from peer.protocol.commit import Plan
 from peer.protocol.messages import Phase
 from peer.runtime import idle
 from peer.runtime.idle import SystemLoad
-from peer.runtime.trainer import Trainer
-from peer.storage.replica import Replica
-from peer.sync.allreduce import MEAN, PART, AllReduce
-from peer.sync.manager import SyncManager
+from peer.sync.allreduce import MEAN, PART
 from peer.sync.state_sync import StateSyncServer
 
 PHASES = ["train", "close", "plan", "scatter", "gather", "step"]
@@ -61,10 +61,10 @@ def around(owner, name):
 @planted
 def strike(role, phase, from_round, number, marker):
     """The first peer to reach this phase in this role sends itself the signal, and notes that in `marker`."""
-    swarms = []
+    managers = []
 
     def reached(point):
-        machine, me = swarms[0]._machine, swarms[0]._node.peer_id
+        machine, me = managers[0].machine, managers[0].peer_id
         if point != phase or machine.round is None or machine.round.head.round + 1 < from_round:
             return
         parent = machine.round.parent.plan
@@ -80,32 +80,27 @@ def strike(role, phase, from_round, number, marker):
                 return
             (os.killpg if number == signal.SIGSTOP else os.kill)(os.getpid(), number)
 
-    @around(SyncManager, "_perform")
-    def _(perform, swarm, action):
-        swarms[:] = [swarm]
-        message = getattr(action, "message", None)
-        if isinstance(message, Plan):  # Only one follower gets it.
-            perform(swarm, actions.Send(action.peers[:1], message))
-            reached("plan")
-            action = actions.Send(action.peers[1:], message)
-        if isinstance(action, actions.Reduce):
-            reached("plan")
-        if isinstance(action, actions.Apply):
-            reached("step")
-        perform(swarm, action)
-        if getattr(message, "phase", None) is Phase.CALLED:
+    plans_sent = set()
+
+    @inject("action")
+    def _(manager, action):
+        managers[:] = [manager]
+        reached({actions.Reduce: "plan", actions.Apply: "step"}.get(type(action)))
+
+    @inject("send")
+    def _(_peer, frame):
+        if phase == "plan" and isinstance(messages.decode(frame), Plan):
+            if frame in plans_sent:  # Only one follower has it.
+                reached("plan")
+            plans_sent.add(frame)
+
+    @inject("action done")
+    def _(_manager, action):
+        if getattr(getattr(action, "message", None), "phase", None) is Phase.CALLED:
             reached("close")
 
-    @around(Trainer, "_step")
-    def _(step, worker, job):
-        if job.effort.steps == 2:
-            reached("train")
-        step(worker, job)
-
-    @around(AllReduce, "_send_chunk")
-    async def _(send, reduce, peer, kind, *rest):
-        await send(reduce, peer, kind, *rest)
-        reached({PART: "scatter", MEAN: "gather"}[kind])
+    inject("step")(lambda worker: reached("train") if worker.progress.steps == 2 else None)
+    inject("chunk sent")(lambda kind: reached({PART: "scatter", MEAN: "gather"}[kind]))
 
 
 @planted
@@ -134,12 +129,11 @@ def round_step(inner, fraction):
 
 @planted
 def signal_at(round, step, number):
-    @around(Trainer, "_step")
-    def _(take_step, worker, job):
-        if (job.parent.round + 1, job.effort.steps) == (round, step):
+    @inject("step")
+    def _(worker):
+        if (worker.task.commit.round + 1, worker.progress.steps) == (round, step):
             os.kill(os.getpid(), number)
-            worker._leaving.wait()
-        take_step(worker, job)
+            worker.runtime.leaving.wait()
 
 
 @planted
@@ -161,29 +155,24 @@ def die_at(round, step, permit=None):
 def stall_sync(round, marker):
     """From this round on, the peer enters each all-reduce and sends nothing."""
 
-    @around(SyncManager, "_start_reduce")
-    def _(start, swarm, plan):
-        if plan.round < round:
-            return start(swarm, plan)
-        marker.touch()
+    @inject("action")
+    def _(_manager, action):
+        if isinstance(action, actions.Reduce) and action.plan.round >= round:
+            marker.touch()
+            return True
 
 
 @planted
 def interrupt_outer_step(round):
-    swarms = []
+    managers = []
+    inject("action")(lambda manager, _: None if managers else managers.append(manager))
 
-    @around(SyncManager, "_apply")
-    async def _(apply, swarm, commit):
-        swarms[:] = [swarm]
-        await apply(swarm, commit)
-
-    @around(Replica, "apply")
-    def _(apply, replica, commit, *rest):
+    @inject("outer step")
+    def _(_replica, commit):
         if commit.round == round:
             os.kill(os.getpid(), signal.SIGINT)
-            while not swarms[0]._worker._shutdown:
+            while not managers[0]._worker._shutdown:
                 time.sleep(0.01)
-        apply(replica, commit, *rest)
 
 
 @planted
@@ -203,31 +192,28 @@ def spoil_weights(factor, rounds):
 def flip_bit(round):
     """Damages the shared weights in memory, just before the outer step of this round."""
 
-    @around(SyncManager, "_apply")
-    async def _(apply, swarm, commit):
-        if commit.round == round:
-            await swarm._in_worker(lambda: None)  # after any checkpoint that is being written
-            swarm._replica.snapshot.state.weights.view(np.uint32)[5] ^= 1 << 20
-        await apply(swarm, commit)
+    flipped = []
+
+    @inject("outer step")
+    def _(replica, commit):
+        if commit.round == round and not flipped:
+            flipped.append(round)
+            replica.snapshot.state.weights.view(np.uint32)[5] ^= 1 << 20
 
 
 @planted
-def record_residues(path):
-    """Appends, for each outer gradient, digests of the error that went into it and of what it left."""
+def record_residuals(path):
+    """Appends, for each update, digests of the error that went into it and of what it left."""
 
-    def digest(residue):
-        return None if residue is None else hashlib.sha256(residue).hexdigest()
+    def digest(residual):
+        return None if residual is None else hashlib.sha256(residual).hexdigest()
 
-    def record(follow, worker, order):
-        if (job := worker._job) and job.gradient:
-            carried, left = digest(job.gradient._carried), digest(job.gradient.residue)
-            with open(path, "a") as file:
-                line = {"event": "gradient", "round": job.parent.round + 1, "carried": carried, "left": left}
-                print(json.dumps(line), file=file)
-        follow(worker, order)
-
-    around(Trainer, "_moved")(record)
-    around(Trainer, "_rejected")(record)
+    @inject("update submitted")
+    def _(worker, update):
+        carried, left = digest(worker.error_feedback.residual), digest(update.residual)
+        line = {"event": "gradient", "round": worker.task.commit.round + 1, "carried": carried, "left": left}
+        with open(path, "a") as file:
+            print(json.dumps(line), file=file)
 
 
 @planted
@@ -320,52 +306,41 @@ def partition(switch, side):
         except FileNotFoundError:  # Asking first would race with the test, which removes it.
             return False
 
-    @around(ConnectionManager, "post")
-    def _(post, mesh, peer, frame):
-        if not cut_off(peer):
-            post(mesh, peer, frame)
-
-    @around(ConnectionManager, "_admits")
-    def _(admits, mesh, peer):
-        return not cut_off(peer) and admits(mesh, peer)
+    inject("send")(lambda peer, _frame: cut_off(peer))
+    inject("connect")(cut_off)
 
 
 @planted
 def garble(lane, from_round):
     """Sends one piece of rubbish in each round from this one on."""
 
-    @around(SyncManager, "_perform")
-    def _(perform, swarm, action):
-        perform(swarm, action)
+    @inject("action done")
+    def _(manager, action):
         if isinstance(action, actions.Train) and action.commit.round + 1 >= from_round:
-            for peer, link in swarm._connections.links.items():
+            connections = manager.network.connections
+            for peer, link in connections.links.items():
                 if lane == "malformed":
                     link.control.post(b'S{"head": 7}')
                 elif lane == "oversized":
                     link.control._writer.write(b"\xff\xff\xff\xff")
                 elif lane == "bulk":
-                    swarm._tasks.spawn(swarm._connections.send_bulk(peer, b"short"))
+                    manager._tasks.spawn(connections.send_bulk(peer, b"short"))
 
 
 @planted
 def break_reduces():
     """Cuts all its links as soon as it has sent a chunk, in every attempt, and comes straight back."""
 
-    @around(SyncManager, "_start_reduce")
-    def _(start, swarm, plan):
-        start(swarm, plan)
-        swarm._loop.call_later(
-            0.005, lambda: [swarm._connections.drop(peer) for peer in list(swarm._connections.links)]
-        )
+    @inject("action done")
+    def _(manager, action):
+        manager.machine.remember(["absent", "too"])  # so that it never commits alone
+        if isinstance(action, actions.Reduce):
+            connections = manager.network.connections
+            asyncio.get_running_loop().call_later(
+                0.005, lambda: [*map(connections.drop, list(connections.links))]
+            )
 
-    @around(AllReduce, "_end")
-    def _(_end, reduce, reducer, norms):
-        reduce._norms[reducer] = norms  # It can still end its own shard, but never applies the commit.
-
-    @around(SyncManager, "_perform")
-    def _(perform, swarm, action):
-        swarm._machine.remember(["absent", "too"])  # so that it never commits alone
-        perform(swarm, action)
+    inject("all-reduce done")(lambda: True)  # It can still end its own shard, but never applies the commit.
 
 
 @planted
@@ -373,9 +348,8 @@ def gauge(path):
     """Appends a line of vital signs as each round's training begins."""
     failed = []
 
-    @around(SyncManager, "_perform")
-    def _(perform, swarm, action):
-        perform(swarm, action)
+    @inject("action done")
+    def _(manager, action):
         if isinstance(action, actions.Abort):
             failed.append(None)
         if isinstance(action, actions.Train):

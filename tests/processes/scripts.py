@@ -36,7 +36,7 @@ def plain_loop(hold=None, **options):
 
         def held(diloco, tokens):
             step(diloco, tokens)
-            while diloco.round == 3 and diloco._parts[1].swarm.peers < 3:
+            while diloco.round == 3 and diloco._worker.runtime.sync.peers < 3:
                 time.sleep(0.01)
 
         DiLoCo.step = held

@@ -233,7 +233,9 @@ def interrupt_the_daemons_start():
         raise BadInput("cannot listen")
 
     leaving = []
-    faults.around(life.PeerRuntime, "online")(lambda online, *args: leaving.append(args[-1]) or online(*args))
+    faults.around(life.PeerRuntime, "start")(
+        lambda start, *args: leaving.append(args[0].leaving) or start(*args)
+    )
 
 
 def test_ctrl_c_that_ends_the_daemon_as_it_starts_is_no_error(lab):

@@ -13,10 +13,10 @@ import torch
 from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from peer.faults import inject
 from peer.inner.loop import InnerLoop
 from peer.model.build import build_model
 from peer.report.metrics import read_metrics
-from peer.runtime.peer import PeerRuntime
 from peer.storage.checkpoints import PendingLogEntry
 from peer.storage.folder import PeerFolder
 from peer.sync import allreduce
@@ -189,7 +189,7 @@ def test_a_lone_founder_reaches_the_same_bits_even_if_it_leaves_in_mid_round(lab
 def test_int4s_error_changes_only_on_commit_and_is_cleared_on_adopting_a_state(lab):
     faults = [[], [sabotage.spoil_weights(10.0, [3])], [sabotage.flip_bit(5)]]
     flags = spec(outer__codec="int4", swarm__grace_seconds=600)
-    peers = lab.swarm(3, flags, lambda i: [sabotage.record_residues(lab.root / f"r{i}"), *faults[i]])
+    peers = lab.swarm(3, flags, lambda i: [sabotage.record_residuals(lab.root / f"r{i}"), *faults[i]])
     together(peers, after=7)
     steady, rejected, repaired = ({e["round"]: e for e in read_metrics(lab.root / f"r{i}")} for i in range(3))
 
@@ -208,7 +208,7 @@ def test_int4s_saved_error_is_not_sent_twice_after_a_kill(lab):
     saved = (first.folder / "inner.safetensors").read_bytes()
     for round, name in [(4, "once"), (5, "again")]:
         (first.folder / "inner.safetensors").write_bytes(saved)  # as if killed before it could save again
-        faults = [sabotage.record_residues(lab.root / name), sabotage.signal_at(round, 0, signal.SIGINT)]
+        faults = [sabotage.record_residuals(lab.root / name), sabotage.signal_at(round, 0, signal.SIGINT)]
         lab.peer("a", sabotage=faults).wait()
     assert read_metrics(lab.root / "once")[0]["carried"] is not None
     assert read_metrics(lab.root / "again")[0]["carried"] is None
@@ -296,11 +296,10 @@ def test_peers_deal_the_text_among_them_without_overlap(lab):
 def wait_until_four_have_come(folder):
     """On a busy machine, one could otherwise come after the others have finished."""
 
-    @sabotage.around(PeerRuntime, "_take_up_state")
-    def _(take_up_state, *args):
+    @inject("state restored")
+    def _(_runtime):
         (folder / f"{os.getpid()}.came").touch()
         until(lambda: len(list(folder.glob("*.came"))) == 4, "the other peers")
-        return take_up_state(*args)
 
 
 def test_four_peers_started_at_once_end_in_one_run(lab):

@@ -7,7 +7,7 @@ from itertools import combinations
 from peer.protocol import actions, messages
 from peer.protocol.machine import StateMachine
 from peer.protocol.messages import Contribution, Status
-from tests.protocol.samples import CORPUS, ROOT, RULES, STATE, digest
+from tests.protocol.samples import CORPUS, ROOT, RULES, STATE, digest, reduced
 
 TICK = 0.5
 TOKENS_A_STEP = 10
@@ -82,7 +82,7 @@ class Table:
         plan = self.plan()
         squares = [(norms or {}).get(peer, 1.0) ** 2 for peer in plan.senders]
         for peer in only or list(self.reducing):
-            self[peer].reduced(self.reducing.pop(peer), digest("gradient"), squares)
+            reduced(self[peer], self.reducing.pop(peer), digest("gradient"), squares)
         self.settle()
         return plan
 

@@ -15,7 +15,7 @@ from peer.protocol.machine import NO_ADMIN_LOG, StateMachine
 from peer.protocol.messages import Contribution, Offer, Phase, Status, Work
 from peer.protocol.orders import Order, RollbackTarget, RuleChanges
 from peer.protocol.planning import check_plan
-from tests.protocol.samples import CORPUS, ROOT, RULES, STATE, A, B, C, child, digest, offer, planned
+from tests.protocol.samples import CORPUS, ROOT, RULES, STATE, A, B, C, child, digest, offer, planned, reduced
 
 LARGEST = 2**63 - 1
 PEERS = (A, B, C)
@@ -137,8 +137,11 @@ class Ordeal:
             case "cut":
                 machine.link_down(peer)
             case "reduced" if round.plan:
-                machine.reduced(
-                    round.plan, digest(0), [self.pick(0, 1, 1, float("inf")) for _ in round.plan.members]
+                reduced(
+                    machine,
+                    round.plan,
+                    digest(0),
+                    [self.pick(0, 1, 1, float("inf")) for _ in round.plan.members],
                 )
             case "task" if self.task:
                 if isinstance(self.task, actions.Apply):

@@ -28,7 +28,7 @@ from peer.protocol.actions import (
 from peer.protocol.commit import Commit, Member, UpdateSize
 from peer.protocol.machine import StateMachine
 from peer.protocol.planning import EXPLANATIONS
-from tests.protocol.samples import CORPUS, ROOT, STATE, A, B, C, D, child, digest, offer, planned
+from tests.protocol.samples import CORPUS, ROOT, STATE, A, B, C, D, child, digest, offer, planned, reduced
 from tests.protocol.table import Table
 
 
@@ -241,7 +241,7 @@ def test_a_peer_that_left_an_attempt_never_applies_it():
     table = reducing(A, B, C)
     old = table.plan()
     table.kill(C)
-    table[B].reduced(old, digest("gradient"), [1, 1, 1])
+    reduced(table[B], old, digest("gradient"), [1, 1, 1])
     table.settle()
     assert not table.did(B, Apply)
 

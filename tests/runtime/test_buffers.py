@@ -10,10 +10,10 @@ from torch import nn
 
 from peer import BadInput, export
 from peer.inner.parameters import SharedBuffers
-from peer.outer.aggregate import WeightedMean
+from peer.outer.aggregate import Aggregator
 from peer.outer.codecs import CHUNK_VALUES, CODECS, Encoding
-from peer.outer.optimizer import STATE_CHUNK_VALUES, SharedState
-from peer.outer.update import OuterGradient
+from peer.outer.optimizer import STATE_CHUNK_VALUES, SharedState, nesterov_step
+from peer.outer.update import encode_update
 from peer.runtime import api
 from tests.runtime.test_library import network, peer, take_step
 
@@ -42,14 +42,14 @@ def test_buffers_become_their_weighted_mean_and_count_in_no_norm(codec, paramete
         encoding = Encoding(codec, size, buffers)
         weights = np.concatenate([np.ones(parameters, np.float32), shared])[:size]
         vectors = [np.concatenate([np.zeros(parameters, np.float32), each]) for each in local]
-        gradients = [OuterGradient(encoding, weights, lambda a, b, v=v: v[a:b]) for v in vectors]
-        mean, state = WeightedMean(encoding, [1, 2, 4]), SharedState(weights, np.zeros_like(weights))
-        chunks = [mean.of(n, [each.chunk(n) for each in gradients]) for n in range(encoding.chunks)]
+        gradients = [encode_update(encoding, weights, lambda a, b, v=v: v[a:b]) for v in vectors]
+        aggregator, state = Aggregator(encoding, [1, 2, 4]), SharedState(weights, np.zeros_like(weights))
+        chunks = [aggregator.mean(n, [each.chunks[n] for each in gradients]) for n in range(encoding.chunks)]
         assert list(encoding.pieces(b"".join(chunks))) == chunks
         assert all(encoding.is_finite(*each) for each in enumerate(chunks))
-        state.step(encoding, b"".join(chunks), 0.7, 0.9)
+        nesterov_step(state, encoding, b"".join(chunks), 0.7, 0.9)
         assert state.hash == SharedState(state.weights, state.momentum).hash
-        return state.weights.tolist(), mean.squared_norms
+        return state.weights.tolist(), aggregator.squared_norms
 
     weights, norms = synced(0)
     assert synced(len(shared)) == (weights + expected.tolist(), norms)

@@ -36,7 +36,7 @@ def test_the_runs_last_weights_are_saved_and_compete_for_the_best(tmp_path):
     callback = DiLoCoCallback(name="club", dir=tmp_path / "a", host_maddrs=LOOPBACK, inner_steps=2, rounds=2)
     trainer = Trainer(Line(), settings, train_dataset=ROWS, eval_dataset=ROWS, callbacks=[callback])
     trainer.train()
-    shared = callback.diloco._parts[0]._replica.snapshot.state.weights.tolist()
+    shared = callback.diloco._worker.runtime.replica.snapshot.state.weights.tolist()
     assert load_file(tmp_path / "out" / "checkpoint-4" / "model.safetensors")["slope"].tolist() == shared
     assert trainer.model.slope.tolist() == shared
 

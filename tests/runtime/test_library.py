@@ -210,7 +210,7 @@ def test_a_script_that_catches_ctrl_c_gets_past_the_block_with_its_steps_saved(t
     model = network()
     with peer(tmp_path, model, min_peers=2) as diloco:
         diloco.step(loss=torch.inf)  # as in a step that a GradScaler skipped
-        os.kill(diloco._parts[0].node._p2p._child.pid, signal.SIGKILL)  # Ctrl-C ends the daemon too.
+        os.kill(diloco._worker.runtime.node._p2p._child.pid, signal.SIGKILL)  # Ctrl-C ends the daemon too.
     assert LocalStore(PeerFolder(tmp_path)).load().unfinished[0].steps == 1
 
 
@@ -372,7 +372,7 @@ def test_any_optimizers_state_is_kept_and_cleared(kind, dtype):
     model, optimizer, state = fresh()
     take_step(model, optimizer, 0)
     other, its_optimizer, its_state = fresh()
-    its_state.load_state_dict({name: tensor.clone() for name, tensor in state.moments().items()})
+    its_state.load_state_dict({name: tensor.clone() for name, tensor in state.state_dict().items()})
     other.load_state_dict(dict(model.named_parameters()), strict=False)
     take_step(model, optimizer, 1)
     take_step(other, its_optimizer, 1)
@@ -380,10 +380,10 @@ def test_any_optimizers_state_is_kept_and_cleared(kind, dtype):
 
     with pytest.raises(ValueError, match=f"has SGD where it had {kind.__name__}$"):
         ScriptState(model, [torch.optim.SGD(model.parameters())], pytest.fail).load_state_dict(
-            state.moments()
+            state.state_dict()
         )
     state.reset_state()
-    torch.testing.assert_close(state.moments(), fresh()[2].moments(), rtol=0, atol=0)
+    torch.testing.assert_close(state.state_dict(), fresh()[2].state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.slow

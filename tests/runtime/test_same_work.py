@@ -14,8 +14,8 @@ from peer import BadInput
 from peer.inner.parameters import ScriptParameters
 from peer.inner.script import STEPS, WorkDigest
 from peer.protocol.messages import Contribution
-from peer.runtime.api import Guest
-from peer.runtime.diloco import NO_CORPUS
+from peer.runtime.api import ScriptHooks
+from peer.runtime.peer import NO_CORPUS
 from tests.runtime.test_library import network, peer, take_step
 
 
@@ -38,7 +38,7 @@ def test_a_late_peer_with_the_same_batches_stops_and_one_with_its_own_takes_up_t
             assert third.position == founder.position == STEPS + 1
             with pytest.raises(BadInput, match=f"same batches.*{founder.peer_id}.*diloco.seed"):  # noqa: PT012, SIM117
                 with newcomer("b", twin) as second:
-                    while min(each._parts[1].swarm.peers for each in (founder, second, third)) < 3:
+                    while min(each._worker.runtime.sync.peers for each in (founder, second, third)) < 3:
                         time.sleep(0.01)
                     ends = [pool.submit(train, founder, model, 9), pool.submit(train, third, other, 500, 9)]
                     train(second, twin, 0)
@@ -107,6 +107,6 @@ def test_the_position_counts_the_steps_taken_even_where_commits_did_not_record_i
         return [*positions, diloco.position]
 
     with monkeypatch.context() as patch:
-        patch.setattr(Guest, "_contribution", lambda _, *work: Contribution(*work, NO_CORPUS, 0))
+        patch.setattr(ScriptHooks, "contribution", lambda _, *work: Contribution(*work, NO_CORPUS, 0))
         assert train(3) == [0, 1, 2, 3, 3]
     assert train(2) == [3, 4, 5, 5]

@@ -8,6 +8,7 @@ from peer.errors import PeerFault
 from peer.protocol import actions
 from peer.protocol.machine import NO_ADMIN_LOG, StateMachine
 from peer.protocol.messages import Contribution
+from tests.protocol.samples import reduced
 from tests.simulator.world import Link
 
 TICK = 10  # steps between polls when nothing happens
@@ -300,7 +301,7 @@ class Process:
         self.averaged = [results[reducer] for reducer in plan.reducers]
         updates = self.averaged[0]
         gradient = digest([[(update.peer, update.serial) for update in shard] for shard in self.averaged])
-        self.machine.reduced(plan, gradient, [update.squared_norm for update in updates])
+        reduced(self.machine, plan, gradient, [update.squared_norm for update in updates])
 
     # Tasks
 

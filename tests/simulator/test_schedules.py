@@ -2,7 +2,8 @@
 
 import pytest
 
-from peer.protocol import orders, round
+from peer.outer import aggregate
+from peer.protocol import orders
 from peer.protocol.commit import Head
 from peer.protocol.machine import StateMachine
 from peer.protocol.messages import Phase
@@ -56,7 +57,7 @@ BROKEN_RULES = {
         "no commit of all",
     ),
     "forks are ranked by round": (Head, "outweighs", later_round_wins, "lighter head|no commit of all"),
-    "bad updates are let in": (round, "bad_updates", lambda *_: {}, "non-finite|huge"),
+    "bad updates are let in": (aggregate, "bad_updates", lambda *_: {}, "non-finite|huge"),
     "no round waits for a download": (Round, "_is_worth_waiting_for", lambda *_: False, "no commit of all"),
     "silence is never timed out": (PeerTable, "silent", lambda *_: [], "no commit of all"),
 }

@@ -15,15 +15,30 @@ from hypothesis import strategies as st
 from dht.channel import NetworkError
 from peer.errors import PeerFault
 from peer.net.connections import MAX_FRAME_BYTES
-from peer.outer.codecs import CHUNK_VALUES, CODECS, Encoding
+from peer.outer.aggregate import Aggregator
+from peer.outer.codecs import CHUNK_VALUES, CODECS, Encoding, Fp32
+from peer.outer.update import encode_update
 from peer.protocol.commit import Attempt, Member, Shard
 from peer.sync import allreduce
 from peer.sync.allreduce import END, HEADER, MEAN, PART, AllReduce, Frame, tag_of
 from tests.dht.loopback import in_loop
 from tests.protocol.samples import CORPUS, PEERS, ROOT, A, B, C, D, E, digest
-from tests.storage.samples import encoded, numbers
+from tests.storage.samples import numbers
 
 VALUES = 5 * CHUNK_VALUES + 300
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_threads():
+    """So that the order of events follows from the seed. Real peers test the threads."""
+
+    async def inline(function, *args):
+        await asyncio.sleep(0)
+        return function(*args)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(asyncio, "to_thread", inline)
+        yield
 
 
 def plan_of(senders, reducers, edges, watchers=()):
@@ -35,13 +50,14 @@ def plan_of(senders, reducers, edges, watchers=()):
 class Wired:
     """Each pair of peers has a queue each way. Which queue delivers next is random."""
 
-    def __init__(self, plan, codec="fp32", values=VALUES, poisoned=None):
-        self.plan, self.encoding = plan, Encoding(codec, values)
+    def __init__(self, plan, codec="fp32", values=VALUES, poisoned=None, up=None):
+        self.plan, self.encoding = plan, Encoding(codec, values, up=up)
         self.queues, self.results, self.gone = defaultdict(deque), {}, set()
         inputs = {peer: numbers(values, PEERS.index(peer)) for peer in plan.senders}
         if poisoned:
             inputs[poisoned][-1] = np.nan
-        self.gradients = {peer: encoded(self.encoding, own) for peer, own in inputs.items()}
+        self.updates = {peer: encode_update(self.encoding, own, lambda *_: 0) for peer, own in inputs.items()}
+        self.gradients = {peer: b"".join(update.chunks) for peer, update in self.updates.items()}
         self.peers = {peer: self._start(peer) for peer in plan.participants}
 
     def _start(self, me):
@@ -51,8 +67,8 @@ class Wired:
             self.queues[me, peer].append(b"".join(parts))
 
         done = partial(self.results.__setitem__, me)
-        own = list(self.encoding.pieces(self.gradients.get(me, b"")))
-        return AllReduce(me, self.plan, self.encoding, own.__getitem__, send, lambda: None, done)
+        aggregator = Aggregator(self.encoding, [member.tokens for member in self.plan.members])
+        return AllReduce(me, self.plan, aggregator, self.updates.get(me), send, lambda: None, done)
 
     def decoded(self, data):
         pieces = enumerate(self.encoding.pieces(data))
@@ -71,7 +87,7 @@ class Wired:
                     sender, receiver = chance.choice(ready)
                     data, idle = self.queues[sender, receiver].popleft(), 0
                     assert len(data) <= MAX_FRAME_BYTES
-                    self.peers[receiver].accept(sender, Frame.decode(data))
+                    await self.peers[receiver].accept(sender, Frame.decode(data))
         if not held:
             await asyncio.gather(*self.tasks)
         return self.results
@@ -114,6 +130,34 @@ async def test_everybody_learns_whose_update_was_not_finite(codec):
     ] * 4
 
 
+class Trimmed(Fp32):
+    """Lossless, with chunks of varying length."""
+
+    def fits(self, length, count):
+        return length <= self.size(count)
+
+    def encode(self, values):
+        return super().encode(values).rstrip(b"\0")
+
+    def _decode(self, data, count):
+        return super()._decode(bytes(data).ljust(self.size(count), b"\0"), count)
+
+
+@in_loop
+async def test_updates_may_have_a_codec_of_their_own_whose_chunks_vary_in_length(monkeypatch):
+    monkeypatch.setitem(CODECS, "trimmed", Trimmed())
+    monkeypatch.setitem(
+        globals(), "numbers", lambda count, seed: np.float32(np.arange(count) % 5000 < seed + 1)
+    )
+    plan = plan_of([A, B, C], [A, B], [0, 3, 6])
+    plain, trimmed = Wired(plan, "int8", up="fp32"), Wired(plan, "int8", up="trimmed")
+    assert len({len(chunk) for chunk in trimmed.updates[A].chunks}) > 2
+    results = [*(await plain.run()).values(), *(await trimmed.run()).values()]
+    assert len(results) == 6
+    assert len({bytes(result.encoded) for result in results}) == 1
+    assert len(results[0].encoded) == CODECS["int8"].size(VALUES)
+
+
 @in_loop
 async def test_a_vanished_watcher_holds_nobody_up():
     wired = Wired(plan_of([A, B], [A, B], [0, 3, 6], (C,)))
@@ -129,7 +173,7 @@ async def test_a_fast_sender_stays_one_window_ahead_of_a_slow_one_who_is_named(m
     assert len(wired.queues[C, A]) == 10
     assert wired.peers[A].laggard() == C
     with pytest.raises(PeerFault, match="window"):
-        wired.peers[A].accept(B, Frame(b"", PART, 10, bytes(CODECS["int8"].size(CHUNK_VALUES))))
+        await wired.peers[A].accept(B, Frame(b"", PART, 10, bytes(CODECS["int8"].size(CHUNK_VALUES))))
     assert len(await wired.run()) == 3
     assert wired.peers[A].laggard() is None
 
@@ -148,7 +192,9 @@ ENDING = (B, END, 0, DIGEST + struct.pack(">3d", 1, 1, 1))
 
 
 def receiver(me=A):
-    return AllReduce(me, PLAN, Encoding("fp32", VALUES), None, None, lambda: None, pytest.fail)
+    return AllReduce(
+        me, PLAN, Aggregator(Encoding("fp32", VALUES), [1] * 3), None, None, lambda: None, pytest.fail
+    )
 
 
 OUT_OF_TURN = {
@@ -180,17 +226,19 @@ OUT_OF_TURN = {
 
 
 @pytest.mark.parametrize("case", OUT_OF_TURN)
-def test_a_frame_out_of_turn_is_a_fault(case):
+@in_loop
+async def test_a_frame_out_of_turn_is_a_fault(case):
     reduce, (*fine, (culprit, *bad)) = receiver(), OUT_OF_TURN[case]
     for peer, *frame in fine:
-        reduce.accept(peer, Frame(reduce.tag, *frame))
+        await reduce.accept(peer, Frame(reduce.tag, *frame))
     with pytest.raises(PeerFault):
-        reduce.accept(culprit, Frame(reduce.tag, *bad))
+        await reduce.accept(culprit, Frame(reduce.tag, *bad))
 
 
-def test_a_peer_that_reduces_nothing_takes_no_parts():
+@in_loop
+async def test_a_peer_that_reduces_nothing_takes_no_parts():
     with pytest.raises(PeerFault):
-        receiver(C).accept(B, Frame(b"", PART, 0, WHOLE))
+        await receiver(C).accept(B, Frame(b"", PART, 0, WHOLE))
 
 
 headers = st.builds(
@@ -204,14 +252,23 @@ frames = st.binary(max_size=40) | st.builds(bytes.__add__, headers, payloads)
 
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.integers(0, 2), st.lists(st.tuples(st.sampled_from([B, B, C, D, E]), frames), max_size=12))
-def test_any_bytes_are_accepted_or_a_fault(means, arrivals):
+@in_loop
+async def test_any_bytes_are_accepted_or_a_fault(means, arrivals):
     progress = []
-    reduce = AllReduce(A, PLAN, Encoding("fp32", VALUES), None, None, lambda: progress.append(1), pytest.fail)
+    reduce = AllReduce(
+        A,
+        PLAN,
+        Aggregator(Encoding("fp32", VALUES), [1] * 3),
+        None,
+        None,
+        lambda: progress.append(1),
+        pytest.fail,
+    )
     for peer, *frame in MEANS[:means]:
-        reduce.accept(peer, Frame(reduce.tag, *frame))
+        await reduce.accept(peer, Frame(reduce.tag, *frame))
     for peer, data in arrivals:
         progress.clear()
         try:
-            reduce.accept(peer, Frame.decode(data))
+            await reduce.accept(peer, Frame.decode(data))
         except PeerFault:
             assert not progress, "junk must not keep an attempt alive"

@@ -1,11 +1,13 @@
 import itertools
+import signal
 import sys
 import threading
+import time
 
 import pytest
 
 from peer.protocol.actions import Finish
-from peer.runtime.diloco import EventQueue
+from peer.runtime.peer import EventQueue
 
 
 def test_cues_from_another_thread_wake_the_reader_and_keep_their_order():
@@ -59,3 +61,20 @@ def test_ctrl_c_anywhere_in_a_take_blocks_neither_side(waiting):
         assert not swarm.is_alive()
         assert mailbox.take() == Finish()
     assert at > 2
+
+
+def test_a_wait_ends_although_a_signals_handler_outlasts_it():
+    events = EventQueue()
+    timers = [
+        threading.Timer(0.1, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1]),
+        threading.Timer(30, events.put, ["only to end a hang"]),
+    ]
+    before = signal.signal(signal.SIGUSR1, lambda *_: time.sleep(0.4))  # as on a busy machine
+    try:
+        for timer in timers:
+            timer.start()
+        assert events.take(0.2) is None
+    finally:
+        for timer in timers:
+            timer.cancel()
+        signal.signal(signal.SIGUSR1, before)
