@@ -25,7 +25,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from peer.report.metrics import read_metrics
 from scripts import namespaces
 from scripts.drills import print_signs
-from tests.processes import faults as sabotage
+from tests.processes import faults
 from tests.processes.lab import Lab, Peer, together, until
 
 Event = dict[str, Any]
@@ -45,8 +45,8 @@ class Hosts:
 
     def start(self, host: int, name: str, through: Peer | None = None, pace: float = PACE_SECONDS) -> Peer:
         """With no flag but the printed join line, as a volunteer would."""
-        planted = [sabotage.enter_namespace(f"h{host}"), sabotage.slow_steps(pace)]
-        planted += [sabotage.gauge(self.lab.root / "signs")] if host == 1 else []
+        planted = [faults.enter_namespace(f"h{host}"), faults.slow_steps(pace)]
+        planted += [faults.gauge(self.lab.root / "signs")] if host == 1 else []
         flags = [] if self.peers else self._flags
         if through:
             flags = until(lambda: re.search(r"-m peer.run (--initial-peers .*)\n", through.output), "it")[
@@ -96,7 +96,7 @@ def random_faults(lab: Lab, args: argparse.Namespace) -> bool:
     healthy: dict[str, list[list[float]]] = defaultdict(list)  # peer id -> spans of time
     for peer in hosts.start_all(hosts.all):
         healthy[peer.id].append([time.time(), math.inf])
-    faults: Counter[str] = Counter()
+    counts: Counter[str] = Counter()
     end = time.time() + 60 * args.minutes
     while time.time() < end:
         fault, lasts = rng.choice(FAULTS), rng.uniform(1, 14)
@@ -109,10 +109,10 @@ def random_faults(lab: Lab, args: argparse.Namespace) -> bool:
         )
         for victim in victims:
             healthy[hosts.peers[victim].id][-1][1] = time.time()
-        inflict(hosts, fault, victims, lasts, f"n{faults.total()}")
+        inflict(hosts, fault, victims, lasts, f"n{counts.total()}")
         for victim in victims:
             healthy[hosts.peers[victim].id].append([time.time(), math.inf])
-        faults[fault] += 1
+        counts[fault] += 1
         time.sleep(rng.uniform(3, 10))
 
     peers = list(hosts.peers.values())
@@ -132,7 +132,7 @@ def random_faults(lab: Lab, args: argparse.Namespace) -> bool:
         statistics.mean(loss for _, loss in losses[len(losses) * i // 5 : len(losses) * (i + 1) // 5])
         for i in range(5)
     ]
-    print(f"faults: {faults.total()} {dict(faults)}")
+    print(f"faults: {counts.total()} {dict(counts)}")
     print(f"all {len(peers)} peers at round {last['round']}, state {last['state_hash'][:12]}")
     print(f"adoptions: {dict(Counter(r['reason'] for r in records if r['event'] == 'adopt'))}")
     print(f"healthy peers were members in {share:.1%} of {len(due)} peer-rounds; missed: {missed}")

@@ -59,17 +59,17 @@ def test_identity_memory_and_notes(folder):
 def test_an_unfinished_round_and_the_error_of_int4(folder):
     kept = LocalStore(folder).load()
     assert (kept.unfinished[0], kept.unfinished[1].tolist()) == (EFFORT, [1.0, 2.0])
-    assert (kept.residue[0], kept.residue[1].tolist(), kept.residue[1].dtype) == ("s", [1, 2], np.uint16)
+    assert (kept.residual[0], kept.residual[1].tolist(), kept.residual[1].dtype) == ("s", [1, 2], np.uint16)
 
 
 def test_places_in_the_data(folder):
     """A reader ignores a position that it cannot parse, so nothing else would notice."""
-    for reader, home in [
-        (stream_reader, folder),
-        (local, PeerFolder(next(HERE.glob("*/checkpoints")).parent)),
+    for position, home in [
+        (stream_reader._StreamPosition, folder),
+        (local._Position, PeerFolder(next(HERE.glob("*/checkpoints")).parent)),
     ]:
         stored = LocalStore(home).load_position()
-        assert reader._Position.model_validate(stored).model_dump(mode="json") == stored
+        assert position.model_validate(stored).model_dump(mode="json") == stored
 
 
 def test_metrics(tmp_path):

@@ -26,7 +26,7 @@ ADMIN_LOG = (
 def card_of(invitation):
     seats = ((invitation.permit.key, GUEST.id),)
     return Hello(
-        shown=invitation.pass_for(GUEST.id), admin_log=ADMIN_LOG, seats=seats, refusal="banned", brief=True
+        shown=invitation.pass_for(GUEST.id), charter=ADMIN_LOG, seats=seats, refusal="banned", brief=True
     )
 
 

@@ -69,10 +69,10 @@ def test_step_rounds_each_product_and_sum_to_fp32():
 def test_step_gives_the_same_bits_when_the_caller_flushes_denormals(name):
     plain, flushed = (SharedState(normal(0, scale=1e-39), normal(1, scale=1e-39)) for _ in range(2))
     encoding, gradient = Encoding(name, COUNT), encoded(name, normal(2, scale=1e-38))
-    plain.step(encoding, gradient, 0.7, 0.9)
+    nesterov_step(plain, encoding, gradient, 0.7, 0.9)
     assert tiny_product() != 0
     with flushing():
-        flushed.step(encoding, gradient, 0.7, 0.9)
+        nesterov_step(flushed, encoding, gradient, 0.7, 0.9)
         assert tiny_product() == 0, "the caller's setting must come back"
     assert flushed.weights.tobytes() == plain.weights.tobytes()
     assert flushed.momentum.tobytes() == plain.momentum.tobytes()

@@ -13,7 +13,7 @@ import pytest
 
 from dht import __version__
 from peer.errors import BadInput
-from peer.runtime import peer as life
+from peer.runtime import peer as runtime
 from peer.runtime.checkpointer import LocalCheckpointer
 from peer.storage import files
 from peer.storage.folder import PeerFolder
@@ -226,14 +226,14 @@ def test_a_peer_that_cannot_save_the_round_under_way_exits_1(lab):
 
 
 def interrupt_the_daemons_start():
-    @faults.around(life, "start_node")
+    @faults.around(runtime, "start_node")
     async def _(start, *args):
         os.kill(os.getpid(), signal.SIGINT)
         until(leaving[0].is_set, "the signal")
         raise BadInput("cannot listen")
 
     leaving = []
-    faults.around(life.PeerRuntime, "start")(
+    faults.around(runtime.PeerRuntime, "start")(
         lambda start, *args: leaving.append(args[0].leaving) or start(*args)
     )
 

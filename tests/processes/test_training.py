@@ -21,7 +21,7 @@ from peer.storage.checkpoints import PendingLogEntry
 from peer.storage.folder import PeerFolder
 from peer.sync import allreduce
 from tests.model.folders import save_model
-from tests.processes import faults as sabotage
+from tests.processes import faults
 from tests.processes.lab import LOOPBACK, assert_one_history, spec, together, until
 from tests.processes.test_finetuning import tuning, write
 
@@ -130,7 +130,7 @@ def test_a_swarm_with_unequal_tokens_follows_algorithm_1_of_the_paper(lab):
         swarm__grace_seconds=0,
     )
     peers = lab.swarm(
-        3, flags, lambda i: [sabotage.record_batches(lab.root / f"b{i}"), sabotage.slow_steps(i / 10)]
+        3, flags, lambda i: [faults.record_batches(lab.root / f"b{i}"), faults.slow_steps(i / 10)]
     )
     for peer in peers:
         peer.wait()
@@ -160,7 +160,7 @@ def test_a_swarm_with_unequal_tokens_follows_algorithm_1_of_the_paper(lab):
 
 def test_one_peer_without_outer_momentum_is_plain_adamw(lab):
     flags = spec(rounds=5, outer__codec="fp32", outer__lr=1, outer__momentum=0)
-    peer = lab.founder("a", *flags, sabotage=[sabotage.record_batches(lab.root / "batches")])
+    peer = lab.founder("a", *flags, sabotage=[faults.record_batches(lab.root / "batches")])
     peer.wait()
     run = PeerFolder(peer.folder).spec()
     model = build_model(run.model.config, run.seed)
@@ -174,11 +174,11 @@ def test_one_peer_without_outer_momentum_is_plain_adamw(lab):
 def test_a_lone_founder_reaches_the_same_bits_even_if_it_leaves_in_mid_round(lab):
     flags = spec(rounds=6, outer__codec="int4")  # whose error must be kept too
     straight = lab.founder("a", *flags)
-    first = lab.founder("b", *flags, sabotage=[sabotage.interrupt_outer_step(2)])
+    first = lab.founder("b", *flags, sabotage=[faults.interrupt_outer_step(2)])
     first.wait()
     assert first.round == 2
-    lab.peer("b", sabotage=[sabotage.signal_at(4, 2, signal.SIGINT)]).wait()
-    resumed = lab.peer("b", sabotage=[sabotage.record_batches(lab.root / "batches")])
+    lab.peer("b", sabotage=[faults.signal_at(4, 2, signal.SIGINT)]).wait()
+    resumed = lab.peer("b", sabotage=[faults.record_batches(lab.root / "batches")])
     straight.wait()
     resumed.wait()
     assert resumed.events("adopt", reason="resume", round=3)
@@ -187,9 +187,9 @@ def test_a_lone_founder_reaches_the_same_bits_even_if_it_leaves_in_mid_round(lab
 
 
 def test_int4s_error_changes_only_on_commit_and_is_cleared_on_adopting_a_state(lab):
-    faults = [[], [sabotage.spoil_weights(10.0, [3])], [sabotage.flip_bit(5)]]
+    planted = [[], [faults.spoil_weights(10.0, [3])], [faults.flip_bit(5)]]
     flags = spec(outer__codec="int4", swarm__grace_seconds=600)
-    peers = lab.swarm(3, flags, lambda i: [sabotage.record_residuals(lab.root / f"r{i}"), *faults[i]])
+    peers = lab.swarm(3, flags, lambda i: [faults.record_residuals(lab.root / f"r{i}"), *planted[i]])
     together(peers, after=7)
     steady, rejected, repaired = ({e["round"]: e for e in read_metrics(lab.root / f"r{i}")} for i in range(3))
 
@@ -203,13 +203,13 @@ def test_int4s_error_changes_only_on_commit_and_is_cleared_on_adopting_a_state(l
 
 
 def test_int4s_saved_error_is_not_sent_twice_after_a_kill(lab):
-    first = lab.founder("a", *spec(outer__codec="int4"), sabotage=[sabotage.signal_at(3, 0, signal.SIGINT)])
+    first = lab.founder("a", *spec(outer__codec="int4"), sabotage=[faults.signal_at(3, 0, signal.SIGINT)])
     first.wait()
     saved = (first.folder / "inner.safetensors").read_bytes()
     for round, name in [(4, "once"), (5, "again")]:
         (first.folder / "inner.safetensors").write_bytes(saved)  # as if killed before it could save again
-        faults = [sabotage.record_residuals(lab.root / name), sabotage.signal_at(round, 0, signal.SIGINT)]
-        lab.peer("a", sabotage=faults).wait()
+        planted = [faults.record_residuals(lab.root / name), faults.signal_at(round, 0, signal.SIGINT)]
+        lab.peer("a", sabotage=planted).wait()
     assert read_metrics(lab.root / "once")[0]["carried"] is not None
     assert read_metrics(lab.root / "again")[0]["carried"] is None
 
@@ -226,9 +226,9 @@ def test_each_round_is_evaluated_on_the_shared_weights(lab):
 
 
 def count_denormals():
-    sabotage.around(torch, "set_num_threads")(lambda set_threads, _: set_threads(2))
+    faults.around(torch, "set_num_threads")(lambda set_threads, _: set_threads(2))
 
-    @sabotage.around(InnerLoop, "step")
+    @faults.around(InnerLoop, "step")
     def _(step, *args):
         products = torch.full((2**20,), 1e-30) * 1e-10  # enough for every thread
         kept = int(products.view(torch.int32).count_nonzero())
@@ -247,12 +247,12 @@ def test_inner_steps_flush_denormals_on_every_thread(lab, pretrained):
 
 
 def watch_the_syncs():
-    @sabotage.around(allreduce, "window")
+    @faults.around(allreduce, "window")
     def _(window, rate, round_trip, senders):
         os.write(1, b"round trip: known\n" if round_trip else b"")
         return window(rate, round_trip, senders)
 
-    @sabotage.around(PendingLogEntry, "finish")
+    @faults.around(PendingLogEntry, "finish")
     def _(finish, draft, commit):
         done = finish(draft, commit)
         os.write(1, f"logged on arrival: {done}\n".encode())
@@ -284,7 +284,7 @@ def test_a_slow_link_carries_only_its_own_gradient(lab):
 
 def test_peers_deal_the_text_among_them_without_overlap(lab):
     flags = spec(rounds=8, swarm__min_peers=3)
-    for peer in lab.swarm(3, flags, lambda i: [sabotage.record_batches(lab.root / f"b{i}")]):
+    for peer in lab.swarm(3, flags, lambda i: [faults.record_batches(lab.root / f"b{i}")]):
         peer.wait()
     # Joiners read from a place of their own until their first commit.
     batches = [np.load(path) for path in lab.root.glob("b?/[1-7]-*.npy")]

@@ -80,8 +80,8 @@ class Table:
     def complete(self, *, only=None, norms=None):
         """End the all-reduce, and return its plan."""
         plan = self.plan()
-        squares = [(norms or {}).get(peer, 1.0) ** 2 for peer in plan.senders]
         for peer in only or list(self.reducing):
+            squares = [(norms or {}).get(sender, 1.0) ** 2 for sender in self.reducing[peer].senders]
             reduced(self[peer], self.reducing.pop(peer), digest("gradient"), squares)
         self.settle()
         return plan

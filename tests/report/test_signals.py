@@ -27,7 +27,7 @@ def test_ctrl_c_twice_before_the_offer_counts_once(monkeypatch, quits, capsys):
 def test_after_the_offer_only_ctrl_c_quits(monkeypatch, quits, second, count):
     offered = threading.Event()
     monkeypatch.setattr(exits, "OFFER_SECONDS", 0)
-    monkeypatch.setattr(exits.Output, "write", lambda *_: offered.set())
+    monkeypatch.setattr(exits.SafeStream, "write", lambda *_: offered.set())
     with exits.gentle_signals():
         signal.raise_signal(signal.SIGINT)
         offered.wait()

@@ -117,7 +117,7 @@ def test_a_peer_tells_of_rival_lists_once_and_keeps_what_the_owner_saved_meanwhi
     lists, notices = [club.signed(Order(ban=(peer,))) for peer in (B, C)], []
     merged = lists[0].updated_by(lists[1])
     loser = next(each for each in lists if each.orders != merged.orders)
-    steward = Steward(A, None, club.access_store, None, SimpleNamespace(charter=loser), notices.append)
+    steward = Steward(A, None, club.access_store, None, SimpleNamespace(admin_log=loser), notices.append)
     club.access_store.save_admin_log(newest := merged.with_order(LONGER, club.key))
     for admin_log in (loser, merged, merged):
         steward.keep(admin_log)
@@ -184,7 +184,7 @@ def test_a_command_that_still_has_the_banned_address_goes_on_with_the_folders_in
 
 
 def test_the_owners_peer_stays_when_another_copy_of_its_folder_closes_the_run(club):
-    machine = SimpleNamespace(charter=club.admin_log)
+    machine = SimpleNamespace(admin_log=club.admin_log)
     steward = Steward(club.key.id, club.path / "identity.key", club.access_store, None, machine, print)
     machine.admin_log = club.signed(Order(close=True))
     steward.keep(machine.admin_log)

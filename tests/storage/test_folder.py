@@ -29,8 +29,8 @@ def test_one_peer_at_a_time_holds_a_folder(tmp_path):
 
 def test_a_killed_holder_frees_the_folder(tmp_path, pytestconfig):
     script = (
-        "import sys, pathlib; from peer.storage.folder import Folder; "
-        "held = Folder(pathlib.Path(sys.argv[1])).claim(); print(flush=True); sys.stdin.read()"
+        "import sys, pathlib; from peer.storage.folder import PeerFolder; "
+        "held = PeerFolder(pathlib.Path(sys.argv[1])).claim(); print(flush=True); sys.stdin.read()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(

@@ -4,7 +4,7 @@ import pytest
 
 from peer.errors import Failure
 from peer.outer.codecs import CODECS
-from peer.outer.optimizer import SharedState
+from peer.outer.optimizer import OuterOptimizer, SharedState
 from peer.storage import files
 from peer.storage.files import Damaged
 from tests.storage.samples import Stored, flip, full_disk
@@ -122,13 +122,13 @@ def test_a_full_disk_damages_nothing_is_said_once_and_is_made_up_for(tmp_path):
 
 
 def test_a_step_that_fails_halfway_is_never_checkpointed(tmp_path, monkeypatch):
-    def half_step(state, *_):
+    def half_step(_optimizer, state, *_):
         state.weights[:100] = 0
         raise MemoryError
 
     replica = Stored(tmp_path / "ours").found().train(2)
     with monkeypatch.context() as patch:
-        patch.setattr(SharedState, "step", half_step)
+        patch.setattr(OuterOptimizer, "step", half_step)
         with pytest.raises(MemoryError):
             replica.train(1)
     replica.checkpoint()
