@@ -11,17 +11,17 @@ import typing
 from pathlib import Path
 
 from peer.types import Event
-from scripts import write_reference
+from scripts.generators import reference
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 
 
 def test_the_reference_has_the_flags_and_keys_of_the_code():
-    assert write_reference.PAGE.read_text() == write_reference.render(), "run scripts/write_reference.py"
+    assert reference.PAGE.read_text() == reference.render(), "run scripts/generate reference"
 
 
 def test_the_reference_names_every_field_of_the_metrics():
-    page = write_reference.PAGE.read_text().partition(write_reference.MARK)[0]
+    page = reference.PAGE.read_text().partition(reference.MARK)[0]
     fields = {field.name for event in typing.get_args(Event) for field in dataclasses.fields(event)}
     assert fields <= set(re.findall(r"`(\w+)`", page))
 

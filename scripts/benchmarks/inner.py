@@ -1,27 +1,39 @@
-"""A real peer's training speed beside a bare PyTorch loop's.
+"""Measures training speed: a real peer's beside a bare PyTorch loop's, and that of each way to pack chats.
 
-A shared core's speed drifts by a fifth within seconds, so the two take short turns on one core.
+A shared core's speed drifts by a fifth within seconds, so whatever is compared takes short turns on one core.
+suite.py and checks/gpu.py call `measure`.
 """
 
 import os
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
+from peer.config.loading import load_spec, override
+from peer.config.machine import MachineSettings
 from peer.config.spec import RunSpec
+from peer.data.conversations import conversation
+from peer.data.packing import SequencePacker
+from peer.data.tokenizer import Tokenizer
 from peer.faults import inject
+from peer.inner.loop import InnerLoop
 from peer.model.build import build_model
 from peer.model.device import set_up_processor, use_bf16
+from peer.report.display import Display, SafeStream
+from peer.runtime.assets import ModelLoader
+from peer.runtime.launch import complete
 from peer.storage.folder import PeerFolder
-from scripts.benchmarks.stopwatch import LAPS, WARM_UPS, Runner, Stopwatch
+from scripts.benchmarks.stopwatch import LAPS, WARM_UPS, Stopwatch, StopwatchClient
 from tests.processes.lab import Lab
 
 
-class Load(NamedTuple):
+class Workload(NamedTuple):
     device: str
     changes: str  # to the tiny preset
     steps: int  # in a turn
@@ -30,10 +42,10 @@ class Load(NamedTuple):
 
 LLAMA = "model.config.hidden_size={} model.config.intermediate_size={} model.config.num_hidden_layers={}"
 # The smaller the step, the more a peer's own bookkeeping shows.
-LOADS = {
-    "tiny": Load("cpu", "", 4, 50),
-    "5M": Load("cpu", LLAMA.format(256, 740, 6), 1, 12),
-    "150M on CUDA": Load(
+WORKLOADS = {
+    "tiny": Workload("cpu", "", 4, 50),
+    "5M": Workload("cpu", LLAMA.format(256, 740, 6), 1, 12),
+    "150M on CUDA": Workload(
         "cuda",
         LLAMA.format(1024, 2730, 12)
         + " model.config.num_attention_heads=16 data.seq_len=1024 inner.batch_size=16 inner.lr=4e-4",
@@ -50,18 +62,18 @@ def _keep_to_one_core() -> None:
 
 def time_training(stopwatch: Path, steps: int) -> None:
     """Planted in the peer. A turn ends where the next begins, so it holds all that is done between steps."""
-    runner = Runner(stopwatch)
+    client = StopwatchClient(stopwatch)
 
     @inject("step")
     def _(worker: Any) -> None:
         if not worker.progress.steps:
             _keep_to_one_core()
-            runner.wait()
+            client.wait()
         elif worker.progress.steps % steps == 0:
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
-            runner.wait()
-            runner.wait()
+            client.wait()
+            client.wait()
 
 
 def bare_loop(spec: RunSpec, device: torch.device, steps: int) -> Callable[[], float]:
@@ -86,7 +98,7 @@ def bare_loop(spec: RunSpec, device: torch.device, steps: int) -> Callable[[], f
     return turn
 
 
-def measure(load: Load, root: Path, peer_flags: Sequence[str] = ()) -> dict[str, Any]:
+def measure(load: Workload, root: Path, peer_flags: Sequence[str] = ()) -> dict[str, Any]:
     set_up_processor(threads=1)
     stopwatch, bare, cores = Stopwatch(root / "stopwatch"), [], os.sched_getaffinity(0)
     turns = (WARM_UPS + LAPS) * load.turns
@@ -97,7 +109,7 @@ def measure(load: Load, root: Path, peer_flags: Sequence[str] = ()) -> dict[str,
         peer = lab.founder("p", *flags, device=load.device, sabotage=[planted])
         peer.await_event("start")
         spec = PeerFolder(peer.folder).spec()
-        stopwatch.admit(1, lambda: peer.status is None or peer.wait())
+        stopwatch.accept(1, lambda: peer.status is None or peer.wait())
         turn = bare_loop(spec, torch.device(load.device), load.steps)
         _keep_to_one_core()
         try:
@@ -110,3 +122,32 @@ def measure(load: Load, root: Path, peer_flags: Sequence[str] = ()) -> dict[str,
 
     tokens = load.turns * load.steps * spec.inner.batch_size * spec.data.seq_len
     return {"seconds": laps(ours), "bare_seconds": laps(bare), "tokens": tokens}
+
+
+def packing(config: str, device: str, compile: bool, steps: int, sets: list[str]) -> None:
+    """Learnt tokens a second under each data.packing, on short chats.
+
+    The layouts take turns, and a CPU is timed by one thread's own clock, so that other work matters little.
+    """
+    torch.set_num_threads(1)
+    clock = time.process_time if torch.device(device).type == "cpu" else time.perf_counter
+
+    spec, bundle = complete(load_spec(config, sets), own_data=True)
+    tokenizer, shape = Tokenizer(bundle), (spec.inner.batch_size, spec.data.seq_len)
+    model = ModelLoader(spec, None, Display(0, SafeStream(None))).hollow().model
+    turns = [{"role": "user", "content": "When?"}, {"role": "assistant", "content": "On Tuesdays at seven."}]
+    chats = [conversation(turns, "")] * (shape[0] * shape[1] // 16)
+    cases = {}
+    for layout in dict.fromkeys(["joined", spec.data.packing, "padded"]):
+        tokens = np.concatenate(list(SequencePacker(tokenizer, shape[1], layout).lay_out(chats)))
+        settings, run = MachineSettings(compile=compile), override(spec, [f"data.packing={layout}"])
+        batch = np.resize(tokens, shape).astype(np.int64)
+        cases[layout] = InnerLoop(model, run, torch.device(device), settings, print), batch, []
+    for _ in range(1 + steps):
+        for loop, batch, laps in cases.values():
+            began = clock()
+            loop.step(batch, 0, 0.0, lambda: False).item()
+            laps.append(clock() - began)
+    for layout, (_, batch, laps) in cases.items():
+        rate = batch.size / statistics.median(laps[1:])
+        print(f"{layout}: {rate:,.0f} tokens a second, {rate * (batch >= 0).mean():,.1f} learnt")

@@ -1,4 +1,7 @@
-"""One process of a rival's all-reduce. It has an interpreter of its own, as each needs other libraries."""
+"""One process of another system's all-reduce: hivemind's averager, gloo or torchft's DiLoCo.
+
+sync.py starts one in each host. Each has an interpreter of its own, since they need different libraries.
+"""
 
 import argparse
 import os
@@ -10,10 +13,10 @@ from pathlib import Path
 
 import torch
 
-from scripts.benchmarks.stopwatch import LAPS, WARM_UPS, Runner
-from scripts.namespaces import address
+from scripts.benchmarks.stopwatch import LAPS, WARM_UPS, StopwatchClient
+from scripts.common.namespaces import address
 
-PATIENCE = timedelta(minutes=10)
+TIMEOUT = timedelta(minutes=10)
 Sync = Callable[[], object]
 
 
@@ -51,7 +54,7 @@ def averager(values: torch.Tensor, args: argparse.Namespace, *, fp16: bool) -> t
 
 def gloo(values: torch.Tensor, args: argparse.Namespace) -> tuple[torch.Tensor, Sync]:
     torch.distributed.init_process_group(
-        "gloo", f"tcp://{address(0)}:29500", PATIENCE, world_size=args.peers, rank=args.rank
+        "gloo", f"tcp://{address(0)}:29500", TIMEOUT, world_size=args.peers, rank=args.rank
     )
     return values, lambda: (torch.distributed.all_reduce(values), values.div_(args.peers))
 
@@ -66,13 +69,13 @@ def torchft(values: torch.Tensor, args: argparse.Namespace) -> tuple[torch.Tenso
     args.store = torch.distributed.TCPStore(address(args.rank), 29511, is_master=True, wait_for_workers=False)
     model = torch.nn.ParameterList([values.zero_()])  # One tensor is its best case.
     manager = Manager(
-        ProcessGroupGloo(PATIENCE),
+        ProcessGroupGloo(TIMEOUT),
         load_state_dict=lambda _: None,
         state_dict=dict,
         min_replica_size=args.peers,
         use_async_quorum=False,
-        timeout=PATIENCE,
-        quorum_timeout=PATIENCE,
+        timeout=TIMEOUT,
+        quorum_timeout=TIMEOUT,
         rank=0,
         world_size=1,
         store_addr=address(args.rank),
@@ -105,12 +108,12 @@ def main() -> None:
     args = parser.parse_args()
     torch.set_num_threads(1)
     values, sync = RIVALS[args.rival](torch.empty(args.parameters), args)
-    runner = Runner(args.stopwatch)
+    client = StopwatchClient(args.stopwatch)
     for lap in range(WARM_UPS + LAPS):
         values.fill_(args.rank + lap)
-        runner.wait()
+        client.wait()
         sync()
-        runner.wait()
+        client.wait()
         if (values - (args.peers - 1) / 2 - lap).abs().max() > 0.01:
             args.stopwatch.with_name(f"wrong-{lap}").touch()
     os._exit(0)  # Some rivals hang on the way out, once their partners have gone.

@@ -1,4 +1,8 @@
-"""Starts several processes together, and times the slowest. It uses no network link."""
+"""Starts several processes together, and times the slowest.
+
+The benchmark holds a `Stopwatch`, and each timed process a `StopwatchClient`. They talk over a Unix socket,
+so the shaped links carry none of it.
+"""
 
 import socket
 import time
@@ -9,7 +13,7 @@ from pathlib import Path
 WARM_UPS, LAPS = 1, 5
 
 
-class Runner:
+class StopwatchClient:
     """Calls `wait` before each lap and after it, so that nobody's next job slows another's lap."""
 
     def __init__(self, path: Path) -> None:
@@ -17,7 +21,7 @@ class Runner:
         self._socket.connect(str(path))
 
     def wait(self) -> None:
-        with suppress(ConnectionError):  # We were dismissed, and run freely.
+        with suppress(ConnectionError):  # The stopwatch has disconnected, and we run freely.
             self._socket.sendall(b".")
             self._socket.recv(1)
 
@@ -27,17 +31,17 @@ class Stopwatch:
         self.path = path
         self._server = socket.create_server(str(path), family=socket.AF_UNIX)
         self._server.settimeout(1)
-        self._runners: list[socket.socket] = []
+        self._clients: list[socket.socket] = []
 
-    def admit(self, runners: int, check: Callable[[], None]) -> None:
-        """`check` raises if a runner has failed."""
-        while len(self._runners) < runners:
+    def accept(self, clients: int, check: Callable[[], None]) -> None:
+        """`check` raises if a client has failed."""
+        while len(self._clients) < clients:
             check()
             with suppress(TimeoutError):
-                self._runners.append(self._server.accept()[0])
+                self._clients.append(self._server.accept()[0])
 
     def laps(self, before_each: Callable[[int], None], count: int = WARM_UPS + LAPS) -> list[float]:
-        """The warm-ups too. Leaves the runners waiting after the last lap."""
+        """The warm-ups too. Leaves the clients waiting after the last lap."""
         seconds = []
         for lap in range(count):
             if lap:
@@ -50,14 +54,14 @@ class Stopwatch:
             seconds.append(round(time.monotonic() - began, 4))
         return seconds
 
-    def dismiss(self) -> None:
-        for runner in self._runners:
-            runner.close()
+    def disconnect(self) -> None:
+        for client in self._clients:
+            client.close()
 
     def _gather(self) -> None:
-        if not all(runner.recv(1) for runner in self._runners):
+        if not all(client.recv(1) for client in self._clients):
             raise RuntimeError("a process ended in the middle of the benchmark")
 
     def _release(self) -> None:
-        for runner in self._runners:
-            runner.sendall(b".")
+        for client in self._clients:
+            client.sendall(b".")

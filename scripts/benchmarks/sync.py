@@ -1,29 +1,37 @@
-"""Times one system's sync over shaped links. Call it inside `namespaces.isolate`."""
+"""Measures a sync of real peers: its time over shaped links beside other systems', and its peak memory.
+
+suite.py calls `measure_time` and `measure_memory`, each in a process of its own. The peers take one tiny step
+in a round, so a round is almost all sync.
+"""
 
 import os
+import re
 import subprocess
 import sys
+import sysconfig
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+from peer.faults import inject
 from peer.outer.codecs import CODECS
-from scripts import namespaces
-from scripts.benchmarks.delay import delayed_pair
 from scripts.benchmarks.rivals import RIVALS
-from scripts.benchmarks.stopwatch import LAPS, WARM_UPS, Stopwatch
-from scripts.benchmarks.swarms import little_text, parameters, run_flags, time_syncs
-from tests.processes import faults
-from tests.processes.lab import REPOSITORY, Lab, assert_one_history
+from scripts.benchmarks.stopwatch import LAPS, WARM_UPS, Stopwatch, StopwatchClient
+from scripts.common import namespaces
+from scripts.common.swarms import parameters, peer_on_host, run_flags
+from tests.processes.lab import REPOSITORY, Lab, Peer, assert_one_history, together
 
 OURS = ("fp32", "int8", "int4")
 SYSTEMS = (*OURS, *RIVALS)
 # Beside the environment, since hivemind and these need different releases of protobuf.
 TORCHFT = ["opentelemetry-exporter-otlp-proto-http==1.39.1", "importlib-metadata==8.7.0"]
+MEMORY_SIZES = (15, 50, 150)  # millions of parameters
+MEMORY_CODECS = ("int8", "int4")
 
 
 @dataclass(frozen=True)
-class Case:
+class SyncCase:
     mbps: tuple[int, ...] = (100,) * 4  # of each peer's link, each way
     millions: int = 25
     round_trip_ms: int = 0
@@ -35,13 +43,13 @@ class Case:
 
 
 CASES = {
-    "base": Case(),
-    "2 peers": Case(mbps=(100,) * 2),
-    "8 peers": Case(mbps=(100,) * 8),
-    "5M parameters": Case(millions=5),
-    "150 ms": Case(round_trip_ms=150),
-    "20 Mbit": Case(mbps=(20,) * 4),
-    "one slow peer": Case(mbps=(100, 100, 100, 20)),
+    "base": SyncCase(),
+    "2 peers": SyncCase(mbps=(100,) * 2),
+    "8 peers": SyncCase(mbps=(100,) * 8),
+    "5M parameters": SyncCase(millions=5),
+    "150 ms": SyncCase(round_trip_ms=150),
+    "20 Mbit": SyncCase(mbps=(20,) * 4),
+    "one slow peer": SyncCase(mbps=(100, 100, 100, 20)),
 }
 
 
@@ -52,39 +60,36 @@ def install_torchft(folder: Path) -> None:
         subprocess.run([*pip, "--no-deps", "torchft==0.2.0"], check=True)
 
 
-def measure(case: Case, system: str, root: Path, torchft: Path) -> dict[str, object]:
-    cable = (
-        partial(delayed_pair, seconds=case.round_trip_ms / 2000) if case.round_trip_ms else namespaces.veth
-    )
-    hosts = [namespaces.add_host(host, cable) for host in range(len(case.mbps))]
+def measure_time(case: SyncCase, system: str, root: Path, torchft: Path) -> dict[str, object]:
+    namespaces.isolate()
+    delayed = partial(namespaces.delayed_pair, seconds=case.round_trip_ms / 2000)
+    connect = delayed if case.round_trip_ms else namespaces.veth
+    hosts = [namespaces.add_host(host, connect) for host in range(len(case.mbps))]
     stopwatch = Stopwatch(root / "stopwatch")
 
     def shape(lap: int) -> None:
         if not lap:  # Not sooner, so that joining takes no time.
             for host, mbps in enumerate(case.mbps):
-                namespaces.limit_download(host, mbps)
-                namespaces.limit_upload(host, mbps)
+                namespaces.limit_both_ways(host, mbps)
 
     if system in RIVALS:
         rivals = [_start_rival(case, system, rank, stopwatch, torchft) for rank in range(len(hosts))]
-        stopwatch.admit(len(hosts), lambda: _check([rival.poll() for rival in rivals]))
+        stopwatch.accept(len(hosts), lambda: _check([rival.poll() for rival in rivals]))
         seconds = stopwatch.laps(shape)[WARM_UPS:]
-        stopwatch.dismiss()
+        stopwatch.disconnect()
         for rival in rivals:
             rival.wait()
         return {"seconds": seconds, "wrong": len(list(root.glob("wrong-*")))}
 
     with Lab(root) as lab:
-        for i, host in enumerate(hosts):
-            flags = ["--host-maddrs", f"/ip4/{namespaces.address(i)}/tcp/0", "--data", little_text(root)]
-            flags += ["--start-peers", len(hosts), "--bandwidth-mbps", case.mbps[i]]
-            if i:
+        for host, mbps in enumerate(case.mbps):
+            flags = ["--data", little_text(root), "--start-peers", len(hosts), "--bandwidth-mbps", mbps]
+            if host:
                 flags += ["--initial-peers", lab.commands[0].address]
             else:
                 flags += run_flags(case.millions, outer__codec=system)
-            planted = [faults.enter_namespace(host), partial(time_syncs, stopwatch.path)]
-            lab.peer(host, *flags, sabotage=planted)
-        stopwatch.admit(len(hosts), lambda: _check([peer.status for peer in lab.commands]))
+            peer_on_host(lab, host, *flags, planted=(partial(time_syncs, stopwatch.path),))
+        stopwatch.accept(len(hosts), lambda: _check([peer.status for peer in lab.commands]))
         seconds = stopwatch.laps(shape)[WARM_UPS:]
         assert_one_history(lab.commands)
         for peer in lab.commands:
@@ -95,7 +100,7 @@ def measure(case: Case, system: str, root: Path, torchft: Path) -> dict[str, obj
 
 
 def _start_rival(
-    case: Case, rival: str, rank: int, stopwatch: Stopwatch, torchft: Path
+    case: SyncCase, rival: str, rank: int, stopwatch: Stopwatch, torchft: Path
 ) -> subprocess.Popen[bytes]:
     figures = rank, len(case.mbps), parameters(case.millions), case.mbps[rank]
     command = [sys.executable, "-m", "scripts.benchmarks.rivals", rival, stopwatch.path, *map(str, figures)]
@@ -108,3 +113,44 @@ def _start_rival(
 def _check(statuses: list[int | None]) -> None:
     if any(status is not None for status in statuses):
         raise RuntimeError(f"a process ended before the benchmark began: {statuses}")
+
+
+def measure_memory(millions: int, codec: str, root: Path) -> dict[str, object]:
+    """Two peers sync on loopback, and then serve a newcomer."""
+    stopwatch = Stopwatch(root / "stopwatch")
+    text = ["--data", little_text(root)]
+    flags, planted = [*text, "--start-peers", 2], [partial(time_syncs, stopwatch.path)]
+    with Lab(root) as lab:
+        run = run_flags(millions, outer__codec=codec, eval__every_rounds=7)
+        founder = lab.founder("a", *flags, *run, sabotage=planted)
+        peers = [founder, lab.joiner("b", founder, *flags, sabotage=planted)]
+        stopwatch.accept(2, lambda: None)
+        seconds = stopwatch.laps(lambda _: None)[WARM_UPS:]
+        stopwatch.disconnect()
+        peers.append(lab.joiner("newcomer", founder, *text))
+        together(peers)
+        return {"seconds": seconds, "peaks": list(map(peak_bytes, peers))}
+
+
+def peak_bytes(peer: Peer) -> int:
+    """The kernel's high-water mark, which misses no spike and counts mapped files too."""
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{peer.pid}/status").read_text())[0])
+
+
+def little_text(folder: Path) -> Path:
+    """So little that evaluating at the start takes no time."""
+    path = folder / "text.txt"
+    path.write_bytes(Path(sysconfig.get_path("stdlib"), "os.py").read_bytes()[:4000])
+    return path
+
+
+def time_syncs(stopwatch: Path) -> None:
+    """Planted in a peer. A lap runs from the end of its last step to the beginning of its next."""
+    client = StopwatchClient(stopwatch)
+
+    inject("round closing")(lambda _worker: client.wait())
+
+    @inject("step")
+    def _(worker: Any) -> None:
+        if worker.task.commit.round and not worker.progress.steps:
+            client.wait()

@@ -1,9 +1,15 @@
-"""One training run on real peer processes, from its settings to its figures."""
+"""One training run on real peer processes, from its settings and its text to its figures.
+
+A `Trial` says who trains in which round, and a `TrialRun` starts and stops peers to match. A trial repeats
+exactly, since its ids, seeds and membership are all fixed. Its loss is measured on text that no peer sees.
+"""
 
 import hashlib
+import itertools
 import random
 import signal
 import statistics
+import sysconfig
 import time
 from dataclasses import dataclass, fields
 from functools import partial
@@ -17,15 +23,63 @@ from dht.identity import encode_key
 from peer.inner.loop import InnerLoop
 from peer.protocol.commit import Commit
 from peer.protocol.machine import StateMachine
+from peer.protocol.messages import Work
+from peer.protocol.round import LocalWork
 from peer.runtime.export import from_folder
 from peer.runtime.peer import PeerRuntime
-from scripts.reproduction.texts import KINDS, Texts
+from scripts.common.swarms import config_flags
 from tests.processes import faults
 from tests.processes.lab import Lab, Peer, assert_one_history
 
 SPEC = Path(__file__).with_name("spec.yaml")
 BATCH_SIZE = 4
 CURVE_POINTS = 10
+
+KINDS = ("prose", "html", "python", "c")
+BLOCK_LINES = 40
+HELD_OUT_BYTES = 128_000  # eight times what peers hold out, since differences of 0.3% matter here
+KIND_BYTES = 800_000
+
+
+@dataclass(frozen=True)
+class Texts:
+    train: dict[str, Path]
+    held_out: dict[str, bytes]
+
+
+def prepare_texts(docs: Path, folder: Path) -> Texts:
+    """`manual` is all of Python's documentation. The four kinds are of equal size."""
+    paths = sysconfig.get_paths()
+    sources = {
+        "manual": docs.glob("_sources/**/*.txt"),
+        "prose": docs.glob("_sources/howto/*.txt"),
+        "html": docs.glob("reference/*.html"),
+        "python": Path(paths["stdlib"]).glob("[a-z]*.py"),
+        "c": Path(paths["include"]).rglob("*.h"),
+    }
+    sources["prose"] = itertools.chain(sources["prose"], docs.glob("_sources/tutorial/*.txt"))
+    folder.mkdir(parents=True, exist_ok=True)
+    texts = Texts({}, {})
+    for name, files in sources.items():
+        text = b"".join(path.read_bytes() for path in sorted(files))
+        if len(text) < (10_000_000 if name == "manual" else KIND_BYTES):
+            raise SystemExit(
+                f"error: found only {len(text):,} bytes of {name}. Install Debian's python3.11-doc and "
+                "python3-dev, or unpack Python's HTML documentation and pass that folder as --docs"
+            )
+        if name in KINDS:
+            text = text[: text.rindex(b"\n", 0, KIND_BYTES)]
+        train, texts.held_out[name] = _split(text, HELD_OUT_BYTES // (len(KINDS) if name in KINDS else 1))
+        texts.train[name] = folder / f"{name}.txt"
+        texts.train[name].write_bytes(train)
+    return texts
+
+
+def _split(text: bytes, held_out_bytes: int) -> tuple[bytes, bytes]:
+    lines = text.splitlines(keepends=True)
+    blocks = [b"".join(lines[at : at + BLOCK_LINES]) for at in range(0, len(lines), BLOCK_LINES)]
+    every = len(text) // held_out_bytes
+    return b"".join(block for i, block in enumerate(blocks) if i % every), b"".join(blocks[::every])
 
 
 @dataclass(frozen=True)
@@ -71,17 +125,25 @@ class Trial:
 def follow_schedule(trial: Trial, peer: int) -> None:
     """Planted in each peer. Rounds wait for those due to join, so that a trial repeats exactly."""
     sizes, absences = trial.sizes, trial.absences()[peer]
+    absent = False
 
     @faults.around(PeerRuntime, "wait_reason")
-    def _(held_back: Any, runtime: PeerRuntime) -> str | None:
+    def _(wait_reason: Any, runtime: PeerRuntime) -> str | None:
         snapshot = runtime.replica.snapshot
         wanted = sizes[min(snapshot.commit.round, len(sizes) - 1)] if snapshot else 0
-        return held_back(runtime) or ("waiting for newcomers" if runtime.sync.peers < wanted else None)
+        return wait_reason(runtime) or ("waiting for newcomers" if runtime.sync.peers < wanted else None)
 
     @faults.around(StateMachine, "moved")
     def _(moved: Any, machine: StateMachine, commit: Commit, state: str) -> None:
-        machine._work._trains = commit.round not in absences
+        nonlocal absent
+        absent = commit.round in absences
         moved(machine, commit, state)
+
+    @faults.around(LocalWork, "discard")
+    def _(discard: Any, work: LocalWork) -> None:
+        discard(work)
+        if absent:  # For this round, the peer is like one with --no-train.
+            work.state = Work.NONE
 
     @faults.around(InnerLoop, "step")
     def _(step: Any, inner: InnerLoop, batch: Any, round: int, *rest: Any) -> Any:
@@ -90,7 +152,7 @@ def follow_schedule(trial: Trial, peer: int) -> None:
         )
 
 
-class Running:
+class TrialRun:
     def __init__(self, trial: Trial, texts: Texts, lab: Lab) -> None:
         self.trial, self._texts, self.lab = trial, texts, lab
         self._began = time.monotonic()
@@ -107,7 +169,7 @@ class Running:
             "eval.every_rounds": max(rounds // CURVE_POINTS, 1) if trial.curve else rounds,
         }
         self.peers: list[Peer] = []
-        self._start("--config", SPEC, *(f"--set={key}={value}" for key, value in keys.items()))
+        self._start(*config_flags(SPEC, keys))
 
     def _start(self, *flags: object) -> None:
         trial, i = self.trial, len(self.peers)

@@ -1,18 +1,9 @@
-"""Measure the time and peak memory of preparing generated local text. Linux only.
+"""Measures how local text is prepared for training, on generated files of any size."""
 
-python scripts/benchmark_data.py
-python scripts/benchmark_data.py --tokenizer HuggingFaceTB/SmolLM2-135M --megabytes 10 100
-
-Each case runs in a fresh process, with an empty cache. Memory is anonymous memory, sampled every 10 ms:
-the pages of cached and mapped files are the kernel's to drop. It needs disk for four times the largest size.
-"""
-
-import argparse
 import json
 import random
 import re
 import string
-import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor, wait
@@ -20,8 +11,6 @@ from itertools import accumulate
 from multiprocessing import get_context
 from os import getpid
 from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from peer.data.corpus import open_corpus
 from peer.data.tokenizer import Tokenizer, bundle_of
@@ -64,20 +53,18 @@ def measure(path: Path, bundle: bytes | None) -> str:
     return f"{tokens:,} | {wall:.1f} | {cpu:.1f} | {peak:.0f} | {idle:.0f}"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--tokenizer", default="bytes", help="bytes, a Hub id or a folder")
-    parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 1000], help="file sizes")
-    arguments = parser.parse_args()
-    bundle = None if arguments.tokenizer == "bytes" else bundle_of(arguments.tokenizer)
+def preparing(tokenizer: str, megabytes: list[int]) -> None:
+    """Time and peak memory of preparing local text.
+
+    Each case runs in a fresh process, with an empty cache. Memory is anonymous memory, sampled every 10 ms:
+    the pages of cached and mapped files are the kernel's to drop. It needs Linux, and disk for four times
+    the largest size.
+    """
+    bundle = None if tokenizer == "bytes" else bundle_of(tokenizer)
     print("| Format | MB | Tokens | Wall s | CPU s | Peak MB | MB before |\n" + "|---" * 7 + "|")
     for kind in ("txt", "jsonl"):
-        for megabytes in arguments.megabytes:
+        for size in megabytes:
             with tempfile.TemporaryDirectory() as folder:
                 path = Path(folder, f"corpus.{kind}")
-                generate(path, megabytes * 10**6)
-                print(f"| {kind} | {megabytes} | {measure(path, bundle)} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+                generate(path, size * 10**6)
+                print(f"| {kind} | {size} | {measure(path, bundle)} |", flush=True)

@@ -1,39 +1,32 @@
-"""Measures real peers on loopback.
+"""Measures what faults cost real peers on loopback: kills, freezes, failed rounds and a Hub that is down.
 
-python scripts/drills.py kills            what kill -9 costs the survivors, by role and phase
-python scripts/drills.py freezes          the same for a freeze, and how soon the peer is back
-python scripts/drills.py failed-rounds    memory, descriptors and tasks over 200 failed attempts
-python scripts/drills.py founders         four peers found one run at once, 20 times
-    python scripts/drills.py hub              four peers stream from a stand-in Hub, through an outage
-    python scripts/drills.py local-wait       the share of time spent waiting for local text
+The tests show that a swarm survives these. The drills repeat them more often, and time them for the docs.
 """
 
-import argparse
 import gzip
 import itertools
 import signal
 import statistics
-import sys
-import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-
 from peer.report.metrics import read_metrics
+from scripts.common.swarms import config_flags, new_lab
 from tests.data.streams.hub import C4, StandIn
 from tests.processes import faults
-from tests.processes.lab import Lab, Peer, spec, struck, together, until
+from tests.processes.lab import Peer, spec, struck, together, until
 
 FREEZE_TIMEOUT_SECONDS = 5
 
 
-@contextmanager
-def new_lab() -> Iterator[Lab]:
-    with tempfile.TemporaryDirectory() as root, Lab(Path(root)) as lab:
-        yield lab
+def kills() -> bool:
+    """What kill -9 of one peer costs the others, by its role and the phase."""
+    return strikes(signal.SIGKILL, 30, limit=5)
+
+
+def freezes() -> bool:
+    """What a freeze of one peer costs the others, and how soon it is back."""
+    return strikes(signal.SIGSTOP, FREEZE_TIMEOUT_SECONDS, limit=FREEZE_TIMEOUT_SECONDS + 5)
 
 
 def strike(role: str, phase: str, number: int, timeout: float) -> tuple[float, float | None]:
@@ -71,32 +64,36 @@ def strikes(number: int, timeout: float, limit: float) -> bool:
     return max(costs) < limit
 
 
-def print_signs(path: Path) -> None:
-    signs = read_metrics(path)
-    fifths = [signs[len(signs) * i // 5 : len(signs) * (i + 1) // 5] for i in range(5)]
-    print(f"one peer and its daemon, through {signs[-1]['failed_attempts']} failed attempts, by fifths:")
+def print_resources(path: Path) -> None:
+    readings = read_metrics(path)
+    fifths = [readings[len(readings) * i // 5 : len(readings) * (i + 1) // 5] for i in range(5)]
+    print(f"one peer and its daemon, through {readings[-1]['failed_attempts']} failed attempts, by fifths:")
     for what in ("megabytes", "descriptors", "threads", "tasks"):
         print(
-            f"  {what:12}", *(f"{statistics.median(sign[what] for sign in fifth):5.0f}" for fifth in fifths)
+            f"  {what:12}",
+            *(f"{statistics.median(reading[what] for reading in fifth):5.0f}" for fifth in fifths),
         )
 
 
-def failed_rounds() -> bool:
+def failed_rounds() -> None:
+    """Memory, descriptors and tasks over 200 failed attempts at a round."""
     with new_lab() as lab:
-        signs = lab.root / "signs"
-        planted = [[faults.gauge(signs)], [], [faults.break_reduces()]]
+        readings = lab.root / "readings"
+        planted = [[faults.gauge(readings)], [], [faults.break_reduces()]]
         flags = spec(
             model__config__hidden_size=256, model__config__intermediate_size=1024, outer__codec="fp32"
         )
         lab.swarm(3, flags, lambda i: [*planted[i], faults.slow_steps(0.15)])
         until(
-            lambda: any(sign["failed_attempts"] >= 200 for sign in read_metrics(signs)), "200 failures", 1200
+            lambda: any(reading["failed_attempts"] >= 200 for reading in read_metrics(readings)),
+            "200 failures",
+            1200,
         )
-        print_signs(signs)
-    return True
+        print_resources(readings)
 
 
-def founders() -> bool:
+def founders() -> None:
+    """Four peers found one run at once, 20 times."""
     for trial in range(20):
         with new_lab() as lab:
             meeting = lab.bootstrap()
@@ -106,18 +103,14 @@ def founders() -> bool:
             together(peers, after=9)
             founded = sum(len(peer.events("adopt", reason="found")) for peer in peers)
             print(f"{trial + 1}: {founded} founded, and all four were members of the last round", flush=True)
-    return True
 
 
 def hub() -> bool:
+    """Four peers stream from a stand-in for the Hub, through an outage."""
     with new_lab() as lab, StandIn() as server:
         server.add_c4(2000, 150)
         source = {"data.source": "hub", "data.dataset": C4, "data.subset": "en"}
-        flags = [
-            "--config=tiny",
-            "--set=rounds=10000",
-            *(f"--set={key}={value}" for key, value in source.items()),
-        ]
+        flags = config_flags("tiny", {"rounds": 10_000} | source)
         peers = [lab.founder("p0", *flags, "--start-peers=4", **lab.using(server, "p0"))]
         peers += [
             lab.joiner(f"p{i}", peers[0], "--start-peers=4", **lab.using(server, f"p{i}")) for i in (1, 2, 3)
@@ -147,33 +140,15 @@ def hub() -> bool:
     return len(files) == len(set(files))
 
 
-def local_wait() -> bool:
+def data_wait() -> None:
+    """The share of training time that is spent waiting for local text."""
     with new_lab() as lab:
         peer = lab.founder("a", "--config=tiny")
         peer.wait()
         print_wait([peer])
-    return True
 
 
 def print_wait(peers: list[Peer]) -> None:
     waited = sum(event["wait_seconds"] for peer in peers for event in peer.events("data"))
     trained = sum(event["train_seconds"] for peer in peers for event in peer.events("round"))
     print(f"waiting for data took {waited / trained:.2%} of the training time", flush=True)
-
-
-def main() -> int:
-    drills = {
-        "kills": lambda: strikes(signal.SIGKILL, 30, limit=5),
-        "freezes": lambda: strikes(signal.SIGSTOP, FREEZE_TIMEOUT_SECONDS, limit=FREEZE_TIMEOUT_SECONDS + 5),
-        "failed-rounds": failed_rounds,
-        "founders": founders,
-        "hub": hub,
-        "local-wait": local_wait,
-    }
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("drill", choices=drills)
-    return not drills[parser.parse_args().drill]()
-
-
-if __name__ == "__main__":
-    sys.exit(main())

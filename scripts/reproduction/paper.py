@@ -1,15 +1,12 @@
-"""Tests the DiLoCo paper's claims with swarms of real peers on loopback. docs/results.md has the outcome.
+"""Runs the trials of experiments.py, a few at a time, and keeps their figures in results.json.
 
-Each trial's figures go to results.json as it ends, and the same command goes on from there.
-After changing the code, give another --out.
+The baselines' learning rates are tuned first, since the other trials are compared with the best of them.
 """
 
-import argparse
 import hashlib
 import json
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,14 +17,11 @@ from typing import Any
 import psutil
 import torch
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-
 from peer.storage.files import replacing
+from scripts.common.swarms import new_lab
 from scripts.reproduction import report
 from scripts.reproduction.experiments import HEADLINE, PEERS, Experiment, experiments, tuning
-from scripts.reproduction.texts import Texts, prepare
-from scripts.reproduction.trial import SPEC, Running, Trial
-from tests.processes.lab import Lab
+from scripts.reproduction.trial import SPEC, Texts, Trial, TrialRun, prepare_texts
 
 AT_ONCE = 2  # trials, so that a lone peer or a sync leaves no core idle
 
@@ -61,15 +55,15 @@ def trials_of(planned: dict[str, Experiment]) -> list[Trial]:
 
 
 @contextmanager
-def started(trial: Trial, texts: Texts, out: Path) -> Iterator[Running]:
-    with tempfile.TemporaryDirectory() as root, Lab(Path(root)) as lab:
+def started(trial: Trial, texts: Texts, out: Path) -> Iterator[TrialRun]:
+    with new_lab() as lab:
         lab.environment["XDG_CACHE_HOME"] = str(out.absolute() / "cache")
-        yield Running(trial, texts, lab)
+        yield TrialRun(trial, texts, lab)
 
 
 def run(trials: Iterable[Trial], texts: Texts, results: Results, out: Path) -> None:
     waiting = [trial for trial in trials if trial.key not in results.trials]
-    running: dict[Running, ExitStack] = {}
+    running: dict[TrialRun, ExitStack] = {}
     with ExitStack() as everything:
         while waiting or running:
             if waiting and len(running) < AT_ONCE:
@@ -87,7 +81,7 @@ def run(trials: Iterable[Trial], texts: Texts, results: Results, out: Path) -> N
                 )
 
 
-def count_bytes(texts: Texts, out: Path) -> dict[str, int]:
+def bytes_sent(texts: Texts, out: Path) -> dict[str, int]:
     """What peers say that they sent in rounds 3 to 6, and what an interface of our own carried."""
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     carried = {}
@@ -116,40 +110,30 @@ def check_counters(results: Results) -> None:
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("runs/reproduction"), help="Default: %(default)s")
-    parser.add_argument(
-        "--docs",
-        type=Path,
-        default=Path("/usr/share/doc/python3.11/html"),
-        help="Python's documentation in HTML, with its _sources. Default: %(default)s",
-    )
-    parser.add_argument("--report-only", action="store_true", help="Show what has finished, and run nothing.")
-    parser.add_argument("--count-bytes", action="store_true", help=argparse.SUPPRESS)
-    args = parser.parse_args()
+def reproduce(out: Path, docs: Path, report_only: bool, count_bytes: bool) -> None:
+    """Tests the DiLoCo paper's claims with swarms of real peers on loopback.
+
+    docs/results.md has the outcome. Each trial's figures go to results.json as it ends, and the same command
+    goes on from there. After changing the code, give another --out.
+    """
     torch.set_num_threads(1)
-    texts = prepare(args.docs, args.out / "text")
-    if args.count_bytes:
-        print(json.dumps(count_bytes(texts, args.out)))
+    texts = prepare_texts(docs, out / "text")
+    if count_bytes:
+        print(json.dumps(bytes_sent(texts, out)))
         return
 
-    results, planned = Results(args.out, texts), tuning()
-    if not args.report_only:
-        run(trials_of(planned), texts, results, args.out)
-    if results.finished(planned):
-        planned |= experiments(lambda trial: results.trials[trial.key]["loss"])
-    if not args.report_only:
-        run(trials_of(planned), texts, results, args.out)
-    print(report.tables(results.finished(planned)))
-    report.draw(results.finished(planned), args.out)
-    if not args.report_only or "bytes" in results.stored:
-        check_counters(results)
-    print(f"The figures and plots are in {args.out}")
-
-
-if __name__ == "__main__":
+    results, planned = Results(out, texts), tuning()
     try:
-        main()
+        if not report_only:
+            run(trials_of(planned), texts, results, out)
+        if results.finished(planned):
+            planned |= experiments(lambda trial: results.trials[trial.key]["loss"])
+        if not report_only:
+            run(trials_of(planned), texts, results, out)
     except KeyboardInterrupt:
         sys.exit("Stopped. The same command goes on with the trials that are left.")
+    print(report.tables(results.finished(planned)))
+    report.draw(results.finished(planned), out)
+    if not report_only or "bytes" in results.stored:
+        check_counters(results)
+    print(f"The figures and plots are in {out}")

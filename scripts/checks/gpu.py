@@ -1,7 +1,7 @@
-"""Runs every CUDA path that one GPU allows, and times a peer beside a bare PyTorch loop.
+"""Runs every CUDA path that one GPU allows, since CI has no GPU.
 
-It needs Linux, the project's dependencies and about 8 GB of GPU memory, and no network. The peers are real
-processes on loopback. Islands are left out, since each rank needs a GPU of its own.
+Each check in `CHECKS` gets a fresh lab and the device, asserts what must hold, and returns a line that says
+what it saw. The peers are real processes on loopback.
 """
 
 import argparse
@@ -22,13 +22,12 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-
 import torch
 from safetensors.torch import load_file
 from transformers.utils.logging import disable_progress_bar
 
 from scripts.benchmarks import inner
+from scripts.common.swarms import config_flags
 from tests.golden.folders import FolderPeer
 from tests.model.folders import save_model
 from tests.processes import faults
@@ -37,16 +36,16 @@ from tests.processes.lab import LOOPBACK, REPOSITORY, Lab, Peer, assert_one_hist
 LIMIT_SECONDS = 570  # of the whole command, after its imports
 CODECS = ("fp32", "bf16", "int8", "int4")
 ROUNDS = 6
-PATIENT = {"rounds": ROUNDS, "swarm.grace_seconds": 600, "swarm.timeout_seconds": 600}
+NO_DEADLINES = {"rounds": ROUNDS, "swarm.grace_seconds": 600, "swarm.timeout_seconds": 600}
 SPEED_LOADS = {
-    "cuda": inner.Load(
+    "cuda": inner.Workload(
         "cuda",
         inner.LLAMA.format(1024, 2816, 4)
         + " model.config.num_attention_heads=16 data.seq_len=1024 inner.batch_size=8 inner.lr=4e-4",
         steps=20,
         turns=1,
     ),
-    "cpu": inner.Load("cpu", "model.config.num_hidden_layers=1", steps=4, turns=3),
+    "cpu": inner.Workload("cpu", "model.config.num_hidden_layers=1", steps=4, turns=3),
 }
 
 Check = Callable[[Lab, str], str]  # takes the device, and returns what it saw
@@ -81,7 +80,7 @@ def assert_same_loss(ours: Peer, theirs: Peer, tolerance: float) -> str:
 
 def mixed_peers(lab: Lab, device: str, codec: str) -> str:
     """bf16 and fp32 on the device, beside a CPU. They evaluate during the syncs too."""
-    flags = spec(**PATIENT, outer__codec=codec, swarm__min_peers=3, eval__every_rounds=2)
+    flags = spec(**NO_DEADLINES, outer__codec=codec, swarm__min_peers=3, eval__every_rounds=2)
     founder = lab.founder("bf16", *flags, "--precision=bf16", device=device)
     peers = [
         founder,
@@ -94,7 +93,7 @@ def mixed_peers(lab: Lab, device: str, codec: str) -> str:
 
 
 def resuming(lab: Lab, device: str) -> str:
-    flags = spec(**PATIENT, outer__codec="int4")
+    flags = spec(**NO_DEADLINES, outer__codec="int4")
     steady = lab.founder("steady", *flags, device=device)
     stopped = lab.founder("stopped", *flags, device=device, sabotage=[faults.signal_at(3, 2, signal.SIGTERM)])
     stopped.wait()
@@ -119,13 +118,15 @@ def lora(lab: Lab, device: str) -> str:
                 {"role": "assistant", "content": "naïve café"},
             ]
             print(json.dumps({"messages": turns}), file=file)
-    keys = PATIENT | {"model.pretrained": base, "data.seq_len": 64, "data.max_epochs": "null"}
+    keys = NO_DEADLINES | {"model.pretrained": base, "data.seq_len": 64, "data.max_epochs": "null"}
     keys |= {"inner.steps": 4, "inner.batch_size": 4, "inner.lr": 4e-3, "inner.warmup_steps": 0}
     keys |= {"swarm.access": "open", "swarm.min_peers": 3, "eval.prompts": "Line 1?"}
-    flags = ["--config=finetune", *(f"--set={key}={value}" for key, value in keys.items())]
+    flags = config_flags("finetune", keys)
     founder = lab.founder("founder", *flags, "--data", data, device=device)
-    thrifty = lab.joiner("checkpointing", founder, "--gradient-checkpointing", "--data", data, device=device)
-    seen = finish_together([founder, thrifty, lab.joiner("cpu", founder, "--data", data)], device)
+    checkpointing = lab.joiner(
+        "checkpointing", founder, "--gradient-checkpointing", "--data", data, device=device
+    )
+    seen = finish_together([founder, checkpointing, lab.joiner("cpu", founder, "--data", data)], device)
     assert founder.events("sample", round=ROUNDS)
     lab.command("peer.export", "--dir", founder.folder, "--out", lab.root / "merged").wait()
     return seen
@@ -133,7 +134,7 @@ def lora(lab: Lab, device: str) -> str:
 
 def start_script(lab: Lab, name: str, *args: object, **options: object) -> FolderPeer:
     options |= {"dir": name, "host_maddrs": LOOPBACK, "grace_seconds": 600, "timeout_seconds": 600}
-    return FolderPeer(lab, lab.root / name, "scripts.check_gpu_library", json.dumps(options), *args)
+    return FolderPeer(lab, lab.root / name, "scripts.checks.gpu_library", json.dumps(options), *args)
 
 
 def weights_of(script: FolderPeer) -> dict[str, torch.Tensor]:
@@ -191,7 +192,7 @@ def out_of_memory(lab: Lab, device: str) -> str:
         sizes = {"inner.batch_size": 64, "data.seq_len": 512, "inner.lr": 1e-3}
         sizes |= {"model.config.hidden_size": 256, "model.config.intermediate_size": 768}
         sizes |= {"model.config.num_hidden_layers": 4, "model.config.max_position_embeddings": 512}
-    flags = [*spec(**PATIENT, **sizes), "--precision=fp32"]
+    flags = [*spec(**NO_DEADLINES, **sizes), "--precision=fp32"]
     roomy = lab.founder("roomy", *flags, device=device)
     cramped = lab.founder("cramped", *flags, device=device, sabotage=[partial(limit_memory, device, 600)])
     full = lab.founder("full", *flags, device=device, sabotage=[partial(limit_memory, device, 8)])
@@ -220,34 +221,22 @@ def when_idle(lab: Lab, device: str) -> str:
     until(lambda: busy.with_suffix(".models").read_text().endswith("0"), "its model to be freed")
     busy.unlink()
     together([peer], after=peer.round)
-    blind = "; `nvidia-smi pmon` does not work here" * ("pmon" in peer.leave())
-    return f"it pauses, frees its model and trains again{blind}"
+    caveat = "; `nvidia-smi pmon` does not work here" * ("pmon" in peer.leave())
+    return f"it pauses, frees its model and trains again{caveat}"
 
 
 def unit_tests(lab: Lab, device: str) -> str:
     if not importlib.util.find_spec("pytest"):
         raise NotRun("they need pytest")
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        "tests/inner",
-        "tests/model",
-        "-k",
-        device,
-    ]
-    done = subprocess.run(
-        [*command, "--basetemp", lab.root / "pytest"], cwd=REPOSITORY, capture_output=True, text=True
-    )
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
+    command += ["--basetemp", lab.root / "pytest", "tests/inner", "tests/model", "-k", device]
+    done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-1000:]
     return done.stdout.splitlines()[-1]
 
 
 def compiling(lab: Lab, device: str) -> str:
-    flags = [*spec(**PATIENT), "--precision=fp32"]
+    flags = [*spec(**NO_DEADLINES), "--precision=fp32"]
     plain = lab.founder("plain", *flags, device=device)
     compiled = lab.founder("compiled", *flags, "--compile", device=device)
     plain.wait()
@@ -304,27 +293,29 @@ def attempt(check: Check, device: str, root: Path, seconds: float) -> tuple[str,
             signal.alarm(0)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="scripts/check_gpu", description=__doc__)
-    parser.add_argument(
-        "--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses the checks without a GPU."
-    )
-    parser.add_argument("--only", default="", metavar="TEXT", help="Run the checks whose names contain this.")
-    args = parser.parse_args()
-    chosen = {name: check for name, check in CHECKS.items() if args.only.lower() in name.lower()}
+def check_gpu(device: str, only: str) -> bool:
+    """Every CUDA path that one GPU allows, and a peer's speed there.
+
+    It needs Linux, the project's dependencies and about 8 GB of GPU memory, and no network. The peers are
+    real processes on loopback. Islands are left out, since each rank needs a GPU of its own.
+    """
+    chosen = {name: check for name, check in CHECKS.items() if only.lower() in name.lower()}
     if not chosen:
-        parser.error(f"no check has {args.only!r} in its name. There are: {'; '.join(CHECKS)}")
-    if args.device == "cuda" and not torch.cuda.is_available():
-        parser.error(
+        raise argparse.ArgumentError(
+            None, f"no check has {only!r} in its name. There are: {'; '.join(CHECKS)}"
+        )
+    if device == "cuda" and not torch.cuda.is_available():
+        raise argparse.ArgumentError(
+            None,
             f"torch {torch.__version__} in {sys.executable} sees no GPU. Set PYTHON to one with torch's "
-            "CUDA build, or rehearse with --device cpu"
+            "CUDA build, or rehearse with --device cpu",
         )
     os.chdir(REPOSITORY)  # The peers' fork server finds its modules here.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or an import there could leave them without CUDA
     disable_progress_bar()
     signal.signal(signal.SIGALRM, out_of_time)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the peers are ended too
-    where = torch.cuda.get_device_name() if args.device == "cuda" else "the CPU"
+    where = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
     print(f"torch {torch.__version__} on {where}", flush=True)
 
     scratch, began, verdicts = Path(tempfile.mkdtemp(prefix="check-gpu-")), time.monotonic(), []
@@ -332,17 +323,13 @@ def main() -> int:
         now = time.monotonic()
         # Half of what is left at most, so that one that hangs leaves time for the others.
         seconds = (began + LIMIT_SECONDS - now) / (1 if index + 1 == len(chosen) else 2)
-        verdict, seen = attempt(check, args.device, scratch / str(index), seconds)
+        verdict, seen = attempt(check, device, scratch / str(index), seconds)
         print(f"{verdict:<8}{name:<22}{time.monotonic() - now:4.0f} s  {seen}", flush=True)
         verdicts.append(verdict)
     print(f"{verdicts.count('ok')} of {len(verdicts)} checks passed, in {time.monotonic() - began:.0f} s.")
-    if args.device == "cpu":
+    if device == "cpu":
         print("This was a rehearsal: nothing ran on CUDA.")
     if "FAILED" in verdicts:
-        return 1
+        return False
     shutil.rmtree(scratch)
-    return 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    return True

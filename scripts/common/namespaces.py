@@ -1,9 +1,21 @@
-"""Hosts in network namespaces on one bridge, cut off from the real network."""
+"""Simulated hosts, in Linux network namespaces on one bridge, cut off from the real network.
 
+A script calls `isolate` first, and then adds hosts and shapes or cuts their links. Host number N is the
+namespace hN. This needs root, iproute2 and nftables. The rivals' interpreters import this module too, so it
+uses only the standard library.
+"""
+
+import fcntl
+import multiprocessing
 import os
+import select
+import struct
 import subprocess
 import sys
+import time
+from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 _INSIDE = "DILOCO_PEER_ISOLATED"
 ISOLATED = ["unshare", "-nmpf", "--kill-child", "--mount-proc", "env", f"{_INSIDE}=1"]
@@ -15,6 +27,10 @@ table ip router {
     chain arriving { type filter hook input priority 0; iifname eth0 ct state new drop; }
 }
 """
+_TUNSETIFF, _TUNSETOFFLOAD = 0x400454CA, 0x400454D0
+_TAP_WITH_VIRTIO_HEADER = 0x0002 | 0x1000 | 0x4000
+_CHECKSUMS_AND_TSO = 0x01 | 0x02  # Packets then cross 64 KiB at a time, which costs little processor time.
+_MAX_PACKET_BYTES = 70_000
 
 
 def isolate() -> None:
@@ -38,11 +54,11 @@ def veth(outer: str, inner: str, host: str) -> None:
     run(f"ip link add {outer} type veth peer name {inner} netns {host}")
 
 
-def add_host(host: int, cable: Callable[[str, str, str], None] = veth) -> str:
+def add_host(host: int, connect: Callable[[str, str, str], None] = veth) -> str:
     name = f"h{host}"
     inside = f"ip netns exec {name}"
     run(f"ip netns add {name}")
-    cable(f"v{host}", "eth0", name)
+    connect(f"v{host}", "eth0", name)
     run(
         f"ip link set v{host} master br0 up",
         f"{inside} ip address add {address(host)}/24 dev eth0",
@@ -54,9 +70,9 @@ def add_host(host: int, cable: Callable[[str, str, str], None] = veth) -> str:
     return name
 
 
-def deafen(hosts: Iterable[int], to: Iterable[int]) -> None:
-    """These hosts silently drop every packet from those."""
-    sources = ",".join(map(address, to))
+def drop_packets(hosts: Iterable[int], senders: Iterable[int]) -> None:
+    """These hosts silently drop every packet from the senders."""
+    sources = ",".join(map(address, senders))
     run(
         *(f"ip netns exec h{host} nft add rule ip cuts input ip saddr {{ {sources} }} drop" for host in hosts)
     )
@@ -70,7 +86,8 @@ def limit_download(host: int, mbps: float) -> None:
     run(_LIMIT.format(f"v{host}", mbps))
 
 
-def limit_upload(host: int, mbps: float) -> None:
+def limit_both_ways(host: int, mbps: float) -> None:
+    limit_download(host, mbps)
     run(f"ip netns exec h{host} " + _LIMIT.format("eth0", mbps))
 
 
@@ -91,3 +108,36 @@ def add_home(router: int) -> str:
     subprocess.run([*at_router.split(), "sh", "-c", "echo 1 >/proc/sys/net/ipv4/ip_forward"], check=True)
     subprocess.run([*at_router.split(), "nft", "-f", "-"], input=_ROUTER, text=True, check=True)
     return name
+
+
+def delayed_pair(outer: str, inner: str, host: str, seconds: float) -> None:
+    """Like a veth pair whose inner end is in `host`. What the host sends arrives this much later.
+
+    It is made of two TAP devices and a process between them, because some kernels lack netem.
+    """
+    ends = _tap(inner), _tap(outer)
+    run(f"ip link set {inner} netns {host}")
+    multiprocessing.get_context("fork").Process(target=_forward, args=(*ends, seconds), daemon=True).start()
+
+
+def _tap(name: str) -> int:
+    tap = os.open("/dev/net/tun", os.O_RDWR)
+    fcntl.ioctl(tap, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _TAP_WITH_VIRTIO_HEADER))
+    fcntl.ioctl(tap, _TUNSETOFFLOAD, _CHECKSUMS_AND_TSO)
+    run(f"ip link set {name} txqueuelen 10000")
+    return tap
+
+
+def _forward(inner: int, outer: int, seconds: float) -> None:
+    held: deque[tuple[float, bytes]] = deque()
+    while True:
+        readable, _, _ = select.select(
+            [inner, outer], [], [], max(held[0][0] - time.monotonic(), 0) if held else None
+        )
+        with suppress(OSError):  # An end is not up yet.
+            if inner in readable:
+                held.append((time.monotonic() + seconds, os.read(inner, _MAX_PACKET_BYTES)))
+            if outer in readable:
+                os.write(inner, os.read(outer, _MAX_PACKET_BYTES))
+            while held and held[0][0] <= time.monotonic():
+                os.write(outer, held.popleft()[1])

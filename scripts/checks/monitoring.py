@@ -1,19 +1,12 @@
-"""Times peer.status and its page against real peers on loopback, and takes the manual's screenshot.
+"""Times peer.status and its page against real peers on loopback, and takes the docs' screenshot.
 
-python scripts/check_monitoring.py frozen        how soon status answers with one peer frozen
-python scripts/check_monitoring.py outage        how soon the page and a peer find one that was long away
-python scripts/check_monitoring.py page          how soon the page shows 10,000 rounds of 64 peers
-python scripts/check_monitoring.py rounds        what watching that run adds to a round
-python scripts/check_monitoring.py screenshot    writes docs/dashboard.png
+A long run of many peers is staged: three real peers are given a made-up history, and list 61 more as online.
 """
 
-import argparse
 import json
 import math
 import random
 import signal
-import sys
-import tempfile
 import time
 from dataclasses import replace
 from itertools import pairwise
@@ -22,24 +15,34 @@ from statistics import mean, median, stdev
 from typing import Any
 from urllib.request import urlopen
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-
 import psutil
 
-from peer.net.status_server import StatusServer
-from peer.net.summary import Summary
+from peer.net.summary import SUMMARY, Summary
 from peer.storage.checkpoints import CheckpointStore
 from peer.storage.history import HistoryRow, MetricsHistory, RoundMetrics
 from peer.storage.notes import NotesStore, Tally
 from peer.storage.snapshot import short_id
+from scripts.common.swarms import new_lab
 from tests.processes import faults
 from tests.processes.browser import Tab, chromium, serve_page
 from tests.processes.lab import REPOSITORY, Lab, Peer, spec, together, until
 from tests.protocol.samples import digest, peer_id
 
 ROUNDS, PEERS, REAL_PEERS = 10_000, 64, 3
-CROWD = [peer_id(number) for number in range(PEERS)]
+MADE_UP_IDS = [peer_id(number) for number in range(PEERS)]
 STEP_SECONDS = 0.05  # slept, as a GPU's would be, so that the machine has room for the watchers
+
+
+def check(case: str) -> None:
+    """Times peer.status and its page against real peers.
+
+    frozen    how soon status answers with one peer frozen
+    outage    how soon the page and a peer find one that was long away
+    page      how soon the page shows 10,000 rounds of 64 peers (needs Chromium)
+    rounds    what watching that run adds to a round
+    """
+    with new_lab() as lab:
+        {"frozen": frozen, "outage": outage, "page": page, "rounds": rounds}[case](lab)
 
 
 def paced(*more: Any) -> dict[str, Any]:
@@ -91,9 +94,11 @@ def outage(lab: Lab, seconds: float = 200.0) -> None:
 
 def backdate(folder: Path) -> None:
     """Gives a stopped founder a made-up past, in which every round has other members."""
-    chance, rows, tokens = random.Random(0), [], dict.fromkeys(CROWD, 0)
+    chance, rows, tokens = random.Random(0), [], dict.fromkeys(MADE_UP_IDS, 0)
     for number in range(ROUNDS + 1):
-        online = [peer for at, peer in enumerate(CROWD) if math.sin(number / (200 + 9 * at) + at) > -0.7]
+        online = [
+            peer for at, peer in enumerate(MADE_UP_IDS) if math.sin(number / (200 + 9 * at) + at) > -0.7
+        ]
         members = tuple(sorted(peer for peer in online if number and chance.random() < 0.97))
         tokens |= {peer: tokens[peer] + 512 for peer in members}
         loss, sync = 2 + 3.5 / (1 + number / 300), chance.uniform(4, 8)
@@ -114,21 +119,20 @@ def backdate(folder: Path) -> None:
     history = MetricsHistory(folder)
     history.merge(rows)
     history.save()
-    NotesStore(folder, read_only=False).name({peer: f"machine-{at}" for at, peer in enumerate(CROWD)})
+    NotesStore(folder, read_only=False).name({peer: f"machine-{at}" for at, peer in enumerate(MADE_UP_IDS)})
 
 
-def crowd() -> None:
+def list_made_up_peers() -> None:
     """Planted in a peer, whose summary then lists 64 peers as online."""
 
-    @faults.around(StatusServer, "_summarise")
-    def _(summarise: Any, status_server: StatusServer) -> Summary:
-        summary = summarise(status_server)
+    @faults.around(SUMMARY, "encode")
+    def _(encode: Any, summary: Summary) -> bytes:
         me = summary.peers[0]
         others = [
             replace(me, peer=peer, listens=False, profile=replace(me.profile, name=f"machine-{at}"))
-            for at, peer in enumerate(CROWD[: PEERS - len(summary.peers)])
+            for at, peer in enumerate(MADE_UP_IDS[: PEERS - len(summary.peers)])
         ]
-        return replace(summary, peers=(*summary.peers, *others))
+        return encode(replace(summary, peers=(*summary.peers, *others)))
 
 
 def long_run(lab: Lab) -> list[Peer]:
@@ -137,8 +141,8 @@ def long_run(lab: Lab) -> list[Peer]:
     founder.await_event("round")
     founder.leave()
     backdate(founder.folder)
-    peers = [lab.founder("a", **paced(crowd))]
-    peers += [lab.joiner(f"p{i}", peers[0], **paced(crowd)) for i in range(1, REAL_PEERS)]
+    peers = [lab.founder("a", **paced(list_made_up_peers))]
+    peers += [lab.joiner(f"p{i}", peers[0], **paced(list_made_up_peers)) for i in range(1, REAL_PEERS)]
     together(peers, ROUNDS)
     until(lambda: len(list(peers[-1].folder.glob("history/page-*"))) > ROUNDS // 128, "the history to come")
     size = sum(path.stat().st_size for path in peers[-1].folder.glob("history/page-*"))
@@ -208,30 +212,21 @@ def rounds(lab: Lab, watchers: int = 4, turns: int = 6, turn_seconds: float = 5.
         )
 
 
-def screenshot(lab: Lab) -> None:
-    keys = ["name=club", "rounds=200", "inner.steps=10", 'eval.prompts=["def "]', "eval.every_rounds=5"]
-    founder = lab.founder("a", *(f"--set={key}" for key in keys), "--name", "attic-desktop")
-    founder.await_event("round", round=4)
-    laptop = lab.joiner("b", founder, "--name", "library-laptop", "--client-mode")
-    helper = lab.joiner("c", founder, "--name", "rented-server", "--no-train")
-    founder.await_event("round", round=16)
-    tower = lab.joiner("d", founder, "--name", "office-tower")
-    founder.await_event("round", round=30)
-    founder.leave()
-    server = serve_page(lab, helper.address)
-    together([laptop, tower], 46)
-    with chromium() as browser:
-        tab = Tab(browser, server.url, height=1000)
-        whole_run_drawn(tab)
-        tab.page.screenshot(path=REPOSITORY / "docs" / "dashboard.png", full_page=True)
-
-
-if __name__ == "__main__":
-    checks = {check.__name__: check for check in (frozen, outage, page, rounds, screenshot)}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("check", choices=checks)
-    check = checks[parser.parse_args().check]
-    with tempfile.TemporaryDirectory() as scratch, Lab(Path(scratch)) as lab:
-        check(lab)
+def screenshot() -> None:
+    """Writes docs/dashboard.png, from a run of four real peers. Needs Chromium."""
+    with new_lab() as lab:
+        keys = ["name=club", "rounds=200", "inner.steps=10", 'eval.prompts=["def "]', "eval.every_rounds=5"]
+        founder = lab.founder("a", *(f"--set={key}" for key in keys), "--name", "attic-desktop")
+        founder.await_event("round", round=4)
+        laptop = lab.joiner("b", founder, "--name", "library-laptop", "--client-mode")
+        helper = lab.joiner("c", founder, "--name", "rented-server", "--no-train")
+        founder.await_event("round", round=16)
+        tower = lab.joiner("d", founder, "--name", "office-tower")
+        founder.await_event("round", round=30)
+        founder.leave()
+        server = serve_page(lab, helper.address)
+        together([laptop, tower], 46)
+        with chromium() as browser:
+            tab = Tab(browser, server.url, height=1000)
+            whole_run_drawn(tab)
+            tab.page.screenshot(path=REPOSITORY / "docs" / "dashboard.png", full_page=True)

@@ -1,32 +1,20 @@
-"""Tune SmolLM2 briefly, export it, and ask it the same in transformers 5 and 4, llama.cpp and Ollama.
+"""Checks that an export works in the programs that people run models with. `check` says how."""
 
-python scripts/check_export.py --old-python PYTHON --converter llama.cpp/convert_hf_to_gguf.py
-
-`llama-server` and `ollama` must be on the PATH. PYTHON has transformers 4.57 and what the converter needs.
-With conda, give each server its own environment, or Ollama loads the other's libraries and crashes.
-It passes if all four read prompts of one length, give the same greedy answers, and stop by themselves.
-Both servers listen on loopback only, and keep their files in a temporary folder.
-"""
-
-import argparse
 import json
 import os
 import shutil
 import socket
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-
 import httpx2
 from huggingface_hub import constants
 
-from tests.processes import lab as laboratory
+from scripts.common.swarms import config_flags, new_lab
 from tests.processes.lab import Lab, until
 
 QUESTION, ANSWER = "When does the club meet?", "On Tuesdays at seven, in the old boathouse."
@@ -34,14 +22,14 @@ CHATS = [
     [("user", QUESTION)],
     [("system", "Be brief."), ("user", "Hello!"), ("assistant", "Hello."), ("user", QUESTION)],
 ]
-SHORT = [
-    "rounds=1",
-    "data.seq_len=64",
-    "data.max_epochs=null",
-    "inner.steps=12",
-    "inner.lr=1e-3",
-    "inner.warmup_steps=0",
-]
+SHORT = {
+    "rounds": 1,
+    "data.seq_len": 64,
+    "data.max_epochs": "null",
+    "inner.steps": 12,
+    "inner.lr": "1e-3",
+    "inner.warmup_steps": 0,
+}
 MAX_TOKENS = 40
 
 IN_TRANSFORMERS = """
@@ -77,7 +65,7 @@ def tuned(lab: Lab, dtype: str) -> Path:
     data.write_text((json.dumps(record) + "\n") * 40, "utf-8")
     # The cache stays the user's own, so that the model is downloaded once.
     hub = {"HF_HUB_OFFLINE": os.environ.get("HF_HUB_OFFLINE", "0"), "HF_HOME": constants.HF_HOME}
-    flags = ["--config=finetune", *(f"--set={each}" for each in SHORT), "--data", data]
+    flags = [*config_flags("finetune", SHORT), "--data", data]
     (peer := lab.founder("founder", *flags, environment=hub, fresh=True)).wait()
     flags = ["--dir", peer.folder, "--dtype", dtype, "--out", lab.root / "model"]
     lab.command("peer.export", *flags, fresh=True).wait()
@@ -161,23 +149,23 @@ def in_ollama(model: Path, root: Path) -> Iterator[Reply]:
             )
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--old-python", required=True, metavar="PYTHON")
-    parser.add_argument("--converter", required=True, type=Path, metavar="FILE")
-    parser.add_argument("--dtype", default="fp32", help="as for peer.export")
-    parser.add_argument(
-        "--model", type=Path, metavar="FOLDER", help="an export to ask, instead of tuning one"
-    )
-    args = parser.parse_args()
-    laboratory.PATIENCE = 3600
-    with tempfile.TemporaryDirectory() as scratch, Lab(root := Path(scratch)) as lab:
-        model = shutil.copytree(args.model, root / "model") if args.model else tuned(lab, args.dtype)
+def check(old_python: str, converter: Path, dtype: str, model: Path | None) -> bool:
+    """An export answers alike in transformers 5 and 4, llama.cpp and Ollama.
+
+    It tunes SmolLM2 briefly, exports it and asks all four. It passes if they read prompts of one length,
+    give the same greedy answers, and stop by themselves.
+
+    `llama-server` and `ollama` must be on the PATH, and --old-python must have what the converter needs.
+    With conda, give each server its own environment, or Ollama loads the other's libraries and crashes.
+    Both servers listen on loopback only, and keep their files in a temporary folder.
+    """
+    with new_lab(slow=True) as lab:
+        folder = shutil.copytree(model, lab.root / "model") if model else tuned(lab, dtype)
         programs = {
-            "transformers 5": lambda: in_transformers(sys.executable, "5.", model),
-            "transformers 4.57": lambda: in_transformers(args.old_python, "4.57.", model),
-            "llama.cpp": lambda: in_llama_cpp(args.old_python, args.converter, model, root),
-            "Ollama": lambda: in_ollama(model, root),
+            "transformers 5": lambda: in_transformers(sys.executable, "5.", folder),
+            "transformers 4.57": lambda: in_transformers(old_python, "4.57.", folder),
+            "llama.cpp": lambda: in_llama_cpp(old_python, converter, folder, lab.root),
+            "Ollama": lambda: in_ollama(folder, lab.root),
         }
         results = []
         for name, ask in programs.items():
@@ -185,10 +173,6 @@ def main() -> int:
             print(name, *results[-1], sep="\n  ", flush=True)
     first = results[0]
     passed = all(each == first for each in results) and all(reply.stopped for reply in first)
-    passed &= bool(args.model) or first[0].text == ANSWER
+    passed &= bool(model) or first[0].text == ANSWER
     print("passed" if passed else "failed")
-    return not passed
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    return passed

@@ -1,34 +1,32 @@
 """Writes whole peers' folders with a release's own code, as fixtures for tests/golden/test_folders.py.
 
-    PYTHONPATH=CHECKOUT python scripts/write_folders.py tests/golden/vN/folders
-
-Every peer is stopped in the middle of a round. The same code then exports a copy of each folder and trains
-it to the run's end. What it gave goes into pins.json and continued/. It needs Linux.
+`peer` and `dht` may be those of any earlier release, so this file and the test helpers that it imports may
+use only the public interface: commands, flags, the library and documented files.
 """
 
 import argparse
+import itertools
 import json
 import os
 import shutil
 import signal
 import sys
 import tempfile
+import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-sys.path.append(str(Path(__file__).resolve().parent.parent))  # after PYTHONPATH, which names the release
-
 from safetensors.numpy import save_file
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import peer
 from tests.golden.folders import ROOT, TEXT, FolderPeer, copy_folders, digest_of, exported, records_of, start
 from tests.model.folders import save_model
-from tests.processes import faults
 from tests.processes.lab import LOOPBACK, Lab
 from tests.processes.owner import invite
 
 ROUNDS, STEPS = 5, 4
-STOP = [faults.signal_at(4, 2, signal.SIGTERM)]  # after two steps of round 4
 SIZES = {"hidden_size": 4, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 
 SCRIPT = f'''"""A user's script. Its arguments are DiLoCo's further options, and the step to exit at."""
@@ -88,6 +86,23 @@ COMMANDS = {
 }
 
 
+def stop_after(steps: int) -> None:
+    """Planted in a peer. It counts steps through torch, because the first release has no peer/faults.py."""
+    taken = itertools.count(1)
+
+    def after_step(*_: object) -> None:
+        if next(taken) == steps:
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(1)  # The peer hears of a signal on another thread.
+
+    register_optimizer_step_post_hook(after_step)
+
+
+def stop_in_round_4(from_round: int) -> list[partial[None]]:
+    """After two steps of it, for a peer that starts with the state of `from_round`."""
+    return [partial(stop_after, (3 - from_round) * STEPS + 2)]
+
+
 def write_alone(lab: Lab) -> dict[str, str]:
     """Returns where the folders that were given no name lay, under XDG_DATA_HOME."""
     homes, data = {}, Path(lab.environment["XDG_DATA_HOME"])
@@ -95,7 +110,7 @@ def write_alone(lab: Lab) -> dict[str, str]:
         if name == "batchnorm":
             start(lab, "script", "{}", 3 * STEPS + 2).wait()
         else:
-            start(lab, *COMMANDS[name], sabotage=STOP).wait()
+            start(lab, *COMMANDS[name], sabotage=stop_in_round_4(from_round=0)).wait()
         for metrics in list(data.rglob("metrics.jsonl")):
             homes[name] = str(metrics.parent.relative_to(data))
             metrics.parent.rename(lab.root / name)
@@ -129,7 +144,7 @@ def write_invite_run(lab: Lab) -> dict[str, str]:
         holder.await_event("adopt", reason="rollback")
     for holder in holders:
         holder.command.leave()
-    for each in [peer_of(name, sabotage=STOP) for name in ("owner", "member")]:
+    for each in [peer_of(name, sabotage=stop_in_round_4(from_round=2)) for name in ("owner", "member")]:
         each.command.wait()
     return {"banned": bob, "unused": cy}
 
@@ -165,12 +180,19 @@ def carry_on(lab: Lab, pins: dict[str, Any], out: Path) -> None:
     shutil.copy(lab.root / "buffers.safetensors", out)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("out", type=Path, help="A folder that does not exist yet.")
-    out = parser.parse_args().out.absolute()
+def write(out: Path) -> None:
+    """Writes a release's golden folders, with that release's own code.
+
+        PYTHONPATH=CHECKOUT scripts/generate folders tests/golden/vN/folders
+
+    Every peer is stopped in the middle of a round. The same code then exports a copy of each folder and
+    trains it to the run's end. What it gave goes into pins.json and continued/. It needs Linux.
+    """
+    out = out.absolute()
     if out.exists():
-        parser.error(f"{out} exists, and a fixture is never rewritten. Name a new folder")
+        raise argparse.ArgumentError(
+            None, f"{out} exists, and a fixture is never rewritten. Name a new folder"
+        )
     checkout = Path(peer.__file__).parent.parent
     os.chdir(checkout)  # The lab's peers look for their modules here first.
     print(f"Writing with the code in {checkout}")
@@ -196,7 +218,3 @@ def main() -> None:
             for ours in (scratch, checkout, sys.prefix):
                 assert os.fsencode(ours) not in path.read_bytes(), f"{path} names {ours}"
         shutil.copytree(kept, out)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,4 +1,7 @@
-"""Users' scripts, which check_gpu.py runs as `main([OPTIONS, NAME, DEVICE, ...])`. Each saves its weights."""
+"""Training scripts that use the library, as a user would write them.
+
+gpu.py runs each as a process, through `main([OPTIONS, NAME, DEVICE, ...])`. Each saves its last weights.
+"""
 
 import json
 import os

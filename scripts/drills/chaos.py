@@ -1,30 +1,26 @@
-"""Real peers in network namespaces, under faults. Run as root, with iproute2 and nftables.
+"""Puts real peers in network namespaces, and cuts, slows and kills them.
 
-python scripts/chaos.py random --minutes 30    kills, freezes, joins and partitions
-python scripts/chaos.py split                  four peers, two and two for a minute
-python scripts/chaos.py newcomer               a slow download whose donor is killed
-python scripts/chaos.py slow-links             five peers whose downloads take longer than their training
+Unlike on loopback, packets are really dropped and links are really slow, so libp2p's own timeouts take part.
+It needs root, iproute2 and nftables. Logs and folders are kept, in a folder whose name is printed first.
 """
 
-import argparse
 import itertools
 import math
 import random
 import re
 import signal
 import statistics
-import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-
 from peer.report.metrics import read_metrics
-from scripts import namespaces
-from scripts.drills import print_signs
+from scripts.common import namespaces
+from scripts.common.swarms import config_flags
+from scripts.drills.loopback import print_resources
 from tests.processes import faults
 from tests.processes.lab import Lab, Peer, together, until
 
@@ -32,12 +28,27 @@ Event = dict[str, Any]
 # Steps are paced, so that all the peers fit two cores and none is starved by the others.
 PACE_SECONDS = 0.25
 FAULTS = ["kill", "freeze", "join", "partition", "one way"]
+JOIN_LINE = r"-m peer.run (--initial-peers .*)\n"
+
+
+def scenario(function: Callable[..., bool]) -> Callable[..., bool]:
+    """Runs the function away from the real network, with a lab as its first argument."""
+
+    def run(**options: int) -> bool:
+        namespaces.isolate()
+        with Lab(Path(tempfile.mkdtemp(prefix="chaos-"))) as lab:
+            print(f"logs and folders: {lab.root}", flush=True)
+            return function(lab, **options)
+
+    return run
 
 
 class Hosts:
+    """One run on several hosts, each of which has at most one peer at a time."""
+
     def __init__(self, lab: Lab, size: int, keys: dict[str, object]) -> None:
         self.lab, self.all = lab, range(size)
-        self._flags = ["--config=tiny", "--set=rounds=100000", *(f"--set={k}={v}" for k, v in keys.items())]
+        self._flags = config_flags("tiny", {"rounds": 100_000} | keys)
         self.peers: dict[int, Peer] = {}
         self.folders: set[Path] = set()
         for host in self.all:
@@ -46,12 +57,11 @@ class Hosts:
     def start(self, host: int, name: str, through: Peer | None = None, pace: float = PACE_SECONDS) -> Peer:
         """With no flag but the printed join line, as a volunteer would."""
         planted = [faults.enter_namespace(f"h{host}"), faults.slow_steps(pace)]
-        planted += [faults.gauge(self.lab.root / "signs")] if host == 1 else []
+        planted += [faults.gauge(self.lab.root / "readings")] if host == 1 else []
         flags = [] if self.peers else self._flags
         if through:
-            flags = until(lambda: re.search(r"-m peer.run (--initial-peers .*)\n", through.output), "it")[
-                1
-            ].split()
+            join_line = until(lambda: re.search(JOIN_LINE, through.output), "the join line")
+            flags = join_line[1].split()
         peer = self.peers[host] = self.lab.peer(name, *flags, sabotage=planted)
         self.folders.add(peer.folder)
         peer.await_event("start")
@@ -65,9 +75,9 @@ class Hosts:
 
     def partition(self, side: list[int], *, both_ways: bool = True) -> None:
         rest = [host for host in self.all if host not in side]
-        namespaces.deafen(side, rest)
+        namespaces.drop_packets(side, rest)
         if both_ways:
-            namespaces.deafen(rest, side)
+            namespaces.drop_packets(rest, side)
 
 
 def winning_chain(folders: set[Path], head: str) -> list[Event]:
@@ -90,14 +100,16 @@ def winning_chain(folders: set[Path], head: str) -> list[Event]:
     return chain[::-1]
 
 
-def random_faults(lab: Lab, args: argparse.Namespace) -> bool:
-    keys = {"inner.round_seconds": 4, "inner.decay_rounds": 15 * args.minutes, "swarm.timeout_seconds": 5}
-    hosts, rng = Hosts(lab, 6, keys | {"eval.every_rounds": 5}), random.Random(args.seed)
+@scenario
+def random_faults(lab: Lab, minutes: int, seed: int) -> bool:
+    """Six peers under random kills, freezes, joins and partitions. Needs root."""
+    keys = {"inner.round_seconds": 4, "inner.decay_rounds": 15 * minutes, "swarm.timeout_seconds": 5}
+    hosts, rng = Hosts(lab, 6, keys | {"eval.every_rounds": 5}), random.Random(seed)
     healthy: dict[str, list[list[float]]] = defaultdict(list)  # peer id -> spans of time
     for peer in hosts.start_all(hosts.all):
         healthy[peer.id].append([time.time(), math.inf])
     counts: Counter[str] = Counter()
-    end = time.time() + 60 * args.minutes
+    end = time.time() + 60 * minutes
     while time.time() < end:
         fault, lasts = rng.choice(FAULTS), rng.uniform(1, 14)
         # Host 1 is never killed, so that its memory can be watched throughout.
@@ -137,7 +149,7 @@ def random_faults(lab: Lab, args: argparse.Namespace) -> bool:
     print(f"adoptions: {dict(Counter(r['reason'] for r in records if r['event'] == 'adopt'))}")
     print(f"healthy peers were members in {share:.1%} of {len(due)} peer-rounds; missed: {missed}")
     print("validation loss in each fifth of the run:", *(f"{loss:.3f}" for loss in fifths))
-    print_signs(lab.root / "signs")
+    print_resources(lab.root / "readings")
     return share >= 0.95 and fifths[-1] < fifths[-2]
 
 
@@ -162,7 +174,9 @@ def inflict(hosts: Hosts, fault: str, victims: list[int], lasts: float, new_name
             hosts.start(victim, f"{new_name}-{victim}", hosts.peers[1])
 
 
-def split(lab: Lab, _args: argparse.Namespace) -> bool:
+@scenario
+def split(lab: Lab) -> bool:
+    """Four peers are split two and two for a minute. Needs root."""
     hosts = Hosts(lab, 4, {"inner.steps": 8})
     peers = hosts.start_all(hosts.all)
     hosts.partition([0, 1])
@@ -183,7 +197,9 @@ def split(lab: Lab, _args: argparse.Namespace) -> bool:
     return max(switched) < 30 and all(head["round"] > before + 1 for head in heads)
 
 
-def newcomer(lab: Lab, _args: argparse.Namespace) -> bool:
+@scenario
+def newcomer(lab: Lab) -> bool:
+    """A newcomer's slow download loses its donor halfway. Needs root."""
     keys = {"model.config.hidden_size": 256, "model.config.intermediate_size": 768, "inner.batch_size": 1}
     hosts = Hosts(lab, 4, keys | {"inner.round_seconds": 4, "eval.every_rounds": 1000})
     donors = hosts.start_all(range(3))
@@ -203,13 +219,14 @@ def newcomer(lab: Lab, _args: argparse.Namespace) -> bool:
     return True
 
 
-def slow_links(lab: Lab, _args: argparse.Namespace) -> bool:
+@scenario
+def slow_links(lab: Lab) -> bool:
+    """Five peers whose sync outlasts their training. Needs root."""
     keys = {"inner.steps": 1, "inner.batch_size": 1, "swarm.grace_seconds": 0.3, "eval.every_rounds": 1000}
     hosts = Hosts(lab, 5, keys | {"model.config.hidden_size": 128, "model.config.intermediate_size": 384})
     founder, *_, last = hosts.start_all(hosts.all)
     for host in hosts.all:
-        namespaces.limit_download(host, 2)
-        namespaces.limit_upload(host, 2)
+        namespaces.limit_both_ways(host, 2)
 
     def members(rounds: int) -> list[int]:
         first = founder.round + 1
@@ -222,20 +239,3 @@ def slow_links(lab: Lab, _args: argparse.Namespace) -> bool:
     hosts.start(4, last.folder.name)
     print("after one peer was killed and started again:", *(healing := members(20)))
     return steady[-1] == healing[-1] == 5
-
-
-def main() -> int:
-    scenarios = {"random": random_faults, "split": split, "newcomer": newcomer, "slow-links": slow_links}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("scenario", choices=scenarios, nargs="?", default="random")
-    parser.add_argument("--minutes", type=int, default=30)
-    parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
-    namespaces.isolate()
-    with Lab(Path(tempfile.mkdtemp(prefix="chaos-"))) as lab:
-        print(f"logs and folders: {lab.root}", flush=True)
-        return not scenarios[args.scenario](lab, args)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

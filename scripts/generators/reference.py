@@ -1,4 +1,4 @@
-"""Write docs/reference.md from the commands' parsers and the spec's fields. A test keeps the two equal."""
+"""Writes the second half of docs/reference.md. A test keeps that page equal to what `render` gives."""
 
 import argparse
 import json
@@ -12,8 +12,8 @@ from peer import admin, check, export, local, run, status
 from peer.config.spec import RunSpec
 from peer.config.values import section_of
 
-PAGE = Path(__file__).resolve().parent.parent / "docs" / "reference.md"
-MARK = "<!-- From here on, written by scripts/write_reference.py. -->\n"
+PAGE = Path(__file__).resolve().parents[2] / "docs" / "reference.md"
+MARK = "<!-- From here on, written by `scripts/generate reference`. -->\n"
 
 
 def cell(text: str) -> str:
@@ -60,5 +60,6 @@ def render() -> str:
     return "\n".join(lines)
 
 
-if __name__ == "__main__":
+def write() -> None:
+    """Writes docs/reference.md from the commands' flags and the spec's keys."""
     PAGE.write_text(render())

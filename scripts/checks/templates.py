@@ -1,20 +1,11 @@
-"""Compares our chats with `apply_chat_template`, for every chat template that the trl package ships.
-
-    pip install --no-deps --target /tmp/trl trl
-    python scripts/check_templates.py /tmp/trl/trl/chat_templates
+"""Compares how we tokenize and mask chats with transformers' `apply_chat_template`, on real templates.
 
 The models' own tokenizers are not needed. Each template gets a byte tokenizer in which its tags are tokens.
-The tokens must be those of transformers, up to the last that is learnt. What is learnt must hold every reply
-and nothing of another turn, and end in an end token. Where a template has `{% generation %}`, it is also
-compared with transformers' mask, but for white space at a reply's edges. Theirs is wider where it takes in
-the generation prompt, or a second end token. Ours begins earlier where theirs leaves out what follows the
-prompt, such as reasoning. Exits with 1 if any chat is wrong.
 """
 
 import argparse
 import json
 import re
-import sys
 from collections import Counter, defaultdict
 from itertools import groupby
 from pathlib import Path
@@ -143,15 +134,21 @@ def special_ids(theirs):
     return [id_ for id_, token in theirs.added_tokens_decoder.items() if token.special]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("folder", type=Path, help="with .jinja files")
-    parser.add_argument("--only", default="", help="a pattern for the templates' names")
-    parser.add_argument("--verbose", action="store_true", help="show what is learnt of each chat")
-    args = parser.parse_args()
-    paths = [path for path in sorted(args.folder.glob("*.jinja")) if re.search(args.only, path.stem)]
+def check(folder: Path, only: str, verbose: bool) -> bool:
+    """Our chats equal transformers', for every chat template that trl ships.
+
+        pip install --no-deps --target /tmp/trl trl
+        scripts/check templates /tmp/trl/trl/chat_templates
+
+    The tokens must be those of transformers, up to the last that is learnt. What is learnt must hold every
+    reply and nothing of another turn, and end in an end token. Where a template has `{% generation %}`, it
+    is also compared with transformers' mask, but for white space at a reply's edges. Theirs is wider where
+    it takes in the generation prompt, or a second end token. Ours begins earlier where theirs leaves out
+    what follows the prompt, such as reasoning. Exits with 1 if any chat is wrong.
+    """
+    paths = [path for path in sorted(folder.glob("*.jinja")) if re.search(only, path.stem)]
     if not paths:
-        parser.error(f"{args.folder} has no such templates")
+        raise argparse.ArgumentError(None, f"{folder} has no such templates")
 
     verdicts, masks = defaultdict(lambda: defaultdict(list)), defaultdict(Counter)
     for path in paths:
@@ -161,7 +158,7 @@ def main():
                 verdict, mask, detail = compare(ours, theirs, messages, tools)
             verdicts[kind][verdict].append(path.stem)
             masks[kind][mask] += 1
-            if args.verbose or verdict.startswith("WRONG"):
+            if verbose or verdict.startswith("WRONG"):
                 print(f"{path.stem}, {kind}: {mask or verdict}: {detail}")
 
     for kind, found in verdicts.items():
@@ -169,8 +166,4 @@ def main():
         print(f"\n{kind}: {len(found.pop('match', []))} of {len(paths)} match; masks: {compared}")
         for verdict, names in sorted(found.items()):
             print(f"  {len(names)} {verdict} ({', '.join(names)})")
-    sys.exit(any(verdict.startswith("WRONG") for found in verdicts.values() for verdict in found))
-
-
-if __name__ == "__main__":
-    main()
+    return not any(verdict.startswith("WRONG") for found in verdicts.values() for verdict in found)

@@ -1,15 +1,10 @@
-"""Tries a grid of outer settings in one process, with all replicas in one batch, on a GPU if there is one.
-
-This is plain DiLoCo with no peers, network or codec. It is how the `auto` rule was chosen, and
-scripts/reproduce.py then tests that rule with real swarms. Prints one line of JSON for each setting.
-"""
+"""Plain DiLoCo in one process, with no peers, network or codec, for comparing many settings quickly."""
 
 import argparse
 import itertools
 import json
 import math
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 import yaml
@@ -45,7 +40,13 @@ def build(config: dict[str, object]) -> tuple[Tensor, Callable[[Tensor], dict[st
     return torch.cat([value.detach().flatten() for value in named.values()]), parts, loss
 
 
-def sweep(args: argparse.Namespace) -> None:
+def sweep(**options: object) -> None:
+    """Tries a grid of outer settings in one process, on a GPU if there is one.
+
+    All replicas are in one batch. This is how the `auto` rule was chosen, which `scripts/reproduce paper`
+    then tests with real swarms. It prints one line of JSON for each setting.
+    """
+    args = argparse.Namespace(**options)
     spec = yaml.safe_load(args.config.read_text())
     length, warmup = spec["data"]["seq_len"], spec["inner"]["warmup_steps"]
     torch.manual_seed(args.seed)
@@ -88,22 +89,3 @@ def sweep(args: argparse.Namespace) -> None:
     for setting, weights in zip(settings, shared[:, 0], strict=True):
         keys = dict(zip(("inner_lr", "outer_lr", "momentum", "ramp"), setting, strict=True))
         print(json.dumps(cell | keys | {"loss": loss(parts(weights), held_out).item()}))
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path)
-    parser.add_argument("--config", type=Path, default=Path(__file__).parent / "reproduction/spec.yaml")
-    for flag, default in [("peers", 8), ("h", 100), ("steps", 4000), ("batch-size", 4), ("seed", 0)]:
-        parser.add_argument(f"--{flag}", type=int, default=default)
-    parser.add_argument("--inner-lr", type=float, nargs="+", default=[2e-3, 4e-3, 8e-3])
-    parser.add_argument("--outer-lr", type=float, nargs="+", default=[0.7, 1.0, 1.4])
-    parser.add_argument("--momentum", type=float, nargs="+", default=[0, 0.5, 0.7, 0.8, 0.9])
-    parser.add_argument(
-        "--ramp", type=float, nargs="+", default=[0, 4], help="Momentum is at most round / (round + RAMP)."
-    )
-    sweep(parser.parse_args())
-
-
-if __name__ == "__main__":
-    main()
