@@ -1,4 +1,9 @@
-"""Times the parts of a round on this machine, with a peer's own code, its text and random weights."""
+"""Times the parts of a round on this machine, for `peer.check`, and measures the memory that they take.
+
+It runs a peer's own code on the run's own text: training steps, evaluation, the codec and the outer step. The
+weights are random. It runs on the main thread. The fields of its results are
+those of `measured` in `peer.check --json`, and users' scripts rely on them.
+"""
 
 import resource
 import sys
@@ -31,7 +36,7 @@ from peer.runtime.trainer import SampleGenerator
 from peer.storage.checkpoints import size_of
 from peer.types import Layout
 
-TIMED_SECONDS = 3.0
+TIMED_SECONDS = 3.0  # of training steps
 PREVIEWED_SEQUENCES = 3
 
 
@@ -60,8 +65,8 @@ class MemoryUse:
 class MachineBenchmark:
     parameters: int  # that are trained
     gradient_bytes: int
-    codec_seconds: float  # to encode a gradient, and to average as much
-    outer_seconds: float  # for the outer step and the state hash
+    codec_seconds: float  # to average an update, which overlaps with its transfer
+    outer_seconds: float  # to encode an update, and for the outer step and the state hash
     training: TrainingSpeed | None  # None with --no-train
     memory: MemoryUse
 
@@ -74,12 +79,12 @@ def benchmark_machine(resolved: ResolvedRun, settings: MachineSettings, display:
         ModelLoader(spec, resolved.folder.frozen, display).require_buildable()
     encoding = Encoding(spec.outer.codec, size_of(_layout(spec)), spec.model.buffer_values)
     require_room_for_state(encoding.values)
-    trainee = None if settings.no_train else _TimedTrainer(resolved, settings, display)
+    trainer = None if settings.no_train else _TimedTrainer(resolved, settings, display)
     # Held while it trains, as a peer does, so that the peak of memory is a peer's.
     state = SharedState(np.ones(encoding.values, np.float32), np.ones(encoding.values, np.float32))
-    codec_seconds, outer_seconds, _average = _time_sync(state, encoding)
-    training = trainee.measure() if trainee else None
-    memory = _memory(trainee.device if trainee else None)
+    codec_seconds, outer_seconds, _mean = _time_sync(state, encoding)
+    training = trainer.measure() if trainer else None
+    memory = _memory(trainer.device if trainer else None)
     return MachineBenchmark(
         encoding.parameters, encoding.nbytes, codec_seconds, outer_seconds, training, memory
     )
@@ -95,6 +100,8 @@ def _layout(spec: RunSpec) -> Layout:
 
 
 class _TimedTrainer:
+    """The parts of a trainer that take time: the model, the inner loop and the text."""
+
     def __init__(self, resolved: ResolvedRun, settings: MachineSettings, display: Display) -> None:
         self._spec: RunSpec = resolved.spec
         self._settings, self._display = settings, display
@@ -105,20 +112,19 @@ class _TimedTrainer:
         self._sequences = corpus.validation()  # Laid out like all the others, and already here.
         self._evaluated = len(self._assets.validation().sequences)
         model = ModelLoader(self._spec, resolved.folder.frozen, display).hollow().model
-        prompts = self._spec.eval.prompts[:1]
         self._inner = InnerLoop(model, self._spec, self.device, settings, display.show)
-        self._prompter = SampleGenerator(
-            self._inner, self._assets.tokenizer, prompts, chats=bool(corpus.chats)
-        )
-        self._pass = settings.micro_batch_size or max(1, FIRST_TOKENS[self.device.type] // corpus.seq_len)
+        prompts, tokenizer = self._spec.eval.prompts[:1], self._assets.tokenizer
+        self._sampler = SampleGenerator(self._inner, tokenizer, prompts, chats=bool(corpus.chats))
+        first_size = max(1, FIRST_TOKENS[self.device.type] // corpus.seq_len)
+        self._micro_batch = settings.micro_batch_size or first_size
 
     def measure(self) -> TrainingSpeed:
         spec, sequences = self._spec, self._sequences
         self._display.say(f"timing steps on {self.device}")
         step_seconds, timed = self._time_step()
-        evaluated = sequences[: self._pass]
+        evaluated = sequences[: self._micro_batch]
         evaluation_seconds = _seconds(partial(self._inner.evaluate, evaluated)) * self._evaluated
-        writing_seconds = _seconds(partial(self._prompter.samples, 0)) * len(spec.eval.prompts)
+        writing_seconds = _seconds(partial(self._sampler.samples, 0)) * len(spec.eval.prompts)
         shown = sequences[:: -(-len(sequences) // PREVIEWED_SEQUENCES)]
         return TrainingSpeed(
             device=str(self.device),
@@ -133,16 +139,19 @@ class _TimedTrainer:
         )
 
     def _time_step(self) -> tuple[float, int]:
-        """A whole step can take hours on the wrong machine, so batches grow only until one takes a while."""
+        """Returns the seconds of a whole step, and the number of sequences that were timed.
+
+        A whole step can take hours on the wrong machine, so batches grow only until one takes a while.
+        """
         whole = self._spec.inner.batch_size
-        size = min(self._pass, whole)
+        size = min(self._micro_batch, whole)
         self._step(size)  # The first allocates, and perhaps compiles.
         while (seconds := self._step(size)) < TIMED_SECONDS / 2 and size < whole:
             size = min(2 * size, whole)
-        laps = [seconds]
-        while sum(laps) < TIMED_SECONDS and len(laps) < self._spec.inner.steps:
-            laps.append(self._step(size))
-        return sum(laps) / len(laps) * whole / size, size
+        timings = [seconds]
+        while sum(timings) < TIMED_SECONDS and len(timings) < self._spec.inner.steps:
+            timings.append(self._step(size))
+        return sum(timings) / len(timings) * whole / size, size
 
     def _step(self, size: int) -> float:
         batch: NDArray[np.int64] = np.resize(self._sequences, (size, self._spec.data.seq_len))
@@ -154,23 +163,17 @@ class _TimedTrainer:
 
 
 def _time_sync(state: SharedState, encoding: Encoding) -> tuple[float, float, bytearray]:
+    """Returns `codec_seconds`, `outer_seconds` and the mean, which a peer would hold on to."""
     local = np.random.default_rng(0).standard_normal(STATE_CHUNK_VALUES, np.float32)
     began = time.perf_counter()
     update = encode_update(encoding, state.weights, lambda start, stop: local[: stop - start])
-    encoded_at, aggregator, average = (
-        time.perf_counter(),
-        Aggregator(encoding, [1]),
-        bytearray(encoding.nbytes),
-    )
+    encoded_at = time.perf_counter()
+    aggregator, mean = Aggregator(encoding, [1]), bytearray(encoding.nbytes)
     for chunk, part in enumerate(update.chunks):
-        average[encoding.byte_span(chunk)] = aggregator.mean(chunk, [part])
+        mean[encoding.byte_span(chunk)] = aggregator.mean(chunk, [part])
     reducing = time.perf_counter() - encoded_at
-    # Only the reducing overlaps with the transfer.
-    return (
-        reducing,
-        encoded_at - began + _seconds(partial(nesterov_step, state, encoding, average, 0.7, 0.9)),
-        average,
-    )
+    stepping = _seconds(partial(nesterov_step, state, encoding, mean, 0.7, 0.9))
+    return reducing, encoded_at - began + stepping, mean  # Only the reducing overlaps with the transfer.
 
 
 def _seconds(work: Callable[[], object]) -> float:

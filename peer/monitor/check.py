@@ -1,19 +1,15 @@
-"""What `peer.check` finds out. It prepares as `peer.run` would, in a folder that it then deletes.
+"""What `peer.check` finds out: whether this machine can take part in a run, and what a round will cost it.
 
-Works out what a round costs one peer, from its own timings and what is known of the others.
-
-Shards are cut as a leader would cut them. A peer that states no speed is taken to have a link like ours,
-unless a live run's syncs show how fast the others are.
-
-A checkup in words.
+`check_up` prepares as `peer.run` would, in a folder that it then deletes. It asks the run's peers to dial
+this machine, looks at the live run if there is one, and times this machine (benchmark.py). `forecast` works
+out a round from all that, and `text_of` puts the result into words. Nothing here joins the run, or uses up an
+invitation. It runs on the main thread, and starts a network thread only to ask the peers.
 """
 
 import asyncio
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from rich.filesize import decimal
 
@@ -23,28 +19,35 @@ from dht.node import Node
 from dht.thread import NetworkThread
 from peer.config.machine import MachineSettings
 from peer.config.spec import RunSpec, run_id
-from peer.data.packing import TextSpan
 from peer.errors import PeerFault
 from peer.monitor.benchmark import MachineBenchmark, MemoryUse, TrainingSpeed, benchmark_machine
-from peer.monitor.overview import Overview, Peer
-from peer.monitor.session import visiting
+from peer.monitor.data_preview import scratch_run, short_form
+from peer.monitor.overview import OnlinePeer, Overview
+from peer.monitor.session import open_watcher
 from peer.monitor.text import duration
 from peer.net.handshake import enter
 from peer.net.reachability import ASKED, can_be_dialled, start_node
 from peer.protocol.orders import AdminLog
 from peer.protocol.planning import cut_shards
-from peer.report.display import Display, count_peers, plain
-from peer.runtime.launch import ResolvedRun, RunResolver
+from peer.report.display import Display, count_peers
+from peer.runtime.launch import ResolvedRun
 
+ASSUMED_MBPS = 20.0
+PROBE_PAUSES_SECONDS = (0, 3, 6)  # A peer dials only a few back at once, and may be busy with others.
+STATE_BYTES_EACH = 8  # For each parameter, a newcomer fetches the weight and the outer momentum.
 WIRE_FACTOR = 1.15  # for TCP's headers and acknowledgements, and the pipeline's start and end
 AGREEING_SECONDS = 0.1  # to close, plan and log a round
 STREAM_BYTES_A_SECOND = 120e6  # what a peer's streams carry on a link that is no limit
 DAY_SECONDS = 86_400
 CHUNKS = 2**20  # so many that rounding to whole ones doesn't show
 
+_REACHABLE = {True: "yes", False: "no", None: "not tested"}
+
 
 @dataclass(frozen=True)
 class ForecastMember:
+    """What the forecast needs to know of one peer."""
+
     trains: bool
     reachable: bool
     step_seconds: float | None = None  # if it is known
@@ -53,6 +56,8 @@ class ForecastMember:
 
 @dataclass(frozen=True)
 class Forecast:
+    """One round, as this peer would see it. The fields are those of `predicted` in `peer.check --json`."""
+
     peers: int
     reachable_peers: int
     bandwidth_mbps: float
@@ -68,78 +73,6 @@ class Forecast:
     bytes_a_day: int | None = None  # both ways together
 
 
-def forecast(
-    spec: RunSpec,
-    ours: MachineBenchmark,
-    me: ForecastMember,
-    others: list[ForecastMember],
-    mbps: float,
-    seen_seconds: float | None,
-) -> Forecast:
-    """`seen_seconds` is how long the others' rounds take without us."""
-    swarm, gradient = [me, *others], ours.gradient_bytes
-    sent, received = _traffic(swarm)[0]
-    fixed = ours.outer_seconds + AGREEING_SECONDS * bool(others)
-    link, *their_links = _link_seconds(swarm, gradient, mbps)
-    theirs, before = max(their_links, default=0.0), max(_link_seconds(others, gradient, mbps), default=0.0)
-    if seen_seconds and before and (opened := _open_seconds(spec, others)):
-        theirs *= max(seen_seconds - opened - fixed, 0) / before
-    sync = max(link, theirs, ours.codec_seconds) + fixed
-    if ours.training:  # It evaluates during the sync, and only the excess holds it up.
-        sync += max(ours.training.evaluation_seconds - sync, 0) / spec.eval.every_rounds
-    known = len(swarm), sum(m.reachable for m in swarm), mbps, int(sent * gradient), int(received * gradient)
-    if (opened := _open_seconds(spec, swarm)) is None:
-        return Forecast(*known, sync, link)
-    seconds, steps, train = opened + sync, 0, 0.0
-    if me.step_seconds:
-        train = min(_own_seconds(spec, me.step_seconds), opened)
-        steps = int(train / me.step_seconds + 1e-6)
-    a_day = int((sent + received) * gradient * DAY_SECONDS / seconds)
-    share = steps * (me.step_seconds or 0) / seconds
-    return Forecast(*known, sync, link, seconds, train, steps, share, a_day)
-
-
-def _traffic(swarm: list[ForecastMember]) -> list[tuple[float, float]]:
-    """The gradients that each member sends and receives in a round."""
-    stated = {str(at): member.mbps for at, member in enumerate(swarm) if member.reachable}
-    shards = cut_shards(stated, len(swarm), CHUNKS) if stated else ()
-    shares = {int(shard.reducer): (shard.stop - shard.start) / CHUNKS for shard in shards}
-    trainers, traffic = sum(member.trains for member in swarm), []
-    for at, member in enumerate(swarm):
-        share = shares.get(at, 0.0)
-        sent = (1 - share) * member.trains + share * (len(swarm) - 1)
-        traffic.append((sent, (1 - share) + share * (trainers - member.trains)))
-    return traffic
-
-
-def _link_seconds(swarm: list[ForecastMember], gradient_bytes: int, mbps: float) -> list[float]:
-    speeds = (min((member.mbps or mbps) * 1e6 / 8, STREAM_BYTES_A_SECOND) for member in swarm)
-    return [
-        WIRE_FACTOR * max(gradients) * gradient_bytes / speed
-        for gradients, speed in zip(_traffic(swarm), speeds, strict=True)
-    ]
-
-
-def _own_seconds(spec: RunSpec, step_seconds: float) -> float:
-    if limit := spec.inner.round_seconds:
-        return -(-limit // step_seconds) * step_seconds  # The step that crosses the limit is finished.
-    return spec.inner.steps * step_seconds
-
-
-def _open_seconds(spec: RunSpec, swarm: list[ForecastMember]) -> float | None:
-    """How long a round stays open: until all finish or the grace is over, and min_peers have a step."""
-    steps = sorted(member.step_seconds for member in swarm if member.step_seconds)
-    if not steps:
-        return spec.inner.round_seconds
-    finishes = [_own_seconds(spec, seconds) for seconds in steps]
-    return max(min(max(finishes), min(finishes) + spec.swarm.grace_seconds), *steps[: spec.swarm.min_peers])
-
-
-ASSUMED_MBPS = 20.0
-PROBE_PAUSES_SECONDS = (0, 3, 6)  # A peer dials only a few back at once, and may be busy with others.
-STATE_BYTES_EACH = 8  # a newcomer fetches the weights and the outer momentum
-
-
 @dataclass(frozen=True)
 class Reachability:
     reachable: bool | None  # None: nobody tried to dial it
@@ -148,7 +81,7 @@ class Reachability:
 
 @dataclass(frozen=True)
 class CheckResult:
-    """Its fields are those of `peer.check --json`."""
+    """Its fields are those of `peer.check --json`, and users' scripts rely on them."""
 
     name: str
     run_id: str
@@ -166,27 +99,19 @@ def check_up(
     config: str | None, sets: Sequence[str], settings: MachineSettings, peers: int, display: Display
 ) -> CheckResult:
     """`peers` is the size that is assumed of a run that has not begun."""
-    with tempfile.TemporaryDirectory() as scratch:
-        settings = settings.model_copy(update={"dir": Path(scratch)})
-        resolved = RunResolver(config, sets, settings, display.say).resolve_run()
-        try:
-            with NetworkThread() as network:
-                reach = network.run(_reach(resolved, settings))
-                visitor = settings.model_copy(update={"run": run_id(resolved.spec)})
-                live, spec = (None, resolved.spec) if resolved.founds else network.run(_look(visitor))
-            ours = benchmark_machine(resolved, settings, display)
-        finally:
-            resolved.folder.release()
+    with scratch_run(config, sets, settings, display) as (resolved, settings):
+        with NetworkThread() as network:
+            reach = network.run(_check_reachability(resolved, settings))
+            live, spec = (None, resolved.spec) if resolved.founds else network.run(_look(resolved, settings))
+        benchmark = benchmark_machine(resolved, settings, display)
 
-    step_seconds, stated = ours.training.step_seconds if ours.training else None, settings.bandwidth_mbps
-    me = ForecastMember(bool(ours.training), reach.reachable is not False, step_seconds, stated)
-    others = (
-        _members(live, spec, ours)
-        if live
-        else [ForecastMember(True, True, step_seconds, stated)] * (peers - 1)
-    )
+    training, stated = benchmark.training, settings.bandwidth_mbps
+    step_seconds = training.step_seconds if training else None
+    me = ForecastMember(bool(training), reach.reachable is not False, step_seconds, stated)
+    assumed = ForecastMember(True, True, step_seconds, stated)
+    others = _live_members(live, spec, training) if live else [assumed] * (peers - 1)
     mbps, seen_seconds = stated or ASSUMED_MBPS, live.round_seconds if live else None
-    predicted = forecast(spec, ours, me, others, mbps, seen_seconds)
+    predicted = forecast(spec, benchmark, me, others, mbps, seen_seconds)
     assumptions = {
         f"a link of {mbps:g} Mbit/s each way (give yours with --bandwidth-mbps)": not stated,
         f"{peers} peers with this machine's speed and link (change that with --peers)": not live,
@@ -199,21 +124,21 @@ def check_up(
         obstacle=_obstacle(spec, me, predicted, live),
         reach=reach,
         batch_size=spec.inner.batch_size,
-        measured=ours,
+        measured=benchmark,
         predicted=predicted,
-        joining_bytes=STATE_BYTES_EACH * ours.parameters if live else 0,
-        joining_mbps=8e-6 * ours.gradient_bytes / seen_seconds if seen_seconds else None,
+        joining_bytes=STATE_BYTES_EACH * benchmark.parameters if live else 0,
+        joining_mbps=8e-6 * benchmark.gradient_bytes / seen_seconds if seen_seconds else None,
         assumptions=[text for text, made in assumptions.items() if made],
     )
 
 
-async def _look(settings: MachineSettings) -> tuple[Overview, RunSpec]:
-    async with visiting(settings) as visit:
-        return visit.overview(), _as_ordered(visit.spec, visit.admin_log)
+async def _look(resolved: ResolvedRun, settings: MachineSettings) -> tuple[Overview, RunSpec]:
+    async with open_watcher(settings.model_copy(update={"run": run_id(resolved.spec)})) as watcher:
+        return watcher.overview(), _with_admin_changes(watcher.spec, watcher.admin_log)
 
 
-def _as_ordered(spec: RunSpec, admin_log: AdminLog) -> RunSpec:
-    """With the limits that the owner has ordered since. It no longer hashes to the run's id."""
+def _with_admin_changes(spec: RunSpec, admin_log: AdminLog) -> RunSpec:
+    """The spec with the limits that the owner has set since. It no longer hashes to the run's id."""
     limits = {
         key: value
         for order, _ in admin_log.orders
@@ -223,7 +148,7 @@ def _as_ordered(spec: RunSpec, admin_log: AdminLog) -> RunSpec:
     return spec.model_copy(update={"swarm": spec.swarm.model_copy(update=limits)})
 
 
-async def _reach(resolved: ResolvedRun, settings: MachineSettings) -> Reachability:
+async def _check_reachability(resolved: ResolvedRun, settings: MachineSettings) -> Reachability:
     if settings.client_mode:
         return Reachability(False, "With --client-mode it only dials out, which is enough to take part.")
     node = await start_node(settings, resolved.folder)
@@ -244,7 +169,10 @@ async def _reach(resolved: ResolvedRun, settings: MachineSettings) -> Reachabili
 
 
 async def _probe(node: Node, resolved: ResolvedRun, settings: MachineSettings) -> bool | None:
-    """One no decides it, since a neighbour behind the same router would say yes."""
+    """Whether the run's peers can dial us.
+
+    A single failure decides it, since a neighbour behind the same router would succeed.
+    """
     contacts, initial = by_peer(resolved.contacts), by_peer(settings.initial_peers)
     asked = sorted(contacts, key=lambda peer: peer not in initial)[:ASKED]
 
@@ -261,11 +189,11 @@ async def _probe(node: Node, resolved: ResolvedRun, settings: MachineSettings) -
     return all(answers) if answers else None
 
 
-def _members(live: Overview, spec: RunSpec, ours: MachineBenchmark) -> list[ForecastMember]:
+def _live_members(live: Overview, spec: RunSpec, training: TrainingSpeed | None) -> list[ForecastMember]:
     # Peers report the tokens that they learn, and their text is taken to have as many of those as ours.
-    tokens = ours.training.tokens_per_step if ours.training else spec.inner.batch_size * spec.data.seq_len
+    tokens = training.tokens_per_step if training else spec.inner.batch_size * spec.data.seq_len
 
-    def step_seconds(peer: Peer) -> float | None:
+    def step_seconds(peer: OnlinePeer) -> float | None:
         if peer.phase == "helping" or not peer.tokens_per_second:
             return None
         if spec.model.parameters:  # A script's steps have any number of tokens.
@@ -300,33 +228,108 @@ def _obstacle(spec: RunSpec, me: ForecastMember, predicted: Forecast, live: Over
     return None
 
 
-SHOWN_CHARACTERS = 200  # of a stretch
-SHOWN_STRETCHES = 6  # of a sequence
-
-_REACH = {True: "yes", False: "no", None: "not tested"}
+# The forecast
 
 
-def text_of(checkup: CheckResult) -> str:
-    measured, training = checkup.measured, checkup.measured.training
-    facts = {"Reachable": f"{_REACH[checkup.reach.reachable]}. {checkup.reach.explanation}"}
+def forecast(
+    spec: RunSpec,
+    benchmark: MachineBenchmark,
+    me: ForecastMember,
+    others: list[ForecastMember],
+    mbps: float,
+    seen_seconds: float | None,
+) -> Forecast:
+    """Works out what a round costs this peer, from its own timings and what is known of the others.
+
+    Shards are cut as a leader would cut them. A peer that states no speed is taken to have a link like ours,
+    of `mbps`, unless `seen_seconds`, the length of a live run's rounds without us, shows how fast they are.
+    """
+    swarm, gradient = [me, *others], benchmark.gradient_bytes
+    sent, received = _traffic(swarm)[0]
+    fixed = benchmark.outer_seconds + AGREEING_SECONDS * bool(others)
+    link, *their_links = _link_seconds(swarm, gradient, mbps)
+    theirs, before = max(their_links, default=0.0), max(_link_seconds(others, gradient, mbps), default=0.0)
+    if seen_seconds and before and (opened := _open_seconds(spec, others)):
+        # The rest of a live round is spent on their links, which corrects our guess at those.
+        theirs *= max(seen_seconds - opened - fixed, 0) / before
+    sync = max(link, theirs, benchmark.codec_seconds) + fixed
+    if benchmark.training:  # It evaluates during the sync, and only the excess holds it up.
+        sync += max(benchmark.training.evaluation_seconds - sync, 0) / spec.eval.every_rounds
+    known = len(swarm), sum(m.reachable for m in swarm), mbps, int(sent * gradient), int(received * gradient)
+    if (opened := _open_seconds(spec, swarm)) is None:  # No peer's speed is known.
+        return Forecast(*known, sync, link)
+    seconds, steps, train = opened + sync, 0, 0.0
+    if me.step_seconds:
+        train = min(_own_seconds(spec, me.step_seconds), opened)
+        steps = int(train / me.step_seconds + 1e-6)
+    a_day = int((sent + received) * gradient * DAY_SECONDS / seconds)
+    share = steps * (me.step_seconds or 0) / seconds
+    return Forecast(*known, sync, link, seconds, train, steps, share, a_day)
+
+
+def _traffic(swarm: list[ForecastMember]) -> list[tuple[float, float]]:
+    """What each member sends and receives in a round, in units of one whole update."""
+    stated = {str(at): member.mbps for at, member in enumerate(swarm) if member.reachable}
+    shards = cut_shards(stated, len(swarm), CHUNKS) if stated else ()
+    shares = {int(shard.reducer): (shard.stop - shard.start) / CHUNKS for shard in shards}
+    trainers, traffic = sum(member.trains for member in swarm), []
+    for at, member in enumerate(swarm):
+        share = shares.get(at, 0.0)
+        # It sends the others their shards of its update, and the mean of its own shard.
+        sent = (1 - share) * member.trains + share * (len(swarm) - 1)
+        traffic.append((sent, (1 - share) + share * (trainers - member.trains)))
+    return traffic
+
+
+def _link_seconds(swarm: list[ForecastMember], gradient_bytes: int, mbps: float) -> list[float]:
+    """How long each member's link is busy in a sync."""
+    speeds = (min((member.mbps or mbps) * 1e6 / 8, STREAM_BYTES_A_SECOND) for member in swarm)
+    return [
+        WIRE_FACTOR * max(gradients) * gradient_bytes / speed
+        for gradients, speed in zip(_traffic(swarm), speeds, strict=True)
+    ]
+
+
+def _own_seconds(spec: RunSpec, step_seconds: float) -> float:
+    """How long a peer trains if nobody closes the round early."""
+    if limit := spec.inner.round_seconds:
+        return -(-limit // step_seconds) * step_seconds  # The step that crosses the limit is finished.
+    return spec.inner.steps * step_seconds
+
+
+def _open_seconds(spec: RunSpec, swarm: list[ForecastMember]) -> float | None:
+    """How long a round stays open: until all finish or the grace is over, and min_peers have a step."""
+    steps = sorted(member.step_seconds for member in swarm if member.step_seconds)
+    if not steps:
+        return spec.inner.round_seconds
+    finishes = [_own_seconds(spec, seconds) for seconds in steps]
+    return max(min(max(finishes), min(finishes) + spec.swarm.grace_seconds), *steps[: spec.swarm.min_peers])
+
+
+# The report
+
+
+def text_of(result: CheckResult) -> str:
+    measured, training = result.measured, result.measured.training
+    facts = {"Reachable": f"{_REACHABLE[result.reach.reachable]}. {result.reach.explanation}"}
     if training:
-        facts |= _device(training, checkup.batch_size)
-    facts |= {"Memory": _memory(measured.memory)} | _round(checkup.predicted, trains=bool(training))
-    if checkup.joining_bytes:
-        facts["Joining"] = f"fetches {decimal(checkup.joining_bytes)} of weights and momentum"
-        if checkup.joining_mbps:
-            facts["Joining"] += f", and gains on the run only above {checkup.joining_mbps:.3g} Mbit/s down"
-    lines = [f"Run {checkup.name} ({checkup.run_id[:12]}): {measured.parameters:,} trained parameters", ""]
+        facts |= _device_facts(training, result.batch_size)
+    facts |= {"Memory": _memory(measured.memory)} | _round_facts(result.predicted, trains=bool(training))
+    if result.joining_bytes:
+        facts["Joining"] = f"fetches {decimal(result.joining_bytes)} of weights and momentum"
+        if result.joining_mbps:
+            facts["Joining"] += f", and gains on the run only above {result.joining_mbps:.3g} Mbit/s down"
+    lines = [f"Run {result.name} ({result.run_id[:12]}): {measured.parameters:,} trained parameters", ""]
     lines += [f"{label:11}{fact}" for label, fact in facts.items()]
-    if checkup.assumptions:
-        lines += ["", "This assumes", *(f"  - {each}" for each in checkup.assumptions)]
+    if result.assumptions:
+        lines += ["", "This assumes", *(f"  - {each}" for each in result.assumptions)]
     if training:
         lines += ["", f"Data: {training.text}. Some sequences, as the model sees them:"]
-        lines += [line for sequence in training.preview for line in _sequence(sequence)]
-    return "\n".join(lines + ([] if checkup.obstacle else ["", "This machine can take part."]))
+        lines += [line for sequence in training.preview for line in ("", *short_form(sequence))]
+    return "\n".join(lines + ([] if result.obstacle else ["", "This machine can take part."]))
 
 
-def _device(training: TrainingSpeed, batch_size: int) -> dict[str, str]:
+def _device_facts(training: TrainingSpeed, batch_size: int) -> dict[str, str]:
     threads = f", {training.threads} thread{'s' * (training.threads > 1)}" * (training.device == "cpu")
     speed = training.tokens_per_step / training.step_seconds
     scaled = f" (scaled up from {training.timed_sequences:,} of its {batch_size:,} sequences)"
@@ -344,7 +347,7 @@ def _memory(memory: MemoryUse) -> str:
     return text
 
 
-def _round(round: Forecast, *, trains: bool) -> dict[str, str]:
+def _round_facts(round: Forecast, *, trains: bool) -> dict[str, str]:
     facts = {
         "Swarm": f"{count_peers(round.peers)} with this one, of which {round.reachable_peers} can be dialled",
         "A round": f"{duration(round.sync_seconds)} of syncing at {round.bandwidth_mbps:g} Mbit/s",
@@ -354,18 +357,5 @@ def _round(round: Forecast, *, trains: bool) -> dict[str, str]:
         facts["A round"] = f"{duration(round.round_seconds)}, with {facts['A round']}"
         facts["Traffic"] += f", and {decimal(round.bytes_a_day)} in all a day"
     if trains:
-        facts["TrainingSpeed"] = f"{round.training_share:.0%} of the time, for {round.steps:,} steps a round"
+        facts["Training"] = f"{round.training_share:.0%} of the time, for {round.steps:,} steps a round"
     return facts
-
-
-def _sequence(sequence: list[TextSpan]) -> Iterator[str]:
-    yield ""
-    for stretch in sequence[:SHOWN_STRETCHES]:
-        text, half = stretch.text, SHOWN_CHARACTERS // 2
-        if len(text) > SHOWN_CHARACTERS:
-            text = f"{text[:half]} [...] {text[-half:]}"
-        # On one line, so that a stranger's text can't pass for ours.
-        label = "learns" if stretch.learnt else "reads" if text else "pads"
-        yield f"  {label:7}{stretch.tokens:5,} tokens  {plain(text)}".rstrip()
-    if rest := sum(stretch.tokens for stretch in sequence[SHOWN_STRETCHES:]):
-        yield f"  and {rest:,} more tokens"

@@ -1,4 +1,10 @@
-"""Makes one account of the run out of its peers' answers. Its fields are those of `peer.status --json`."""
+"""Combines the summaries that peers sent into one `Overview` of a run's progress, peers and contributors.
+
+The first summary gives the run's figures, and the peer that sent it is called the source. Any others add
+peers that the source is not linked with. Nothing here does I/O. `peer.status --json` prints an overview as it
+is, so users' scripts rely on the fields of these classes. Names are as their peers gave them, and text.py
+makes them safe to show.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -11,11 +17,11 @@ from peer.net.metrics_gossip import Mark, Sample
 from peer.net.summary import PeerSummary, Summary
 from peer.storage.history import HistoryRow
 
-JOIN_PEERS = 2
+JOIN_PEERS = 2  # the addresses in the command to join with
 
 
 @dataclass(frozen=True)
-class Peer:
+class OnlinePeer:
     peer_id: str
     name: str
     tokens: int  # accepted, over the whole run
@@ -25,7 +31,7 @@ class Peer:
     reachable: bool
     bandwidth_mbps: float | None  # as stated by its user
     phase: str
-    benched: str | None
+    benched: str | None  # why it is suspended from rounds
     silent_seconds: float | None
     linked: bool  # with the peer whose view this is
     round: int | None
@@ -44,6 +50,8 @@ class Contributor:
 
 @dataclass(frozen=True)
 class Overview:
+    """The run as its source sees it. docs/monitoring.md explains each field."""
+
     name: str
     run_id: str
     round: int | None  # None: no peer that answered has the model yet
@@ -63,7 +71,7 @@ class Overview:
     seconds_in_round: float
     doing: str
     hashes_agree: bool | None
-    peers: list[Peer]
+    peers: list[OnlinePeer]
     contributors: list[Contributor]
     samples: tuple[Sample, ...]
     private: bool  # It takes an invitation. That is a secret, so no field holds it.
@@ -78,19 +86,22 @@ def overview_of(
     *,
     closed: bool = False,
 ) -> Overview:
-    """`closed`: the owner has made an open run private."""
+    """`dialled` gives the addresses that we know for a peer, the one that worked first.
+
+    `closed` means that the owner has made an open run private.
+    """
     main, head, private = summaries[0], summaries[0].head, closed or spec.swarm.access == "invite"
     seen: dict[str, PeerSummary] = {}
     for summary in summaries:
         seen = {each.peer: each for each in summary.peers} | seen
-    # A peer that is leaving has closed its links, so those that it can't speak for are not cut off.
+    # A peer that is leaving has closed its links, so those that it does not list are not cut off.
     linked = set(seen) if main.leaving else {each.peer for each in main.peers}
     for summary in summaries:
         if summary.leaving:
             seen.pop(summary.peers[0].peer, None)
     tokens, total = {each.peer: each.tokens for each in main.credits}, head.total_tokens if head else 0
     peers = [
-        Peer(
+        OnlinePeer(
             peer_id=each.peer,
             name=each.profile.name or short(each.peer),
             tokens=tokens.get(each.peer, 0),
@@ -138,14 +149,12 @@ def overview_of(
 def without_peers(run: Overview) -> Overview:
     """What still holds once no peer answers."""
     return replace(
-        run,
-        peers=[],
-        contributors=[replace(each, online=False) for each in run.contributors],
-        join=None,
+        run, peers=[], contributors=[replace(c, online=False) for c in run.contributors], join=None
     )
 
 
 def history_of(rows: Sequence[HistoryRow]) -> list[dict[str, Any]]:
+    """The records of `peer.status --json --history`."""
     return [
         {k: v for k, v in row._asdict().items() if k != "figures"} | row.figures._asdict() for row in rows
     ]
@@ -159,17 +168,18 @@ def _progress(main: Summary, max_epochs: float | None) -> float | None:
 
 
 def _agrees(mark: Mark | None, ours: Sequence[Mark]) -> bool | None:
+    """Whether a peer's head equals the source's of the same round. None if the source lists no such head."""
     return next((mark == each for each in ours if mark and each.round == mark.round), None)
 
 
-def _all_agree(peers: Sequence[Peer]) -> bool | None:
-    """A linked peer that is merely ahead or behind is no doubt. One that is cut off may be on a fork."""
+def _all_agree(peers: Sequence[OnlinePeer]) -> bool | None:
+    """A linked peer that is merely ahead or behind raises no doubt. One that is cut off may be on a fork."""
     if any(peer.agrees is False for peer in peers):
         return False
     return None if any(not p.linked and p.state_hash and p.agrees is None for p in peers) else True
 
 
-def _doing(main: Summary, peers: Sequence[Peer]) -> str:
+def _doing(main: Summary, peers: Sequence[OnlinePeer]) -> str:
     """What the round waits for. The source's own reason counts only once it has done its part."""
     source, trainers = main.peers[0], sum(seen.activity != "helping" for seen in main.peers)
     if main.finished:
@@ -185,6 +195,7 @@ def _doing(main: Summary, peers: Sequence[Peer]) -> str:
         late = [p.name for p in peers if p.linked and p.phase in ("starting", "training", "catching up")]
         more = f" and {len(late) - 3} more" if late[3:] else ""
         return f"waiting: for {', '.join(late[:3])}{more} to finish training" if late else "training"
+    # The source calls peers by their short ids, and we know their names.
     names = {short(peer.peer_id): peer.name for peer in peers}
     return re.sub(r"(?:(?<=for )|(?<=from ))\w{6}\b", lambda match: names.get(match[0], match[0]), main.doing)
 
@@ -196,8 +207,7 @@ def _join_command(
         address
         for seen in online
         if seen.listens and seen.silent_seconds is None
-        for address in (*dialled(seen.peer)[:1], *seen.profile.addresses)
-        if peer_id_of(address) == seen.peer
+        for address in (*dialled(seen.peer)[:1], *seen.own_addresses)
     ]
     firsts: dict[str, str] = {}
     for address in farthest_reaching(addresses)[0]:

@@ -1,6 +1,10 @@
-"""An overview in words, which the terminal and the page both show. All of it has been through `plain`.
+"""Puts an `Overview` into words, and prints those in the terminal. The live page shows the same words.
 
-Prints a run's status. Every cell is a `Text`, in which rich looks for no markup.
+`words_for` decides every sentence and formats every number, so that the terminal and the page always agree.
+The page gets its result as JSON, so page/page.js reads these classes' fields by name.
+
+Peers choose their own names, and a model may write anything. All such text goes through `plain`, which spells
+out control characters, and is printed only as a `Text`, in which rich looks for no markup.
 """
 
 import sys
@@ -12,21 +16,24 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from dht.addresses import short
-from peer.monitor.overview import Overview, Peer
+from peer.monitor.overview import OnlinePeer, Overview
 from peer.net.summary import STALL_FACTOR
 from peer.report.display import SafeStream, count_peers, plain
 
 UNKNOWN = "\N{EN DASH}"
 LATE_SECONDS = 5.0  # A stall that is shorter is not worth a word.
+SHOWN_CONTRIBUTORS = 20  # in the terminal, besides any others that are online
+PIPE_WIDTH = 200  # the columns of output that goes to no terminal
 
 Tone = Literal["good", "warn", "bad", ""]
 
+_STYLES = {"good": "green", "warn": "yellow", "bad": "bold red", "": ""}
 _PHASES = {
     "starting": "on its first step",
     "waiting": "waiting for others",
     "helping": "helping, not training",
 }
-_BENCHES = {
+_SUSPENSION_REASONS = {
     "slow": "slow link",
     "unresponsive": "answered too late",
     "non-finite": "update not finite",
@@ -42,6 +49,8 @@ class Line:
 
 @dataclass(frozen=True)
 class Fact:
+    """One of the headline figures, such as the loss."""
+
     label: str
     value: str
     detail: str
@@ -59,7 +68,7 @@ class PeerLine:
 
 
 @dataclass(frozen=True)
-class CreditLine:
+class ContributorLine:
     name: str
     id: str
     tokens: str
@@ -69,13 +78,15 @@ class CreditLine:
 
 @dataclass(frozen=True)
 class OverviewText:
+    """Everything that is shown of a run but its charts. It is safe to print."""
+
     name: str
     run_id: str
     facts: list[Fact]
     now: Line
     hashes: Line
     peers: list[PeerLine]
-    contributors: list[CreditLine]
+    contributors: list[ContributorLine]
     samples_title: str
     samples: list[tuple[str, str]]
     join: str | None
@@ -89,9 +100,9 @@ def words_for(run: Overview) -> OverviewText:
         facts=_facts(run),
         now=_now(run),
         hashes=_hashes(run),
-        peers=[_peer(peer) for peer in run.peers],
+        peers=[_peer_line(peer) for peer in run.peers],
         contributors=[
-            CreditLine(plain(c.name), short(c.peer_id), f"{c.tokens:,}", f"{c.share:.1%}", c.online)
+            ContributorLine(plain(c.name), short(c.peer_id), f"{c.tokens:,}", f"{c.share:.1%}", c.online)
             for c in run.contributors
         ],
         samples_title=f"What the model wrote at round {run.samples[0].round:,}" if run.samples else "",
@@ -104,6 +115,7 @@ def words_for(run: Overview) -> OverviewText:
 
 
 def duration(seconds: float) -> str:
+    """As in "0.034 s", "1 h 2 min" or "12 d"."""
     for unit, size, part, part_size in [("d", 86400, "h", 3600), ("h", 3600, "min", 60), ("min", 60, "s", 1)]:
         if seconds >= size:
             whole, rest = int(seconds // size), int(seconds % size // part_size)
@@ -112,6 +124,7 @@ def duration(seconds: float) -> str:
 
 
 def compact(number: float) -> str:
+    """As in "999", "12.3k" or "2.5B"."""
     for unit, size in [("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)]:
         if number >= 0.9995 * size:
             return f"{number / size:.3g}{unit}"
@@ -159,10 +172,9 @@ def _facts(run: Overview) -> list[Fact]:
 
 
 def _now(run: Overview) -> Line:
+    """What the round waits for, and how long it has taken if that is unusual."""
     if run.doing == "finished":
-        return Line(
-            "The run is finished." if run.peers else "The run is finished, and its peers have left.", "good"
-        )
+        return Line(f"The run is finished{'' if run.peers else ', and its peers have left'}.", "good")
     if run.round is None:
         return Line("No peer that answered has the model yet.", "warn")
     if not run.peers:
@@ -177,28 +189,27 @@ def _now(run: Overview) -> Line:
 
 
 def _hashes(run: Overview) -> Line:
+    """Whether the peers hold the same model."""
     if run.state_hash is None:
         return Line("There is no hash to compare yet.")
     if not run.peers:
         return Line(f"The last model that was seen has the hash {run.state_hash[:12]}.")
     if run.hashes_agree is False:
-        others = count_peers(sum(peer.agrees is False for peer in run.peers))
-        return Line(
-            f"Hashes differ: another model is held by {others}. Peers that meet settle on one.", "bad"
-        )
-    if cut_off := sum(not peer.linked for peer in run.peers) if run.hashes_agree is None else 0:
+        who = count_peers(sum(peer.agrees is False for peer in run.peers))
+        return Line(f"Hashes differ: another model is held by {who}. Peers that meet settle on one.", "bad")
+    if run.hashes_agree is None and (cut_off := sum(not peer.linked for peer in run.peers)):
         return Line(f"The run may have split: no link with {count_peers(cut_off)} at another round.", "warn")
     late = sum(peer.agrees is None and peer.phase == "catching up" for peer in run.peers)
     but = f", but for {late} still catching up" if late else ""
     return Line(f"All hashes agree: the peers hold the same model ({run.state_hash[:12]}){but}.", "good")
 
 
-def _peer(peer: Peer) -> PeerLine:
+def _peer_line(peer: OnlinePeer) -> PeerLine:
     now = Line(_PHASES.get(peer.phase, peer.phase))
     if peer.silent_seconds is not None:
         now = Line(f"silent for {duration(peer.silent_seconds)}", "bad")
     elif peer.benched:
-        now = Line(f"sits out: {_BENCHES.get(peer.benched, peer.benched)}", "warn")
+        now = Line(f"sits out: {_SUSPENSION_REASONS.get(peer.benched, peer.benched)}", "warn")
     elif not peer.linked:
         now = Line(f"{now.text}, cut off", "warn")
     model = Line("none yet" if peer.round is None else f"at round {peer.round:,}")
@@ -215,9 +226,7 @@ def _peer(peer: Peer) -> PeerLine:
     )
 
 
-SHOWN_CONTRIBUTORS = 20  # and any others that are online
-PIPE_WIDTH = 200
-_STYLES = {"good": "green", "warn": "yellow", "bad": "bold red", "": ""}
+# The terminal
 
 
 def show(words: OverviewText) -> None:
@@ -233,17 +242,16 @@ def show(words: OverviewText) -> None:
         facts.add_row(Text(fact.label), Text.assemble((fact.value, "bold"), f" {fact.detail}"))
     console.print(facts, Text(), _line(words.now), _line(words.hashes), sep="\n")
     section(f"Online: {len(words.peers)}")
-    console.print(_peers(words.peers))
+    console.print(_peer_table(words.peers))
     if words.contributors:
         section("Contributors, over the whole run")
-        console.print(_contributors(words.contributors))
+        console.print(_contributor_table(words.contributors))
     if words.samples:
         section(words.samples_title)
     for prompt, text in words.samples:
         # On one line, so that a model's words can't pass for ours.
-        console.print(
-            Text.assemble("  ", (f'"{plain(prompt)}" -> ', "dim"), f'"{plain(text)}"'), soft_wrap=True
-        )
+        line = Text.assemble("  ", (f'"{plain(prompt)}" -> ', "dim"), f'"{plain(text)}"')
+        console.print(line, soft_wrap=True)
     if words.join:
         section("Join with")
         console.print(Text(f"  {words.join}"), soft_wrap=True)
@@ -262,7 +270,7 @@ def _table(*columns: Column | str) -> Table:
     return Table(*columns, box=None, header_style="dim", padding=(0, 0, 0, 2))
 
 
-def _peers(peers: list[PeerLine]) -> Table:
+def _peer_table(peers: list[PeerLine]) -> Table:
     table = _table(
         Column("Name", overflow="fold"),
         "Now",
@@ -277,15 +285,14 @@ def _peers(peers: list[PeerLine]) -> Table:
     return table
 
 
-def _contributors(contributors: list[CreditLine]) -> Table:
+def _contributor_table(contributors: list[ContributorLine]) -> Table:
     numbers = [Column(title, justify="right", no_wrap=True) for title in ("#", "Tokens", "Share")]
     table = _table(numbers[0], Column("Name", overflow="fold"), *numbers[1:], "")
     shown = [(at, each) for at, each in enumerate(contributors, 1) if at <= SHOWN_CONTRIBUTORS or each.online]
     for rank, each in shown:
         presence = Text("online", "green") if each.online else Text("offline", "dim")
-        table.add_row(
-            Text(str(rank)), _name(each.name, each.id), Text(each.tokens), Text(each.share), presence
-        )
+        figures = Text(each.tokens), Text(each.share)
+        table.add_row(Text(str(rank)), _name(each.name, each.id), *figures, presence)
     if rest := len(contributors) - len(shown):
         table.add_row("", Text(f"and {rest:,} more, whom --json lists", "dim"))
     return table

@@ -1,12 +1,12 @@
-"""Turns commits, this peer's events and the others' measures into the rows of the history.
+"""Shares each peer's losses, timings and samples with the others, and sums them up into the run's history.
 
-Each peer tells those linked with it what it measures, so that any one of them can speak for all.
+`MetricsGossip` streams what this peer measures to every peer that it is linked with. Any one peer can then
+answer `peer.status` for all, which covers the peers that nobody can dial, and a frozen peer holds up no
+answer. It costs each link about 100 bytes a round, and as much again for an evaluation. `MetricsAggregator`
+turns the commits and everybody's measures into rows of the history.
 
-That covers the peers that nobody can dial, and a frozen one holds up no answer. It costs each link about
-100 bytes a round, and as much again for an evaluation, on a stream that no round waits for.
-
-The links close as soon as a peer has evaluated a finished run, which is sooner than its next bulletin. So it
-then swaps last bulletins with each peer, on a stream that needs no link.
+The status server owns both, and they run on the network thread. No round waits for them. Nothing checks what
+a peer reports, so training must never depend on it, and what is kept of each peer is bounded.
 """
 
 import asyncio
@@ -31,19 +31,34 @@ from peer.protocol.commit import MAX_PEERS, Amount, Head
 from peer.protocol.messages import WireFormat, Work
 from peer.protocol.peers import PeerTable
 from peer.report.display import plain
-from peer.storage.history import MAX_FIGURE, HistoryRow, MetricsHistory, RoundMetrics
+from peer.storage.history import MAX_FIGURE, HistoryRow, MetricsHistory, RoundMetrics, on_branch
 from peer.storage.notes import Name, Tally
 from peer.storage.snapshot import Snapshot, short_id
-from peer.types import Adopted, Count, Digest, Evaluated, Event, RoundApplied, SampleGenerated, ShortId
+from peer.types import (
+    Adopted,
+    Count,
+    Digest,
+    Evaluated,
+    Event,
+    RoundApplied,
+    SampleGenerated,
+    ShortId,
+    Started,
+)
 
 KEPT_MEASURES = 128  # of each peer, since they may come before or after the commit
+FIRST_MEASURES = 32  # sent on a new link, since the history that the peer fetches may not have them yet
 KEPT_MARKS = 32
 MAX_SAMPLES = 16
 MAX_PROMPT, MAX_TEXT = 256, 1024
+MAX_UPDATE_BYTES = 192 * 1024
+UPDATE_SECONDS = 1.0  # between updates on one link, which matters only where rounds are shorter
+FAULT_PAUSE_SECONDS = 60.0
+LAST_UPDATE_SECONDS = 5.0  # that we wait at the end for a peer that does not answer
 
 
 class Measure(NamedTuple):
-    """What one peer says of one round. It is sent again once that round's weights are evaluated."""
+    """What one peer reports of one round. It is sent again once that round's weights are evaluated."""
 
     round: Count
     commit: ShortId
@@ -52,7 +67,7 @@ class Measure(NamedTuple):
 
 
 class Mark(NamedTuple):
-    """A head, in brief."""
+    """A head in brief: enough to tell whether two peers hold the same model."""
 
     round: Count
     commit: ShortId
@@ -65,6 +80,8 @@ class Mark(NamedTuple):
 
 @dataclass(frozen=True)
 class Sample:
+    """What the model wrote for one of `eval.prompts`."""
+
     round: Count
     prompt: Annotated[str, Field(max_length=MAX_PROMPT)]
     text: Annotated[str, Field(max_length=MAX_TEXT)]
@@ -73,7 +90,42 @@ class Sample:
 Samples = Annotated[tuple[Sample, ...], Field(max_length=MAX_SAMPLES)]
 
 
+@dataclass(frozen=True)
+class PeerProfile:
+    """What a peer says about itself."""
+
+    name: Name = ""
+    device: Name = ""
+    addresses: presence.Addresses = ()
+    shares_data: bool = False
+
+
+@dataclass(frozen=True)
+class MetricsUpdate:
+    """The one message of the gossip. It holds only what has changed since the last on its stream."""
+
+    profile: PeerProfile | None = None
+    measures: Annotated[tuple[Measure, ...], Field(max_length=KEPT_MEASURES)] = ()
+    samples: Samples = ()  # for peers that do not train, and so write none
+
+    def without(self, sent: "MetricsUpdate") -> "MetricsUpdate":
+        old = set(sent.measures)
+        return MetricsUpdate(
+            None if self.profile == sent.profile else self.profile,
+            tuple(measure for measure in self.measures if measure not in old),
+            () if self.samples == sent.samples else self.samples,
+        )
+
+
+METRICS_UPDATE = WireFormat(TypeAdapter(MetricsUpdate), max_values=2**15, terse=True)
+
+
 class MetricsAggregator:
+    """Keeps the history in step with this peer's head, and sums up each round's measures into its row.
+
+    Measures may come in any order, before or after their commit. Nothing of a branch that lost stays.
+    """
+
     def __init__(self, me: str, history: MetricsHistory) -> None:
         self.history = history
         self.head: Head | None = None
@@ -87,6 +139,7 @@ class MetricsAggregator:
         self._own_at: float | None = None
 
     def moved(self, snapshot: Snapshot) -> None:
+        """The shared state is now this one, through a commit, a download or a rollback."""
         before, head, plan = self.head, snapshot.head, snapshot.commit.plan
         self.head, self.tally, self.lineage = head, snapshot.tally, snapshot.lineage
         if before is None or before.commit != head.parent:
@@ -100,14 +153,10 @@ class MetricsAggregator:
         self.history.merge([HistoryRow(head.round, short_id(head.commit), tokens, tuple(sorted(members)))])
         self._sum_up(head.round)
 
-    def take_over(self, rows: Sequence[HistoryRow]) -> None:
-        """From a peer on our branch, which may have left it meanwhile."""
+    def add_rows(self, rows: Sequence[HistoryRow]) -> None:
+        """The rows come from a peer on our branch, which may have left that branch meanwhile."""
         assert self.head is not None
-        ours, newest = set(self.lineage), self.head.round
-        forgotten = newest - len(self.lineage)
-        self.history.merge(
-            [row for row in rows if row.round <= forgotten or (row.commit in ours and row.round <= newest)]
-        )
+        self.history.merge(on_branch(rows, self.head.round, self.lineage))
 
     def note(self, event: Event, now: float) -> bool:
         """Takes one of our own events, and returns whether the others should hear of it."""
@@ -121,10 +170,12 @@ class MetricsAggregator:
             figures = RoundMetrics(*map(_figure, measured)) if event.tokens else RoundMetrics()
             self._own, self._own_at = Measure(event.round, short_id(event.commit), event.tokens, figures), now
             if event.tokens:
-                self.heard(self._me, self._own)
+                self.add_measure(self._me, self._own)
                 return True
         elif isinstance(event, Evaluated) and own and own.round == event.round:
-            self.heard(self._me, own._replace(figures=own.figures._replace(val_loss=_figure(event.val_loss))))
+            self.add_measure(
+                self._me, own._replace(figures=own.figures._replace(val_loss=_figure(event.val_loss)))
+            )
             return True
         elif isinstance(event, SampleGenerated):
             prompt, text = (plain(each, keep_newlines=True) for each in (event.prompt, event.text))
@@ -134,7 +185,8 @@ class MetricsAggregator:
             return True
         return False
 
-    def heard(self, peer: str, measure: Measure) -> None:
+    def add_measure(self, peer: str, measure: Measure) -> None:
+        """A peer that floods us displaces only its own measures."""
         theirs = self.measures[peer] = self.measures.pop(peer, {})
         theirs.pop(measure.commit, None)
         theirs[measure.commit] = measure
@@ -144,20 +196,24 @@ class MetricsAggregator:
             del self.measures[next(iter(self.measures))]
         self._sum_up(measure.round)
 
-    def heard_samples(self, samples: tuple[Sample, ...]) -> None:
+    def add_samples(self, samples: tuple[Sample, ...]) -> None:
+        """Keeps those of the newest round, and of two sets for one round the larger."""
         ours = self.samples[0].round if self.samples else -1
         # The sender may have the next commit just before we do.
         if samples and self.head and ours <= samples[0].round <= self.head.round + 1:
             self.samples = samples if samples[0].round > ours else max(self.samples, samples, key=len)
 
-    def newest_work(self, peer: str) -> Measure | None:
-        return next((each for each in reversed(self.measures.get(peer, {}).values()) if each.tokens), None)
+    def measures_of(self, peer: str) -> tuple[Measure, ...]:
+        """The newest comes last."""
+        return tuple(self.measures.get(peer, {}).values())
 
     def _sum_up(self, round: int) -> None:
         if (row := self.history.get(round)) is None:
             return
-        said = {peer: theirs[row.commit] for peer, theirs in self.measures.items() if row.commit in theirs}
-        work = [said[peer] for peer in row.members if peer in said and said[peer].tokens]
+        reported = {
+            peer: theirs[row.commit] for peer, theirs in self.measures.items() if row.commit in theirs
+        }
+        work = [reported[peer] for peer in row.members if peer in reported and reported[peer].tokens]
 
         def given(name: str, measures: Sequence[Measure] = work) -> list[float]:
             return [value for each in measures if (value := getattr(each.figures, name)) is not None]
@@ -173,121 +229,65 @@ class MetricsAggregator:
             train_loss=mean(
                 given("train_loss"), [m.tokens for m in work if m.figures.train_loss is not None]
             ),
-            val_loss=mean(given("val_loss", list(said.values()))),
+            val_loss=mean(given("val_loss", list(reported.values()))),
             epochs=min(given("epochs"), default=None),
         )
         self.history.merge([row._replace(reports=len(work), figures=figures)])
 
 
 def _figure(value: float | None) -> float | None:
-    """Six digits keep messages short."""
+    """The value within the bounds of a `Figure`, and to six digits, which keeps messages short."""
     if value is None or not math.isfinite(value):
         return None
     return float(f"{min(max(value, 0.0), MAX_FIGURE):.6g}")
 
 
-MAX_METRICS_UPDATE_BYTES = 192 * 1024
-SECONDS_APART = 1.0  # between bulletins, which matters only where rounds are shorter
-FIRST_MEASURES = 32  # for a new link, since the history that it fetches may not have them yet
-FAULT_PAUSE_SECONDS = 60.0
-LAST_NEWS_SECONDS = 5.0  # for a peer that does not answer
-
-
-@dataclass(frozen=True)
-class PeerProfile:
-    name: Name = ""
-    device: Name = ""
-    addresses: presence.Addresses = ()
-    shares_data: bool = False
-
-
-@dataclass(frozen=True)
-class MetricsUpdate:
-    """Holds only what has changed."""
-
-    profile: PeerProfile | None = None
-    measures: Annotated[tuple[Measure, ...], Field(max_length=KEPT_MEASURES)] = ()
-    samples: Samples = ()  # for peers that do not train, and so write none
-
-
-METRICS_UPDATE = WireFormat(TypeAdapter(MetricsUpdate), max_values=2**15, terse=True)
-
-
 class MetricsGossip:
+    """Reads a stream of updates from each linked peer into the aggregator, and serves ours to each."""
+
     def __init__(
         self,
         me: str,
         profile: PeerProfile,
-        mesh: ConnectionManager,
+        connections: ConnectionManager,
         links: PeerTable,
         aggregator: MetricsAggregator,
         tasks: TaskSet,
     ) -> None:
         self.profiles = {me: profile}  # ours, and those of linked peers
-        self._me, self._connections, self._links, self._aggregator, self._tasks = (
-            me,
-            mesh,
-            links,
-            aggregator,
-            tasks,
-        )
+        self._me, self._connections, self._links = me, connections, links
+        self._aggregator, self._tasks = aggregator, tasks
         self._followed: set[str] = set()
         self._changed = asyncio.Event()
 
     async def start(self) -> None:
-        await self._connections.serve("news", self._tell)
-        await self._connections.serve("last-news", self._answer_last)
+        await self._connections.serve("news", self._send_updates)
+        await self._connections.serve("last-news", self._answer_last_update)
         self._tasks.spawn(self._follow_links())
 
-    def publish(self) -> None:
-        """Our profile, measures or samples have changed."""
-        self._changed.set()
-        self._changed = asyncio.Event()
+    def note(self, event: Event, now: float) -> None:
+        """Takes one of our own events, and passes it on if the others should hear of it."""
+        if isinstance(event, Started):
+            self.profiles[self._me] = replace(self.profiles[self._me], device=event.device[:64])
+        if isinstance(event, Started) or self._aggregator.note(event, now):
+            self._changed.set()
+            self._changed = asyncio.Event()
 
-    async def _tell(self, channel: Channel) -> None:
+    async def _send_updates(self, channel: Channel) -> None:
         peer, aggregator = channel.peer, self._aggregator
-        link, profile, samples = self._connections.links.get(peer), None, None
-        told = set(list(aggregator.measures.get(self._me, {}).values())[:-FIRST_MEASURES])
+        link = self._connections.links.get(peer)
+        sent = MetricsUpdate(measures=aggregator.measures_of(self._me)[:-FIRST_MEASURES])
         while link and self._connections.links.get(peer) is link:
             changed, status = self._changed, self._links.statuses.get(peer)
-            ours, measures = self.profiles[self._me], list(aggregator.measures.get(self._me, {}).values())
-            wanted = aggregator.samples if status and status.work is Work.NONE else ()
-            bulletin = MetricsUpdate(
-                None if ours == profile else ours,
-                tuple(measure for measure in measures if measure not in told),
-                () if wanted == samples else wanted,
-            )
-            profile, told, samples = ours, set(measures), wanted
-            if bulletin != MetricsUpdate():
-                await channel.send(METRICS_UPDATE.encode(bulletin))
-                await asyncio.sleep(SECONDS_APART)
+            samples = aggregator.samples if status and status.work is Work.NONE else ()
+            current = MetricsUpdate(self.profiles[self._me], aggregator.measures_of(self._me), samples)
+            update, sent = current.without(sent), current
+            if update != MetricsUpdate():
+                await channel.send(METRICS_UPDATE.encode(update))
+                await asyncio.sleep(UPDATE_SECONDS)
             with suppress(TimeoutError):
                 async with asyncio.timeout(5):  # The link may have ended.
                     await changed.wait()
-
-    async def swap_last(self, node: Node, run_id: str) -> None:
-        """With the peers that we were linked with, once the links are closed."""
-
-        async def swap(peer: str) -> None:
-            with (
-                suppress(NetworkError, PeerFault),
-                await node.open(peer, stream(run_id, "last-news"), LAST_NEWS_SECONDS) as channel,
-            ):
-                await channel.send(self._last_bulletin())
-                self._take(peer, METRICS_UPDATE.decode(await channel.receive(MAX_METRICS_UPDATE_BYTES)))
-
-        await asyncio.gather(*map(swap, self._followed))
-
-    async def _answer_last(self, channel: Channel) -> None:
-        if channel.peer in self._aggregator.tally.tokens or channel.peer in self._followed:
-            bulletin = METRICS_UPDATE.decode(await channel.receive(MAX_METRICS_UPDATE_BYTES))
-            self._take(channel.peer, replace(bulletin, profile=None))
-            await channel.send(self._last_bulletin())
-            await channel.wait_for_close()
-
-    def _last_bulletin(self) -> bytes:
-        measures = tuple(self._aggregator.measures.get(self._me, {}).values())
-        return METRICS_UPDATE.encode(MetricsUpdate(None, measures, self._aggregator.samples))
 
     async def _follow_links(self) -> None:
         while True:
@@ -298,25 +298,54 @@ class MetricsGossip:
             await asyncio.sleep(0.25)
 
     async def _follow(self, peer: str) -> None:
-        """Bad news costs a peer only our attention, since its training may be sound."""
+        """A peer that sends a bad update is only ignored for a while, since its training may be sound."""
         try:
             with await self._connections.dial(peer, "news", 30) as channel:
                 while True:
-                    self._take(
-                        peer,
-                        METRICS_UPDATE.decode(await channel.receive(MAX_METRICS_UPDATE_BYTES, may_idle=True)),
-                    )
-                    await asyncio.sleep(SECONDS_APART / 2)
+                    self._apply(peer, await _receive_update(channel, may_idle=True))
+                    await asyncio.sleep(UPDATE_SECONDS / 2)
         except (PeerFault, FrameTooLarge):
             await asyncio.sleep(FAULT_PAUSE_SECONDS)
         except NetworkError:
-            await asyncio.sleep(SECONDS_APART)
+            await asyncio.sleep(UPDATE_SECONDS)
         self.profiles.pop(peer, None)
         self._followed.discard(peer)
 
-    def _take(self, peer: str, bulletin: MetricsUpdate) -> None:
-        if bulletin.profile:
-            self.profiles[peer] = bulletin.profile
-        for measure in bulletin.measures:
-            self._aggregator.heard(peer, measure)
-        self._aggregator.heard_samples(bulletin.samples)
+    def _apply(self, peer: str, update: MetricsUpdate) -> None:
+        if update.profile:
+            self.profiles[peer] = update.profile
+        for measure in update.measures:
+            self._aggregator.add_measure(peer, measure)
+        self._aggregator.add_samples(update.samples)
+
+    # At the end of a run
+
+    async def exchange_last_updates(self, node: Node, run_id: str) -> None:
+        """Trades one more update with each peer that we were linked with, on a stream that needs no link.
+
+        The links close as soon as a peer has evaluated a finished run, which is sooner than its next update.
+        """
+
+        async def exchange(peer: str) -> None:
+            with (
+                suppress(NetworkError, PeerFault),
+                await node.open(peer, stream(run_id, "last-news"), LAST_UPDATE_SECONDS) as channel,
+            ):
+                await self._send_last_update(channel)
+                self._apply(peer, await _receive_update(channel))
+
+        await asyncio.gather(*map(exchange, self._followed))
+
+    async def _answer_last_update(self, channel: Channel) -> None:
+        if channel.peer in self._aggregator.tally.tokens or channel.peer in self._followed:
+            self._apply(channel.peer, replace(await _receive_update(channel), profile=None))
+            await self._send_last_update(channel)
+            await channel.wait_for_close()
+
+    async def _send_last_update(self, channel: Channel) -> None:
+        update = MetricsUpdate(None, self._aggregator.measures_of(self._me), self._aggregator.samples)
+        await channel.send(METRICS_UPDATE.encode(update))
+
+
+async def _receive_update(channel: Channel, *, may_idle: bool = False) -> MetricsUpdate:
+    return METRICS_UPDATE.decode(await channel.receive(MAX_UPDATE_BYTES, may_idle=may_idle))

@@ -1,6 +1,10 @@
-"""What the status stream carries: one peer's view of the whole run, and the pages of its history.
+"""The messages of the status stream, which gives one peer's view of the whole run to whoever asks.
 
-Reads the run's losses, speed and time left off the end of its history.
+An asker sends a `StatusRequest`, and gets either a `Summary` or one page of the history. `StatusServer`
+answers. The askers are `peer.status`, `peer.check`, and peers that fill gaps in their own history. Any peer
+may send anything, so every field has a bound. The fields' names are sent too, and must not change.
+
+The second half reads the run's losses, speed and time left off the end of its history.
 """
 
 import math
@@ -11,7 +15,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field, TypeAdapter
 
-from dht.addresses import PeerId
+from dht.addresses import PeerId, peer_id_of
 from dht.channel import Channel
 from peer.net.metrics_gossip import KEPT_MARKS, Mark, PeerProfile, Samples
 from peer.protocol.commit import MAX_PEERS, Head, SuspensionReason
@@ -20,10 +24,12 @@ from peer.storage.history import MAX_PAGE_BYTES, MAX_PAGES, Figure, HistoryRow, 
 from peer.storage.notes import MAX_ENTRIES, Name
 from peer.types import Count
 
-MAX_QUESTION_BYTES = 256
+MAX_REQUEST_BYTES = 256
 MAX_SUMMARY_BYTES = 1024 * 1024
-MAX_DOING = 256
+MAX_DOING_LENGTH = 256
 MAX_RATE = 1e18
+TREND_ROUNDS = 10
+STALL_FACTOR = 3  # A round that takes this many times the usual has stalled.
 
 Activity = Literal["starting", "training", "waiting", "syncing", "catching up", "helping"]
 Rate = Annotated[float, Field(ge=0, le=MAX_RATE)]
@@ -50,8 +56,15 @@ class PeerSummary:
     train_loss: Figure | None = None
     mbps: Annotated[float, Field(ge=1e-3, le=1e6)] | None = None  # as stated by its user
 
+    @property
+    def own_addresses(self) -> list[str]:
+        """Where it can be dialled. An address that it gives for another peer does not count."""
+        return [each for each in self.profile.addresses if self.listens and peer_id_of(each) == self.peer]
+
 
 class ContributorSummary(NamedTuple):
+    """A peer that has had tokens accepted, whether or not it is still online."""
+
     peer: PeerId
     name: Name
     tokens: Count
@@ -78,12 +91,16 @@ class Rollback(NamedTuple):
 
 @dataclass(frozen=True)
 class Summary:
+    """One peer's view of the run, which covers itself and every peer that it is linked with."""
+
     head: Head | None  # None: it has no model yet
     rounds: Count
     min_peers: Count
-    doing: Annotated[str, Field(max_length=MAX_DOING)]
+    doing: Annotated[str, Field(max_length=MAX_DOING_LENGTH)]
     head_seconds: Figure  # since the head last moved
-    marks: Annotated[tuple[Mark, ...], Field(max_length=KEPT_MARKS)]
+    marks: Annotated[
+        tuple[Mark, ...], Field(max_length=KEPT_MARKS)
+    ]  # its newest heads, to compare others' with
     trend: Trend
     peers: Annotated[tuple[PeerSummary, ...], Field(min_length=1, max_length=MAX_PEERS)]  # itself first
     credits: Annotated[tuple[ContributorSummary, ...], Field(max_length=MAX_ENTRIES)]
@@ -116,11 +133,11 @@ async def ask_page(channel: Channel, number: int, *, watching: bool = False) -> 
     return decode_page(await channel.receive(MAX_PAGE_BYTES))
 
 
-TREND_ROUNDS = 10
-STALL_FACTOR = 3  # A round that takes this many times the usual has stalled.
+# The trend
 
 
 def rate(amount: float, seconds: float | None) -> float | None:
+    """The quotient, to six digits and within the bound of a `Rate`. None if there is no divisor."""
     return float(f"{min(amount / seconds, MAX_RATE):.6g}") if seconds else None
 
 
@@ -134,8 +151,8 @@ def sync_share(rows: Sequence[HistoryRow]) -> float | None:
     return rate(syncing, syncing + sum(row.figures.train_seconds or 0 for row in rows))
 
 
-def usual_seconds(rows: Sequence[HistoryRow]) -> float:
-    """The mean length of these rounds, but for stalls. One of those would outweigh all the rest."""
+def _usual_seconds(rows: Sequence[HistoryRow]) -> float:
+    """The mean length of these rounds, without stalls, one of which would outweigh all the rest."""
     lengths = [row.figures.seconds or 0 for row in rows]
     limit = STALL_FACTOR * median_low(lengths)
     usual = [seconds for seconds in lengths if seconds <= limit]
@@ -151,9 +168,10 @@ def trend_of(rows: Sequence[HistoryRow], rounds_left: float, max_epochs: float |
     if not recent:
         return Trend(val_loss=val_loss, val_round=val_round)
     first, last = recent[0], recent[-1]
-    seconds = usual_seconds(recent)
+    seconds = _usual_seconds(recent)
     left, epochs = float(rounds_left), last.figures.epochs
     if max_epochs and epochs:
+        # The epochs may run out before the rounds do, at the pace of the recent rounds.
         since, before = (first.round, first.figures.epochs or 0) if first is not last else (0, 0)
         if epochs > before:
             left = min(left, max(max_epochs - epochs, 0) * (last.round - since) / (epochs - before))

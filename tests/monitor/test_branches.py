@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from peer.monitor.session import BranchChanges
+from peer.monitor.dashboard import BranchChanges
 from peer.net.metrics_gossip import Mark
 from peer.net.summary import ContributorSummary, Rollback
 from tests.golden.samples import SUMMARY

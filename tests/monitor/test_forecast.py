@@ -8,7 +8,14 @@ from peer.config.machine import MachineSettings
 from peer.config.options import asked_spec
 from peer.errors import BadInput
 from peer.monitor.benchmark import MachineBenchmark, MemoryUse, benchmark_machine
-from peer.monitor.check import AGREEING_SECONDS, WIRE_FACTOR, ForecastMember, _as_ordered, forecast
+from peer.monitor.check import (
+    AGREEING_SECONDS,
+    WIRE_FACTOR,
+    ForecastMember,
+    _round_facts,
+    _with_admin_changes,
+    forecast,
+)
 from peer.protocol.orders import AdminLog, Order, RuleChanges
 
 GRADIENT, MBPS = 10_000_000, 8  # Ten seconds on the wire.
@@ -69,6 +76,15 @@ def test_a_live_runs_syncs_show_how_fast_its_links_are():
     assert slow.sync_seconds == pytest.approx(300 + AGREEING_SECONDS)
 
 
+def test_the_labels_of_a_trainers_round():
+    assert list(_round_facts(predict(OPEN, [OPEN]), trains=True)) == [
+        "Swarm",
+        "A round",
+        "Traffic",
+        "Training",
+    ]
+
+
 def test_the_owners_newest_limits_replace_the_specs():
     changes = [
         RuleChanges(rounds=9, grace_seconds=1, max_sync_seconds=5),
@@ -76,7 +92,7 @@ def test_the_owners_newest_limits_replace_the_specs():
         RuleChanges(max_sync_seconds=7),
     ]
     admin_log = AdminLog("", orders=tuple((Order(each), "") for each in changes))
-    swarm = _as_ordered(load_spec("tiny", []), admin_log).swarm
+    swarm = _with_admin_changes(load_spec("tiny", []), admin_log).swarm
     assert (swarm.grace_seconds, swarm.max_sync_seconds, swarm.min_peers) == (1, 7, 1)
 
 

@@ -210,7 +210,7 @@ def test_the_page_is_told_when_the_swarm_is_lost_and_when_it_is_back(server, mon
     with monkeypatch.context() as patch:
         patch.setattr(dashboard, "LOST_SECONDS", 0)
         assert json.loads(get(server, "/status.json")[1])["lost"].startswith("Lost the swarm")
-    server.dashboard.saw(overview(), 3600)
+    server.dashboard.update(overview(), 3600)
     assert json.loads(get(server, "/status.json")[1])["lost"] is None
 
 

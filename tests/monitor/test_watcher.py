@@ -1,14 +1,13 @@
-"""A visitor among real nodes, which give it prepared answers."""
+"""A watcher among real nodes, which give it prepared answers."""
 
 from dataclasses import replace
 
 from peer.config.spec import from_wire, run_id
-from peer.monitor import watcher as module
-from peer.monitor.overview import overview_of
-from peer.monitor.watcher import Watcher
+from peer.monitor import session
+from peer.monitor.session import Watcher
 from peer.net.handshake import FoundRun, Hello, stream
 from peer.net.metrics_gossip import PeerProfile
-from peer.net.summary import MAX_QUESTION_BYTES, QUESTION, SUMMARY
+from peer.net.summary import MAX_REQUEST_BYTES, QUESTION, SUMMARY
 from peer.protocol.orders import AdminLog, Order
 from peer.storage.history import MetricsHistory
 from tests.dht.loopback import PATIENCE, in_loop, nodes
@@ -28,7 +27,7 @@ async def answer(node, history, asked, **changes):
 
     async def serve(channel):
         while True:
-            page = QUESTION.decode(await channel.receive(MAX_QUESTION_BYTES)).page
+            page = QUESTION.decode(await channel.receive(MAX_REQUEST_BYTES)).page
             summary = replace(samples.SUMMARY, peers=(me,), pages=history.index(), **changes)
             asked.append(page)
             await channel.send(SUMMARY.encode(summary) if page is None else history.page(page))
@@ -40,7 +39,7 @@ async def answer(node, history, asked, **changes):
 async def test_a_split_shows_and_only_the_changed_pages_of_the_heavier_side_are_fetched(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(module, "STRANGER_SECONDS", PATIENCE)
+    monkeypatch.setattr(session, "UNLISTED_SECONDS", PATIENCE)
     history, asked = MetricsHistory(tmp_path), []
     history.merge([row(round) for round in range(300)])
     async with nodes(3) as (visitor, light, heavy):
@@ -49,7 +48,8 @@ async def test_a_split_shows_and_only_the_changed_pages_of_the_heavier_side_are_
         await answer(
             heavy, history, asked, head=head, marks=(samples.MARK._replace(commit=head.commit[:12]),)
         )
-        run = FoundRun(run_id(SPEC), Hello(known=heavy.addresses), answers=[(Hello(), light.addresses)])
+        hello = Hello(known=heavy.addresses, spec=wire_spec())
+        run = FoundRun(run_id(SPEC), hello, answers=[(Hello(), light.addresses)])
         watcher = Watcher(visitor, run, light.addresses)
 
         async def pages_fetched():
@@ -58,7 +58,8 @@ async def test_a_split_shows_and_only_the_changed_pages_of_the_heavier_side_are_
             assert watcher.rows == history.rows
             return [page for page in asked if page is not None]
 
-        seen = overview_of(SPEC, await watcher.look(), watcher.dialled)
+        await watcher.look()
+        seen = watcher.overview()
         assert (seen.source, seen.total_tokens, seen.hashes_agree) == (heavy.peer_id, 10**6, False)
         assert [peer.peer_id for peer in seen.peers if not peer.linked] == [light.peer_id]
         assert await pages_fetched() == [0, 1, 2]

@@ -1,17 +1,24 @@
 """From commits, events and measures to rows, and from rows to the run's pace."""
 
+import threading
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
+from dht.thread import NetworkThread, TaskSet
+from peer.config.machine import MachineSettings
+from peer.config.spec import from_wire
 from peer.net.metrics_gossip import KEPT_MEASURES, Measure, MetricsAggregator, Sample
+from peer.net.status_server import StatusServer
 from peer.net.summary import trend_of
 from peer.protocol.commit import Member
 from peer.storage.history import HistoryRow, MetricsHistory, RoundMetrics
 from peer.storage.snapshot import Snapshot
 from peer.types import Adopted, Evaluated, RoundApplied, SampleGenerated
 from tests.protocol.samples import CORPUS, ROOT, STATE, A, B, C, child, digest
+from tests.storage.samples import wire_spec
 
 START = Snapshot(ROOT, SimpleNamespace(hash=STATE))
 
@@ -31,7 +38,7 @@ def applied(snapshot, loss):
     )
 
 
-def said(snapshot, tokens=300, **figures):
+def measured(snapshot, tokens=300, **figures):
     return Measure(snapshot.commit.round, snapshot.lineage[-1], tokens, RoundMetrics(**figures))
 
 
@@ -45,8 +52,10 @@ def aggregator(tmp_path):
 
 def test_a_row_is_the_mean_of_its_members_in_whatever_order_they_report(aggregator):
     first = after(START)
-    aggregator.heard(B, said(first, seconds=5.0, train_seconds=5.0, sync_seconds=0.0, train_loss=2.0))
-    aggregator.heard(C, said(first, train_loss=99.0))  # no member
+    aggregator.add_measure(
+        B, measured(first, seconds=5.0, train_seconds=5.0, sync_seconds=0.0, train_loss=2.0)
+    )
+    aggregator.add_measure(C, measured(first, train_loss=99.0))  # no member
     aggregator.moved(first)
     aggregator.note(applied(first, 4.0), 1000.0)
     aggregator.note(Evaluated(1, 1.5), 1001.0)
@@ -69,9 +78,9 @@ def test_nothing_of_a_lost_branch_shows_on_the_winner(aggregator):
     aggregator.note(SampleGenerated(2, "a", "b"), 0.0)
     aggregator.moved(winner)
     aggregator.note(Evaluated(2, 0.1), 0.0)
-    aggregator.take_over([HistoryRow(2, loser.lineage[-1], 400, (A, B))])
+    aggregator.add_rows([HistoryRow(2, loser.lineage[-1], 400, (A, B))])
     assert ([row.round for row in aggregator.history.rows], aggregator.samples) == ([0, 1, 3], ())
-    aggregator.take_over(
+    aggregator.add_rows(
         theirs := [HistoryRow(2, winner.lineage[-2], 400, (A, B)), HistoryRow(4, "0" * 12, 1, (A,))]
     )
     assert aggregator.history.rows[2:-1] == theirs[:1]
@@ -83,13 +92,38 @@ def test_nothing_of_a_lost_branch_shows_on_the_winner(aggregator):
 
 def test_a_peer_that_floods_displaces_only_its_own_measures(aggregator):
     first = after(START)
-    aggregator.heard(B, said(first, train_loss=2.0))
+    aggregator.add_measure(B, measured(first, train_loss=2.0))
     for number in range(3 * KEPT_MEASURES):
-        aggregator.heard(C, Measure(1, digest(number)[:12], 1, RoundMetrics()))
-    aggregator.heard_samples((Sample(10**6, "from", "the future"),))
+        aggregator.add_measure(C, Measure(1, digest(number)[:12], 1, RoundMetrics()))
+    aggregator.add_samples((Sample(10**6, "from", "the future"),))
     aggregator.moved(first)
     assert (len(aggregator.measures[C]), aggregator.samples) == (KEPT_MEASURES, ())
     assert aggregator.history.get(1).figures.train_loss == 2.0
+
+
+def test_a_round_logged_after_the_close_is_saved_and_never_on_the_network_thread(tmp_path, monkeypatch):
+    save, threads, first = MetricsHistory.save, set(), after(START)
+
+    def traced_save(history):
+        threads.add(threading.current_thread().name)
+        save(history)
+
+    monkeypatch.setattr(MetricsHistory, "save", traced_save)
+    monkeypatch.setattr(StatusServer, "_summarise", lambda _: Mock(finished=False))
+    replica = Mock(spec=["snapshot", "store", "notes_store"], snapshot=first, store=Mock(root=tmp_path))
+    replica.spec, tasks = from_wire(wire_spec()), TaskSet(crashed := Mock())
+    node, connections = Mock(peer_id=A, addresses=()), AsyncMock(links={})
+    machine = Mock(links=Mock(statuses={}))
+    server = StatusServer(node, connections, machine, replica, MachineSettings(), Mock(), tasks)
+    with NetworkThread() as network:
+        for step in (server.start, tasks.close, server.close):
+            network.run(step())
+        server.note(applied(first, 4.0))
+    stored = MetricsHistory(tmp_path)
+    stored.load()
+    assert stored.get(1).figures.train_loss == 4.0
+    assert "network" not in threads
+    crashed.assert_not_called()
 
 
 def test_a_stall_is_no_part_of_the_usual_pace():

@@ -88,6 +88,14 @@ def test_a_damaged_page_is_a_gap_that_can_be_filled(tmp_path):
     assert reloaded(history, tmp_path).rows[:300] == whole.rows
 
 
+def test_a_page_that_could_not_be_written_is_written_next_time(tmp_path):
+    history = filled(tmp_path, map(row, range(3)))
+    (tmp_path / "history").touch()  # A file is in the folder's way.
+    history.save()
+    (tmp_path / "history").unlink()
+    assert reloaded(history, tmp_path).rows == history.rows
+
+
 def test_figures_give_way_only_to_better_informed_ones_of_the_same_commit(tmp_path):
     history = filled(tmp_path, [row(3, train_loss=2.0)._replace(reports=2)])
     history.merge([row(3, train_loss=9.0, val_loss=3.0)])

@@ -2,7 +2,7 @@
 import { drawCharts } from "./charts.js";
 
 const POLL_MS = 1000;
-const PATIENCE_MS = 10000;
+const TIMEOUT_MS = 10000;
 const $ = (selector) => document.querySelector(selector);
 const buttons = document.querySelectorAll("nav button");
 const dark = matchMedia("(prefers-color-scheme: dark)");
@@ -51,14 +51,14 @@ function peerRow(peer) {
   );
 }
 
-function contributorRow(credit, at) {
+function contributorRow(contributor, at) {
   return element(
     "tr", "",
     element("td", "number quiet", at + 1),
-    nameCell(credit),
-    element("td", "number", credit.tokens),
-    element("td", "number", credit.share),
-    credit.online ? element("td", "good", "online") : element("td", "quiet", "offline"),
+    nameCell(contributor),
+    element("td", "number", contributor.tokens),
+    element("td", "number", contributor.share),
+    contributor.online ? element("td", "good", "online") : element("td", "quiet", "offline"),
   );
 }
 
@@ -96,7 +96,7 @@ function showLost(why) {
 }
 
 async function get(path) {
-  const response = await fetch(path, { signal: AbortSignal.timeout(PATIENCE_MS) });
+  const response = await fetch(path, { signal: AbortSignal.timeout(TIMEOUT_MS) });
   if (!response.ok) throw new Error(response.statusText);
   return response.json();
 }
