@@ -1,11 +1,12 @@
-"""A tokenizer as one blob of JSON, which the founder makes and any peer can check and load.
+"""A tokenizer as one blob of JSON, which the run's founder makes and any peer can check and load.
 
-A bundle holds the tokenizers library's own JSON, the names of the special tokens and any chat template.
-It holds no path, and the template runs only in a sandbox.
+The founder calls `bundle_of` once, and the run's spec pins the result by its digest. Other peers get those
+bytes from the swarm, and `Tokenizer` loads them with `open_bundle`, so all tokenize alike without the Hub. A
+bundle holds the tokenizers library's own JSON, the names of the special tokens and any chat template. It
+holds no path, and the template runs only in a sandbox.
 
-Bounds how much longer a tokenizer's steps can make a text.
-
-Forty steps that each double it fit in two kilobytes, and the library would follow them until memory ran out.
+A bundle is untrusted input. Besides its size, we bound how much longer its steps can make a text: forty steps
+that each double it fit in two kilobytes, and the library would follow them until memory ran out.
 """
 
 import base64
@@ -21,6 +22,8 @@ from pydantic import BaseModel, Field, ValidationError
 
 from peer.errors import BadInput, Failure
 
+MAX_BUNDLE_BYTES = 32 << 20
+MAX_TOKEN_CHARACTERS = 1 << 12
 MAX_GROWTH = 256  # The worst case of a byte-level tokenizer with NFKC is 72.
 
 # The most characters that one can become. Steps that are not named here split a text, or shorten it.
@@ -37,32 +40,6 @@ _FACTORS = {
     "CTC": 2,
 }
 
-
-def growth(step: dict[str, Any] | None) -> float:
-    """Of a normalizer, pre-tokenizer or decoder, as the library itself writes it."""
-    match step:
-        case None:
-            return 1
-        case {"normalizers": steps} | {"pretokenizers": steps} | {"decoders": steps}:
-            return math.prod(map(growth, steps), start=1.0)
-        case {"pattern": {"String": old}, "content": new} if old:
-            return max(1, len(new) / len(old))
-        case {"content": added, "pattern": _} | {"prepend": added}:  # A pattern may match between characters.
-            return 1 + len(added)
-        case {"precompiled_charsmap": table}:
-            return _longest_replacement(base64.b64decode(table or ""))
-    return _FACTORS.get(step["type"], 1)
-
-
-def _longest_replacement(table: bytes) -> int:
-    """SentencePiece's table is the size of a trie, the trie, and strings that end in NUL."""
-    strings = table[4 + int.from_bytes(table[:4], "little") // 4 * 4 :]
-    return max(1, *map(len, strings.decode(errors="surrogateescape").split("\0")))
-
-
-MAX_BUNDLE_BYTES = 32 << 20
-MAX_TOKEN_CHARACTERS = 1 << 12
-
 # We add no tokens to a text, cut none from it, and want the same ids every time.
 _UNUSED = dict.fromkeys(["post_processor", "truncation", "padding"])
 _CHOICES = "Set tokenizer to bytes, a Hub id such as HuggingFaceTB/SmolLM2-135M, or a tokenizer's folder."
@@ -76,6 +53,8 @@ class SpecialTokens(BaseModel, extra="forbid", strict=True):
 
 
 class TokenizerBundle(BaseModel, extra="forbid", strict=True):
+    """The JSON of a bundle. Its fields are stored and sent, so they keep their names."""
+
     format: Literal[1]
     special_tokens: SpecialTokens
     tokenizer: dict[str, Any]
@@ -110,11 +89,10 @@ def bundle_of(
     template = loaded.chat_template
     if template := template.get("default") if isinstance(template, dict) else template:
         content["chat_template"] = template
-    if pretrained and loaded.encode("a")[:2] == [
-        loaded.bos_token_id,
-        *backend.encode("a", add_special_tokens=False).ids[:1],
-    ]:
-        content["adds_start"] = True
+    if pretrained:
+        first_word = backend.encode("a", add_special_tokens=False).ids[:1]
+        if loaded.encode("a")[:2] == [loaded.bos_token_id, *first_word]:
+            content["adds_start"] = True
     if rows is not None:
         used = {special["eos_token"], special["bos_token"], special["unk_token"]}
         if special["pad_token"] in _drop_unused(description, rows, used, template or ""):
@@ -125,6 +103,28 @@ def bundle_of(
     except Failure as error:
         raise BadInput(f"{name}: {error}") from error
     return bundle
+
+
+def _load(name: str, revision: str | None) -> Any:
+    from transformers import AutoTokenizer
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
+
+    path = os.path.expanduser(name)
+    is_folder = os.path.isdir(path)
+    if not is_folder and (os.path.exists(path) or name.startswith(("/", ".", "~")) or not name):
+        raise BadInput(f"Tokenizer {name!r} is not a folder. {_CHOICES}")
+    try:
+        if "auto_map" not in get_tokenizer_config(path, revision=revision):
+            return AutoTokenizer.from_pretrained(path, revision=revision, trust_remote_code=False)
+    except Exception as error:  # transformers raises many kinds for a missing or broken file
+        cause = " ".join(str(error).split())[:300]
+        if is_folder:
+            raise BadInput(f"{name} holds no tokenizer that loads ({cause}). {_CHOICES}") from error
+        raise BadInput(
+            f"Can't get tokenizer {name} from the Hugging Face Hub ({cause}). Check the id and the "
+            f"connection, and if it is gated, accept its terms and run `hf auth login`. {_CHOICES}"
+        ) from error
+    raise BadInput(f"Tokenizer {name} needs code of its own, which peers never run. {_CHOICES}")
 
 
 def _drop_unused(description: dict[str, Any], rows: int, used: set[str], template: str) -> set[str]:
@@ -169,14 +169,39 @@ def open_bundle(bundle: bytes) -> tuple[tokenizers.Tokenizer, TokenizerBundle]:
 
 
 def check_growth(description: dict[str, Any]) -> None:
-    """On the steps alone, because loading the whole would already run them on its added tokens."""
+    """Refuses a tokenizer that can make a text too much longer.
+
+    It loads the steps alone, because loading the whole would already run them on its added tokens.
+    """
     steps = {key: description.get(key) for key in ("normalizer", "pre_tokenizer", "decoder")}
     bare = steps | {"model": {"type": "BPE", "vocab": {}, "merges": []}}
     with blaming_the_tokenizer():
         read = json.loads(tokenizers.Tokenizer.from_str(json.dumps(bare)).to_str())
-        most = max(growth(read["normalizer"]) * growth(read["pre_tokenizer"]), growth(read["decoder"]))
+        most = max(_growth(read["normalizer"]) * _growth(read["pre_tokenizer"]), _growth(read["decoder"]))
     if most > MAX_GROWTH:
         raise _unusable(f"it can make a text over {MAX_GROWTH} times as long")
+
+
+def _growth(step: dict[str, Any] | None) -> float:
+    """The most that a normalizer, pre-tokenizer or decoder can lengthen a text, from the library's JSON."""
+    match step:
+        case None:
+            return 1
+        case {"normalizers": steps} | {"pretokenizers": steps} | {"decoders": steps}:
+            return math.prod(map(_growth, steps), start=1.0)
+        case {"pattern": {"String": old}, "content": new} if old:
+            return max(1, len(new) / len(old))
+        case {"content": added, "pattern": _} | {"prepend": added}:  # A pattern may match between characters.
+            return 1 + len(added)
+        case {"precompiled_charsmap": table}:
+            return _longest_replacement(base64.b64decode(table or ""))
+    return _FACTORS.get(step["type"], 1)
+
+
+def _longest_replacement(table: bytes) -> int:
+    """SentencePiece's table is the size of a trie, the trie, and strings that end in NUL."""
+    strings = table[4 + int.from_bytes(table[:4], "little") // 4 * 4 :]
+    return max(1, *map(len, strings.decode(errors="surrogateescape").split("\0")))
 
 
 @contextmanager
@@ -195,25 +220,3 @@ def _unusable(reason: str) -> Failure:
         f"The run's tokenizer can't be used: {reason}. If `pip install -U diloco-peer tokenizers` "
         "does not help, the run needs another tokenizer."
     )
-
-
-def _load(name: str, revision: str | None) -> Any:
-    from transformers import AutoTokenizer
-    from transformers.models.auto.tokenization_auto import get_tokenizer_config
-
-    path = os.path.expanduser(name)
-    is_folder = os.path.isdir(path)
-    if not is_folder and (os.path.exists(path) or name.startswith(("/", ".", "~")) or not name):
-        raise BadInput(f"Tokenizer {name!r} is not a folder. {_CHOICES}")
-    try:
-        if "auto_map" not in get_tokenizer_config(path, revision=revision):
-            return AutoTokenizer.from_pretrained(path, revision=revision, trust_remote_code=False)
-    except Exception as error:  # transformers raises many kinds for a missing or broken file
-        cause = " ".join(str(error).split())[:300]
-        if is_folder:
-            raise BadInput(f"{name} holds no tokenizer that loads ({cause}). {_CHOICES}") from error
-        raise BadInput(
-            f"Can't get tokenizer {name} from the Hugging Face Hub ({cause}). Check the id and the "
-            f"connection, and if it is gated, accept its terms and run `hf auth login`. {_CHOICES}"
-        ) from error
-    raise BadInput(f"Tokenizer {name} needs code of its own, which peers never run. {_CHOICES}")

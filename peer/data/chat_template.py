@@ -8,7 +8,9 @@ would end, and runs through the token that closes it, or the model would never s
 Many templates leave the reasoning out of earlier replies, as they do at inference. Such a reply is learnt
 in an example of its own, which is the chat up to there. Any other loss of a part refuses the chat.
 
-Templates run only in the sandbox. Peers that share a corpus must get the same tokens from it.
+The sequence packer reaches this module through `Tokenizer.chat`. Templates are untrusted, and run only in
+sandbox.py. Peers that share a corpus must get the same tokens from it, so the result depends only on the chat
+and the tokenizer.
 """
 
 import re
@@ -55,7 +57,7 @@ Span = tuple[int, int]
 
 
 class RefusedChat(BadInput):
-    """Whoever knows where the chat came from says so, with `at`."""
+    """The template can't render this chat. Whoever knows where the chat came from adds that with `at`."""
 
     def __init__(self, chat: Conversation, reason: str, place: str | None = None) -> None:
         self.chat, self._reason = chat, reason
@@ -84,6 +86,8 @@ class _Rendering(NamedTuple):
 
 
 class ChatEncoder:
+    """Tokenizes chats with one template. It owns a sandbox process, which ends when it is collected."""
+
     def __init__(
         self,
         template: str,
@@ -97,7 +101,9 @@ class ChatEncoder:
         self._added = {id_: token.content for id_, token in added.items() if token.content.strip()}
         self._special = {id_ for id_, token in added.items() if token.special}
         self._end_token: int = {token.content: id_ for id_, token in added.items()}[named_tokens["eos_token"]]
-        self._template = _Template(template, named_tokens, [added[id_].content for id_ in self._special])
+        self._template = _MarkingTemplate(
+            template, named_tokens, [added[id_].content for id_ in self._special]
+        )
 
     def examples(self, chat: Conversation) -> list[list[int]]:
         """The chat's tokens, with ~id for each that is not learnt, after any examples of earlier replies."""
@@ -110,8 +116,8 @@ class ChatEncoder:
                 rendering, replies = marked.locate(unlearnt)
                 examples.append(self._masked(rendering, list(replies.values())))
                 unlearnt = [turn for turn in unlearnt if turn not in replies]
-        except (TemplateFailure, RecursionError) as refusal:
-            raise RefusedChat(chat, str(refusal), chat.place) from None
+        except (TemplateFailure, RecursionError) as failure:
+            raise RefusedChat(chat, str(failure), chat.place) from None
         return examples[::-1]
 
     def question(self, text: str) -> list[int]:
@@ -119,9 +125,9 @@ class ChatEncoder:
         messages = [{"role": "user", "content": self._template.quoted(text)}]
         try:
             rendering = self._template.render({"messages": messages, "add_generation_prompt": True})
-        except TemplateFailure as refusal:
+        except TemplateFailure as failure:
             raise BadInput(
-                f"The chat template can't render the prompt {text[:60]!r}: {str(refusal).rstrip('.')}. "
+                f"The chat template can't render the prompt {text[:60]!r}: {str(failure).rstrip('.')}. "
                 "Change the prompt, or use a model with another template."
             ) from None
         return self._tokens(rendering)[0]
@@ -146,6 +152,7 @@ class ChatEncoder:
         return next(reversed(closes_any_turn or shared or after_last or opens_a_turn), None)
 
     def _masked(self, rendering: _Rendering, replies: list[_Reply]) -> list[int]:
+        """The tokens up to the end of the last reply, with ~id for each that is outside the replies."""
         ids, starts, stops = self._tokens(rendering)
 
         def is_blank(at: int) -> bool:
@@ -182,7 +189,7 @@ class ChatEncoder:
         return ids, [start for start, _ in spans], [stop for _, stop in spans]
 
 
-class _Template:
+class _MarkingTemplate:
     """Renders in the sandbox, and takes our marks out again."""
 
     def __init__(self, source: str, named_tokens: Mapping[str, str], special: list[str]) -> None:
@@ -226,10 +233,10 @@ class _Template:
 class _MarkedChat:
     """One chat, with and without marks. Turns count from 0, and a reply is known by its turn."""
 
-    def __init__(self, template: _Template, chat: Conversation, ends: list[str]) -> None:
+    def __init__(self, template: _MarkingTemplate, chat: Conversation, ends: list[str]) -> None:
         """A reply that spells out one of the `ends` as its last word gets only the template's."""
         self._template, self._room = template, MAX_RENDERED
-        self._names: list[str] = []  # of the parts, as a refusal calls them
+        self._names: list[str] = []  # of the parts, as error messages call them
         messages, tools = chat.messages(), template.quoted(chat.tools())
         turns = [self._quoted(message, ends) for message in messages]
         kwargs = template.quoted(chat.template_kwargs())
@@ -254,9 +261,8 @@ class _MarkedChat:
         ]
         for parts in (*needed, self._tool_parts):
             if dropped := next((self._names[each] for each in parts if each not in rendering.parts), None):
-                raise TemplateFailure(
-                    f"it drops or rewrites {dropped}{_ADVICE.get(dropped.partition(' in ')[0], '')}"
-                )
+                advice = _ADVICE.get(dropped.partition(" in ")[0], "")
+                raise TemplateFailure(f"it drops or rewrites {dropped}{advice}")
         if rendering.text != plain.text:  # The template looks at words that the marks have changed.
             prompt = self.render(last, marks=False, add_generation_prompt=True)
             words_stop = len(plain.text) - _matching(plain.text[::-1], 0, self._ending(last)[::-1])
@@ -269,13 +275,13 @@ class _MarkedChat:
         variables = self._marked if marks else self._plain
         if self._room < 0:
             raise TemplateFailure("it has too many replies for its length, so split it")
-        rendering = self._template.render(
-            {**variables, "messages": [*variables["messages"][:turns], *more], **options}
-        )
+        messages = [*variables["messages"][:turns], *more]
+        rendering = self._template.render({**variables, "messages": messages, **options})
         self._room -= len(rendering.text)
         return rendering
 
     def _find(self, turn: int, rendering: _Rendering, *, is_last: bool) -> _Reply | None:
+        """Where this reply is in a rendering, or None if the rendering does not show it whole."""
         text, parts, _ = rendering
         if not all(each in parts for each in self._parts[turn]):
             return None
@@ -338,9 +344,8 @@ class _MarkedChat:
     def _marked_turn(self, turn: Message, number: int) -> Message:
         first, marked, where = len(self._names), dict(turn), f"turn {number}"
         if "reasoning_content" in turn:
-            marked["reasoning_content"] = self._marked_text(
-                turn["reasoning_content"], f"the reasoning in {where}"
-            )
+            reasoning = turn["reasoning_content"]
+            marked["reasoning_content"] = self._marked_text(reasoning, f"the reasoning in {where}")
         marked["content"] = self._marked_text(turn["content"], f"the {turn['role']}'s words in {where}")
         if "tool_calls" in turn:
             calls = turn["tool_calls"]
@@ -375,6 +380,7 @@ def _for_templates(turn: Message) -> Message:
 
 
 def _extent(rendering: _Rendering, parts: range) -> Span:
+    """From the start of the first of these parts to the end of the last."""
     spans = [rendering.parts[each] for each in parts if each in rendering.parts]
     if not spans:
         raise TemplateFailure("it drops or rewrites a reply when that is the last")
@@ -387,5 +393,6 @@ def _matching(text: str, at: int, expected: str) -> int:
 
 
 def _touches(spans: list[Span], start: int, stop: int) -> bool:
+    """Whether any of the sorted spans overlaps this one."""
     index = bisect_right(spans, start, key=lambda span: span[1])
     return index < len(spans) and spans[index][0] < stop

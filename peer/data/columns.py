@@ -1,6 +1,7 @@
 """Decides which fields of a record make its document, for every format, local or streamed.
 
-A record is the first of these that it has a value for:
+records.py calls `find_columns` with the names of a record's fields, and then `Columns.document` with their
+values. The document is the first of these that the record has a value for:
 
 1. a chat of the two fields that `data.prompt_field` and `data.response_field` name;
 2. the field that `data.text_field` names, if that is not the default;
@@ -55,34 +56,33 @@ OnBadRecord = Callable[[BadInput], None] | None  # None: raise the error
 
 
 class FieldNames(NamedTuple):
-    """What the run's spec says, and what to do with a record that doesn't fit."""
+    """The fields that the run's spec names, and what to do with a record that makes no document."""
 
-    text: str = _USUAL_TEXT
-    chat: ChatFields = None
-    on_bad_record: OnBadRecord = None
+    text: str
+    chat: ChatFields
+    on_bad_record: OnBadRecord
 
 
 @dataclass(frozen=True)
 class Columns:
-    """Where a record's known fields are among all of them, by what each is for."""
+    """Makes documents from records that have these fields, in this order."""
 
     names: tuple[str, ...]
-    places: Mapping[str, int]
-    pair_first: bool = False
-    on_bad_record: OnBadRecord = None
+    places: Mapping[str, int]  # the index of each known field, by its purpose, such as "text" or "prompt"
+    pair_first: bool  # whether the spec has named the prompt and the response
+    on_bad_record: OnBadRecord
 
     def document(self, values: Sequence[object] | Mapping[int, object], place: str) -> str:
         """A text or a Conversation, or "" for an empty row."""
         try:
-            return self._document(values, place)
+            return self._document({key: values[index] for key, index in self.places.items()}, place)
         except BadInput as error:
             if self.on_bad_record is None:
                 raise
             self.on_bad_record(error)
             return ""
 
-    def _document(self, values: Sequence[object] | Mapping[int, object], place: str) -> str:
-        record = {key: values[index] for key, index in self.places.items()}
+    def _document(self, record: dict[str, object], place: str) -> str:
         has_pair = "prompt" in record and not (is_blank(record["prompt"]) and is_blank(record["response"]))
         if has_pair and self.pair_first:
             return _chat(self._pair(record, place), record, place)
@@ -166,6 +166,7 @@ class Columns:
 
 
 def find_columns(names: Sequence[str], fields: FieldNames, place: str, hint: str = "") -> Columns:
+    """Raises BadInput, with `hint` at its end, if these fields make no document or are ambiguous."""
     try:
         return _columns(tuple(names), fields)
     except BadInput as error:
@@ -300,7 +301,7 @@ def _history(value: object, place: str) -> Messages:
 
 
 def _is_chat(turns: object) -> bool:
-    """As opposed to nothing, or to a count of messages."""
+    """Whether a field holds turns, as opposed to nothing or to a count of messages."""
     if isinstance(turns, str):
         return turns.lstrip().startswith(("[", "{")) and not is_blank(turns)
     return isinstance(turns, list | tuple | dict) and bool(turns)

@@ -1,14 +1,16 @@
 """Checks a chat, and brings its many spellings to the one form in which it is stored and shared.
 
-That form is what `apply_chat_template` takes. A turn has a `role` and a `content` and, where the record has
-them, `reasoning_content`, `tool_calls`, `tool_call_id` and `name`. A reply that is read but not learnt has
-`"weight": 0`. A chat of plain turns is stored as their JSON list, and any other as an object with
+columns.py calls `conversation` for each record that is a chat, and packing.py for each stored one. The stored
+form is what transformers' `apply_chat_template` takes. A turn has a `role` and a `content` and, where the
+record has them, `reasoning_content`, `tool_calls`, `tool_call_id` and `name`. A reply that is read but not
+learnt has `"weight": 0`. A chat of plain turns is stored as their JSON list, and any other as an object with
 `messages`, `tools` and `template_kwargs`.
 
-Corpus digests are taken over these bytes, so a plain chat's must never change. A stored chat may come from
-a stranger and is then checked again, which must leave it as it is.
+Corpus digests are taken over these bytes, so a plain chat's must never change. A stored chat may come from an
+untrusted peer and is then checked again, which must leave it as it is.
 
-What a field of a record may hold, in every format.
+Throughout, `place` names the file and line for error messages. The checks that any field of any record must
+pass are here too, in `checked_text`.
 """
 
 import ast
@@ -21,32 +23,6 @@ from peer.errors import BadInput
 
 # A record is whole in memory, and a stray quote would otherwise make one of the rest of the file.
 MAX_RECORD_CHARACTERS = 16_000_000
-
-
-def checked_text(value: object, name: str, place: str) -> str:
-    if not isinstance(value, str):
-        raise BadInput(
-            f"{place}: field {name!r} is {'null' if value is None else 'not a string'}. "
-            "Make it a string, or remove the record."
-        )
-    if len(value) > MAX_RECORD_CHARACTERS:
-        raise too_large(place)
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise BadInput(
-            f"{place}: the text holds \\u{ord(value[error.start]):04x}, which is half of a character "
-            "(a lone surrogate). Remove it, or the record."
-        ) from error
-    return value
-
-
-def too_large(place: str) -> BadInput:
-    return BadInput(
-        f"{place}: the record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters. "
-        "Look for a quote that is never closed. Otherwise split the record, "
-        "or save its text as a .txt file, which may have any size."
-    )
 
 
 FIELD = "messages"
@@ -78,7 +54,8 @@ _LONGEST_LITERAL = 1 << 18  # Python's parser takes some hundred times its input
 Message = dict[str, Any]
 Messages = list[Message]
 
-# An object is a tuple of pairs, which keeps a key that is given twice. int() refuses long numbers.
+# Decodes an object to a tuple of pairs, so that a key that is given twice can be noticed. A very long
+# integer becomes a float, because int() would refuse it.
 DECODER = json.JSONDecoder(
     object_pairs_hook=tuple, parse_int=lambda digits: int(digits) if len(digits) < 600 else float(digits)
 )
@@ -90,8 +67,7 @@ class Conversation(str):
     place: str | None = None  # where it was read, for a refusal to name
 
     def messages(self) -> Messages:
-        messages: Messages = self._parts()[FIELD]
-        return messages
+        return list(self._parts()[FIELD])
 
     def tools(self) -> list[dict[str, Any]] | None:
         return self._parts().get("tools")
@@ -114,6 +90,38 @@ def conversation(
         raise BadInput(f"{place}: the record is nested too deeply. Remove it.") from None
 
 
+def _conversation(value: object, place: str, system: object, tools: object, kwargs: object) -> Conversation:
+    if isinstance(value := parsed(value), str):
+        raise BadInput(f"{place}: the chat is not valid JSON. Write it as {_EXAMPLE}.")
+    if FIELD in (stored := _fields(value, place)):
+        value = stored[FIELD]
+        tools, kwargs = stored.get("tools", tools), stored.get("template_kwargs", kwargs)
+    if not isinstance(value, list) or not value:
+        raise BadInput(f"{place}: the chat is not a list of turns. Write it as {_EXAMPLE}.")
+    messages = _messages(value, place)
+    if system and not is_blank(system):
+        first = _message({"role": "system", "content": system}, f"{place}, system")
+        if messages[0]["role"] != "system" or messages[0]["content"].strip() != first["content"].strip():
+            messages.insert(0, first)
+    if not any(map(is_reply, messages)):
+        raise BadInput(
+            f"{place}: the assistant says nothing in this chat, or only with weight 0, "
+            "so there is nothing to learn from it. Add the answer, or remove the record."
+        )
+    # Some formats list the tools in a turn.
+    listed = [tools, *(first_filled(_fields(turn, place), TOOLS_KEYS) for turn in value)]
+    extras = {
+        "tools": _tools(next((each for each in listed if not is_blank(each)), []), place),
+        "template_kwargs": _template_kwargs(kwargs, place),
+    }
+    chat = {FIELD: messages} | {key: each for key, each in extras.items() if each}
+    plain = len(chat) == 1 and all(len(message) == 2 for message in messages)
+    text = json.dumps(messages if plain else chat, ensure_ascii=False, separators=(",", ":"))
+    checked = Conversation(checked_text(text, FIELD, place))
+    checked.place = place
+    return checked
+
+
 def is_reply(message: Mapping[str, Any]) -> bool:
     """Whether this turn has something to learn."""
     return (
@@ -124,7 +132,7 @@ def is_reply(message: Mapping[str, Any]) -> bool:
 
 
 def as_turns(value: object, place: str) -> Messages | None:
-    """The turns, not yet checked, in a field that may hold text instead. Then None."""
+    """The turns in a field, not yet checked, or None if the field holds something else, such as text."""
     if isinstance(value, str) and _LIST_OF_OBJECTS.match(value):
         value = parsed(value)
         if not isinstance(value, list) or not all(map(_has_role_and_content, value)):
@@ -165,7 +173,7 @@ def parsed(value: object) -> object:
 
 
 def is_blank(value: object) -> bool:
-    """Nothing, as JSON, a table or Parquet writes it."""
+    """Whether this is one of the ways in which JSON, a table or Parquet says that a field is empty."""
     return value.strip() in ("", "[]", "{}") if isinstance(value, str) else value in (None, [], (), {})
 
 
@@ -173,42 +181,31 @@ def first_filled(fields: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
     return next((fields[key] for key in keys if key in fields and not is_blank(fields[key])), None)
 
 
-def _truth(value: object) -> bool | None:
-    return _TRUTH.get(str(value).strip().casefold()) if isinstance(value, str | int | float) else None
-
-
-def _conversation(value: object, place: str, system: object, tools: object, kwargs: object) -> Conversation:
-    if isinstance(value := parsed(value), str):
-        raise BadInput(f"{place}: the chat is not valid JSON. Write it as {_EXAMPLE}.")
-    if FIELD in (stored := _fields(value, place)):
-        value = stored[FIELD]
-        tools, kwargs = stored.get("tools", tools), stored.get("template_kwargs", kwargs)
-    if not isinstance(value, list) or not value:
-        raise BadInput(f"{place}: the chat is not a list of turns. Write it as {_EXAMPLE}.")
-    messages = _messages(value, place)
-    if system and not is_blank(system):
-        first = _message({"role": "system", "content": system}, f"{place}, system")
-        if messages[0]["role"] != "system" or messages[0]["content"].strip() != first["content"].strip():
-            messages.insert(0, first)
-    if not any(map(is_reply, messages)):
+def checked_text(value: object, name: str, place: str) -> str:
+    """The value of the field `name`, if it is a string of a bearable length that UTF-8 can encode."""
+    if not isinstance(value, str):
         raise BadInput(
-            f"{place}: the assistant says nothing in this chat, or only with weight 0, "
-            "so there is nothing to learn from it. Add the answer, or remove the record."
+            f"{place}: field {name!r} is {'null' if value is None else 'not a string'}. "
+            "Make it a string, or remove the record."
         )
-    # Some formats list the tools in a turn.
-    listed = [tools, *(first_filled(_fields(turn, place), TOOLS_KEYS) for turn in value)]
-    extras = {
-        "tools": _tools(next((each for each in listed if not is_blank(each)), []), place),
-        "template_kwargs": _template_kwargs(kwargs, place),
-    }
-    chat = {FIELD: messages} | {key: each for key, each in extras.items() if each}
-    plain = len(chat) == 1 and all(len(message) == 2 for message in messages)
-    text = json.dumps(messages if plain else chat, ensure_ascii=False, separators=(",", ":"))
-    if len(text) > MAX_RECORD_CHARACTERS:
+    if len(value) > MAX_RECORD_CHARACTERS:
         raise too_large(place)
-    checked = Conversation(checked_text(text, FIELD, place))
-    checked.place = place
-    return checked
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise BadInput(
+            f"{place}: the text holds \\u{ord(value[error.start]):04x}, which is half of a character "
+            "(a lone surrogate). Remove it, or the record."
+        ) from error
+    return value
+
+
+def too_large(place: str) -> BadInput:
+    return BadInput(
+        f"{place}: the record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters. "
+        "Look for a quote that is never closed. Otherwise split the record, "
+        "or save its text as a .txt file, which may have any size."
+    )
 
 
 def _messages(turns: list[Any], place: str) -> Messages:
@@ -216,18 +213,17 @@ def _messages(turns: list[Any], place: str) -> Messages:
 
 
 def _message(fields: dict[str, Any], place: str) -> Message:
+    """One turn in the stored form."""
     if key := next((key for key in _UNSUPPORTED_KEYS if not is_blank(fields.get(key))), None):
         raise BadInput(f"{place}: {key} is not supported, and the turn needs it. Remove the record.")
     role = speaker(fields, place)
     content = next((fields[key] for key in ("content", "value") if fields.get(key) is not None), None)
-    calls, reasoning = (
-        first_filled(fields, ("tool_calls", "function_call")),
-        first_filled(fields, REASONING_KEYS),
-    )
+    calls = first_filled(fields, ("tool_calls", "function_call"))
+    reasoning = first_filled(fields, REASONING_KEYS)
     if role in _CALL_ROLES:
-        role, content, calls = (
-            ("assistant", None, content) if calls is None else ("assistant", content, calls)
-        )
+        role = "assistant"
+        if calls is None:
+            content, calls = None, content
     if content is None and calls is None and reasoning is None:
         problem = "the content is null" if fields.keys() & {"content", "value"} else "the turn has no content"
         raise BadInput(f"{place}: {problem}. Write the chat as {_EXAMPLE}, or remove the record.")
@@ -278,15 +274,17 @@ def _is_learnt(fields: dict[str, Any], place: str) -> bool:
     return not any(_truth(value) is _NOT_LEARNT[key] for key, value in flags.items())
 
 
+def _truth(value: object) -> bool | None:
+    return _TRUTH.get(str(value).strip().casefold()) if isinstance(value, str | int | float) else None
+
+
 def _tool_calls(value: object, place: str) -> list[dict[str, Any]]:
     calls = []
     for call in _listed(value):
         fields = _fields(call, place)
         function = _fields(parsed(fields.get("function")), place) or fields
-        name, arguments = (
-            function.get("name"),
-            first_filled(function, ("arguments", "parameters", "args", "input")),
-        )
+        name = function.get("name")
+        arguments = first_filled(function, ("arguments", "parameters", "args", "input"))
         arguments = {} if arguments is None else _plain(parsed(arguments), place)
         if not isinstance(name, str) or not name or not isinstance(arguments, dict):
             raise BadInput(

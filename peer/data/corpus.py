@@ -1,15 +1,12 @@
 """A local corpus: its tokens cut into sequences, and those grouped into the units that peers are dealt.
 
-A few sequences serve for validation. They are kept out of training only where that loses nothing that
-anybody would miss: in the builtin text, and in own text so large that they are under a thousandth of it.
-In a club's small corpus, each sequence may hold the only mention of a fact, so all are trained on.
+`open_corpus` and `open_packed` run once, when a peer starts. They keep the packed text and its tokens in a
+cache that all peers of a machine share, under a file lock, and make only what is missing. The tokens are then
+memory-mapped. `unit_at` gives the order in which the units of any corpus are read, local or streamed.
 
-Keeps packed text and its tokens on disk, for all the peers of a machine.
-
-An entry is one file, ORIGIN-STATE-DIGEST-SIZE.text or ORIGIN-STATE-TOKENIZER-SIZE.tokens: what was asked
-for, the state of those files when they were read, the corpus digest or the tokenizer, and the entry's own
-size. Text with chats or boundaries, whose tokens carry flags, has ORIGIN-STATE-LAYOUT-CHATS-SPLIT-SIZE.rows
-instead of tokens. One rename publishes all of that at once.
+A few sequences serve for validation. They are kept out of training only where that loses nothing that anybody
+would miss: in the builtin text, and in a user's text so large that they are under a thousandth of it. In a
+small corpus each sequence may hold the only mention of a fact, so all are trained on.
 """
 
 import hashlib
@@ -17,8 +14,9 @@ import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 from filelock import FileLock
@@ -29,7 +27,6 @@ from peer.data.chat_template import RefusedChat
 from peer.data.columns import ChatFields
 from peer.data.decoding import check_encoding
 from peer.data.files import (
-    FileList,
     Progress,
     blocks_of,
     builtin_files,
@@ -44,175 +41,34 @@ from peer.data.tokenizer import CHAT_MARK, Tokenizer, Tokens
 from peer.errors import BadInput, Failure
 from peer.types import Packing
 
-_FORMAT = 4
-
-
-class PreparedTokens(NamedTuple):
-    tokens: Tokens  # memory-mapped
-    chats: int = 0
-    split_chats: int = 0  # longer than a sequence
-
-
-def cached_files(
-    files: FileList,
-    encoding: str,
-    text_field: str,
-    chat_fields: ChatFields,
-    tokenizer: Tokenizer,
-    seq_len: int,
-    packing: Packing,
-    cache: Path,
-    progress: Progress | None,
-) -> tuple[str, Path, PreparedTokens]:
-    """The corpus digest, the packed text and its tokens. Only what is missing is made."""
-    state = [encoding, [_state(path, status_of(path)) for path in files.paths]]
-    with _file_server(cache, [files.origin, text_field, *(chat_fields or ())], state) as file_server:
-        text = file_server.find("*", "text") or file_server.add(
-            "text", lambda target: pack(files, encoding, text_field, target, progress, chat_fields)
-        )
-        try:
-            tokens = _tokens(file_server, text, tokenizer, seq_len, packing, progress)
-        except RefusedChat as refused:
-            raise refused.at(place_of(refused.chat, files, encoding, text_field, chat_fields)) from None
-        return text.stem.split("-")[2], text, _mapped(tokens, tokenizer)
-
-
-def cached_packed(
-    text: Path,
-    digest: str,
-    tokenizer: Tokenizer,
-    seq_len: int,
-    packing: Packing,
-    cache: Path,
-    progress: Progress | None,
-) -> PreparedTokens:
-    """The tokens of a packed file, which is verified unless it is as it was last time."""
-    try:
-        state = _state(text, text.stat())
-    except OSError as error:
-        raise Failure(f"Can't read the corpus text in {text}: {error.strerror}. Start again.") from error
-    with _file_server(cache, ["packed", digest], state) as file_server:
-        if not (file_server.find("*", "tokens") or file_server.find("*", "rows")):
-            verify(text, digest, progress)
-        return _mapped(_tokens(file_server, text, tokenizer, seq_len, packing, progress), tokenizer)
-
-
-class _CacheEntry:
-    """The entries of one origin in one state."""
-
-    def __init__(self, cache: Path, prefix: str) -> None:
-        self._cache, self._prefix = cache, prefix
-
-    def find(self, label: str, kind: str) -> Path | None:
-        entries = self._cache.glob(f"{self._prefix}-{label}-*.{kind}")
-        return next((entry for entry in entries if entry.stem.endswith(f"-{entry.stat().st_size}")), None)
-
-    def add(self, kind: str, write: Callable[[Path], str]) -> Path:
-        """`write` fills a file, and returns its label."""
-        partial = self._cache / f"{self._prefix}.partial"
-        try:
-            label = write(partial)
-            with partial.open("r+b") as file:
-                os.fsync(file.fileno())
-            return partial.replace(self._cache / f"{self._prefix}-{label}-{partial.stat().st_size}.{kind}")
-        finally:
-            partial.unlink(missing_ok=True)
-
-
-@contextmanager
-def _file_server(cache: Path, origin: object, state: object) -> Iterator[_CacheEntry]:
-    name = _key(origin)
-    prefix = f"{name}-{_key([_FORMAT, state])}"
-    try:
-        cache.mkdir(parents=True, exist_ok=True)
-        with FileLock(cache / f"{name}.lock"):
-            # A peer that has opened or mapped a stale entry keeps its content when the name goes.
-            for entry in cache.glob(f"{name}-*"):
-                if not entry.name.startswith(prefix):
-                    entry.unlink()
-            yield _CacheEntry(cache, prefix)
-    except OSError as error:
-        raise Failure(
-            f"Can't keep the prepared text in {cache}: {error.strerror}. "
-            "Make that folder writable, with room for five times the text."
-        ) from error
-
-
-def _mapped(entry: Path, tokenizer: Tokenizer) -> PreparedTokens:
-    if entry.suffix == ".tokens":
-        return PreparedTokens(np.memmap(entry, tokenizer.dtype, mode="r"))
-    return PreparedTokens(np.memmap(entry, MASKED_TYPE, mode="r"), *map(int, entry.stem.split("-")[3:5]))
-
-
-def _tokens(
-    file_server: _CacheEntry,
-    text: Path,
-    tokenizer: Tokenizer,
-    seq_len: int,
-    packing: Packing,
-    progress: Progress | None,
-) -> Path:
-    """The entry with the text's tokens, which is made if it is missing."""
-    boundaries = packing == "masked"
-    chats_key, plain_key = _key([tokenizer.digest, seq_len, packing]), _key([tokenizer.digest, boundaries])
-    plain_kind = "rows" if boundaries else "tokens"
-
-    def write_chats(target: Path) -> str:
-        rows, blocks = SequencePacker(tokenizer, seq_len, packing), blocks_of(text, "Tokenizing", progress)
-        pieces = pieces_of(blocks, tokenizer, f"A chat in {text}", boundaries=boundaries)
-        with target.open("wb") as out:
-            for tokens in rows.lay_out(pieces):
-                out.write(tokens.data)
-            if not out.tell():
-                raise BadInput("The data has nothing to learn from. Give --data text, or chats with answers.")
-        return f"{chats_key}-{rows.chats}-{rows.split}"
-
-    def write_plain(target: Path) -> str:
-        with target.open("wb") as out:
-            for tokens in tokenizer.encode_packed(
-                blocks_of(text, "Tokenizing", progress), boundaries=boundaries
-            ):
-                out.write(tokens.data)
-        return f"{plain_key}-0-0" if boundaries else plain_key
-
-    if found := file_server.find(plain_key, plain_kind) or file_server.find(chats_key, "rows"):
-        return found
-    has_chats = any(CHAT_MARK in block for block in blocks_of(text, "", None))
-    return file_server.add("rows", write_chats) if has_chats else file_server.add(plain_kind, write_plain)
-
-
-def _state(path: Path, status: os.stat_result) -> tuple[str, int, int, int]:
-    # ctime also moves when a tool puts the old mtime back.
-    return str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _key(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
-
-
 # Peers that share a corpus must cut it alike, so these are part of the protocol.
 UNIT_SEQUENCES = 4
 VALIDATION_TOKENS = 16_384
 MIN_SEQUENCES = 10  # to train on, and for each one that serves for validation
 LARGE_TOKENS = 1000 * VALIDATION_TOKENS
+_FEISTEL_ROUNDS = 6
+
+_CACHE_FORMAT = 4
 
 # What a corpus is opened for. "sample": to look at or to evaluate on, so it may be of any length.
 Use = Literal["train", "train on all", "hold out", "sample"]
 
 
 class Corpus:
+    """Tokens as sequences of `seq_len`. It never changes, and each method returns a new array."""
+
     def __init__(
         self,
         digest: str,
-        tokens: Tokens | PreparedTokens,
+        tokens: Tokens,
         seq_len: int,
         text_path: Path = Path(os.devnull),
         tokenizer: Tokenizer | None = None,
         use: Use = "train",
+        chats: int = 0,
+        split_chats: int = 0,  # those that are longer than a sequence
     ) -> None:
-        tokens, self.chats, self.split_chats = (
-            tokens if isinstance(tokens, PreparedTokens) else PreparedTokens(tokens)
-        )
+        self.chats, self.split_chats = chats, split_chats
         tokenizer = tokenizer or Tokenizer(None)
         self._with_start = tokenizer.with_start
         self.digest, self.tokens, self.seq_len = digest, len(tokens), seq_len
@@ -280,6 +136,36 @@ def _too_little(tokens: int, seq_len: int) -> BadInput:
     )
 
 
+def unit_at(number: int, units: int, digest: str, seed: int) -> int:
+    """Which of a corpus's `units` has this number. Numbers go on without end, `units` to an epoch.
+
+    Each epoch is a new shuffle. It is a Feistel network over SHA-256, so it is the same on every platform and
+    release, and takes no memory. Finding one unit costs at most 24 hashes on average.
+    """
+    epoch, index = divmod(number, units)
+    half_bits = ((units - 1).bit_length() + 1) // 2
+    mask = (1 << half_bits) - 1
+    # The network permutes a power of four. Repeating it until the result is in range permutes the range.
+    while True:
+        left, right = index >> half_bits, index & mask
+        for turn in range(_FEISTEL_ROUNDS):
+            left, right = right, left ^ (stable_hash(digest, seed, epoch, turn, right) & mask)
+        index = left << half_bits | right
+        if index < units:
+            return index
+
+
+def own_start(peer_id: str, units: int) -> int:
+    """A peer that has no deal reads an epoch of its own from here, and meets others' units only by chance."""
+    return stable_hash(peer_id) % 2**24 * units
+
+
+@lru_cache(4096)  # A small corpus asks for the same few, at steps so short that hashing would show.
+def stable_hash(*parts: str | int) -> int:
+    """64 bits that depend only on the parts."""
+    return int.from_bytes(hashlib.sha256("/".join(map(str, parts)).encode()).digest()[:8], "big")
+
+
 def open_corpus(
     paths: Sequence[str],
     encoding: str,
@@ -296,11 +182,17 @@ def open_corpus(
     """The corpus of these files, folders and globs or, with none, the builtin one."""
     check_encoding(encoding)
     files, encoding = (find_files(paths), encoding) if paths else (builtin_files(), "utf-8")
-    tokenizer = tokenizer or Tokenizer(None)
-    digest, text_path, tokens = cached_files(
-        files, encoding, text_field, chat_fields, tokenizer, seq_len, packing, cache, progress
-    )
-    return Corpus(digest, tokens, seq_len, text_path, tokenizer, use if paths else "hold out")
+    packer = SequencePacker(tokenizer or Tokenizer(None), seq_len, packing)
+    state = [encoding, [_state(path, status_of(path)) for path in files.paths]]
+    with _locked_entry(cache, [files.origin, text_field, *(chat_fields or ())], state) as entry:
+        text = entry.find("*", "text") or entry.add(
+            "text", lambda target: pack(files, encoding, text_field, target, progress, chat_fields)
+        )
+        try:
+            tokens = _token_file(entry, text, packer, progress)
+        except RefusedChat as refused:
+            raise refused.at(place_of(refused.chat, files, encoding, text_field, chat_fields)) from None
+        return _mapped(text.stem.split("-")[2], text, tokens, packer, use if paths else "hold out")
 
 
 def open_packed(
@@ -315,5 +207,109 @@ def open_packed(
     use: Use = "train",
 ) -> Corpus:
     """The same corpus, from a copy of its `text_path` that may come from anyone. The file stays in place."""
-    tokens = cached_packed(path, digest, tokenizer or Tokenizer(None), seq_len, packing, cache, progress)
-    return Corpus(digest, tokens, seq_len, path, tokenizer, use)
+    try:
+        state = _state(path, path.stat())
+    except OSError as error:
+        raise Failure(f"Can't read the corpus text in {path}: {error.strerror}. Start again.") from error
+    packer = SequencePacker(tokenizer or Tokenizer(None), seq_len, packing)
+    with _locked_entry(cache, ["packed", digest], state) as entry:
+        # Tokens show that the file has been verified, and has not changed since.
+        if not (entry.find("*", "tokens") or entry.find("*", "rows")):
+            verify(path, digest, progress)
+        return _mapped(digest, path, _token_file(entry, path, packer, progress), packer, use)
+
+
+class _CacheEntry:
+    """The cached files of one origin (what was asked for) in one state (of its files, when they were read).
+
+        ORIGIN-STATE-DIGEST-SIZE.text                the packed text
+        ORIGIN-STATE-TOKENIZER-SIZE.tokens           its tokens
+        ORIGIN-STATE-LAYOUT-CHATS-SPLIT-SIZE.rows    or its tokens with flags, if it has chats or boundaries
+
+    The middle of a name is the file's label, and SIZE is its own size, which shows if it was cut short. Since
+    all that is known about a file is in its name, one rename publishes it.
+    """
+
+    def __init__(self, cache: Path, prefix: str) -> None:
+        self._cache, self._prefix = cache, prefix
+
+    def find(self, label: str, kind: str) -> Path | None:
+        paths = self._cache.glob(f"{self._prefix}-{label}-*.{kind}")
+        return next((path for path in paths if path.stem.endswith(f"-{path.stat().st_size}")), None)
+
+    def add(self, kind: str, write: Callable[[Path], str]) -> Path:
+        """`write` fills a file, and returns its label."""
+        partial = self._cache / f"{self._prefix}.partial"
+        try:
+            label = write(partial)
+            with partial.open("r+b") as file:
+                os.fsync(file.fileno())
+            return partial.replace(self._cache / f"{self._prefix}-{label}-{partial.stat().st_size}.{kind}")
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def _locked_entry(cache: Path, origin: object, state: object) -> Iterator[_CacheEntry]:
+    """Keeps other processes away from this origin, and removes its files of any other state."""
+    name = _key(origin)
+    prefix = f"{name}-{_key([_CACHE_FORMAT, state])}"
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        with FileLock(cache / f"{name}.lock"):
+            # A peer that has opened or mapped a stale file keeps its content when the name goes.
+            for path in cache.glob(f"{name}-*"):
+                if not path.name.startswith(prefix):
+                    path.unlink()
+            yield _CacheEntry(cache, prefix)
+    except OSError as error:
+        raise Failure(
+            f"Can't keep the prepared text in {cache}: {error.strerror}. "
+            "Make that folder writable, with room for five times the text."
+        ) from error
+
+
+def _token_file(entry: _CacheEntry, text: Path, packer: SequencePacker, progress: Progress | None) -> Path:
+    """Finds the tokens of packed text in the cache, or makes them."""
+    tokenizer, boundaries = packer.tokenizer, packer.packing == "masked"
+    # Only chats are laid out in sequences, so plain text has the same tokens at any sequence length.
+    chats_key = _key([tokenizer.digest, packer.seq_len, packer.packing])
+    plain_key, plain_kind = _key([tokenizer.digest, boundaries]), "rows" if boundaries else "tokens"
+    if found := entry.find(plain_key, plain_kind) or entry.find(chats_key, "rows"):
+        return found
+    has_chats = any(CHAT_MARK in block for block in blocks_of(text, "", None))
+    key, kind = (chats_key, "rows") if has_chats else (plain_key, plain_kind)
+
+    def write(target: Path) -> str:
+        blocks = blocks_of(text, "Tokenizing", progress)
+        if has_chats:
+            parts: Iterator[Tokens] = packer.lay_out(pieces_of(blocks, packer, f"A chat in {text}"))
+        else:
+            parts = tokenizer.encode_packed(blocks, boundaries=boundaries)
+        with target.open("wb") as out:
+            out.writelines(tokens.data for tokens in parts)
+            if has_chats and not out.tell():
+                raise BadInput("The data has nothing to learn from. Give --data text, or chats with answers.")
+        return f"{key}-{packer.chats}-{packer.split}" if kind == "rows" else key
+
+    return entry.add(kind, write)
+
+
+def _mapped(digest: str, text: Path, token_file: Path, packer: SequencePacker, use: Use) -> Corpus:
+    has_flags = token_file.suffix == ".rows"
+    tokens = np.memmap(token_file, MASKED_TYPE if has_flags else packer.tokenizer.dtype, mode="r")
+    chats, split_chats = map(int, token_file.stem.split("-")[3:5]) if has_flags else (0, 0)
+    return Corpus(digest, tokens, packer.seq_len, text, packer.tokenizer, use, chats, split_chats)
+
+
+def _state(path: Path, status: os.stat_result) -> tuple[str, int, int, int]:
+    # ctime also moves when a tool puts the old mtime back.
+    return str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _key(value: object) -> str:
+    return json_digest(value)[:16]
+
+
+def json_digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()

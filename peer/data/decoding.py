@@ -1,8 +1,11 @@
-"""Unpacks a file a piece at a time, and tells damaged content from a failure to read it.
+"""Turns a file's bytes into text, a piece at a time: first decompression, then the character encoding.
 
-Decodes a file's bytes, a piece at a time, to the same text however it was saved.
+records.py calls this for local and streamed files alike, so no file is ever whole in memory. The same text
+comes out however it was saved, whatever its byte-order mark or line endings. Damaged content raises BadInput
+and names the place. An error of the file object itself, such as a failed download, passes through unchanged,
+so that an outage is never mistaken for a bad file.
 
-Stops a stranger's file, which may be endless or unpack to any size, before the disk is full.
+An untrusted file may be endless, or unpack to any size. Whoever writes one to disk calls `require_room`.
 """
 
 import bz2
@@ -20,7 +23,19 @@ import webencodings
 
 from peer.errors import BadInput, Failure
 
-_STREAMED = "A streamed file must be text in UTF-8, so whoever publishes it has to save it as that."
+PIECE_BYTES = 1 << 16
+RESERVE_BYTES = 1 << 30  # left for checkpoints, and for the machine's owner
+SMALL_FILE_BYTES = 1 << 26  # may use the reserve
+
+_ADVICE_IF_STREAMED = "A streamed file must be text in UTF-8, so whoever publishes it has to save it as that."
+_ADVICE_IF_INVALID = (
+    "Name the file's encoding with --encoding (often windows-1252), or save it as UTF-8. "
+    "If it is not text, leave it out of --data."
+)
+_ADVICE_IF_BINARY = (
+    "Leave it out of --data. "
+    "If it is text, save it as UTF-8, or for UTF-16 without a byte-order mark pass --encoding utf-16le."
+)
 
 
 def check_encoding(encoding: str) -> None:
@@ -49,40 +64,25 @@ def decode(chunks: Iterable[bytes], name: str, encoding: str | None) -> Iterator
         pieces, _ = webencodings.iter_decode(counted(), encoding or "utf-8", errors="strict")
         for piece in map(newlines.decode, pieces):
             if "\0" in piece:
-                raise _binary(name, line + piece.count("\n", 0, piece.index("\0")), encoding)
+                line += piece.count("\n", 0, piece.index("\0"))
+                advice = _ADVICE_IF_BINARY if encoding else _ADVICE_IF_STREAMED
+                raise BadInput(f"{name}, line {line}: a zero byte, so this is a binary file. {advice}")
             line += piece.count("\n")
             yield piece
         yield newlines.decode("", final=True)
     except UnicodeDecodeError as error:
         before = newlines.decode(error.object[: error.start].decode(error.encoding, "ignore"), True)
         offset = taken - len(error.object) + error.start
-        advice = (
-            "Name the file's encoding with --encoding (often windows-1252), or save it as UTF-8. "
-            "If it is not text, leave it out of --data."
-        )
         raise BadInput(
             f"{name}, line {line + before.count(chr(10))}: "
             f"byte 0x{error.object[error.start]:02x} at offset {offset} is not valid "
             f"{encoding if error.encoding == 'charmap' else error.encoding}. "
-            + (advice if encoding else _STREAMED)
+            + (_ADVICE_IF_INVALID if encoding else _ADVICE_IF_STREAMED)
         ) from error
 
 
-def _binary(name: str, line: int, encoding: str | None) -> BadInput:
-    advice = (
-        "Leave it out of --data. "
-        "If it is text, save it as UTF-8, or for UTF-16 without a byte-order mark pass --encoding utf-16le."
-    )
-    return BadInput(
-        f"{name}, line {line}: a zero byte, so this is a binary file. {advice if encoding else _STREAMED}"
-    )
-
-
-PIECE_BYTES = 1 << 16
-
-
 class ByteSource(io.RawIOBase):
-    """Lends a file to a library, which can then neither close it nor disguise its errors."""
+    """Wraps a file for a library, which can then neither close it nor disguise its errors as its own."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -95,7 +95,7 @@ class ByteSource(io.RawIOBase):
         return True
 
     def read(self, size: int = -1) -> bytes:
-        with self._watching():
+        with self._recording_errors():
             data = bytearray(self._file.read(size))
             # A file that downloads may give less than was asked for, which pyarrow takes for the end.
             while 0 < len(data) < size and (more := self._file.read(size - len(data))):
@@ -103,11 +103,11 @@ class ByteSource(io.RawIOBase):
             return bytes(data)
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        with self._watching():
+        with self._recording_errors():
             return self._file.seek(offset, whence)
 
     @contextmanager
-    def refusing(self, name: str, kind: str, *errors: type[Exception]) -> Iterator[None]:
+    def blaming_the_content(self, name: str, kind: str, *errors: type[Exception]) -> Iterator[None]:
         """Blame the content for these errors, unless the file itself failed."""
         try:
             yield
@@ -121,7 +121,7 @@ class ByteSource(io.RawIOBase):
             raise self._failure
 
     @contextmanager
-    def _watching(self) -> Iterator[None]:
+    def _recording_errors(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
@@ -151,14 +151,10 @@ def unpacked(file: BinaryIO, name: str, compression: str | None) -> Iterator[byt
         return
     source = ByteSource(file)
     with (
-        source.refusing(name, compression, OSError, EOFError, zlib.error, lzma.LZMAError),
+        source.blaming_the_content(name, compression, OSError, EOFError, zlib.error, lzma.LZMAError),
         COMPRESSIONS[compression](source) as stream,
     ):
         yield from iter(lambda: stream.read(PIECE_BYTES), b"")
-
-
-RESERVE_BYTES = 1 << 30  # left for checkpoints, and for the machine's owner
-SMALL_FILE_BYTES = 1 << 26  # may use the reserve
 
 
 def require_room(folder: Path, held: int, name: str) -> None:

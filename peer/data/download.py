@@ -1,8 +1,11 @@
-"""A remote file that reads like a local one: bytes are fetched when first asked for, and spooled.
+"""A remote file that reads like a local one. Its bytes are fetched when first asked for, and kept on disk.
 
-Keeps the downloaded stretches of one remote file on disk, so that a restart need not fetch them again.
+stream_corpus.py hands a `RemoteFile` to the same parsers that read local files. A read blocks through outages
+until the retrier gives up or is cancelled. Each request runs on a thread of the retrier's while the reader
+waits, so only one thread at a time uses a file and its spool.
 
-A stretch is a file named by its first byte's offset. Its size says how far it goes, even after a kill.
+The `Spool` keeps what was downloaded, so that a restart need not fetch it again. All that is read from one
+spool comes from one version of the file: if the server's size or tag changes, FileChanged is raised.
 """
 
 import hashlib
@@ -24,7 +27,136 @@ from peer.data.web import HttpClient, Retrier, TransientError
 from peer.errors import BadInput, Failure
 from peer.types import Count
 
+# A file that is read in order is fetched in blocks of an eighth of what came before, within these bounds.
+# One open-ended request would fill socket buffers with megabytes, then idle until the server hangs up.
+MIN_BLOCK_BYTES = 1 << 16
+MAX_BLOCK_BYTES = 1 << 22
+
 _SUFFIX = ".spool"
+
+
+class FileChanged(BadInput):
+    """The file is no longer the one whose start we have."""
+
+
+class RemoteFile(io.RawIOBase):
+    def __init__(
+        self, url: str, client: HttpClient, spool: Path, retrier: Retrier, *, in_order: bool, pinned: bool
+    ) -> None:
+        """`spool` is the folder of all spools. A file that is read `in_order` is fetched in growing blocks.
+
+        A `pinned` file can't change, whatever the tags of the mirrors that serve it say.
+        """
+        self._url, self._client, self._retrier = url, client, retrier
+        self._in_order, self._pinned = in_order, pinned
+        self._at = 0
+        # Stays open between fetches only if the server ignores ranges and sends the whole file.
+        self._reply: httpx2.Response | None = None
+        self._body: Iterator[bytes] = iter(())
+        self._body_at = 0
+        self._spool = Spool(spool, url)  # Last, since it may fail, and `close` is called even then.
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if whence == io.SEEK_END:
+            offset += self.size()
+        self._at = max(0, offset + (self._at if whence == io.SEEK_CUR else 0))
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        """Always fills the buffer if the file can, so what is decoded never depends on what was spooled."""
+        view, filled = memoryview(buffer).cast("B"), 0
+        while filled < len(view) and self._ensure(self._at, len(view) - filled):
+            data = self._spool.read(self._at, len(view) - filled)
+            view[filled : filled + len(data)] = data
+            filled += len(data)
+            self._at += len(data)
+        return filled
+
+    def close(self) -> None:
+        self._close_reply()
+        super().close()
+
+    def size(self, at_most: int = 2**62) -> int:
+        at = 0
+        while (size := self._spool.version.size) is None:  # The first reply nearly always says.
+            if at > at_most:
+                return at_most
+            self._ensure(at, 1)
+            at = 2 * at + 1
+        return min(size, at_most)
+
+    def _ensure(self, at: int, wanted: int) -> bool:
+        """Get this byte and some that follow into the spool. False if the file ends before it."""
+        if self._in_order:
+            wanted = max(wanted, at // 8, MIN_BLOCK_BYTES)
+        while not self._spool.holds(at):
+            size = self._spool.version.size
+            if size is not None and at >= size:
+                return False
+            stop = self._spool.gap_stop(at, at + min(wanted, MAX_BLOCK_BYTES))
+            self._retrier.run(partial(self._fetch, at, stop))
+        return True
+
+    def _fetch(self, start: int, stop: int) -> None:
+        try:
+            with self._client.classifying_errors(self._url):
+                self._receive(self._reply or self._request(start, stop), stop)
+            size = self._spool.version.size
+            if not self._spool.holds(start) and (size is None or start < size):
+                raise TransientError("the server sent other bytes than were asked for")
+        except TransientError:
+            self._close_reply()
+            if not self._spool.holds(start):  # Progress is no reason to back off.
+                raise
+
+    def _request(self, start: int, stop: int) -> httpx2.Response:
+        reply = self._reply = self._client.get(self._url, start, stop)
+        self._retrier.check()
+        headers, self._body, self._body_at = reply.headers, reply.iter_raw(), 0
+        tag, size = headers.get("ETag") or headers.get("Last-Modified"), headers.get("Content-Length", "")
+        if reply.status_code == 416:  # The file ends before `start`.
+            self._body, tag, size = iter(()), None, str(start)
+        elif reply.status_code == 206:
+            match = re.fullmatch(r"bytes (\d{1,18})-\d+/(\d+|\*)", headers.get("Content-Range", ""))
+            if not match or int(match[1]) != start:
+                raise TransientError("the server sent other bytes than were asked for")
+            self._body_at, size = start, match[2]
+        self._check_version(
+            int(size) if re.fullmatch(r"[0-9]{1,18}", size) else None, None if self._pinned else tag
+        )
+        return reply
+
+    def _receive(self, reply: httpx2.Response, stop: int) -> None:
+        whole = reply.status_code == 200
+        for data in self._body:
+            self._retrier.check()  # By now the spool may be another reader's.
+            self._spool.add(self._body_at, data)
+            self._body_at += len(data)
+            if whole and self._body_at >= stop:
+                return
+            if self._body_at > stop:
+                break
+        if whole:
+            self._check_version(self._body_at, None)
+        self._close_reply()
+
+    def _check_version(self, size: int | None, tag: str | None) -> None:
+        """Records what a reply says about the file, which must agree with the earlier ones."""
+        known = self._spool.version
+        if len({known.size, size} - {None}) > 1 or len({known.tag, tag} - {None}) > 1:
+            raise FileChanged(f"{self._url} changed while it was being read.")
+        self._spool.set_version(FileVersion(size=known.size if size is None else size, tag=tag or known.tag))
+
+    def _close_reply(self) -> None:
+        reply, self._reply = self._reply, None
+        if reply is not None:
+            reply.close()
 
 
 class FileVersion(BaseModel):
@@ -35,6 +167,11 @@ class FileVersion(BaseModel):
 
 
 class Spool:
+    """The downloaded stretches of one remote file, in a folder of their own under `root`.
+
+    A stretch is a file named by its first byte's offset. Its size says how far it goes, even after a kill.
+    """
+
     def __init__(self, root: Path, url: str) -> None:
         self._folder, self._url = _folder(root, url), url
         with self._disk():
@@ -106,6 +243,7 @@ class Spool:
 
 
 def keep_only(root: Path, urls: Iterable[str]) -> None:
+    """Deletes the spools of all other files."""
     for folder in set(root.glob(f"*{_SUFFIX}")) - {_folder(root, url) for url in urls}:
         shutil.rmtree(folder, ignore_errors=True)
 
@@ -116,126 +254,3 @@ def discard(root: Path, url: str) -> None:
 
 def _folder(root: Path, url: str) -> Path:
     return root / (hashlib.sha256(url.encode()).hexdigest()[:16] + _SUFFIX)
-
-
-# A file that is read in order is fetched in blocks of an eighth of what came before, within these bounds.
-# One open-ended request would fill socket buffers with megabytes, then idle until the server hangs up.
-MIN_BLOCK_BYTES = 1 << 16
-MAX_BLOCK_BYTES = 1 << 22
-
-
-class FileChanged(BadInput):
-    """The file is no longer the one whose start we have."""
-
-
-class RemoteFile(io.RawIOBase):
-    def __init__(
-        self, url: str, web: HttpClient, spool: Spool, patience: Retrier, *, in_order: bool, pinned: bool
-    ) -> None:
-        """A `pinned` file can't change, whatever the tags of the mirrors that serve it say."""
-        self._url, self._web, self._spool, self._patience = url, web, spool, patience
-        self._in_order, self._pinned = in_order, pinned
-        self._at = 0
-        # Stays open between fetches only if the server ignores ranges and sends the whole file.
-        self._reply: httpx2.Response | None = None
-        self._body: Iterator[bytes] = iter(())
-        self._body_at = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if whence == io.SEEK_END:
-            offset += self.size()
-        self._at = max(0, offset + (self._at if whence == io.SEEK_CUR else 0))
-        return self._at
-
-    def readinto(self, buffer: Any) -> int:
-        """Always fills the buffer if the file can, so what is decoded never depends on what was spooled."""
-        view, filled = memoryview(buffer).cast("B"), 0
-        while filled < len(view) and self._have(self._at, len(view) - filled):
-            data = self._spool.read(self._at, len(view) - filled)
-            view[filled : filled + len(data)] = data
-            filled += len(data)
-            self._at += len(data)
-        return filled
-
-    def close(self) -> None:
-        self._hang_up()
-        super().close()
-
-    def size(self, at_most: int = 2**62) -> int:
-        at = 0
-        while (size := self._spool.version.size) is None:  # The first reply nearly always says.
-            if at > at_most:
-                return at_most
-            self._have(at, 1)
-            at = 2 * at + 1
-        return min(size, at_most)
-
-    def _have(self, at: int, wanted: int) -> bool:
-        """Get this byte and some that follow into the spool. False if the file ends before it."""
-        if self._in_order:
-            wanted = max(wanted, at // 8, MIN_BLOCK_BYTES)
-        while not self._spool.holds(at):
-            size = self._spool.version.size
-            if size is not None and at >= size:
-                return False
-            stop = self._spool.gap_stop(at, at + min(wanted, MAX_BLOCK_BYTES))
-            self._patience.persist(partial(self._fetch, at, stop))
-        return True
-
-    def _fetch(self, start: int, stop: int) -> None:
-        try:
-            with self._web.outages(self._url):
-                self._receive(self._reply or self._request(start, stop), stop)
-            size = self._spool.version.size
-            if not self._spool.holds(start) and (size is None or start < size):
-                raise TransientError("the server sent other bytes than were asked for")
-        except TransientError:
-            self._hang_up()
-            if not self._spool.holds(start):  # Progress is no reason to back off.
-                raise
-
-    def _request(self, start: int, stop: int) -> httpx2.Response:
-        reply = self._reply = self._web.get(self._url, start, stop)
-        self._patience.check()
-        headers, self._body, self._body_at = reply.headers, reply.iter_raw(), 0
-        tag, size = headers.get("ETag") or headers.get("Last-Modified"), headers.get("Content-Length", "")
-        if reply.status_code == 416:  # The file ends before `start`.
-            self._body, tag, size = iter(()), None, str(start)
-        elif reply.status_code == 206:
-            match = re.fullmatch(r"bytes (\d{1,18})-\d+/(\d+|\*)", headers.get("Content-Range", ""))
-            if not match or int(match[1]) != start:
-                raise TransientError("the server sent other bytes than were asked for")
-            self._body_at, size = start, match[2]
-        self._learn(int(size) if re.fullmatch(r"[0-9]{1,18}", size) else None, None if self._pinned else tag)
-        return reply
-
-    def _receive(self, reply: httpx2.Response, stop: int) -> None:
-        whole = reply.status_code == 200
-        for data in self._body:
-            self._patience.check()  # By now the spool may be another reader's.
-            self._spool.add(self._body_at, data)
-            self._body_at += len(data)
-            if whole and self._body_at >= stop:
-                return
-            if self._body_at > stop:
-                break
-        if whole:
-            self._learn(self._body_at, None)
-        self._hang_up()
-
-    def _learn(self, size: int | None, tag: str | None) -> None:
-        known = self._spool.version
-        if len({known.size, size} - {None}) > 1 or len({known.tag, tag} - {None}) > 1:
-            raise FileChanged(f"{self._url} changed while it was being read.")
-        self._spool.set_version(FileVersion(size=known.size if size is None else size, tag=tag or known.tag))
-
-    def _hang_up(self) -> None:
-        reply, self._reply = self._reply, None
-        if reply is not None:
-            reply.close()

@@ -1,13 +1,12 @@
-"""Finds the files that make up a corpus.
+"""Finds the files of a local corpus, and packs their text into one file, whose SHA-256 is the corpus digest.
 
-Tells the caller how far a long step has got, seldom enough to cost nothing.
+corpus.py calls this when a peer starts, unless its cache already has the result. The packed file is also what
+--share-data offers to other peers, who `verify` it.
 
-Packs the text of a corpus into one file, whose SHA-256 is the corpus digest.
-
-That file holds every document in UTF-8, each followed by the end mark. A chat is the chat mark and its
-stored form. A source file's documents stay together and in order, and source files are ordered by the
-SHA-256 of their part. Names, places, formats, encodings and the tokenizer therefore play no part. Files with
-the same text count once, or a copy would put held-out text into training.
+That file holds every document in UTF-8, each followed by the end mark. A chat is the chat mark and its stored
+form. A source file's documents stay together and in order, and source files are ordered by the SHA-256 of
+their part. Names, folders, formats, encodings and the tokenizer therefore play no part in the digest. Files
+with the same text count once, or a copy would put held-out text into training.
 """
 
 import codecs
@@ -18,6 +17,7 @@ import sysconfig
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, NoReturn
 
@@ -28,22 +28,9 @@ from peer.data.tokenizer import BLOCK_BYTES, CHAT_MARK, END_MARK
 from peer.errors import BadInput, Failure
 
 Progress = Callable[[str, int, int], None]  # a label, bytes done, bytes in all
+_Pieces = Iterator[tuple[str | None, int]]
 
 _STEP_BYTES = 1 << 18
-
-
-class ProgressMeter:
-    def __init__(self, progress: Progress | None, label: str, total: int) -> None:
-        self._progress, self._label, self._total = progress, label, total
-        self._shown = -_STEP_BYTES
-        self.reach(0)
-
-    def reach(self, done: int) -> None:
-        done = min(done, self._total)  # a file may grow while it is read
-        if self._progress and (done >= self._shown + _STEP_BYTES or self._shown < done == self._total):
-            self._shown = done
-            self._progress(self._label, done, self._total)
-
 
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
 # Written when Python is built, so they differ between two installations of one release.
@@ -70,7 +57,7 @@ def find_files(arguments: Sequence[str]) -> FileList:
         try:
             found = {_checked(path) for match in _matches(name) for path in _files_at(match)}
         except OSError as error:
-            raise unreadable(error.filename or name, error) from error
+            raise _unreadable(error.filename or name, error) from error
         if not found:
             raise BadInput(f"{name} holds no files but hidden ones, if any. Give --data a folder with text.")
         origin.add(os.path.abspath(name))
@@ -94,10 +81,10 @@ def status_of(path: Path) -> os.stat_result:
     try:
         return path.stat()
     except OSError as error:
-        raise unreadable(path, error) from error
+        raise _unreadable(path, error) from error
 
 
-def unreadable(path: Path | str, error: OSError) -> BadInput:
+def _unreadable(path: Path | str, error: OSError) -> BadInput:
     return BadInput(f"Can't read {path}: {error.strerror}. Make it readable, or leave it out of --data.")
 
 
@@ -157,9 +144,10 @@ def pack(
 ) -> str:
     """Write the files' text to `target`, and return the corpus digest."""
     digest = hashlib.sha256()
+    read = partial(_pieces, encoding=encoding, text_field=text_field, chat_fields=chat_fields)
     # The order is known only once all is decoded, so the text waits on disk.
     with tempfile.TemporaryFile(dir=target.parent) as spool, target.open("wb") as out:
-        spans = _spool_files(files, encoding, text_field, chat_fields, spool, progress)
+        spans = _spool_files(files, read, spool, progress)
         meter = ProgressMeter(progress, "Packing text", sum(stop - start for start, stop in spans.values()))
         for _, (start, stop) in sorted(spans.items()):
             spool.seek(start)
@@ -169,6 +157,52 @@ def pack(
                 out.write(block)
                 meter.reach(out.tell())
     return digest.hexdigest()
+
+
+def _spool_files(
+    files: FileList, read: Callable[[Path], _Pieces], spool: IO[bytes], progress: Progress | None
+) -> dict[bytes, tuple[int, int]]:
+    """Writes each file's text to the spool. Returns where each distinct text lies there, by its digest."""
+    sizes = [status_of(path).st_size for path in files.paths]
+    meter, done = ProgressMeter(progress, "Reading files", sum(sizes)), 0
+    spans = {}
+    for path, size in zip(files.paths, sizes, strict=True):
+        start, digest, blank = spool.tell(), hashlib.sha256(), True
+        try:
+            for piece, position in read(path):
+                text = END_MARK if piece is None else piece.encode()
+                text = CHAT_MARK + text if isinstance(piece, Conversation) else text
+                blank = blank and not (piece and piece.strip())
+                digest.update(text)
+                spool.write(text)
+                meter.reach(done + position)
+        except BadInput:
+            if not files.skip_unreadable:
+                raise
+            blank = True
+        if not blank:
+            spans[digest.digest()] = (start, spool.tell())
+        elif path in files.named:
+            raise BadInput(f"{path} is empty of text. Put text in it, or leave it out of --data.")
+        done += size
+        meter.reach(done)
+    if not spans:
+        raise BadInput(f"There is no text in {', '.join(files.origin)}. Give --data files with text in them.")
+    return spans
+
+
+def _pieces(path: Path, encoding: str, text_field: str, chat_fields: ChatFields) -> _Pieces:
+    """The file's text with None after each document, and how many of its bytes have been read."""
+    try:
+        with path.open("rb") as file:
+            for document in documents(file, str(path), encoding, text_field, chat_fields):
+                position = 0
+                for piece in document:
+                    position = file.tell()
+                    yield piece, position
+                yield None, position
+    except OSError as error:
+        raise _unreadable(path, error) from error
 
 
 def place_of(
@@ -191,7 +225,7 @@ def blocks_of(packed: Path, label: str, progress: Progress | None) -> Iterator[b
 
 
 def verify(packed: Path, digest: str, progress: Progress | None) -> None:
-    """Check a packed file from a stranger, who may have chosen the digest too."""
+    """Check a packed file from an untrusted peer, who may have chosen the digest too."""
     actual, decoder = hashlib.sha256(), codecs.getincrementaldecoder("utf-8")()
     block = b""
     try:
@@ -212,54 +246,16 @@ def _not_the_corpus(packed: Path, problem: str) -> Failure:
     )
 
 
-def _spool_files(
-    files: FileList,
-    encoding: str,
-    text_field: str,
-    chat_fields: ChatFields,
-    spool: IO[bytes],
-    progress: Progress | None,
-) -> dict[bytes, tuple[int, int]]:
-    """Where in the spool each distinct text starts and stops, by its digest."""
-    sizes = [status_of(path).st_size for path in files.paths]
-    meter, done = ProgressMeter(progress, "Reading files", sum(sizes)), 0
-    spans = {}
-    for path, size in zip(files.paths, sizes, strict=True):
-        start, digest, blank = spool.tell(), hashlib.sha256(), True
-        try:
-            for piece, position in _pieces(path, encoding, text_field, chat_fields):
-                text = END_MARK if piece is None else piece.encode()
-                text = CHAT_MARK + text if isinstance(piece, Conversation) else text
-                blank = blank and not (piece and piece.strip())
-                digest.update(text)
-                spool.write(text)
-                meter.reach(done + position)
-        except BadInput:
-            if not files.skip_unreadable:
-                raise
-            blank = True
-        if not blank:
-            spans[digest.digest()] = (start, spool.tell())
-        elif path in files.named:
-            raise BadInput(f"{path} is empty of text. Put text in it, or leave it out of --data.")
-        done += size
-        meter.reach(done)
-    if not spans:
-        raise BadInput(f"There is no text in {', '.join(files.origin)}. Give --data files with text in them.")
-    return spans
+class ProgressMeter:
+    """Tells the caller how far a long step has got, seldom enough to cost nothing."""
 
+    def __init__(self, progress: Progress | None, label: str, total: int) -> None:
+        self._progress, self._label, self._total = progress, label, total
+        self._shown = -_STEP_BYTES
+        self.reach(0)
 
-def _pieces(
-    path: Path, encoding: str, text_field: str, chat_fields: ChatFields
-) -> Iterator[tuple[str | None, int]]:
-    """The file's text with None after each document, and how many of its bytes have been read."""
-    try:
-        with path.open("rb") as file:
-            for document in documents(file, str(path), encoding, text_field, chat_fields):
-                position = 0
-                for piece in document:
-                    position = file.tell()
-                    yield piece, position
-                yield None, position
-    except OSError as error:
-        raise unreadable(path, error) from error
+    def reach(self, done: int) -> None:
+        done = min(done, self._total)  # a file may grow while it is read
+        if self._progress and (done >= self._shown + _STEP_BYTES or self._shown < done == self._total):
+            self._shown = done
+            self._progress(self._label, done, self._total)

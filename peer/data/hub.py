@@ -20,13 +20,13 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 )
 
 from peer.config.spec import is_commit
-from peer.data.download import RemoteFile, Spool
-from peer.data.web import HttpClient, NotFound, Retrier, failure, outage
+from peer.data.download import RemoteFile
+from peer.data.web import HttpClient, NotFound, Retrier, status_error, transport_error
 from peer.errors import BadInput, Failure
 
 PIN_SECONDS = 20.0
-SECONDS_A_PAGE = 60.0  # of a listing
-MAX_HELLO_BYTES = 1 << 22
+SECONDS_PER_PAGE = 60.0  # of a listing
+MAX_CARD_BYTES = 1 << 22
 
 
 def pin_revision(dataset: str, revision: str | None) -> str:
@@ -38,7 +38,7 @@ def pin_revision(dataset: str, revision: str | None) -> str:
             HfApi().auth_check(dataset, repo_type="dataset")
             return HfApi().dataset_info(dataset, revision=revision, expand=["sha"]).sha
 
-    commit = Retrier(lambda _: None, PIN_SECONDS).persist(ask)
+    commit = Retrier(lambda _: None, PIN_SECONDS).run(ask)
     if commit is None or not is_commit(commit):
         raise Failure(f"{constants.ENDPOINT} named no commit for {dataset}. Check HF_ENDPOINT.")
     return commit
@@ -64,29 +64,29 @@ def file_url(dataset: str, commit: str, path: str) -> str:
     return hf_hub_url(dataset, path, repo_type="dataset", revision=commit)
 
 
-def read_hello(dataset: str, commit: str, patience: Retrier) -> str:
+def read_card(dataset: str, commit: str, retrier: Retrier) -> str:
     """The README, or nothing if the data set has none."""
-    card = _start_of(dataset, commit, constants.REPOCARD_NAME, MAX_HELLO_BYTES, patience)
+    card = _start_of(dataset, commit, constants.REPOCARD_NAME, MAX_CARD_BYTES, retrier)
     # Only its header is used. YAML refuses a bad byte there, and one in the prose does no harm.
     return (card or b"").decode("utf-8-sig", "surrogateescape")
 
 
-def check_no_script(dataset: str, commit: str, patience: Retrier) -> None:
+def check_no_script(dataset: str, commit: str, retrier: Retrier) -> None:
     """As in `datasets`. The files beside a loading script are its inputs, such as lists of URLs."""
     script = f"{dataset.rpartition('/')[2]}.py"
-    if _start_of(dataset, commit, script, 1, patience) is not None:
+    if _start_of(dataset, commit, script, 1, retrier) is not None:
         raise BadInput(
             f"The data set {dataset} is made by a script, {script}, which peers never run. Choose a copy "
             "that holds the text itself, such as in Parquet files, or give the text's addresses in data.urls."
         )
 
 
-def _start_of(dataset: str, commit: str, path: str, size: int, patience: Retrier) -> bytes | None:
+def _start_of(dataset: str, commit: str, path: str, size: int, retrier: Retrier) -> bytes | None:
     url = file_url(dataset, commit, path)
     with (
-        closing(connect()) as web,
+        closing(connect()) as client,
         tempfile.TemporaryDirectory() as spool,
-        RemoteFile(url, web, Spool(Path(spool), url), patience, in_order=True, pinned=True) as file,
+        RemoteFile(url, client, Path(spool), retrier, in_order=True, pinned=True) as file,
     ):
         try:
             return file.read(size) or b""
@@ -94,7 +94,7 @@ def _start_of(dataset: str, commit: str, path: str, size: int, patience: Retrier
             return None
 
 
-def lister(dataset: str, commit: str, patience: Retrier) -> Callable[[str], dict[str, int]]:
+def lister(dataset: str, commit: str, retrier: Retrier) -> Callable[[str], dict[str, int]]:
     """A function from a folder to all the files below it, with their sizes. It never gives only some.
 
     `HfApi.list_repo_tree` can't go on after a page that failed, and C4 has some 70 pages.
@@ -102,7 +102,7 @@ def lister(dataset: str, commit: str, patience: Retrier) -> Callable[[str], dict
 
     def page(url: str) -> tuple[dict[str, int], str | None]:
         with _explained(dataset, commit):
-            reply = get_session().get(url, headers=build_hf_headers(), timeout=SECONDS_A_PAGE)
+            reply = get_session().get(url, headers=build_hf_headers(), timeout=SECONDS_PER_PAGE)
             try:
                 hf_raise_for_status(reply)
             except errors.EntryNotFoundError:
@@ -116,7 +116,7 @@ def lister(dataset: str, commit: str, patience: Retrier) -> Callable[[str], dict
         url: str | None = f"{tree.rstrip('/')}?recursive=true"
         files: dict[str, int] = {}
         while url:
-            found, url = patience.persist(partial(page, url), SECONDS_A_PAGE)
+            found, url = retrier.run(partial(page, url), SECONDS_PER_PAGE)
             files |= found
         return files
 
@@ -138,11 +138,11 @@ def _explained(dataset: str, revision: str | None) -> Iterator[None]:
     except errors.RevisionNotFoundError as error:
         raise BadInput(f"{dataset} has no revision {revision}. Check data.revision.") from error
     except errors.HfHubHTTPError as error:
-        raise failure(error.response, "the Hub", dataset) from error
+        raise status_error(error.response, "the Hub", dataset) from error
     except errors.OfflineModeIsEnabled as error:
         raise _offline() from error
     except httpx2.TransportError as error:
-        raise outage(error, "the Hub") from error
+        raise transport_error(error, "the Hub") from error
     except (ValueError, KeyError, TypeError) as error:  # such as a hotel's login page
         raise Failure(
             f"{constants.ENDPOINT} does not answer like the Hub. Check the connection and HF_ENDPOINT."

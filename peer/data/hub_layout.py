@@ -1,6 +1,6 @@
 """Finds the files of a subset and split, by the rules of `datasets`.
 
-A card is a stranger's text. So its patterns must be relative, and are matched against a copy of the data
+A card is untrusted text. So its patterns must be relative, and are matched against a copy of the data
 set's file names in memory. That also keeps an outage from passing for an empty folder.
 """
 
@@ -30,7 +30,7 @@ _SUFFIXES = {  # by the name that `datasets` has for the format
     "parquet": (".parquet",),
 }
 _MAX_NAMED = 40
-_MAX_HELLO_VALUES = 10**6
+_MAX_CARD_VALUES = 10**6
 
 
 def split_files(
@@ -98,8 +98,8 @@ def _check_size(card: str) -> None:
         return 1 if isinstance(parts, str) else 1 + sum(map(values, parts))
 
     header = REGEX_YAML_BLOCK.search(card)
-    if header and (root := yaml.compose(header[2], yaml.SafeLoader)) and values(root) > _MAX_HELLO_VALUES:
-        raise ValueError(f"it stands for over {_MAX_HELLO_VALUES:,} values")
+    if header and (root := yaml.compose(header[2], yaml.SafeLoader)) and values(root) > _MAX_CARD_VALUES:
+        raise ValueError(f"it stands for over {_MAX_CARD_VALUES:,} values")
 
 
 def _patterns(dataset: str, folder: str, splits: dict[str, list[str]], split: str) -> list[str]:

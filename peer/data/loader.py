@@ -1,15 +1,13 @@
-"""Deals this peer its text each round, logs what it read, and warns when the text runs thin.
+"""Gives the trainer its batches, from this peer's share of a local or a streamed corpus.
 
-Holds a peer to data.max_epochs.
-
-Local text is counted in the steps that commits credit to it, whoever took them. Its readers divide what is
-left, so the last round is only as long as it needs to be. A peer whose text is spent takes the one step a
-round that makes it a member, until the others' text is spent too.
+A corpus is divided into numbered units. Each commit deals every member a first number and a stride, so that
+no two read the same text. As a round begins the trainer calls `DataLoader.deal`, and then `waiting` and
+`read` for each step. The reader behind it, a `LocalReader` or a `StreamReader`, remembers its place across
+rounds and restarts. Everything here runs on the training thread.
 """
 
 import time
 from collections.abc import Callable, Iterable
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,57 +21,13 @@ from peer.protocol.commit import Commit
 from peer.storage.notes import Tally
 from peer.types import DataRead, Deal, Event, Notice, Runs
 
-
-class EpochBudget(Protocol):
-    """What is left of a corpus as a round begins."""
-
-    def spent(self, steps: int, peers: int = 1) -> float:
-        """The part of the limit that is used up once we, and so each reader, have taken that many steps.
-
-        No commit says who reads what before the first, so until then all the `peers` count as readers.
-        """
-
-    def epochs_at(self, commit: Commit) -> float:
-        """At the commit that ends the round."""
-
-
-class LocalEpochBudget:
-    def __init__(self, me: str, spec: RunSpec, corpus: Corpus, parent: Commit, tally: Tally) -> None:
-        assert spec.data.max_epochs is not None
-        self._corpus, self._first = corpus.digest, parent.round == 0
-        self._an_epoch = corpus.trained / spec.inner.batch_size  # in steps, like the next two
-        self._limit = spec.data.max_epochs * self._an_epoch
-        self._taken = tally.steps.get(corpus.digest, 0)
-        self._readers = len(
-            {me, *(each.peer for each in parent.plan.members if each.corpus == corpus.digest)}
-        )
-
-    def spent(self, steps: int, peers: int = 1) -> float:
-        return (self._taken + steps * (peers if self._first else self._readers)) / self._limit
-
-    def epochs_at(self, commit: Commit) -> float:
-        steps = sum(each.steps for each in commit.plan.members if each.corpus == self._corpus)
-        return (self._taken + steps) / self._an_epoch
-
-
-class StreamEpochBudget:
-    """Counts whole units, since nobody knows how much they hold."""
-
-    def __init__(self, reader: StreamReader, max_epochs: float) -> None:
-        self._reader, self._max_epochs = reader, max_epochs
-
-    def spent(self, steps: int, peers: int = 1) -> float:
-        return self._reader.epochs / self._max_epochs
-
-    def epochs_at(self, commit: Commit) -> float:
-        return self._reader.epochs
-
-
 MANY_EPOCHS = 5
 _ADVICE = "A model then learns its text by heart. Give it more text, or fewer rounds."
 
 
 class DataLoader:
+    """One peer's batches, round by round. It also logs what was read, and warns when the text runs thin."""
+
     def __init__(
         self,
         me: str,
@@ -84,63 +38,58 @@ class DataLoader:
     ) -> None:
         self.corpus, self.reader = corpus, reader
         self._me, self._spec, self._report = me, spec, report
-        self._units = corpus.units
         self._round, self._dealt_by = 0, ""
         self._wait_seconds, self._waiting_since = 0.0, 0.0
         self._warned: set[str] = set()
-        self.epoch_budget: EpochBudget | None = None  # in a run with data.max_epochs
+        self.epoch_budget: LocalEpochBudget | StreamEpochBudget | None = None  # with data.max_epochs
 
     def deal(self, parent: Commit, tally: Tally) -> None:
+        """Begins the round after `parent`, with the share of the text that this commit gives us."""
         self.log()
         self._round, self._waiting_since = parent.round + 1, 0.0
-        deal = parent.deal(self._me, self.corpus.digest)
-        if deal and isinstance(self.reader, StreamReader):
-            deal = self._newest_first(parent, tally)
-        if isinstance(self.reader, StreamReader) and parent.plan.parent == self._dealt_by:
-            self.reader.keep_passed(dict(parent.plan.cursors).get(self.corpus.digest, 0))
-        self.reader.deal(deal, parent.id)
+        corpus, reader, spec, limit = self.corpus, self.reader, self._spec, self._spec.data.max_epochs
+        deal = parent.deal(self._me, corpus.digest)
+        if isinstance(reader, StreamReader):
+            cursor = dict(parent.plan.cursors).get(corpus.digest, 0)
+            deal = deal and self._newest_first(parent, tally, cursor)
+            if parent.plan.parent == self._dealt_by:
+                reader.keep_passed(cursor)
+            self.epoch_budget = StreamEpochBudget(reader, limit) if limit else None
+        reader.deal(deal, parent.id)
         self._dealt_by = parent.id
-        spec, limit = self._spec, self._spec.data.max_epochs
-        if isinstance(self.corpus, Corpus):
-            self.epoch_budget = (
-                LocalEpochBudget(self._me, spec, self.corpus, parent, tally) if limit else None
-            )
-            if split := self.corpus.split_chats:
+        if isinstance(corpus, Corpus):
+            self.epoch_budget = LocalEpochBudget(self._me, spec, corpus, parent, tally) if limit else None
+            if corpus.split_chats:
                 self._warn(
                     "long-chats",
-                    f"{split:,} of {self.corpus.chats:,} chats are longer than data.seq_len "
+                    f"{corpus.split_chats:,} of {corpus.chats:,} chats are longer than data.seq_len "
                     f"({spec.data.seq_len}), so their answers are learnt without all that came before.",
                 )
-        elif isinstance(self.reader, StreamReader) and limit:
-            self.epoch_budget = StreamEpochBudget(self.reader, limit)
         if deal is not None:
             self._warn_of_repeats(parent, deal)
 
-    def _newest_first(self, parent: Commit, tally: Tally) -> Deal:
+    def _newest_first(self, parent: Commit, tally: Tally, cursor: int) -> Deal:
         """Our share of a stream, whose readers are in order of the tokens that they have given.
 
         In most rounds only the newest member needs a unit. From further back it would move the cursor past
         many, and 32 who join in turn would use up some 260 units, and so be dealt the same text again.
         """
-        plan, digest = parent.plan, self.corpus.digest
-        readers = sorted(
-            (tally.tokens.get(each.peer, 0), each.peer) for each in plan.members if each.corpus == digest
-        )
-        index = [peer for _, peer in readers].index(self._me)
-        return Deal(dict(plan.cursors).get(digest, 0) + index, len(readers))
+        readers = [each.peer for each in parent.plan.members if each.corpus == self.corpus.digest]
+        readers.sort(key=lambda peer: (tally.tokens.get(peer, 0), peer))
+        return Deal(cursor + readers.index(self._me), len(readers))
 
     def _warn_of_repeats(self, parent: Commit, deal: Deal) -> None:
-        spec, epochs = self._spec, deal.first / self._units
+        spec, units = self._spec, self.corpus.units
+        epochs = deal.first / units
         # Where max_epochs ends the run, its number of rounds says nothing.
         if isinstance(self.corpus, Corpus) and not (spec.inner.round_seconds or spec.data.max_epochs):
             steps_to_come = (spec.rounds - parent.round) * spec.inner.steps * deal.stride
             epochs += steps_to_come * spec.inner.batch_size * spec.data.seq_len / self.corpus.tokens
             if epochs >= MANY_EPOCHS:
-                self._warn(
-                    "epochs", f"This run is going to read its text about {epochs:,.0f} times over. {_ADVICE}"
-                )
-        elif self._units < deal.stride:
-            problem = f"{deal.stride} peers share {self._units} units of text, so some read the same"
+                problem = f"This run is going to read its text about {epochs:,.0f} times over"
+                self._warn("epochs", f"{problem}. {_ADVICE}")
+        elif units < deal.stride:
+            problem = f"{deal.stride} peers share {units} units of text, so some read the same"
             self._warn("files", f"{problem}. Split it into more files.")
         elif epochs >= max(MANY_EPOCHS, 2 * (spec.data.max_epochs or 0)):
             # How far timed rounds or remote files will go cannot be foreseen.
@@ -168,15 +117,57 @@ class DataLoader:
         return batch
 
     def log(self) -> None:
+        """Reports the units that the round has read, and how long it waited for them."""
         if self._round:
             taken = dict.fromkeys(self.reader.taken())  # An interrupted step takes its units twice.
-            dealt, undealt = (
-                as_runs(unit for unit, was in taken if was is wanted) for wanted in (True, False)
-            )
-            self._report(
-                DataRead(self._round, self.corpus.digest, self._units, dealt, undealt, self._wait_seconds)
-            )
+            dealt = as_runs(unit for unit, was_dealt in taken if was_dealt)
+            undealt = as_runs(unit for unit, was_dealt in taken if not was_dealt)
+            digest, units = self.corpus.digest, self.corpus.units
+            self._report(DataRead(self._round, digest, units, dealt, undealt, self._wait_seconds))
         self._round, self._wait_seconds = 0, 0.0
+
+
+class LocalEpochBudget:
+    """Holds a peer to data.max_epochs: what is left of a local corpus as a round begins.
+
+    Local text is counted in the steps that commits credit to it, whoever took them. Its readers divide what
+    is left, so the last round is only as long as it needs to be. A peer whose text is spent takes the one
+    step a round that makes it a member, until the others' text is spent too.
+    """
+
+    def __init__(self, me: str, spec: RunSpec, corpus: Corpus, parent: Commit, tally: Tally) -> None:
+        assert spec.data.max_epochs is not None
+        self._corpus, self._first = corpus.digest, parent.round == 0
+        self._an_epoch = corpus.trained / spec.inner.batch_size  # in steps, like the next two
+        self._limit = spec.data.max_epochs * self._an_epoch
+        self._taken = tally.steps.get(corpus.digest, 0)
+        readers = {each.peer for each in parent.plan.members if each.corpus == corpus.digest}
+        self._readers = len(readers | {me})
+
+    def spent(self, steps: int, peers: int = 1) -> float:
+        """The part of the limit that is used up once we, and so each reader, have taken that many steps.
+
+        No commit says who reads what before the first, so until then all the `peers` count as readers.
+        """
+        return (self._taken + steps * (peers if self._first else self._readers)) / self._limit
+
+    def epochs_at(self, commit: Commit) -> float:
+        """The epochs that have been read at the commit that ends the round."""
+        steps = sum(each.steps for each in commit.plan.members if each.corpus == self._corpus)
+        return (self._taken + steps) / self._an_epoch
+
+
+class StreamEpochBudget:
+    """The same for a streamed corpus. It counts whole units, since nobody knows how much they hold."""
+
+    def __init__(self, reader: StreamReader, max_epochs: float) -> None:
+        self._reader, self._max_epochs = reader, max_epochs
+
+    def spent(self, steps: int, peers: int = 1) -> float:
+        return self._reader.epochs / self._max_epochs
+
+    def epochs_at(self, commit: Commit) -> float:
+        return self._reader.epochs
 
 
 def as_runs(numbers: Iterable[int]) -> Runs:

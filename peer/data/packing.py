@@ -1,5 +1,8 @@
 """Packs chats and documents into whole sequences, so that an answer stays with its question.
 
+corpus.py and stream_corpus.py lay their text out with `SequencePacker`. `stretches` goes the other way, to
+show a user what the model reads and which of that it learns.
+
 A sequence is an array of integers, each of which holds a token's id and two flags. The id of a text's last
 token has BOUNDARY set, if the run's `data.packing` is masked: the next token attends to nothing before it,
 and its position is 0. An end token alone would not say so, since a chat has one after each turn. A token that
@@ -8,8 +11,6 @@ is read but not learnt, as in a question or in padding, is then inverted (~), wh
 
 Peers that share a corpus must get the same sequences, and a stored position counts them. So how a run's text
 is laid out never changes.
-
-Turns a sequence back into text, to show what the model reads and which of that it learns.
 """
 
 from collections.abc import Iterable, Iterator
@@ -52,69 +53,71 @@ class SequencePacker:
         self, tokenizer: Tokenizer, seq_len: int, packing: Packing = None, on_bad_record: OnBadRecord = None
     ) -> None:
         """`on_bad_record` is told of each chat that the template refuses, which is then left out."""
-        self._tokenizer, self._seq_len, self._packing = tokenizer, seq_len, packing
+        self.tokenizer, self.seq_len, self.packing = tokenizer, seq_len, packing
         self._on_bad_record = on_bad_record
         self.chats = 0
         self.split = 0  # of those, how many are longer than a sequence
 
     def lay_out(self, pieces: Iterable[Piece]) -> Iterator[NDArray[np.int32]]:
+        """Yields flat arrays, each of whole sequences. The last sequence is padded."""
         rest = np.empty(0, MASKED_TYPE)
         for tokens, is_chat in self._parts(pieces):
-            alone = is_chat and self._packing == "padded"
-            if alone or (is_chat and len(rest) + len(tokens) > self._seq_len):
+            alone = is_chat and self.packing == "padded"
+            if alone or (is_chat and len(rest) + len(tokens) > self.seq_len):
                 rest = self._padded(rest)
             joined = np.concatenate([rest, self._padded(tokens) if alone else tokens])
-            if is_chat and self._packing == "masked":
+            if is_chat and self.packing == "masked":
                 _set_boundary(joined[: len(rest)])
                 _set_boundary(joined)
-            whole, rest = np.split(joined, [len(joined) - len(joined) % self._seq_len])
+            whole, rest = np.split(joined, [len(joined) - len(joined) % self.seq_len])
             yield self._useful(whole)
         yield self._useful(self._padded(rest))
 
     def _parts(self, pieces: Iterable[Piece]) -> Iterator[tuple[NDArray[np.int32], bool]]:
         """Tokens, and whether they are a chat's."""
-        start, after_chat = self._tokenizer.start_token, False
+        start, after_chat = self.tokenizer.start_token, False
         for piece in pieces:
             if isinstance(piece, Conversation):
                 try:
-                    examples = self._tokenizer.chat.examples(piece)
+                    examples = self.tokenizer.chat.examples(piece)
                 except BadInput as error:
                     if self._on_bad_record is None:
                         raise
                     self._on_bad_record(error)
                     continue
                 self.chats += 1
-                self.split += any(len(example) > self._seq_len for example in examples)
+                self.split += any(len(example) > self.seq_len for example in examples)
                 for example in examples:
                     yield from ((part, True) for part in self._chat(np.array(example, MASKED_TYPE)))
                 after_chat = True
             elif len(piece):
                 # A document's start token comes with the end of the document before it, and here is none.
-                if after_chat and start is not None and self._packing:
+                if after_chat and start is not None and self.packing:
                     yield np.array([~start], MASKED_TYPE), False
                     piece = piece[int(piece[0] == start) :]
                 yield piece.astype(MASKED_TYPE), False
                 after_chat = False
 
     def _chat(self, tokens: NDArray[np.int32]) -> Iterator[NDArray[np.int32]]:
-        start = self._tokenizer.start_token
-        if self._packing is None:
+        """Prepares a chat for being cut into sequences, if it is longer than one."""
+        start = self.tokenizer.start_token
+        if self.packing is None:
             # Nothing predicts a sequence's first token, so each later one repeats the last token before it.
-            cuts = np.arange(self._seq_len, len(tokens), self._seq_len - 1)
+            cuts = np.arange(self.seq_len, len(tokens), self.seq_len - 1)
             yield np.insert(tokens, cuts, _unlearnt(tokens[cuts - 1]) if start is None else ~start)
             return
-        for begin, learn_from, end in _windows(tokens, self._seq_len):
+        for begin, learn_from, end in _windows(tokens, self.seq_len):
             window = np.concatenate([_unlearnt(tokens[begin:learn_from]), tokens[learn_from:end]])
             if begin and start is not None:
                 window[0] = ~start
             yield window
 
     def _padded(self, tokens: NDArray[np.int32]) -> NDArray[np.int32]:
-        return np.pad(tokens, (0, -len(tokens) % self._seq_len), constant_values=~self._tokenizer.end_token)
+        return np.pad(tokens, (0, -len(tokens) % self.seq_len), constant_values=~self.tokenizer.end_token)
 
     def _useful(self, tokens: NDArray[np.int32]) -> NDArray[np.int32]:
         """Without the sequences that have nothing to learn, such as the middle of a very long question."""
-        sequences = tokens.reshape(-1, self._seq_len)
+        sequences = tokens.reshape(-1, self.seq_len)
         useful: NDArray[np.int32] = sequences[(sequences[:, 1:] >= 0).any(axis=1)].ravel()
         return useful
 
@@ -148,15 +151,13 @@ def _unlearnt(tokens: NDArray[np.int32]) -> NDArray[np.int32]:
 
 
 def _set_boundary(tokens: NDArray[np.int32]) -> None:
-    """On the last of them, if there is one."""
+    """Sets BOUNDARY in the last of these tokens, if there is one."""
     last = tokens[-1:]
     last[:] = np.where(last < 0, last & ~BOUNDARY, last | BOUNDARY)
 
 
-def pieces_of(
-    blocks: Iterable[bytes], tokenizer: Tokenizer, name: str, *, boundaries: bool
-) -> Iterator[Piece]:
-    """The chats of packed text, which may be a stranger's, and the tokens of the text between them."""
+def pieces_of(blocks: Iterable[bytes], packer: SequencePacker, name: str) -> Iterator[Piece]:
+    """The chats of packed text, which may be untrusted, and the tokens of the text between them."""
     unread, held = iter(blocks), b""
 
     def until(mark: bytes) -> Iterator[bytes]:
@@ -170,7 +171,8 @@ def pieces_of(
         yield before
 
     while True:
-        yield from tokenizer.encode_packed(filter(None, until(CHAT_MARK)), boundaries=boundaries)
+        text = filter(None, until(CHAT_MARK))
+        yield from packer.tokenizer.encode_packed(text, boundaries=packer.packing == "masked")
         if not held:
             return
         chat = bytearray()
@@ -193,7 +195,7 @@ class TextSpan:
 
 
 def stretches(sequence: list[int], tokenizer: Tokenizer) -> list[TextSpan]:
-    """Padding becomes a stretch with no text."""
+    """A sequence as text, divided where learning starts or stops. Padding becomes a span with no text."""
     found = []
     token_ids, flags, _ = unpack(sequence)
     for learnt, run in groupby(zip(token_ids.tolist(), flags.tolist(), strict=True), itemgetter(1)):

@@ -1,7 +1,10 @@
-"""Renders a chat template, which may be a stranger's program, in a process of its own.
+"""Renders a chat template, which is an untrusted Jinja program, in a process of its own.
 
-Jinja's sandbox keeps a template away from Python. It does not keep it from looping for ever or filling
-the memory, so the process has limits, and dies at them. This file is also that process's script.
+chat_template.py uses it to tokenize chats, and export to check the templates that it writes. Jinja's sandbox
+keeps a template away from Python. It does not keep it from looping for ever or filling the memory, so the
+process has limits, and dies at them. The two sides exchange one line of JSON at a time.
+
+This file is also that process's script, so it imports nothing from the project.
 """
 
 import json
@@ -34,6 +37,8 @@ class TemplateFailure(Exception):
 
 
 class TemplateSandbox:
+    """Any thread may call `render`. Once the process has died at a limit, every later call fails too."""
+
     def __init__(self, template: str) -> None:
         self._process = process = subprocess.Popen(
             [sys.executable, "-P", __file__],

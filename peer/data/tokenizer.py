@@ -1,17 +1,16 @@
-"""A run's tokenizer, bytes or a bundle: text to ids, and the same ids from an exported model.
+"""A run's tokenizer: text to ids, and the same ids from the exported model.
+
+A run uses either a bundle (bundle.py) or bytes, where a token's id is its byte's value and one more id ends a
+document. Both kinds of corpus tokenize through this class, and so do sampling and export.
 
 Text can spell out a special token. In a corpus of files, which its user prepared, that is the token, as in
-transformers: see `encode_packed`. Peers that hold one corpus must get the same ids, so this goes for a
-peer's copy and for the builtin corpus too. In streamed text, which anyone may have written, and inside the
-turn of a chat, it stays words: see `encode`.
+transformers: see `encode_packed`. Peers that hold one corpus must get the same ids, so this goes for a peer's
+copy and for the builtin corpus too. In streamed text, which anyone may have written, and inside the turn of a
+chat, it stays words: see `encode`.
 
-The byte vocabulary: a token's id is its byte's value, and one more id ends a document.
-
-Cuts packed text into passages that a tokenizer can take whole, at places that depend only on the text.
-
-The tokenizers library needs over 100 bytes of memory for each byte of its input. A cut goes before a lone
-space where there is one, since nearly every tokenizer starts a new word there anyway, and never inside
-the spelling of a special token.
+The tokenizers library needs over 100 bytes of memory for each byte of its input, so long text is first cut
+into passages, at places that depend only on the text. A cut goes before a lone space where there is one,
+since nearly every tokenizer starts a new word there anyway, and never inside the spelling of a special token.
 """
 
 import hashlib
@@ -33,7 +32,12 @@ from peer.types import BOUNDARY
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
-END_TOKEN = 256
+__all__ = ["MAX_BUNDLE_BYTES", "Tokenizer", "Tokens", "bundle_of"]
+
+Tokens = NDArray[np.integer[Any]]
+
+END_TOKEN = 256  # of the byte vocabulary
+_END_TEXT = "<|endoftext|>"
 TOKEN_TYPE = np.dtype("<u2")
 
 # Ends each document in decoded text. UTF-8 never uses this byte, so no text can imitate it.
@@ -41,14 +45,7 @@ END_MARK = b"\xff"
 # Begins a document that is a chat. UTF-8 never uses this byte either.
 CHAT_MARK = b"\xfe"
 
-
-def tokenize(text: bytes) -> NDArray[np.uint16]:
-    """The tokens of any stretch of UTF-8 text with end marks."""
-    tokens = np.frombuffer(text, np.uint8).astype(TOKEN_TYPE)
-    tokens[tokens == END_MARK[0]] = END_TOKEN
-    return tokens
-
-
+BLOCK_BYTES = 1 << 18  # tokenized at once, on all cores
 # Peers that share a corpus must get the same tokens, so this is part of the protocol.
 PASSAGE_BYTES = 1 << 16
 _LONGEST_SPECIAL = 128  # A longer spelling may be cut.
@@ -59,48 +56,8 @@ _CUTS = [
 ]
 
 
-def passages(blocks: Iterable[bytes], special: Iterable[str] = ()) -> Iterator[list[tuple[str, bool]]]:
-    """The passages that each block of UTF-8 with end marks completes, and whether each ends a document."""
-    rest, spellings = b"", sorted(map(str.encode, special))
-    for block in blocks:
-        *ended, unfinished = (rest + block).split(END_MARK)
-        batch = []
-        for document in ended:
-            *early, last = _cut(document, spellings)
-            batch += [*((each.decode(), False) for each in early), (last.decode(), True)]
-        *early, rest = _cut(unfinished, spellings)
-        yield batch + [(each.decode(), False) for each in early]
-    if rest:
-        yield [(rest.decode(), False)]
-
-
-def _cut(text: bytes, spellings: list[bytes]) -> Iterator[bytes]:
-    start = 0
-    while len(text) - start > PASSAGE_BYTES:
-        stop = next(found.end() for cut in _CUTS if (found := cut.match(text, start, start + PASSAGE_BYTES)))
-        near = range(max(start + 1, stop - _LONGEST_SPECIAL), stop)
-        stop = next((at for at in near if _begins_one(text[at:stop], spellings)), stop)
-        yield text[start:stop]
-        start = stop
-    yield text[start:]
-
-
-def _begins_one(text: bytes, spellings: list[bytes]) -> bool:
-    index = bisect_left(spellings, text)
-    return index < len(spellings) and spellings[index].startswith(text)
-
-
-__all__ = ["MAX_BUNDLE_BYTES", "Tokenizer", "Tokens", "bundle_of"]
-
-Tokens = NDArray[np.integer[Any]]
-
-BLOCK_BYTES = 1 << 18  # tokenized at once, on all cores
-
-_END_TEXT = "<|endoftext|>"
-
-
 class Tokenizer:
-    """With no bundle, a token is a byte."""
+    """With no bundle, a token is a byte. A bundle that is unsafe or malformed raises Failure."""
 
     def __init__(self, bundle: bytes | None) -> None:
         self.bundle = bundle
@@ -124,7 +81,7 @@ class Tokenizer:
         if self._backend.get_vocab_size() > 1 << 16:
             self.dtype = np.dtype("<u4")
         added = self._backend.get_added_tokens_decoder()
-        # The unknown token stands for text, so text may become it.
+        # The ids that plain text must not become. The unknown token stands for text, so it is not among them.
         self._reserved = {self.end_token: special.eos_token} | {
             id_: each.content
             for id_, each in added.items()
@@ -149,7 +106,7 @@ class Tokenizer:
 
     @cached_property
     def chat(self) -> ChatEncoder:
-        """Starts the sandbox's process."""
+        """Tokenizes chats. The first use starts the process that renders the template."""
         return ChatEncoder(
             self.chat_template, self._special_backend, self._named, lambda text: self.encode(text).tolist()
         )
@@ -275,6 +232,7 @@ def _ids(backend: tokenizers.Tokenizer, texts: list[str]) -> list[list[int]]:
 
 
 def _byte_backend() -> tokenizers.Tokenizer:
+    """The byte vocabulary, in the form that transformers can save and load."""
     # ByteLevel spells a printable byte as itself, and the others, in order, from U+0100 on.
     alphabet = set(pre_tokenizers.ByteLevel.alphabet())
     stand_ins = iter(sorted(letter for letter in alphabet if ord(letter) > 255))
@@ -285,3 +243,42 @@ def _byte_backend() -> tokenizers.Tokenizer:
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens([_END_TEXT])
     return backend
+
+
+def tokenize(text: bytes) -> NDArray[np.uint16]:
+    """The byte tokens of any stretch of UTF-8 text with end marks."""
+    tokens = np.frombuffer(text, np.uint8).astype(TOKEN_TYPE)
+    tokens[tokens == END_MARK[0]] = END_TOKEN
+    return tokens
+
+
+def passages(blocks: Iterable[bytes], special: Iterable[str] = ()) -> Iterator[list[tuple[str, bool]]]:
+    """The passages that each block of UTF-8 with end marks completes, and whether each ends a document."""
+    rest, spellings = b"", sorted(map(str.encode, special))
+    for block in blocks:
+        *ended, unfinished = (rest + block).split(END_MARK)
+        batch = []
+        for document in ended:
+            *early, last = _cut(document, spellings)
+            batch += [*((each.decode(), False) for each in early), (last.decode(), True)]
+        *early, rest = _cut(unfinished, spellings)
+        yield batch + [(each.decode(), False) for each in early]
+    if rest:
+        yield [(rest.decode(), False)]
+
+
+def _cut(text: bytes, spellings: list[bytes]) -> Iterator[bytes]:
+    start = 0
+    while len(text) - start > PASSAGE_BYTES:
+        stop = next(found.end() for cut in _CUTS if (found := cut.match(text, start, start + PASSAGE_BYTES)))
+        near = range(max(start + 1, stop - _LONGEST_SPECIAL), stop)
+        stop = next((at for at in near if _begins_one(text[at:stop], spellings)), stop)
+        yield text[start:stop]
+        start = stop
+    yield text[start:]
+
+
+def _begins_one(text: bytes, spellings: list[bytes]) -> bool:
+    """Whether one of the sorted spellings begins with this text."""
+    index = bisect_left(spellings, text)
+    return index < len(spellings) and spellings[index].startswith(text)

@@ -1,8 +1,11 @@
-"""Makes HTTP requests, and sorts their failures into those that may pass and those that won't.
+"""Makes the HTTP requests of a streamed corpus, and waits out outages.
 
-Waits out outages: tries again with backoff, says why, and can be called off at any moment.
+Every failure is sorted into one of two kinds. A TransientError may pass, so `Retrier` tries again. An
+AccessDenied won't, so the user is told. download.py and hub.py call this module while a peer starts, and
+later on the prefetch thread.
 
-Keeps a stranger's URLs to public HTTPS, so that a run can't read the volunteer's own network.
+The URLs come from the run's spec, which its founder wrote. Unless the user passes --allow-private-urls they
+are kept to public HTTPS, so that a run can't read the volunteer's own network.
 """
 
 import random
@@ -28,6 +31,10 @@ FIRST_PAUSE_SECONDS = 0.5
 MAX_PAUSE_SECONDS = 10.0
 MAX_RETRY_AFTER_SECONDS = 300.0  # the window of the Hub's rate limits
 SLOW_SECONDS = 10.0
+TIMEOUT_SECONDS = 20.0
+MAX_REDIRECTS = 10
+
+_NAT64 = ip_network("64:ff9b::/96")
 
 T = TypeVar("T")
 
@@ -44,48 +51,61 @@ class Cancelled(Exception):
     """Nobody wants the result any more."""
 
 
+class AccessDenied(BadInput):
+    """A file can't be had, and trying again won't help."""
+
+
+class NotFound(AccessDenied):
+    """The server has no such file."""
+
+
 @dataclass
 class Retrier:
+    """Tries a call again with exponential backoff, and says why it waits through `on_wait`.
+
+    Any thread may set `cancelled`. `run` then raises Cancelled within a moment, even if the call hangs.
+    """
+
     on_wait: Callable[[str], None]
     seconds: float = inf  # for one call, over all its tries
-    called_off: threading.Event = field(default_factory=threading.Event)
+    cancelled: threading.Event = field(default_factory=threading.Event)
 
-    def persist(self, call: Callable[[], T], seconds_a_try: float = inf) -> T:
-        """The result of the first try that raises no Outage."""
+    def run(self, call: Callable[[], T], seconds_per_try: float = inf) -> T:
+        """The result of the first try that raises no TransientError. Raises Failure when time runs out."""
         deadline, pause = time.monotonic() + self.seconds, FIRST_PAUSE_SECONDS
         while True:
             try:
-                return self._try(call, min(seconds_a_try, deadline - time.monotonic()))
-            except TransientError as outage:
-                # The spread keeps a swarm from coming back all at once.
-                asked = min(outage.retry_after, MAX_RETRY_AFTER_SECONDS)
+                return self._try(call, min(seconds_per_try, deadline - time.monotonic()))
+            except TransientError as error:
+                # The jitter keeps a swarm from coming back all at once.
+                asked = min(error.retry_after, MAX_RETRY_AFTER_SECONDS)
                 rest = asked + pause * random.uniform(0.5, 1)
                 if asked:  # A server that says when to come back is worth waiting for.
                     deadline += rest
                 if time.monotonic() + rest >= deadline:
                     raise Failure(
-                        f"Can't fetch the data: {outage}. Check the connection, or try again later."
-                    ) from outage
-                self.on_wait(f"waiting: for data ({outage})")
-            self.called_off.wait(rest)
+                        f"Can't fetch the data: {error}. Check the connection, or try again later."
+                    ) from error
+                self.on_wait(f"waiting: for data ({error})")
+            self.cancelled.wait(rest)
             pause = min(2 * pause, MAX_PAUSE_SECONDS)
 
     def check(self) -> None:
-        if self.called_off.is_set():
+        if self.cancelled.is_set():
             raise Cancelled
 
     def _try(self, call: Callable[[], T], seconds: float) -> T:
-        """Nothing interrupts a socket or a name lookup, so they get a thread that we can walk away from."""
+        """Nothing interrupts a socket or a name lookup, so they get a thread that we can abandon."""
         self.check()
         result: Future[T] = Future()
 
-        def run() -> None:
+        def attempt() -> None:
             try:
                 result.set_result(call())
             except Exception as error:
                 result.set_exception(error)
 
-        threading.Thread(target=run, name="data-request", daemon=True).start()
+        threading.Thread(target=attempt, name="data-request", daemon=True).start()
         began, told = time.monotonic(), False
         while not wait([result], 0.05).done:
             self.check()
@@ -98,19 +118,9 @@ class Retrier:
         return result.result()
 
 
-TIMEOUT_SECONDS = 20.0
-MAX_REDIRECTS = 10
-
-
-class AccessDenied(BadInput):
-    """A file can't be had, and trying again won't help."""
-
-
-class NotFound(AccessDenied):
-    """The server has no such file."""
-
-
 class HttpClient:
+    """Makes range requests, and raises either TransientError or AccessDenied when one fails."""
+
     def __init__(
         self, client: httpx2.Client, server: str | None = None, headers: Callable[[], dict[str, str]] = dict
     ) -> None:
@@ -124,7 +134,7 @@ class HttpClient:
         # Left to itself the library would read a redirect's body, however long. Its next request
         # has no Authorization header if it leaves the origin.
         for _ in range(MAX_REDIRECTS):
-            with self.outages(url):
+            with self.classifying_errors(url):
                 response = self._client.send(request, stream=True, follow_redirects=False)
             if response.status_code in (200, 206, 416):
                 return response
@@ -137,11 +147,11 @@ class HttpClient:
                     f"{request.url.host}, the store of {self._name(url)}, answered {response.status_code}"
                 )
             else:
-                raise failure(response, self._name(url), url)
+                raise status_error(response, self._name(url), url)
         raise AccessDenied(f"{url} redirects without end. Check the address in the run's data settings.")
 
     @contextmanager
-    def outages(self, url: str) -> Iterator[None]:
+    def classifying_errors(self, url: str) -> Iterator[None]:
         try:
             yield
         except (httpx2.UnsupportedProtocol, httpx2.InvalidURL) as error:
@@ -149,7 +159,7 @@ class HttpClient:
                 f"{url} leads to no web address ({error}). Check the run's data.urls."
             ) from error
         except httpx2.TransportError as error:
-            raise outage(error, self._name(url)) from error
+            raise transport_error(error, self._name(url)) from error
 
     def close(self) -> None:
         self._client.close()
@@ -158,7 +168,7 @@ class HttpClient:
         return self._server or httpx2.URL(url).host
 
 
-def outage(error: httpx2.TransportError, server: str) -> TransientError:
+def transport_error(error: httpx2.TransportError, server: str) -> TransientError:
     if isinstance(error, httpx2.TimeoutException):
         return TransientError(f"{server} does not answer")
     if isinstance(error, httpx2.ConnectError):
@@ -166,7 +176,8 @@ def outage(error: httpx2.TransportError, server: str) -> TransientError:
     return TransientError(f"{server} broke the connection")
 
 
-def failure(response: httpx2.Response, server: str, what: str) -> TransientError | AccessDenied:
+def status_error(response: httpx2.Response, server: str, what: str) -> TransientError | AccessDenied:
+    """The exception for a reply that refuses the request."""
     status = response.status_code
     answer = f"{server} answered {status}"
     if status in (408, 425, 429) or status >= 500:
@@ -181,6 +192,7 @@ def failure(response: httpx2.Response, server: str, what: str) -> TransientError
 
 
 def _retry_after(headers: httpx2.Headers) -> float:
+    """For how many seconds the server asks us to stay away."""
     if (limit := parse_ratelimit_headers(headers)) and limit.remaining == 0:
         return limit.reset_in_seconds
     value = headers.get("Retry-After", "")
@@ -191,9 +203,6 @@ def _retry_after(headers: httpx2.Headers) -> float:
         return max(0.0, mktime_tz(date) - time.time()) if date else 0.0
     except (ValueError, OverflowError):
         return 0.0
-
-
-_NAT64 = ip_network("64:ff9b::/96")
 
 
 def check_url(url: str, allow_private: bool) -> None:
@@ -209,7 +218,10 @@ def check_url(url: str, allow_private: bool) -> None:
             f"{url!r} is not a web address. Give data.urls such as https://HOST/text.jsonl.gz."
         )
     if not allow_private:
-        _check_as_written(parsed)
+        if parsed.scheme != "https":
+            raise _refused(parsed, "is not HTTPS")
+        with suppress(ValueError):  # The host is a name.
+            _check_address(parsed, ip_address(parsed.host))
 
 
 def public_addresses(url: httpx2.URL) -> list[str]:
@@ -226,7 +238,7 @@ def public_addresses(url: httpx2.URL) -> list[str]:
 
 
 class PublicOnlyTransport(httpx2.BaseTransport):
-    """Every request passes here, redirects included.
+    """Sends requests only to public HTTPS addresses. Every request passes here, redirects included.
 
     It connects to the very address that it checked, since a second lookup could answer otherwise.
     """
@@ -253,13 +265,6 @@ class PublicOnlyTransport(httpx2.BaseTransport):
         url, extensions = request.url.copy_with(host=address), {**request.extensions, "sni_hostname": name}
         pinned = httpx2.Request(request.method, url, headers=request.headers, extensions=extensions)
         return self._pools[name].handle_request(pinned)
-
-
-def _check_as_written(url: httpx2.URL) -> None:
-    if url.scheme != "https":
-        raise _refused(url, "is not HTTPS")
-    with suppress(ValueError):  # a name
-        _check_address(url, ip_address(url.host))
 
 
 def _check_address(url: httpx2.URL, address: IPv4Address | IPv6Address) -> None:

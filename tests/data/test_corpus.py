@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from peer.data import corpus as cache
+from peer.data import corpus as corpus_module
 from peer.data import decoding
 from peer.data.corpus import LARGE_TOKENS, Corpus, open_corpus, open_packed
 from peer.data.tokenizer import Tokenizer
@@ -237,7 +237,9 @@ def test_peers_with_and_without_other_validation_text_divide_a_large_corpus_alik
 
 def test_peers_that_start_together_pack_once(monkeypatch):
     calls = []
-    monkeypatch.setattr(cache, "pack", lambda *args, real=cache.pack: calls.append(1) or real(*args))
+    monkeypatch.setattr(
+        corpus_module, "pack", lambda *args, real=corpus_module.pack: calls.append(1) or real(*args)
+    )
     write("a.txt", TEXT * 200)
     with ThreadPoolExecutor(4) as pool:
         assert len({corpus.digest for corpus in pool.map(corpus_of, ["a.txt"] * 4)}) == 1

@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from peer.data.corpus import Corpus
-from peer.data.reader import LocalReader, unit_at
+from peer.data.corpus import Corpus, unit_at
+from peer.data.reader import LocalReader
 from peer.types import Deal
 
 DIGEST = "ab" * 32

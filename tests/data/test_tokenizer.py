@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from transformers import AutoConfig, AutoTokenizer
 
-from peer.data import tokenizer as passages
+from peer.data import tokenizer as tokenizer_module
 from peer.data.corpus import open_corpus, open_packed
 from peer.data.tokenizer import END_MARK, Tokenizer, bundle_of, tokenize
 from tests.data.samples import END, PROSE, bpe_bundle, word_bundle
@@ -57,17 +57,17 @@ def test_an_empty_text_has_no_tokens():
 def test_cuts_between_words_change_no_token(monkeypatch):
     tokenizer = Tokenizer(bpe_bundle())
     whole = tokenizer.encode(PROSE).tolist()
-    monkeypatch.setattr(passages, "PASSAGE_BYTES", 50)
+    monkeypatch.setattr(tokenizer_module, "PASSAGE_BYTES", 50)
     assert tokenizer.encode(PROSE).tolist() == whole
 
 
 @pytest.mark.parametrize("block", [1, 7, 51, 10_000])
 def test_cuts_depend_only_on_the_text(block, monkeypatch):
-    monkeypatch.setattr(passages, "PASSAGE_BYTES", 50)
+    monkeypatch.setattr(tokenizer_module, "PASSAGE_BYTES", 50)
     texts = [PROSE[:500], "日本語" * 99, " " * 120, "x" * 50, "café\n" * 40]
     packed = b"".join(text.encode() + END_MARK for text in texts)
     blocks = [packed[at : at + block] for at in range(0, len(packed), block)]
-    assert max(len(text.encode()) for batch in passages.passages(blocks) for text, _ in batch) == 50
+    assert max(len(text.encode()) for batch in tokenizer_module.passages(blocks) for text, _ in batch) == 50
 
     tokenizer = Tokenizer(bpe_bundle())
     ids = np.concatenate(list(tokenizer.encode_packed(blocks))).tolist()
@@ -112,7 +112,7 @@ def test_a_file_of_documents_with_end_tokens_between_them_and_a_peers_copy_of_it
 @pytest.mark.parametrize("block", [1, 51, 10_000])
 @pytest.mark.parametrize("bundle", [lambda: None, bpe_bundle])
 def test_no_cut_falls_inside_a_special_token(monkeypatch, bundle, block):
-    monkeypatch.setattr(passages, "PASSAGE_BYTES", 50)
+    monkeypatch.setattr(tokenizer_module, "PASSAGE_BYTES", 50)
     tokenizer = Tokenizer(bundle())
     end = tokenizer.decode([tokenizer.end_token], special=True)
     texts = ["語" * 9 + "x" * length + end + "\n" for length in range(40)]

@@ -10,8 +10,8 @@ import pytest
 
 from peer.config.spec import RunSpec
 from peer.data import stream_corpus
+from peer.data.corpus import own_start, unit_at
 from peer.data.loader import DataLoader
-from peer.data.reader import own_start, unit_at
 from peer.protocol.commit import Commit, Member
 from peer.storage.notes import Tally
 from peer.types import Deal
@@ -41,20 +41,20 @@ def each_way(name, first, second):
 
 def simulate(corpus, reader, joining, rounds):
     """Each peer's documents in each batch. `joining` peers come in each round, and are members after it."""
-    spec, feeds, batches = RunSpec.model_construct(), {}, []
+    spec, loaders, batches = RunSpec.model_construct(), {}, []
     cursor, tally = 0, Tally()
     for round in range(rounds):
-        members = tuple(Member(name, 128, 1, corpus.digest) for name in sorted(feeds))
+        members = tuple(Member(name, 128, 1, corpus.digest) for name in sorted(loaders))
         plan = SimpleNamespace(members=members, cursors=((corpus.digest, cursor),), parent=str(round - 1))
         commit, tally = SimpleNamespace(id=str(round), round=round, plan=plan), tally.after(plan)
         commit.deal = partial(Commit.deal, commit)
-        for number in range(len(feeds), min(PEERS, len(feeds) + joining)):
+        for number in range(len(loaders), min(PEERS, len(loaders) + joining)):
             name = f"peer {number * 13 % PEERS:02}"  # Ids say nothing of who came first.
-            feeds[name] = DataLoader(name, spec, corpus, reader(corpus, name, None), lambda event: None)
-        for feed in feeds.values():
-            feed.deal(commit, tally)
-            batches.append(rows_in(feed.reader.read(1)))
-        cursor = max(feed.reader.cursor for feed in feeds.values())
+            loaders[name] = DataLoader(name, spec, corpus, reader(corpus, name, None), lambda event: None)
+        for loader in loaders.values():
+            loader.deal(commit, tally)
+            batches.append(rows_in(loader.reader.read(1)))
+        cursor = max(loader.reader.cursor for loader in loaders.values())
     return batches
 
 

@@ -120,7 +120,7 @@ def test_each_page_of_a_listing_has_its_own_time_and_its_own_tries(hub, monkeypa
         return hub.closed.wait() if pages == [0, PAGE] else tree(handler, *arguments)
 
     monkeypatch.setattr(_Handler, "tree", second_page_hangs_once)
-    monkeypatch.setattr(hub_module, "SECONDS_A_PAGE", 0.5)
+    monkeypatch.setattr(hub_module, "SECONDS_PER_PAGE", 0.5)
     assert len(hub_module.lister(C4, commit, Retrier(lambda _: None))("en")) == 121
     assert pages == sorted(pages)
     assert pages.count(PAGE) > 1

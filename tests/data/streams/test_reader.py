@@ -15,9 +15,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from peer.data import web
+from peer.data.corpus import unit_at
 from peer.data.download import FileVersion, Spool
 from peer.data.packing import unpack
-from peer.data.reader import unit_at
 from peer.data.tokenizer import END_TOKEN
 from peer.errors import BadInput, Failure
 from peer.types import Deal
@@ -162,7 +162,7 @@ def test_undoing_a_read_is_exact_and_costs_nothing(hub, from_hub, reader):
         source.restore(position)
         assert np.array_equal(source.read(7), undone)
         assert np.array_equal(steady.read(7), undone)
-    assert {thread for thread in threading.enumerate() if thread.name == "data-feed"} <= threads
+    assert {thread for thread in threading.enumerate() if thread.name == "data-prefetch"} <= threads
     assert [unit for unit, _ in source.taken()] == [*range(source.cursor)]
 
 
@@ -297,7 +297,7 @@ def test_a_stall_holds_up_neither_waiting_nor_closing(hub, one_file, reader, mon
     assert all(source.waiting(8).startswith("waiting: for data") for _ in range(3))
     source.close()
     assert time.monotonic() - began < web.TIMEOUT_SECONDS
-    assert "data-feed" not in {thread.name for thread in threading.enumerate()}
+    assert "data-prefetch" not in {thread.name for thread in threading.enumerate()}
 
 
 def test_a_process_exits_in_the_middle_of_parquet_without_closing(hub, tmp_path):
