@@ -37,6 +37,11 @@ def prepare(path: Path, bundle: bytes | None) -> tuple[int, float, float]:
     return corpus.tokens, time.perf_counter() - wall, time.process_time() - cpu
 
 
+def process_id() -> int:
+    """To call this, a worker imports this module. So the imports count in its memory before it starts."""
+    return getpid()
+
+
 def anonymous_megabytes(pid: int) -> float:
     found = re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
     return int(found[1]) * 1024 / 1e6 if found else 0
@@ -44,7 +49,7 @@ def anonymous_megabytes(pid: int) -> float:
 
 def measure(path: Path, bundle: bytes | None) -> str:
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        pid = pool.submit(getpid).result()
+        pid = pool.submit(process_id).result()
         idle = peak = anonymous_megabytes(pid)
         job = pool.submit(prepare, path, bundle)
         while wait([job], timeout=0.01).not_done:
