@@ -1,10 +1,15 @@
-"""Checkpoints, and the log of the commits since. Replaying the log is exact, so no round is ever lost.
+"""Checkpoints of the shared state, and the log of the rounds between them.
 
-Every peer checkpoints the same rounds, so a newcomer can change donors in the middle of a download.
+    checkpoints/round-000008-ID.safetensors    the weights and the outer momentum: `write_checkpoint`
+    log/round-000009.safetensors               one round's commit and its encoded mean: `append`
 
-Writes a log entry while its gradient arrives, so that training waits only for the header.
+Every round is logged, and every few rounds a checkpoint is written. Replaying the log onto a checkpoint is
+exact, so no round is lost between them. Every peer checkpoints the same rounds, so a newcomer can change to
+another peer in the middle of a download.
 
-Writing an fp32 gradient takes as long as the outer step. safetensors can write a file only all at once.
+replica.py decides when to write, and does so on one thread. Other threads, and other processes such as
+`peer.export`, may read meanwhile, since a file appears whole or not at all. Whatever is read is checked
+against its hash, and raises `Damaged` if it fails.
 """
 
 import itertools
@@ -35,81 +40,17 @@ from peer.storage.files import (
 from peer.storage.snapshot import COMMIT, MANIFEST, Manifest, Snapshot, short_id
 from peer.types import Layout
 
-GRADIENT = "gradient"  # the name of an entry's one tensor
-_SPARE_BYTES = 96  # in the header, for what a commit adds to its plan besides the digest
-
-
-class PendingLogEntry:
-    """For one attempt. Discard it before using the next, which takes the same place on disk."""
-
-    def __init__(self, entry: Path, plan: Plan, size: int) -> None:
-        self._entry, self._plan, self._size, self._missing = entry, plan, size, size
-        self._path = entry.parent / f"{DRAFT_PREFIX}entry" / entry.name
-        self._start = 0
-        self._start = len(self._header(Commit(plan, NO_GRADIENT))) + _SPARE_BYTES
-        self._discarded = False
-
-    def put(self, at: int, piece: Bytes) -> None:
-        """Each piece once, in any order. A failure only leaves the draft incomplete."""
-        if not self._discarded:
-            with suppress(OSError):
-                self._write(self._start + at, piece)
-                self._missing -= len(piece)
-
-    def finish(self, commit: Commit) -> bool:
-        """Returns whether the entry is now in the log. Either way the draft is gone."""
-        try:
-            if self._missing or self._discarded or commit.plan != self._plan:
-                return False
-            self._write(0, self._header(commit))
-            self._path.replace(self._entry)
-            return True
-        except OSError:
-            return False
-        finally:
-            self.discard()
-
-    def discard(self) -> None:
-        if not self._discarded:
-            self._discarded = True
-            shutil.rmtree(self._path.parent, ignore_errors=True)
-
-    def _write(self, at: int, data: Bytes) -> None:
-        if self._missing == self._size:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._path.unlink(missing_ok=True)
-            self._path.touch(0o600)  # as safetensors does
-        with self._path.open("r+b") as file:
-            file.seek(at)
-            file.write(data)
-
-    def _header(self, commit: Commit) -> bytes:
-        tensor = {"dtype": "U8", "shape": [self._size], "data_offsets": [0, self._size]}
-        text = json.dumps({"__metadata__": metadata_for(COMMIT.encode(commit)), GRADIENT: tensor}).encode()
-        text = text.ljust(self._start - 8)  # The format allows spaces after a header.
-        return len(text).to_bytes(8, "little") + text
-
-
-# Whoever can gain on the run downloads a checkpoint within one interval, so three are enough to serve from.
+# A peer that is fast enough to catch up downloads a checkpoint within one interval, so three are enough.
 KEPT_CHECKPOINTS = 3
-ROLLBACK = "rollback"
-
-
-def checkpoint_interval(encoding: Encoding) -> int:
-    """In rounds: as many as make the log as large as a checkpoint. That is 8 in int8 and 2 in fp32."""
-    return math.ceil(8 * 1024 / encoding.codec.size(1024))
-
-
-def describe_rounds(spans: Iterable[range]) -> str:
-    return ", ".join(f"{span[0]} to {span[-1]}" if span[1:] else str(span[0]) for span in spans) or "none"
-
-
-def size_of(layout: Layout) -> int:
-    return sum(math.prod(shape) for _, shape in layout)
+ROLLBACK = "rollback"  # the subfolder for the rounds that an owner went back to
+GRADIENT = "gradient"  # the name of a log entry's one tensor
+_SPARE_BYTES = 96  # in the header, for what a commit adds to its plan besides the digest
 
 
 @dataclass(frozen=True, order=True)
 class Checkpoint:
+    """One checkpoint file, which may have been pruned by the time that it is opened."""
+
     round: int
     commit: str  # its short id
     path: Path
@@ -140,31 +81,9 @@ class Checkpoint:
         return manifest, manifest.snapshot(state)
 
 
-class OpenCheckpoint:
-    """Reads a checkpoint a chunk at a time, and raises Damaged rather than pass on a bad one."""
-
-    def __init__(self, manifest: Manifest, leaves: list[bytes], file: BinaryIO) -> None:
-        self.manifest, self.leaves, self._file = manifest, leaves, file
-        self._chunks = state_chunks(size_of(manifest.layout))
-        self._offsets = tensor_offsets(file)
-
-    def chunks(self, first: int) -> Iterator[Bytes]:
-        for (name, span), expected in zip(self._chunks[first:], self.leaves[first:], strict=True):
-            self._file.seek(self._offsets.get(name, 0) + 4 * span.start)
-            chunk = self._file.read(4 * (span.stop - span.start))
-            if leaf(chunk) != expected:
-                raise Damaged("its contents fail their hash")
-            yield chunk
-
-
-def _leaves(manifest: Manifest, file: Any) -> list[bytes]:
-    leaves = [row.tobytes() for row in file.get_tensor("chunk_hashes")]
-    if root(leaves) != manifest.state:
-        raise Damaged("its chunk hashes fail the state hash")
-    return leaves
-
-
 class CheckpointStore:
+    """The checkpoints and the log in one folder. It keeps nothing in memory."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self._checkpoints, self._log = root / "checkpoints", root / "log"
@@ -185,6 +104,7 @@ class CheckpointStore:
         return any(self._checkpoints.glob("round-*")) or any(self._log.glob("round-*"))
 
     def write_checkpoint(self, manifest: Manifest, state: SharedState) -> None:
+        """Every checkpoint of the shared state is written here. It is flushed to disk before this returns."""
         name = f"round-{manifest.commit.round:06}-{short_id(manifest.commit.id)}.safetensors"
         leaves = np.frombuffer(b"".join(state.leaves), np.uint8).reshape(-1, 32)
         tensors: dict[str, Any] = {**state.tensors, "chunk_hashes": leaves}
@@ -196,10 +116,11 @@ class CheckpointStore:
     def has_log(self, after: int, until: int) -> bool:
         return all(self._entry(round).exists() for round in range(after + 1, until + 1))
 
-    def draft(self, plan: Plan, encoding: Encoding) -> PendingLogEntry:
+    def draft(self, plan: Plan, encoding: Encoding) -> "PendingLogEntry":
         return PendingLogEntry(self._entry(plan.round), plan, encoding.nbytes)
 
-    def append(self, commit: Commit, gradient: Bytes, draft: PendingLogEntry | None = None) -> None:
+    def append(self, commit: Commit, gradient: Bytes, draft: "PendingLogEntry | None" = None) -> None:
+        """Log a round: by finishing its draft if that is complete, and otherwise by writing it all now."""
         # Not flushed, since training waits for this. A torn entry fails its digest.
         if not (draft and draft.finish(commit)):
             tensors = {GRADIENT: np.frombuffer(gradient, np.uint8)}
@@ -222,8 +143,9 @@ class CheckpointStore:
         for checkpoint in self.checkpoints():
             try:
                 if checkpoint.round < before_round:
-                    with suppress(FileNotFoundError):  # A running peer has just pruned it.
-                        return checkpoint.load()
+                    return checkpoint.load()
+            except FileNotFoundError:
+                continue  # A running peer has just pruned it.
             except Damaged as damage:
                 on_damage(checkpoint.path, damage)
         return None
@@ -241,7 +163,7 @@ class CheckpointStore:
             on_damage(self._entry(snapshot.commit.round + 1), damage)
 
     def rounds(self) -> list[range]:
-        """Those that a checkpoint and the log after it lead to, oldest first."""
+        """The rounds that can be restored from a checkpoint and the log after it, oldest first."""
         spans: list[range] = []
         for first in sorted({checkpoint.round for checkpoint in self.checkpoints()}):
             if not spans or first not in spans[-1]:
@@ -251,9 +173,14 @@ class CheckpointStore:
         return spans
 
     def prune(self, head: Snapshot, interval: int, keep: int, pinned: Collection[int] = ()) -> None:
-        """Call only once the head has a checkpoint. The `pinned` rounds, all of its branch, stay in reach."""
+        """Delete all but `keep` checkpoints, and the log before the oldest of them.
+
+        Call only once the head has a checkpoint. The `pinned` rounds, which must be of the head's branch, can
+        still be restored afterwards.
+        """
         stored, forgotten = self.checkpoints(), head.commit.round - len(head.lineage)
         ours = [c for c in stored if c.commit in head.lineage]
+        # The head's, then those that other peers have too, then any others of our branch.
         kept = {ours[0], *[c for c in ours if c.round % interval == 0][:keep]}
         kept.update([c for c in ours if c not in kept][: max(keep - len(kept), 0)])
         rounds = set(range(min(kept).round + 1, head.commit.round + 1))
@@ -270,3 +197,98 @@ class CheckpointStore:
     def clear_log(self, but: Iterable[int] = ()) -> None:
         for path in set(self._log.glob("round-*.safetensors")) - set(map(self._entry, but)):
             path.unlink()
+
+
+class OpenCheckpoint:
+    """Reads a checkpoint a chunk at a time, and raises Damaged rather than pass on a bad one."""
+
+    def __init__(self, manifest: Manifest, leaves: list[bytes], file: BinaryIO) -> None:
+        self.manifest, self.leaves, self._file = manifest, leaves, file
+        self._chunks = state_chunks(size_of(manifest.layout))
+        self._offsets = tensor_offsets(file)
+
+    def chunks(self, first: int) -> Iterator[Bytes]:
+        for (name, span), expected in zip(self._chunks[first:], self.leaves[first:], strict=True):
+            self._file.seek(self._offsets.get(name, 0) + 4 * span.start)
+            chunk = self._file.read(4 * (span.stop - span.start))
+            if leaf(chunk) != expected:
+                raise Damaged("its contents fail their hash")
+            yield chunk
+
+
+def _leaves(manifest: Manifest, file: Any) -> list[bytes]:
+    """The hash of each chunk. The state hash is the root of these."""
+    leaves = [row.tobytes() for row in file.get_tensor("chunk_hashes")]
+    if root(leaves) != manifest.state:
+        raise Damaged("its chunk hashes fail the state hash")
+    return leaves
+
+
+class PendingLogEntry:
+    """Writes a log entry while its gradient arrives, so that training waits only for the header.
+
+    Writing an fp32 gradient takes as long as the outer step, and safetensors can write a file only all at
+    once. So this writes that format by hand, leaving room at the start for the header.
+
+    It serves one attempt, on the replica's thread. Discard it before using the next, which has the same path.
+    """
+
+    def __init__(self, entry: Path, plan: Plan, size: int) -> None:
+        self._entry, self._plan, self._size, self._missing = entry, plan, size, size
+        self._path = entry.parent / f"{DRAFT_PREFIX}entry" / entry.name
+        self._start = len(self._header(Commit(plan, NO_GRADIENT))) + _SPARE_BYTES  # of the gradient
+        self._discarded = False
+
+    def put(self, at: int, piece: Bytes) -> None:
+        """Each piece once, in any order. A failure only leaves the draft incomplete."""
+        if not self._discarded:
+            with suppress(OSError):
+                self._write(self._start + at, piece)
+                self._missing -= len(piece)
+
+    def finish(self, commit: Commit) -> bool:
+        """Returns whether the entry is now in the log. Either way the draft is gone."""
+        try:
+            if self._missing or self._discarded or commit.plan != self._plan:
+                return False
+            self._write(0, self._header(commit, padded_to=self._start))
+            self._path.replace(self._entry)
+            return True
+        except OSError:
+            return False
+        finally:
+            self.discard()
+
+    def discard(self) -> None:
+        if not self._discarded:
+            self._discarded = True
+            shutil.rmtree(self._path.parent, ignore_errors=True)
+
+    def _write(self, at: int, data: Bytes) -> None:
+        if self._missing == self._size:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.unlink(missing_ok=True)
+            self._path.touch(0o600)  # as safetensors does
+        with self._path.open("r+b") as file:
+            file.seek(at)
+            file.write(data)
+
+    def _header(self, commit: Commit, padded_to: int = 0) -> bytes:
+        tensor = {"dtype": "U8", "shape": [self._size], "data_offsets": [0, self._size]}
+        text = json.dumps({"__metadata__": metadata_for(COMMIT.encode(commit)), GRADIENT: tensor}).encode()
+        text = text.ljust(padded_to - 8)  # The format allows spaces after a header.
+        return len(text).to_bytes(8, "little") + text
+
+
+def checkpoint_interval(encoding: Encoding) -> int:
+    """In rounds: as many as make the log as large as a checkpoint. That is 8 in int8 and 2 in fp32."""
+    return math.ceil(8 * 1024 / encoding.codec.size(1024))
+
+
+def describe_rounds(spans: Iterable[range]) -> str:
+    return ", ".join(f"{span[0]} to {span[-1]}" if span[1:] else str(span[0]) for span in spans) or "none"
+
+
+def size_of(layout: Layout) -> int:
+    """How many values the tensors have in all."""
+    return sum(math.prod(shape) for _, shape in layout)

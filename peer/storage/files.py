@@ -1,4 +1,12 @@
-"""Writing a file whole or not at all, and the safetensors layout that all our large files share."""
+"""Writes a file whole or not at all, and gives all our large files one layout.
+
+`replacing` writes to a draft and then renames it, so a kill or a full disk never leaves half a file. A large
+file is a safetensors file whose metadata holds a format number, a JSON header and a checksum of both. A
+reader raises `Damaged` for a bad file, so that its caller can fall back on an older one. For a later
+release's file it raises `Failure`, which asks the user to upgrade.
+
+Any thread may call these functions. They do not load torch.
+"""
 
 import hashlib
 import json
@@ -25,7 +33,7 @@ class Damaged(Exception):
 
 @contextmanager
 def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
-    """Yields a draft that then takes the place of `path`. A kill or a full disk leaves the old file."""
+    """Yields a draft that then takes the place of `path`. If `durable`, that outlasts a power cut."""
     path.parent.mkdir(parents=True, exist_ok=True)
     # A folder, because safetensors makes drafts of its own next to its target.
     with tempfile.TemporaryDirectory(prefix=DRAFT_PREFIX, dir=path.parent) as drafts:
@@ -96,7 +104,7 @@ def tensor_offsets(file: BinaryIO) -> dict[str, int]:
 
 @contextmanager
 def parsing() -> Iterator[None]:
-    """What would be a peer's fault on the network is damage on disk."""
+    """Turns a decoder's errors into `Damaged`: what is a peer's fault on the network is damage on disk."""
     try:
         yield
     except (PeerFault, SafetensorError, ValueError, TypeError) as error:

@@ -1,8 +1,12 @@
-"""A peer's folder: its lock, the run that it belongs to, and what it remembers between starts.
+"""A peer's folder, which is what --dir names, and the small files in it.
 
-What a peer keeps of its run's governance: the owner's orders, its invitation, and who has used which.
+`PeerFolder` has the folder's lock, the spec of its run, and the settings that a restart remembers.
+`AccessStore` has the owner's orders and the invitations. The functions at the end find a folder when no --dir
+is given.
 
-What peers keep in the user's directories: a shared cache, and their folders when no --dir is given.
+Only one peer at a time may run in a folder, and it calls `claim` first. Other commands read the folder
+without that, which is safe because every file is replaced whole. Importing this module must not load torch,
+since mistakes in flags are reported before that.
 """
 
 import hashlib
@@ -29,13 +33,20 @@ from peer.protocol.orders import AdminLog
 from peer.storage.files import DRAFT_PREFIX, FORMAT, Damaged, check_format, replacing
 from peer.types import Flag
 
+MAX_SEATS = 2048
+
+# A seat is one use of an invitation: that invitation's key, and the peer that takes part with it.
+Seats = Annotated[tuple[tuple[PeerId, PeerId], ...], Field(max_length=MAX_SEATS)]
+_SEATS = WireFormat[Seats](TypeAdapter(Seats))
+_PERMITS = WireFormat(TypeAdapter(tuple[Permit, ...]), max_values=2**24)
+
 
 class FolderInUse(BadInput):
     pass
 
 
 class SavedSettings(BaseModel):
-    """Losing any of this costs convenience only, so a damaged file counts as an empty one."""
+    """What a restart remembers. Losing it costs only convenience, so a damaged file counts as empty."""
 
     port: int = 0
     addresses: tuple[PeerAddress, ...] = ()  # our own at the last start
@@ -50,12 +61,13 @@ class SavedSettings(BaseModel):
 
 
 class PeerFolder:
+    """Names the files in a peer's folder. Making one touches nothing on disk."""
+
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
         self.identity, self.metrics = self.path / "identity.key", self.path / "metrics.jsonl"
-        self.tokenizer, self.frozen, self.fetched, self.spool = (
-            self.path / name for name in ("tokenizer.json", "frozen.safetensors", "corpus", "spool")
-        )
+        self.tokenizer, self.frozen = self.path / "tokenizer.json", self.path / "frozen.safetensors"
+        self.fetched, self.spool = self.path / "corpus", self.path / "spool"
         self.base_files = self.path / "base-files.safetensors"
         self._run, self._memory = self.path / "run.json", self.path / "memory.json"
         self._lock = FileLock(self.path / "lock")
@@ -72,6 +84,7 @@ class PeerFolder:
         except OSError as error:
             cause = "it is a file" if self.path.is_file() else error.strerror
             raise BadInput(f"cannot use {self.path} as a folder: {cause}. Give another --dir") from None
+        # A peer that was killed may have left drafts behind.
         for depth in ("", "checkpoints/", "log/", "rollback/checkpoints/", "forks/*/checkpoints/"):
             for draft in self.path.glob(f"{depth}{DRAFT_PREFIX}*"):
                 shutil.rmtree(draft, ignore_errors=True)
@@ -81,7 +94,7 @@ class PeerFolder:
         self._lock.release()
 
     def spec(self) -> RunSpec | None:
-        """The spec of the run that lives here."""
+        """The spec of this folder's run, if it has one. If run.json is damaged, a checkpoint has a copy."""
         with suppress(FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError, Damaged):
             stored = json.loads(self._run.read_bytes())
             check_format(self._run, stored["format"])
@@ -91,9 +104,8 @@ class PeerFolder:
 
     def _spec_from_checkpoint(self) -> RunSpec | None:
         if (self.path / "checkpoints").is_dir():
-            from peer.storage.checkpoints import (
-                CheckpointStore,  # Loads torch, which a flag error should not wait for.
-            )
+            # This loads torch, which a flag error should not wait for.
+            from peer.storage.checkpoints import CheckpointStore
 
             for checkpoint in CheckpointStore(self.path).checkpoints():
                 with suppress(Damaged), checkpoint.open() as (manifest, _):
@@ -118,6 +130,7 @@ class PeerFolder:
             return SavedSettings()
 
     def remember(self, **changes: Any) -> None:
+        """Change these fields of the saved settings, if the disk allows it."""
         before = self.memory()
         if (after := before.model_copy(update=changes)) != before:
             with suppress(OSError):
@@ -129,21 +142,16 @@ class PeerFolder:
             draft.write_text(text, "utf-8")
 
 
-MAX_SEATS = 2048
-
-# Each is an invitation's key, and a peer that takes part with it.
-Seats = Annotated[tuple[tuple[PeerId, PeerId], ...], Field(max_length=MAX_SEATS)]
-_SEATS = WireFormat[Seats](TypeAdapter(Seats))
-_PERMITS = WireFormat(TypeAdapter(tuple[Permit, ...]), max_values=2**24)
-
-
 class AccessStore:
-    """A damaged file counts as a missing one, since other peers hold the orders and the seats too."""
+    """The owner's orders, this peer's invitation, and who has used which invitation.
+
+    A damaged file counts as a missing one, since other peers hold the orders and the seats too.
+    """
 
     def __init__(self, root: Path) -> None:
-        self._admin_log, self._seats, self._issued = (
-            root / f"{name}.json" for name in ("orders", "seats", "issued")
-        )
+        self._admin_log = root / "orders.json"
+        self._seats = root / "seats.json"
+        self._issued = root / "issued.json"
         self.invitation_path = root / "invitation.txt"
 
     def admin_log(self, run_id: str) -> AdminLog:
@@ -153,10 +161,10 @@ class AccessStore:
         return AdminLog(run_id)
 
     def save_admin_log(self, admin_log: AdminLog) -> None:
-        """Orders that are there already stay, as when the owner has given one just now."""
+        """Merges with the stored log, to which `peer.admin` may have added an order just now."""
         stored = self.admin_log(admin_log.run_id)
         if (merged := admin_log.updated_by(stored)) != stored:
-            _write(self._admin_log, ADMIN_LOG.encode(merged))
+            _write_private(self._admin_log, ADMIN_LOG.encode(merged))
 
     def invitation(self) -> Invitation | None:
         with suppress(OSError, UnicodeError):
@@ -165,7 +173,7 @@ class AccessStore:
 
     def save_invitation(self, invitation: Invitation) -> None:
         if invitation != self.invitation():
-            _write(self.invitation_path, f"{invitation}\n".encode())
+            _write_private(self.invitation_path, f"{invitation}\n".encode())
 
     def seats(self) -> Seats:
         with suppress(OSError, PeerFault):
@@ -173,34 +181,35 @@ class AccessStore:
         return ()
 
     def save_seats(self, seats: Seats) -> None:
-        _write(self._seats, _SEATS.encode(seats))
+        _write_private(self._seats, _SEATS.encode(seats))
 
     def issued(self) -> tuple[Permit, ...]:
-        """In an owner's folder, so that it can ban an invitation by name."""
+        """The permits that this folder's owner has issued, so that it can ban an invitation by name."""
         with suppress(OSError, PeerFault):
             return _PERMITS.decode(self._issued.read_bytes())
         return ()
 
     def note_issued(self, permit: Permit) -> None:
-        _write(self._issued, _PERMITS.encode((*self.issued(), permit)))
+        _write_private(self._issued, _PERMITS.encode((*self.issued(), permit)))
 
 
-def _write(path: Path, data: bytes) -> None:
+def _write_private(path: Path, data: bytes) -> None:
     with replacing(path) as draft:
         draft.touch(0o600)
         draft.write_bytes(data)
 
 
 def corpus_cache() -> Path:
+    """Shared by all of this user's peers."""
     return user_cache_path("diloco-peer") / "corpora"
 
 
-def _home() -> Path:
+def _runs_directory() -> Path:
     return user_data_path("diloco-peer") / "runs"
 
 
 def default_folder(spec: RunSpec, settings: MachineSettings) -> PeerFolder:
-    """Claims the first free one for this run and these --data paths.
+    """Claims the first free folder for this run and these --data paths.
 
     Founding never lands in a folder that joined: it would dial that swarm, and offer it our text.
     """
@@ -209,14 +218,14 @@ def default_folder(spec: RunSpec, settings: MachineSettings) -> PeerFolder:
     name = f"{spec.name}-{hashlib.sha256(os.fsencode(key)).hexdigest()[:8]}"
     for slot in itertools.count(1):
         with suppress(FolderInUse):
-            return PeerFolder(_home() / (name if slot == 1 else f"{name}-{slot}")).claim()
+            return PeerFolder(_runs_directory() / (name if slot == 1 else f"{name}-{slot}")).claim()
     raise AssertionError
 
 
 def earlier_folders(settings: MachineSettings) -> Iterator[tuple[PeerFolder, RunSpec]]:
-    """Those that are free and were used with these --data paths, the most recent first."""
+    """The default folders that are free and were used with these --data paths, the most recent first."""
     paths, joins = sorted(map(os.path.abspath, settings.data)), bool(settings.initial_peers)
-    for metrics in sorted(_home().glob("*/metrics.jsonl"), key=lambda path: -path.stat().st_mtime):
+    for metrics in sorted(_runs_directory().glob("*/metrics.jsonl"), key=lambda path: -path.stat().st_mtime):
         folder, spec = PeerFolder(metrics.parent), None
         memory = folder.memory()
         if (sorted(memory.data), bool(memory.initial_peers)) == (paths, joins):

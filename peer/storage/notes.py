@@ -1,8 +1,10 @@
-"""What a peer has learnt beside the shared state: others' names, its evaluations, and its best round.
+"""What a peer knows of a run besides its weights: who gave how much, and how good each round was.
 
-None of it needs agreement. A damaged file counts as an empty one, and training goes on without one.
+A `Tally` follows from the commits, so all peers have the same. `Notes` are one peer's own: the names of those
+it has met, and the validation losses that it has measured. Both go into an exported model's card, and the
+best loss tells the replica which round to keep on disk.
 
-Sums over a branch's commits. They travel with its checkpoints, since old commits are not kept.
+Notes need no agreement, and training goes on without them. So a damaged notes.json counts as an empty one.
 """
 
 import math
@@ -23,15 +25,22 @@ from peer.protocol.commit import Plan
 from peer.storage.files import replacing
 from peer.types import Count, Digest, Flag, ShortId
 
-MAX_ENTRIES = 1024  # Beyond that, the smallest are forgotten.
+MAX_ENTRIES = 1024  # in a tally. Beyond that, the smallest are forgotten.
+MAX_NAMES = 1024
+MAX_LOSSES = 128
+
+Name = Annotated[str, Field(max_length=64)]
 
 
 @dataclass(frozen=True)
 class Tally:
+    """Sums over a branch's commits: tokens by peer, and steps by corpus.
+
+    They are stored in each checkpoint, since old commits are not kept.
+    """
+
     tokens: Annotated[dict[PeerId, Count], Field(max_length=MAX_ENTRIES)] = field(default_factory=dict)
-    steps: Annotated[dict[Digest, Count], Field(max_length=MAX_ENTRIES)] = field(
-        default_factory=dict
-    )  # by corpus
+    steps: Annotated[dict[Digest, Count], Field(max_length=MAX_ENTRIES)] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return bool(self.tokens or self.steps)
@@ -56,12 +65,6 @@ def _largest(counts: Mapping[str, int]) -> dict[str, int]:
     return dict(sorted(counts.items(), key=lambda item: (-item[1], item[0]))[:MAX_ENTRIES])
 
 
-MAX_NAMES = 1024
-MAX_LOSSES = 128
-
-Name = Annotated[str, Field(max_length=64)]
-
-
 class Loss(NamedTuple):
     round: Count
     commit: ShortId
@@ -70,11 +73,11 @@ class Loss(NamedTuple):
 
 @dataclass(frozen=True)
 class Notes:
-    """For the model card. A donor sends its own along with a checkpoint."""
+    """For the model card. A peer that serves a checkpoint sends its own along with it."""
 
     names: Annotated[dict[PeerId, Name], Field(max_length=MAX_NAMES)] = field(default_factory=dict)
     losses: Annotated[tuple[Loss, ...], Field(max_length=MAX_LOSSES)] = ()  # the first, best and latest
-    trained_on: Annotated[Flag, Field(exclude_if=operator.not_)] = False  # the text of those losses
+    trained_on: Annotated[Flag, Field(exclude_if=operator.not_)] = False  # their text was not held out
 
     def __bool__(self) -> bool:
         return bool(self.names or self.losses)
@@ -82,38 +85,40 @@ class Notes:
 
 @dataclass(frozen=True)
 class Best:
+    """The round with the lowest validation loss so far."""
+
     loss: Loss
     corpus: str  # the digest of the text that it was measured on
 
 
 @dataclass(frozen=True)
-class _Stored:
+class _NotesFile:
     notes: Notes = field(default_factory=Notes)
     best: Best | None = None
 
 
-_STORED = TypeAdapter(_Stored)
+_NOTES_FILE = TypeAdapter(_NotesFile)
 
 
 class NotesStore:
-    """Any thread may use it."""
+    """Keeps notes.json. Any thread may use it: `notes` and `best` are replaced, never changed in place."""
 
     def __init__(self, root: Path, *, read_only: bool) -> None:
         self._path, self._read_only = root / "notes.json", read_only
         self._lock = threading.Lock()
-        stored = _Stored()
+        stored = _NotesFile()
         with suppress(OSError, ValidationError):
-            stored = _STORED.validate_json(self._path.read_bytes())
+            stored = _NOTES_FILE.validate_json(self._path.read_bytes())
         self.notes, self.best = stored.notes, stored.best
 
     def name(self, names: Mapping[str, str]) -> None:
-        """A peer that comes back without a name keeps the one that it had."""
+        """Record these peers' names. One that comes back without a name keeps the one that it had."""
         with self._lock:
             merged = self.notes.names | {peer: name for peer, name in names.items() if name}
             self._save(replace(self.notes, names=dict(islice(merged.items(), MAX_NAMES))), self.best)
 
     def take_over(self, theirs: Notes) -> None:
-        """A peer measures losses on its own text, so only an export has a use for another's."""
+        """Take in another peer's notes. Only an export uses its losses, since a peer measures its own."""
         self.name(theirs.names | self.notes.names)
         if self._read_only:
             self.notes = replace(self.notes, losses=theirs.losses, trained_on=theirs.trained_on)
@@ -148,4 +153,4 @@ class NotesStore:
         changed, self.notes, self.best = (notes, best) != (self.notes, self.best), notes, best
         if changed and not self._read_only:
             with suppress(OSError), replacing(self._path, durable=False) as draft:
-                draft.write_bytes(_STORED.dump_json(_Stored(notes, best)))
+                draft.write_bytes(_NOTES_FILE.dump_json(_NotesFile(notes, best)))

@@ -1,6 +1,14 @@
 """This peer's copy of the shared state, in memory and on disk.
 
-One thread changes it and writes its checkpoints. Other threads read it under `lock`.
+The state moves in two ways. `apply` logs a round and takes its outer step. `adopt` replaces the whole state,
+as after a download. A checkpoint is written by `checkpoint`: every few rounds (`checkpoint_if_due`, which the
+sync manager calls after each round), after `adopt`, when the peer stops, and when another peer needs one to
+download. checkpoints.py has the files.
+
+One thread changes the state and writes its checkpoints. While the peer is online, that is the sync manager's
+worker thread. Other threads read `snapshot` under `lock`.
+
+A full disk does not stop training. The user is told once, and each later round tries a checkpoint.
 """
 
 import math
@@ -30,6 +38,8 @@ from peer.types import Layout, Notice
 
 
 class Replica:
+    """Under `lock`, `snapshot` is the whole state at some commit, or None if there is none."""
+
     def __init__(
         self,
         root: Path,
@@ -50,17 +60,19 @@ class Replica:
         self._notify, self._read_only = notify, read_only
         self._interval = checkpoint_interval(self.encoding)
         self._keep = keep or KEPT_CHECKPOINTS
-        self._candidate: Head | None = None
+        self._nominee: Head | None = None  # being evaluated, and kept on disk in case it is the best
         self._saved = False  # whether the head has a checkpoint
         self._disk_failing = False
-        self._unlogged: tuple[Commit, Bytes] | None = None
+        self._unlogged: tuple[Commit, Bytes] | None = None  # the newest round, until it is in the log
+
+    # Reading from disk
 
     def restore(self) -> None:
-        """Take up the newest sound checkpoint and the log that follows it, if there is one."""
+        """Load the newest sound checkpoint, if there is one, and replay the log that follows it."""
         self.snapshot = self._from_disk()
 
     def restore_round(self, round: int) -> None:
-        """Take up an earlier round, or nothing if that is out of reach."""
+        """Load an earlier round, or nothing if that is no longer on disk."""
         self.snapshot = self.earlier(round)
 
     def earlier(self, round: int, commit: str | None = None) -> Snapshot | None:
@@ -74,7 +86,10 @@ class Replica:
         return found if fits else None
 
     def rebuild(self) -> Snapshot | None:
-        """The head once more, from a checkpoint that a later commit vouches for, if it then differs."""
+        """Compute the head again from disk, and return it if it differs from the one in memory.
+
+        This starts from a checkpoint before the head, since a later commit vouches for that one's state hash.
+        """
         assert self.snapshot is not None
         head = self.snapshot.head
         rebuilt = self._from_disk(head.round, max(head.round, 1))
@@ -97,12 +112,16 @@ class Replica:
         return snapshot
 
     def on_damage(self, path: Path, damage: Damaged) -> None:
+        """Tell the user, and rename the file so that it is not read again."""
         self._notify(Notice("damaged", f"{path} is damaged ({damage}). Falling back to what came before it."))
         if not self._read_only:
             with suppress(OSError):
                 path.replace(path.with_suffix(".damaged"))
 
+    # Changing the state
+
     def apply(self, commit: Commit, gradient: Bytes, draft: PendingLogEntry | None = None) -> None:
+        """Log the round, then take its outer step. `gradient` is the encoded mean."""
         faults.reached("outer step", self, commit)
         self._unlogged = commit, gradient
         with self._writing():
@@ -118,7 +137,10 @@ class Replica:
                 raise
 
     def adopt(self, snapshot: Snapshot, *, ordered: bool = False) -> bool:
-        """Replace the state. Returns whether that left a branch, whose head then stays on disk."""
+        """Replace the state. Returns whether that left our branch, whose head is then kept under forks/.
+
+        `ordered` means that the owner has rolled the run back.
+        """
         old = self.snapshot
         forked = old is not None and not snapshot.descends_from(old)
         if old and forked and old.commit.round > 0:
@@ -126,7 +148,7 @@ class Replica:
         with self.lock:
             self.snapshot, self._saved, self._unlogged = snapshot, False, None
             if forked:
-                self._candidate = None
+                self._nominee = None
                 self.notes_store.keep_only(snapshot.lineage)
         self.checkpoint()
         # Going back along our own branch leaves its log sound, so the owner can go back further still.
@@ -150,12 +172,15 @@ class Replica:
         )
         self._notify(Notice("rollback" if ordered else "fork", message))
 
+    # Writing checkpoints
+
     def checkpoint_if_due(self) -> None:
         # After a gap in the log, only a checkpoint makes the head durable again.
         if self.snapshot and (self.snapshot.commit.round % self._interval == 0 or self._disk_failing):
             self.checkpoint()
 
     def checkpoint(self) -> None:
+        """Write a checkpoint of the head, unless it has one, and prune the old ones."""
         if self.snapshot is None or self._saved:
             return
         with self._writing():
@@ -166,25 +191,9 @@ class Replica:
                 self._disk_failing = False
                 self._notify(Notice("disk", f"{self.store.root} can be written again, and is up to date."))
 
-    # For the training thread
-
-    def nominate(self, head: Head) -> None:
-        """Call under the lock. This head may prove the best, which is known only after we have moved on."""
-        self._candidate = head
-
-    def measured(self, head: Head, val_loss: float, corpus: str, *, held_out: bool = True) -> None:
-        if head == self._candidate:  # Otherwise its branch has lost meanwhile.
-            self.notes_store.measured(
-                Loss(head.round, short_id(head.commit), val_loss), corpus, held_out=held_out
-            )
-            self._candidate = None
-
-    def _pinned(self) -> list[int]:
-        candidate, best = self._candidate, self.notes_store.best  # In this order, as one becomes the other.
-        return [each.round for each in (candidate, best and best.loss) if each]
-
     @property
     def is_durable(self) -> bool:
+        """False from a failed write until the next checkpoint that succeeds."""
         return not self._disk_failing
 
     @contextmanager
@@ -200,7 +209,24 @@ class Replica:
                 self._notify(Notice("disk", message))
             self._disk_failing = True
 
-    # For donors, on any thread
+    # Keeping the best round: for the training thread
+
+    def nominate(self, head: Head) -> None:
+        """Call under the lock. Keeps this head on disk until `measured` says whether it is the best."""
+        self._nominee = head
+
+    def measured(self, head: Head, val_loss: float, corpus: str, *, held_out: bool = True) -> None:
+        if head == self._nominee:  # Otherwise its branch has lost meanwhile.
+            self.notes_store.measured(
+                Loss(head.round, short_id(head.commit), val_loss), corpus, held_out=held_out
+            )
+            self._nominee = None
+
+    def _pinned(self) -> list[int]:
+        nominee, best = self._nominee, self.notes_store.best  # In this order, as one becomes the other.
+        return [each.round for each in (nominee, best and best.loss) if each]
+
+    # Serving peers that are catching up: for any thread
 
     def entry_after(self, round: int) -> tuple[Commit, Bytes] | None:
         unlogged = self._unlogged
@@ -209,7 +235,7 @@ class Replica:
         return self.store.read_entry(round + 1, self.encoding)
 
     def checkpoint_to_offer(self, wanted: str | None) -> Checkpoint | None:
-        """One from which the log leads to our head: the wanted one, or one that others will have too."""
+        """A checkpoint from which the log leads to our head: the wanted one, or one that others have too."""
         with self.lock:
             if self.snapshot is None:
                 return None

@@ -1,4 +1,11 @@
-"""The shared state at one commit, with all that it takes to use it elsewhere."""
+"""The shared state at one commit, in memory (`Snapshot`) and as a checkpoint's header (`Manifest`).
+
+The shared state is the weights and the outer momentum, which are the same to the bit on every peer at that
+commit. A snapshot adds the commit itself, and its lineage: the ids of the commits that led to it.
+
+A snapshot is changed in place, and has no lock. The one in use belongs to the replica, whose lock guards it.
+A peer that is catching up builds a second one beside it.
+"""
 
 import operator
 from collections.abc import Sequence
@@ -24,7 +31,7 @@ def short_id(commit_id: str) -> str:
 
 @dataclass(frozen=True)
 class Manifest:
-    """A checkpoint's header, and what a donor sends ahead of the chunks."""
+    """A checkpoint's header. It is also sent ahead of the chunks, to a peer that downloads them."""
 
     spec: dict[str, Any]
     layout: Layout
@@ -33,7 +40,9 @@ class Manifest:
     # The commits that lead here, ending with this one. They tell falling behind from losing a fork.
     lineage: Annotated[tuple[ShortId, ...], Field(min_length=1, max_length=LINEAGE_ROUNDS)]
     tally: Annotated[Tally, Field(exclude_if=operator.not_)] = field(default_factory=Tally)
-    notes: Annotated[Notes, Field(exclude_if=operator.not_)] = field(default_factory=Notes)  # only as sent
+    notes: Annotated[Notes, Field(exclude_if=operator.not_)] = field(
+        default_factory=Notes
+    )  # sent, not stored
 
     def snapshot(self, state: SharedState) -> "Snapshot":
         return Snapshot(self.commit, state, self.lineage, self.tally)
@@ -44,6 +53,8 @@ COMMIT = WireFormat(TypeAdapter(Commit))
 
 
 class Snapshot:
+    """A commit, the state after it, and what is known of the commits before it."""
+
     def __init__(
         self, commit: Commit, state: SharedState, lineage: Sequence[str] = (), tally: Tally | None = None
     ) -> None:
@@ -67,6 +78,7 @@ class Snapshot:
         return self.commit.plan.owner == earlier.commit.plan.owner and self.tally.covers(earlier.tally)
 
     def advance(self, commit: Commit, mean: Bytes, optimizer: OuterOptimizer) -> None:
+        """Take the outer step to the next commit, in place."""
         assert self.is_parent_of(commit)
         optimizer.step(self.state, commit, mean)
         self.commit, self.lineage = commit, (*self.lineage, short_id(commit.id))[-LINEAGE_ROUNDS:]
@@ -74,6 +86,7 @@ class Snapshot:
 
 
 def first_difference(ours: Layout, theirs: Layout) -> str | None:
+    """How two lists of parameters differ, for an error message, or None if they are the same."""
     here, there = dict(ours), dict(theirs)
     for name in sorted(here.keys() | there.keys()):
         if here.get(name) != there.get(name):
