@@ -1,4 +1,12 @@
-"""What the state machine asks of the world around it."""
+"""What the state machine asks its caller to do.
+
+`StateMachine.poll` returns these immutable values, and the caller performs them in order. That is
+sync/manager.py in a real peer, and the simulator in tests. Where an action says "answer with", it names the
+methods of `StateMachine` by which the caller must report back.
+
+A `Task` may change the shared state. Only one runs at a time, and the machine decides nothing about rounds
+until it hears `task_ended`. A `Report` needs no answer.
+"""
 
 from dataclasses import dataclass
 
@@ -15,7 +23,7 @@ class Send:
 
 @dataclass(frozen=True, slots=True)
 class Drop:
-    """Close the link to a silent or banned peer. The machine has already forgotten it."""
+    """Close the connection to a silent or banned peer. The machine has already forgotten it."""
 
     peer: str
 
@@ -31,7 +39,7 @@ class Train:
 
 @dataclass(frozen=True, slots=True)
 class Stop:
-    """Keep the whole steps and stop. Answer with `stopped`."""
+    """Stop training, and keep the whole steps. Answer with `stopped`."""
 
     job: int
 
@@ -51,6 +59,40 @@ class Abort:
 
 
 @dataclass(frozen=True, slots=True)
+class Apply:
+    """Take the outer step with the mean just received. Answer with `moved`, then `task_ended`."""
+
+    commit: Commit
+
+
+@dataclass(frozen=True, slots=True)
+class Fetch:
+    """Download the donor's head. Answer with `moved` for each head reached, then `task_ended`."""
+
+    donor: str
+    repair: bool  # the donor is at our own commit, and its state hash has won a dispute with ours
+
+
+@dataclass(frozen=True, slots=True)
+class Recheck:
+    """Rebuild the head from disk. Answer with `moved` if the state hash changes, then `task_ended`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Rewind:
+    """Load this earlier round from disk. Answer with `moved` if it is there, then `task_ended`."""
+
+    target: RollbackTarget
+
+
+@dataclass(frozen=True, slots=True)
+class SaveAdminLog:
+    """Write the admin log to disk, since it has changed."""
+
+    admin_log: AdminLog
+
+
+@dataclass(frozen=True, slots=True)
 class RoundDelayed:
     """Why the round is taking longer. `cause` is a clause, in which {peer} stands for the peer."""
 
@@ -61,42 +103,8 @@ class RoundDelayed:
 
 
 @dataclass(frozen=True, slots=True)
-class Apply:
-    """Take the outer step with the average just received. Answer with `moved`, then `task_ended`."""
-
-    commit: Commit
-
-
-@dataclass(frozen=True, slots=True)
-class Fetch:
-    """Get to the donor's head. Answer with `moved` for each head reached, then `task_ended`."""
-
-    donor: str
-    repair: bool  # the donor is at our commit, and its state hash stands
-
-
-@dataclass(frozen=True, slots=True)
-class Recheck:
-    """Rebuild the head from disk. Answer with `moved` if the state hash changes, then `task_ended`."""
-
-
-@dataclass(frozen=True, slots=True)
-class Rewind:
-    """Take up this round from disk. Answer with `moved` if it is there, then `task_ended`."""
-
-    target: RollbackTarget
-
-
-@dataclass(frozen=True, slots=True)
-class SaveAdminLog:
-    """Store the charter, which has changed."""
-
-    admin_log: AdminLog
-
-
-@dataclass(frozen=True, slots=True)
 class Rejected:
-    """Our update was refused: clear Adam's moments. `times` counts the refusals running."""
+    """Our update was rejected, so reset the inner optimizer. That has happened `times` times in a row."""
 
     bench: Suspension
     times: int
@@ -104,22 +112,24 @@ class Rejected:
 
 @dataclass(frozen=True, slots=True)
 class LeftOut:
+    """A round was committed without the work that we had done in it."""
+
     round: int
     reason: str
 
 
 @dataclass(frozen=True, slots=True)
 class Outpaced:
-    """No donor was fast enough for us to gain on the run. It waits only for a peer that was a member."""
+    """No donor sends fast enough for us to catch up with the run."""
 
     mbps: float  # from the fastest
     needed_mbps: float
-    awaited: bool
+    awaited: bool  # The run waits for us, which it does only for a peer that has been a member.
 
 
 @dataclass(frozen=True, slots=True)
 class Finish:
-    """The run is over, and no linked peer needs us any more."""
+    """The run is over, and no connected peer needs us any more."""
 
 
 Task = Apply | Fetch | Recheck | Rewind

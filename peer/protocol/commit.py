@@ -1,9 +1,25 @@
-"""The chain of commits that a run is made of.
+"""The chain of commits that a run is made of, and the terms that the rest of the protocol uses.
 
-A commit is a plan plus the digest of the averaged outer gradient, so any peer that holds the plan
-and every shard derives it alone, with no vote.
+In each round, peers train apart, average their updates in an all-reduce, and take one outer step.
 
-The numbers that the protocol goes by: the run spec's, unless the owner has ordered others.
+    plan      Says how a round's all-reduce goes: whose updates count and how much, and who averages what.
+    commit    The record of a finished round: its plan, and the digest of the mean. It names its parent, the
+              commit before it, as in git. Commit 0 names the initial weights.
+    head      Where a peer stands: its newest commit, and the hash of the weights and outer momentum after it.
+    attempt   One try at a round. If it fails, as when a peer dies, the next one has a new plan.
+    leader    The peer that starts an attempt and writes its plan. It has no other power, and the peers take
+              turns. It is not the run's owner, which is the peer that founded the run.
+    member    A peer whose update is in the mean. The all-reduce calls it a sender.
+    watcher   A peer that gives no update in this round, but receives the mean. Members and watchers together
+              are the participants.
+    reducer   A participant that receives one shard (a slice) of every member's update, averages it, and sends
+              the result to all participants.
+
+Any peer that holds the plan and every shard of the mean derives the same commit by itself, so there is no
+vote. Peers that lose touch may make different commits, and `Head.outweighs` says which branch then stands.
+
+These values are immutable, so any thread may read them. A commit's id is the hash of its JSON, and plans and
+heads are sent to other peers. So their fields must keep their names and order, and a new one needs a default.
 """
 
 import hashlib
@@ -19,7 +35,7 @@ from peer.types import Count, Deal, Digest, Flag
 
 MAX_PEERS = 128
 MAX_CORPORA = 1024
-NO_GRADIENT = "0" * 64
+NO_GRADIENT = "0" * 64  # in place of the digest of a mean, as in commit 0
 
 Peers = Annotated[tuple[PeerId, ...], Field(max_length=MAX_PEERS)]
 # Small enough that sums of them over any real run still fit a Count.
@@ -29,7 +45,7 @@ SuspensionReason = Literal["slow", "unresponsive", "non-finite", "huge"]
 
 @dataclass(frozen=True, slots=True, order=True)
 class Attempt:
-    """One try at a round. A peer that answers an attempt never applies an older one."""
+    """Attempts are ordered, and a peer that has answered one never applies an older one."""
 
     counter: Count
     leader: PeerId
@@ -40,12 +56,12 @@ class Member:
     peer: PeerId
     tokens: Amount  # its weight in the mean
     steps: Amount
-    corpus: Digest
+    corpus: Digest  # of the text that it trained on
 
 
 @dataclass(frozen=True, slots=True)
 class Shard:
-    """The chunks of the outer gradient, from start up to stop, that one reducer averages."""
+    """The chunks of an update, from `start` up to `stop`, that one reducer averages."""
 
     reducer: PeerId
     start: Count
@@ -58,8 +74,8 @@ class Suspension:
 
     peer: PeerId
     until: Count
-    counter: Count  # of the attempt in which it earned this
-    strikes: Annotated[int, Field(ge=0, le=16)]
+    counter: Count  # of the attempt in which it was suspended
+    strikes: Annotated[int, Field(ge=0, le=16)]  # how often it has lately been suspended
     reason: SuspensionReason
 
 
@@ -68,21 +84,24 @@ Suspensions = Annotated[tuple[Suspension, ...], Field(max_length=MAX_PEERS)]
 
 @dataclass(frozen=True)
 class Plan:
+    """Written by the leader with `make_plan`, and checked by all who follow it with `check_plan`."""
+
     round: Count
     parent: Digest  # commit 0 has the run id here
     parent_state: Digest  # commit 0 has the initial state's hash here
     owner: PeerId
     attempt: Attempt
     members: Annotated[tuple[Member, ...], Field(min_length=1, max_length=MAX_PEERS)]
-    watchers: Peers  # have no gradient to give, but receive the average and may reduce
+    watchers: Peers
     shards: Annotated[tuple[Shard, ...], Field(min_length=1, max_length=MAX_PEERS)]
+    # For each corpus, how far the run has read it.
     cursors: Annotated[tuple[tuple[Digest, Count], ...], Field(max_length=MAX_CORPORA)]
-    total_tokens: Count
-    benched: Suspensions
+    total_tokens: Count  # of this round and all before it
+    benched: Suspensions  # with those that have lately ended, whose strikes still count
     # Peers that all could reach, but that got no shard. They take their turn at leading, like the reducers.
     spares: Annotated[Peers, Field(exclude_if=operator.not_)] = ()
     last: Flag = False  # every member's text is spent, so the run ends here
-    orders: Annotated[Count, Field(exclude_if=operator.not_)] = 0  # how many of the owner's it cites
+    orders: Annotated[Count, Field(exclude_if=operator.not_)] = 0  # how many orders its leader knew
 
     @cached_property
     def senders(self) -> tuple[str, ...]:
@@ -114,7 +133,7 @@ class UpdateSize:
 
 @dataclass(frozen=True)
 class Verdict:
-    """What every participant of an all-reduce makes of its updates. With any rejected, it is tried again."""
+    """What each participant concludes about the updates. If any is rejected, the round is tried again."""
 
     rejected: dict[str, SuspensionReason]
     recent: UpdateSize | None = None  # for the commit
@@ -123,7 +142,7 @@ class Verdict:
 @dataclass(frozen=True)
 class Commit:
     plan: Plan
-    gradient: Digest
+    gradient: Digest  # of the encoded mean
     recent: Annotated[UpdateSize | None, Field(exclude_if=operator.not_)] = None  # see outer/aggregate.py
 
     @cached_property
@@ -142,7 +161,7 @@ class Commit:
         )
 
     def deal(self, peer: str, corpus: str) -> Deal | None:
-        """The units that `peer` reads next, or None if it was no member with this corpus."""
+        """Which units of its corpus `peer` reads next, or None if it was no member with this corpus."""
         readers = [member.peer for member in self.plan.members if member.corpus == corpus]
         if peer not in readers:
             return None
@@ -154,7 +173,7 @@ _COMMIT = TypeAdapter(Commit)
 
 @dataclass(frozen=True, slots=True)
 class Head:
-    """Where a peer stands. Peers share a round only if both commit and state hash are equal."""
+    """Two heads are equal, and their peers share a round, only if commit and state hash are both equal."""
 
     commit: Digest
     state: Digest
@@ -166,7 +185,7 @@ class Head:
     orders: Annotated[Count, Field(exclude_if=operator.not_)] = field(default=0, compare=False)
 
     def outweighs(self, other: "Head | None") -> bool:
-        """The fork rule. Every commit adds tokens, so a descendant outweighs its ancestors too."""
+        """The fork rule: more tokens win. Every commit adds some, so it outweighs its own ancestors too."""
         if other is None:
             return True
         if self.total_tokens != other.total_tokens:
@@ -193,12 +212,14 @@ def first_commit(run_id: str, state: str, founder: str, corpus: str, chunks: int
 
 @dataclass(frozen=True, slots=True)
 class Rules:
+    """The numbers that the protocol goes by: the run spec's, unless the owner has ordered others."""
+
     rounds: int
-    chunks: int  # in an outer gradient
+    chunks: int  # in an update
     min_peers: int
-    grace_seconds: float
-    timeout_seconds: float
-    max_sync_seconds: float
+    grace_seconds: float  # how long a round stays open after the first peer has finished training
+    timeout_seconds: float  # of silence from a peer, or without progress in an all-reduce
+    max_sync_seconds: float  # for a whole all-reduce
     lr_scale: float = 1.0  # on the inner learning rate
 
     @property
@@ -208,6 +229,6 @@ class Rules:
     def ends_at(self, head: Head) -> bool:
         return head.last or head.round >= self.rounds
 
-    def patience(self, *, busy: bool) -> float:
-        """How long a linked peer may hold us up: longer than any deadline that it may be waiting on."""
+    def wait_limit(self, *, busy: bool) -> float:
+        """How long a connected peer may hold us up: longer than any deadline that it may be waiting on."""
         return 2 * self.timeout_seconds + (self.max_sync_seconds if busy else self.grace_seconds)

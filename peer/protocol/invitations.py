@@ -1,10 +1,14 @@
-"""Invitations to a run.
+"""Invitations, by which a peer proves that the owner has let it into a run.
 
-The owner signs a permit for a new key, and the invitation is that permit with the key's secret. A guest
-shows the permit, and its own peer id signed with that key. Whoever sees such a pass cannot use it.
+The owner makes a new key, and signs a `Permit` for it. The `Invitation` is that permit with the key's secret,
+as text to send to a friend. The invited peer never shows the secret. It shows a `Credential`: the permit, and
+its own peer id signed with that key. So a credential is of no use to anyone else who sees it.
 
-An address's invitation admits any number of peers. Its secret derives from the owner's key, so the owner
-need keep no copy, and its text is shorter, since it is pasted with the address.
+The invitation that is part of a run's address admits any number of peers. Its secret derives from the owner's
+key, so the owner need keep no copy, and its text is shorter, since it is pasted with the address.
+
+This module only makes and verifies these immutable values, on any thread. net/access.py decides whom to
+admit.
 """
 
 import base64
@@ -66,6 +70,7 @@ class Invitation:
     secret: Digest
 
     def pass_for(self, peer: str) -> Credential:
+        """What this peer shows to the others."""
         return Credential(
             self.permit, self.signature, Key(bytes.fromhex(self.secret)).sign(_bearer_text(peer))
         )
@@ -93,6 +98,7 @@ def issue(owner: Key, run_id: str, name: str, uses: int, expires: int | None = N
 
 
 def issue_for_owner(owner: Key, run_id: str) -> Invitation:
+    """The owner's own peer shows this one, which outlasts a ban of the address's invitation."""
     return issue(owner, run_id, "owner", uses=1)
 
 

@@ -1,13 +1,18 @@
-"""A peer's state machine: events and the time go in, actions come out.
+"""A peer's state machine. It makes every decision about rounds: events go in, and actions come out.
 
-Call `tick`, then any events, then `poll`. Each poll does the first of these that applies:
+sync/manager.py drives it on the network thread: it calls `tick` with the time, then a method for each thing
+that has happened, then `poll`, and performs the actions that this returns. The machine touches no socket,
+disk or clock, and draws no random numbers. So tests/simulator can run this very code through thousands of
+faults, and replay any of them exactly.
 
-1. Let the running task finish. Only tasks change the shared state.
+Each poll does the first of these that applies:
+
+1. Let the running task finish. Only tasks (see actions.py) change the shared state.
 2. Go back to the round that the owner names, if its rollback voids our head (orders.py).
 3. Fetch a heavier head. That one rule covers joining, falling behind and losing a fork.
-4. Settle a dispute over the state hash.
-5. Linger, if the run is over.
-6. Play our part in the round (round.py).
+4. Settle a dispute, in which peers at the same commit have different state hashes.
+5. If the run is over, stay until the others have its last round.
+6. Play our part in the round (round.py). That is also where the death of a peer is handled.
 """
 
 from collections import Counter
@@ -37,11 +42,16 @@ from peer.protocol.peers import DonorSelector, PeerTable
 from peer.protocol.planning import EXPLANATIONS
 from peer.protocol.round import LocalWork, Round
 
-LAST_LOOK_SECONDS = 10.0  # longer than a dial
+REDIAL_SECONDS = 10.0  # that a resumed peer waits before it leaves a finished run: longer than a dial
 NO_ADMIN_LOG = AdminLog("0" * 64)
 
 
 class StateMachine:
+    """One for each peer. It takes no lock, so only one thread may call its methods.
+
+    An event never acts by itself: whatever follows from it is returned by the next `poll`.
+    """
+
     def __init__(
         self,
         me: str,
@@ -54,26 +64,28 @@ class StateMachine:
         admin_log: AdminLog = NO_ADMIN_LOG,
         invited: bool = False,
     ) -> None:
-        """An invitation names the owner for good. In an open run, that is settled by the first round."""
+        """`invited` means that an invitation has named the owner for good. Otherwise round 1 settles that."""
         self.admin_log, self._invited = admin_log, invited
         self.links = PeerTable(me, admin_log.in_force(rules, None), clock)
         self.listens = listens
-        self.round: Round | None = None
-        self.doing = "looking for peers"
+        self.round: Round | None = None  # None: we have no model yet
+        self.doing = "looking for peers"  # the reason for the last decision, as the user sees it
         self._me, self._spec_rules, self._mbps = me, rules, mbps
         self._work = LocalWork(trains)
         self._donors = DonorSelector(me, self.links)
         self._actions: list[Action] = []
         self._task: Task | None = None
-        self._task_moved = False
-        self._checked = self._rewound = self._outpaced = False
+        self._task_moved = False  # The running task has got somewhere, so its donor has not failed.
+        self._checked = False  # We stand by our state hash in a dispute.
+        self._rewound = False  # We have looked on disk for the round that the owner went back to.
+        self._outpaced = False
         self._settled_at = 0.0  # when the head last moved or was checked
         self._partners: set[str] = set()  # in the all-reduce that made our head, if we were in it
-        self._at_the_end = {me}  # seen to hold the run's last round
+        self._have_last_round = {me}
         self._finished = False
         self._status: Status | None = None
         self._status_at = 0.0
-        self._untold: list[str] = []
+        self._newly_connected: list[str] = []
 
     @property
     def status(self) -> Status:
@@ -90,8 +102,8 @@ class StateMachine:
         self.links.tick(clock)
 
     def remember(self, peers: Iterable[str]) -> None:
-        """These peers may be ahead of the head that we took from disk."""
-        self.links.miss(peers)
+        """We knew these peers before a restart, and they may be ahead of the head that we took from disk."""
+        self.links.await_reconnection(peers)
 
     def link_up(self, peer: str) -> None:
         if peer in self.admin_log.banned:
@@ -100,9 +112,10 @@ class StateMachine:
         self.links.add(peer)
         if len(self.admin_log):  # Ahead of any status or plan that cites it.
             self._actions.append(Send((peer,), self.admin_log))
-        self._untold.append(peer)
+        self._newly_connected.append(peer)
 
     def link_down(self, peer: str) -> None:
+        """The connection is gone. If the all-reduce under way needs that peer, it is given up at once."""
         self.links.remove(peer)
         self._donors.forget(peer)
         if self.round and not self._task:
@@ -119,21 +132,20 @@ class StateMachine:
         self.links.receive(peer, message)
         head = message.head if isinstance(message, Status) else None
         if head and self.admin_log.in_force(self._spec_rules, head).ends_at(head):
-            self._at_the_end.add(peer)
+            self._have_last_round.add(peer)
 
     def ordered(self, theirs: AdminLog) -> None:
-        """Raises PeerFault, having changed nothing, if an order is forged."""
+        """Merge in another copy of the admin log. Raises PeerFault, having changed nothing, for a forgery."""
         ours = self.admin_log if self._knows_owner else replace(self.admin_log, owner=None)
         if (admin_log := ours.updated_by(theirs)) is ours:
             return
         self.admin_log, self._rewound = admin_log, False
-        self._finished, self._at_the_end, self._partners = False, {self._me}, set()
-        self.links.amend(admin_log.in_force(self._spec_rules, self.round.head if self.round else None))
-        # Passed on first, since keeping an order may end this peer.
+        self._finished, self._have_last_round, self._partners = False, {self._me}, set()
+        self.links.set_rules(admin_log.in_force(self._spec_rules, self.round.head if self.round else None))
+        # Passed on first, since obeying an order may end this peer.
         self._actions += [Send(tuple(self.links.heard_at), admin_log), SaveAdminLog(admin_log)]
         for peer in sorted(admin_log.banned & self.links.heard_at.keys()):
-            self.link_down(peer)
-            self._actions.append(Drop(peer))
+            self._drop(peer)
 
     @property
     def _knows_owner(self) -> bool:
@@ -141,14 +153,16 @@ class StateMachine:
         return bool(self._invited or len(self.admin_log) or (self.round and self.round.head.round))
 
     def heard(self, peer: str) -> None:
-        """Bulk data counts as a sign of life, so a full link evicts nobody."""
+        """All-reduce data has come from this peer. It stands in for heartbeats, which it may delay."""
         if peer in self.links.heard_at:
             self.links.heard_at[peer] = self.links.now
 
     def stepped(self, job: int) -> None:
+        """Training has taken its first whole step."""
         self._work.stepped(job)
 
     def stopped(self, job: int, contribution: Contribution) -> None:
+        """Training has stopped, and the update is ready."""
         self._work.stopped(job, contribution)
 
     def progressed(self) -> None:
@@ -162,11 +176,12 @@ class StateMachine:
             self.round.laggard = peer
 
     def reduced(self, plan: Plan, gradient: str, verdict: Verdict) -> None:
+        """The all-reduce has ended, with a mean whose digest is `gradient`."""
         if self.round and not self._task and (commit := self.round.reduced(plan, gradient, verdict)):
             self._begin(Apply(commit))
 
     def moved(self, commit: Commit, state: str) -> None:
-        """The shared state is now that of this commit."""
+        """The shared state is now that of this commit, so a new round begins."""
         before, owner = self.round, commit.plan.owner
         if self.admin_log.owner is None or (
             before and not self._knows_owner and self.admin_log.owner != owner
@@ -184,12 +199,13 @@ class StateMachine:
         self._task_moved, self._settled_at = True, self.links.now
         self._work.discard()
         self.round = Round(self._me, self._mbps, self.links, self._work, commit, state, self._actions.append)
-        self.links.amend(self.admin_log.in_force(self._spec_rules, self.round.head))
-        # Having come to the target from behind, or from the disk, we may yet be led astray again.
+        self.links.set_rules(self.admin_log.in_force(self._spec_rules, self.round.head))
+        # Our head may stand now and be void later, as when we follow a peer that has not heard of the
+        # rollback. We must then look on disk again.
         self._rewound &= self.admin_log.voids(self.round.head)
 
     def too_slow(self, mbps: float, needed_mbps: float, *, was_member: bool) -> None:
-        """The run moves faster than our donor sends. That fetch ends, through nobody's failure."""
+        """The run moves faster than our donor sends. The fetch ends, but does not count as a failure."""
         assert isinstance(self._task, Fetch)
         speeds, self._task_moved = self._donors.too_slow, True
         speeds[self._task.donor] = mbps
@@ -207,14 +223,18 @@ class StateMachine:
     # Decisions
 
     def poll(self) -> list[Action]:
+        """Decide what to do now. Returns the actions since the last poll, in the order to perform them."""
         for peer in self.links.silent(self.round.parent.plan.senders if self.round else ()):
-            self.link_down(peer)
-            self._actions.append(Drop(peer))
+            self._drop(peer)
         fetching = self._decide() if self._task is None else not isinstance(self._task, Apply)
         self._publish(fetching)
         actions = self._actions.copy()
         self._actions.clear()
         return actions
+
+    def _drop(self, peer: str) -> None:
+        self.link_down(peer)
+        self._actions.append(Drop(peer))
 
     def _decide(self) -> bool:
         """Returns whether our head is about to change."""
@@ -280,7 +300,11 @@ class StateMachine:
         self._actions.append(task)
 
     def _dispute(self, round: Round, heads: dict[str, Head], holders: Counter[str]) -> bool:
-        """Returns whether our state hash is in doubt."""
+        """Returns whether our state hash is in doubt.
+
+        Unless it has an absolute majority, we rebuild our state from disk, and give the others time to do so.
+        Then the hash with most holders stands, a tie going to the lower, and whoever lacks it fetches it.
+        """
         ours = round.head
         if 2 * holders[ours.state] > holders.total():
             self._checked = True
@@ -300,15 +324,16 @@ class StateMachine:
         return winner != ours.state
 
     def _linger(self, round: Round) -> None:
+        """The run is over. Stay until the others have its last round, but not for ever."""
         behind = {peer: s.phase for peer, s in self.links.statuses.items() if s.head != round.head}
         busy = any(phase in (Phase.REDUCING, Phase.FETCHING) for phase in behind.values())
-        patience = self.rules.patience(busy=busy) if behind else self.rules.timeout_seconds
+        limit = self.rules.wait_limit(busy=busy) if behind else self.rules.timeout_seconds
         # A participant whose link broke just now would otherwise end the run on a commit of its own.
-        lacking = behind.keys() | (self._partners - self._at_the_end)
+        lacking = behind.keys() | (self._partners - self._have_last_round)
         self.doing = f"waiting: {len(lacking)} still lack the last round"
-        if self.links.redialling and self.links.now < LAST_LOOK_SECONDS:
+        if self.links.redialling and self.links.now < REDIAL_SECONDS:
             return  # We have just resumed, and the owner may have lengthened the run.
-        if not self._finished and (not lacking or self.links.now - self._settled_at > patience):
+        if not self._finished and (not lacking or self.links.now - self._settled_at > limit):
             self._finished = True
             self._actions.append(Finish())
 
@@ -321,9 +346,9 @@ class StateMachine:
             self._actions.append(Train(self._work.job, round.parent, self.rules.lr_scale))
 
     def _why_left_out(self, plan: Plan) -> str:
-        for bench in plan.benched:
-            if bench.peer == self._me and bench.until >= plan.round:
-                return f"{EXPLANATIONS[bench.reason]}, so it sits out through round {bench.until}"
+        for suspension in plan.benched:
+            if suspension.peer == self._me and suspension.until >= plan.round:
+                return f"{EXPLANATIONS[suspension.reason]}, so it sits out through round {suspension.until}"
         if self._me in plan.watchers:
             return "it had not finished one step when the round closed"
         if plan.attempt.leader not in self.links.heard_at:
@@ -331,32 +356,34 @@ class StateMachine:
         return "it arrived after the round had closed"
 
     def _publish(self, fetching: bool) -> None:
+        """Send our status to all if it has changed or a heartbeat is due, and otherwise to new peers."""
         round, work = self.round, self._work.state
         if round is None:
             status = Status(None, work, Phase.FETCHING, self.listens, outpaced=self._outpaced)
         else:
-            phase = Phase.FETCHING if fetching else round.phase
             status = Status(
-                round.head,
-                work,
-                phase,
-                self.listens,
-                self._checked,
-                round.can_lead,
-                round.follows,
-                round.attempt,
-                round.called,
-                round.offer,
-                round.benched.new(),
-                round.held_by,
-                self._mbps,
-                round.rejected,
-                self._outpaced,
+                head=round.head,
+                work=work,
+                phase=Phase.FETCHING if fetching else round.phase,
+                listens=self.listens,
+                checked=self._checked,
+                can_lead=round.can_lead,
+                follows=round.follows,
+                attempt=round.attempt,
+                called=round.called,
+                offer=round.offer,
+                benched=round.benched.new(),
+                held_by=round.held_by,
+                mbps=self._mbps,
+                rejected=round.rejected,
+                outpaced=self._outpaced,
             )
         linked = self.links.heard_at
         if status != self._status or self.links.now - self._status_at >= self.rules.heartbeat_seconds:
             self._status, self._status_at = status, self.links.now
             self._actions.append(Send(tuple(linked), status))
-        elif self._untold:
-            self._actions.append(Send(tuple(peer for peer in self._untold if peer in linked), status))
-        self._untold.clear()
+        elif self._newly_connected:
+            self._actions.append(
+                Send(tuple(peer for peer in self._newly_connected if peer in linked), status)
+            )
+        self._newly_connected.clear()

@@ -1,12 +1,17 @@
-"""The protocol's messages: a Status, which every peer keeps all others told of, a Plan, and a Charter.
+"""What peers tell each other about rounds, and how that is encoded.
 
-A status says how things are rather than what happened, so only the newest one from each peer
-matters, and a new link needs no history.
+There are three messages. Every peer sends its `Status` to all that it is connected to, whenever that changes
+and as a heartbeat. A leader sends its `Plan` to the peers that it has called. Anyone passes on the owner's
+`AdminLog`. A status says how things are rather than what happened. So only the newest from each peer matters,
+no message needs an answer or a retry, and a new connection needs no history.
+
+The network thread calls `encode` and `decode`. The bytes come from other machines, so every field is bounded.
+Field names are part of the wire format, which tests/golden pins.
 """
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Annotated, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar, cast
 
 from pydantic import Field, TypeAdapter, ValidationError
 
@@ -26,13 +31,17 @@ Positive = Annotated[int, Field(ge=1, lt=2**40)]
 
 
 class Work(StrEnum):
+    """How far a peer's own training has come in this round."""
+
     NONE = "none"  # does not train
     STARTED = "started"  # no whole step yet
     STEPPED = "stepped"
-    DONE = "done"  # stopped, with its outer gradient ready
+    DONE = "done"  # stopped, with its update ready
 
 
 class Phase(StrEnum):
+    """Where a peer is in the agreement on this round. round.py draws the transitions."""
+
     IDLE = "idle"  # in no attempt
     CALLED = "called"  # has answered a call, and awaits the plan
     REDUCING = "reducing"  # lasts until the commit is applied
@@ -41,36 +50,42 @@ class Phase(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Contribution:
+    """Describes a finished update. The update itself travels only in the all-reduce."""
+
     tokens: Positive
     steps: Positive
     corpus: Digest
-    cursor: Annotated[int, Field(ge=0, lt=2**62)]  # one past the furthest dealt unit that it took
+    cursor: Annotated[int, Field(ge=0, lt=2**62)]  # one past the furthest unit of text that it read
     spent: Flag = False  # with this, its text has been read data.max_epochs times
 
 
 @dataclass(frozen=True, slots=True)
 class Offer:
-    contribution: Contribution | None
-    unreached: Peers  # called peers that it has no link with
+    """A peer's answer to a leader's call."""
+
+    contribution: Contribution | None  # None: it has no whole step, and can only watch
+    unreached: Peers  # called peers that it has no connection with
     blames: PeerId | None  # who held up its last attempt
 
 
 @dataclass(frozen=True, slots=True)
 class Status:
-    head: Head | None
+    """All that the others need to know of a peer. Its call or its offer is a part of this."""
+
+    head: Head | None  # None: it has no model yet
     work: Work
     phase: Phase
     listens: bool  # accepts connections
     checked: bool = False  # stands by its state hash in a dispute
     can_lead: bool = False
-    follows: PeerId | None = None
+    follows: PeerId | None = None  # the leader that it has chosen, which may be itself
     attempt: Attempt | None = None  # the newest that it answered at this head
-    called: Peers = ()  # a leader's call
+    called: Peers = ()  # the peers that a leader asks to join its attempt
     offer: Offer | None = None
-    benched: Suspensions = ()  # since this head
+    benched: Suspensions = ()  # the suspensions that it has learnt of since this head
     held_by: PeerId | None = None  # whom a leader waits for before it can call
     mbps: Annotated[float, Field(ge=1e-3, le=1e6)] | None = None  # as stated by its user
-    rejected: bool = False  # an update of that attempt, having finished it, and still sends what it owes
+    rejected: bool = False  # It finished that attempt and rejected an update, but still sends what it owes.
     outpaced: bool = False  # cannot catch up unless the run waits for it
 
 
@@ -79,7 +94,7 @@ Message = Status | Plan | AdminLog
 
 @dataclass(frozen=True, slots=True)
 class NewSession:
-    """Another process has shown your key. It shares the control stream, but is no part of a round."""
+    """Tells a peer that another process has shown its key. It is no part of a round."""
 
     session: Session
     uptime: Uptime
@@ -106,27 +121,24 @@ class WireFormat(Generic[T]):
             raise PeerFault(f"sent a malformed {error.title[:40]}") from None
 
 
-_STATUS = WireFormat(TypeAdapter(Status), terse=True)
-_PLAN = WireFormat(TypeAdapter(Plan))
-_NEW_SESSION = WireFormat(TypeAdapter(NewSession))
 ADMIN_LOG = WireFormat(TypeAdapter(AdminLog), terse=True)
+
+# A message is one byte for its kind, and then its JSON.
+_KINDS: dict[type, tuple[bytes, WireFormat[Any]]] = {
+    Status: (b"S", WireFormat(TypeAdapter(Status), terse=True)),
+    Plan: (b"P", WireFormat(TypeAdapter(Plan))),
+    AdminLog: (b"C", ADMIN_LOG),
+    NewSession: (b"N", WireFormat(TypeAdapter(NewSession))),
+}
 
 
 def encode(message: Message | NewSession) -> bytes:
-    if isinstance(message, NewSession):
-        return b"N" + _NEW_SESSION.encode(message)
-    if isinstance(message, AdminLog):
-        return b"C" + ADMIN_LOG.encode(message)
-    return b"S" + _STATUS.encode(message) if isinstance(message, Status) else b"P" + _PLAN.encode(message)
+    kind, wire_format = _KINDS[type(message)]
+    return kind + wire_format.encode(message)
 
 
 def decode(data: bytes) -> Message | NewSession:
-    if data[:1] == b"S":
-        return _STATUS.decode(data[1:])
-    if data[:1] == b"P":
-        return _PLAN.decode(data[1:])
-    if data[:1] == b"C":
-        return ADMIN_LOG.decode(data[1:])
-    if data[:1] == b"N":
-        return _NEW_SESSION.decode(data[1:])
+    for kind, wire_format in _KINDS.values():
+        if data[:1] == kind:
+            return cast("Message | NewSession", wire_format.decode(data[1:]))
     raise PeerFault("sent a message of an unknown kind")

@@ -1,10 +1,14 @@
-"""The owner's orders: signed, numbered, and passed on by every peer.
+"""The admin log: the orders by which a run's owner changes its rules, bans peers, closes it or rolls it back.
+
+`peer.admin` signs an order and appends it to the log. Every peer passes the log on, and its state machine
+asks the log which rules hold and which heads stand. An `AdminLog` is immutable, so any thread may read it.
 
 1. Each signature covers the run and the order before it, so an order fits one place in one run.
-2. Of two lists that the owner signed, the longer stands, ties going to the lower last signature. What only
-   the other had is overruled. It still travels, so that its bans hold and the owner hears of it.
+2. An owner that signs from two copies of its folder makes rival lists. The longer stands, and a tie goes to
+   the lower last signature. What only the other had is overruled. It still travels, so that its bans hold and
+   the owner hears of it.
 3. A commit cites how many orders its leader knew. A head that cites more than we know is disregarded.
-4. The newest rollback voids every head, but for the one that it names and those that cite it.
+4. The newest rollback voids every head, except the one that it names and those that cite it.
 """
 
 import operator
@@ -103,29 +107,31 @@ class AdminLog:
             SignedOrder(n + 1, self._signature_of(n), *each) for n, each in enumerate(self.orders)
         )
 
+    @property
+    def _all_signed(self) -> frozenset[SignedOrder]:
+        return self._standing.union(self.overruled)
+
     def with_order(self, order: Order, key: Key) -> "AdminLog":
         signature = key.sign(self._signed_text(len(self) + 1, self._signature_of(len(self)), order))
         return replace(self, orders=(*self.orders, (order, signature)))
 
     def updated_by(self, theirs: "AdminLog") -> "AdminLog":
-        """Ours itself, unless theirs has news. Raises PeerFault if that is forged."""
+        """The two logs merged: this very object if theirs adds nothing. Raises PeerFault for a forgery."""
         if not len(theirs) or self.owner not in (None, theirs.owner):
             return self
         if theirs.run_id != self.run_id:
             raise PeerFault("sent another run's orders")
-        # Or a member could pass off the owner's newest order as overruled.
+        # Otherwise any peer could pass off the owner's newest order as overruled.
         if any(each.number > len(theirs) for each in theirs.overruled):
             raise PeerFault("sent an overruled order that has no rival")
-        known = self._standing.union(self.overruled)
-        news = theirs._standing.union(theirs.overruled) - known
-        for each in news:
+        for each in theirs._all_signed - self._all_signed:
             text = self._signed_text(each.number, each.after, each.order)
             if not is_signed(theirs.owner or "", text, each.signature):
                 raise PeerFault("sent an order that the owner did not sign")
         winner = min(self, theirs, key=lambda each: (-len(each), each._signature_of(len(each))))
-        # Those that still hold come first, so that they are the last to be forgotten.
+        # Bans and closures still hold. They come first, so that they are the last to be forgotten.
         lost = sorted(
-            (known | news) - winner._standing,
+            (self._all_signed | theirs._all_signed) - winner._standing,
             key=lambda s: (not s.order.close, not s.order.ban, s.number, s.signature),
         )
         merged = replace(winner, overruled=tuple(lost[:MAX_OVERRULED]))
@@ -159,13 +165,13 @@ class AdminLog:
     @cached_property
     def closed(self) -> bool:
         """Like a ban, this holds even if its order is overruled."""
-        return any(each.order.close for each in self._standing.union(self.overruled))
+        return any(each.order.close for each in self._all_signed)
 
     def banned_by(self, cited: int) -> frozenset[str]:
         return frozenset(key for order, _ in self.orders[:cited] for key in order.ban)
 
     def changes(self, cited: int) -> dict[str, float]:
-        """The newest value of all that the first `cited` orders set."""
+        """The newest value of each rule that the first `cited` orders set."""
         given = [order.changes.given() for order, _ in self.orders[:cited] if order.changes]
         return {key: value for each in given for key, value in each.items()}
 
@@ -176,7 +182,7 @@ class AdminLog:
 
     def most_rounds(self, rules: Rules) -> int:
         """The longest that the run has ever been, since it may have trained under orders now overruled."""
-        given = (each.order.changes for each in self._standing.union(self.overruled))
+        given = (each.order.changes for each in self._all_signed)
         return max([rules.rounds, *(each.rounds for each in given if each and each.rounds)])
 
     def in_force(self, rules: Rules, head: Head | None) -> Rules:
@@ -197,6 +203,7 @@ class AdminLog:
 
     @property
     def target(self) -> RollbackTarget | None:
+        """The round that the newest rollback goes back to."""
         return self._rollback[1]
 
     def voids(self, head: Head) -> bool:

@@ -1,9 +1,11 @@
-"""What a peer knows of the others: who is linked, what they last said, and who has gone silent.
+"""What a peer knows of the others: who is connected, what each last said, and who has gone silent.
 
-Every deadline runs on `now`, a clock of our own that stands still while our process does. A laptop
-that wakes therefore times nobody out, and no rule compares two machines' clocks.
+`PeerTable` holds that, and its `candidates` says which of them may take part in a round. `DonorSelector`
+picks a donor, which is a peer to download a newer head from. Only the state machine changes either, on the
+network thread.
 
-Whose head to fetch, and when to stop trying.
+Every deadline runs on `PeerTable.now`, a clock of our own that stands still while our process does. So a
+laptop that wakes up times nobody out, and no rule compares two machines' clocks.
 """
 
 import math
@@ -13,31 +15,45 @@ from collections.abc import Iterable, Mapping
 from peer.errors import PeerFault
 from peer.protocol.commit import Head, Plan, Rules
 from peer.protocol.messages import Status
-from peer.protocol.planning import lot
+from peer.protocol.planning import salted_hash
 
-DOUBT_ROUNDS = 32
+DISTRUST_ROUNDS = 32  # for which a stated bandwidth is ignored, once it may have held up an all-reduce
+MAX_FETCH_FAILURES = 3  # in a row, after which we disregard that donor's head for a while
+RETRY_SECONDS = 0.5
 
 
 class PeerTable:
+    """The connected peers, with the clock and the rules by which they are timed out."""
+
     def __init__(self, me: str, rules: Rules, clock: float) -> None:
         self.now = 0.0
-        self.heard_at: dict[str, float] = {}  # has every linked peer
-        self.statuses: dict[str, Status] = {}
+        self.heard_at: dict[str, float] = {}  # has every connected peer
+        self.statuses: dict[str, Status] = {}  # the newest of each, once it has sent one
         self.plans: dict[str, Plan] = {}
         self._me, self.rules, self._clock = me, rules, clock
-        self._silenced: dict[str, float] = {}
-        self._missed: set[str] = set()
-        self._missed_until = 0.0
-        self._doubted: dict[str, int] = {}  # the last round in which each one's stated bandwidth is ignored
+        self._silenced: dict[str, float] = {}  # when we gave up on each silent peer
+        self._awaited: set[str] = set()
+        self._awaited_until = 0.0
+        self._distrusted: dict[str, int] = {}  # the last round in which we ignore each one's bandwidth
+
+    def candidates(self) -> set[str]:
+        """The peers that may take part in a round, this one included: today, every connected peer.
+
+        `Round` learns of the others only through this, so it is the one place to change if rounds are to be
+        smaller than the swarm. A peer that is left out here is not called, followed or waited for, and does
+        not count towards min_peers. It stays connected, and fetches each commit afterwards. All peers should
+        give the same answer, and keep to it until the next commit.
+        """
+        return {self._me, *self.statuses}
 
     def tick(self, clock: float) -> None:
         gap, self._clock = clock - self._clock, clock
         self.now += min(gap, self.rules.heartbeat_seconds)
         if gap > self.rules.timeout_seconds / 2:
             # The others may have dropped us, and their closed links then say nothing of the run.
-            self.miss(self.heard_at)
+            self.await_reconnection(self.heard_at)
 
-    def amend(self, rules: Rules) -> None:
+    def set_rules(self, rules: Rules) -> None:
         if rules.timeout_seconds < self.rules.timeout_seconds:  # The last heartbeats kept the slower pace.
             self.heard_at.update(dict.fromkeys(self.heard_at, self.now))
         self.rules = rules
@@ -61,54 +77,54 @@ class PeerTable:
         self.heard_at[peer] = self.now
 
     def silent(self, members: tuple[str, ...]) -> list[str]:
-        """The peers to give up on. Losing most of `members` like this looks like our own outage."""
+        """The peers to give up on. If most of the last round's members go silent, we may be offline."""
         since = self.now - self.rules.timeout_seconds
         silent = [peer for peer, heard_at in self.heard_at.items() if heard_at < since]
         if silent:
             self._silenced = {peer: at for peer, at in self._silenced.items() if at > since}
             self._silenced.update(dict.fromkeys(silent, self.now))
             if 2 * sum(peer in self._silenced for peer in members) > len(members):
-                self.miss(members)
+                self.await_reconnection(members)
         return silent
 
-    def miss(self, peers: Iterable[str]) -> None:
-        """Lead no round for one timeout, unless most of these peers turn out to be with us."""
-        earlier = self._missed if self.now < self._missed_until else set()
-        self._missed = {self._me, *peers, *earlier}
-        self._missed_until = self.now + self.rules.timeout_seconds
+    def await_reconnection(self, peers: Iterable[str]) -> None:
+        """Lead no round for one timeout, or until most of these peers are connected, so as not to fork."""
+        earlier = self._awaited if self.now < self._awaited_until else set()
+        self._awaited = {self._me, *peers, *earlier}
+        self._awaited_until = self.now + self.rules.timeout_seconds
 
-    def believed(self, stated_mbps: Mapping[str, float | None], round: int) -> dict[str, float | None]:
+    def trusted_mbps(self, stated_mbps: Mapping[str, float | None], round: int) -> dict[str, float | None]:
         return {
-            peer: None if round <= self._doubted.get(peer, 0) else mbps for peer, mbps in stated_mbps.items()
+            peer: None if round <= self._distrusted.get(peer, 0) else mbps
+            for peer, mbps in stated_mbps.items()
         }
 
-    def doubt(self, peers: Iterable[str], round: int) -> None:
-        self._doubted = {peer: until for peer, until in self._doubted.items() if until >= round}
-        self._doubted.update(dict.fromkeys(peers, round + DOUBT_ROUNDS))
+    def distrust_mbps(self, peers: Iterable[str], round: int) -> None:
+        self._distrusted = {peer: until for peer, until in self._distrusted.items() if until >= round}
+        self._distrusted.update(dict.fromkeys(peers, round + DISTRUST_ROUNDS))
 
     @property
     def redialling(self) -> bool:
-        if self.now >= self._missed_until:
+        """Whether the wait that `await_reconnection` began still lasts."""
+        if self.now >= self._awaited_until:
             return False
-        return 2 * (1 + len(self._missed & self.statuses.keys())) <= len(self._missed)
-
-
-TRIES = 3  # failures running, after which we go on with our own head for a while
-RETRY_SECONDS = 0.5
+        return 2 * (1 + len(self._awaited & self.statuses.keys())) <= len(self._awaited)
 
 
 class DonorSelector:
+    """Chooses whom to catch up from, and backs off from donors that fail."""
+
     def __init__(self, me: str, links: PeerTable) -> None:
         self._me, self._links = me, links
         self._failures: Counter[str] = Counter()
         self._retry_at: dict[str, float] = {}
-        self.too_slow: dict[str, float] = {}  # Mbit/s of those that the run outpaced, since we fell behind
+        self.too_slow: dict[str, float] = {}  # Mbit/s of each donor found too slow since we fell behind
 
     def heads(self) -> dict[str, Head]:
-        """The linked peers' heads, but for those of peers that keep failing to deliver."""
+        """The connected peers' heads, except those of peers that keep failing to deliver."""
         heads = {peer: status.head for peer, status in self._links.statuses.items() if status.head}
         for peer, retry_at in self._retry_at.items():
-            if self._failures[peer] >= TRIES and self._links.now < retry_at:
+            if self._failures[peer] >= MAX_FETCH_FAILURES and self._links.now < retry_at:
                 heads.pop(peer, None)
         return heads
 
@@ -124,12 +140,12 @@ class DonorSelector:
         return min(ready, key=self._rank, default=None)
 
     def _rank(self, peer: str) -> tuple[int, float, bytes]:
-        return self._failures[peer], -self.too_slow.get(peer, math.inf), lot(self._me, peer)
+        return self._failures[peer], -self.too_slow.get(peer, math.inf), salted_hash(self._me, peer)
 
     def failed(self, peer: str) -> None:
         if peer in self._links.heard_at:
             self._failures[peer] += 1
-            extra = self._failures[peer] - TRIES
+            extra = self._failures[peer] - MAX_FETCH_FAILURES
             pause = RETRY_SECONDS if extra < 0 else self._links.rules.timeout_seconds * 2 ** min(extra, 4)
             self._retry_at[peer] = self._links.now + pause
 

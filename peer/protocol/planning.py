@@ -1,11 +1,11 @@
-"""Making a plan from offers, and checking one.
+"""How a leader turns the peers' offers into a plan, and how the others check it.
 
-Who sits a round out. Commits and statuses carry the list, so no leader knows more than the rest.
+`make_plan` picks the members and the reducers, and `cut_shards` sizes each reducer's shard by its bandwidth.
+`SuspensionList` knows who must sit the round out, for having held up an earlier attempt. `check_plan` is run
+on a plan from another peer, whether that has just led the round or is helping us to catch up.
 
-Sizes the shards so that the all-reduce ends as early as the peers' links allow.
-
-A participant moves one gradient each way whatever it reduces, and n - 2 more for a whole shard among
-n participants. A link that is already the last to finish with its own gradient therefore gets no shard.
+round.py calls these on the network thread. The functions are pure: their results depend only on their
+arguments.
 """
 
 import hashlib
@@ -30,6 +30,7 @@ from peer.protocol.commit import (
 from peer.protocol.messages import Offer
 from peer.protocol.orders import AdminLog
 
+USUAL_MBPS = 100.0  # assumed of a peer that states no bandwidth
 MAX_STRIKES = 7
 MAX_SUSPENSION_ROUNDS = 1 << (MAX_STRIKES - 1)
 REJECTIONS = ("non-finite", "huge")
@@ -42,132 +43,39 @@ EXPLANATIONS: dict[SuspensionReason, str] = {
 }
 
 
-class SuspensionList:
-    """The benches known during one round.
-
-    A rejection is not among them, since no peer can check another's word for it. Each participant
-    finds its own in the all-reduce, and they decide only whom its own plans take in.
-    """
-
-    def __init__(self, round: int, inherited: Iterable[Suspension]) -> None:
-        self._round = round
-        # Strikes are forgotten after a good spell four times as long as the next sentence.
-        self._known = {
-            bench.peer: bench
-            for bench in inherited
-            if round - (4 << bench.strikes) <= bench.until < round + MAX_SUSPENSION_ROUNDS
-        }
-        self._new: dict[str, Suspension] = {}
-        self._rejected: dict[str, Suspension] = {}
-
-    def __contains__(self, peer: str) -> bool:
-        return peer in self._known and self._known[peer].until >= self._round
-
-    def excludes(self, peer: str) -> bool:
-        return peer in self or peer in self._rejected
-
-    def reason(self, peer: str) -> SuspensionReason | None:
-        return self._known[peer].reason if peer in self else None
-
-    def disfavour(self, peer: str) -> int:
-        return (1 + self._known[peer].strikes if peer in self else 0) + (peer in self._rejected)
-
-    def add(self, peer: str, reason: SuspensionReason, counter: int) -> Suspension:
-        """A rejected update costs this round alone. Holding others up costs 1, 2, 4... rounds."""
-        strikes = min(self._known[peer].strikes, MAX_STRIKES) if peer in self._known else 0
-        if reason in REJECTIONS:
-            bench = self._rejected[peer] = Suspension(peer, self._round, counter, strikes, reason)
-            return bench
-        if peer not in self._new:
-            strikes = min(strikes + 1, MAX_STRIKES)
-        bench = Suspension(peer, self._round + (1 << max(strikes - 1, 0)) - 1, counter, strikes, reason)
-        self._record(bench)
-        return bench
-
-    def learn(self, benches: Iterable[Suspension]) -> None:
-        for bench in benches:
-            current = self._round <= bench.until < self._round + MAX_SUSPENSION_ROUNDS
-            if current and bench.reason not in REJECTIONS:
-                self._record(bench)
-
-    def _record(self, bench: Suspension) -> None:
-        old = self._new.get(bench.peer)
-        if _recency(bench) > _recency(old) if old else len(self._new) < MAX_PEERS:
-            self._known[bench.peer] = self._new[bench.peer] = bench
-
-    def new(self) -> tuple[Suspension, ...]:
-        return tuple(self._new.values())
-
-    def for_commit(self) -> tuple[Suspension, ...]:
-        benches = self._known | {peer: bench for peer, bench in self._rejected.items() if peer not in self}
-        return tuple(sorted(benches.values(), key=lambda bench: (-bench.until, bench.peer))[:MAX_PEERS])
-
-
-def _recency(bench: Suspension) -> tuple[int, int]:
-    return bench.counter, bench.until
-
-
-USUAL_MBPS = 100.0
-
-
-def cut_shards(stated_mbps: Mapping[str, float | None], participants: int, chunks: int) -> tuple[Shard, ...]:
-    """`stated_mbps` has those who can reduce, in the order in which equals are preferred."""
-    # Peers that state nothing are like most others. If most state nothing, a lone figure still counts.
-    usual = statistics.median(mbps or USUAL_MBPS for mbps in stated_mbps.values())
-    speeds = {peer: mbps or usual for peer, mbps in stated_mbps.items()}
-    fastest = sorted(speeds, key=lambda peer: -speeds[peer])[:chunks]
-    shares = _shares([speeds[peer] for peer in fastest], participants)
-    edges = [0, *(int(chunks * share + 0.5) for share in accumulate(shares[:-1])), chunks]
-    spans = zip(fastest, edges, edges[1:], strict=False)
-    return tuple(Shard(peer, start, stop) for peer, start, stop in spans if start < stop)
-
-
-def _shares(speeds: list[float], participants: int) -> list[float]:
-    """For the first few of these falling speeds, such that all of them finish together."""
-    extra = participants - 2
-    if extra <= 0:
-        return [1 / len(speeds)] * len(speeds)
-    time = (extra + len(speeds)) / sum(speeds)
-    if time * speeds[-1] <= 1:
-        return _shares(speeds[:-1], participants)
-    return [(time * speed - 1) / extra for speed in speeds]
-
-
-@lru_cache(maxsize=4 * MAX_PEERS)
-def lot(salt: str, peer: str) -> bytes:
-    """An order of the peers that is the same for everybody, and different for each salt."""
-    return hashlib.sha256(f"{salt}{peer}".encode()).digest()
-
-
 def make_plan(
     parent: Commit,
     state: str,
     attempt: Attempt,
     offers: Mapping[str, Offer],
     listeners: Mapping[str, float | None],
-    benched: SuspensionList,
+    suspensions: "SuspensionList",
     rules: Rules,
     orders: int = 0,
 ) -> Plan | None:
     """The leader's plan, or None if fewer than min_peers have anything to give.
 
-    `listeners` has the stated bandwidth of each peer that accepts connections.
+    `listeners` has the stated bandwidth of each peer that accepts connections. `orders` is how many of the
+    owner's orders the leader knows.
     """
     given = {peer: offer.contribution for peer, offer in sorted(offers.items()) if offer.contribution}
     if len(given) < rules.min_peers:
         return None
-    welcome = sum(not benched.excludes(peer) for peer in given)
-    chosen = sorted(sorted(given, key=benched.disfavour)[: max(welcome, rules.min_peers)])
-    present = {*chosen, *(peer for peer in offers if not benched.excludes(peer))}
+    # Members: all in good standing and, if min_peers needs more, those with the lightest suspensions.
+    in_good_standing = sum(not suspensions.excludes(peer) for peer in given)
+    chosen = sorted(sorted(given, key=suspensions.penalty)[: max(in_good_standing, rules.min_peers)])
+    present = {*chosen, *(peer for peer in offers if not suspensions.excludes(peer))}
 
+    # Reducers: those that accept connections, and that every participant reaches.
     cut_off = set()
     for peer in present:
         if unreached := present.intersection(offers[peer].unreached):
             cut_off |= unreached | {peer}
     # The leader reaches everybody, so it can always stand in.
     able = (present & listeners.keys()) - cut_off or {attempt.leader}
-    # By lot, so that a model with few chunks does not leave one peer leading every round.
-    reducers = sorted({peer for peer in able if peer not in benched} or able, key=lambda p: lot(parent.id, p))
+    # Shuffled anew each round, so that a model with few chunks does not leave one peer leading them all.
+    preferred = {peer for peer in able if peer not in suspensions} or able
+    reducers = sorted(preferred, key=lambda peer: salted_hash(parent.id, peer))
     shards = cut_shards({peer: listeners.get(peer) for peer in reducers}, len(present), rules.chunks)
 
     cursors = dict(parent.plan.cursors)
@@ -188,7 +96,7 @@ def make_plan(
         shards=shards,
         cursors=tuple(cursors.items())[-MAX_CORPORA:],
         total_tokens=parent.plan.total_tokens + sum(member.tokens for member in members),
-        benched=benched.for_commit(),
+        benched=suspensions.for_commit(),
         spares=tuple(sorted(set(reducers) - {shard.reducer for shard in shards})),
         last=all(given[peer].spent for peer in chosen),
         orders=orders,
@@ -211,8 +119,8 @@ def check_plan(plan: Plan, parent: Commit, state: str, rules: Rules, admin_log: 
         "has too few members": bound and len(plan.members) < rules.min_peers,
         "names a peer twice": len(set(plan.participants)) < len(plan.participants)
         or len(set(plan.reducers)) < len(plan.reducers),
-        "benches a peer for too long": any(
-            b.until >= plan.round + MAX_SUSPENSION_ROUNDS for b in plan.benched
+        "suspends a peer for too long": any(
+            each.until >= plan.round + MAX_SUSPENSION_ROUNDS for each in plan.benched
         ),
         "has an outsider as reducer": not set(plan.reducers) <= set(plan.participants),
         "has an outsider as spare": not set(plan.spares) <= set(plan.participants),
@@ -222,3 +130,110 @@ def check_plan(plan: Plan, parent: Commit, state: str, rules: Rules, admin_log: 
     for flaw, found in flaws.items():
         if found:
             raise PeerFault(f"sent a plan that {flaw}")
+
+
+def cut_shards(stated_mbps: Mapping[str, float | None], participants: int, chunks: int) -> tuple[Shard, ...]:
+    """Sizes the shards so that the all-reduce ends as early as the peers' links allow.
+
+    A participant moves one update each way whatever it reduces, and n - 2 more for a shard that is the whole
+    update, among n participants. So a link that is already the last to finish with its own update gets no
+    shard.
+
+    `stated_mbps` has the peers that can reduce, in the order in which equals are preferred.
+    """
+    # Peers that state nothing are like most others. If most state nothing, a lone figure still counts.
+    usual = statistics.median(mbps or USUAL_MBPS for mbps in stated_mbps.values())
+    speeds = {peer: mbps or usual for peer, mbps in stated_mbps.items()}
+    fastest = sorted(speeds, key=lambda peer: -speeds[peer])[:chunks]
+    shares = _shares([speeds[peer] for peer in fastest], participants)
+    edges = [0, *(int(chunks * share + 0.5) for share in accumulate(shares[:-1])), chunks]
+    spans = zip(fastest, edges, edges[1:], strict=False)
+    return tuple(Shard(peer, start, stop) for peer, start, stop in spans if start < stop)
+
+
+def _shares(speeds: list[float], participants: int) -> list[float]:
+    """Shares for as many of these speeds, fastest first, as can then all finish together."""
+    extra = participants - 2
+    if extra <= 0:
+        return [1 / len(speeds)] * len(speeds)
+    time = (extra + len(speeds)) / sum(speeds)
+    if time * speeds[-1] <= 1:
+        return _shares(speeds[:-1], participants)
+    return [(time * speed - 1) / extra for speed in speeds]
+
+
+@lru_cache(maxsize=4 * MAX_PEERS)
+def salted_hash(salt: str, peer: str) -> bytes:
+    """A sort key that shuffles the peers: alike for everybody, but differently for each salt."""
+    return hashlib.sha256(f"{salt}{peer}".encode()).digest()
+
+
+class SuspensionList:
+    """Who is suspended in one round. Commits and statuses carry this, so no leader knows more than others.
+
+    A peer whose update was rejected is kept apart, and is not `in` the list, since no peer can check
+    another's word for that. Each participant reaches its own verdict in the all-reduce, and that decides only
+    whom its own plans take in.
+    """
+
+    def __init__(self, round: int, inherited: Iterable[Suspension]) -> None:
+        self._round = round
+        # Strikes are forgotten after a good spell four times as long as the next suspension would be.
+        self._known = {
+            each.peer: each
+            for each in inherited
+            if round - (4 << each.strikes) <= each.until < round + MAX_SUSPENSION_ROUNDS
+        }
+        self._new: dict[str, Suspension] = {}
+        self._rejected: dict[str, Suspension] = {}
+
+    def __contains__(self, peer: str) -> bool:
+        return peer in self._known and self._known[peer].until >= self._round
+
+    def excludes(self, peer: str) -> bool:
+        """Whether the peer is suspended, or has had an update rejected in this round."""
+        return peer in self or peer in self._rejected
+
+    def reason(self, peer: str) -> SuspensionReason | None:
+        return self._known[peer].reason if peer in self else None
+
+    def penalty(self, peer: str) -> int:
+        """If min_peers needs excluded peers, it takes those with the lowest penalty."""
+        return (1 + self._known[peer].strikes if peer in self else 0) + (peer in self._rejected)
+
+    def add(self, peer: str, reason: SuspensionReason, counter: int) -> Suspension:
+        """A rejected update costs this round alone. Holding others up costs 1, 2, 4... rounds."""
+        strikes = min(self._known[peer].strikes, MAX_STRIKES) if peer in self._known else 0
+        if reason in REJECTIONS:
+            suspension = self._rejected[peer] = Suspension(peer, self._round, counter, strikes, reason)
+            return suspension
+        if peer not in self._new:  # One round earns at most one strike.
+            strikes = min(strikes + 1, MAX_STRIKES)
+        rounds = 1 << max(strikes - 1, 0)
+        suspension = Suspension(peer, self._round + rounds - 1, counter, strikes, reason)
+        self._record(suspension)
+        return suspension
+
+    def learn(self, suspensions: Iterable[Suspension]) -> None:
+        """Take in the suspensions in another peer's status, except those that no honest peer would send."""
+        for suspension in suspensions:
+            current = self._round <= suspension.until < self._round + MAX_SUSPENSION_ROUNDS
+            if current and suspension.reason not in REJECTIONS:
+                self._record(suspension)
+
+    def _record(self, suspension: Suspension) -> None:
+        old = self._new.get(suspension.peer)
+        if _recency(suspension) > _recency(old) if old else len(self._new) < MAX_PEERS:
+            self._known[suspension.peer] = self._new[suspension.peer] = suspension
+
+    def new(self) -> tuple[Suspension, ...]:
+        """Those that began in this round, for our status."""
+        return tuple(self._new.values())
+
+    def for_commit(self) -> tuple[Suspension, ...]:
+        merged = self._known | {peer: each for peer, each in self._rejected.items() if peer not in self}
+        return tuple(sorted(merged.values(), key=lambda each: (-each.until, each.peer))[:MAX_PEERS])
+
+
+def _recency(suspension: Suspension) -> tuple[int, int]:
+    return suspension.counter, suspension.until

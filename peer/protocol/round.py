@@ -1,4 +1,8 @@
-"""One peer's part in one round: close, plan, reduce, commit, and retry.
+"""One peer's part in one round: close it, agree on a plan, run the all-reduce, and retry if that fails.
+
+The state machine makes a `Round` for each new head, and advances it at each poll, on the network thread. When
+the time for training is up, the peers choose a leader, and it calls an attempt. Each answers with an offer of
+its update, the leader sends the plan, and the all-reduce begins. commit.py explains these terms.
 
                   leader calls              plan names us             every shard is here
         IDLE  ------------------>  CALLED  --------------->  REDUCING  ------------------>  Apply
@@ -6,16 +10,23 @@
           +--------------------------+--------------------------+
            the call is off, the plan leaves us out, a needed peer is gone or gave up, no progress
 
-Two rules keep linked peers on one history:
+When a reducer dies during the all-reduce, its shard is lost, and nobody takes it over. Instead:
+
+1. Each participant sees the connection close, or drops it after `timeout_seconds` of silence. `link_down`
+   then leaves the attempt. So does `_watch_all_reduce`, if a peer that we need has left it or nothing moves.
+2. They are IDLE again, so `_close` chooses a leader among those who are left, and it calls the next attempt.
+3. The new plan cuts the shards among the survivors, who send the same updates again. Only the dead peer's
+   training is lost.
+
+The death of a member goes the same way. If the leader dies before it has sent its plan, `_await_plan` leaves
+the attempt. Two rules keep connected peers on one history through all this:
 
 1. A peer that leaves an attempt never applies it.
-2. A leader calls only while every peer that it reaches at this head, but for the benched, is IDLE
-   and follows it.
+2. A leader calls only while every candidate that it reaches at this head is IDLE and follows it, or is
+   suspended.
 
-So whoever could still apply an attempt holds back the next one, and whoever did apply it shows a
-heavier head, which the others fetch instead of retrying. A retry sends the same outer gradients.
-
-Our own training, as the protocol sees it. Each start is a numbered job, so late reports are harmless.
+So whoever could still apply an attempt holds back the next one. Whoever did apply it, having had the
+reducer's last bytes in time, shows a heavier head, which the others fetch instead of trying again.
 """
 
 from collections import Counter
@@ -28,47 +39,7 @@ from peer.protocol.commit import Attempt, Commit, Plan, Rules, SuspensionReason,
 from peer.protocol.messages import Contribution, Offer, Phase, Status, Work
 from peer.protocol.orders import AdminLog
 from peer.protocol.peers import PeerTable
-from peer.protocol.planning import (
-    EXPLANATIONS,
-    SuspensionList,
-    check_plan,
-    lot,
-    make_plan,
-)
-
-
-class LocalWork:
-    def __init__(self, trains: bool) -> None:
-        self.job = 0
-        self.rejections = 0  # running
-        self._trains = trains
-        self.discard()
-
-    def discard(self) -> None:
-        self.job += 1
-        self.running = False
-        self.state = Work.STARTED if self._trains else Work.NONE
-        self.contribution: Contribution | None = None
-        self._stopping = False
-
-    def reject(self) -> int:
-        self.discard()
-        self.rejections += 1
-        return self.rejections
-
-    def stepped(self, job: int) -> None:
-        if job == self.job and self.state is Work.STARTED:
-            self.state = Work.STEPPED
-
-    def stopped(self, job: int, contribution: Contribution) -> None:
-        if job == self.job:
-            self.state, self.contribution = Work.DONE, contribution
-
-    def ask_to_stop(self) -> bool:
-        """True the first time only."""
-        first, self._stopping = not self._stopping, True
-        return first
-
+from peer.protocol.planning import EXPLANATIONS, SuspensionList, check_plan, make_plan, salted_hash
 
 IDLE, CALLED, REDUCING, FETCHING = Phase.IDLE, Phase.CALLED, Phase.REDUCING, Phase.FETCHING
 _HAS_STEP = (Work.STEPPED, Work.DONE)
@@ -78,12 +49,18 @@ _LOST = "the connection with {peer} was lost"
 
 
 class Round:
+    """The round that follows the commit `parent`. It passes its actions to `emit`.
+
+    Most public attributes go into our `Status`, where messages.py explains them. No wait for a single peer is
+    without a limit: one that holds up the round for too long is suspended.
+    """
+
     def __init__(
         self,
         me: str,
         mbps: float | None,
         links: PeerTable,
-        work: LocalWork,
+        work: "LocalWork",
         parent: Commit,
         state: str,
         emit: Callable[[Action], None],
@@ -91,27 +68,28 @@ class Round:
         self.parent, self.head = parent, parent.head(state)
         self.benched = SuspensionList(parent.round + 1, parent.plan.benched)
         self.phase = IDLE
-        self.attempt: Attempt | None = None
+        self.attempt: Attempt | None = None  # the newest that we called or answered
         self.called: tuple[str, ...] = ()
         self.offer: Offer | None = None
         self.plan: Plan | None = None  # the last that we saw
         self.can_lead = False
         self.follows: str | None = None
         self.held_by: str | None = None
-        self.rejected = False  # an update of our newest attempt
+        self.rejected = False  # whether we rejected an update in that attempt
         self.doing = "training"
         self._me, self._links = me, links
         self._orders = 0
         self._mbps, self._work, self._emit = mbps, work, emit
-        self._peers: dict[str, Status] = {}  # the others at this head
+        self._candidates: dict[str, Status] = {}  # the other peers that may take part, wherever they stand
+        self._peers: dict[str, Status] = {}  # those of them that are at this head
         self._closing_since: float | None = None
         self._awaited: dict[str, float] = {}  # since when we have held the round for each peer that is behind
         self._grace_since: dict[str, float] = {}  # for each peer that was behind: when we last saw it so
-        self._syncs = 0
+        self._syncs = 0  # all-reduces begun in this round
         self._phase_since = self.progress_at = self._waiting_since = links.now
         self._waiting_on: object = None
-        self.laggard: str | None = None
-        self._blames: str | None = None
+        self.laggard: str | None = None  # who is furthest behind in the all-reduce, as we see it
+        self._blames: str | None = None  # the laggard of an attempt that failed, for our next offer
 
     @property
     def _counter(self) -> int:
@@ -122,12 +100,16 @@ class Round:
         return self._links.rules
 
     def advance(self, may_lead: bool, orders: int) -> None:
-        """`orders` is how many a plan of ours would cite."""
+        """Go as far as the others' statuses and the time allow. A plan of ours would cite `orders` orders."""
+        candidates = self._links.candidates()
+        if self._me not in candidates:
+            return  # We fetch the commit once the others have made it.
+        self._candidates = {peer: s for peer, s in self._links.statuses.items() if peer in candidates}
         self._orders = orders
         plausible = self._counter + _MAX_COUNTER_LEAP  # so that no peer can make our counter overflow
         self._peers = {
             peer: s
-            for peer, s in self._links.statuses.items()
+            for peer, s in self._candidates.items()
             if s.head == self.head and not (s.attempt and s.attempt.counter > plausible)
         }
         trainers = 0 if self._work.state is Work.NONE else 1
@@ -139,7 +121,7 @@ class Round:
 
         self.held_by = None
         if self.phase is REDUCING:
-            self._watch_reduce()
+            self._watch_all_reduce()
         elif self.phase is CALLED and self.follows != self._me:
             self._await_plan()
         if self.phase is IDLE:
@@ -147,47 +129,51 @@ class Round:
         if self.phase is CALLED:
             self._make_offer()
             if self.follows == self._me:
-                self._gather()
+                self._gather_offers()
 
-    # Close
+    # Closing the round, and choosing a leader
 
     def _close(self) -> None:
-        self.follows = leader = self._best_candidate()
-        if leader in self._peers and self._answer(self._peers[leader]):
+        """While IDLE: answer our leader's call or, once training is over, wait for that call or make it."""
+        self.follows = leader = self._choose_leader()
+        if leader in self._peers and self._answer_call(self._peers[leader]):
             return
-        crew = self._crew()
-        if not self._is_over(crew):
+        eligible = self._eligible()
+        if not self._training_is_over(eligible):
             self._waiting_on = None
         elif leader is None:
             self.doing = "waiting: no peer that accepts connections can lead"
         elif leader != self._me:
-            self._await_call(leader, crew)
+            self._await_call(leader, eligible)
         elif not self._held_back():
             newest = [s.attempt.counter for s in self._peers.values() if s.attempt]
-            self._enter(Attempt(1 + max([*newest, self._counter]), self._me))
-            self.called = tuple(sorted(crew.keys() - {self._me}))
+            self._enter_attempt(Attempt(1 + max([*newest, self._counter]), self._me))
+            self.called = tuple(sorted(eligible.keys() - {self._me}))
 
-    def _best_candidate(self) -> str | None:
-        """The parent's reducers and spares come first, since every member could reach them."""
-        candidates = [peer for peer, status in self._peers.items() if status.can_lead]
+    def _choose_leader(self) -> str | None:
+        """The last round's reducers and spares come first, since every member could reach them."""
+        able = [peer for peer, status in self._peers.items() if status.can_lead]
         if self.can_lead:
-            candidates.append(self._me)
-        benched, before, salt = self.benched, self.parent.plan, self.head.commit
-        reached = {*before.reducers, *before.spares}
-        return min(candidates, key=lambda p: (p in benched, p not in reached, lot(salt, p)), default=None)
+            able.append(self._me)
+        reached = {*self.parent.plan.reducers, *self.parent.plan.spares}
 
-    def _crew(self) -> dict[str, Work]:
-        """Who takes part, ourselves included: the benched only if min_peers needs them."""
+        def rank(peer: str) -> tuple[bool, bool, bytes]:
+            return peer in self.benched, peer not in reached, salted_hash(self.head.commit, peer)
+
+        return min(able, key=rank, default=None)
+
+    def _eligible(self) -> dict[str, Work]:
+        """The candidates at this head, with us. The suspended count only if min_peers needs them."""
         everyone = {peer: status.work for peer, status in self._peers.items()}
         everyone[self._me] = self._work.state
-        welcome = {peer: work for peer, work in everyone.items() if not self.benched.excludes(peer)}
-        return welcome if sum(w in _HAS_STEP for w in welcome.values()) >= self._rules.min_peers else everyone
+        allowed = {peer: work for peer, work in everyone.items() if not self.benched.excludes(peer)}
+        return allowed if sum(w in _HAS_STEP for w in allowed.values()) >= self._rules.min_peers else everyone
 
-    def _is_over(self, crew: dict[str, Work]) -> bool:
-        """Whether the time for training is up."""
+    def _training_is_over(self, eligible: dict[str, Work]) -> bool:
+        """It is, once min_peers have a step, one has finished, and the rest have too or had their grace."""
         now, rules = self._links.now, self._rules
-        ready = sum(work in _HAS_STEP for work in crew.values())
-        if ready < rules.min_peers or Work.DONE not in crew.values():
+        ready = sum(work in _HAS_STEP for work in eligible.values())
+        if ready < rules.min_peers or Work.DONE not in eligible.values():
             self._closing_since = None
             self.doing = "waiting: the others are training"
             if ready < rules.min_peers:
@@ -198,10 +184,10 @@ class Round:
         # Peers on their way to this head count too: the grace is their chance to get in.
         coming = {
             peer: status
-            for peer, status in self._links.statuses.items()
-            if status.work is not Work.NONE and peer not in crew and not self.benched.excludes(peer)
+            for peer, status in self._candidates.items()
+            if status.work is not Work.NONE and peer not in eligible and not self.benched.excludes(peer)
         }
-        late = [*coming, *(peer for peer, work in crew.items() if work in (Work.STARTED, Work.STEPPED))]
+        late = [*coming, *(peer for peer, work in eligible.items() if work in (Work.STARTED, Work.STEPPED))]
         self.doing = f"waiting: {len(late)} still training"
         behind = [peer for peer, status in coming.items() if self._is_worth_waiting_for(status)]
         self._grace_since.update(dict.fromkeys(behind, now))
@@ -209,88 +195,93 @@ class Round:
             return False
         if self._holds_for(behind):
             return False
-        # Each has a grace of its own, or it would never have a step by the time of the call.
-        arrivals = [self._grace_since[peer] for peer in late if peer in crew and peer in self._grace_since]
+        # A peer that has just caught up gets a grace of its own, or it would never have a step in time.
+        arrivals = [
+            self._grace_since[peer] for peer in late if peer in eligible and peer in self._grace_since
+        ]
         return all(now - arrival >= rules.grace_seconds for arrival in arrivals)
 
     def _is_worth_waiting_for(self, status: Status) -> bool:
-        """A download can take longer than our training. Left out, the peer would need the next one too."""
+        """A download can outlast our training. Left out, the peer would need the next download too."""
         one_behind = status.head is not None and status.head.commit == self.parent.plan.parent
         return status.phase in _BUSY and (one_behind or status.outpaced)
 
     def _holds_for(self, behind: list[str]) -> bool:
+        """Whether to keep the round open for peers that are catching up. Each has max_sync_seconds."""
         now = self._links.now
         for peer in behind:
             if now - self._awaited.setdefault(peer, now) > self._rules.max_sync_seconds:
-                self._bench(peer, "slow")
+                self._suspend(peer, "slow")
             elif self.held_by is None:
                 self.held_by, self.doing = peer, f"waiting: for {short(peer)} to catch up"
         return self.held_by is not None
 
-    def _await_call(self, leader: str, crew: dict[str, Work]) -> None:
+    def _await_call(self, leader: str, eligible: dict[str, Work]) -> None:
         status, rules = self._peers[leader], self._rules
-        if Work.DONE not in (status.work, crew.get(self._me)):
+        if Work.DONE not in (status.work, eligible.get(self._me)):
             self._waiting_on = None  # Whoever has finished may be out of the leader's reach.
         elif status.held_by or status.follows != leader or status.phase in _BUSY:
-            # Its own patience must run out before ours, so that the right peer is benched.
-            patience = rules.patience(busy=True) + rules.timeout_seconds
+            # The leader's own wait must run out before ours, so that the right peer is suspended.
+            limit = rules.wait_limit(busy=True) + rules.timeout_seconds
             other = status.held_by or status.follows
             if other and other != leader:
                 what = f"to hear from {self._name(other)}"
             else:
                 what = "to finish syncing" if status.phase in _BUSY else "to settle on a leader"
-            self._wait_for(leader, what, patience)
+            self._wait_for(leader, what, limit)
         else:
-            self._wait_for(leader, "to start the sync", rules.patience(busy=False))
+            self._wait_for(leader, "to start the sync", rules.wait_limit(busy=False))
 
     def _name(self, peer: str) -> str:
         return "this peer" if peer == self._me else short(peer)
 
     def _held_back(self) -> bool:
-        """Rule 2."""
+        """Rule 2: whether some peer could still apply an earlier attempt, or follows another leader."""
         for peer, status in self._peers.items():
             busy = status.phase in _BUSY or (status.phase is CALLED and self.phase is IDLE)
             if (busy or status.follows != self._me) and peer not in self.benched:
                 elsewhere = status.follows not in (None, self._me) and status.follows not in self._peers
                 what = "to finish syncing" if busy else "to settle on a leader"
-                self._wait_for(peer, what, self._rules.patience(busy=busy or elsewhere))
+                self._wait_for(peer, what, self._rules.wait_limit(busy=busy or elsewhere))
                 self.held_by = peer
                 return True
         return False
 
-    def _wait_for(self, peer: str, what: str, patience: float) -> None:
+    def _wait_for(self, peer: str, what: str, limit: float) -> None:
         """Wait, but not for ever: a peer that only sends heartbeats cannot hold the round open."""
         self.doing = f"waiting: for {short(peer)} {what}"
-        waiting_on, now = (peer, what, patience, self.attempt), self._links.now
+        waiting_on, now = (peer, what, limit, self.attempt), self._links.now
         if waiting_on != self._waiting_on:
             self._waiting_on, self._waiting_since = waiting_on, now
-        elif now - self._waiting_since > patience:
-            self._bench(peer, "unresponsive")
+        elif now - self._waiting_since > limit:
+            self._suspend(peer, "unresponsive")
             self.leave_attempt()
 
-    def _bench(self, peer: str, reason: SuspensionReason) -> None:
+    def _suspend(self, peer: str, reason: SuspensionReason) -> None:
         self.benched.add(peer, reason, self._counter)
         cause = f"{{peer}} is left out, since {EXPLANATIONS[reason]}"
         self._emit(RoundDelayed(self.head.round + 1, None, cause, peer))
 
-    # Plan
+    # Agreeing on a plan
 
-    def _answer(self, leader: Status) -> bool:
+    def _answer_call(self, leader: Status) -> bool:
         call = leader.attempt
         if call is None or self._me not in leader.called or call.leader != self.follows:
             return False
         if self.attempt is not None and call <= self.attempt:
             return False
-        self._enter(call)
+        self._enter_attempt(call)
         return True
 
-    def _enter(self, attempt: Attempt) -> None:
+    def _enter_attempt(self, attempt: Attempt) -> None:
         self.phase, self.attempt, self._phase_since = CALLED, attempt, self._links.now
         self.rejected = False
-        self._links.plans.clear()  # One that came before our answer was never checked, and cannot need us.
+        # A plan that came before our answer was never checked, and cannot need us.
+        self._links.plans.clear()
         self.doing = "syncing: agreeing on a plan"
 
     def _make_offer(self) -> None:
+        """Offer our update to the leader, having first stopped training if that is still going on."""
         assert self.attempt is not None
         if self.offer is not None:
             return
@@ -305,7 +296,8 @@ class Round:
         ]
         self.offer = Offer(self._work.contribution, tuple(unreached), self._blames)
 
-    def _gather(self) -> None:
+    def _gather_offers(self) -> None:
+        """As the leader: wait up to one timeout for the called peers' offers, then send the plan."""
         assert self.attempt is not None
         called = {peer: self._peers[peer] for peer in self.called if peer in self._peers}
         if not self.can_lead or self._held_back() or any(map(self._has_left, called.values())):
@@ -319,8 +311,8 @@ class Round:
                 self.doing = f"waiting: for {self._name(missing[0])} to stop training"
                 return
             for peer in missing:
-                self._bench(peer, "unresponsive")
-        self._bench_slowest(offers)
+                self._suspend(peer, "unresponsive")
+        self._suspend_slowest(offers)
         listeners = self._speeds(self._me, *(peer for peer, s in called.items() if s.listens))
         plan = make_plan(
             self.parent,
@@ -336,13 +328,14 @@ class Round:
             self.leave_attempt()
             return
         self._emit(Send(tuple(called), plan))
-        self._start(plan)
+        self._start_all_reduce(plan)
 
     def _speeds(self, *peers: str) -> dict[str, float | None]:
-        stated = {peer: status.mbps for peer, status in self._links.statuses.items()} | {self._me: self._mbps}
-        return self._links.believed({peer: stated.get(peer) for peer in peers}, self.head.round + 1)
+        stated = {peer: status.mbps for peer, status in self._candidates.items()} | {self._me: self._mbps}
+        return self._links.trusted_mbps({peer: stated.get(peer) for peer in peers}, self.head.round + 1)
 
-    def _bench_slowest(self, offers: dict[str, Offer]) -> None:
+    def _suspend_slowest(self, offers: dict[str, Offer]) -> None:
+        """After a slow attempt, suspend the peer that its reducers blame most, if most of them blame any."""
         assert self.attempt is not None
         # If a participant has vanished, that explains the failure, and the blame is noise.
         if self.plan is None or not offers.keys() >= set(self.plan.participants):
@@ -351,20 +344,20 @@ class Round:
         votes = Counter(blames.values())
         if slowest := max(votes, key=lambda peer: (votes[peer], peer != self._me, peer), default=None):
             # They need not agree on whom, or two slow peers would split the vote for ever.
-            judges = set(self.plan.reducers) - {slowest}
-            if 2 * len(judges & blames.keys()) > len(judges):
-                self._bench(slowest, "slow")
+            voters = set(self.plan.reducers) - {slowest}
+            if 2 * len(voters & blames.keys()) > len(voters):
+                self._suspend(slowest, "slow")
 
     def _await_plan(self) -> None:
         assert self.attempt is not None
         leader = self.attempt.leader
         plan, status = self._links.plans.get(leader), self._peers.get(leader)
         if plan is not None and plan.attempt == self.attempt and plan.parent == self.head.commit:
-            self._start(plan)
+            self._start_all_reduce(plan)
         elif status is None or status.attempt != self.attempt or status.phase is not CALLED:
             self.leave_attempt()
         else:
-            self._wait_for(leader, "to send the plan", self._rules.patience(busy=False))
+            self._wait_for(leader, "to send the plan", self._rules.wait_limit(busy=False))
 
     def check(self, plan: Plan, spec_rules: Rules, admin_log: AdminLog) -> None:
         """Raise PeerFault if this is the plan that we await, and it cannot be followed."""
@@ -374,9 +367,9 @@ class Round:
             if plan.tokens_of(self._me) not in (0, offered):
                 raise PeerFault("sent a plan with tokens that we never offered")
 
-    # Reduce and commit
+    # The all-reduce and the commit
 
-    def _start(self, plan: Plan) -> None:
+    def _start_all_reduce(self, plan: Plan) -> None:
         self.plan, self._blames = plan, None
         if self._me not in plan.participants:
             self.leave_attempt()
@@ -385,9 +378,31 @@ class Round:
         self._phase_since = self.progress_at = self._links.now
         self._syncs += 1
         self._emit(Reduce(plan))
-        self._watch_reduce()
+        self._watch_all_reduce()
 
-    def _watch_reduce(self) -> None:
+    def reduced(self, plan: Plan, gradient: str, verdict: Verdict) -> Commit | None:
+        """The commit to apply, unless we have left that attempt or must reject one of its updates."""
+        if self.phase is not REDUCING or plan != self.plan:  # rule 1
+            return None
+        if not (bad := verdict.rejected):
+            return Commit(plan, gradient, verdict.recent)
+        self.rejected = True
+        suspensions = {peer: self.benched.add(peer, reason, self._counter) for peer, reason in bad.items()}
+        peer, reason = min(bad.items())
+        self._give_up(f"{{peer}} was rejected, since {EXPLANATIONS[reason]}", peer)
+        if self._me in suspensions:
+            self._emit(Rejected(suspensions[self._me], self._work.reject()))
+        return None
+
+    # Failures: a reducer or a member dies, gives up or is too slow
+
+    def link_down(self, peer: str) -> None:
+        """Give up an all-reduce that needs this peer. Bytes were lost, even if it is back at once."""
+        if self.phase is REDUCING and self.plan is not None and peer in self.plan.needed_by(self._me):
+            self._give_up(_LOST, peer)
+
+    def _watch_all_reduce(self) -> None:
+        """Give up the all-reduce if a peer that we need is gone or has left it, or if it takes too long."""
         assert self.plan is not None
         self.doing = "syncing: averaging" + (f" (attempt {self._syncs})" if self._syncs > 1 else "")
         stalled = (self._links.now - self.progress_at) / self._rules.timeout_seconds
@@ -416,37 +431,58 @@ class Round:
     def _lay_blame(self, reducers: Sequence[str]) -> None:
         """Only reducers of equal shards can tell who is slow, so stated bandwidths are the first suspects."""
         if stating := [peer for peer, mbps in self._speeds(*reducers).items() if mbps]:
-            self._links.doubt(stating, self.head.round + 1)
+            self._links.distrust_mbps(stating, self.head.round + 1)
         elif self._me in reducers:
             self._blames = self.laggard
 
     def _has_left(self, status: Status) -> bool:
+        """Whether the peer with this status has given up our attempt, or gone on to a later one."""
         if status.attempt is None or self.attempt is None:
             return False
         if status.attempt == self.attempt:
             return status.phase in (IDLE, FETCHING) and not status.rejected
         return status.attempt > self.attempt
 
-    def link_down(self, peer: str) -> None:
-        """Bytes were lost with the link, even if it comes back at once."""
-        if self.phase is REDUCING and self.plan is not None and peer in self.plan.needed_by(self._me):
-            self._give_up(_LOST, peer)
-
-    def reduced(self, plan: Plan, gradient: str, verdict: Verdict) -> Commit | None:
-        """The commit to apply, if there is one."""
-        if self.phase is not REDUCING or plan != self.plan:  # rule 1
-            return None
-        if not (bad := verdict.rejected):
-            return Commit(plan, gradient, verdict.recent)
-        self.rejected = True
-        benches = {peer: self.benched.add(peer, reason, self._counter) for peer, reason in bad.items()}
-        peer, reason = min(bad.items())
-        self._give_up(f"{{peer}} was rejected, since {EXPLANATIONS[reason]}", peer)
-        if self._me in benches:
-            self._emit(Rejected(benches[self._me], self._work.reject()))
-        return None
-
     def leave_attempt(self) -> None:
+        """Go back to IDLE. Our update is kept, and is offered again in the next attempt."""
         if self.phase is REDUCING:
             self._emit(Abort(keep_sending=self.rejected))
         self.phase, self.called, self.offer, self._waiting_on = IDLE, (), None, None
+
+
+class LocalWork:
+    """Our own training, as the protocol sees it. It outlasts a round.
+
+    Each start from the shared weights is a job with a new number, so a late report on an old one is harmless.
+    """
+
+    def __init__(self, trains: bool) -> None:
+        self.job = 0
+        self.rejections = 0  # in a row
+        self._trains = trains
+        self.discard()
+
+    def discard(self) -> None:
+        self.job += 1
+        self.running = False
+        self.state = Work.STARTED if self._trains else Work.NONE
+        self.contribution: Contribution | None = None
+        self._stopping = False
+
+    def reject(self) -> int:
+        self.discard()
+        self.rejections += 1
+        return self.rejections
+
+    def stepped(self, job: int) -> None:
+        if job == self.job and self.state is Work.STARTED:
+            self.state = Work.STEPPED
+
+    def stopped(self, job: int, contribution: Contribution) -> None:
+        if job == self.job:
+            self.state, self.contribution = Work.DONE, contribution
+
+    def ask_to_stop(self) -> bool:
+        """True the first time only."""
+        first, self._stopping = not self._stopping, True
+        return first

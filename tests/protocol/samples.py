@@ -28,10 +28,10 @@ def offer(tokens=100, *, corpus=CORPUS, cursor=0, unreached=()):
     return Offer(Contribution(tokens, 10, corpus, cursor) if tokens else None, unreached, None)
 
 
-def planned(offers, *, parent=ROOT, listeners=PEERS, benched=None, rules=RULES):
+def planned(offers, *, parent=ROOT, listeners=PEERS, suspensions=None, rules=RULES):
     """The plan that A would make."""
-    benched = benched or SuspensionList(parent.round + 1, ())
-    return make_plan(parent, STATE, Attempt(1, A), offers, dict.fromkeys(listeners), benched, rules)
+    suspensions = suspensions or SuspensionList(parent.round + 1, ())
+    return make_plan(parent, STATE, Attempt(1, A), offers, dict.fromkeys(listeners), suspensions, rules)
 
 
 def child(parent, state=STATE, *, tokens=100, gradient=None, chunks=RULES.chunks):

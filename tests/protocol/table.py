@@ -1,4 +1,4 @@
-"""Real machines around a table. Messages arrive at once; a test moves the clock, training and reducing."""
+"""Real state machines in a scripted swarm. Messages arrive at once; a test moves all else by hand."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -21,7 +21,7 @@ class Table:
         self.machines, self.links, self.log = {}, set(), defaultdict(list)
         self.jobs, self.steps, self.reducing, self.last_status = {}, {}, {}, {}
         self.frozen = set()  # do nothing at all
-        self.hollow = set()  # only repeat their last status
+        self.heartbeat_only = set()  # only repeat their last status
         self.unstoppable = set()  # never answer Stop
         self.broken_donors = set()
         self.spent = set()  # have read their text data.max_epochs times
@@ -92,7 +92,7 @@ class Table:
             self.clock += TICK
             for peer in self._awake():
                 self[peer].tick(self.clock)
-            for peer in self.hollow:
+            for peer in self.heartbeat_only:
                 self._send(peer, self.machines, self.last_status[peer])
             each_tick()
             self.settle()
@@ -110,7 +110,7 @@ class Table:
         raise AssertionError("the machines never come to rest")
 
     def _awake(self):
-        return [peer for peer in self.machines if peer not in self.frozen | self.hollow]
+        return [peer for peer in self.machines if peer not in self.frozen | self.heartbeat_only]
 
     def _send(self, sender, receivers, message):
         for peer in receivers:

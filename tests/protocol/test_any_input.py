@@ -48,7 +48,7 @@ class Ordeal:
     def attempt(self):
         return Attempt(self.pick(*self.counters), self.pick(*PEERS))
 
-    def benches(self):
+    def suspensions(self):
         reason = self.pick("slow", "unresponsive", "non-finite", "huge")
         untils = 0, self.machine.round.head.round + 1, 100, LARGEST
         return tuple(
@@ -74,7 +74,7 @@ class Ordeal:
             self.pick(None, self.attempt(), self.machine.round.attempt),
             self.some_peers(),
             self.pick(None, self.offer()),
-            self.benches(),
+            self.suspensions(),
             rejected=self.pick(False, False, True),
             outpaced=self.pick(False, False, True),
         )
@@ -84,7 +84,7 @@ class Ordeal:
         plan = planned({self.me: offer(), leader: offer()}, parent=round.parent)
         changes = self.pick(
             *[{}] * 4,
-            {"benched": self.benches(), "cursors": ((CORPUS, LARGEST),)},
+            {"benched": self.suspensions(), "cursors": ((CORPUS, LARGEST),)},
             {"watchers": self.some_peers()},
             {"total_tokens": LARGEST},
             {"round": LARGEST},

@@ -34,19 +34,19 @@ def test_the_round_waits_for_the_last_download_and_gives_that_peer_its_own_grace
     assert table.plan().senders == (A, B, C)
 
 
-def test_a_peer_that_never_catches_up_is_benched_and_nobody_else():
+def test_a_peer_that_never_catches_up_is_suspended_and_nobody_else():
     table, _ = with_c_still_downloading()
-    table.hollow.add(C)
+    table.heartbeat_only.add(C)
     table.wait(3 + 40)
     assert not table.reducing
     table.wait(1)
-    assert [(bench.peer, bench.reason) for bench in table.complete().benched] == [(C, "slow")]
+    assert [(each.peer, each.reason) for each in table.complete().benched] == [(C, "slow")]
 
 
 @pytest.mark.parametrize("outpaced", [False, True])
 def test_a_peer_further_behind_is_waited_for_only_if_it_cannot_gain(outpaced):
     table = Table(A, B, head=child(child(ROOT)))
-    table.hollow.add(B)
+    table.heartbeat_only.add(B)
     table.last_status[B] = Status(ROOT.head(STATE), Work.STARTED, Phase.FETCHING, True, outpaced=outpaced)
     table.wait(1)
     table.finish(A)

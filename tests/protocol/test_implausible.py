@@ -58,7 +58,7 @@ def test_no_update_is_rejected_on_another_peers_word(reason):
     assert (plan.senders, plan.benched, table.did(B, Rejected)) == ((A, B), (), [])
 
 
-def test_one_reducers_word_benches_nobody():
+def test_one_reducers_word_suspends_nobody():
     table = Table(A, B, C, D)
     table.finish(A, B, C, D)
     table[C].lagging(B)
@@ -67,7 +67,7 @@ def test_one_reducers_word_benches_nobody():
     assert (plan.attempt.counter, plan.senders, plan.benched) == (2, (A, B, C, D), ())
 
 
-def test_a_plan_cannot_bench_a_peer_for_ever():
+def test_a_plan_cannot_suspend_a_peer_for_ever():
     with pytest.raises(PeerFault):
         check_plan(
             replace(planned({A: offer()}), benched=(Suspension(B, LARGEST, 1, 1, "slow"),)),

@@ -192,18 +192,18 @@ def test_a_closed_run_stays_closed_when_that_order_is_overruled():
     assert access_control.meet(A, None, member=True) == access_control.refusal(A) == "closed"
 
 
-def test_the_gate_says_why():
+def test_access_control_says_why():
     admin_log = [EMPTY]
     access_control = AccessControl(issue(OWNER, RUN, "owner", 1), lambda: admin_log[0])
-    good = issue(OWNER, RUN, "guest", 1)
+    good = issue(OWNER, RUN, "friend", 1)
     altered = replace(good, permit=replace(good.permit, uses=9))
     for shown, refusal in [
         (None, "uninvited"),
         (altered.pass_for(A), "invalid"),
         (good.pass_for(B), "invalid"),  # overheard
-        (issue(OWNER, "b" * 64, "guest", 1).pass_for(A), "other run"),
-        (issue(OTHER, RUN, "guest", 1).pass_for(A), "other run"),
-        (issue(OWNER, RUN, "guest", 1, expires=1).pass_for(A), "expired"),
+        (issue(OWNER, "b" * 64, "friend", 1).pass_for(A), "other run"),
+        (issue(OTHER, RUN, "friend", 1).pass_for(A), "other run"),
+        (issue(OWNER, RUN, "friend", 1, expires=1).pass_for(A), "expired"),
     ]:
         assert access_control.meet(A, shown, member=True) == refusal
         assert access_control.refusal(A)

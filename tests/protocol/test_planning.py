@@ -56,29 +56,29 @@ def test_there_is_no_plan_below_min_peers():
     assert planned({A: offer(), B: offer(0)}, rules=replace(RULES, min_peers=2)) is None
 
 
-def test_min_peers_recalls_the_benched_peer_with_the_fewest_strikes():
-    benched = SuspensionList(1, [Suspension(B, 4, 1, 3, "slow"), Suspension(C, 1, 1, 1, "slow")])
+def test_min_peers_recalls_the_suspended_peer_with_the_fewest_strikes():
+    suspensions = SuspensionList(1, [Suspension(B, 4, 1, 3, "slow"), Suspension(C, 1, 1, 1, "slow")])
     offers = dict.fromkeys((A, B, C), offer())
-    assert planned(offers, benched=benched).participants == (A,)
-    assert planned(offers, benched=benched, rules=replace(RULES, min_peers=2)).participants == (A, C)
+    assert planned(offers, suspensions=suspensions).participants == (A,)
+    assert planned(offers, suspensions=suspensions, rules=replace(RULES, min_peers=2)).participants == (A, C)
 
 
-def test_sentences_double_up_to_64_rounds_and_strikes_are_forgotten_after_a_good_spell():
-    round, benches, sentences = 1, (), []
+def test_suspensions_double_up_to_64_rounds_and_strikes_are_forgotten_after_a_good_spell():
+    round, carried, lengths = 1, (), []
     for gap in [0] * 8 + [1000]:
-        benched = SuspensionList(round := round + gap, benches)
-        benched.add(B, "slow", 1)
-        benched.add(B, "unresponsive", 2)  # One round earns one strike.
-        benches = benched.for_commit()
-        sentences.append(next(n for n in range(200) if B not in SuspensionList(round + n, benches)))
-        round += sentences[-1]
-    assert sentences == [1, 2, 4, 8, 16, 32, 64, 64, 1]
+        suspensions = SuspensionList(round := round + gap, carried)
+        suspensions.add(B, "slow", 1)
+        suspensions.add(B, "unresponsive", 2)  # One round earns one strike.
+        carried = suspensions.for_commit()
+        lengths.append(next(n for n in range(200) if B not in SuspensionList(round + n, carried)))
+        round += lengths[-1]
+    assert lengths == [1, 2, 4, 8, 16, 32, 64, 64, 1]
 
 
-def test_hearsay_cannot_bench_a_peer_for_ever():
-    benched = SuspensionList(1, ())
-    benched.learn([Suspension(B, 10**6, 1, 1, "slow"), Suspension(C, 1, 1, 1, "slow")])
-    assert (B in benched, C in benched) == (False, True)
+def test_hearsay_cannot_suspend_a_peer_for_ever():
+    suspensions = SuspensionList(1, ())
+    suspensions.learn([Suspension(B, 10**6, 1, 1, "slow"), Suspension(C, 1, 1, 1, "slow")])
+    assert (B in suspensions, C in suspensions) == (False, True)
 
 
 def test_deals_never_overlap_as_members_come_go_and_read_at_their_own_pace():
@@ -113,11 +113,11 @@ def test_the_largest_plan_fits_a_message_and_forgets_the_corpora_unread_for_long
     cursors = tuple((digest(number), 2**62 - 1) for number in range(MAX_CORPORA))
     parent = Commit(replace(ROOT.plan, cursors=cursors), digest(0))
     offers = dict.fromkeys(peers, offer(2**40 - 1)) | {A: offer(corpus=digest(0))}
-    benched = SuspensionList(
+    suspensions = SuspensionList(
         1, [Suspension(peer_id(-n), 64, 2**62, 7, "unresponsive") for n in range(1, 200)]
     )
     plan = planned(
-        offers, parent=parent, listeners=peers, benched=benched, rules=replace(RULES, chunks=10**6)
+        offers, parent=parent, listeners=peers, suspensions=suspensions, rules=replace(RULES, chunks=10**6)
     )
     assert dict(cursors).keys() - dict(plan.cursors).keys() == {digest(1)}
     assert len(messages.encode(plan)) <= messages.MAX_MESSAGE_BYTES

@@ -32,7 +32,7 @@ from tests.protocol.samples import CORPUS, ROOT, STATE, A, B, C, D, child, diges
 from tests.protocol.table import Table
 
 
-def by_lot(commit, peers):
+def by_salted_hash(commit, peers):
     return sorted(peers, key=lambda peer: hashlib.sha256((commit.id + peer).encode()).digest())
 
 
@@ -135,12 +135,12 @@ def test_a_late_report_from_the_last_round_counts_for_nothing():
 # Plan
 
 
-def test_the_parents_reducers_lead_in_the_order_of_their_lots():
+def test_the_parents_reducers_lead_in_the_order_of_their_salted_hashes():
     table = reducing(A, B, C, D)
     assert table.complete().attempt.leader == A
     leaders = set()
     for _ in range(8):
-        expected = by_lot(table[A].round.parent, (A, B, C, D))[0]
+        expected = by_salted_hash(table[A].round.parent, (A, B, C, D))[0]
         table.finish(A, B, C, D)
         assert table.complete().attempt.leader == expected
         leaders.add(expected)
@@ -148,7 +148,7 @@ def test_the_parents_reducers_lead_in_the_order_of_their_lots():
 
 
 def test_without_the_parents_reducers_another_listener_leads():
-    first, second, third = by_lot(ROOT, (B, C, D))
+    first, second, third = by_salted_hash(ROOT, (B, C, D))
     assert reducing(first, second, third).plan().attempt.leader == first
     assert reducing(first, second, third, dial_out=[first]).plan().attempt.leader == second
 
@@ -161,7 +161,7 @@ def test_peers_that_only_dial_out_wait():
 
 
 def test_a_refused_leader_sits_the_round_out_and_then_follows_the_commit():
-    refused, between = by_lot(ROOT, (B, C))
+    refused, between = by_salted_hash(ROOT, (B, C))
     table = Table(A, B, C)
     table.cut(A, refused)
     table.finish(refused, between, A)
@@ -230,7 +230,7 @@ def test_a_link_that_comes_back_at_once_still_means_a_retry():
 
 def test_a_peer_that_could_still_apply_an_attempt_holds_back_the_next():
     table = reducing(A, B, C)
-    table.hollow.add(B)
+    table.heartbeat_only.add(B)
     table.kill(C)
     table.wait(30)
     assert table.last_status[A].attempt.counter == 1
@@ -294,7 +294,7 @@ def test_each_retry_is_told_with_its_cause_and_shows_in_what_the_peer_is_doing()
 
 def test_no_peer_is_said_to_wait_for_itself():
     table = reducing(A, B, C)
-    table.hollow.add(A)
+    table.heartbeat_only.add(A)
     table.kill(C)
     assert table[B].doing == f"waiting: for {short(A)} to finish syncing"
 
@@ -323,11 +323,11 @@ def test_past_max_sync_seconds_the_slowest_sits_out_one_two_then_four_rounds():
     assert "held up the sync" in table.did(C, LeftOut)[0].reason
 
 
-def test_a_benched_peer_takes_part_if_min_peers_needs_it():
+def test_a_suspended_peer_takes_part_if_min_peers_needs_it():
     table = reducing(A, B, C, min_peers=3)
     table.wait(40.5, trickle(table, C))
     plan = table.plan()
-    assert [bench.peer for bench in plan.benched] == [C]
+    assert [each.peer for each in plan.benched] == [C]
     assert (plan.senders, set(plan.reducers)) == ((A, B, C), {A, B})
 
 
@@ -342,7 +342,7 @@ def test_an_all_reduce_without_progress_ends_after_the_timeout():
 # Liveness
 
 
-def test_a_member_that_never_stops_training_is_benched_after_the_timeout():
+def test_a_member_that_never_stops_training_is_suspended_after_the_timeout():
     table = Table(A, B)
     table.unstoppable.add(B)
     table.step(B)
@@ -354,12 +354,12 @@ def test_a_member_that_never_stops_training_is_benched_after_the_timeout():
     assert "did not answer in time" in table.did(B, LeftOut)[0].reason
 
 
-@pytest.mark.parametrize("hollow", [A, B], ids=["leader", "member"])
-def test_a_peer_that_only_sends_heartbeats_cannot_hold_the_round(hollow):
+@pytest.mark.parametrize("heartbeat_only", [A, B], ids=["leader", "member"])
+def test_a_peer_that_only_sends_heartbeats_cannot_hold_the_round(heartbeat_only):
     table = Table(A, B, C)
-    table.step(hollow)
-    table.hollow.add(hollow)
-    others = sorted({A, B, C} - {hollow})
+    table.step(heartbeat_only)
+    table.heartbeat_only.add(heartbeat_only)
+    others = sorted({A, B, C} - {heartbeat_only})
     table.finish(*others)
     for _ in range(3 + 2 * 8 + 3 + 2):
         if not table.reducing:
@@ -380,7 +380,7 @@ def test_a_silent_peer_is_dropped_after_the_timeout_and_an_idle_one_never():
     assert table.did(A, Drop) == [Drop(C)]
 
 
-def test_bulk_data_counts_as_life():
+def test_bulk_data_counts_as_a_heartbeat():
     table = reducing(A, B)
     table.frozen.add(B)
     table.wait(30, lambda: (table[A].heard(B), table[A].progressed()))
@@ -551,7 +551,7 @@ def test_a_run_ends_once_the_text_of_every_member_is_spent():
 
 def test_lingering_is_not_for_ever():
     table = reducing(A, B, rounds=1)
-    table.hollow.add(B)
+    table.heartbeat_only.add(B)
     table.complete(only=[A])
     table.wait(2 * 8 + 40 + 1)
     assert table.did(A, Finish)

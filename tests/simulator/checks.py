@@ -21,7 +21,7 @@ class Checks:
         self.commits = {}
         self.admin_log = NO_ADMIN_LOG  # what the owner has really ordered
         self.planned_at, self.made_at = {}, {}
-        self.calm = False  # Peers only crash for good, so survivors may neither fork nor lose work.
+        self.crashes_only = False  # Peers only crash for good, so survivors may neither fork nor lose work.
         self._by_attempt = {}
         self._corrupted = set()
         self._last_commits = set()
@@ -83,7 +83,7 @@ class Checks:
             return
         ours, theirs = before.plan.total_tokens, commit.plan.total_tokens
         require(theirs > ours or (theirs == ours and commit.id < before.id), "moved to a lighter head")
-        if self.calm:
+        if self.crashes_only:
             require(self.descends(commit, before), "survivors forked, though peers only crashed")
 
     def was_rolled_back(self, commit):
@@ -97,7 +97,9 @@ class Checks:
     def finishing(self, process):
         require(process.commit.round == self.rules.rounds, "finished before the last round")
         self._last_commits.add(process.commit.id)
-        require(not self.calm or len(self._last_commits) == 1, "survivors finished on different commits")
+        require(
+            not self.crashes_only or len(self._last_commits) == 1, "survivors finished on different commits"
+        )
 
     def rejected(self, process, update):
         require(update is not None and update.squared_norm != 1, "a sound update was rejected")
@@ -105,7 +107,7 @@ class Checks:
     def left_out(self, process):
         """Called as a commit that lacks this peer arrives."""
         full_mesh = all(host.dialable for host in self.world.peers.values())
-        if self.calm and full_mesh and process.update is not None:
+        if self.crashes_only and full_mesh and process.update is not None:
             # Work that was ready well before the plan must be in it.
             waited = self.planned_at[process.commit.plan] - self._done_since[process]
             require(waited < 4 * self.world.max_delay + 10, "a survivor's work was lost")

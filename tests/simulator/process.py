@@ -1,4 +1,4 @@
-"""One life of a simulated peer: it carries out the state machine's actions on symbols."""
+"""A simulated peer from one start to its end. It performs the state machine's actions on symbols."""
 
 import hashlib
 import math
@@ -105,7 +105,7 @@ class Process:
             else:
                 HANDLERS[type(action)](self, action)
 
-    # Life and links
+    # Crashes, freezes and links
 
     def kill(self, silently=False):
         self.alive = self.frozen = False
@@ -184,7 +184,7 @@ class Process:
                 self.machine.link_down(peer)
             self.checks.obeys(self)
 
-    def do_keep(self, action):
+    def do_save_admin_log(self, action):
         if self.host.admin_log is not None:
             self.host.admin_log = self.host.admin_log.updated_by(action.admin_log)
 
@@ -392,7 +392,7 @@ HANDLERS = {
     actions.Fetch: Process.do_fetch,
     actions.Recheck: Process.do_recheck,
     actions.Rewind: Process.do_rewind,
-    actions.SaveAdminLog: Process.do_keep,
+    actions.SaveAdminLog: Process.do_save_admin_log,
     actions.Rejected: Process.do_rejected,
     actions.RoundDelayed: lambda *_: None,
     actions.Outpaced: lambda *_: None,

@@ -48,21 +48,21 @@ class Schedule:
         self.world = world = World(seed, trace)
         rng = self.random = world.random
         n = peers or rng.choices(SIZES, SIZE_WEIGHTS)[0]
-        self.calm = rng.random() < 0.25
+        self.crashes_only = rng.random() < 0.25
         behind_nat = rng.choice([0, 0.2, 0.6])
         world.max_delay = rng.choice([1, 1, 2, 4, 8])
         world.poll_each_event = n <= 16 and rng.random() < 0.2
         self.rules = Rules(
             rounds=rng.choice([3, 6]) if rng.random() < 0.1 else 10**6,
             chunks=rng.choice([1, 3, 100]),
-            min_peers=1 if self.calm else rng.choice([1, 1, 1, 2, n // 2 + 1]),
+            min_peers=1 if self.crashes_only else rng.choice([1, 1, 1, 2, n // 2 + 1]),
             grace_seconds=rng.choice([0.5, 1.5]) + 4 * STEP * world.max_delay,
             timeout_seconds=4.0,
             max_sync_seconds=8.0,
         )
         self.checks = Checks(world, self.rules)
         self.faults = 0
-        self.stormy = True
+        self.injecting_faults = True
         for i in range(n):
             host = world.peers[f"p{i:02}"] = Host(f"p{i:02}", steps_a_round=rng.choice([8, 12, 20, 40]))
             if i:
@@ -75,24 +75,27 @@ class Schedule:
 
     def run(self):
         world, rng = self.world, self.random
-        storm = rng.randrange(40, 200)
+        fault_steps = rng.randrange(40, 200)
         self.found(self.hosts[0])
         for host in self.hosts[1:]:
-            if not self.calm and rng.random() < 0.15:
+            if not self.crashes_only and rng.random() < 0.15:
                 self.found(host)
             else:
                 world.later(
-                    1 if self.calm or rng.random() < 0.7 else world.delay(storm), None, self.start, host
+                    1 if self.crashes_only or rng.random() < 0.7 else world.delay(fault_steps),
+                    None,
+                    self.start,
+                    host,
                 )
-        if self.calm:
+        if self.crashes_only:
             self.settle(since=0)
-            self.checks.calm = True
+            self.checks.crashes_only = True
             if rng.random() < 0.3:
                 for host in self.hosts:
                     host.troubles.add("big model")
         for _ in range(rng.randint(2, 8)):
-            world.later(world.delay(storm), None, self.arm)
-        for _ in range(storm + rng.choice([1, 100])):
+            world.later(world.delay(fault_steps), None, self.arm)
+        for _ in range(fault_steps + rng.choice([1, 100])):
             world.advance()
         self.heal()
         head = self.settle(since=world.step)
@@ -113,7 +116,7 @@ class Schedule:
     def arm(self):
         rng = self.random
         victim = rng.choice(self.hosts).process
-        fault, moment = "crash" if self.calm else rng.choice(FAULTS), rng.choice(MOMENTS)
+        fault, moment = "crash" if self.crashes_only else rng.choice(FAULTS), rng.choice(MOMENTS)
         if victim is None or not victim.alive:
             return
         if moment is None:
@@ -125,7 +128,7 @@ class Schedule:
         world, rng, host = self.world, self.random, victim.host
         others = [process.host for process in self.living() if process is not victim]
         viable = any(h.dialable for h in others) and any(h.trains for h in others)
-        if not self.stormy or (self.calm and not viable):
+        if not self.injecting_faults or (self.crashes_only and not viable):
             return
         lasts = world.delay(rng.choice([20, 160]))
         other = rng.choice([h for h in self.hosts if h is not host])
@@ -135,7 +138,7 @@ class Schedule:
             victim.kill(silently=fault == "power cut")
             if fault == "power cut" and len(host.disk) > 1:
                 host.disk.pop()
-            if not self.calm and rng.random() < 0.7:
+            if not self.crashes_only and rng.random() < 0.7:
                 world.later(lasts, None, self.start, host)
         elif fault == "freeze":
             victim.frozen = True
@@ -165,7 +168,7 @@ class Schedule:
 
     def heal(self):
         """End every fault. The dead stay dead, unless the run cannot go on without them."""
-        self.stormy = False
+        self.injecting_faults = False
         self.world.log("faults stop")
         for pair in list(self.world.blocked):
             self.world.unblock(*pair)
@@ -173,7 +176,7 @@ class Schedule:
             host.troubles.clear()
             if host.process:
                 host.process.thaw()
-        for host in () if self.calm else self.hosts:  # A peer that came back would be no survivor.
+        for host in () if self.crashes_only else self.hosts:  # A peer that came back would be no survivor.
             alive = [process.host for process in self.living()]
             viable = any(h.dialable for h in alive) and any(h.disk for h in alive)
             if not viable or sum(h.trains for h in alive) < self.rules.min_peers:

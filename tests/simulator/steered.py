@@ -14,7 +14,7 @@ RUN = "0" * 64
 class Steered(Schedule):
     def __init__(self, seed, peers=None, trace=None):
         super().__init__(seed, peers, trace)
-        self.calm = False
+        self.crashes_only = False
         self.rules = self.checks.rules = replace(self.rules, rounds=10**6)
         self.admin_log = AdminLog(RUN, OWNER.id)
         self.home = self.hosts[0]  # of the owner
@@ -27,7 +27,7 @@ class Steered(Schedule):
     def order(self):
         """As peer.admin does: into the owner's folder, and to any peer that answers."""
         rng, home = self.random, self.home
-        if not self.stormy:
+        if not self.injecting_faults:
             return
         kind = rng.choice(["set", "ban", "rollback", "rollback"])
         if kind == "set":
@@ -95,7 +95,7 @@ class Rivalled(Schedule):
 
     def __init__(self, seed, peers=None, trace=None):
         super().__init__(seed, peers, trace)
-        self.calm = False
+        self.crashes_only = False
         self.rules = self.checks.rules = replace(self.rules, rounds=10**6, min_peers=1)
         self.signed, self.banned = set(), set()
         for host in self.hosts:
@@ -106,12 +106,12 @@ class Rivalled(Schedule):
                 self.world.later(when + self.random.choice([0, 0, 30]), None, self.order, home)
 
     def order(self, home):
-        rng, guests = self.random, self.hosts[2:]
-        if not self.stormy:
+        rng, others = self.random, self.hosts[2:]
+        if not self.injecting_faults:
             return
         order = Order(RuleChanges(timeout_seconds=rng.uniform(3, 6)))
-        if guests and rng.random() < 0.5:
-            order = Order(ban=(rng.choice(guests).id,))
+        if others and rng.random() < 0.5:
+            order = Order(ban=(rng.choice(others).id,))
         self.world.log("the owner orders at", home.id, order)
         home.admin_log = home.admin_log.with_order(order, OWNER)
         self.signed.add(home.admin_log.orders[-1])
@@ -130,9 +130,9 @@ class Rivalled(Schedule):
     def settle(self, since):
         super().settle(since)
         head = super().settle(self.world.step + 100)
-        charters = {process.machine.admin_log for process in self.living()}
-        require(len(charters) == 1, "peers hold different orders")
-        admin_log = charters.pop()
+        admin_logs = {process.machine.admin_log for process in self.living()}
+        require(len(admin_logs) == 1, "peers hold different orders")
+        admin_log = admin_logs.pop()
         held = {*admin_log.orders, *((each.order, each.signature) for each in admin_log.overruled)}
         require(held == self.signed, "an order was lost without a word")
         require(self.banned.isdisjoint(self.checks.commits[head].plan.participants), "a ban was lost")

@@ -6,7 +6,7 @@ import pytest
 
 from peer.protocol.actions import Abort, Finish
 from peer.protocol.messages import Phase
-from peer.protocol.peers import DOUBT_ROUNDS
+from peer.protocol.peers import DISTRUST_ROUNDS
 from tests.protocol.samples import A, B, C, D
 from tests.protocol.table import Table
 from tests.protocol.test_rounds import trickle
@@ -14,7 +14,7 @@ from tests.protocol.test_rounds import trickle
 
 def stick(table, peer, phase):
     table.step(peer)
-    table.hollow.add(peer)
+    table.heartbeat_only.add(peer)
     table.last_status[peer] = replace(table.last_status[peer], phase=phase)
     table.wait(1)
 
@@ -24,21 +24,21 @@ def test_a_peer_that_was_given_up_on_counts_again_once_it_recovers_and_min_peers
     stick(table, B, Phase.FETCHING)
     table.finish(A)
     table.wait(70)
-    table.hollow.clear()
+    table.heartbeat_only.clear()
     table.finish(B)
     table.wait(3)
     assert table.complete().senders == (A, B)
 
 
 @pytest.mark.parametrize("phase", [Phase.FETCHING, Phase.REDUCING])
-def test_a_stuck_peer_is_benched_and_not_the_leader_that_waits_for_it(phase):
+def test_a_stuck_peer_is_suspended_and_not_the_leader_that_waits_for_it(phase):
     table = Table(B, C, A, D)
     stick(table, D, phase)
     table.finish(A, B, C)
     table.wait(62)
     plan = table.complete()
     assert set(plan.senders) == {A, B, C}
-    assert [bench.peer for bench in plan.benched] == [D]
+    assert [each.peer for each in plan.benched] == [D]
 
 
 def test_a_follower_waits_for_a_leader_that_is_held_by_a_peer_out_of_its_sight():
@@ -48,7 +48,7 @@ def test_a_follower_waits_for_a_leader_that_is_held_by_a_peer_out_of_its_sight()
     stick(table, C, Phase.FETCHING)
     table.finish(A, B)
     table.wait(25)
-    table.hollow.clear()
+    table.heartbeat_only.clear()
     table.finish(C)
     assert set(table.complete().senders) == {A, B, C}
 
@@ -87,7 +87,7 @@ def test_a_slow_sync_runs_to_its_end_when_min_peers_needs_the_slow_peer():
     assert table.complete().senders == (A, B)
 
 
-def test_a_slow_peer_that_claims_a_fast_link_loses_its_shard_and_no_healthy_peer_is_benched():
+def test_a_slow_peer_that_claims_a_fast_link_loses_its_shard_and_no_healthy_peer_is_suspended():
     table = Table(A, B, C, D, mbps={D: 1000}, rounds=100)
     table.finish(A, B, C, D)
     assert table.plan().reducers == (D,)
@@ -98,9 +98,9 @@ def test_a_slow_peer_that_claims_a_fast_link_loses_its_shard_and_no_healthy_peer
     table.finish(A, B, C, D)
     assert set(table.plan().reducers) == {A, B, C, D}, "it is not believed again at once"
     table.wait(40.5, trickle(table, D))
-    assert [bench.peer for bench in table.complete().benched] == [D]
+    assert [each.peer for each in table.complete().benched] == [D]
 
-    for _ in range(DOUBT_ROUNDS):
+    for _ in range(DISTRUST_ROUNDS):
         table.finish(D, A, B, C)
         plan = table.complete()
     assert plan.reducers == (D,)
