@@ -1,12 +1,13 @@
-"""Shows a model's trained parameters as the one flat fp32 vector that peers share.
+"""A model's trained parameters, seen as the one flat fp32 vector that peers share.
 
-The buffers that a script's peers share, such as BatchNorm's statistics, as one flat fp32 vector.
+Everything outside the inner loop knows the model only as this vector: the tensors that require a gradient,
+sorted by name, flattened and joined. All peers must agree on that order. `DiLoCoWorker` (runtime/diloco.py)
+loads the shared weights into the model when a round begins, and reads the model's back, a span at a time,
+when it ends. All of this happens on the training thread, between steps.
 
-A run's spec names them, and they follow the parameters in its state. Scripts replace and resize buffers
-freely, so each is looked up anew on every use. NaN stands for "no value" in both directions: a buffer that
-has gone or changed its shape is read as NaN, which the mean leaves out, and a NaN is never loaded.
-
-A model and optimizers that a user's script owns, and may change between our looks at them.
+`FlatParameters` is for a model that we built, whose tensors stay where they are. `ScriptParameters` is for a
+model that a user's script owns and may change at any time. Its vector goes on with the `SharedBuffers`. The
+library imports this module, so it must not load transformers.
 """
 
 import hashlib
@@ -23,20 +24,14 @@ from numpy.typing import NDArray
 from peer.errors import BadInput
 from peer.types import Layout
 
-Reader = Callable[[int, int], NDArray[np.float32]]
-
-
-def trained_parameters(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
-    """Sorted by name. Tied weights appear once."""
-    return {name: value for name, value in sorted(model.named_parameters()) if value.requires_grad}
-
-
-def layout_of(model: torch.nn.Module) -> Layout:
-    return tuple((name, tuple(tensor.shape)) for name, tensor in trained_parameters(model).items())
+Reader = Callable[[int, int], NDArray[np.float32]]  # the vector's values from start up to stop
 
 
 class FlatParameters:
-    """The model must already be on its device."""
+    """Copies between a model's trained parameters and a flat vector, with which they share no memory.
+
+    The model must already be on its device.
+    """
 
     def __init__(self, model: torch.nn.Module) -> None:
         self.layout = layout_of(model)
@@ -58,14 +53,14 @@ class FlatParameters:
         self.load(shared)
 
     def copy_of(self, flat: NDArray[np.float32]) -> list[torch.Tensor]:
-        """The vector on the model's device. Between steps it fits in the room of the gradients."""
+        """The vector on the model's device, for `replaced_by`. Between steps it fits where gradients were."""
         copies = [torch.empty_like(values) for values in self._values]
         self._copy(flat, copies)
         return copies
 
     @contextmanager
     def replaced_by(self, copies: list[torch.Tensor]) -> Iterator[None]:
-        """The model computes with `copies` meanwhile. `read` still gives its own weights."""
+        """The model computes with `copies` meanwhile. Its own weights are set aside, and not overwritten."""
         try:
             self._point_at(copies)
             yield
@@ -88,11 +83,11 @@ class FlatParameters:
         return torch.from_numpy(np.require(flat[start:stop], np.float32, ["C", "W"]))
 
     def reader(self) -> Reader:
-        """`read`, for weights that stay as they are while it is in use."""
+        """Like `read`, but prepared once for many spans. It is valid until the weights next change."""
         return self.read
 
     def unrounded_reader(self, shared: NDArray[np.float32]) -> Reader:
-        """The same, for taking the difference from `shared`, where this round began."""
+        """A `reader` for taking the difference from `shared`, the weights that this round began with."""
         return self.reader()
 
     def read(self, start: int, stop: int) -> NDArray[np.float32]:
@@ -110,32 +105,162 @@ class FlatParameters:
         return values
 
 
-def persistent_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """The dense ones in the model's `state_dict`."""
-    stored, buffers = model.state_dict().keys(), model.named_buffers()
-    return {name: each for name, each in buffers if name in stored and each.layout is torch.strided}
+def trained_parameters(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
+    """Sorted by name. Tied weights appear once."""
+    return {name: value for name, value in sorted(model.named_parameters()) if value.requires_grad}
 
 
-def shareable_buffers(model: torch.nn.Module) -> dict[str, tuple[int, ...]]:
-    """The shapes of those that a new run shares. Integers and 8-bit floats are counts or codes."""
-    return {
-        name: tuple(each.shape)
-        for name, each in persistent_buffers(model).items()
-        if each.is_floating_point() and each.itemsize > 1 and _has_values(each)
-    }
+def layout_of(model: torch.nn.Module) -> Layout:
+    return tuple((name, tuple(tensor.shape)) for name, tensor in trained_parameters(model).items())
 
 
-def _has_values(buffer: torch.Tensor) -> bool:
-    return not (torch.nn.parameter.is_lazy(buffer) or buffer.is_meta) and buffer.numel() > 0
+# A script's model
+
+
+class ScriptParameters(FlatParameters):
+    """The parameters of a script's model that required a gradient at the start.
+
+    The script may move or replace them, so each is looked up anew whenever we read or write them. What peers
+    could not share raises BadInput. In `load` and the readers, the vector goes on with the buffers that the
+    run shares.
+    """
+
+    def __init__(self, model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        self._model, self._optimizers = model, optimizers
+        for name, each in model.named_parameters():
+            if torch.nn.parameter.is_lazy(each) or each.is_meta:
+                raise BadInput(f"{name} has no values yet. Load the model, or run one batch through it first")
+            if hasattr(each, "device_mesh"):
+                raise BadInput(f"{name} is sharded. DiLoCo needs the whole model in one process")
+            if each.requires_grad and (each.is_complex() or each.layout is not torch.strided):
+                raise BadInput(f"{name} is complex or sparse. DiLoCo can share only dense, real parameters")
+        if not any(each.numel() for each in trained_parameters(model).values()):
+            raise BadInput("no parameter of the model requires a gradient, so there is nothing to share")
+        super().__init__(model)
+        self._check_optimizers()
+        self.share_buffers(())
+
+    def share_buffers(self, layout: Layout) -> None:
+        """Append these buffers to the vector. A peer learns which they are from the run's spec."""
+        self.buffers = SharedBuffers(self._model, layout)
+        self.size = self._offsets[-1] + self.buffers.size
+
+    def frozen_digest(self) -> str | None:
+        """Frozen parameters are never sent, so peers compare this digest to show that they have the same."""
+        shared, digest, any_frozen = dict(self.layout), hashlib.sha256(), False
+        for name, each in sorted(self._model.named_parameters()):
+            if name not in shared:
+                values = each.detach().cpu()
+                values = values.float() if values.is_floating_point() else values
+                digest.update(f"{name}{tuple(each.shape)}".encode())
+                digest.update(values.contiguous().reshape(-1).view(torch.uint8).numpy().data)
+                any_frozen = True
+        return digest.hexdigest() if any_frozen else None
+
+    def digest(self) -> bytes:
+        """A digest of the trained parameters' present values."""
+        self._look_up()
+        digest = hashlib.sha256()
+        for values in self._values:
+            digest.update(values.cpu().contiguous().view(torch.uint8).numpy().data)
+        return digest.digest()
+
+    def load(self, flat: NDArray[np.float32]) -> None:
+        self._look_up()
+        self._check_optimizers()
+        for index, tensor in enumerate(self._tensors):
+            tensor.detach().copy_(self._piece(flat, index).view(tensor.shape))
+            if not tensor.is_contiguous():
+                self._lay_out_state(tensor)
+        self.buffers.load(flat[self._offsets[-1] :])
+
+    def reader(self) -> Reader:
+        return self._reader(None)
+
+    def unrounded_reader(self, shared: NDArray[np.float32]) -> Reader:
+        """Adds back what 16-bit weights lost by rounding when `shared` was loaded.
+
+        That loss would otherwise pass for progress, and undo every outer step that is too small for 16 bits.
+        """
+        return self._reader(shared)
+
+    def _reader(self, shared: NDArray[np.float32] | None) -> Reader:
+        self._look_up()
+        for device in {each.device for each in self._tensors if each.is_cuda}:
+            torch.cuda.synchronize(device)  # The script may have stepped on another stream than this one.
+        end, rounded = self._offsets[-1], any(each.itemsize < 4 for each in self._tensors)
+        buffers = self.buffers.read(None if shared is None else shared[end:])
+
+        def read(start: int, stop: int) -> NDArray[np.float32]:
+            first, last = min(start, end), min(stop, end)
+            values = self.read(first, last)
+            if rounded and shared is not None:
+                torch.from_numpy(values).add_(self._rounding_error(shared, first, last))
+            return values if stop <= end else np.concatenate([values, buffers[start - first : stop - end]])
+
+        return read
+
+    def _rounding_error(self, shared: NDArray[np.float32], start: int, stop: int) -> torch.Tensor:
+        lost, offsets = torch.from_numpy(shared[start:stop].copy()), self._offsets
+        for index in range(bisect_right(offsets, start) - 1, bisect_left(offsets, stop)):
+            part = lost[max(offsets[index] - start, 0) : offsets[index + 1] - start]
+            part -= part.to(self._tensors[index].dtype).float()
+        return lost
+
+    def are_finite(self) -> bool:
+        return all(each.isfinite().all() for each in self._tensors)
+
+    def _bind(self, tensors: list[torch.nn.Parameter]) -> None:
+        """A tensor that is not contiguous, as with channels_last, stays so, and is read from a copy."""
+        self._tensors, self._values = tensors, [each.detach().reshape(-1) for each in tensors]
+
+    def _look_up(self) -> None:
+        """`p.data = ...` and `model.to(...)` would leave us syncing tensors that nobody trains."""
+        named = dict(self._model.named_parameters())
+        for name, shape in self.layout:
+            if name not in named or named[name].shape != shape:
+                raise BadInput(f"{name} was removed or reshaped. A run's model keeps its shapes")
+        self._bind([named[name] for name, _ in self.layout])
+
+    def _check_optimizers(self) -> None:
+        """Refuse an optimizer that trains anything which is not in the vector."""
+        shared = set(map(id, self._tensors))
+        names = {id(each): name for name, each in self._model.named_parameters()}
+        for optimizer in self._optimizers:
+            for each in (each for group in optimizer.param_groups for each in group["params"]):
+                if id(each) not in names:
+                    raise BadInput(
+                        f"the optimizer has a parameter of shape {tuple(each.shape)} that the model lacks, "
+                        "so peers would not share it. Give a module that holds all that is trained"
+                    )
+                if each.requires_grad and id(each) not in shared:
+                    raise BadInput(
+                        f"{names[id(each)]} was frozen at the start, so peers do not share it. "
+                        "Unfreeze it before DiLoCo is entered"
+                    )
+
+    def _lay_out_state(self, tensor: torch.nn.Parameter) -> None:
+        """A saved state comes back contiguous, and fused optimizers pair values by their place in memory."""
+        for state in (getattr(each, "state", {}).get(tensor, {}) for each in self._optimizers):
+            for key, value in state.items():
+                if torch.is_tensor(value) and value.shape == tensor.shape and value.is_contiguous():
+                    state[key] = torch.empty_like(tensor, dtype=value.dtype, device=value.device).copy_(value)
 
 
 class SharedBuffers:
+    """The buffers that a script's peers share, such as BatchNorm's statistics, as one flat fp32 vector.
+
+    The run's spec names them, and they follow the parameters in its state. Scripts replace and resize buffers
+    freely, so each is looked up anew on every use. NaN stands for "no value" in both directions: a buffer
+    that has gone or changed its shape is read as NaN, which the mean leaves out, and a NaN is never loaded.
+    """
+
     def __init__(self, model: torch.nn.Module, layout: Layout) -> None:
         self._model, self.layout = model, layout
         self.size = sum(math.prod(shape) for _, shape in layout)
 
     def read(self, shared: NDArray[np.float32] | None = None) -> NDArray[np.float32]:
-        """A value that is still `shared`'s, but for a 16-bit buffer's rounding, is given as `shared`'s."""
+        """A value that differs from `shared`'s only by a 16-bit buffer's rounding is read as `shared`'s."""
         flat = np.full(self.size, np.nan, np.float32)
         for buffer, span in self._spans():
             own = buffer.detach().cpu().reshape(-1)
@@ -166,136 +291,20 @@ class SharedBuffers:
                 yield named[name], span
 
 
-class ScriptParameters(FlatParameters):
-    """Those that required a gradient at the start. Each is looked up anew whenever we read or write them.
+def persistent_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The dense buffers that are in the model's `state_dict`."""
+    stored, buffers = model.state_dict().keys(), model.named_buffers()
+    return {name: each for name, each in buffers if name in stored and each.layout is torch.strided}
 
-    In `load` and the readers, the vector goes on with the buffers that the run shares.
-    """
 
-    def __init__(self, model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
-        self._model, self._optimizers = model, optimizers
-        for name, each in model.named_parameters():
-            if torch.nn.parameter.is_lazy(each) or each.is_meta:
-                raise BadInput(f"{name} has no values yet. Load the model, or run one batch through it first")
-            if hasattr(each, "device_mesh"):
-                raise BadInput(f"{name} is sharded. DiLoCo needs the whole model in one process")
-            if each.requires_grad and (each.is_complex() or each.layout is not torch.strided):
-                raise BadInput(f"{name} is complex or sparse. DiLoCo can share only dense, real parameters")
-        if not any(each.numel() for each in trained_parameters(model).values()):
-            raise BadInput("no parameter of the model requires a gradient, so there is nothing to share")
-        super().__init__(model)
-        self._check_optimizers()
-        self.share_buffers(())
+def shareable_buffers(model: torch.nn.Module) -> dict[str, tuple[int, ...]]:
+    """The shapes of the buffers that a new run shares. Integers and 8-bit floats are counts or codes."""
+    return {
+        name: tuple(each.shape)
+        for name, each in persistent_buffers(model).items()
+        if each.is_floating_point() and each.itemsize > 1 and _has_values(each)
+    }
 
-    def share_buffers(self, layout: Layout) -> None:
-        self.buffers = SharedBuffers(self._model, layout)
-        self.size = self._offsets[-1] + self.buffers.size
 
-    def frozen_digest(self) -> str | None:
-        """Frozen parameters do not travel, so peers must show that they have the same."""
-        shared, digest, any_frozen = dict(self.layout), hashlib.sha256(), False
-        for name, each in sorted(self._model.named_parameters()):
-            if name not in shared:
-                values = each.detach().cpu()
-                values = values.float() if values.is_floating_point() else values
-                digest.update(f"{name}{tuple(each.shape)}".encode())
-                digest.update(values.contiguous().reshape(-1).view(torch.uint8).numpy().data)
-                any_frozen = True
-        return digest.hexdigest() if any_frozen else None
-
-    def digest(self) -> bytes:
-        """Of the trained parameters' present values."""
-        self._look_up()
-        digest = hashlib.sha256()
-        for values in self._values:
-            digest.update(values.cpu().contiguous().view(torch.uint8).numpy().data)
-        return digest.digest()
-
-    def load(self, flat: NDArray[np.float32]) -> None:
-        self._look_up()
-        self._check_optimizers()
-        for index, tensor in enumerate(self._tensors):
-            tensor.detach().copy_(self._piece(flat, index).view(tensor.shape))
-            if not tensor.is_contiguous():
-                self._lay_out_state(tensor)
-        self.buffers.load(flat[self._offsets[-1] :])
-
-    def reader(self) -> Reader:
-        return self._with_buffers(self._parameter_reader(), self.buffers.read())
-
-    def unrounded_reader(self, shared: NDArray[np.float32]) -> Reader:
-        """Gives back what 16-bit weights lost when `shared` was loaded.
-
-        It would otherwise pass for progress, and undo every outer step that is too small for 16 bits.
-        """
-        return self._with_buffers(self._unrounded(shared), self.buffers.read(shared[self._offsets[-1] :]))
-
-    def _with_buffers(self, read: Reader, buffers: NDArray[np.float32]) -> Reader:
-        end = self._offsets[-1]
-
-        def read_both(start: int, stop: int) -> NDArray[np.float32]:
-            if stop <= end:
-                return read(start, stop)
-            tail = buffers[max(start - end, 0) : stop - end]
-            return np.concatenate([read(start, end), tail]) if start < end else tail
-
-        return read_both
-
-    def _parameter_reader(self) -> Reader:
-        self._look_up()
-        for device in {each.device for each in self._tensors if each.is_cuda}:
-            torch.cuda.synchronize(device)  # The script may step on another stream than the reader's.
-        return super().reader()
-
-    def _unrounded(self, shared: NDArray[np.float32]) -> Reader:
-        read, offsets = self._parameter_reader(), self._offsets
-        kinds = [each.dtype for each in self._tensors]
-        if all(kind.itemsize >= 4 for kind in kinds):
-            return read
-
-        def unrounded(start: int, stop: int) -> NDArray[np.float32]:
-            lost = torch.from_numpy(shared[start:stop].copy())
-            for index in range(bisect_right(offsets, start) - 1, bisect_left(offsets, stop)):
-                part = lost[max(offsets[index] - start, 0) : offsets[index + 1] - start]
-                part -= part.to(kinds[index]).float()
-            return lost.add_(torch.from_numpy(read(start, stop))).numpy()
-
-        return unrounded
-
-    def are_finite(self) -> bool:
-        return all(each.isfinite().all() for each in self._tensors)
-
-    def _bind(self, tensors: list[torch.nn.Parameter]) -> None:
-        """One that is not contiguous, as with channels_last, stays so and is read from a copy."""
-        self._tensors, self._values = tensors, [each.detach().reshape(-1) for each in tensors]
-
-    def _look_up(self) -> None:
-        """`p.data = ...` and `model.to(...)` would leave us syncing tensors that nobody trains."""
-        named = dict(self._model.named_parameters())
-        for name, shape in self.layout:
-            if name not in named or named[name].shape != shape:
-                raise BadInput(f"{name} was removed or reshaped. A run's model keeps its shapes")
-        self._bind([named[name] for name, _ in self.layout])
-
-    def _check_optimizers(self) -> None:
-        shared = set(map(id, self._tensors))
-        names = {id(each): name for name, each in self._model.named_parameters()}
-        for optimizer in self._optimizers:
-            for each in (each for group in optimizer.param_groups for each in group["params"]):
-                if id(each) not in names:
-                    raise BadInput(
-                        f"the optimizer has a parameter of shape {tuple(each.shape)} that the model lacks, "
-                        "so peers would not share it. Give a module that holds all that is trained"
-                    )
-                if each.requires_grad and id(each) not in shared:
-                    raise BadInput(
-                        f"{names[id(each)]} was frozen at the start, so peers do not share it. "
-                        "Unfreeze it before DiLoCo is entered"
-                    )
-
-    def _lay_out_state(self, tensor: torch.nn.Parameter) -> None:
-        """A saved state comes back contiguous, and fused optimizers pair values by their place in memory."""
-        for state in (getattr(each, "state", {}).get(tensor, {}) for each in self._optimizers):
-            for key, value in state.items():
-                if torch.is_tensor(value) and value.shape == tensor.shape and value.is_contiguous():
-                    state[key] = torch.empty_like(tensor, dtype=value.dtype, device=value.device).copy_(value)
+def _has_values(buffer: torch.Tensor) -> bool:
+    return not (torch.nn.parameter.is_lazy(buffer) or buffer.is_meta) and buffer.numel() > 0

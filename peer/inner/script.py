@@ -1,17 +1,14 @@
-"""What a script's peer keeps to itself across restarts: any optimizers' state, and its unshared buffers.
+"""What the library needs in order to work with a model and optimizers that a user's script owns.
 
-It is stored without pickle, as the bytes of each tensor and a JSON tree that names them.
+`DiLoCo` (runtime/api.py) does not run the script's loop, and can assume little about it. It uses:
 
-Sees through what scripts wrap around a model or an optimizer, which is each peer's own business.
+- `UnwrappedModel` and `unwrapped_optimizer`, to see through wrappers, which may differ from peer to peer;
+- `ScriptState`, to save and restore the optimizers' state and the buffers that peers do not share;
+- `RateScaler`, to apply the factor that the run's owner has set to the script's learning rates;
+- `WorkDigest`, to notice that two peers are training on the very same batches.
 
-Applies the owner's factor to a script's learning rate, only during each step, so no scheduler sees it.
-
-A digest of a script's first steps, by which peers notice that they repeat each other's work.
-
-It covers what the model is called with, so it also matches a peer that joined later, or computes on other
-hardware. Where that says nothing, because the model is never called as a whole, or its inputs are constant or
-not tensors, it covers what one step does to the weights. That matches only peers that began together.
-A peer's digest never changes once it is known. All of this runs on the script's thread.
+All of this runs on the script's thread, and removes its hooks when it is done. The shared weights themselves
+are in parameters.py. This module must not load transformers.
 """
 
 import hashlib
@@ -28,7 +25,20 @@ from peer.errors import BadInput
 from peer.inner.parameters import ScriptParameters, persistent_buffers
 from peer.types import Notice
 
+# What torch.compile and activation checkpointing add to the name of a tensor.
 _WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
+
+_TREE = "tree"  # the stored tensor that holds the JSON
+_STATEFUL_OPTIONS = "amsgrad", "centered", "momentum"  # Each adds to the state of one of torch's optimizers.
+
+# The steps after which an optimizer that has not stepped is reported. A gradient scaler skips its first
+# steps, and a second optimizer may step rarely.
+PATIENCE_STEPS = 50
+
+STEPS = 4  # the first steps, whose inputs make up a WorkDigest
+
+
+# Wrappers
 
 
 class UnwrappedModel(torch.nn.Module):
@@ -61,11 +71,16 @@ def unwrapped_optimizer(optimizer: Any) -> torch.optim.Optimizer:
     return optimizer  # type: ignore[no-any-return]
 
 
-_TREE = "tree"
-_STATEFUL_OPTIONS = "amsgrad", "centered", "momentum"  # Each adds to the state of one of torch's optimizers.
+# Saved state
 
 
 class ScriptState:
+    """What a script's peer keeps to itself across restarts: its optimizers' state and its unshared buffers.
+
+    It works with any optimizer. The state is stored without pickle, as the bytes of each tensor and a JSON
+    tree that names them.
+    """
+
     def __init__(
         self,
         model: torch.nn.Module,
@@ -77,9 +92,9 @@ class ScriptState:
         self._model, self._optimizers, self._notify = model, optimizers, notify
         self._shared, self._warned = shared, False
         # Some optimizers, such as Adagrad, cannot begin from an empty state.
-        self._fresh = {name: tensor.clone() for name, tensor in self.state_dict().items()}
+        self._initial = {name: tensor.clone() for name, tensor in self.state_dict().items()}
         # A script may use NaN for "none yet".
-        self._sound = persistent_buffers(model).keys() - self._with_nan()
+        self._without_nan = persistent_buffers(model).keys() - self._with_nan()
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         tensors: dict[str, torch.Tensor] = {}
@@ -87,31 +102,32 @@ class ScriptState:
             "kinds": self._kinds(),
             "options": self._options(),
             "states": [self._packed_state(optimizer, tensors) for optimizer in self._optimizers],
-            "buffers": pack(self._buffers(), tensors),
+            "buffers": _pack(self._buffers(), tensors),
         }
         return tensors | {_TREE: torch.frombuffer(bytearray(json.dumps(tree).encode()), dtype=torch.uint8)}
 
     def load_state_dict(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Restore all that still fits. If the script's optimizers have changed, then raise ValueError."""
         if tensors and (changed := self._restore(tensors)):
             now, before = [type(each).__name__ for each in changed], [k[0] for k in _tree(tensors)["kinds"]]
             how = "" if set(now).isdisjoint(before) else " with other parameters or options"
             raise ValueError(f"the script has {' and '.join(now)} where it had {' and '.join(before)}{how}")
 
     def reset_state(self) -> None:
-        """Buffers go back too, since a running mean never recovers from a NaN."""
-        for changed in self._restore({name: tensor.clone() for name, tensor in self._fresh.items()}):
+        """Go back to the state at the start. Buffers do too, as a running mean never recovers from a NaN."""
+        for changed in self._restore({name: tensor.clone() for name, tensor in self._initial.items()}):
             changed.state.clear()
 
     def _restore(self, tensors: Mapping[str, torch.Tensor]) -> list[torch.optim.Optimizer]:
         """Returns the optimizers that no saved state fits."""
         tree, buffers, options, changed = _tree(tensors), self._buffers(), self._options(), []
-        for name, saved in unpack(tree["buffers"], tensors).items():
+        for name, saved in _unpack(tree["buffers"], tensors).items():
             if name in buffers and buffers[name].shape == saved.shape:
                 buffers[name].detach().copy_(saved)
         keys, states = list(zip(tree["kinds"], tree.get("options", options), strict=False)), tree["states"]
         for optimizer, key in zip(self._optimizers, zip(self._kinds(), options, strict=True), strict=True):
             if key in keys:
-                state = unpack(states.pop(keys.index(key)), tensors)
+                state = _unpack(states.pop(keys.index(key)), tensors)
                 keys.remove(key)
                 # The groups hold the learning rate, which is the script's to set.
                 optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
@@ -120,14 +136,15 @@ class ScriptState:
         return changed
 
     def has_new_nan(self) -> bool:
-        return not self._sound.isdisjoint(self._with_nan())
+        """Whether a buffer that had no NaN at the start has one now."""
+        return not self._without_nan.isdisjoint(self._with_nan())
 
     def _with_nan(self) -> set[str]:
         buffers = persistent_buffers(self._model).items()
         return {name for name, each in buffers if each.is_floating_point() and each.isnan().any()}
 
     def _kinds(self) -> list[Any]:
-        """A state is listed by the parameters' places in the groups."""
+        """Each optimizer's class and its parameters' names in order, as torch lists a state by position."""
         names = {id(each): name for name, each in self._model.named_parameters()}
         return [
             [type(optimizer).__name__]
@@ -147,60 +164,66 @@ class ScriptState:
 
     def _packed_state(self, optimizer: torch.optim.Optimizer, tensors: dict[str, torch.Tensor]) -> Any:
         try:
-            return pack(optimizer.state_dict()["state"], tensors)
+            return _pack(optimizer.state_dict()["state"], tensors)
         except TypeError as error:
             if not self._warned:
                 self._warned = True
                 problem = f"{type(optimizer).__name__}'s state holds {error}, which cannot be saved"
                 self._notify(Notice("optimizer", f"{problem}. After a restart, it starts afresh."))
-            return pack({}, tensors)
+            return _pack({}, tensors)
 
 
 def _tree(tensors: Mapping[str, torch.Tensor]) -> Any:
     return json.loads(tensors[_TREE].numpy().tobytes())
 
 
-def pack(value: object, tensors: dict[str, torch.Tensor]) -> Any:
-    """As JSON values. Its tensors are added to `tensors` as bytes, since numpy has no bf16."""
+def _pack(value: object, tensors: dict[str, torch.Tensor]) -> Any:
+    """Turn a state into JSON values. Its tensors are added to `tensors` as bytes, since numpy has no bf16."""
     if isinstance(value, torch.Tensor):
         key = str(len(tensors))
         tensors[key] = value.detach().to_dense().cpu().contiguous().reshape(-1).view(torch.uint8)
         return {"tensor": key, "dtype": str(value.dtype).removeprefix("torch."), "shape": list(value.shape)}
     if isinstance(value, dict):
-        return {"dict": [[pack(key, tensors), pack(item, tensors)] for key, item in value.items()]}
+        return {"dict": [[_pack(key, tensors), _pack(item, tensors)] for key, item in value.items()]}
     if isinstance(value, list | tuple):
-        return {"list" if isinstance(value, list) else "tuple": [pack(item, tensors) for item in value]}
+        return {"list" if isinstance(value, list) else "tuple": [_pack(item, tensors) for item in value]}
     if value is None or isinstance(value, int | float | str):
         return value
     raise TypeError(f"a {type(value).__name__}")
 
 
-def unpack(packed: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+def _unpack(packed: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
     match packed:
         case {"tensor": key, "dtype": dtype, "shape": shape}:
             data, kind = tensors[key], getattr(torch, dtype)
             return data.view(kind).reshape(shape) if len(data) else torch.empty(shape, dtype=kind)
         case {"dict": items}:
-            return {unpack(key, tensors): unpack(item, tensors) for key, item in items}
+            return {_unpack(key, tensors): _unpack(item, tensors) for key, item in items}
         case {"list": items}:
-            return [unpack(item, tensors) for item in items]
+            return [_unpack(item, tensors) for item in items]
         case {"tuple": items}:
-            return tuple(unpack(item, tensors) for item in items)
+            return tuple(_unpack(item, tensors) for item in items)
     return packed
 
 
-PATIENCE_STEPS = 50  # A gradient scaler skips its first steps, and a second optimizer may step rarely.
+# The owner's learning-rate factor
 
 
 class RateScaler:
+    """Applies the owner's factor to a script's learning rates.
+
+    Hooks scale each rate just before `optimizer.step()` and put it back just after, so no scheduler sees the
+    factor.
+    """
+
     def __init__(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
         self._optimizers, self._hooks = optimizers, ExitStack()
-        self._own: list[tuple[dict[str, Any], Any]] = []  # the script's rates, during a step
-        self._unused: dict[int, str] = {}  # the kinds of those whose hook has yet to run, by place
+        self._script_rates: list[tuple[dict[str, Any], Any]] = []  # the script's rates, during a step
+        self._unused: dict[int, str] = {}  # the classes of the optimizers that have not stepped, by position
         self.factor, self._steps = 1.0, 0
 
     def set(self, factor: float) -> list[str]:
-        """Returns the optimizers that cannot be scaled. At 1, they are all left as they were found."""
+        """Use this factor, and return the optimizers that can't be scaled. At 1, the hooks are removed."""
         self._hooks.close()
         self._restore()
         self.factor, self._steps, self._unused, unscaled = factor, 0, {}, []
@@ -222,20 +245,31 @@ class RateScaler:
     def _scale(self, place: int, optimizer: torch.optim.Optimizer, *_: object) -> None:
         self._unused.pop(place, None)
         self._restore()  # A step that raised has had no second hook, and a subclass's may run both twice.
-        self._own = [(group, group["lr"]) for group in optimizer.param_groups]
-        for group, rate in self._own:
+        self._script_rates = [(group, group["lr"]) for group in optimizer.param_groups]
+        for group, rate in self._script_rates:
             group["lr"] = rate * self.factor
 
     def _restore(self, *_: object) -> None:
-        for group, rate in self._own:
+        for group, rate in self._script_rates:
             group["lr"] = rate
-        self._own = []
+        self._script_rates = []
 
 
-STEPS = 4
+# Repeated work
 
 
 class WorkDigest:
+    """A digest of a script's first steps, by which peers notice that they repeat each other's work.
+
+    It covers what the model is called with, so it also matches a peer that joined later, or computes on other
+    hardware. Where that says nothing, because the model is never called as a whole, or its inputs are
+    constant or not tensors, it covers what one step does to the weights. That matches only peers that began
+    together.
+
+    Call `before_step` and `after_step` around each step. `value` is None at first, and never changes once it
+    is known.
+    """
+
     def __init__(self, model: torch.nn.Module, parameters: ScriptParameters) -> None:
         self.value: str | None = None
         self._parameters, self._inputs, self._hooks = parameters, _InputHasher(), ExitStack()
@@ -270,7 +304,7 @@ class WorkDigest:
 
 
 class _InputHasher:
-    """A forward hook. A copy of the model, or its pickle, gets one that does nothing."""
+    """A forward hook that hashes the inputs. A copy of the model, or its pickle, gets one that is idle."""
 
     def __init__(self, readable: bool = True) -> None:
         self.readable, self._hash = readable, hashlib.sha256()

@@ -1,4 +1,12 @@
-"""Builds, loads, adapts and exports a model."""
+"""The language model of a run: building it, loading a pretrained one, adapting it and exporting it.
+
+build.py makes a model from a run's config, pretrained.py and files.py bring in a pretrained one, and
+adapters.py adds LoRA. forward.py turns sequences into the model's inputs, and generates text. export.py and
+export_files.py write the result for other programs. device.py chooses where it all runs.
+
+Import this package before transformers, because of the setting below. This file must not load transformers
+itself, since the library (`from peer import DiLoCo`) imports it.
+"""
 
 import os
 

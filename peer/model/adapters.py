@@ -1,5 +1,8 @@
 """Puts LoRA adapters on a model through peft, after checking what peft would let pass.
 
+Every peer of a run with `model.lora` calls `add_adapters` as it builds its model. The base is then frozen, so
+only the adapters are trained and shared. An export calls `finished` to merge them in, or to save them alone.
+
 Adapters leave the embedding and the output layer alone. A base model has often never trained its chat
 template's special tokens, whose rows there are then all but equal, so no adapter can make it pick the one
 that ends a reply. The rows of `model.lora.trainable_tokens` are therefore trained beside the adapters.
@@ -14,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 from peer.config.model import ALL_LINEAR, LoraSpec, ModelSpec
 from peer.errors import BadInput
-from peer.model.device import quiet, require_room_for_state
+from peer.model.device import evaluating, quiet, require_room_for_state
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -24,7 +27,7 @@ def add_adapters(model: PreTrainedModel, lora: LoraSpec, seed: int) -> "PeftMode
     """Changes `model`, in which only adapters and token rows then train. The wrapper saves or merges them."""
     from peft import LoraConfig, PeftModel, get_peft_model  # Slow to load.
 
-    layers = _layers(model)
+    layers = _adaptable_layers(model)
     if lora.target_modules == ALL_LINEAR:
         head = model.get_output_embeddings()
         wanted = [name for name, layer in layers.items() if layer is not head]
@@ -50,25 +53,28 @@ def add_adapters(model: PreTrainedModel, lora: LoraSpec, seed: int) -> "PeftMode
     return adapted
 
 
-def finished(adapted: "PeftModel", spec: ModelSpec, *, merge: bool) -> "PreTrainedModel | PeftModel":
-    """The plain model with its adapters merged in, or else the adapters with the name of their base."""
-    if merge:
-        with quiet():
-            merged: PreTrainedModel = adapted.merge_and_unload()
-        return merged.requires_grad_()
-    config = adapted.active_peft_config
-    config.base_model_name_or_path, config.revision = spec.revision and spec.pretrained, spec.revision
-    return adapted
-
-
-def _layers(model: PreTrainedModel) -> dict[str, torch.nn.Module]:
-    """Those that can take an adapter. Merging one into a tied weight would change its twin too."""
+def _adaptable_layers(model: PreTrainedModel) -> dict[str, torch.nn.Module]:
+    """The linear layers with a weight of their own. Merging into a tied weight would change both uses."""
     uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
     return {
         name: layer
         for name, layer in model.named_modules()
         if isinstance(layer, torch.nn.Linear | Conv1D) and uses[id(layer.weight)] == 1
     }
+
+
+def _matching(model: PreTrainedModel, layers: dict[str, torch.nn.Module], target: str) -> list[str]:
+    """The layers that one target names. It must name some, whereas peft is content if any target does."""
+    named = [name for name, _ in model.named_modules() if f".{name}".endswith(f".{target}")]
+    if not named or not layers.keys() >= set(named):
+        problem = "is not a linear layer with a weight of its own" if named else "matches no layer"
+        raise BadInput(f"model.lora.target_modules: {target} {problem} in this model. {_choices(layers)}")
+    return named
+
+
+def _choices(layers: dict[str, torch.nn.Module]) -> str:
+    names = sorted({name.rpartition(".")[2] for name in layers})
+    return f"Give {ALL_LINEAR}, or some of: {', '.join(names)}."
 
 
 def _token_rows(model: PreTrainedModel, unadapted: set[str], lora: LoraSpec) -> dict[str, list[int]]:
@@ -85,24 +91,18 @@ def _token_rows(model: PreTrainedModel, unadapted: set[str], lora: LoraSpec) -> 
     return dict.fromkeys(layers, tokens)
 
 
-@torch.no_grad()
+def finished(adapted: "PeftModel", spec: ModelSpec, *, merge: bool) -> "PreTrainedModel | PeftModel":
+    """The plain model with its adapters merged in, or else the adapters with the name of their base."""
+    if merge:
+        with quiet():
+            merged: PreTrainedModel = adapted.merge_and_unload()
+        return merged.requires_grad_()
+    config = adapted.active_peft_config
+    config.base_model_name_or_path, config.revision = spec.revision and spec.pretrained, spec.revision
+    return adapted
+
+
 def chance_of(model: PreTrainedModel, token: int, after: list[int]) -> float:
     """The probability that the model gives to this token as the next."""
-    with quiet():
-        logits = model.eval()(input_ids=torch.tensor([after]), use_cache=False).logits
-    model.train()
-    return float(logits[0, -1].softmax(0)[token])
-
-
-def _matching(model: PreTrainedModel, layers: dict[str, torch.nn.Module], target: str) -> list[str]:
-    """peft is content if any one of the targets matches."""
-    named = [name for name, _ in model.named_modules() if f".{name}".endswith(f".{target}")]
-    if not named or not layers.keys() >= set(named):
-        problem = "is not a linear layer with a weight of its own" if named else "matches no layer"
-        raise BadInput(f"model.lora.target_modules: {target} {problem} in this model. {_choices(layers)}")
-    return named
-
-
-def _choices(layers: dict[str, torch.nn.Module]) -> str:
-    names = sorted({name.rpartition(".")[2] for name in layers})
-    return f"Give {ALL_LINEAR}, or some of: {', '.join(names)}."
+    with evaluating(model):
+        return float(model(input_ids=torch.tensor([after]), use_cache=False).logits[0, -1].softmax(0)[token])

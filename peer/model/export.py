@@ -1,14 +1,12 @@
-"""Hands the model to its users: as a Hugging Face folder.
+"""Writes a run's model where its users can load it: as a Hugging Face folder, with a model card.
 
-An export is written in a hidden folder inside its target, then moved into place file by file. The target
-itself is never renamed, since it may be a mount, somebody's working directory or hold their own files.
-The config is the first to go and the last to arrive, so a mix of two exports never loads.
+runtime/export.py builds a `ModelExport`, for `peer.export` or at the end of a run, and calls its `export`.
+For a script's run it builds a `TensorExport`. export_files.py decides what goes beside the weights.
 
-The model card: the README.md of an export.
-
-A run's model at one round, with what its export holds: the tokenizer, the base's files and the card.
-
-The export of a script's run. Only the script can build its model, so this is its tensors by name.
+An export never costs the user a file, and one that fails leaves the folder as it was. It is written in a
+hidden folder inside its target, then moved into place file by file. The target itself is never renamed, since
+it may be a mount, somebody's working directory or hold their own files. A manifest lists the files that are
+ours to replace. The config is the first to go and the last to arrive, so a mix of two exports never loads.
 """
 
 import hashlib
@@ -34,7 +32,7 @@ from peer.data.tokenizer import Tokenizer
 from peer.errors import BadInput, Failure
 from peer.model.device import quiet
 from peer.model.export_files import ExportFiles
-from peer.model.files import Files, card_licence
+from peer.model.files import MODEL_CARD, WEIGHTS, Files, card_licence
 from peer.model.forward import sample_text
 from peer.outer.optimizer import SharedState
 from peer.report.display import plain
@@ -44,6 +42,13 @@ from peer.storage.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from peft import PeftModel
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_MANIFEST = ".diloco-peer-export"  # names the files that are ours to replace, one a line
+_STAGING = ".diloco-peer-partial"
+_CONFIGS = {"config.json", "adapter_config.json"}
+
+_STATE_KEY = "diloco-peer state"  # in the metadata of a TensorExport's file
 
 
 @dataclass(frozen=True)
@@ -61,95 +66,121 @@ class TrainingRecord:
     held_out: bool = True  # the text that the losses were measured on
 
 
-def model_card(
-    spec: RunSpec, history: TrainingRecord, *, adapter: bool, licence: Mapping[str, str] | None = None
-) -> str:
-    """`licence` has the keys on that from the header of the base model's card."""
-    model = spec.model
-    header: dict[str, object] = {
-        "library_name": "peft" if adapter else "transformers",
-        "pipeline_tag": "text-generation",
-        "tags": ["diloco-peer"],
-        **(licence or {}),
+def history_of(spec: RunSpec, snapshot: Snapshot, notes: Notes, *, credited: bool) -> TrainingRecord:
+    """The record up to this snapshot, without the losses of any fork that the run has left."""
+    tally, total = snapshot.tally, snapshot.commit.plan.total_tokens
+    forgotten = snapshot.commit.round - len(snapshot.lineage)
+    losses = {
+        each.round: each.val_loss
+        for each in notes.losses
+        if each.commit in snapshot.lineage or each.round <= forgotten
     }
-    origin = "trained from random weights"
-    if model.pretrained:
-        base = f"`{model.pretrained}`" if model.revision else "a model in its founder's folder"
-        origin = f"tuned from {base}" + " with LoRA" * bool(model.lora)
-    if model.revision:
-        header["base_model"] = model.pretrained
-    if spec.data.dataset:
-        header["datasets"] = [spec.data.dataset]
-    parts = [
-        f"---\n{yaml.safe_dump(header)}---",
-        f"# {_escaped(spec.name)}",
-        f"{'An adapter' if adapter else 'A language model'} {origin} by diloco-peer, in {history.round:,} "
-        f"rounds on {history.total_tokens:,} tokens."
-        + " The licence of the model that it started from applies to it."
-        * bool(model.pretrained),
-        f"Run id: `{run_id(spec)}`\n\nState hash: `{history.state_hash}`",
-        "## Loss",
-        _losses(history),
-        "## Contributors",
-        _contributors(history),
-        "## Settings",
-        _settings(spec),
-    ]
-    return "\n\n".join(parts) + "\n"
-
-
-def _losses(history: TrainingRecord) -> str:
-    known = {round: loss for round, loss in history.losses.items() if round <= history.round}
-    if not known:
-        return "The peer that this export came from had evaluated no round up to this one."
-    shown = sorted({min(known), min(known, key=known.__getitem__), max(known)})
-    rows = "".join(f"\n| {round} | {known[round]:.4f} |" for round in shown)
-    late = "" if history.round in known else f" It had not evaluated round {history.round}."
-    text = "the held-out text" if history.held_out else "a sample of the training text"
-    return (
-        f"In nats a token, on {text} of the peer that this export came from.{late}\n\n"
-        f"| Round | Validation loss |\n|---|---|{rows}"
+    # Only chats have tokens that are read and don't count.
+    had_chats = total < sum(tally.steps.values()) * spec.inner.batch_size * spec.data.seq_len
+    return TrainingRecord(
+        snapshot.commit.round,
+        snapshot.state.hash,
+        total,
+        tally.tokens,
+        notes.names,
+        losses,
+        had_chats,
+        credited,
+        not notes.trained_on,
     )
 
 
-def _contributors(history: TrainingRecord) -> str:
-    if not history.credited:
-        count = len(history.tokens)
-        return f"{count:,} peer{'s' * (count != 1)} contributed. The run is private, so this card names none."
-    ranked = sorted(history.tokens.items(), key=lambda item: (-item[1], item[0]))
-    rows = [(_escaped(history.names.get(peer, "")), f"`{peer}`", tokens) for peer, tokens in ranked]
-    if rest := history.total_tokens - sum(history.tokens.values()):
-        rows.append(("others", "", rest))
-    return "| Name | Peer id | Tokens | Share |\n|---|---|---|---|" + "".join(
-        f"\n| {name} | {peer} | {tokens:,} | {tokens / max(history.total_tokens, 1):.1%} |"
-        for name, peer, tokens in rows
-    )
+@dataclass(frozen=True)
+class ModelExport:
+    """A run's model at one round, with all that its export holds: tokenizer, base files and history."""
+
+    spec: RunSpec
+    model: "PreTrainedModel | PeftModel"  # the second only where the adapter alone was asked for
+    tokenizer: Tokenizer
+    history: TrainingRecord
+    base: Files = field(default_factory=dict)  # the small files of the pretrained model
+
+    def export(self, folder: Path, say: Callable[[str], None], dtype: str = "fp32") -> None:
+        """Write the folder, and `say` what the user should know. The model's parameters stay in `dtype`."""
+        whole, pretrained = isinstance(self.model, PreTrainedModel), bool(self.spec.model.pretrained)
+        _cast_model(self.model, dtype)
+        card = model_card(self.spec, self.history, adapter=not whole, licence=card_licence(self.base))
+        files = ExportFiles(self.tokenizer, self.base, pretrained, self.history.had_chats, say)
+        alternates = export_model(
+            self.model, self.tokenizer.pretrained(chats=True), folder, card, files.finish
+        )
+        for name, alternate in alternates.items():
+            say(f"note: {folder / name} is yours, so the new one is in {alternate}")
+        if pretrained and not self.base:
+            say(
+                "note: the pretrained model's own files are out of reach, so the export lacks its licence "
+                "and its settings for sampling. Copy those from it, or export with --initial-peers"
+            )
+
+    def sample(self, prompt: str, tokens: int) -> str:
+        assert isinstance(self.model, PreTrainedModel)
+        return sample_text(self.model, self.tokenizer.pretrained(), prompt, tokens)
 
 
-def _settings(spec: RunSpec) -> str:
-    """Without URLs and prompts, which may be private, and without what config.json has."""
-    keys = to_wire(spec)
-    for section, key in [("model", "config"), ("data", "urls"), ("eval", "prompts")]:
-        keys.get(section, {}).pop(key, None)
-    return textwrap.indent(yaml.safe_dump(_given(keys), sort_keys=False), "    ").rstrip()
+@dataclass(frozen=True)
+class TensorExport:
+    """The export of a script's run. Only the script can build its model, so this is its tensors by name."""
+
+    spec: RunSpec
+    state: SharedState
+    history: TrainingRecord
+
+    def export(self, folder: Path, say: Callable[[str], None], dtype: str = "fp32") -> None:
+        state = self.state
+        if (folder / WEIGHTS).exists() and not holds_tensors(folder):
+            raise BadInput(f"{folder / WEIGHTS} is not from a script's run. Name a new or empty folder")
+        tensors, start = {}, 0
+        for name, shape in self.spec.model.layout:
+            values = torch.tensor(state.weights[start : (start := start + math.prod(shape))]).reshape(shape)
+            tensors[name] = values if name in self.spec.model.buffers else _cast(name, values, dtype)
+        try:
+            with replacing(folder / WEIGHTS) as draft:
+                draft.touch()
+                mode = draft.stat().st_mode  # safetensors makes its files private, whatever the umask.
+                save_file(tensors, draft, {"format": "pt", _STATE_KEY: state.hash})
+                draft.chmod(mode)
+        except (OSError, SafetensorError) as error:
+            raise Failure(f"Can't export to {folder}: {error}. Make room, or name another folder") from error
+        buffers = "the shared buffers, but no" if self.spec.model.buffers else "no buffers or"
+        say(
+            f"note: {WEIGHTS} has the trained parameters and {buffers} frozen parameters. "
+            "Load it with model.load_state_dict(safetensors.torch.load_file(path), strict=False)"
+        )
 
 
-def _given(value: object) -> object:
-    if not isinstance(value, dict):
-        return value
-    return {key: _given(each) for key, each in value.items() if each is not None}
+def holds_tensors(folder: Path) -> bool:
+    """Whether an earlier `TensorExport` is in this folder."""
+    with suppress(OSError, SafetensorError), safe_open(folder / WEIGHTS, "numpy") as file:
+        return _STATE_KEY in (file.metadata() or {})
+    return False
 
 
-def _escaped(text: str) -> str:
-    """A name is a stranger's text, and must not become a link, a tag or a table's next cell."""
-    return re.sub(r"[\\`*_\[\]<>|&~:@$#!]|(?<=www)\.", r"\\\g<0>", plain(text))
+def _cast_model(model: torch.nn.Module, dtype: str) -> None:
+    """Cast in place. Buffers stay in fp32, as do the parameters that transformers never loads in less."""
+    exact = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    for name, parameter in model.named_parameters():
+        if not any(part in name for part in exact):
+            parameter.data = _cast(name, parameter.data, dtype)
 
 
-HELLO = "README.md"
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_MANIFEST = ".diloco-peer-export"  # names the files that are ours to replace, one a line
-_STAGING = ".diloco-peer-partial"
-_CONFIGS = {"config.json", "adapter_config.json"}
+def _cast(name: str, tensor: torch.Tensor, dtype: str) -> torch.Tensor:
+    """The tensor in that type. A value that would become infinite is refused."""
+    result = tensor.to(DTYPES[dtype])
+    if result is not tensor and (result.isinf() & tensor.isfinite()).any():
+        wider = "bf16" if dtype == "fp16" else "fp32"
+        raise BadInput(
+            f"{name} holds {tensor.abs().max():.3g}, and {dtype} reaches only "
+            f"{torch.finfo(result.dtype).max:.3g}. Export with --dtype {wider}."
+        )
+    return result
+
+
+# Writing the folder
 
 
 def check_export_folder(folder: Path) -> None:
@@ -167,26 +198,6 @@ def check_export_folder(folder: Path) -> None:
         raise BadInput(f"{folder} holds files that are not an earlier export. Name a new or empty folder.")
 
 
-def cast(name: str, tensor: torch.Tensor, dtype: str) -> torch.Tensor:
-    """Refuses a value that would become infinite."""
-    result = tensor.to(DTYPES[dtype])
-    if result is not tensor and (result.isinf() & tensor.isfinite()).any():
-        wider = "bf16" if dtype == "fp16" else "fp32"
-        raise BadInput(
-            f"{name} holds {tensor.abs().max():.3g}, and {dtype} reaches only "
-            f"{torch.finfo(result.dtype).max:.3g}. Export with --dtype {wider}."
-        )
-    return result
-
-
-def cast_model(model: torch.nn.Module, dtype: str) -> None:
-    """In place. Buffers stay in fp32, as do the parameters that transformers never loads in less."""
-    exact = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
-    for name, parameter in model.named_parameters():
-        if not any(part in name for part in exact):
-            parameter.data = cast(name, parameter.data, dtype)
-
-
 def export_model(
     model: "PreTrainedModel | PeftModel",
     tokenizer: PreTrainedTokenizerBase,
@@ -200,24 +211,26 @@ def export_model(
     wrote or edited stays, and ours goes beside it. The result has the names of both.
     """
     check_export_folder(folder)
-    existed, staging = folder.exists(), folder / _STAGING
+    existed, staging, new = folder.exists(), folder / _STAGING, folder / _STAGING / "new"
     shutil.rmtree(staging, ignore_errors=True)  # left by an export that was killed
     try:
-        (staging / "new").mkdir(parents=True)
+        new.mkdir(parents=True)
         with quiet():
             if isinstance(model, PreTrainedModel):
-                model.save_pretrained(staging / "new")
+                model.save_pretrained(new)
             else:  # Left to decide about the embeddings, peft would ask the Hub.
-                model.save_pretrained(str(staging / "new"), save_embedding_layers=False)
-            tokenizer.save_pretrained(staging / "new")
-        (staging / "new" / HELLO).write_text(card, "utf-8")
-        finish(staging / "new")
-        spares = {}
-        for path in sorted(filter(_is_editable, (staging / "new").iterdir())):
-            if (folder / path.name).exists() and _fingerprint(folder / path.name) not in _ours(folder):
-                spares[path.name] = path.replace(path.with_stem(f"{path.stem}.new")).name
+                model.save_pretrained(str(new), save_embedding_layers=False)
+            tokenizer.save_pretrained(new)
+        (new / MODEL_CARD).write_text(card, "utf-8")
+        finish(new)
+        alternates = {}
+        for path in sorted(filter(_is_editable, new.iterdir())):
+            if (folder / path.name).exists() and _fingerprint(folder / path.name) not in _read_manifest(
+                folder
+            ):
+                alternates[path.name] = path.replace(path.with_stem(f"{path.stem}.new")).name
         _publish(staging, folder)
-        return spares
+        return alternates
     except (OSError, SafetensorError) as error:
         raise Failure(f"Can't export to {folder}: {error}. Make room, or name another folder.") from error
     finally:
@@ -227,28 +240,10 @@ def export_model(
                 folder.rmdir()
 
 
-def _ours(folder: Path) -> set[str]:
-    manifest = folder / _MANIFEST
-    return set(manifest.read_text("utf-8").splitlines()) if manifest.exists() else set()
-
-
-def _is_editable(path: Path) -> bool:
-    """Whether it is prose or a Modelfile, and not a spare one."""
-    prose = path.suffix.lower() in ("", ".md", ".txt") and path.name != "merges.txt"
-    return prose and not path.stem.endswith(".new") and not path.is_dir()
-
-
-def _fingerprint(path: Path) -> str:
-    """What the manifest calls a file: its name, and if people edit it, its digest too."""
-    if not _is_editable(path):
-        return path.name
-    with path.open("rb") as file:
-        return f"{path.name} {hashlib.file_digest(file, 'sha256').hexdigest()}"
-
-
 def _publish(staging: Path, folder: Path) -> None:
+    """Swap the earlier export's files for the staged ones. If any move fails, all are undone."""
     present = set(os.listdir(folder))
-    ours = _ours(folder)
+    ours = _read_manifest(folder)
     listed = present & {line.partition(" ")[0] for line in ours}
     old = {name for name in listed if _fingerprint(folder / name) in ours}
     new = set(os.listdir(staging / "new"))
@@ -285,92 +280,107 @@ def _publish(staging: Path, folder: Path) -> None:
         raise
 
 
-@dataclass(frozen=True)
-class ModelExport:
-    spec: RunSpec
-    model: "PreTrainedModel | PeftModel"  # the second only where the adapter alone was asked for
-    tokenizer: Tokenizer
-    history: TrainingRecord
-    base: Files = field(default_factory=dict)  # the small files of the pretrained model
-
-    def export(self, folder: Path, say: Callable[[str], None], dtype: str = "fp32") -> None:
-        """Leaves the model's parameters in that type."""
-        whole, pretrained = isinstance(self.model, PreTrainedModel), bool(self.spec.model.pretrained)
-        cast_model(self.model, dtype)
-        card = model_card(self.spec, self.history, adapter=not whole, licence=card_licence(self.base))
-        files = ExportFiles(self.tokenizer, self.base, pretrained, self.history.had_chats, say)
-        spares = export_model(self.model, self.tokenizer.pretrained(chats=True), folder, card, files.finish)
-        for name, spare in spares.items():
-            say(f"note: {folder / name} is yours, so the new one is in {spare}")
-        if pretrained and not self.base:
-            say(
-                "note: the pretrained model's own files are out of reach, so the export lacks its licence "
-                "and its settings for sampling. Copy those from it, or export with --initial-peers"
-            )
-
-    def sample(self, prompt: str, tokens: int) -> str:
-        assert isinstance(self.model, PreTrainedModel)
-        return sample_text(self.model, self.tokenizer.pretrained(), prompt, tokens)
+def _read_manifest(folder: Path) -> set[str]:
+    manifest = folder / _MANIFEST
+    return set(manifest.read_text("utf-8").splitlines()) if manifest.exists() else set()
 
 
-def history_of(spec: RunSpec, snapshot: Snapshot, notes: Notes, *, credited: bool) -> TrainingRecord:
-    tally, total = snapshot.tally, snapshot.commit.plan.total_tokens
-    forgotten = snapshot.commit.round - len(snapshot.lineage)
-    losses = {
-        each.round: each.val_loss
-        for each in notes.losses
-        if each.commit in snapshot.lineage or each.round <= forgotten
+def _fingerprint(path: Path) -> str:
+    """What the manifest calls a file: its name, and if people edit it, its digest too."""
+    if not _is_editable(path):
+        return path.name
+    with path.open("rb") as file:
+        return f"{path.name} {hashlib.file_digest(file, 'sha256').hexdigest()}"
+
+
+def _is_editable(path: Path) -> bool:
+    """Whether it is prose or a Modelfile, and not the .new copy of one."""
+    prose = path.suffix.lower() in ("", ".md", ".txt") and path.name != "merges.txt"
+    return prose and not path.stem.endswith(".new") and not path.is_dir()
+
+
+# The model card
+
+
+def model_card(
+    spec: RunSpec, history: TrainingRecord, *, adapter: bool, licence: Mapping[str, str] | None = None
+) -> str:
+    """The README.md of an export. `licence` has the licence's keys from the base model's card."""
+    model = spec.model
+    header: dict[str, object] = {
+        "library_name": "peft" if adapter else "transformers",
+        "pipeline_tag": "text-generation",
+        "tags": ["diloco-peer"],
+        **(licence or {}),
     }
-    # Only chats have tokens that are read and don't count.
-    had_chats = total < sum(tally.steps.values()) * spec.inner.batch_size * spec.data.seq_len
-    return TrainingRecord(
-        snapshot.commit.round,
-        snapshot.state.hash,
-        total,
-        tally.tokens,
-        notes.names,
-        losses,
-        had_chats,
-        credited,
-        not notes.trained_on,
+    origin = "trained from random weights"
+    if model.pretrained:
+        base = f"`{model.pretrained}`" if model.revision else "a model in its founder's folder"
+        origin = f"tuned from {base}" + " with LoRA" * bool(model.lora)
+    if model.revision:
+        header["base_model"] = model.pretrained
+    if spec.data.dataset:
+        header["datasets"] = [spec.data.dataset]
+    parts = [
+        f"---\n{yaml.safe_dump(header)}---",
+        f"# {_escaped(spec.name)}",
+        f"{'An adapter' if adapter else 'A language model'} {origin} by diloco-peer, in {history.round:,} "
+        f"rounds on {history.total_tokens:,} tokens."
+        + " The licence of the model that it started from applies to it."
+        * bool(model.pretrained),
+        f"Run id: `{run_id(spec)}`\n\nState hash: `{history.state_hash}`",
+        "## Loss",
+        _loss_section(history),
+        "## Contributors",
+        _contributor_section(history),
+        "## Settings",
+        _settings_section(spec),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _loss_section(history: TrainingRecord) -> str:
+    known = {round: loss for round, loss in history.losses.items() if round <= history.round}
+    if not known:
+        return "The peer that this export came from had evaluated no round up to this one."
+    shown = sorted({min(known), min(known, key=known.__getitem__), max(known)})
+    rows = "".join(f"\n| {round} | {known[round]:.4f} |" for round in shown)
+    late = "" if history.round in known else f" It had not evaluated round {history.round}."
+    text = "the held-out text" if history.held_out else "a sample of the training text"
+    return (
+        f"In nats a token, on {text} of the peer that this export came from.{late}\n\n"
+        f"| Round | Validation loss |\n|---|---|{rows}"
     )
 
 
-FILE = "model.safetensors"
-_MARK = "diloco-peer state"
+def _contributor_section(history: TrainingRecord) -> str:
+    if not history.credited:
+        count = len(history.tokens)
+        return f"{count:,} peer{'s' * (count != 1)} contributed. The run is private, so this card names none."
+    ranked = sorted(history.tokens.items(), key=lambda item: (-item[1], item[0]))
+    rows = [(_escaped(history.names.get(peer, "")), f"`{peer}`", tokens) for peer, tokens in ranked]
+    if rest := history.total_tokens - sum(history.tokens.values()):
+        rows.append(("others", "", rest))
+    return "| Name | Peer id | Tokens | Share |\n|---|---|---|---|" + "".join(
+        f"\n| {name} | {peer} | {tokens:,} | {tokens / max(history.total_tokens, 1):.1%} |"
+        for name, peer, tokens in rows
+    )
 
 
-def holds_tensors(folder: Path) -> bool:
-    """Whether an earlier export of this kind is there."""
-    with suppress(OSError, SafetensorError), safe_open(folder / FILE, "numpy") as file:
-        return _MARK in (file.metadata() or {})
-    return False
+def _settings_section(spec: RunSpec) -> str:
+    """Without URLs and prompts, which may be private, and without what config.json has."""
+    keys = to_wire(spec)
+    for section, key in [("model", "config"), ("data", "urls"), ("eval", "prompts")]:
+        keys.get(section, {}).pop(key, None)
+    return textwrap.indent(yaml.safe_dump(_without_nulls(keys), sort_keys=False), "    ").rstrip()
 
 
-@dataclass(frozen=True)
-class TensorExport:
-    spec: RunSpec
-    state: SharedState
-    history: TrainingRecord
+def _without_nulls(value: object) -> object:
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_nulls(each) for key, each in value.items() if each is not None}
 
-    def export(self, folder: Path, say: Callable[[str], None], dtype: str = "fp32") -> None:
-        state = self.state
-        if (folder / FILE).exists() and not holds_tensors(folder):
-            raise BadInput(f"{folder / FILE} is not from a script's run. Name a new or empty folder")
-        tensors, start = {}, 0
-        for name, shape in self.spec.model.layout:
-            values = torch.tensor(state.weights[start : (start := start + math.prod(shape))]).reshape(shape)
-            tensors[name] = values if name in self.spec.model.buffers else cast(name, values, dtype)
-        try:
-            with replacing(folder / FILE) as draft:
-                draft.touch()
-                mode = draft.stat().st_mode  # safetensors makes its files private, whatever the umask.
-                save_file(tensors, draft, {"format": "pt", _MARK: state.hash})
-                draft.chmod(mode)
-        except (OSError, SafetensorError) as error:
-            raise Failure(f"Can't export to {folder}: {error}. Make room, or name another folder") from error
-        buffers = "the shared buffers, but no" if self.spec.model.buffers else "no buffers or"
-        say(
-            f"note: {FILE} has the trained parameters and {buffers} frozen parameters. "
-            "Load it with model.load_state_dict(safetensors.torch.load_file(path), strict=False)"
-        )
+
+def _escaped(text: str) -> str:
+    """A name is a stranger's text, and must not become a link, a tag or a table's next cell."""
+    return re.sub(r"[\\`*_\[\]<>|&~:@$#!]|(?<=www)\.", r"\\\g<0>", plain(text))

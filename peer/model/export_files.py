@@ -1,18 +1,12 @@
 """Decides what an export holds beside its weights, so that every common program reads it alike.
 
+export.py has transformers save the model in a staging folder, and then calls `ExportFiles.finish` on that.
+
 transformers 5 writes a folder that only it reads rightly: transformers 4, llama.cpp's converter and Ollama
 look for older names. So its files are only the fallback. A pretrained model's own files take their place,
-byte for byte, once they are shown to describe the model and the tokenizer that were trained. Either kind
-then gets the few settings that it lacks, under names that all four programs know.
-
-Writes the Modelfile from which Ollama imports an export.
-
-Ollama does not run a model's Jinja template. It takes the nearest of its own Go templates, or none, and so
-loses a default system prompt, or the turns altogether. It also has its own defaults for sampling. The
-Modelfile sets both as transformers has them.
-
-Jinja can't be translated in general. So the template renders a few chats of placeholders, in its sandbox,
-and the text that it puts around them becomes the Go template. That covers system, user and assistant turns.
+byte for byte, once they are shown to describe the model and the tokenizer that were trained. Either kind then
+gets the few settings that it lacks, under names that all four programs know. Last comes the Modelfile, from
+which Ollama imports the export.
 """
 
 import re
@@ -30,7 +24,7 @@ from peer.data.chat_template import BUILTIN_TEMPLATE
 from peer.data.sandbox import TemplateFailure, TemplateSandbox
 from peer.data.tokenizer import Tokenizer
 from peer.errors import BadInput, Failure
-from peer.model.build import travelling_config
+from peer.model.build import portable_config
 from peer.model.device import quiet
 from peer.model.files import (
     CONFIG,
@@ -57,80 +51,6 @@ _SAMPLING = {
 }
 _PLACEHOLDER = re.compile(r"Placeholder(\d)Text")
 
-
-def modelfile(
-    source: str,
-    tokenizer: Tokenizer,
-    template: str | None,
-    generation: Mapping[str, Any],
-    tokenizer_config: Mapping[str, Any],
-    say: Callable[[str], None],
-) -> str:
-    start = "" if tokenizer.start_token is None else tokenizer.decode([tokenizer.start_token], special=True)
-    # Ollama adds the start token by itself, but only where this setting says so.
-    added = start if tokenizer_config.get("add_bos_token") is True else ""
-    lines = [f"FROM {source}"]
-    if template is None:
-        lines.append(f'TEMPLATE """{_literal(start.removeprefix(added))}{{{{ .Prompt }}}}"""')
-    else:
-        try:
-            lines.append(f'TEMPLATE """{_go_template(template, tokenizer, added)}"""')
-        except TemplateFailure as refusal:
-            say(f"note: the chat template has no form for Ollama ({refusal}). Add one to {MODELFILE}")
-    stops = generation["eos_token_id"]
-    for stop in stops if isinstance(stops, list) else [stops]:
-        known = type(stop) is int and 0 <= stop < tokenizer.size
-        if known and (text := tokenizer.decode([stop], special=True)).isprintable() and '"' not in text:
-            lines.append(f'PARAMETER stop "{text}"')
-    for key, (name, default) in _SAMPLING.items():
-        value = generation.get(key, default)
-        if not (type(value) in (int, type(default)) and 0 <= value < 2**31):
-            value = default
-        if key == "temperature" and generation.get("do_sample") is not True:
-            value = 0
-        lines.append(f"PARAMETER {name} {value}")
-    return "\n".join(lines) + "\n"
-
-
-def _go_template(template: str, tokenizer: Tokenizer, added: str) -> str:
-    named = tokenizer.pretrained().special_tokens_map
-    with closing(TemplateSandbox(template)) as sandbox:
-
-        def around(*roles: str) -> list[str]:
-            """The text before, between and after the turns of such a chat, which ends with a question."""
-            turns = [{"role": role, "content": f"Placeholder{at}Text"} for at, role in enumerate(roles)]
-            variables = {"messages": turns, "add_generation_prompt": True, "tools": None, "documents": None}
-            parts = _PLACEHOLDER.split(sandbox.render(named | variables).removeprefix(added))
-            if parts[1::2] != [str(at) for at in range(len(roles))]:
-                raise TemplateFailure("it drops, repeats or moves a turn")
-            return [_literal(part) for part in parts[::2]]
-
-        opening, before_reply, after_reply, asking = around("user", "assistant", "user")
-        before_system, after_system = opening, "\n\n"  # Without a system turn, it opens the user's first.
-        with suppress(TemplateFailure):
-            before_system, after_system, _ = around("system", "user")
-    return (
-        f"{{{{ if .System }}}}{before_system}{{{{ .System }}}}{after_system}"
-        f"{{{{ else }}}}{opening}{{{{ end }}}}"
-        "{{ range $i, $turn := .Messages }}{{ $last := eq (len (slice $.Messages $i)) 1 }}"
-        '{{ if eq .Role "user" }}{{ .Content }}'
-        f"{{{{ if $last }}}}{asking}{{{{ else }}}}{before_reply}{{{{ end }}}}"
-        '{{ else if eq .Role "assistant" }}{{ .Content }}'
-        f"{{{{ if not $last }}}}{after_reply}{{{{ end }}}}"
-        "{{ end }}{{ end }}"
-    )
-
-
-def _literal(text: str) -> str:
-    """A stranger's text must neither become an action of the template nor end it, and go on as a command."""
-    return "".join(
-        each
-        if each == "\n" or (each.isprintable() and each not in '"{')
-        else f'{{{{ "\\U{ord(each):08x}" }}}}'
-        for each in text
-    )
-
-
 # Each of the usual normalizers and pre-tokenizers treats some of this in its own way.
 _PROBE = "It's 12345  o'clock:\n\n\tcafe\u0301 (the END).\n\n1.  2 \ufb01 HE'S a_b"
 
@@ -143,6 +63,8 @@ _NO_DEFAULT_TOKENS = dict.fromkeys(["bos_token", "pad_token", "unk_token"])  # w
 
 @dataclass(frozen=True)
 class ExportFiles:
+    """Chooses and edits an export's config, generation settings and tokenizer. Notes go to `say`."""
+
     tokenizer: Tokenizer
     base: Files  # empty for a model that was trained from random weights
     pretrained: bool
@@ -151,7 +73,7 @@ class ExportFiles:
 
     @property
     def template(self) -> str | None:
-        """None if the model has never seen the tokenizer's."""
+        """The chat template to export, or None if the model has never seen the tokenizer's."""
         own = self.pretrained and not self.tokenizer.chat_template.endswith(BUILTIN_TEMPLATE)
         return self.tokenizer.chat_template if own or self.had_chats else None
 
@@ -178,6 +100,7 @@ class ExportFiles:
         _write(folder, {MODELFILE: text.encode()})
 
     def _config(self, saved: Files) -> Files:
+        """The base's config.json if it describes the same model, or else ours. Both gain the older keys."""
         ours, theirs = settings_of(saved, CONFIG), settings_of(self.base, CONFIG)
         # These describe the weights that were just saved.
         facts = {key: ours.get(key) for key in ("architectures", "tie_word_embeddings", "dtype")}
@@ -191,6 +114,7 @@ class ExportFiles:
         return with_settings(files, CONFIG, _older_keys(edited) | edited)
 
     def _generation(self, saved: Files) -> Files:
+        """The generation settings, made to stop at every end token that the run has taught."""
         files = _only(self.base if GENERATION in self.base else saved, {GENERATION})
         settings = settings_of(files, GENERATION)
         own = settings.get("eos_token_id")
@@ -204,7 +128,7 @@ class ExportFiles:
         return with_settings(files, GENERATION, settings)
 
     def _write_tokenizer(self, folder: Path, saved: Files) -> Files:
-        """The first set of files from which AutoTokenizer, beside this config, gives the run's ids."""
+        """Write the first set of files from which AutoTokenizer, beside this config, gives the run's ids."""
         for files in self._tokenizer_choices(saved):
             _write(folder, files, replacing=TOKENIZER_FILES)
             if self._gives_the_runs_ids(folder, files):
@@ -218,6 +142,7 @@ class ExportFiles:
         return files
 
     def _tokenizer_choices(self, saved: Files) -> Iterator[Files]:
+        """The base's files before ours, and each as it is before it is made to be read whole."""
         sources = [saved if self.tokenizer.bundle else _with_bytes_for_llama_cpp(saved)]
         with suppress(Failure):
             check_growth(settings_of(self.base, TOKENIZER))  # It is about to be run.
@@ -265,7 +190,7 @@ class ExportFiles:
 
 def _same_model(one: bytes, other: bytes) -> bool:
     try:
-        first, second = travelling_config(one.decode()), travelling_config(other.decode())
+        first, second = portable_config(one.decode()), portable_config(other.decode())
     except Failure:
         return False
     return all(first[key] == second[key] for key in first.keys() & second.keys())
@@ -325,3 +250,90 @@ def _write(folder: Path, files: Files, replacing: set[str] | None = None) -> Non
         (folder / name).unlink(missing_ok=True)
     for name, data in files.items():
         (folder / name).write_bytes(data)
+
+
+# Ollama's Modelfile
+
+
+def modelfile(
+    source: str,
+    tokenizer: Tokenizer,
+    template: str | None,
+    generation: Mapping[str, Any],
+    tokenizer_config: Mapping[str, Any],
+    say: Callable[[str], None],
+) -> str:
+    """The text of the Modelfile from which Ollama imports the weights at `source`.
+
+    Ollama does not run a model's Jinja template. It takes the nearest of its own Go templates, or none, and
+    so loses a default system prompt, or the turns altogether. It also has its own defaults for sampling. The
+    Modelfile sets both as transformers has them.
+    """
+    start = "" if tokenizer.start_token is None else tokenizer.decode([tokenizer.start_token], special=True)
+    # Ollama adds the start token by itself, but only where this setting says so.
+    added = start if tokenizer_config.get("add_bos_token") is True else ""
+    lines = [f"FROM {source}"]
+    if template is None:
+        lines.append(f'TEMPLATE """{_literal(start.removeprefix(added))}{{{{ .Prompt }}}}"""')
+    else:
+        try:
+            lines.append(f'TEMPLATE """{_go_template(template, tokenizer, added)}"""')
+        except TemplateFailure as refusal:
+            say(f"note: the chat template has no form for Ollama ({refusal}). Add one to {MODELFILE}")
+    stops = generation["eos_token_id"]
+    for stop in stops if isinstance(stops, list) else [stops]:
+        known = type(stop) is int and 0 <= stop < tokenizer.size
+        if known and (text := tokenizer.decode([stop], special=True)).isprintable() and '"' not in text:
+            lines.append(f'PARAMETER stop "{text}"')
+    for key, (name, default) in _SAMPLING.items():
+        value = generation.get(key, default)
+        if not (type(value) in (int, type(default)) and 0 <= value < 2**31):
+            value = default
+        if key == "temperature" and generation.get("do_sample") is not True:
+            value = 0
+        lines.append(f"PARAMETER {name} {value}")
+    return "\n".join(lines) + "\n"
+
+
+def _go_template(template: str, tokenizer: Tokenizer, added: str) -> str:
+    """The chat template in Go's syntax, for system, user and assistant turns.
+
+    Jinja can't be translated in general. So the template renders a few chats of placeholders, in its sandbox,
+    and the text that it puts around them becomes the Go template.
+    """
+    named = tokenizer.pretrained().special_tokens_map
+    with closing(TemplateSandbox(template)) as sandbox:
+
+        def around(*roles: str) -> list[str]:
+            """The text before, between and after the turns of such a chat, which ends with a question."""
+            turns = [{"role": role, "content": f"Placeholder{at}Text"} for at, role in enumerate(roles)]
+            variables = {"messages": turns, "add_generation_prompt": True, "tools": None, "documents": None}
+            parts = _PLACEHOLDER.split(sandbox.render(named | variables).removeprefix(added))
+            if parts[1::2] != [str(at) for at in range(len(roles))]:
+                raise TemplateFailure("it drops, repeats or moves a turn")
+            return [_literal(part) for part in parts[::2]]
+
+        opening, before_reply, after_reply, asking = around("user", "assistant", "user")
+        before_system, after_system = opening, "\n\n"  # Without a system turn, it opens the user's first.
+        with suppress(TemplateFailure):
+            before_system, after_system, _ = around("system", "user")
+    return (
+        f"{{{{ if .System }}}}{before_system}{{{{ .System }}}}{after_system}"
+        f"{{{{ else }}}}{opening}{{{{ end }}}}"
+        "{{ range $i, $turn := .Messages }}{{ $last := eq (len (slice $.Messages $i)) 1 }}"
+        '{{ if eq .Role "user" }}{{ .Content }}'
+        f"{{{{ if $last }}}}{asking}{{{{ else }}}}{before_reply}{{{{ end }}}}"
+        '{{ else if eq .Role "assistant" }}{{ .Content }}'
+        f"{{{{ if not $last }}}}{after_reply}{{{{ end }}}}"
+        "{{ end }}{{ end }}"
+    )
+
+
+def _literal(text: str) -> str:
+    """A stranger's text must neither become an action of the template nor end it, and go on as a command."""
+    return "".join(
+        each
+        if each == "\n" or (each.isprintable() and each not in '"{')
+        else f'{{{{ "\\U{ord(each):08x}" }}}}'
+        for each in text
+    )

@@ -1,16 +1,17 @@
-"""The small files of a pretrained model: its config, tokenizer, generation settings and licence.
+"""The files of a pretrained model, in a folder or on the Hugging Face Hub.
 
-Training needs none of them, but an export must carry them, and whoever exports may reach neither the Hub
-nor the founder's folder. So the founder packs them into one file, the spec pins its digest, and peers keep
-and serve it as they do the frozen weights.
+Founding (pretrained.py), a peer that is getting its model (runtime/assets.py) and exports call this. The
+calls block, and may download. The files may be a stranger's, and are of two kinds.
 
-The files may be a stranger's, and end up in a folder that other programs load. Only the names listed here
-pass, up to a total size, and settings lose every key that names code or a path. That happens when they are
-read, so that the founder's paths stay private, and again when they are unpacked.
+`ModelFiles` finds the config and the weights. Only config.json and safetensors files are ever read, so no
+model brings code or a pickle.
 
-Where a pretrained model's config and weights are: in a folder, or on the Hub and then in its cache.
-
-Only config.json and safetensors files are ever read, so no model brings code or a pickle.
+The small files are the config, tokenizer, generation settings and licence. Training needs none of them, but
+an export must carry them, and whoever exports may reach neither the Hub nor the founder's folder. So the
+founder `pack`s them into one file, the spec pins its digest, and peers keep and serve it as they do the
+frozen weights. Other programs will load them, so only the names listed here pass, up to a total size, and
+settings lose every key that names code or a path. That happens when they are read, so that the founder's
+paths stay private, and again when they are unpacked.
 """
 
 import hashlib
@@ -34,17 +35,37 @@ from tqdm import tqdm
 from peer.config.model import is_forbidden
 from peer.errors import BadInput, Failure
 
-CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
-
+Files = dict[str, bytes]  # by name
 Progress = Callable[[str, int, int], None]  # a label, bytes done, bytes in all
 
+MAX_PACKED_BYTES = 128 << 20  # The largest tokenizers take about a third of this.
 
-class _Missing(BadInput):
-    pass
+CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+GENERATION = "generation_config.json"
+TOKENIZER, TOKENIZER_CONFIG, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+SENTENCEPIECE = "tokenizer.model"
+TOKENIZER_FILES = {
+    *(TOKENIZER, TOKENIZER_CONFIG, TEMPLATE, SENTENCEPIECE),
+    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
+}
+LICENCE_FILE = re.compile(
+    r"(?ai)((MODEL[_-])?LICEN[CS]E([_-]\w{1,20})?|NOTICE|COPYING|USE_POLICY)(\.md|\.txt)?"
+)
+
+MODEL_CARD = "README.md"
+# Most models name their licence only in the header of their card. The rest of a card may be private.
+_CARD_LICENCE = "card_licence.json"
+_LICENCE_KEYS = ("license", "license_name", "license_link")
+_SETTINGS = {CONFIG, GENERATION, TOKENIZER_CONFIG, "special_tokens_map.json"}
+_HARMLESS_KEYS = {"_from_model_config", "__type", "__float__"}
+_PATH_KEYS = {"init_inputs", "vocab", "merges"}  # A tokenizer takes these for names of files.
+_MAX_FILES, _MAX_LISTED = 32, 2000
 
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """Where a model's config and weights are. A file on the Hub is downloaded when first asked for."""
+
     name: str  # as its user would know it
     folder: Path
     commit: str | None = None  # if it is on the Hub
@@ -62,13 +83,13 @@ class ModelFiles:
             raise BadInput(f"The {CONFIG} of {self.name} is not UTF-8. Save it as that.") from None
 
     def weights(self) -> list[Path]:
-        """Downloads those that are not here yet."""
+        """The files of weights, after their index if they have one. Missing ones are downloaded."""
         try:
             return [self._file(WEIGHTS)]
-        except _Missing as missing:
+        except _MissingFile as missing:
             try:
                 index = self._file(INDEX)
-            except _Missing:
+            except _MissingFile:
                 raise BadInput(
                     f"{missing} Peers read no .bin or .gguf weights. If those are all that it has, load it "
                     "with transformers, call save_pretrained, and name that folder."
@@ -82,6 +103,7 @@ class ModelFiles:
         raise BadInput(f"The {INDEX} of {self.name} is malformed. Save or download the model again.")
 
     def digest(self) -> str:
+        """A digest of the config and the weights, by which a spec pins a model that is in a folder."""
         digest = hashlib.sha256()
         for path in [self._file(CONFIG), *self.weights()]:
             with path.open("rb") as file:
@@ -90,10 +112,14 @@ class ModelFiles:
 
     def _file(self, name: str) -> Path:
         if self.commit:
-            return download_file(self.name, name, self.commit, self.progress)
+            return _download(self.name, name, self.commit, self.progress)
         if not (self.folder / name).is_file():
-            raise _Missing(f"{self.name} has no {name}. Name a folder that save_pretrained wrote.")
+            raise _MissingFile(f"{self.name} has no {name}. Name a folder that save_pretrained wrote.")
         return self.folder / name
+
+
+class _MissingFile(BadInput):
+    """The model has no file of that name, so its weights may be under another."""
 
 
 def in_folder(name: str) -> ModelFiles:
@@ -102,11 +128,11 @@ def in_folder(name: str) -> ModelFiles:
 
 def on_hub(name: str, revision: str, progress: Progress | None = None) -> ModelFiles:
     """Never a local folder, whatever the name. The cache keeps each commit in a folder of that name."""
-    folder = download_file(name, CONFIG, revision, progress).parent
+    folder = _download(name, CONFIG, revision, progress).parent
     return ModelFiles(name, folder, folder.name, progress)
 
 
-def download_file(model: str, name: str, revision: str, progress: Progress | None) -> Path:
+def _download(model: str, name: str, revision: str, progress: Progress | None) -> Path:
     class Bar(tqdm):  # type: ignore[misc]
         def __init__(self, *args: Any, **options: Any) -> None:
             self._report(0, options.get("total"))  # It may refuse the file, and no lock is held yet.
@@ -122,7 +148,7 @@ def download_file(model: str, name: str, revision: str, progress: Progress | Non
     def download() -> Path:
         return Path(hf_hub_download(model, name, revision=revision, tqdm_class=Bar if progress else None))
 
-    with _explained(model, name, revision):
+    with _explaining_hub_errors(model, name, revision):
         try:
             return download()
         except (RuntimeError, ConnectionError):  # as hf_xet fails
@@ -132,7 +158,7 @@ def download_file(model: str, name: str, revision: str, progress: Progress | Non
 
 
 @contextmanager
-def _explained(model: str, name: str, revision: str) -> Iterator[None]:
+def _explaining_hub_errors(model: str, name: str, revision: str) -> Iterator[None]:
     try:
         yield
     except errors.GatedRepoError as error:
@@ -147,42 +173,21 @@ def _explained(model: str, name: str, revision: str) -> Iterator[None]:
     except errors.RevisionNotFoundError as error:
         raise BadInput(f"{model} has no revision {revision}. Check model.revision.") from error
     except errors.RemoteEntryNotFoundError as error:
-        raise _Missing(f"{model} has no {name}. Name a model in the format of transformers.") from error
+        raise _MissingFile(f"{model} has no {name}. Name a model in the format of transformers.") from error
     except (OSError, RuntimeError, httpx2.HTTPError) as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0][:200].rstrip(".")
         # Without a connection, only the cache can tell which files a model has.
-        raise (_Missing if isinstance(error, errors.LocalEntryNotFoundError) else BadInput)(
+        raise (_MissingFile if isinstance(error, errors.LocalEntryNotFoundError) else BadInput)(
             f"Can't get the {name} of {model} from the Hugging Face Hub ({cause}). Check model.pretrained "
             "and the connection, and if the model is private or gated, run `hf auth login`."
         ) from error
 
 
-Files = dict[str, bytes]  # by name
-
-MAX_PACKED_BYTES = 128 << 20  # The largest tokenizers take about a third of this.
-
-GENERATION = "generation_config.json"
-TOKENIZER, TOKENIZER_CONFIG, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
-SENTENCEPIECE = "tokenizer.model"
-TOKENIZER_FILES = {
-    *(TOKENIZER, TOKENIZER_CONFIG, TEMPLATE, SENTENCEPIECE),
-    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
-}
-LICENCE_FILE = re.compile(
-    r"(?ai)((MODEL[_-])?LICEN[CS]E([_-]\w{1,20})?|NOTICE|COPYING|USE_POLICY)(\.md|\.txt)?"
-)
-
-_CARD = "README.md"
-# Most models name their licence only in the header of their card. The rest of a card may be private.
-_CARD_LICENCE = "card_licence.json"
-_LICENCE_KEYS = ("license", "license_name", "license_link")
-_SETTINGS = {CONFIG, GENERATION, TOKENIZER_CONFIG, "special_tokens_map.json"}
-_HARMLESS_KEYS = {"_from_model_config", "__type", "__float__"}
-_PATH_KEYS = {"init_inputs", "vocab", "merges"}  # A tokenizer takes these for names of files.
-_MAX_FILES, _MAX_LISTED = 32, 2000
+# The small files
 
 
 def read_folder(folder: Path) -> Files:
+    """The small files of the model in this folder."""
     try:
         sizes = [(path.name, path.stat().st_size) for path in folder.iterdir() if path.is_file()]
         return _cleaned({name: (folder / name).read_bytes() for name in _wanted(sizes)})
@@ -191,16 +196,14 @@ def read_folder(folder: Path) -> Files:
 
 
 def read_hub(model: str, commit: str) -> Files:
-    """If the Hub can't be asked, those files that its cache on this machine has."""
+    """The small files of a model on the Hub. If that can't be asked, those that its cache here has."""
     try:
         listed = list(itertools.islice(HfApi().list_repo_tree(model, revision=commit), _MAX_LISTED))
     except (OSError, httpx2.HTTPError):
         config = try_to_load_from_cache(model, CONFIG, revision=commit)
         return read_folder(Path(config).parent) if isinstance(config, str) else {}
     names = _wanted((each.path, each.size) for each in listed if isinstance(each, RepoFile))
-    return _cleaned(
-        {name: download_file(model, name, commit, lambda *_: None).read_bytes() for name in names}
-    )
+    return _cleaned({name: _download(model, name, commit, lambda *_: None).read_bytes() for name in names})
 
 
 def pack(files: Mapping[str, bytes]) -> bytes:
@@ -213,6 +216,7 @@ def packed_digest(files: Mapping[str, bytes]) -> str:
 
 
 def unpack(packed: bytes) -> Files:
+    """The files that `pack` was given. They may come from another peer, so they are cleaned again."""
     try:
         files = {name: values.tobytes() for name, values in safetensors.numpy.load(packed).items()}
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError):
@@ -227,7 +231,7 @@ def card_licence(files: Mapping[str, bytes]) -> dict[str, str]:
 
 
 def settings_of(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
-    """Empty if that file is missing, or is no JSON object."""
+    """The JSON object in that file. It is empty if the file is missing, or holds anything else."""
     with suppress(KeyError, ValueError, RecursionError):
         if isinstance(settings := json.loads(files[name].decode()), dict):
             return settings
@@ -235,14 +239,15 @@ def settings_of(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
 
 
 def with_settings(files: Mapping[str, bytes], name: str, settings: Mapping[str, Any]) -> Files:
-    """The file keeps its very bytes if it says the same already."""
+    """The files with these settings in one of them, whose bytes stay if it says the same already."""
     if settings == settings_of(files, name):
         return dict(files)
     return {**files, name: json.dumps(settings, indent=2).encode() + b"\n"}
 
 
 def _wanted(sizes: Iterable[tuple[str, int]]) -> Iterator[str]:
-    names = {CONFIG, GENERATION, _CARD, _CARD_LICENCE, *TOKENIZER_FILES}
+    """The names that may pass, smallest file first, for as long as there is room."""
+    names = {CONFIG, GENERATION, MODEL_CARD, _CARD_LICENCE, *TOKENIZER_FILES}
     known = sorted((size, name) for name, size in sizes if name in names or LICENCE_FILE.fullmatch(name))
     room = MAX_PACKED_BYTES - (1 << 16)  # for the header
     for size, name in known[:_MAX_FILES]:
@@ -251,8 +256,9 @@ def _wanted(sizes: Iterable[tuple[str, int]]) -> Iterator[str]:
 
 
 def _cleaned(files: Files) -> Files:
-    if _CARD in files:
-        licence = _licence_in(files.pop(_CARD))
+    """With only the licence left of the model card, and no code or paths in any settings."""
+    if MODEL_CARD in files:
+        licence = _licence_in(files.pop(MODEL_CARD))
         files = with_settings(files, _CARD_LICENCE, licence)
     for name in _SETTINGS & files.keys():
         settings = {}

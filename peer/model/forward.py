@@ -1,14 +1,13 @@
-"""Keeps the chats and documents that share a sequence from attending to one another.
+"""Running a model: its inputs for a batch, whether it can train on a run's sequences, and generating text.
 
-transformers does that when `position_ids` restart within a row, but only in some architectures. The others
-take the same argument without complaint, and carry one text into the next: through a recurrent state, a
-convolution, or a mask of their own. So `keeps_texts_apart` tries it. The founder's answer goes into the spec
-as `data.packing`, which makes all peers lay out their text alike, and each peer tries again before it trains,
-since its transformers may be another release.
+The inner loop calls `model_inputs` for every pass, on the training thread. A sequence may be packed with
+several chats or documents, which must not attend to one another. transformers keeps them apart when
+`position_ids` restart within a row, but only in some architectures. The others take the same argument without
+complaint, and carry one text into the next: through a recurrent state, a convolution, or a mask of their own.
 
-Lets a model write, the same each time for the same weights.
-
-Founding fits the model to its tokens, but a spec from the network need not have been founded that way.
+So `keeps_texts_apart` tries it. The founder's answer goes into the spec as `data.packing`, which makes all
+peers lay out their text alike. Each peer tries again in `check_trainable` before it trains, since its
+transformers may be another release.
 """
 
 import json
@@ -19,17 +18,17 @@ from typing import Any
 import torch
 import transformers
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from peer.config.spec import RunSpec
 from peer.errors import BadInput, Failure
-from peer.model.build import context_of, skeleton, transformers_config
-from peer.model.device import WEIGHT_BYTES, is_out_of_memory, machine_bytes, quiet, require_memory
+from peer.model.build import context_of, instantiate, skeleton
+from peer.model.device import WEIGHT_BYTES, evaluating, is_out_of_memory, machine_bytes, quiet, require_memory
 from peer.types import BOUNDARY, Packing, replace_controls
 
 _NO_LABEL = -100  # as torch and transformers have it
 
-TRIAL_TOKENS = 32
+TRIAL_TOKENS = 32  # in the sequence on which packing is tried
 # Numbers of tokens past which a model behaves otherwise. The trial shrinks those that a run reaches.
 _SPANS = (
     "sliding_window",
@@ -46,6 +45,9 @@ _TRIAL_SPAN = 4
 # What packing may change in the logits, as a part of what attending to the text before changes.
 TOLERANCE = 1e-3
 
+LOGIT_BYTES = 8  # the logit and its log-softmax, in fp32
+_ADVICE = "Tell the run's owner, since no peer can train this"
+
 
 def model_inputs(sequences: torch.Tensor, *, boundaries: bool) -> tuple[dict[str, Any], torch.Tensor]:
     """The model's arguments and the labels, for sequences as peer.data.packing lays them out."""
@@ -59,8 +61,38 @@ def model_inputs(sequences: torch.Tensor, *, boundaries: bool) -> tuple[dict[str
     return inputs, ids.masked_fill(sequences < 0, _NO_LABEL)
 
 
+def check_trainable(spec: RunSpec, tokens: int, device: torch.device) -> None:
+    """Refuse a run that this peer can't train. `tokens` is the size of the tokenizer's vocabulary.
+
+    Founding fits the model to its tokens, but a spec from the network need not have been founded that way.
+    """
+    config = skeleton(spec.model.config, pretrained=bool(spec.model.pretrained)).config
+    seq_len, rows = spec.data.seq_len, getattr(config, "vocab_size", None) or tokens
+    if tokens > rows:
+        raise Failure(f"the run's tokenizer has {tokens:,} tokens, and its model only {rows:,}. {_ADVICE}")
+    if (context := context_of(config)) and seq_len > context[1]:
+        raise Failure(
+            f"the run's data.seq_len ({seq_len:,}) is past its model's context ({context[1]:,}). {_ADVICE}"
+        )
+    # A GPU reports that its memory has run out, whereas the system would kill us.
+    if device.type == "cpu" and (needed := LOGIT_BYTES * seq_len * rows) > (available := machine_bytes()):
+        raise Failure(
+            f"one sequence of {seq_len:,} tokens, with a vocabulary of {rows:,}, needs at least "
+            f"{needed / 1e9:,.1f} GB of memory, and this machine has {available / 1e9:.1f} GB. "
+            "Use a larger machine or --no-train, or found a run with a lower data.seq_len"
+        )
+    if spec.data.packing == "masked" and not keeps_texts_apart(spec):
+        raise Failure(
+            f"the run masks the texts of a sequence from one another, and with transformers "
+            f"{transformers.__version__} its model lets them mix. Install the owner's release"
+        )
+
+
+# Trying out packed sequences
+
+
 def choose_packing(spec: RunSpec) -> Packing:
-    """For a run that is being founded, whose `model.config` is filled in."""
+    """The `data.packing` of a run that is being founded. Its `model.config` must be filled in."""
     if spec.data.packing in ("padded", "joined"):
         return spec.data.packing
     if keeps_texts_apart(spec):
@@ -84,7 +116,7 @@ def keeps_texts_apart(spec: RunSpec) -> bool:
 def _passes_trial(config: str, pretrained: bool, seq_len: int) -> bool:
     require_memory(skeleton(json.loads(config), pretrained=pretrained), WEIGHT_BYTES)
     try:
-        return packing_error(json.loads(config), pretrained, seq_len) < TOLERANCE
+        return _packing_error(json.loads(config), pretrained, seq_len) < TOLERANCE
     except Exception as error:  # A model that has no use for position_ids may raise anything.
         if isinstance(error, RuntimeError) and is_out_of_memory(error):
             raise Failure("this machine has too little memory to try out the model. Free some") from None
@@ -92,7 +124,7 @@ def _passes_trial(config: str, pretrained: bool, seq_len: int) -> bool:
 
 
 @torch.no_grad()
-def packing_error(config: Mapping[str, Any], pretrained: bool, seq_len: int) -> float:
+def _packing_error(config: Mapping[str, Any], pretrained: bool, seq_len: int) -> float:
     """How far a packed text's logits are from its own, where 1 is as far as with no boundary at all.
 
     That ratio can't be small for a trial that is too weak to show a leak: it is then NaN, or near 1.
@@ -129,9 +161,7 @@ def _with_trial_weights(config: Mapping[str, Any], pretrained: bool) -> PreTrain
         return new if new.is_meta else torch.nn.Parameter(new.to("meta"), new.requires_grad)
 
     with register_module_parameter_registration_hook(without_values):  # Buffers get their real values.
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(
-            transformers_config(config, pretrained=pretrained), dtype=torch.float32, trust_remote_code=False
-        )
+        model = instantiate(config, pretrained)
     values: dict[torch.Size, torch.nn.Parameter] = {}
     for module in model.modules():
         for name, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
@@ -144,70 +174,47 @@ def _with_trial_weights(config: Mapping[str, Any], pretrained: bool) -> PreTrain
     return model
 
 
+# Generating text
+
+
 def sample_text(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompt: str, max_tokens: int
 ) -> str:
     """The prompt and a random continuation, safe to print."""
     tokens = tokenizer.encode(prompt) or [tokenizer.eos_token_id]
     # With no end token, since a sample that ends at once shows nothing.
-    style = {"do_sample": True, "top_k": 20, "temperature": 0.8, "suppress_tokens": [tokenizer.eos_token_id]}
-    text = str(tokenizer.decode(tokens + _write(model, tokens, max_tokens, style), skip_special_tokens=True))
+    options = {
+        "do_sample": True,
+        "top_k": 20,
+        "temperature": 0.8,
+        "suppress_tokens": [tokenizer.eos_token_id],
+    }
+    text = str(
+        tokenizer.decode(tokens + _generate(model, tokens, max_tokens, options), skip_special_tokens=True)
+    )
     # Bytes from a model can spell a terminal's escape sequences.
     return replace_controls(text, lambda each: each if each in "\n\t" else "\N{REPLACEMENT CHARACTER}")
 
 
-def likeliest(model: PreTrainedModel, tokens: list[int], max_tokens: int, ends: Sequence[int]) -> list[int]:
-    """The likeliest token each time, up to one of `ends`."""
-    return _write(model, tokens, max_tokens, {"eos_token_id": list(ends), "pad_token_id": ends[0]})
+def generate_greedily(
+    model: PreTrainedModel, tokens: list[int], max_tokens: int, ends: Sequence[int]
+) -> list[int]:
+    """The generate_greedily token each time, up to one of `ends`."""
+    return _generate(model, tokens, max_tokens, {"eos_token_id": list(ends), "pad_token_id": ends[0]})
 
 
-def _write(model: Any, tokens: list[int], max_tokens: int, style: dict[str, Any]) -> list[int]:
+def _generate(model: Any, tokens: list[int], max_tokens: int, options: dict[str, Any]) -> list[int]:
+    """The new tokens, which are the same each time for the same weights."""
     _, context = context_of(model.config) or ("", len(tokens) + max_tokens)
     # A prompt that leaves no room is read only as far back as half the context.
     seen = tokens if len(tokens) < context else tokens[-(context // 2) :]
     if (count := min(max_tokens, context - len(seen))) < 1:
         return []
-    training = model.training
-    model.eval()
-    try:
-        with quiet(), torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
-            prompt = torch.tensor([seen], device=model.device)
-            settings = GenerationConfig(
-                max_new_tokens=count, remove_invalid_values=True, use_cache=True, **style
-            )
-            output = model.generate(prompt, settings, attention_mask=torch.ones_like(prompt))
-    finally:
-        model.train(training)
+    with evaluating(model):
+        torch.manual_seed(0)
+        prompt = torch.tensor([seen], device=model.device)
+        settings = GenerationConfig(
+            max_new_tokens=count, remove_invalid_values=True, use_cache=True, **options
+        )
+        output = model.generate(prompt, settings, attention_mask=torch.ones_like(prompt))
     return list(output[0, len(seen) :].tolist())
-
-
-LOGIT_BYTES = 8  # the logit and its log-softmax, in fp32
-_TELL = "Tell the run's owner, since no peer can train this"
-
-
-def check_trainable(spec: RunSpec, tokens: int, device: torch.device) -> None:
-    """`tokens` is the size of the tokenizer's vocabulary."""
-    config, seq_len = (
-        skeleton(spec.model.config, pretrained=bool(spec.model.pretrained)).config,
-        spec.data.seq_len,
-    )
-    rows = getattr(config, "vocab_size", None) or tokens
-    if tokens > rows:
-        raise Failure(f"the run's tokenizer has {tokens:,} tokens, and its model only {rows:,}. {_TELL}")
-    if (context := context_of(config)) and seq_len > context[1]:
-        raise Failure(
-            f"the run's data.seq_len ({seq_len:,}) is past its model's context ({context[1]:,}). {_TELL}"
-        )
-    # A GPU reports that its memory has run out, whereas the system would kill us.
-    if device.type == "cpu" and (needed := LOGIT_BYTES * seq_len * rows) > (available := machine_bytes()):
-        raise Failure(
-            f"one sequence of {seq_len:,} tokens, with a vocabulary of {rows:,}, needs at least "
-            f"{needed / 1e9:,.1f} GB of memory, and this machine has {available / 1e9:.1f} GB. "
-            "Use a larger machine or --no-train, or found a run with a lower data.seq_len"
-        )
-    if spec.data.packing == "masked" and not keeps_texts_apart(spec):
-        raise Failure(
-            f"the run masks the texts of a sequence from one another, and with transformers "
-            f"{transformers.__version__} its model lets them mix. Install the owner's release"
-        )

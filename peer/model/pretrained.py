@@ -1,12 +1,13 @@
-"""Loads a pretrained model as the very model that other peers build from its config, or refuses it.
+"""Starts a run from a pretrained model: pins it, loads it, and stores the tensors that never change.
 
-The pretrained tensors that a run never changes, as one safetensors file that the spec names by digest.
+The founder calls `pin_pretrained` once. It records in the spec exactly which model is meant, and refuses all
+that would go wrong later or in silence. `load_pretrained` gives the very model that other peers build from
+its config, so they need only its tensors, and those they can get from any peer.
 
-With adapters that is the whole base. Otherwise it is the stored buffers and any parameters that the
-architecture freezes, of which most models have none. We lay the file out ourselves, so that its bytes
-depend on the tensors alone, and so that it is never whole in memory.
-
-Founding's part for a pretrained model: pin it, and refuse all that would go wrong later or in silence.
+The trained tensors are the run's shared state. The frozen ones go into one safetensors file that the spec
+names by digest. With adapters that is the whole base. Otherwise it is the stored buffers and any parameters
+that the architecture freezes, of which most models have none. We lay the file out ourselves, so that its
+bytes depend on the tensors alone, and so that it is never whole in memory.
 """
 
 import hashlib
@@ -40,15 +41,16 @@ from peer.model.adapters import add_adapters, chance_of
 from peer.model.build import (
     check_predicts_next_token,
     context_of,
+    portable_config,
     skeleton,
     transformers_config,
-    travelling_config,
 )
 from peer.model.device import WEIGHT_BYTES, quiet, require_memory
 from peer.model.files import CONFIG, ModelFiles, in_folder, on_hub, packed_digest, read_folder, read_hub
 
 Tensors = Mapping[str, torch.Tensor]
 
+# As safetensors spells them.
 _TYPE_NAMES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -62,182 +64,7 @@ _TYPE_NAMES = {
     torch.bool: "BOOL",
 }
 
-
-def frozen_tensors(model: torch.nn.Module, *, lora: bool) -> Tensors:
-    """Of a model that has no adapters yet. Tied weights appear once."""
-    stored = model.state_dict().keys()
-    tensors = {name: buffer for name, buffer in model.named_buffers() if name in stored}
-    tensors |= {
-        name: each.detach() for name, each in model.named_parameters() if lora or not each.requires_grad
-    }
-    return dict(sorted(tensors.items()))
-
-
-def frozen_digest(tensors: Tensors) -> str | None:
-    digest = hashlib.sha256()
-    for piece in frozen_file(tensors):
-        digest.update(piece)
-    return digest.hexdigest() if tensors else None
-
-
-def frozen_file(tensors: Tensors) -> Iterator[bytes | memoryview]:
-    types = {name: _narrowest(tensor) for name, tensor in tensors.items()}
-    names = sorted(tensors, key=lambda name: (-types[name].itemsize, name))  # which keeps each aligned
-    entries, at = {}, 0
-    for name in names:
-        span = [at, at := at + tensors[name].numel() * types[name].itemsize]
-        entries[name] = {
-            "dtype": _TYPE_NAMES[types[name]],
-            "shape": tensors[name].shape,
-            "data_offsets": span,
-        }
-    header = json.dumps(entries, separators=(",", ":")).encode()
-    header += b" " * (-len(header) % 8)
-    yield len(header).to_bytes(8, "little") + header
-    for name in names:
-        yield tensors[name].to(types[name]).reshape(-1).view(torch.uint8).numpy().data
-
-
-def max_file_bytes(tensors: Tensors) -> int:
-    return 1024 + sum(tensor.nbytes + len(name) + 256 for name, tensor in tensors.items())
-
-
-def load_frozen(tensors: Tensors, path: Path | None) -> None:
-    """Fill the tensors from a file whose digest was checked. None stands for a file of no tensors."""
-    try:
-        shapes = {name: list(tensor.shape) for name, tensor in tensors.items()}
-        if path is None:
-            return _require_same(shapes, {})
-        with safe_open(path, "pt") as file:
-            _require_same(shapes, {name: file.get_slice(name).get_shape() for name in file.keys()})  # noqa: SIM118
-            for name, tensor in tensors.items():
-                tensor.copy_(file.get_tensor(name))
-    except SafetensorError as error:
-        raise Failure(f"the run's frozen weights are malformed ({error}). Tell the run's owner") from None
-
-
-def _require_same(ours: dict[str, list[int]], theirs: dict[str, list[int]]) -> None:
-    for name in sorted(ours.keys() | theirs.keys()):
-        if ours.get(name) != theirs.get(name):
-            raise Failure(
-                f"this transformers release builds other frozen weights than the run has, such as "
-                f"{name[:200]}. Install the release that the run uses"
-            )
-
-
-def _narrowest(tensor: torch.Tensor) -> torch.dtype:
-    """The type of the checkpoint that it came from, in effect. No bit is lost."""
-    for narrow in (torch.bfloat16, torch.float16) if tensor.dtype == torch.float32 else ():
-        back = tensor.to(narrow).float()
-        # A thread that flushes denormals finds them equal to zero, so the bits are compared too.
-        if torch.equal(back, tensor) and torch.equal(back.view(torch.int32), tensor.view(torch.int32)):
-            return narrow
-    return tensor.dtype
-
-
-_NAMED = 3
-
-
-def read_config(files: ModelFiles) -> dict[str, Any]:
-    """As it travels."""
-    text = files.config_text()
-    try:
-        saved = json.loads(text)
-        model_type, own_code = str(saved.get("model_type")), dict(saved.get("auto_map") or {})
-    except (ValueError, TypeError, AttributeError) as error:
-        raise BadInput(f"The {CONFIG} of {files.name} is malformed ({error}). Mend it.") from None
-    # Some models still carry a copy of the code that transformers has since taken in.
-    own_class = str(own_code.get("AutoModelForCausalLM")).rpartition(".")[2]
-    if own_code and own_class != CAUSAL_TYPES.get(model_type):
-        raise BadInput(
-            f"{files.name} needs remote code (the auto_map in its {CONFIG}), which peers never run. "
-            "Choose a model that transformers supports by itself."
-        )
-    if model_type not in CONFIG_MAPPING:
-        raise BadInput(
-            f"{files.name} has the model_type {model_type!r:.80}, which transformers "
-            f"{transformers.__version__} does not know. Upgrade that, or choose another model."
-        )
-    if saved.get("quantization_config") or saved.get("compression_config"):
-        raise BadInput(f"{files.name} is quantized, so it can't be trained. Name its original instead.")
-    try:
-        return travelling_config(text)
-    except BadInput as error:
-        raise BadInput(f"{files.name} can't be trained: {error}") from error
-
-
-def check_fit(model: PreTrainedModel, name: str, tokenizer: PreTrainedTokenizerBase, seq_len: int) -> None:
-    """`model` may be on the meta device."""
-    rows = len(model.get_input_embeddings().weight)  # type: ignore[arg-type]
-    if len(tokenizer) > rows:
-        raise BadInput(
-            f"The tokenizer has {len(tokenizer):,} tokens, and the embedding of {name} only {rows:,}. "
-            "Use the tokenizer that the model was trained with, or resize the embedding and save the model."
-        )
-    if (context := context_of(model.config)) and seq_len > context[1]:
-        raise BadInput(f"data.seq_len ({seq_len}) is past the context of {name} ({context[1]}). Lower it.")
-
-
-def load_pretrained(files: ModelFiles, config: Mapping[str, Any]) -> PreTrainedModel:
-    """In fp32 on the CPU, in train mode. Its config says whether the embeddings turned out to be tied."""
-    require_memory(skeleton(config, pretrained=True), WEIGHT_BYTES)
-    files.weights()
-    settings = transformers_config(config, pretrained=True)
-    try:
-        with quiet(), torch.random.fork_rng(devices=[]):
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
-                files.folder,
-                config=settings,
-                generation_config=GenerationConfig.from_model_config(settings),  # as all other peers have it
-                dtype=torch.float32,  # In bf16, most of a small update would be rounded away.
-                use_safetensors=True,
-                local_files_only=True,
-                trust_remote_code=False,
-                ignore_mismatched_sizes=True,  # They are refused below, by name.
-                output_loading_info=True,
-            )
-    except Exception as error:  # transformers raises many kinds for a broken file
-        cause = " ".join(str(error).split())[:300]
-        raise BadInput(f"{files.name} does not load ({cause}). Copy or download it again.") from error
-    model: PreTrainedModel = loaded[0]
-    _check_complete(model, files.name, loaded[1])
-
-    # Where the files hold two different tensors, transformers unties them, whatever the config says.
-    parameters = dict(model.named_parameters())
-    if parameters.keys() != dict(skeleton(config, pretrained=True).named_parameters()).keys():
-        config = {**config, "tie_word_embeddings": False}
-        model.config.tie_word_embeddings = False
-    built = dict(skeleton(config, pretrained=True).named_parameters())
-    if odd := sorted(parameters.keys() ^ built.keys()):
-        raise BadInput(f"{files.name} ties other weights than its config does, such as {odd[0]}. Mend that.")
-    for name, parameter in parameters.items():
-        parameter.requires_grad_(built[name].requires_grad)
-    check_predicts_next_token(model)
-    return model
-
-
-def _check_complete(model: PreTrainedModel, name: str, report: Mapping[str, Any]) -> None:
-    """transformers would only warn, and go on with random weights or without a layer."""
-    own = f"{model.base_model_prefix}."
-    flaws = {
-        "lacks": report["missing_keys"],
-        "has another shape for": [each[0] for each in report["mismatched_keys"]],
-        # A head for another task is no loss.
-        "has no place for": [
-            key for key in report["unexpected_keys"] if key.startswith(own) and "weight" in key
-        ],
-        "has values that are not finite in": [
-            key for key, values in model.named_parameters() if not values.isfinite().all()
-        ],
-    }
-    for flaw, keys in flaws.items():
-        if keys:
-            more = f" and {len(keys) - _NAMED} more" if len(keys) > _NAMED else ""
-            raise BadInput(
-                f"{name} {flaw} {', '.join(sorted(keys)[:_NAMED])}{more}. "
-                f"Name a whole causal language model, whose weights match its {CONFIG}."
-            )
-
+_NAMED_KEYS = 3  # in a message about faulty weights
 
 # Tokenizers of one family differ in a few special tokens.
 MIN_SHARED_VOCABULARY = 0.9
@@ -250,17 +77,20 @@ MIN_CHANCE_TO_END = 0.2
 
 
 def pin_pretrained(spec: RunSpec) -> tuple[ModelSpec, bytes | None]:
-    """The model's section as it travels, and the tokenizer's bundle. The weights are fetched last."""
-    asked, files = spec.model, _files(spec.model)
-    config = read_config(files)
+    """The spec's final `model` section, and the tokenizer's bundle. The weights are fetched last."""
+    asked, files = spec.model, _find_files(spec.model)
+    config = _read_config(files)
     if asked.config and asked.config != config:
         raise BadInput(
             "model.config and model.pretrained are both given, and a pretrained model brings its own config. "
             "Start from --config finetune, or remove model.config."
         )
-    bundle = _bundle(spec, files, config.get("vocab_size"))
+    source, bundle = spec.tokenizer or files.name, None
+    if spec.tokenizer != BYTES:
+        commit = files.commit if source == files.name else None
+        bundle = bundle_of(source, commit, pretrained=True, rows=config.get("vocab_size"))
     tokenizer, empty = Tokenizer(bundle), skeleton(config, pretrained=True)
-    check_fit(empty, files.name, tokenizer.pretrained(), spec.data.seq_len)
+    _check_tokens_fit(empty, files.name, tokenizer.pretrained(), spec.data.seq_len)
     if spec.tokenizer not in (None, files.name):
         _check_same_ids(tokenizer, files)
     if asked.lora:
@@ -289,6 +119,74 @@ def pin_pretrained(spec: RunSpec) -> tuple[ModelSpec, bytes | None]:
     return pinned, bundle
 
 
+def _find_files(asked: ModelSpec) -> ModelFiles:
+    name = asked.pretrained or ""
+    if os.path.isdir(os.path.expanduser(name)):
+        if asked.revision:
+            raise BadInput(f"model.revision is for a Hub id, and {name} is a folder here. Remove it.")
+        return in_folder(name)
+    if os.path.exists(name) or not is_hub_id(name):
+        raise BadInput(
+            f"model.pretrained: {name!r} is neither a folder nor a Hub id. Name the folder that holds the "
+            "model's config.json, or an id such as HuggingFaceTB/SmolLM2-135M."
+        )
+    return on_hub(name, asked.revision or "main")
+
+
+def _read_config(files: ModelFiles) -> dict[str, Any]:
+    """The model's portable config, unless it is of a kind that peers can't train."""
+    text = files.config_text()
+    try:
+        saved = json.loads(text)
+        model_type, own_code = str(saved.get("model_type")), dict(saved.get("auto_map") or {})
+    except (ValueError, TypeError, AttributeError) as error:
+        raise BadInput(f"The {CONFIG} of {files.name} is malformed ({error}). Mend it.") from None
+    # Some models still carry a copy of the code that transformers has since taken in.
+    own_class = str(own_code.get("AutoModelForCausalLM")).rpartition(".")[2]
+    if own_code and own_class != CAUSAL_TYPES.get(model_type):
+        raise BadInput(
+            f"{files.name} needs remote code (the auto_map in its {CONFIG}), which peers never run. "
+            "Choose a model that transformers supports by itself."
+        )
+    if model_type not in CONFIG_MAPPING:
+        raise BadInput(
+            f"{files.name} has the model_type {model_type!r:.80}, which transformers "
+            f"{transformers.__version__} does not know. Upgrade that, or choose another model."
+        )
+    if saved.get("quantization_config") or saved.get("compression_config"):
+        raise BadInput(f"{files.name} is quantized, so it can't be trained. Name its original instead.")
+    try:
+        return portable_config(text)
+    except BadInput as error:
+        raise BadInput(f"{files.name} can't be trained: {error}") from error
+
+
+def _check_tokens_fit(
+    model: PreTrainedModel, name: str, tokenizer: PreTrainedTokenizerBase, seq_len: int
+) -> None:
+    """`model` may be on the meta device."""
+    rows = len(model.get_input_embeddings().weight)  # type: ignore[arg-type]
+    if len(tokenizer) > rows:
+        raise BadInput(
+            f"The tokenizer has {len(tokenizer):,} tokens, and the embedding of {name} only {rows:,}. "
+            "Use the tokenizer that the model was trained with, or resize the embedding and save the model."
+        )
+    if (context := context_of(model.config)) and seq_len > context[1]:
+        raise BadInput(f"data.seq_len ({seq_len}) is past the context of {name} ({context[1]}). Lower it.")
+
+
+def _check_same_ids(tokenizer: Tokenizer, files: ModelFiles) -> None:
+    """Refuse a tokenizer that the user chose, if it is not of the model's family."""
+    own = None
+    with suppress(BadInput):  # It has none, so the user knows best.
+        own = Tokenizer(bundle_of(files.name, files.commit)).pretrained().get_vocab().items()
+    if own and len(own & tokenizer.pretrained().get_vocab().items()) < MIN_SHARED_VOCABULARY * len(own):
+        raise BadInput(
+            f"The tokenizer gives other ids than {files.name} was trained on. "
+            "Set tokenizer to null, which means the model's own."
+        )
+
+
 def _untrained_tokens(model: PreTrainedModel, tokenizer: Tokenizer) -> tuple[int, ...]:
     """The template's special tokens, unless the model shows that it knows them by ending a reply."""
     template = tokenizer.chat_template
@@ -314,33 +212,143 @@ def _untrained_tokens(model: PreTrainedModel, tokenizer: Tokenizer) -> tuple[int
     return tuple(sorted(found))[:MAX_TRAINABLE_TOKENS]
 
 
-def _files(asked: ModelSpec) -> ModelFiles:
-    name = asked.pretrained or ""
-    if os.path.isdir(os.path.expanduser(name)):
-        if asked.revision:
-            raise BadInput(f"model.revision is for a Hub id, and {name} is a folder here. Remove it.")
-        return in_folder(name)
-    if os.path.exists(name) or not is_hub_id(name):
-        raise BadInput(
-            f"model.pretrained: {name!r} is neither a folder nor a Hub id. Name the folder that holds the "
-            "model's config.json, or an id such as HuggingFaceTB/SmolLM2-135M."
-        )
-    return on_hub(name, asked.revision or "main")
+# Loading
 
 
-def _bundle(spec: RunSpec, files: ModelFiles, rows: int | None) -> bytes | None:
-    if spec.tokenizer == BYTES:
-        return None
-    name = spec.tokenizer or files.name
-    return bundle_of(name, files.commit if name == files.name else None, pretrained=True, rows=rows)
+def load_pretrained(files: ModelFiles, config: Mapping[str, Any]) -> PreTrainedModel:
+    """In fp32 on the CPU, in train mode. Its config says whether the embeddings turned out to be tied."""
+    require_memory(empty := skeleton(config, pretrained=True), WEIGHT_BYTES)
+    files.weights()
+    settings = transformers_config(config, pretrained=True)
+    try:
+        with quiet(), torch.random.fork_rng(devices=[]):
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                files.folder,
+                config=settings,
+                generation_config=GenerationConfig.from_model_config(settings),  # as all other peers have it
+                dtype=torch.float32,  # In bf16, most of a small update would be rounded away.
+                use_safetensors=True,
+                local_files_only=True,
+                trust_remote_code=False,
+                ignore_mismatched_sizes=True,  # They are refused below, by name.
+                output_loading_info=True,
+            )
+    except Exception as error:  # transformers raises many kinds for a broken file
+        cause = " ".join(str(error).split())[:300]
+        raise BadInput(f"{files.name} does not load ({cause}). Copy or download it again.") from error
+    model: PreTrainedModel = loaded[0]
+    _check_complete(model, files.name, loaded[1])
+
+    # Where the files hold two different tensors, transformers unties them, whatever the config says.
+    parameters = dict(model.named_parameters())
+    if parameters.keys() != dict(empty.named_parameters()).keys():
+        model.config.tie_word_embeddings = False
+        empty = skeleton({**config, "tie_word_embeddings": False}, pretrained=True)
+    built = dict(empty.named_parameters())
+    if odd := sorted(parameters.keys() ^ built.keys()):
+        raise BadInput(f"{files.name} ties other weights than its config does, such as {odd[0]}. Mend that.")
+    for name, parameter in parameters.items():
+        parameter.requires_grad_(built[name].requires_grad)
+    check_predicts_next_token(model)
+    model.train()
+    return model
 
 
-def _check_same_ids(tokenizer: Tokenizer, files: ModelFiles) -> None:
-    own = None
-    with suppress(BadInput):  # It has none, so the user knows best.
-        own = Tokenizer(bundle_of(files.name, files.commit)).pretrained().get_vocab().items()
-    if own and len(own & tokenizer.pretrained().get_vocab().items()) < MIN_SHARED_VOCABULARY * len(own):
-        raise BadInput(
-            f"The tokenizer gives other ids than {files.name} was trained on. "
-            "Set tokenizer to null, which means the model's own."
-        )
+def _check_complete(model: PreTrainedModel, name: str, report: Mapping[str, Any]) -> None:
+    """transformers would only warn, and go on with random weights or without a layer."""
+    own = f"{model.base_model_prefix}."
+    flaws = {
+        "lacks": report["missing_keys"],
+        "has another shape for": [each[0] for each in report["mismatched_keys"]],
+        # A head for another task is no loss.
+        "has no place for": [
+            key for key in report["unexpected_keys"] if key.startswith(own) and "weight" in key
+        ],
+        "has values that are not finite in": [
+            key for key, values in model.named_parameters() if not values.isfinite().all()
+        ],
+    }
+    for flaw, keys in flaws.items():
+        if keys:
+            more = f" and {len(keys) - _NAMED_KEYS} more" if len(keys) > _NAMED_KEYS else ""
+            raise BadInput(
+                f"{name} {flaw} {', '.join(sorted(keys)[:_NAMED_KEYS])}{more}. "
+                f"Name a whole causal language model, whose weights match its {CONFIG}."
+            )
+
+
+# The frozen tensors
+
+
+def frozen_tensors(model: torch.nn.Module, *, lora: bool) -> Tensors:
+    """The tensors that a run never changes, of a model without adapters yet. Tied weights appear once."""
+    stored = model.state_dict().keys()
+    tensors = {name: buffer for name, buffer in model.named_buffers() if name in stored}
+    tensors |= {
+        name: each.detach() for name, each in model.named_parameters() if lora or not each.requires_grad
+    }
+    return dict(sorted(tensors.items()))
+
+
+def frozen_digest(tensors: Tensors) -> str | None:
+    digest = hashlib.sha256()
+    for piece in frozen_file(tensors):
+        digest.update(piece)
+    return digest.hexdigest() if tensors else None
+
+
+def frozen_file(tensors: Tensors) -> Iterator[bytes | memoryview]:
+    """The bytes of the safetensors file, a tensor at a time."""
+    types = {name: _narrowest(tensor) for name, tensor in tensors.items()}
+    names = sorted(tensors, key=lambda name: (-types[name].itemsize, name))  # which keeps each aligned
+    entries, at = {}, 0
+    for name in names:
+        span = [at, at := at + tensors[name].numel() * types[name].itemsize]
+        entries[name] = {
+            "dtype": _TYPE_NAMES[types[name]],
+            "shape": tensors[name].shape,
+            "data_offsets": span,
+        }
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    yield len(header).to_bytes(8, "little") + header
+    for name in names:
+        yield tensors[name].to(types[name]).reshape(-1).view(torch.uint8).numpy().data
+
+
+def _narrowest(tensor: torch.Tensor) -> torch.dtype:
+    """The smallest type that loses no bit, which in effect is that of the checkpoint it came from."""
+    for narrow in (torch.bfloat16, torch.float16) if tensor.dtype == torch.float32 else ():
+        back = tensor.to(narrow).float()
+        # A thread that flushes denormals finds them equal to zero, so the bits are compared too.
+        if torch.equal(back, tensor) and torch.equal(back.view(torch.int32), tensor.view(torch.int32)):
+            return narrow
+    return tensor.dtype
+
+
+def max_file_bytes(tensors: Tensors) -> int:
+    """A bound on the size of `frozen_file`, and so on a download of it."""
+    return 1024 + sum(tensor.nbytes + len(name) + 256 for name, tensor in tensors.items())
+
+
+def load_frozen(tensors: Tensors, path: Path | None) -> None:
+    """Fill the tensors from a file whose digest was checked. None stands for a file of no tensors."""
+    try:
+        shapes = {name: list(tensor.shape) for name, tensor in tensors.items()}
+        if path is None:
+            return _require_same(shapes, {})
+        with safe_open(path, "pt") as file:
+            _require_same(shapes, {name: file.get_slice(name).get_shape() for name in file.keys()})  # noqa: SIM118
+            for name, tensor in tensors.items():
+                tensor.copy_(file.get_tensor(name))
+    except SafetensorError as error:
+        raise Failure(f"the run's frozen weights are malformed ({error}). Tell the run's owner") from None
+
+
+def _require_same(ours: dict[str, list[int]], theirs: dict[str, list[int]]) -> None:
+    for name in sorted(ours.keys() | theirs.keys()):
+        if ours.get(name) != theirs.get(name):
+            raise Failure(
+                f"this transformers release builds other frozen weights than the run has, such as "
+                f"{name[:200]}. Install the release that the run uses"
+            )

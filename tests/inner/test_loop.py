@@ -45,8 +45,8 @@ def weights(model):
     return parameters_to_vector(model.parameters()).detach().cpu()
 
 
-def copied(moments):
-    return {name: tensor.clone() for name, tensor in moments.items()}
+def copied(state):
+    return {name: tensor.clone() for name, tensor in state.items()}
 
 
 def same(ours, theirs):
@@ -77,10 +77,10 @@ def test_an_interrupted_step_leaves_no_trace(make_model, base, device):
     model, undisturbed = make_model(base), make_model(base)
     loop = loop_of(model, device, 2)
     train(loop, [0])
-    before, moments = weights(model), copied(loop.state_dict())
+    before, state = weights(model), copied(loop.state_dict())
     assert loop.step(BATCHES[9], 0, 0.25, iter([False, False, True]).__next__) is None
     assert torch.equal(weights(model), before)
-    assert same(loop.state_dict(), moments)
+    assert same(loop.state_dict(), state)
     train(loop, [1])
     train(loop_of(undisturbed, device, 2), [0, 1])
     assert torch.equal(weights(model), weights(undisturbed))
@@ -131,7 +131,7 @@ def test_bf16_computes_in_bf16_and_learns_in_fp32(make_model, device):
     assert losses[-1] < losses[0] - 0.5
 
 
-def test_fresh_moments_after_round_0_add_a_warm_up(make_model, monkeypatch):
+def test_a_fresh_optimizer_after_round_0_adds_a_warm_up(make_model, monkeypatch):
     rates = []
 
     def record(self, real=torch.optim.AdamW.step):
@@ -149,26 +149,68 @@ def test_fresh_moments_after_round_0_add_a_warm_up(make_model, monkeypatch):
     assert loop.state_dict()["step/lm_head.weight"] == 11
 
 
-def test_moments_that_do_not_fit_change_nothing(make_model):
+def test_optimizer_state_that_does_not_fit_changes_nothing(make_model):
     loop, wider = loop_of(make_model()), loop_of(make_model(hidden_size=32))
     train(loop, [0]), train(wider, [0])
     good = copied(loop.state_dict())
     broken = good | {"exp_avg/lm_head.weight": good["exp_avg/lm_head.weight"] * torch.nan}
     for bad in (wider.state_dict(), dict(list(good.items())[:-1]), good | {"extra": torch.ones(1)}, broken):
-        with pytest.raises(ValueError, match="moments"):
+        with pytest.raises(ValueError, match="optimizer state"):
             loop.load_state_dict(bad)
         assert same(loop.state_dict(), good)
     loop.load_state_dict({})
     assert loop.state_dict() == {}
 
 
-def test_a_parameter_without_gradients_does_not_spoil_the_moments(make_model):
+def test_a_parameter_without_gradients_does_not_spoil_the_optimizer_state(make_model):
     model = make_model()
     model.unused = torch.nn.Parameter(torch.ones(3))
     loop = loop_of(model)
     train(loop, [0])
-    loop.load_state_dict(loop.state_dict())
+    state = loop.state_dict()
+    keys, names = ("step", "exp_avg", "exp_avg_sq"), dict(model.named_parameters())
+    assert state.keys() == {"progress", *(f"{key}/{name}" for key in keys for name in names)}
+    assert [state[f"{key}/unused"].tolist() for key in keys] == [0, [0, 0, 0], [0, 0, 0]]
+    loop.load_state_dict(state)
     assert train(loop, [1])[0] > 0
+
+
+def muon_and_adamw(parameters, inner):
+    matrices = {name: each for name, each in parameters.items() if each.ndim == 2 and "layers" in name}
+    others = [each for name, each in parameters.items() if name not in matrices]
+    return [torch.optim.Muon(matrices.values(), lr=3 * inner.lr), torch.optim.AdamW(others, lr=inner.lr)]
+
+
+def test_two_different_optimizers_save_and_resume_exactly(make_model, device, monkeypatch):
+    adamw_only = loop_of(make_model(), device)
+    train(adamw_only, [0])
+    monkeypatch.setattr("peer.inner.optimizer.build_optimizers", muon_and_adamw)
+    model, restarted = make_model(), make_model(seed=1)
+    loop, resumed = loop_of(model, device), loop_of(restarted, device)
+    train(loop, range(2))
+    saved = safetensors.torch.load(safetensors.torch.save(loop.state_dict()))
+    restarted.load_state_dict(model.state_dict())
+    train(loop, range(2, 5))
+
+    for name, keys in [("up_proj", {"momentum_buffer"}), ("lm_head", {"step", "exp_avg", "exp_avg_sq"})]:
+        assert {each.partition("/")[0] for each in saved if name in each} == keys
+    with pytest.raises(ValueError, match="optimizer state"):
+        resumed.load_state_dict(adamw_only.state_dict())
+    resumed.load_state_dict(saved)
+    train(resumed, range(2, 5))
+    assert torch.equal(weights(model), weights(restarted))
+    assert same(loop.state_dict(), resumed.state_dict())
+
+
+def test_the_schedule_scales_each_optimizers_own_base_rate(make_model, monkeypatch):
+    monkeypatch.setattr("peer.inner.optimizer.build_optimizers", muon_and_adamw)
+    loop = loop_of(make_model())
+    for fraction in (0.0, 0.25, 0.75):
+        loop.step(BATCHES[0], 0, fraction, never, lr_scale=0.5)
+        muon, adamw = (group["lr"] for group in loop._optimizer.param_groups)
+        assert adamw == 0.5 * learning_rate(SPEC.inner, 3, 0, fraction)
+        assert muon == pytest.approx(3 * adamw)
+        loop.load_state_dict(loop.state_dict())
 
 
 def test_evaluation_is_the_next_token_loss_without_dropout_or_extras(make_model, device):
