@@ -1,4 +1,9 @@
-"""The few values that sibling packages share, and the one rule for what a name may hold."""
+"""The few types that packages share although none of them may import the other.
+
+There are three groups: small value types, the rule for what a name or any printed text may hold, and the
+events in which a peer reports what it does. Events are immutable, so they can be passed between threads. The
+display prints them, and metrics.jsonl stores them under their fields' names, which therefore must not change.
+"""
 
 import operator
 import re
@@ -13,11 +18,13 @@ from pydantic import Field
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 ShortId = Annotated[str, Field(pattern=r"^[0-9a-f]{12}$")]  # how a commit's id begins
 Count = Annotated[int, Field(ge=0, lt=2**63)]
-# Left out of a message unless it is true.
+# A boolean that is left out of a message unless it is true.
 Flag = Annotated[bool, Field(exclude_if=operator.not_)]
 
 # The trained parameters' names and shapes, in the order in which the flat shared state holds them.
 Layout = tuple[tuple[str, tuple[int, ...]], ...]
+# A set of numbers, as (start, stop, step) ranges.
+Runs = tuple[tuple[int, int, int], ...]
 
 # How documents and chats share a sequence. None is a run that was founded without the choice.
 Packing = Literal["masked", "padded", "joined"] | None
@@ -59,8 +66,13 @@ class Deal:
     stride: int
 
 
+# Events
+
+
 @dataclass(frozen=True)
 class Started:
+    """The peer is online, and can be reached at these addresses."""
+
     peer_id: str
     addresses: tuple[str, ...]
     device: str = ""
@@ -68,6 +80,8 @@ class Started:
 
 @dataclass(frozen=True)
 class Adopted:
+    """The peer has taken on a whole shared state, instead of reaching it by an outer step."""
+
     run_id: str
     round: int
     commit: str
@@ -77,6 +91,8 @@ class Adopted:
 
 @dataclass(frozen=True)
 class RoundApplied:
+    """A round is over, and its outer step has been applied to the shared weights."""
+
     run_id: str
     round: int
     commit: str
@@ -94,6 +110,8 @@ class RoundApplied:
 
 @dataclass(frozen=True)
 class Evaluated:
+    """The loss of the shared weights on this peer's validation text."""
+
     round: int
     val_loss: float
     held_out: bool = True  # If not, this peer also trains on that text.
@@ -106,9 +124,6 @@ class SampleGenerated:
     round: int
     prompt: str
     text: str
-
-
-Runs = tuple[tuple[int, int, int], ...]  # numbers, as (start, stop, step) ranges
 
 
 @dataclass(frozen=True)
@@ -133,6 +148,8 @@ class Notice:
 
 @dataclass(frozen=True)
 class Stopped:
+    """The peer has left the run. This is its last event."""
+
     reason: str
 
 

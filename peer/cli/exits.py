@@ -1,6 +1,10 @@
-"""Turns the way that a command ended into its exit status, and an expected failure into a message.
+"""How a command ends: its exit status, its error message, and what signals do to it.
 
-SIGINT, SIGTERM and SIGHUP all mean: leave. If that takes long, Ctrl-C again ends the process at once.
+Every command runs inside `exit_status`, on the main thread. The status is 0 for success, 2 for a mistake in
+the user's input, and 1 for any other expected failure. SIGINT, SIGTERM and SIGHUP all ask the command to
+leave. At first they raise KeyboardInterrupt, since there is nothing to lose. Inside `gentle_signals` they
+only set an event, so that training can stop between steps and save. If that takes long, a second Ctrl-C ends
+the process at once.
 """
 
 import atexit
@@ -19,7 +23,8 @@ import psutil  # type: ignore[import-untyped, unused-ignore]
 from peer.errors import Failure
 from peer.report.display import SafeStream, plain
 
-# Until the offer is made, another Ctrl-C is a slip of the finger, or a launcher passing the first one on.
+# This long after a Ctrl-C, we offer to quit at once. A second one that comes sooner is ignored, as it is
+# likely an accident, or a launcher passing the first one on.
 OFFER_SECONDS = 1.0
 _OFFER = "Saving. To quit now and lose the round under way, press Ctrl-C again.\n"
 _QUIT = "error: quit at once, without saving the round under way. The run can still be resumed\n"
@@ -29,6 +34,68 @@ _SHOW_CURSOR = "\x1b[?25h"
 _SIGNALS = [signal.SIGINT, signal.SIGTERM] + [
     s for s in [signal.SIGHUP] if signal.getsignal(s) != signal.SIG_IGN
 ]
+
+
+def exit_status(command: Callable[[], None]) -> int:
+    """Runs the command, and reports an expected failure. Any other is a bug, and keeps its traceback."""
+    atexit.register(gc.freeze)  # Collecting torch's heap at the very end takes over a second, to no purpose.
+    try:
+        with _handled_by(signal.default_int_handler):
+            command()
+    except KeyboardInterrupt:
+        pass
+    except Failure as failure:
+        _print_error(plain(str(failure), keep_newlines=True))
+        return failure.exit_status
+    except OSError as error:
+        cause = error.strerror or str(error) or type(error).__name__
+        _print_error(plain(cause if error.filename is None else f"{error.filename}: {cause}"))
+        return Failure.exit_status
+    return 0
+
+
+def _print_error(message: str) -> None:
+    SafeStream(sys.stderr).write(f"error: {message}\n")
+
+
+@contextmanager
+def must_finish(what: str) -> Iterator[None]:
+    """Makes an interruption a failure, for work whose result a calling script may go on to use."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise Failure(f"{what} was interrupted. Run the command again") from None
+
+
+@contextmanager
+def gentle_signals(*others: threading.Event) -> Iterator[threading.Event]:
+    """Inside, a signal sets the yielded event and then the others, so the work can stop where it is safe to.
+
+    Enter this on the main thread. The events are set from another one.
+    """
+    signalled, offered = threading.Event(), threading.Event()
+
+    def offer() -> None:
+        offered.set()
+        SafeStream(sys.stderr).write(_OFFER)
+
+    timer = threading.Timer(OFFER_SECONDS, offer)
+
+    def on_signal(number: int) -> None:
+        for event in (signalled, *others):
+            event.set()
+        # torchrun takes Ctrl-C itself, and passes on only the first.
+        if number == signal.SIGINT and "TORCHELASTIC_RUN_ID" not in os.environ:
+            if offered.is_set():
+                _quit()
+            if timer.ident is None:
+                timer.start()
+
+    try:
+        with _signal_thread(on_signal):
+            yield signalled
+    finally:
+        timer.cancel()
 
 
 @contextmanager
@@ -42,8 +109,11 @@ def _handled_by(handler: Callable[[int, FrameType | None], object]) -> Iterator[
 
 
 @contextmanager
-def _heard_by(listener: Callable[[int], None]) -> Iterator[None]:
-    """On a thread of its own. A handler would wait for the main thread, which may be deep in torch."""
+def _signal_thread(listener: Callable[[int], None]) -> Iterator[None]:
+    """Calls the listener with each signal's number, on a thread of its own.
+
+    An ordinary handler would have to wait for the main thread, which may be deep in a call to torch.
+    """
     reading, writing = os.pipe()
     os.set_blocking(writing, False)
 
@@ -66,78 +136,12 @@ def _heard_by(listener: Callable[[int], None]) -> Iterator[None]:
         os.close(writing)
 
 
-@contextmanager
-def abrupt_signals() -> Iterator[None]:
-    """For while there is nothing to lose: a signal raises KeyboardInterrupt."""
-    with _handled_by(signal.default_int_handler):
-        yield
-
-
-@contextmanager
-def gentle_signals(*others: threading.Event) -> Iterator[threading.Event]:
-    """A signal sets the event and then the others, and the work stops where it is safe to."""
-    signalled, offered = threading.Event(), threading.Event()
-
-    def offer() -> None:
-        offered.set()
-        SafeStream(sys.stderr).write(_OFFER)
-
-    timer = threading.Timer(OFFER_SECONDS, offer)
-
-    def heard(number: int) -> None:
-        for event in (signalled, *others):
-            event.set()
-        # torchrun takes Ctrl-C itself, and passes on only the first.
-        if number == signal.SIGINT and "TORCHELASTIC_RUN_ID" not in os.environ:
-            if offered.is_set():
-                _quit()
-            if timer.ident is None:
-                timer.start()
-
-    try:
-        with _heard_by(heard):
-            yield signalled
-    finally:
-        timer.cancel()
-
-
 def _quit() -> NoReturn:
-    """As safe as a kill, since files are replaced whole."""
-    if (terminal := SafeStream(sys.__stdout__)).isatty():  # The progress bar has hidden it.
+    """Ends this process and its children now. That damages no file, since files are replaced whole."""
+    if (terminal := SafeStream(sys.__stdout__)).isatty():  # The progress bar has hidden the cursor.
         terminal.write(_SHOW_CURSOR + "\n")
     SafeStream(sys.__stderr__).write(_QUIT)
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             child.kill()
     os._exit(Failure.exit_status)
-
-
-def exit_status(command: Callable[[], None]) -> int:
-    """Any other exception is a bug of ours, and keeps its traceback."""
-    atexit.register(gc.freeze)  # Collecting torch's heap at the very end takes over a second, to no purpose.
-    try:
-        with abrupt_signals():
-            command()
-    except KeyboardInterrupt:
-        pass
-    except Failure as failure:
-        _complain(plain(str(failure), keep_newlines=True))
-        return failure.exit_status
-    except OSError as error:
-        cause = error.strerror or str(error) or type(error).__name__
-        _complain(plain(cause if error.filename is None else f"{error.filename}: {cause}"))
-        return Failure.exit_status
-    return 0
-
-
-@contextmanager
-def must_finish(what: str) -> Iterator[None]:
-    """For work that a script may rely on next, where leaving early is no success."""
-    try:
-        yield
-    except KeyboardInterrupt:
-        raise Failure(f"{what} was interrupted. Run the command again") from None
-
-
-def _complain(message: str) -> None:
-    SafeStream(sys.stderr).write(f"error: {message}\n")

@@ -1,8 +1,13 @@
-"""The flags that commands share. Machine flags are generated from `MachineSettings`."""
+"""The argument parser and the flags that the commands share.
+
+A flag is generated for each field of `MachineSettings`, so a new setting needs no change here. This module
+only splits the command line. The values are checked by the config package, in the same way for flags and for
+files. Neither loads torch, which keeps `--help` and errors in the flags instant.
+"""
 
 import argparse
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NoReturn, get_args, get_origin
 
 from dht import __version__
@@ -47,6 +52,18 @@ def new_parser(command: str, description: str) -> argparse.ArgumentParser:
     return parser
 
 
+def whole_number(lowest: int, highest: int, complaint: str) -> Callable[[str], int]:
+    """An argparse type for plain digits within these bounds."""
+
+    def read(text: str) -> int:
+        is_number = text.isascii() and text.isdigit() and len(text) <= len(str(highest))
+        if not (is_number and lowest <= int(text) <= highest):
+            raise argparse.ArgumentTypeError(f"{text!r} {complaint}")
+        return int(text)
+
+    return read
+
+
 def add_spec_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("run spec")
     group.add_argument(
@@ -65,7 +82,10 @@ def add_spec_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_machine_flags(parser: argparse.ArgumentParser, only: Collection[str] | None = None) -> None:
-    """A flag that isn't given is None in the parsed arguments, so that a file's value can stand."""
+    """Adds `only` these settings, or else all of them and `--machine`.
+
+    A flag that isn't given is None in the parsed arguments, so that a file's value can stand.
+    """
     group = parser.add_argument_group("machine settings")
     fields = MachineSettings.model_fields
     if only is None:
@@ -78,7 +98,7 @@ def add_machine_flags(parser: argparse.ArgumentParser, only: Collection[str] | N
     for key in fields if only is None else sorted(only, key=list(fields).index):
         options = _options(key)
         group.add_argument(flag_of(key), dest=key, help=fields[key].description, **options)
-        if "_" in key:
+        if "_" in key:  # The spelling with underscores works too.
             group.add_argument(f"--{key}", dest=key, help=argparse.SUPPRESS, **options)
 
 

@@ -1,6 +1,8 @@
 """Machine settings: what a volunteer chooses for their own peer, and the run need not agree on.
 
-How torchrun started this process, if it did.
+Each field of `MachineSettings` is also a flag (cli/flags.py) and a key of the `--machine` YAML file, and its
+description is that flag's help. `load_machine` merges the two sources. `launch_of` finds out whether torchrun
+started this process as one rank of an island, which is several GPUs that act as one peer.
 """
 
 import os
@@ -11,21 +13,29 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 
 import webencodings
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    StrictBool,
-    StrictStr,
-    ValidationError,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, StrictBool, StrictStr, ValidationError, model_validator
 
 from dht.addresses import AnnounceAddress, HostAddress, PeerAddress, split_invitation
 from peer.config.loading import read_document
-from peer.config.values import Number, Section, Whole, problems
+from peer.config.values import Number, Section, Whole, problems, text_check
 from peer.errors import BadInput
 from peer.types import is_name
+
+# Settings that mean nothing to a peer that takes no steps.
+_FOR_TRAINING = (
+    "when_idle",
+    "start_peers",
+    "eval_data",
+    "device",
+    "precision",
+    "micro_batch_size",
+    "compile",
+    "gradient_checkpointing",
+    "shard",
+)
+# In a file, these stay as they are written, even if they look like numbers or dates.
+_TEXT_KEYS = ("dir", "run", "identity_path", "data", "eval_data", "encoding", "name", "invite")
+_DEVICE = re.compile(r"cpu|mps|cuda(:(0|[1-9][0-9]?))?")
 
 
 def _expand(path: object) -> object:
@@ -41,45 +51,21 @@ def _listed(value: object) -> object:
     return () if value is None else (value,) if isinstance(value, str) else value
 
 
-def _check_label(label: str) -> str:
-    if not is_name(label):
-        raise ValueError(f"{label!r:.80} is not allowed. Give 1 to 64 printable characters")
-    return label
-
-
-def _check_encoding(label: str) -> str:
-    if not label.isascii() or webencodings.lookup(label) is None:
-        raise ValueError(
-            f"{label!r:.80} is not a known encoding. Give its name on the web, such as utf-8, utf-16, "
-            "latin1, windows-1252 or shift_jis"
-        )
-    return label
-
-
-def _check_device(device: str) -> str:
-    if not re.fullmatch(r"cpu|mps|cuda(:(0|[1-9][0-9]?))?", device):
-        raise ValueError(f"{device!r:.80} is not a device. Give cpu, cuda, cuda:N or mps")
-    return device
-
-
 _LocalPath = Annotated[Path, BeforeValidator(_expand)]
 _Pattern = Annotated[str, BeforeValidator(_expand)]
-_Label = Annotated[str, AfterValidator(_check_label)]
-_one_or_many = BeforeValidator(_listed)
-_FOR_TRAINING = (
-    "when_idle",
-    "start_peers",
-    "eval_data",
-    "device",
-    "precision",
-    "micro_batch_size",
-    "compile",
-    "gradient_checkpointing",
-    "shard",
+_Label = Annotated[str, text_check(is_name, "is not allowed. Give 1 to 64 printable characters")]
+_Device = Annotated[str, text_check(_DEVICE.fullmatch, "is not a device. Give cpu, cuda, cuda:N or mps")]
+_known_encoding = text_check(
+    lambda label: label.isascii() and webencodings.lookup(label),
+    "is not a known encoding. Give its name on the web, such as utf-8, utf-16, latin1, windows-1252 or "
+    "shift_jis",
 )
+_one_or_many = BeforeValidator(_listed)
 
 
 class MachineSettings(Section):
+    """Immutable, and free of contradictions. No address in `initial_peers` still holds an invitation."""
+
     dir: _LocalPath | None = Field(
         default=None,
         description="Folder for the identity, checkpoints and metrics. Default: in your data directory.",
@@ -136,7 +122,7 @@ class MachineSettings(Section):
         description="This peer's validation text: files, folders or globs. All of --data is then trained on. "
         "Default: a sample of the data, which is trained on too unless the data is large.",
     )
-    encoding: Annotated[str, AfterValidator(_check_encoding)] = Field(
+    encoding: Annotated[str, _known_encoding] = Field(
         default="utf-8",
         description="Of the --data and --eval-data files that have no byte-order mark. Default: utf-8.",
     )
@@ -153,7 +139,7 @@ class MachineSettings(Section):
         description="How many to keep besides the best round's. Every round since the oldest can be "
         "exported. Default: 3.",
     )
-    device: Annotated[str, AfterValidator(_check_device)] | None = Field(
+    device: _Device | None = Field(
         default=None, description="Where to train: cpu, cuda, cuda:N or mps. Default: the best there is."
     )
     precision: Literal["auto", "fp32", "bf16"] = Field(
@@ -191,14 +177,14 @@ class MachineSettings(Section):
     @model_validator(mode="before")
     @classmethod
     def _take_invitation(cls, keys: dict[str, object]) -> dict[str, object]:
-        """Addresses are remembered, printed in errors and passed on, so none may keep its invitation."""
+        """Moves an address's invitation to `invite`, since addresses are stored, printed and passed on."""
         given = _listed(keys.get("initial_peers"))
         if not isinstance(given, list | tuple):
             return keys
         parts = [split_invitation(each) if isinstance(each, str) else (each, None) for each in given]
         keys = keys | {"initial_peers": [address for address, _ in parts]}
         if keys.get("invite") is None:
-            # The last counts, since a new address may be added to the command that has the old one.
+            # The last one counts, since a new address may be added to the command that has the old one.
             keys["invite"] = next((token for _, token in reversed(parts) if token), None)
         return keys
 
@@ -227,26 +213,12 @@ def flag_of(key: str) -> str:
     return "--" + key.replace("_", "-")
 
 
-_TEXT_KEYS = (
-    "dir",
-    "run",
-    "identity_path",
-    "identity-path",
-    "data",
-    "eval_data",
-    "eval-data",
-    "encoding",
-    "name",
-    "invite",
-)
-
-
 def load_machine(file: str | None, flags: Mapping[str, object]) -> MachineSettings:
     """The settings in the YAML file, if there is one, with the values of flags in place of its own."""
     keys: dict[str, object] = {}
     places: dict[str, str] = {}
     if file is not None:
-        document = read_document(file, _TEXT_KEYS)
+        document = read_document(file, [*_TEXT_KEYS, *(key.replace("_", "-") for key in _TEXT_KEYS)])
         for spelling, value in document.keys.items():
             key = str(spelling).replace("-", "_")
             if key in keys:
@@ -266,6 +238,8 @@ def load_machine(file: str | None, flags: Mapping[str, object]) -> MachineSettin
 
 @dataclass(frozen=True)
 class TorchrunLaunch:
+    """This process's place in an island, from torchrun's environment variables."""
+
     ranks: int
     local_rank: int
     local_ranks: int
@@ -276,7 +250,10 @@ class TorchrunLaunch:
 
 
 def launch_of(settings: MachineSettings) -> TorchrunLaunch | None:
-    """None for a plain peer, which a lone rank is too. A cluster may set WORLD_SIZE for any process."""
+    """None for a peer of one process, which includes a lone rank of torchrun.
+
+    All three variables must be there, because a cluster may set WORLD_SIZE for any process.
+    """
     values = [os.environ.get(name, "") for name in ("WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")]
     if not all(map(str.isdecimal, values)) or int(values[0]) < 2:
         if settings.shard and not all(values):

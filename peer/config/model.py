@@ -1,11 +1,12 @@
-"""The spec's `model` section: an architecture or pretrained weights, and perhaps adapters.
+"""The spec's `model` section: an architecture or pretrained weights, and perhaps LoRA adapters.
 
-Checks that `model.config` is small, plain data, and names no code or paths.
-
-A spec may come from a stranger, and transformers acts on some config keys by importing, downloading or
-opening what they name. The founder's spec is checked too, so that nobody founds a run that others refuse.
+`model.config` is handed to transformers, which acts on some config keys by importing, downloading or opening
+what they name. A spec may come from a stranger, so `check_architecture` allows only small, plain data that
+names no code and no paths. The founder's own spec is checked too, so that nobody founds a run that the others
+would refuse.
 """
 
+import itertools
 import json
 import math
 import operator
@@ -17,8 +18,13 @@ from pydantic import BeforeValidator, Field, JsonValue, StrictStr, model_validat
 from peer.config.values import HubName, Number, Section, Whole, read_exponent
 from peer.types import Digest, Layout
 
+ALL_LINEAR = "all-linear"
+MAX_TRAINABLE_TOKENS = 256
+
+# Limits on model.config.
 MAX_DEPTH = 8
 MAX_BYTES = 64 * 1024
+_TOO_LARGE = f"it is larger than {MAX_BYTES // 1024} KiB. Keep only the keys that shape the model"
 
 _KEY = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.*:+ -]{0,127}")
 _MODEL_TYPE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
@@ -33,88 +39,6 @@ _FORBIDDEN = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
-
-
-def is_forbidden(key: str) -> bool:
-    """Whether a run may not set this key, at any depth of `model.config`."""
-    return _FORBIDDEN.fullmatch(key) is not None
-
-
-def check_architecture(config: object) -> dict[str, JsonValue]:
-    """Returns a copy in the form that a trip through JSON leaves unchanged."""
-    if not isinstance(config, dict):
-        raise ValueError("it must hold keys and values, such as {model_type: llama, hidden_size: 64}")
-    checked = _Copier().mapping(config, ())
-    if len(json.dumps(checked)) > MAX_BYTES:
-        raise _too_large()
-    model_type = checked.get("model_type")
-    if not isinstance(model_type, str) or not _MODEL_TYPE.fullmatch(model_type):
-        raise ValueError("it needs a model_type that names a transformers model, such as model_type: llama")
-    return checked
-
-
-def without_local_defaults(config: dict[str, Any]) -> dict[str, Any]:
-    """Drops what transformers adds to a full config but a spec cannot carry: forbidden keys and infinities.
-
-    No user can have set these, so each peer's transformers fills in the same again.
-    """
-    return {
-        key: without_local_defaults(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if not is_forbidden(str(key)) and not _holds_infinity(value)
-    }
-
-
-def _holds_infinity(value: object) -> bool:
-    return any(map(_holds_infinity, value)) if isinstance(value, list | tuple) else value == math.inf
-
-
-def _too_large() -> ValueError:
-    return ValueError(f"it is larger than {MAX_BYTES // 1024} KiB. Keep only the keys that shape the model")
-
-
-class _Copier:
-    """Counts values as it goes, because a few YAML aliases can stand for billions of them."""
-
-    def __init__(self) -> None:
-        self._values = 0
-
-    def mapping(self, mapping: dict[object, object], path: tuple[str, ...]) -> dict[str, JsonValue]:
-        copy: dict[str, JsonValue] = {}
-        for key, value in mapping.items():
-            name = str(key) if type(key) is int else key  # as in id2label
-            if not isinstance(name, str) or not _KEY.fullmatch(name):
-                raise ValueError(f"{key!r:.80} is not a valid key. Write each as `key: value`")
-            if is_forbidden(name):
-                raise ValueError(
-                    f"{'.'.join((*path, name))} is not allowed, because a run may not choose code, kernels, "
-                    "quantization or files on other people's machines. Remove it"
-                )
-            copy[name] = self._value(value, (*path, name))
-        return copy
-
-    def _value(self, value: object, path: tuple[str, ...]) -> JsonValue:
-        self._values += 1
-        if self._values > MAX_BYTES:
-            raise _too_large()
-        if len(path) > MAX_DEPTH:
-            raise ValueError(f"{path[0]} is nested more than {MAX_DEPTH} deep. Flatten it")
-        if isinstance(value, dict):
-            return self.mapping(value, path)
-        if isinstance(value, list | tuple):
-            return [self._value(item, (*path, str(index))) for index, item in enumerate(value)]
-        value = read_exponent(value)
-        if (isinstance(value, float) and not math.isfinite(value)) or (
-            isinstance(value, int) and abs(value) >= 2**63
-        ):
-            raise ValueError(f"{'.'.join(path)} is out of range. Give a finite number")
-        if value is None or isinstance(value, str | int | float):
-            return value
-        raise ValueError(f"{'.'.join(path)} is a {type(value).__name__}. Give a number, or text in quotes")
-
-
-ALL_LINEAR = "all-linear"
-MAX_TRAINABLE_TOKENS = 256
 
 _Name = Annotated[StrictStr, Field(min_length=1, max_length=256)]
 _Shape = Annotated[tuple[Annotated[Whole, Field(ge=0, lt=2**40)], ...], Field(max_length=8)]
@@ -141,6 +65,8 @@ def _check_config(config: object) -> object:
 
 
 class LoraSpec(Section):
+    """Low-rank adapters, which are trained while the pretrained weights stay frozen."""
+
     r: Whole = Field(default=16, ge=1, le=4096, description="The rank of each adapter.")
     alpha: Number = Field(default=32.0, gt=0, le=10**6, description="Adapters are scaled by alpha / r.")
     target_modules: Annotated[str | tuple[str, ...], BeforeValidator(_check_targets)] = Field(
@@ -156,6 +82,8 @@ class LoraSpec(Section):
 
 
 class ModelSpec(Section):
+    """One of three: a `config` to initialise, a `pretrained` model, or a script's own `parameters`."""
+
     config: Annotated[dict[str, JsonValue], BeforeValidator(_check_config)] = Field(
         default={},
         description="The transformers config of a causal language model, with its model_type. "
@@ -189,7 +117,7 @@ class ModelSpec(Section):
     )
     parameters: dict[_Name, _Shape] = Field(
         default={},
-        max_length=4096,  # so that the spec fits in a peer's card
+        max_length=4096,  # so that the spec fits in a peer's Hello
         exclude_if=operator.not_,
         description="Filled in by the library, in place of config: the trained parameters' names and shapes.",
     )
@@ -220,7 +148,7 @@ class ModelSpec(Section):
 
     @property
     def layout(self) -> Layout:
-        """Of a script's model: its parameters, then its buffers. Any other must be built to tell."""
+        """A script's parameters, then its buffers. The layout of any other model is known only once built."""
         return *sorted(self.parameters.items()), *self.buffer_layout
 
     @property
@@ -233,5 +161,76 @@ class ModelSpec(Section):
 
     @property
     def safe_lr(self) -> float | None:
-        """A rate for new weights would wreck pretrained ones within a round."""
+        """The default inner.lr for pretrained weights, which the usual one would wreck within a round."""
         return None if self.pretrained is None else 5e-4 if self.lora else 5e-5
+
+
+# Checking a transformers config
+
+
+def is_forbidden(key: str) -> bool:
+    """Whether a run may not set this key, at any depth of `model.config`."""
+    return _FORBIDDEN.fullmatch(key) is not None
+
+
+def check_architecture(config: object) -> dict[str, JsonValue]:
+    """Returns a copy of a transformers config, in the form that a trip through JSON leaves unchanged."""
+    if not isinstance(config, dict):
+        raise ValueError("it must hold keys and values, such as {model_type: llama, hidden_size: 64}")
+    count = itertools.count()  # A few YAML aliases can stand for billions of values, so we count as we go.
+
+    def copy(value: object, path: tuple[str, ...]) -> Any:
+        if next(count) > MAX_BYTES:
+            raise ValueError(_TOO_LARGE)
+        if len(path) > MAX_DEPTH:
+            raise ValueError(f"{path[0]} is nested more than {MAX_DEPTH} deep. Flatten it")
+        if isinstance(value, dict):
+            return {_checked_key(key, path): copy(item, (*path, str(key))) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [copy(item, (*path, str(index))) for index, item in enumerate(value)]
+        return _checked_scalar(read_exponent(value), path)
+
+    checked: dict[str, JsonValue] = copy(config, ())
+    if len(json.dumps(checked)) > MAX_BYTES:
+        raise ValueError(_TOO_LARGE)
+    model_type = checked.get("model_type")
+    if not isinstance(model_type, str) or not _MODEL_TYPE.fullmatch(model_type):
+        raise ValueError("it needs a model_type that names a transformers model, such as model_type: llama")
+    return checked
+
+
+def _checked_key(key: object, path: tuple[str, ...]) -> str:
+    name = str(key) if type(key) is int else key  # as in id2label
+    if not isinstance(name, str) or not _KEY.fullmatch(name):
+        raise ValueError(f"{key!r:.80} is not a valid key. Write each as `key: value`")
+    if is_forbidden(name):
+        raise ValueError(
+            f"{'.'.join((*path, name))} is not allowed, because a run may not choose code, kernels, "
+            "quantization or files on other people's machines. Remove it"
+        )
+    return name
+
+
+def _checked_scalar(value: object, path: tuple[str, ...]) -> JsonValue:
+    not_finite = isinstance(value, float) and not math.isfinite(value)
+    if not_finite or (isinstance(value, int) and abs(value) >= 2**63):
+        raise ValueError(f"{'.'.join(path)} is out of range. Give a finite number")
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise ValueError(f"{'.'.join(path)} is a {type(value).__name__}. Give a number, or text in quotes")
+
+
+def without_local_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    """Drops what transformers adds to a full config but a spec cannot carry: forbidden keys and infinities.
+
+    No user can have set these, so each peer's transformers fills in the same again.
+    """
+    return {
+        key: without_local_defaults(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not is_forbidden(str(key)) and not _holds_infinity(value)
+    }
+
+
+def _holds_infinity(value: object) -> bool:
+    return any(map(_holds_infinity, value)) if isinstance(value, list | tuple) else value == math.inf

@@ -1,6 +1,12 @@
-"""The run spec: everything that the peers of a run must agree on.
+"""The run spec: everything that the peers of a run must agree on, such as the model, data and schedule.
 
-The form of a run spec that travels between peers, and the run id that is its hash.
+The founder, who starts a run, loads a spec (loading.py) and `resolve`s it, which gives every key a value.
+That spec is stored in each peer's folder and sent to newcomers, in the form that `to_wire` gives. The run id
+is the SHA-256 of that form, so a spec never changes once its run has begun. Only keys that were set are
+hashed, which lets a later release add keys without changing the ids of older runs.
+
+A spec that arrives from the network or the disk goes through `from_wire`, and is trusted no further than that
+checks it. The descriptions of the keys are published in docs/reference.md.
 """
 
 import hashlib
@@ -9,7 +15,7 @@ import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, StrictStr, ValidationError, model_validator
+from pydantic import Field, StrictStr, ValidationError, field_validator, model_validator
 
 from peer.config.model import ModelSpec, without_local_defaults
 from peer.config.values import (
@@ -24,13 +30,12 @@ from peer.config.values import (
     is_hub_id,
     or_auto,
     problems,
-    supported,
 )
 from peer.errors import BadInput, Failure
 from peer.types import Digest, Packing
 
 SPEC_VERSION = 1
-BYTES = "bytes"
+BYTES = "bytes"  # the built-in tokenizer, with one token for each byte
 
 # Far beyond any real run, and still safe to add, multiply and hand to a timer.
 _MANY = 10**9
@@ -38,8 +43,12 @@ _MANY = 10**9
 MAX_STEP_TOKENS = 2**25
 ENDLESS = _MANY  # as a number of rounds
 
+_UPGRADE = "Upgrade diloco-peer on this machine to take part"
+
 
 class DataSpec(Section):
+    """The text to train on, and how it is cut into sequences."""
+
     source: Literal["builtin", "local", "hub", "urls"] = Field(
         default="builtin",
         description="Where the text comes from: builtin (Python's standard library), local (--data), "
@@ -112,6 +121,8 @@ class DataSpec(Section):
 
 
 class InnerSpec(Section):
+    """The inner optimizer, whose steps each peer takes alone during a round."""
+
     steps: Whole = Field(default=50, ge=1, le=_MANY, description="AdamW steps in a round: the paper's H.")
     round_seconds: Number | None = Field(
         default=None, gt=0, le=_MANY, description="If set, a round lasts this long, whatever steps says."
@@ -135,6 +146,8 @@ class InnerSpec(Section):
 
 
 class OuterSpec(Section):
+    """The outer optimizer, which all peers apply to the mean of their updates at the end of a round."""
+
     lr: Annotated[float | Literal["auto"], or_auto(Field(gt=0, le=10))] = Field(
         default="auto", description="Learning rate of the outer Nesterov step, or auto."
     )
@@ -148,6 +161,8 @@ class OuterSpec(Section):
 
 
 class SwarmSpec(Section):
+    """Who may take part, whom a round waits for, and for how long."""
+
     min_peers: Whole = Field(
         default=1, ge=1, le=128, description="A round waits until this many peers have a whole step."
     )
@@ -183,9 +198,9 @@ class EvalSpec(Section):
 
 
 class RunSpec(Section):
-    spec_version: Annotated[Whole, supported(SPEC_VERSION)] = Field(
-        default=SPEC_VERSION, description="The version of this format."
-    )
+    """A whole spec. It is immutable, and `model_fields_set` tells the keys that were given from defaults."""
+
+    spec_version: Whole = Field(default=SPEC_VERSION, description="The version of this format.")
     name: RunName = Field(
         default="tiny", description="What the run is called: up to 64 letters, digits, '.', '_' and '-'."
     )
@@ -212,6 +227,13 @@ class RunSpec(Section):
     swarm: SwarmSpec = Field(default=SwarmSpec(), description="Whom a round waits for, and how long.")
     eval: EvalSpec = Field(default=EvalSpec(), description="Evaluation on validation text.")
 
+    @field_validator("spec_version", mode="before")
+    @classmethod
+    def _check_version(cls, version: object) -> object:
+        if version != SPEC_VERSION:
+            raise ValueError(f"{version!r:.80} is not supported by this release. Use {SPEC_VERSION}")
+        return version
+
     @model_validator(mode="after")
     def _check_step(self) -> Self:
         if self.inner.batch_size * self.data.seq_len > MAX_STEP_TOKENS:
@@ -219,7 +241,7 @@ class RunSpec(Section):
         return self
 
 
-_UPGRADE = "Upgrade diloco-peer on this machine to take part"
+# Resolving, sending and comparing specs
 
 
 def resolve(spec: RunSpec, model_config: dict[str, Any]) -> RunSpec:
@@ -242,6 +264,7 @@ def to_wire(spec: RunSpec) -> dict[str, Any]:
 
 
 def from_wire(data: object) -> RunSpec:
+    """Checks a spec from the network or the disk. It must pin all that it names outside itself."""
     if not isinstance(data, dict):
         raise Failure("the run's spec is damaged: it holds no keys. Ask the run's owner for another address")
     version = data.get("spec_version")
@@ -268,6 +291,7 @@ def from_wire(data: object) -> RunSpec:
 
 
 def _is_pinned(model: ModelSpec) -> bool:
+    """Whether every peer is sure to start from the same pretrained weights."""
     if model.revision is None:
         origin = model.pretrained == FOLDER and model.folder_digest is not None
     else:
@@ -276,6 +300,7 @@ def _is_pinned(model: ModelSpec) -> bool:
 
 
 def is_commit(revision: str | None) -> bool:
+    """Whether a Hub revision is a git commit, which cannot move as a branch or a tag can."""
     return bool(re.fullmatch(r"[0-9a-f]{40}", revision or ""))
 
 
@@ -284,19 +309,22 @@ def run_id(spec: RunSpec) -> str:
 
 
 def wire_id(data: object) -> str:
+    """The run id of a spec that has not been parsed, and that this release may be unable to parse."""
     canonical = json.dumps(data, sort_keys=True, separators=(",", ":"), allow_nan=False)
     return hashlib.sha256(canonical.encode()).hexdigest()
 
 
 def differences(ours: RunSpec, theirs: RunSpec) -> list[str]:
-    """Keys on one side only are ignored, because transformers releases differ in their config keys."""
-    return list(_differences(to_wire(ours), to_wire(theirs), ""))
+    """A line for each key whose values differ.
 
+    Keys on one side only are ignored, because transformers releases differ in their config keys.
+    """
 
-def _differences(ours: dict[str, Any], theirs: dict[str, Any], prefix: str) -> Iterator[str]:
-    for key in sorted(ours.keys() & theirs.keys()):
-        here, there = ours[key], theirs[key]
+    def compare(here: object, there: object, path: tuple[str, ...]) -> Iterator[str]:
         if isinstance(here, dict) and isinstance(there, dict):
-            yield from _differences(here, there, f"{prefix}{key}.")
+            for key in sorted(here.keys() & there.keys()):
+                yield from compare(here[key], there[key], (*path, key))
         elif here != there:
-            yield f"{prefix}{key}: {json.dumps(here):.200} here, {json.dumps(there):.200} in the run"
+            yield f"{'.'.join(path)}: {json.dumps(here):.200} here, {json.dumps(there):.200} in the run"
+
+    return list(compare(to_wire(ours), to_wire(theirs), ()))

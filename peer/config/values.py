@@ -1,12 +1,13 @@
-"""The base model and the kinds of value that the run spec and the machine settings are made of.
+"""The building blocks of the run spec and the machine settings, and the messages for mistakes in them.
 
-The names that a spec may hold. None of them can be taken for a path.
-
-Turns what is wrong with a config into lines that name the key, the cause and the fix.
+Both are pydantic models made of `Section`s. The value types here are strict, so `true` is not taken for 1,
+but they accept what people mean by `4e-4` or `1e3`. A spec may come from a stranger, so none of the name
+types can be taken for a path. `problems` turns pydantic's errors into lines that name the key, the cause and
+the fix, so a user never sees pydantic's own report.
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from difflib import SequenceMatcher
 from typing import Annotated, get_args
 
@@ -24,100 +25,12 @@ from pydantic import (
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
-_EXPONENT = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]+")
-
-
-class Section(BaseModel):
-    """Keys that never change once they are loaded."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _allow_empty(cls, keys: object) -> object:
-        """YAML reads a section whose keys are all commented out as null."""
-        return {} if keys is None else keys
-
-
-def read_exponent(value: object) -> object:
-    """YAML 1.1 reads 4e-4 as a string, for want of a decimal point."""
-    return float(value) if isinstance(value, str) and _EXPONENT.fullmatch(value) else value
-
-
-def _read_whole(value: object) -> object:
-    value = read_exponent(value)
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-# Strict, because Python would take `true` for 1.
-Number = Annotated[float, Strict(), BeforeValidator(read_exponent)]
-Whole = Annotated[int, Strict(), BeforeValidator(_read_whole)]
-
-
-def or_auto(bounds: object) -> BeforeValidator:
-    """Checks the number on its own, since a union would give one complaint for each alternative."""
-    number = TypeAdapter[float](Annotated[Number, bounds], config=ConfigDict(allow_inf_nan=False))
-
-    def check(value: object) -> object:
-        if isinstance(read_exponent(value), str) and value != "auto":
-            raise ValueError(f"{value!r:.80} is not allowed. Give auto, or a number without quotes")
-        return value if value == "auto" else number.validate_python(value)
-
-    return BeforeValidator(check)
-
-
-def supported(*values: object) -> BeforeValidator:
-    """Refuses all other values of a key to which a later release gives more."""
-
-    def check(value: object) -> object:
-        if value not in values:
-            choices = " or ".join("null" if each is None else str(each) for each in values if each != ())
-            raise ValueError(f"{value!r:.80} is not supported by this release. Use {choices}")
-        return value
-
-    return BeforeValidator(check)
-
-
-# Stands for a folder on the founder's machine, whose path stays there.
+# In a spec, this stands for a folder on the founder's machine, so that its path never leaves that machine.
 FOLDER = "folder"
 
-
-def is_hub_id(name: str) -> bool:
-    return bool(re.fullmatch(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", name, re.ASCII)) and ".." not in name
-
-
-def _check_run_name(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", name):
-        raise ValueError(
-            f"{name!r:.80} cannot name a run. Use 1 to 64 of A-Z, a-z, 0-9, '.', '_' and '-', "
-            "beginning with a letter or digit"
-        )
-    return name
-
-
-def _check_dataset_id(name: str) -> str:
-    if not is_hub_id(name):
-        raise ValueError(f"{name!r:.80} is not a Hub id. Write OWNER/NAME, or give files with --data")
-    return name
-
-
-def _check_hub_name(name: str) -> str:
-    if not re.fullmatch(r"\w[\w./+=-]{0,199}", name, re.ASCII) or ".." in name:
-        raise ValueError(f"{name!r:.80} is not allowed. Give the name as its page on the Hub has it")
-    return name
-
-
-def _check_url(url: str) -> str:
-    if not re.fullmatch(r"https?://[!-~]{1,2000}", url):
-        raise ValueError(f"{url!r:.80} is not a URL. Write https://HOST/PATH, or give files with --data")
-    return url
-
-
-RunName = Annotated[StrictStr, AfterValidator(_check_run_name)]
-DatasetId = Annotated[StrictStr, AfterValidator(_check_dataset_id)]
-HubName = Annotated[StrictStr, AfterValidator(_check_hub_name)]
-Url = Annotated[StrictStr, AfterValidator(_check_url)]
-
+_EXPONENT = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]+")
+_RUN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
+_URL = re.compile(r"https?://[!-~]{1,2000}")
 
 # What each of pydantic's kinds of error asks for, with its context in braces.
 _WANTED = {
@@ -138,6 +51,86 @@ _WANTED = {
     "too_long": "at most {max_length} items",
     "model_type": "keys and values, each on an indented line as `key: value`",
 }
+
+
+class Section(BaseModel):
+    """A group of keys. It refuses unknown ones and is immutable, so any thread may read it."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_empty(cls, keys: object) -> object:
+        """YAML reads a section whose keys are all commented out as null."""
+        return {} if keys is None else keys
+
+
+def read_exponent(value: object) -> object:
+    """Makes a number of 4e-4, which YAML 1.1 reads as a string because it has no decimal point."""
+    return float(value) if isinstance(value, str) and _EXPONENT.fullmatch(value) else value
+
+
+def _read_whole(value: object) -> object:
+    value = read_exponent(value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+# Strict, because Python would take `true` for 1.
+Number = Annotated[float, Strict(), BeforeValidator(read_exponent)]
+Whole = Annotated[int, Strict(), BeforeValidator(_read_whole)]
+
+
+def or_auto(bounds: object) -> BeforeValidator:
+    """Allows `auto` or a number within bounds. A plain union would complain once for each alternative."""
+    number = TypeAdapter[float](Annotated[Number, bounds], config=ConfigDict(allow_inf_nan=False))
+
+    def check(value: object) -> object:
+        if isinstance(read_exponent(value), str) and value != "auto":
+            raise ValueError(f"{value!r:.80} is not allowed. Give auto, or a number without quotes")
+        return value if value == "auto" else number.validate_python(value)
+
+    return BeforeValidator(check)
+
+
+def text_check(is_valid: Callable[[str], object], complaint: str) -> AfterValidator:
+    """Refuses text that `is_valid` rejects. The message is the start of that text, then the complaint."""
+
+    def check(text: str) -> str:
+        if not is_valid(text):
+            raise ValueError(f"{text!r:.80} {complaint}")
+        return text
+
+    return AfterValidator(check)
+
+
+def is_hub_id(name: str) -> bool:
+    return bool(re.fullmatch(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", name, re.ASCII)) and ".." not in name
+
+
+def _is_hub_name(name: str) -> bool:
+    """Whether it can name a branch, a subset or a split."""
+    return bool(re.fullmatch(r"\w[\w./+=-]{0,199}", name, re.ASCII)) and ".." not in name
+
+
+RunName = Annotated[
+    StrictStr,
+    text_check(
+        _RUN_NAME.fullmatch,
+        "cannot name a run. Use 1 to 64 of A-Z, a-z, 0-9, '.', '_' and '-', beginning with a letter or digit",
+    ),
+]
+DatasetId = Annotated[
+    StrictStr, text_check(is_hub_id, "is not a Hub id. Write OWNER/NAME, or give files with --data")
+]
+HubName = Annotated[
+    StrictStr, text_check(_is_hub_name, "is not allowed. Give the name as its page on the Hub has it")
+]
+Url = Annotated[
+    StrictStr, text_check(_URL.fullmatch, "is not a URL. Write https://HOST/PATH, or give files with --data")
+]
+
+
+# Error messages
 
 
 def dotted_keys(model: type[BaseModel]) -> Iterator[str]:
