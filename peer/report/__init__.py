@@ -1,1 +1,1 @@
-"""Metrics and displays."""
+"""Where a peer's events go: to the person at the terminal (display.py), and to records (metrics.py)."""

@@ -1,10 +1,9 @@
 """Shows a run as it goes: a live progress bar on a terminal, and plain lines anywhere else.
 
-Makes text from peers, files and models safe to print.
-
-Standard output or error that cannot fail, because losing the reader must not end training.
-
-The line that tells a person about each event.
+`open_display` picks between the two. The runtime then `show`s each event as a lasting line, from any thread,
+and `update`s the progress from the training thread. Two things must hold for all that a command prints. Text
+from peers, files and models goes through `plain`, so that it cannot control the terminal. And it is written
+through `SafeStream`, so that losing the reader, such as a closed pipe, does not end training.
 """
 
 import errno
@@ -38,6 +37,19 @@ from peer.types import (
     replace_controls,
 )
 
+TRAINING = "training"  # the one value of `doing` that is not a wait
+_LONG_WAIT_SECONDS = 5.0  # Without a terminal, only waits that last longer get a line.
+
+_ADOPTED = {
+    "found": "founded the run",
+    "resume": "resumed",
+    "join": "joined",
+    "behind": "caught up",
+    "fork": "changed to the winning branch",
+    "rollback": "followed the owner's rollback, and is",
+    "repair": "repaired the shared state",
+}
+
 
 def plain(text: str, *, keep_newlines: bool = False) -> str:
     """Spells out, as in `\\x1b`, every character that a terminal would obey instead of showing."""
@@ -46,7 +58,10 @@ def plain(text: str, *, keep_newlines: bool = False) -> str:
 
 
 class SafeStream:
-    """Flushes every write. It has as much of a text file's interface as rich needs."""
+    """Standard output or error that never raises. Any thread may write, and every write is flushed.
+
+    It has as much of a text file's interface as rich needs.
+    """
 
     def __init__(self, stream: TextIO | None) -> None:
         self._stream = stream  # None if the process was started with it closed
@@ -77,59 +92,23 @@ def _discard(stream: TextIO) -> None:
         os.dup2(null.fileno(), stream.fileno())
 
 
-_ADOPTED = {
-    "found": "founded the run",
-    "resume": "resumed",
-    "join": "joined",
-    "behind": "caught up",
-    "fork": "changed to the winning branch",
-    "rollback": "followed the owner's rollback, and is",
-    "repair": "repaired the shared state",
-}
+@dataclass(frozen=True)
+class _Progress:
+    """The arguments of the latest `Display.update`."""
 
-
-def describe(event: Event, rounds: int) -> str | None:
-    match event:
-        case Started() | DataRead():
-            return None
-        case Adopted():
-            return plain(f"{_ADOPTED[event.reason]} at round {event.round} (run id {event.run_id[:12]})")
-        case RoundApplied():
-            loss = "no step taken here" if event.train_loss is None else f"loss {event.train_loss:.3f}"
-            place = out_of(rounds) if event.epochs is None else f", epoch {event.epochs:.2f}"
-            return (
-                f"round {event.round}{place}: {count_peers(len(event.members))}, {loss}, "
-                f"{event.total_tokens:,} tokens, train {event.train_seconds:.1f} s, "
-                f"sync {event.sync_seconds:.1f} s"
-            )
-        case Evaluated():
-            caveat = "" if event.held_out else " (on text that is trained on)"
-            return f"validation loss {event.val_loss:.3f} at round {event.round}{caveat}"
-        case SampleGenerated():
-            # On one line, so that a model's words can't pass for ours.
-            return plain(f"sample at round {event.round}: {event.prompt} -> {event.text}")
-        case Notice():
-            return f"note: {plain(event.message)}"
-        case Stopped():
-            return f"stopped: {plain(event.reason)}"
-
-
-def out_of(rounds: int) -> str:
-    return f"/{rounds}" if rounds < ENDLESS else ""
-
-
-def count_peers(peers: int) -> str:
-    return "1 peer" if peers == 1 else f"{peers} peers"
-
-
-# The one value of `doing` that is not a wait.
-TRAINING = "training"
-
-_LONG_WAIT_SECONDS = 5.0
+    round: int
+    fraction: float
+    peers: int
+    loss: float | None
+    doing: str
+    spent: float | None
 
 
 class Display:
-    """Plain lines, for a pipe or a log file. Any thread may show and say."""
+    """Plain lines, for a pipe or a log file.
+
+    Any thread may call `show` and `say`. One thread at a time calls `update` and `prepare`, which are cheap.
+    """
 
     def __init__(self, rounds: int, output: SafeStream) -> None:
         self.rounds = rounds
@@ -145,7 +124,7 @@ class Display:
         pass
 
     def show(self, event: Event) -> None:
-        if line := describe(event, self.rounds):
+        if line := _describe(event, self.rounds):
             self.say(line)
 
     def say(self, text: str) -> None:
@@ -162,12 +141,17 @@ class Display:
         doing: str,
         spent: float | None = None,
     ) -> None:
-        """`round` counts the commits so far, and `fraction` is of the round after them.
+        """Reports progress. `round` rounds are complete, and so is `fraction` of the next one.
 
-        `spent` is the part of data.max_epochs that is used up, in a run that has such a limit.
+        `doing` is TRAINING or the reason for a wait. `spent` is the part of data.max_epochs that is used up,
+        in a run that has such a limit.
         """
-        now = time.monotonic()
-        wait = round, doing.partition(" (")[0]  # A detail in brackets, such as progress, makes no new wait.
+        self._show_progress(_Progress(round, fraction, peers, loss, doing, spent))
+
+    def _show_progress(self, progress: _Progress) -> None:
+        """Says once what we are waiting for, if the wait is a long one."""
+        now, doing = time.monotonic(), progress.doing
+        wait = progress.round, doing.partition(" (")[0]  # A change within brackets makes no new wait.
         if wait != self._wait:
             self._wait = wait
             self._tell_at = None if doing == TRAINING else now + _LONG_WAIT_SECONDS
@@ -176,23 +160,13 @@ class Display:
             self.say(plain(doing))
 
     def prepare(self, label: str, done: int, total: int) -> None:
-        """The progress of work that comes before training."""
+        """Reports the progress, in bytes, of work that comes before training, such as tokenizing."""
         if (now := time.monotonic()) >= self._prepare_at:
             self._prepare_at = now + _LONG_WAIT_SECONDS
             self.say(f"{label}: {done / max(total, 1):.0%} of {decimal(total)}")
 
     def _write(self, text: str) -> None:
         self._output.write(text)
-
-
-@dataclass(frozen=True)
-class _Progress:
-    round: int
-    fraction: float
-    peers: int
-    loss: float | None
-    doing: str
-    spent: float | None
 
 
 class _TerminalDisplay(Display):
@@ -217,17 +191,8 @@ class _TerminalDisplay(Display):
     def __exit__(self, *exception: object) -> None:
         self._live.stop()
 
-    def update(
-        self,
-        *,
-        round: int,
-        fraction: float,
-        peers: int,
-        loss: float | None,
-        doing: str,
-        spent: float | None = None,
-    ) -> None:
-        self._progress = _Progress(round, fraction, peers, loss, doing, spent)
+    def _show_progress(self, progress: _Progress) -> None:
+        self._progress = progress
 
     def prepare(self, label: str, done: int, total: int) -> None:
         self._preparing = (label, done, total) if done < total else None
@@ -245,7 +210,7 @@ class _TerminalDisplay(Display):
         done = min((now.round + min(max(now.fraction, 0.0), 1.0)) / self.rounds, 1.0)
         label = f"round {min(now.round + 1, self.rounds)}"
         if now.spent is None:
-            label += out_of(self.rounds)
+            label += _out_of(self.rounds)
         else:
             done = max(done, min(now.spent, 1.0))
         endless = self.rounds >= ENDLESS and now.spent is None
@@ -264,13 +229,52 @@ def _bar(label: str, done: float, figures: str) -> Table:
 
 
 def say(text: str) -> None:
-    """A line from before or after the display."""
+    """Prints a line on standard output, before a display is opened or after it has closed."""
     Display(0, SafeStream(sys.stdout)).say(text)
 
 
 def open_display(rounds: int) -> Display:
+    """The display that suits standard output. Use it as a context manager."""
     output = SafeStream(sys.stdout)
     console = Console(file=cast(TextIO, output))
     if output.isatty() and console.is_interactive:
         return _TerminalDisplay(rounds, output, console)
     return Display(rounds, output)
+
+
+# The wording of events
+
+
+def _describe(event: Event, rounds: int) -> str | None:
+    """The line that tells a person about an event, if it deserves one."""
+    match event:
+        case Started() | DataRead():
+            return None
+        case Adopted():
+            return plain(f"{_ADOPTED[event.reason]} at round {event.round} (run id {event.run_id[:12]})")
+        case RoundApplied():
+            loss = "no step taken here" if event.train_loss is None else f"loss {event.train_loss:.3f}"
+            place = _out_of(rounds) if event.epochs is None else f", epoch {event.epochs:.2f}"
+            return (
+                f"round {event.round}{place}: {count_peers(len(event.members))}, {loss}, "
+                f"{event.total_tokens:,} tokens, train {event.train_seconds:.1f} s, "
+                f"sync {event.sync_seconds:.1f} s"
+            )
+        case Evaluated():
+            caveat = "" if event.held_out else " (on text that is trained on)"
+            return f"validation loss {event.val_loss:.3f} at round {event.round}{caveat}"
+        case SampleGenerated():
+            # On one line, so that a model's words can't pass for ours.
+            return plain(f"sample at round {event.round}: {event.prompt} -> {event.text}")
+        case Notice():
+            return f"note: {plain(event.message)}"
+        case Stopped():
+            return f"stopped: {plain(event.reason)}"
+
+
+def _out_of(rounds: int) -> str:
+    return f"/{rounds}" if rounds < ENDLESS else ""
+
+
+def count_peers(peers: int) -> str:
+    return "1 peer" if peers == 1 else f"{peers} peers"

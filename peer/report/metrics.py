@@ -1,10 +1,12 @@
-"""Writes and reads metrics.jsonl: one JSON object a line, each with `event` and `time`.
+"""Records a peer's events in metrics.jsonl, and optionally in TensorBoard and Weights & Biases.
 
-Passes a peer's events on to TensorBoard and to Weights & Biases. Both count steps in rounds.
-
-Everywhere that a peer's events are written.
+The runtime calls `open_outputs` once, and then writes events from any thread. metrics.jsonl has one JSON
+object a line, with `event`, `time` and the event's own fields. It is written at once, and other commands read
+it with `read_metrics` or `MetricsTail`. The two dashboards count their steps in rounds, and each is written
+by a thread of its own. Metrics matter less than the run, so a failure to record them costs only a warning.
 """
 
+import importlib
 import json
 import math
 import os
@@ -41,6 +43,9 @@ from peer.types import (
     Stopped,
 )
 
+MAX_WAITING_EVENTS = 10_000  # for a dashboard that does not keep up
+CLOSE_SECONDS = 30.0  # for a dashboard to finish
+
 _NAMES = {
     Started: "start",
     Adopted: "adopt",
@@ -54,8 +59,41 @@ _NAMES = {
 _READERS: dict[str, TypeAdapter[Event]] = {name: TypeAdapter(kind) for kind, name in _NAMES.items()}
 
 
+class MetricsWriters:
+    """Passes each event to all outputs. Any thread may write, and never waits for a dashboard."""
+
+    def __init__(self, outputs: list["MetricsFile | _DashboardThread"]) -> None:
+        self._outputs = outputs
+
+    def write(self, event: Event) -> None:
+        for output in self._outputs:
+            output.write(event)
+
+    def close(self) -> None:
+        for output in self._outputs:
+            output.close()
+
+
+def open_outputs(metrics: Path, settings: MachineSettings, spec: RunSpec) -> MetricsWriters:
+    """Opens the file at `metrics`, and the dashboards that the settings ask for."""
+    dashboards: list[_TensorBoard | _WeightsAndBiases] = []
+    if settings.tensorboard:
+        dashboards.append(_TensorBoard(metrics.with_name("tensorboard"), spec))
+    if settings.wandb:
+        try:
+            dashboards.append(_WeightsAndBiases(settings.wandb, metrics.parent, settings.name, spec))
+        except BadInput:
+            raise
+        except Exception as error:  # Its outage must not end a peer that comes back unattended.
+            _warn(_WeightsAndBiases.name, error)
+    return MetricsWriters([MetricsFile(metrics), *map(_DashboardThread, dashboards)])
+
+
+# metrics.jsonl
+
+
 class MetricsFile:
-    """Any thread may write. A line that cannot be written is lost, as metrics matter less than the run."""
+    """Appends whole lines, from any thread. A line that cannot be written is lost, with one warning."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -69,7 +107,7 @@ class MetricsFile:
             record = {"event": _NAMES[type(event)], "time": time.time(), **fields}
             try:
                 if isinstance(event, Started) and any(split_invitation(each)[1] for each in event.addresses):
-                    self._hide()
+                    self._make_private()
                 self._append(json.dumps(record, allow_nan=False).encode() + b"\n")
             except OSError as error:
                 self._warn(error)
@@ -83,8 +121,8 @@ class MetricsFile:
             except OSError as error:
                 self._warn(error)
 
-    def _hide(self) -> None:
-        """From the machine's other users."""
+    def _make_private(self) -> None:
+        """Hides the file from the machine's other users, before an invitation is written to it."""
         self._path.touch(0o600)
         with suppress(OSError):  # Some file systems have no permissions.
             self._path.chmod(0o600)
@@ -116,7 +154,7 @@ def _finite(value: object) -> object:
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
-    """Skips torn lines, including one that is being written just now."""
+    """All records of a metrics.jsonl. It skips torn lines, including one that is being written just now."""
     return _records(path.read_bytes() if path.exists() else b"")
 
 
@@ -129,13 +167,14 @@ def _records(data: bytes) -> list[dict[str, Any]]:
 
 
 class MetricsTail:
-    """The events that a running peer of this release appends from now on."""
+    """Follows a metrics.jsonl, like `tail -f`. The peer that writes it must be of this release."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._offset = path.stat().st_size if path.exists() else 0
 
     def read(self) -> Iterator[Event]:
+        """The events that were appended since the last call. It does not wait for more."""
         if not self._path.exists():
             return
         with self._path.open("rb") as file:
@@ -147,7 +186,10 @@ class MetricsTail:
                 yield _READERS[record["event"]].validate_python(record)
 
 
-def scalars_of(event: RoundApplied | Evaluated) -> dict[str, float]:
+# TensorBoard and Weights & Biases
+
+
+def _scalars_of(event: RoundApplied | Evaluated) -> dict[str, float]:
     values: dict[str, float | None]
     if isinstance(event, Evaluated):
         values = {"loss/validation": event.val_loss}
@@ -169,8 +211,8 @@ def scalars_of(event: RoundApplied | Evaluated) -> dict[str, float]:
     return {name: value for name, value in values.items() if value is not None and math.isfinite(value)}
 
 
-def sample_of(event: SampleGenerated, spec: RunSpec) -> tuple[str, str]:
-    """Named by the prompt's place in eval.prompts."""
+def _sample_of(event: SampleGenerated, spec: RunSpec) -> tuple[str, str]:
+    """A sample's name, which is its prompt's place in eval.prompts, and its text."""
     name = f"samples/{spec.eval.prompts.index(event.prompt) + 1}"
     return name, plain(f"{event.prompt} -> {event.text}", keep_newlines=True)
 
@@ -181,7 +223,7 @@ def _missing(extra: str) -> BadInput:
     )
 
 
-class TensorBoard:
+class _TensorBoard:
     name = "TensorBoard"
 
     def __init__(self, folder: Path, spec: RunSpec) -> None:
@@ -201,10 +243,10 @@ class TensorBoard:
                 self._writer = self._open(purge_step=event.round + isinstance(event, Adopted))
             self._round = event.round
         if isinstance(event, RoundApplied | Evaluated):
-            for name, value in scalars_of(event).items():
+            for name, value in _scalars_of(event).items():
                 self._writer.add_scalar(name, value, event.round)
         elif isinstance(event, SampleGenerated):
-            name, text = sample_of(event, self._spec)
+            name, text = _sample_of(event, self._spec)
             # It is read as Markdown, in which an indented block stays text.
             self._writer.add_text(name, textwrap.indent(text, "    "), event.round)
 
@@ -213,22 +255,21 @@ class TensorBoard:
             self._writer.close()
 
 
-class WeightsAndBiases:
+class _WeightsAndBiases:
     name = "Weights & Biases"
 
     def __init__(self, project: str, folder: Path, peer_name: str | None, spec: RunSpec) -> None:
         try:
-            import wandb
+            wandb = importlib.import_module("wandb")
         except ImportError:
             raise _missing("wandb") from None
         # A folder called wandb in the working directory imports too.
         if not hasattr(wandb, "init"):
             raise _missing("wandb")
-        self._wandb: Any = wandb
         config = to_wire(spec)
         config.get("data", {}).pop("urls", None)  # They may hold a token.
         try:
-            self._run = self._wandb.init(
+            self._run = wandb.init(
                 project=project,
                 group=f"{spec.name}-{run_id(spec)[:12]}",
                 name=peer_name,
@@ -238,48 +279,40 @@ class WeightsAndBiases:
                 reinit="create_new",
                 id=secrets.token_hex(4),  # else WANDB_RUN_ID would name that run again
                 # Our output and command line hold addresses and invitations.
-                settings=self._wandb.Settings(
-                    console="off", x_disable_meta=True, disable_git=True, quiet=True
-                ),
+                settings=wandb.Settings(console="off", x_disable_meta=True, disable_git=True, quiet=True),
             )
-        except (self._wandb.errors.UsageError, self._wandb.errors.AuthenticationError) as error:
+        except (wandb.errors.UsageError, wandb.errors.AuthenticationError) as error:
             raise BadInput(
                 f"Weights & Biases would not start: {str(error).rstrip('.')}. Check the project's name, "
                 "and run `wandb login`, or set WANDB_MODE=offline"
             ) from None
-        # Its own step can't go back, as an evaluation or a rollback does.
+        # Its own step counter cannot go back, as the round does after a late evaluation or a rollback.
         self._run.define_metric("*", step_metric="round")
         self._spec = spec
 
     def write(self, event: Event) -> None:
         if isinstance(event, RoundApplied | Evaluated):
-            self._run.log({"round": event.round, **scalars_of(event)})
+            self._run.log({"round": event.round, **_scalars_of(event)})
         elif isinstance(event, SampleGenerated):
-            name, text = sample_of(event, self._spec)
+            name, text = _sample_of(event, self._spec)
             self._run.log({"round": event.round, name: text})
 
     def close(self) -> None:
         self._run.finish()
 
 
-MAX_WAITING_EVENTS = 10_000
-CLOSE_SECONDS = 30.0
-
-Board = TensorBoard | WeightsAndBiases
-
-
-def _warn(board: str, cause: object) -> None:
+def _warn(dashboard: str, cause: object) -> None:
     why = plain(str(cause) or type(cause).__name__).rstrip(".")
-    SafeStream(sys.stderr).write(f"warning: {board} misses some metrics: {why}. See metrics.jsonl\n")
+    SafeStream(sys.stderr).write(f"warning: {dashboard} misses some metrics: {why}. See metrics.jsonl\n")
 
 
-class _Background:
-    """Feeds a board on a thread of its own, so that it can neither hold up training nor end it."""
+class _DashboardThread:
+    """Writes to a dashboard on a thread of its own, so that it can neither hold up training nor end it."""
 
-    def __init__(self, board: Board) -> None:
-        self._board, self._warned = board, False
+    def __init__(self, dashboard: _TensorBoard | _WeightsAndBiases) -> None:
+        self._dashboard, self._warned = dashboard, False
         self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._feed, name=board.name, daemon=True)
+        self._thread = threading.Thread(target=self._run, name=dashboard.name, daemon=True)
         self._thread.start()
 
     def write(self, event: Event) -> None:
@@ -294,45 +327,16 @@ class _Background:
         if self._thread.is_alive():
             self._warn("it did not finish in time")
 
-    def _feed(self) -> None:
+    def _run(self) -> None:
         while event := self._events.get():
             try:
-                self._board.write(event)
+                self._dashboard.write(event)
             except Exception as error:  # These libraries raise whatever their disk or network does.
                 self._warn(error)
         with suppress(Exception):
-            self._board.close()
+            self._dashboard.close()
 
     def _warn(self, cause: object) -> None:
         if not self._warned:
             self._warned = True
-            _warn(self._board.name, cause)
-
-
-class MetricsWriters:
-    """Any thread may write."""
-
-    def __init__(self, outputs: list[MetricsFile | _Background]) -> None:
-        self._outputs = outputs
-
-    def write(self, event: Event) -> None:
-        for output in self._outputs:
-            output.write(event)
-
-    def close(self) -> None:
-        for output in self._outputs:
-            output.close()
-
-
-def open_outputs(metrics: Path, settings: MachineSettings, spec: RunSpec) -> MetricsWriters:
-    boards: list[Board] = []
-    if settings.tensorboard:
-        boards.append(TensorBoard(metrics.with_name("tensorboard"), spec))
-    if settings.wandb:
-        try:
-            boards.append(WeightsAndBiases(settings.wandb, metrics.parent, settings.name, spec))
-        except BadInput:
-            raise
-        except Exception as error:  # Its outage must not end a peer that comes back unattended.
-            _warn(WeightsAndBiases.name, error)
-    return MetricsWriters([MetricsFile(metrics), *map(_Background, boards)])
+            _warn(self._dashboard.name, cause)

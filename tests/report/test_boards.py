@@ -70,7 +70,7 @@ def test_what_wandb_is_sent(tmp_path, monkeypatch):
     assert logged[-1] == "finished"
 
 
-def test_a_board_that_hangs_and_then_fails_costs_one_warning(tmp_path, monkeypatch, capsys):
+def test_a_dashboard_that_hangs_and_then_fails_costs_one_warning(tmp_path, monkeypatch, capsys):
     written = threading.Event()
     stand_in(monkeypatch, lambda _: written.wait() and 1 / 0)
     outputs = write_all(tmp_path, wandb="club")
@@ -80,7 +80,7 @@ def test_a_board_that_hangs_and_then_fails_costs_one_warning(tmp_path, monkeypat
     assert capsys.readouterr().err.count("Weights & Biases misses some metrics: division by zero") == 1
 
 
-def test_a_board_that_is_down_at_the_start_costs_a_warning_too(tmp_path, monkeypatch, capsys):
+def test_a_dashboard_that_is_down_at_the_start_costs_a_warning_too(tmp_path, monkeypatch, capsys):
     stand_in(monkeypatch, None, lambda **_: 1 / 0)
     write_all(tmp_path, wandb="club").close()
     assert len(read_metrics(tmp_path / "metrics.jsonl")) == len(EVENTS)
