@@ -1,4 +1,9 @@
-"""`diloco-peer COMMAND` does the same as `python -m peer.COMMAND`."""
+"""The `diloco-peer` program. `diloco-peer COMMAND` does the same as `python -m peer.COMMAND`.
+
+Each command is a module that parses its flags, wires the parts together and calls them. Its docstring is its
+--help text and is copied into docs/reference.md, so notes for contributors go in a comment below that. A
+command imports what loads torch only after its flags are checked, so that help and errors come at once.
+"""
 
 import argparse
 import importlib

@@ -1,7 +1,9 @@
 """Steer a run as its owner. The owner's peer may be running or not."""
 
+# The owner is whoever holds the founder's key. Each action either signs an invitation, or signs an order that
+# all peers will obey and hands it to those that can be reached. runtime/admin.py does both.
+
 import argparse
-import math
 import sys
 from collections.abc import Callable, Sequence
 from difflib import get_close_matches
@@ -16,7 +18,7 @@ from peer.net.access import to_share
 from peer.protocol.invitations import ADDRESS, MAX_USES
 from peer.protocol.orders import Order, RuleChanges
 from peer.report.display import plain, say
-from peer.runtime.admin import RunOwner, rollback, rounds_on_offer
+from peer.runtime.admin import RunOwner, available_rounds, rollback
 from peer.types import is_name
 
 _LIMITS = ("min_peers", "grace_seconds", "timeout_seconds", "max_sync_seconds")
@@ -53,13 +55,13 @@ def build_parser() -> argparse.ArgumentParser:
     back.add_argument("--round", type=int, metavar="N", help="Without it, list the rounds that can be had.")
     back.add_argument("--commit", metavar="ID", help="For a round of a branch that was set aside.")
     for each in (ban, close, change, back):
-        # Before the action, the flag would take that for one more address.
+        # Given before the action, this flag would take the action's name for one more address.
         each.add_argument("--initial-peers", dest="later_peers", nargs="+", help=argparse.SUPPRESS)
     action("orders", "List the orders that this folder holds.")
     return parser
 
 
-def read_changes(assignments: Sequence[str]) -> RuleChanges:
+def _read_changes(assignments: Sequence[str]) -> RuleChanges:
     values: dict[str, float] = {}
     for assignment in assignments:
         key, _, text = assignment.partition("=")
@@ -83,7 +85,7 @@ def _invite(owner: RunOwner, name: str, days: float | None, uses: int) -> None:
         raise BadInput("--name takes 1 to 64 printable characters")
     if name == ADDRESS:
         raise BadInput(f"{ADDRESS} is the name of the invitation that addresses carry. Give another --name")
-    if not 1 <= uses <= MAX_USES or not (days is None or (math.isfinite(days) and 0 < days <= MAX_DAYS)):
+    if not 1 <= uses <= MAX_USES or not (days is None or 0 < days <= MAX_DAYS):
         raise BadInput(f"--uses must be from 1 to {MAX_USES}, and --days above 0 and at most {MAX_DAYS}")
     print(owner.invite(name, days, uses))
     lasts = "" if days is None else f" for {days:g} days"
@@ -94,16 +96,9 @@ def _invite(owner: RunOwner, name: str, days: float | None, uses: int) -> None:
     print(advice, file=sys.stderr)
 
 
-def _shut_out(owner: RunOwner, make: Callable[[], Order]) -> None:
-    before = None
-
-    def order() -> Order:
-        nonlocal before
-        before = owner.address_invitation  # Only now has a restored folder heard from the peers.
-        return make()
-
-    owner.give(order)
-    if (carried := owner.address_invitation) not in (None, before):
+def _shut_out(owner: RunOwner, make_order: Callable[[], Order]) -> None:
+    """Gives a ban or closes the run. If the run's address changes by that, prints the new one."""
+    if carried := owner.give(make_order):
         addresses = to_share(farthest_reaching(owner.addresses)[0] or ["ADDRESS"], carried)
         say(
             "The peers that this shuts out save their work and stop. Send the new address, in private, to "
@@ -112,21 +107,12 @@ def _shut_out(owner: RunOwner, make: Callable[[], Order]) -> None:
         )
 
 
-def _rollback(owner: RunOwner, round: int | None, commit: str | None) -> None:
-
-    if round is None:
-        say(f"{rounds_on_offer(owner.folder.path)}\nGo back to one with --round N.")
-    else:
-        order = rollback(owner.folder.path, owner.spec, round, commit, say)
-        owner.give(lambda: order)
-
-
 @must_finish("the order")
 def _admin(args: argparse.Namespace) -> None:
     args.initial_peers = [*(args.initial_peers or ()), *(getattr(args, "later_peers", None) or ())]
     settings = machine_settings(args)
     assert settings.dir is not None
-    changes = read_changes(args.changes) if args.action == "set" else None
+    changes = _read_changes(args.changes) if args.action == "set" else None
     owner = RunOwner(
         settings.dir, settings.identity_path, settings.initial_peers, lambda text: say(plain(text))
     )
@@ -139,9 +125,12 @@ def _admin(args: argparse.Namespace) -> None:
             _shut_out(owner, owner.close)
         case "set":
             owner.give(lambda: Order(changes))
+        case "rollback" if args.round is None:
+            say(f"{available_rounds(owner.folder.path)}\nGo back to one with --round N.")
         case "rollback":
-            _rollback(owner, args.round, args.commit)
-        case _:
+            order = rollback(owner.folder.path, owner.spec, args.round, args.commit, say)
+            owner.give(lambda: order)
+        case "orders":
             lines = [f"{n}: {order}" for n, (order, _) in enumerate(owner.admin_log.orders, 1)]
             say("\n".join(lines) or "The owner has given no orders.")
             if conflict := owner.admin_log.conflict:

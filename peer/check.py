@@ -1,5 +1,8 @@
 """Say whether this machine can take part in a run, and what a round will cost it. It joins nothing."""
 
+# monitor/check.py times a few steps on this machine and forecasts a round, and monitor/data_preview.py serves
+# --show-data. Progress goes to standard error, so that standard output holds only the result.
+
 import argparse
 import json
 import os
@@ -8,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from peer.cli.exits import exit_status, must_finish
-from peer.cli.flags import add_machine_flags, add_spec_flags, machine_settings, new_parser
+from peer.cli.flags import add_machine_flags, add_spec_flags, machine_settings, new_parser, whole_number
 from peer.errors import BadInput, Failure
 from peer.protocol.commit import MAX_PEERS
 from peer.report.display import Display, SafeStream, say
@@ -39,30 +42,18 @@ _SETTINGS = [
 ]
 
 
-def _peers(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and len(text) <= 3 and 1 <= int(text) <= MAX_PEERS):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a swarm's size. Give 1 to {MAX_PEERS}")
-    return int(text)
-
-
-def _count(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and len(text) <= 7 and 1 <= int(text) <= MAX_SHOWN):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of sequences. Give 1 to {MAX_SHOWN}")
-    return int(text)
-
-
 def build_parser() -> argparse.ArgumentParser:
     parser = new_parser("check", __doc__)
     parser.add_argument("--json", action="store_true", help="Print one JSON object instead of text.")
     parser.add_argument(
         "--peers",
-        type=_peers,
+        type=whole_number(1, MAX_PEERS, f"is not a swarm's size. Give 1 to {MAX_PEERS}"),
         metavar="N",
         help=f"Without --initial-peers: how many to reckon with, counting this. Default: {ASSUMED_PEERS}.",
     )
     parser.add_argument(
         "--show-data",
-        type=_count,
+        type=whole_number(1, MAX_SHOWN, f"is not a number of sequences. Give 1 to {MAX_SHOWN}"),
         metavar="N",
         help="Only print the first N training sequences, marking learnt and special tokens.",
     )
@@ -79,22 +70,18 @@ def _check(args: argparse.Namespace) -> None:
         raise BadInput("--peers is for a run that has not begun, and a live run's are counted. Drop one")
     progress = Display(0, SafeStream(sys.stderr))
     if args.show_data:
-        from peer.monitor import data_preview
+        from peer.monitor.data_preview import first_sequences, text_of
 
-        shown, tokenizer = data_preview.first_sequences(
-            args.config, args.set, settings, args.show_data, progress
-        )
+        shown, tokenizer = first_sequences(args.config, args.set, settings, args.show_data, progress)
         as_json = {"sequences": [asdict(each) for each in shown]}
-        return say(json.dumps(as_json) if args.json else data_preview.text_of(shown, tokenizer))
-    from peer.monitor.check import (
-        check_up,  # Slow to load, so errors in the flags come first.
-        text_of,
-    )
+        say(json.dumps(as_json) if args.json else text_of(shown, tokenizer))
+    else:
+        from peer.monitor import check
 
-    checkup = check_up(args.config, args.set, settings, args.peers or ASSUMED_PEERS, progress)
-    say(json.dumps(asdict(checkup)) if args.json else text_of(checkup))
-    if checkup.obstacle:
-        raise Failure(checkup.obstacle)
+        result = check.check_up(args.config, args.set, settings, args.peers or ASSUMED_PEERS, progress)
+        say(json.dumps(asdict(result)) if args.json else check.text_of(result))
+        if result.obstacle:
+            raise Failure(result.obstacle)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,5 +1,8 @@
 """Write a run's shared weights as a Hugging Face folder."""
 
+# runtime/export.py reads the weights from a peer's folder or downloads them from a running peer, and writes
+# the files. The output folder is checked first, so that a long download does not end in a refusal.
+
 import argparse
 import sys
 from collections.abc import Sequence
@@ -56,10 +59,7 @@ def _export(args: argparse.Namespace) -> None:
     if args.round is not None and not settings.dir:
         raise BadInput("--round needs a peer's --dir, since peers send only their newest state")
     invitation = given_invitation(settings.invite)
-    from peer.model.export import check_export_folder
-
-    # isort: split
-    from peer.model.export import holds_tensors
+    from peer.model.export import check_export_folder, holds_tensors
     from peer.runtime.export import any_from_folder, from_swarm
 
     if not holds_tensors(out):

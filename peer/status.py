@@ -1,5 +1,8 @@
 """Show a run without joining it: its progress, its peers and its contributors."""
 
+# The monitor package does the work: it asks the run's peers for their summaries, and never joins a round.
+# This command prints the answer once, as text or JSON, or keeps asking and serves it as a web page.
+
 import argparse
 import gc
 import json
@@ -9,7 +12,7 @@ from dataclasses import asdict
 
 from dht.thread import NetworkThread
 from peer.cli.exits import exit_status, must_finish
-from peer.cli.flags import add_machine_flags, machine_settings, new_parser
+from peer.cli.flags import add_machine_flags, machine_settings, new_parser, whole_number
 from peer.config.machine import MachineSettings
 from peer.errors import BadInput
 from peer.report.display import say
@@ -17,18 +20,15 @@ from peer.report.display import say
 LOOPBACK = "127.0.0.1"
 
 
-def _port(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and len(text) <= 5 and int(text) < 2**16):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a port. Give a number up to 65535, such as 8080")
-    return int(text)
-
-
 def build_parser() -> argparse.ArgumentParser:
     parser = new_parser("status", __doc__)
     parser.add_argument("--json", action="store_true", help="Print one JSON object instead of tables.")
     parser.add_argument("--history", action="store_true", help="With --json: add a record of each round.")
     parser.add_argument(
-        "--web", type=_port, metavar="PORT", help="Serve a live page until stopped. 0 takes any free port."
+        "--web",
+        type=whole_number(0, 65535, "is not a port. Give a number up to 65535, such as 8080"),
+        metavar="PORT",
+        help="Serve a live page until stopped. 0 takes any free port.",
     )
     parser.add_argument(
         "--web-host",
@@ -57,11 +57,9 @@ def _status(args: argparse.Namespace) -> None:
 
 @must_finish("the look at the run")
 def _print(settings: MachineSettings, *, as_json: bool, history: bool) -> None:
-    # Loading torch is most of this command's time. Collecting in its heap, now or at exit, adds more.
+    # Loading torch takes most of this command's time, and collecting garbage in its heap would add to that.
     gc.disable()
-    from peer.monitor import overview, session
-    from peer.monitor import text as terminal
-    from peer.monitor import text as wording
+    from peer.monitor import overview, session, text
 
     gc.freeze()
     gc.enable()
@@ -70,14 +68,14 @@ def _print(settings: MachineSettings, *, as_json: bool, history: bool) -> None:
     if as_json:
         say(json.dumps(asdict(run) | ({"history": overview.history_of(rows)} if history else {})))
     else:
-        terminal.show(wording.words_for(run))
+        text.show(text.words_for(run))
 
 
 def _serve(settings: MachineSettings, host: str, port: int) -> None:
     from peer.monitor.dashboard import PageServer
 
     with PageServer(host, port) as server, NetworkThread() as network:
-        from peer.monitor.session import watch
+        from peer.monitor.session import watch  # Slow to load, so a port that is taken is reported first.
 
         network.run(watch(settings, server, say))
 

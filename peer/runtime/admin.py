@@ -1,6 +1,12 @@
-"""The owner's side of a run: signing invitations and orders, and handing the orders to the peers.
+"""The owner's side of a run, behind `peer.admin`: signing invitations and orders, and delivering orders.
 
-Finds the round that an owner wants to go back to, and keeps it safe until the peers have it.
+An order, such as a ban or a rollback, is an entry in the run's `AdminLog` (protocol/orders.py). `RunOwner`
+signs it with the founder's key, saves it in the founder's folder, and sends the log to the peers that it can
+reach, which pass it on. The owner's own peer may be running on that folder or not. All calls block the main
+thread, and the network is up only while logs are being exchanged.
+
+The folder may have been restored from a backup, and so lack the newest orders. An order signed on top of such
+a log would conflict with the real one, so the peers are always asked for theirs first.
 """
 
 import time
@@ -30,52 +36,21 @@ from peer.storage.replica import Replica
 from peer.storage.snapshot import short_id
 from peer.types import Layout
 
-
-def rounds_on_offer(root: Path) -> str:
-    lines = [f"Rounds that can still be had: {describe_rounds(CheckpointStore(root).rounds())}."]
-    if aside := [f"{c.round} (--commit {c.commit})" for c in CheckpointStore(root).set_aside()]:
-        lines.append(f"Set aside from other branches: {', '.join(aside)}.")
-    return "\n".join(lines)
-
-
-def rollback(root: Path, spec: RunSpec, round: int, commit: str | None, say: Callable[[str], None]) -> Order:
-    """The run's own branch comes first. One that was set aside is named by its commit."""
-    replica = Replica(
-        root, spec, _layout(CheckpointStore(root)), lambda notice: say(notice.message), read_only=True
-    )
-    snapshot = replica.earlier(round, commit)
-    if snapshot is None:
-        raise BadInput(
-            f"{root} can't give round {round}{f' with commit {commit}' if commit else ''}. "
-            f"{rounds_on_offer(root)}\nA peer with a larger --keep-checkpoints keeps more"
-        )
-    # The run goes on meanwhile, and may prune this round before the order arrives.
-    offer = rounds_on_offer(root)
-    CheckpointStore(root / ROLLBACK).write_checkpoint(snapshot.manifest(spec, replica.layout), snapshot.state)
-    say(f"{offer}\nRound {round} is commit {short_id(snapshot.commit.id)}, state {snapshot.state.hash[:12]}.")
-    return Order(rollback=RollbackTarget(round, snapshot.commit.id, snapshot.state.hash))
-
-
-def _layout(store: CheckpointStore) -> Layout:
-    for checkpoint in store.checkpoints():
-        with suppress(Damaged, FileNotFoundError), checkpoint.open() as (manifest, _):
-            return manifest.layout
-    raise BadInput(f"{store.root} has no sound checkpoint. Start its peer, to fetch one from the others")
-
-
 DAY_SECONDS = 86_400
-_SHORTEST_ID = 6
+_SHORTEST_ID = 6  # The end of a peer's id names that peer if it is at least this long.
 
 
 class RunOwner:
+    """Acts for the owner of the run in a folder. It can be made only with the owner's key."""
+
     def __init__(
         self, path: Path, identity: Path | None, initial_peers: Sequence[str], say: Callable[[str], None]
     ) -> None:
-        self.folder, self.access_store, self._say = PeerFolder(path), AccessStore(path), say
+        self.folder, self._store, self._say = PeerFolder(path), AccessStore(path), say
         spec, identity = self.folder.spec(), identity or self.folder.identity
         if spec is None:
             raise BadInput(f"{path} holds no run. Give the folder that the run's founder printed")
-        self.spec, self.admin_log = spec, self.access_store.admin_log(run_id(spec))
+        self.spec, self.admin_log = spec, self._store.admin_log(run_id(spec))
         if not identity.is_file():
             raise BadInput(f"{identity} is missing. Restore the owner's key, or give --identity-path")
         self._identity, self._key = identity, owners_key(identity)
@@ -86,32 +61,35 @@ class RunOwner:
                 "If this is it, start its peer once"
             )
         self._initial_peers, self._invitation = initial_peers, folders_invitation(spec, path, identity)
-        self._seats = set(self.access_store.seats())
-        self.names = dict(NotesStore(path, read_only=True).notes.names)
-        self.online: dict[str, int] = {}  # how many orders each peer that answered holds
-        self._outdated: dict[str, int] = {}  # the protocol versions of those that have another
+        # A seat is a pair of an invitation's key and a peer that is said to have joined with it.
+        self._seats = set(self._store.seats())
+        self._names = dict(NotesStore(path, read_only=True).notes.names)
+        self._online: dict[str, int] = {}  # how many orders each peer that answered holds
+        self._outdated: dict[str, int] = {}  # the protocol version of each peer whose version is not ours
 
     @property
     def _is_private(self) -> bool:
         return self.spec.swarm.access == "invite" or self.admin_log.closed
 
     @property
-    def address_invitation(self) -> Invitation | None:
-        """The one that the owner's addresses carry."""
+    def _address_invitation(self) -> Invitation | None:
+        """The invitation that the owner's addresses carry, if they carry one."""
         return address_invitation(self.spec, self.folder.path, self._identity, self._key.id)
 
     @property
     def addresses(self) -> list[str]:
-        """Those of the owner's peer when it last started."""
+        """The addresses that the owner's peer had when it last started, without their invitation."""
         starts = [record for record in self._records if record.get("event") == "start"]
         return [split_invitation(each)[0] for each in starts[-1]["addresses"]] if starts else []
 
     def close(self) -> Order:
+        """The order that makes an open run private."""
         if self._is_private:
             raise BadInput(f"the run {self.spec.name} takes an invitation already")
         return Order(close=True)
 
     def invite(self, name: str, days: float | None, uses: int) -> Invitation:
+        """Signs an invitation. No peer need be told, since each can check the signature."""
         if not self._is_private:
             raise BadInput(
                 f"the run {self.spec.name} is open, so its address is all that anyone needs. "
@@ -120,14 +98,17 @@ class RunOwner:
         expires = None if days is None else int(time.time() + days * DAY_SECONDS)
         invitation = issue(self._key, self.admin_log.run_id, name, uses, expires)
         with self._lock():
-            self.access_store.note_issued(invitation.permit)
+            self._store.note_issued(invitation.permit)
         return invitation
 
-    def give(self, make: Callable[[], Order]) -> None:
-        """The peers are asked first, since a folder that was restored from a backup may lack orders."""
+    def give(self, make_order: Callable[[], Order]) -> Invitation | None:
+        """Signs an order and delivers it. It is made only after the peers have told us what they know.
+
+        If the order replaces the invitation that the run's addresses carry, returns the new one.
+        """
         with self._lock():
-            self.admin_log = self.admin_log.updated_by(self.access_store.admin_log(self.admin_log.run_id))
-            self._tour()
+            self.admin_log = self.admin_log.updated_by(self._store.admin_log(self.admin_log.run_id))
+            self._exchange_logs()
             if version := self._outdated.get(self._key.id):
                 raise Failure(
                     f"this folder's peer speaks protocol version {version}, and this release speaks "
@@ -135,26 +116,30 @@ class RunOwner:
                 )
             if conflict := self.admin_log.conflict:
                 self._say(conflict)
-            if not self.online and not any(record.get("event") == "adopt" for record in self._records):
+            if not self._online and not any(record.get("event") == "adopt" for record in self._records):
                 raise Failure(
                     "no peer answered, and this folder looks restored from a backup, so it may lack orders. "
                     "Add --initial-peers of a running peer to the end of the command"
                 )
-            order = make()
+            carried, order = self._address_invitation, make_order()
             if len(self.admin_log) >= MAX_ORDERS or len(self.admin_log.banned) + len(order.ban) > MAX_BANNED:
                 raise Failure(
                     f"a run takes at most {MAX_ORDERS} orders and {MAX_BANNED} bans. Export the model, and "
                     "found a new run from it with model.pretrained"
                 )
             self.admin_log = signed = self.admin_log.with_order(order, self._key)
-            self.access_store.save_admin_log(signed)
-            self._tour()
+            self._store.save_admin_log(signed)
+            self._exchange_logs()
             if self.admin_log.conflict not in (None, conflict):
                 self._say(str(self.admin_log.conflict))
             if self.admin_log.orders[: len(signed)] != signed.orders:
                 raise Failure("a peer had other orders, which take this one's place. Give it again")
         self._say(f"Order {len(signed)}: {order}.")
-        if told := sum(held >= len(self.admin_log) for held in self.online.values()):
+        self._report_delivery()
+        return None if (now_carried := self._address_invitation) == carried else now_carried
+
+    def _report_delivery(self) -> None:
+        if told := sum(held >= len(self.admin_log) for held in self._online.values()):
             self._say(f"{told} peer{'s' * (told > 1)} took it, and will pass it on to the rest.")
         else:
             self._say(
@@ -162,30 +147,17 @@ class RunOwner:
             )
         for peer, version in sorted(self._outdated.items()):
             self._say(
-                f"Peer {self.names.get(peer) or short(peer)} speaks protocol version {version}, not "
+                f"Peer {self._name_of(peer)} speaks protocol version {version}, not "
                 f"{VERSION}. It goes on as before until it is upgraded."
             )
 
     def ban(self, who: str) -> Order:
-        """A peer goes with its invitation, or it would only come back under a new key."""
-        permits, labels = self.access_store.issued(), {peer: "" for _, peer in self._seats} | self.names
-        labels |= {peer: labels.get(peer, "") for peer in (*self.online, *self._contributors())}
-        # Anyone can take a name, so an id or an invitation's name comes first.
-        keys = {permit.key for permit in permits if permit.name == who}
-        if who == ADDRESS and (carried := self.address_invitation):
-            keys.add(carried.permit.key)
-        peers = {p for p in labels if len(who) >= _SHORTEST_ID and p.endswith(who)}
-        if who not in labels and who in {key for key, _ in self._seats} | {each.key for each in permits}:
-            keys = {who}
-        elif is_peer_id(who):
-            peers = {who}
-        if not keys and not peers:
-            peers = {peer for peer, name in labels.items() if name == who}
-        if len(peers) > 1 or not (peers or keys):
-            listed = "".join(f"\n  {peer}  {labels[peer]}" for peer in sorted(peers or labels))
-            problem = "several peers are" if peers else "no peer or invitation is"
-            raise BadInput(f"{problem} called {who}. Give one of these ids:{listed}")
-        # Seats are members' word, so a false one must not turn the ban on the owner's invitation.
+        """The order that bans a peer or an invitation.
+
+        A peer's invitation is banned with it, or the peer could simply come back under a new key.
+        """
+        peers, keys = self._identify(who)
+        # Seats are only what members claim, so a false one must not turn the ban on the owner's invitation.
         claimed = {key for key, peer in self._seats if peer in peers}
         claimed -= {self._invitation.permit.key} if self._invitation else set()
         spared = (claimed & self._founders_invitations()) - keys
@@ -200,7 +172,7 @@ class RunOwner:
                 "It claims an invitation that seems to be the owner's own, so that is not banned. "
                 f"If you find that it is a guest's, give: ban {key}"
             )
-        if self.address_invitation and not (keys or spared):
+        if self._address_invitation and not (keys or spared):
             self._say(
                 "The address that it joined with still admits, so it could come back under a new key. "
                 f"To replace that address for everybody, give: ban {ADDRESS}"
@@ -208,58 +180,119 @@ class RunOwner:
         elif self._invitation and not (keys or spared):
             self._say("Its invitation is not known here, and still admits. Ban that too, by its name.")
         for peer in sorted(others if peers or who in keys else ()):
-            self._say(f"Peer {labels[peer] or short(peer)} shares that invitation, and needs a new one.")
+            self._say(f"Peer {self._name_of(peer)} shares that invitation, and needs a new one.")
         return Order(ban=tuple(sorted(new)))
 
+    def _identify(self, who: str) -> tuple[set[str], set[str]]:
+        """The peer's id, if any, and the invitations' keys that `who` stands for. It must be unambiguous."""
+        permits = self._store.issued()
+        contributors = {peer for record in self._records for peer in record.get("members", ())}
+        known = {*self._names, *self._online, *contributors, *(peer for _, peer in self._seats)}
+        # Anyone can take a name, so an id or an invitation's name comes first.
+        keys = {permit.key for permit in permits if permit.name == who}
+        if who == ADDRESS and (carried := self._address_invitation):
+            keys.add(carried.permit.key)
+        peers = {peer for peer in known if len(who) >= _SHORTEST_ID and peer.endswith(who)}
+        if who not in known and who in {key for key, _ in self._seats} | {each.key for each in permits}:
+            keys = {who}
+        elif is_peer_id(who):
+            peers = {who}
+        if not keys and not peers:
+            peers = {peer for peer in known if self._names.get(peer, "") == who}
+        if len(peers) > 1 or not (peers or keys):
+            listed = "".join(f"\n  {peer}  {self._names.get(peer, '')}" for peer in sorted(peers or known))
+            problem = "several peers are" if peers else "no peer or invitation is"
+            raise BadInput(f"{problem} called {who}. Give one of these ids:{listed}")
+        return peers, keys
+
     def _founders_invitations(self) -> set[str]:
-        """A restored folder has a new one, and knows the founder's only by the owner's seat on it."""
-        seating = {key for key, peer in self._seats if peer == self._key.id}
-        guests = {
-            permit.key for permit in self.access_store.issued()
-        }  # Or a false seat would shield any of them.
-        return seating - guests
+        """The keys of invitations that seem to be the owner's own.
+
+        A restored folder has a new invitation, and knows the original only by the owner's seat on it. Those
+        that were issued to others are left out, or else a false seat could shield any of them from a ban.
+        """
+        seated_on = {key for key, peer in self._seats if peer == self._key.id}
+        return seated_on - {permit.key for permit in self._store.issued()}
+
+    def _name_of(self, peer: str) -> str:
+        return self._names.get(peer) or short(peer)
 
     def _lock(self) -> FileLock:
+        """Keeps two `peer.admin` commands from changing the folder at once."""
         return FileLock(self.folder.path / "orders.lock")
 
     @cached_property
     def _records(self) -> list[dict[str, Any]]:
         return read_metrics(self.folder.metrics)
 
-    def _contributors(self) -> set[str]:
-        return {peer for record in self._records for peer in record.get("members", ())}
-
-    def _tour(self) -> None:
-        memory, own = self.folder.memory(), self.addresses
+    def _exchange_logs(self) -> None:
+        """Sends our log to all peers that this folder knows of, and saves any newer orders of theirs."""
+        saved = self.folder.memory()
+        addresses = [*self.addresses, *self._initial_peers, *saved.initial_peers, *saved.known_peers]
         with NetworkThread() as network:
-            network.run(self._visit([*own, *self._initial_peers, *memory.initial_peers, *memory.known_peers]))
-        self.access_store.save_admin_log(self.admin_log)
+            network.run(self._greet_all(addresses))
+        self._store.save_admin_log(self.admin_log)
 
-    async def _visit(self, addresses: Sequence[str]) -> None:
-        """Shows our orders to these peers, and takes any newer ones from them."""
+    async def _greet_all(self, addresses: Sequence[str]) -> None:
+        """Runs on the network thread while the main one waits, so it may change this object."""
         from dht.node import STRAGGLER_SECONDS, Node  # Loads torch, which an invitation should not wait for.
         from peer.net.handshake import Hello, meet
 
-        node, self.online = await Node.start(), {}
+        node, self._online = await Node.start(), {}
 
-        async def visit(peer: str, own: Sequence[str]) -> bool:
+        async def greet(peer: str, own: Sequence[str]) -> bool:
             with suppress(NetworkError, PeerFault):
-                card = await meet(node, peer, own, Hello(charter=self.admin_log), self._invitation)
-                if card.run_id == self.admin_log.run_id and card.protocol != VERSION:
-                    self._outdated[peer] = card.protocol
-                elif card.run_id == self.admin_log.run_id and card.refusal in (None, "closed"):
+                hello = await meet(node, peer, own, Hello(charter=self.admin_log), self._invitation)
+                if hello.run_id == self.admin_log.run_id and hello.protocol != VERSION:
+                    self._outdated[peer] = hello.protocol
+                elif hello.run_id == self.admin_log.run_id and hello.refusal in (None, "closed"):
                     # A restored folder may not know that the run's addresses carry an invitation.
-                    if self._invitation and card.shown and card.shown.permit.uses is None:
+                    if self._invitation and hello.shown and hello.shown.permit.uses is None:
                         invite_by_address(self.spec, self.folder.path, self._identity)
-                    theirs = card.charter or AdminLog(card.run_id)
+                    theirs = hello.charter or AdminLog(hello.run_id)
                     self.admin_log = self.admin_log.updated_by(theirs)
-                    self.online[peer] = len(theirs) if theirs.orders == self.admin_log.orders else 0
-                    self._seats.update(card.seats)
-                    self.names[peer] = card.name or self.names.get(peer, "")
-            return peer in self.online
+                    self._online[peer] = len(theirs) if theirs.orders == self.admin_log.orders else 0
+                    self._seats.update(hello.seats)
+                    self._names[peer] = hello.name or self._names.get(peer, "")
+            return peer in self._online
 
         try:
             # Many addresses are of peers that are gone, or behind routers.
-            await any_of((visit(peer, own) for peer, own in by_peer(addresses).items()), STRAGGLER_SECONDS)
+            await any_of((greet(peer, own) for peer, own in by_peer(addresses).items()), STRAGGLER_SECONDS)
         finally:
             await node.close()
+
+
+# Rolling back
+
+
+def available_rounds(root: Path) -> str:
+    """Tells the owner which rounds this folder can go back to."""
+    store = CheckpointStore(root)
+    lines = [f"Rounds that can still be had: {describe_rounds(store.rounds())}."]
+    if aside := [f"{each.round} (--commit {each.commit})" for each in store.set_aside()]:
+        lines.append(f"Set aside from other branches: {', '.join(aside)}.")
+    return "\n".join(lines)
+
+
+def rollback(root: Path, spec: RunSpec, round: int, commit: str | None, say: Callable[[str], None]) -> Order:
+    """The order to go back to a round of the run's branch or, with `commit`, of one that was set aside."""
+    replica = Replica(root, spec, _stored_layout(root), lambda notice: say(notice.message), read_only=True)
+    snapshot, available = replica.earlier(round, commit), available_rounds(root)
+    if snapshot is None:
+        raise BadInput(
+            f"{root} can't give round {round}{f' with commit {commit}' if commit else ''}. "
+            f"{available}\nA peer with a larger --keep-checkpoints keeps more"
+        )
+    # We keep a copy, because the run goes on meanwhile and may prune this round before the order arrives.
+    CheckpointStore(root / ROLLBACK).write_checkpoint(snapshot.manifest(spec, replica.layout), snapshot.state)
+    commit, state = snapshot.commit.id, snapshot.state.hash
+    say(f"{available}\nRound {round} is commit {short_id(commit)}, state {state[:12]}.")
+    return Order(rollback=RollbackTarget(round, commit, state))
+
+
+def _stored_layout(root: Path) -> Layout:
+    for checkpoint in CheckpointStore(root).checkpoints():
+        with suppress(Damaged, FileNotFoundError), checkpoint.open() as (manifest, _):
+            return manifest.layout
+    raise BadInput(f"{root} has no sound checkpoint. Start its peer, to fetch one from the others")

@@ -1,8 +1,9 @@
-"""Measures what other programs want of this machine's processor and of our GPU.
+"""`--when-idle`: leaves the run while other programs need the machine, and joins it again afterwards.
 
-Other peers do not count. One for each GPU is a fair way to lend a machine, and they would chase each other.
-
---when-idle: leaves the run while other programs need the machine, and joins it again afterwards.
+`peer.run` uses an `IdleMonitor`. Before joining, it blocks the main thread until the machine is idle. During
+training, a thread of its own watches, and asks the peer to leave. Both take a reading from `SystemLoad` every
+second, and let `IdlePolicy` decide. Other peers do not count as load: running one for each GPU is a fair way
+to lend a machine, and they would otherwise keep driving each other out.
 """
 
 import gc
@@ -22,15 +23,24 @@ import torch
 from peer.config.machine import MachineSettings
 from peer.model.device import choose_device
 
+# Other programs need the machine if they use more than any of this.
 BUSY_CORES = 0.5
 BUSY_SHARE = 0.05  # of all cores, if that is more: a large machine's daemons take half a core
 BUSY_GPU_PERCENT = 10  # A desktop at rest takes a few.
-GPU_SECONDS = 5.0  # nvidia-smi takes one to sample
+GPU_SECONDS = 5.0  # the timeout for nvidia-smi, which samples for one second
+
+READING_SECONDS = 1.0
+# The machine is busy if this many of the last readings are, so opening a window is no reason to leave.
+READINGS, BUSY_READINGS = 4, 3
+CALM_SECONDS, MAX_CALM_SECONDS = 15.0, 480.0  # how long it must have been idle before we return
+SHORT_STAY_SECONDS = 120.0
 
 
 class SystemLoad:
+    """Measures what other programs use of the processor and of our GPU. One thread at a time may ask."""
+
     def __init__(self, gpu: str | None, warn: Callable[[str], None]) -> None:
-        """`gpu` is as nvidia-smi names it."""
+        """`gpu` is the name that nvidia-smi has for our GPU, or None if we train on none."""
         self._gpu, self._warn = gpu, warn
         self._limit = max(BUSY_CORES, BUSY_SHARE * (os.cpu_count() or 1))
         self._is_peer: dict[psutil.Process, bool] = {}
@@ -47,7 +57,10 @@ class SystemLoad:
         return None
 
     def other_cores(self) -> float:
-        """The whole machine less the peers, since a build's compilers are too short-lived to be listed."""
+        """The cores that other programs have kept busy since the last call.
+
+        We subtract the peers from the whole machine, since a build's compilers end too soon to be listed.
+        """
         peers = self._read_peers()
         now, times = time.monotonic(), psutil.cpu_times()
         busy = times.user + times.nice + times.system
@@ -57,6 +70,7 @@ class SystemLoad:
         return max(cores, 0.0)
 
     def _read_peers(self) -> dict[psutil.Process, float]:
+        """The processor time of each peer's processes. It also notes which processes are not a peer's."""
         known, self._is_peer, seconds = self._is_peer, {}, {}
         for process in psutil.process_iter():
             with suppress(psutil.Error):
@@ -75,7 +89,8 @@ class SystemLoad:
             self._gpu = None
             self._warn("`nvidia-smi pmon` does not work here, so --when-idle watches only the processor")
             return 0
-        # In a container, it may give the host's process ids. Ours could then be any of them.
+        # In a container, nvidia-smi may give the host's process ids, and any of those could be ours. So we
+        # count only the processes that we know to be somebody else's.
         others = {str(process.pid) for process, is_peer in self._is_peer.items() if not is_peer}
         rows = [line.split() for line in os.fsdecode(done.stdout).splitlines()]
         return sum(int(row[3]) for row in rows if len(row) > 3 and row[1] in others and row[3].isdigit())
@@ -92,14 +107,11 @@ def _runs_a_peer(process: psutil.Process) -> bool:
     return False
 
 
-READING_SECONDS = 1.0
-READINGS, BUSY_READINGS = 4, 3  # Opening a window is no reason to leave.
-CALM_SECONDS, MAX_CALM_SECONDS = 15.0, 480.0
-SHORT_STAY_SECONDS = 120.0
-
-
 class IdlePolicy:
-    """Decides when to leave and when to come back. Each short stay doubles the calm that a return needs."""
+    """Decides when to leave and when to come back, from readings and their times. It has no clock.
+
+    Joining costs a download, so each short stay doubles the idle time that the next return needs.
+    """
 
     def __init__(self) -> None:
         self.calm_seconds = CALM_SECONDS
@@ -113,7 +125,7 @@ class IdlePolicy:
         self.calm_seconds = min(2 * self.calm_seconds, MAX_CALM_SECONDS) if short else CALM_SECONDS
         return True
 
-    def may_come(self, need: str | None, now: float) -> bool:
+    def may_join(self, need: str | None, now: float) -> bool:
         if self._is_busy(need, now) or need or now - self._busy_at < self.calm_seconds:
             return False
         if self._busy_at > -math.inf:  # The first start is no return.
@@ -130,25 +142,27 @@ class IdlePolicy:
 
 
 class IdleMonitor:
+    """`peer.run` alternates between `await_calm` and training inside `guarding`."""
+
     def __init__(self, settings: MachineSettings, say: Callable[[str], None]) -> None:
         device = choose_device(settings.device)
         gpu = f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else None
-        self._load, self._manners = SystemLoad(gpu, lambda text: say(f"note: {text}")), IdlePolicy()
+        self._load, self._policy = SystemLoad(gpu, lambda text: say(f"note: {text}")), IdlePolicy()
         self._say, self._compiles = say, settings.compile
         self._paused = False
 
     def await_calm(self) -> None:
-        """Call once nothing refers to the model any more."""
+        """Blocks until the machine is idle. Drop all references to the model first, to free its memory."""
         if self._paused:
             if self._compiles:
                 torch.compiler.reset()
             gc.collect()
             torch.cuda.empty_cache()
-            self._say(f"Paused until the machine has been idle for {self._manners.calm_seconds:g} s.")
+            self._say(f"Paused until the machine has been idle for {self._policy.calm_seconds:g} s.")
         while True:
             time.sleep(READING_SECONDS)
             need = self._load.need()
-            if self._manners.may_come(need, time.monotonic()):
+            if self._policy.may_join(need, time.monotonic()):
                 break
             if need and not self._paused:
                 self._paused = True
@@ -158,13 +172,13 @@ class IdleMonitor:
 
     @contextmanager
     def guarding(self, leave: Callable[[str], None]) -> Iterator[None]:
-        """Inside, another thread calls `leave` with the reason, at most once."""
+        """Inside, if the machine gets busy, another thread calls `leave` with the reason, at most once."""
         done = threading.Event()
 
         def guard() -> None:
             while not done.wait(READING_SECONDS):
                 need = self._load.need()
-                if self._manners.must_leave(need, time.monotonic()):
+                if self._policy.must_leave(need, time.monotonic()):
                     self._paused = True
                     return leave(f"other programs use {need}")
 

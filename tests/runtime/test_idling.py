@@ -11,9 +11,9 @@ from peer.runtime.idle import IdlePolicy, SystemLoad
 
 def moves(load):
     """The seconds at which a peer comes and leaves in turn. Each # is a busy second."""
-    manners, found = IdlePolicy(), []
+    policy, found = IdlePolicy(), []
     for now, mark in enumerate(load):
-        decide = manners.must_leave if len(found) % 2 else manners.may_come
+        decide = policy.must_leave if len(found) % 2 else policy.may_join
         if decide("a core" if mark == "#" else None, now):
             found.append(now)
     return found

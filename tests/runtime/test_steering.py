@@ -31,7 +31,7 @@ class Club:
     def __init__(self, path):
         self.path, self.key, self.access_store = path, owners_key(path / "identity.key"), AccessStore(path)
         self.admin_log, self.seats, self.said = AdminLog(RUN, self.key.id), (), []
-        self.card = Hello(run_id=RUN)
+        self.hello = Hello(run_id=RUN)
         self.meanwhile = []  # orders that reach the peer from elsewhere after our first visit
         PeerFolder(path).save_spec(SPEC)
         self.access_store.save_admin_log(self.admin_log)
@@ -42,11 +42,11 @@ class Club:
     def owner(self, peers=(ADDRESS,)):
         return RunOwner(self.path, None, peers, self.said.append)
 
-    async def meet(self, node, peer, addresses, card, invitation):
+    async def meet(self, node, peer, addresses, hello, invitation):
         if refusal := flaw_in(invitation and invitation.pass_for(B), B, RUN, self.key.id):
             return Hello(run_id=RUN, refusal=refusal)
-        self.admin_log = self.admin_log.updated_by(card.charter)
-        answer = replace(self.card, charter=self.admin_log, seats=self.seats)
+        self.admin_log = self.admin_log.updated_by(hello.charter)
+        answer = replace(self.hello, charter=self.admin_log, seats=self.seats)
         while self.meanwhile:
             self.admin_log = self.admin_log.with_order(self.meanwhile.pop(), self.key)
         return answer
@@ -160,7 +160,7 @@ def test_a_restored_folder_that_bans_the_address_prints_the_new_one(club, capsys
 
     assert ban("address")[0] == 2, "nothing says that this run's addresses carry an invitation"
     old = issue_for_address(club.key, RUN)
-    club.card = replace(club.card, shown=old.pass_for(A))
+    club.hello = replace(club.hello, shown=old.pass_for(A))
     assert "/invite/" not in ban(B)[1], "the address is as it was"
     assert str(issue_for_address(club.key, RUN, {old.permit.key})) in ban("address")[1]
     assert club.admin_log.banned == {B, old.permit.key}
@@ -193,7 +193,7 @@ def test_the_owners_peer_stays_when_another_copy_of_its_folder_closes_the_run(cl
 
 
 def test_the_owner_is_told_of_peers_that_cannot_take_this_releases_orders(club):
-    club.card = replace(club.card, protocol=1)
+    club.hello = replace(club.hello, protocol=1)
     with pytest.raises(Failure, match="Upgrade diloco-peer"):
         club.owner([f"/ip4/127.0.0.1/tcp/1/p2p/{club.key.id}"]).give(lambda: LONGER)
     assert len(club.access_store.admin_log(RUN)) == 0
