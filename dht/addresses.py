@@ -1,8 +1,11 @@
-"""Validated libp2p addresses and peer ids. Imports no hivemind, so that flag errors answer at once.
+"""Peer ids, the addresses that peers are dialled at, and signatures that are checked against an id.
 
-Only TCP is accepted: hivemind's QUIC streams lose data when they close.
+An address is a libp2p multiaddress such as /ip4/192.0.2.1/tcp/4001/p2p/12D3Koo..., whose last part is the
+peer's id. Only TCP is accepted, because hivemind's QUIC streams lose data when they close. An Ed25519 id
+contains its public key, so anyone who knows the id can check that peer's signatures.
 
-Ed25519 signatures, checked against a peer id: such an id holds its public key.
+Flags, stored files and messages from other peers are all validated here, on any thread. This module must not
+import hivemind, which loads torch, so that a mistyped flag is reported at once.
 """
 
 import ipaddress
@@ -21,6 +24,18 @@ _ADDRESS = re.compile(
 )
 _INVITE = "/invite/"
 _HOST_NAME = re.compile(r"[A-Za-z0-9_]([A-Za-z0-9_.-]*[A-Za-z0-9])?")
+_ID_PREFIX = b"\x00\x24\x08\x01\x12\x20"  # an identity multihash of libp2p's PublicKey protobuf
+# What we tell the user about an address of each scope, from the widest to the narrowest.
+_REACH = {
+    "public": "This works from anywhere, if no firewall blocks TCP port {port}.",
+    "private": "This works only inside your network. For the internet, forward TCP port {port} on your "
+    "router and add --announce-maddrs /ip4/YOUR_PUBLIC_IP/tcp/{port}",
+    "loopback": "This works only on this machine. For other machines, connect this one to a network and add "
+    "--host-maddrs /ip4/0.0.0.0/tcp/{port}",
+}
+
+
+# Validation. Each `check_` function returns its argument, or raises ValueError with advice.
 
 
 @lru_cache(maxsize=4096)
@@ -39,6 +54,7 @@ def check_peer_id(text: str) -> str:
 
 
 def _flaw(text: str, *, with_id: bool) -> str | None:
+    """What is wrong with the address, if anything. A peer's has an id, and one to listen on has none."""
     match = _ADDRESS.fullmatch(text)
     if match is None:
         return "only TCP is supported" if "/udp/" in text else "it is malformed"
@@ -86,10 +102,14 @@ PeerId = Annotated[str, AfterValidator(check_peer_id)]
 PeerAddress = Annotated[str, AfterValidator(check_peer_address)]  # /ip4/HOST/tcp/PORT/p2p/ID
 HostAddress = Annotated[str, AfterValidator(check_host_address)]  # /ip4/HOST/tcp/PORT
 AnnounceAddress = Annotated[str, AfterValidator(check_announce_address)]
+Signature = Annotated[str, Field(pattern=r"^[0-9a-f]{128}$")]
 
 
 def is_peer_address(text: str) -> bool:
     return _flaw(text, with_id=True) is None
+
+
+# The parts of a valid address
 
 
 def peer_id_of(address: str) -> str:
@@ -111,6 +131,7 @@ def without_id(address: str) -> str:
 
 
 def by_peer(addresses: Sequence[str]) -> dict[str, list[str]]:
+    """Groups the addresses by peer id, keeping their order."""
     grouped: dict[str, list[str]] = {}
     for address in addresses:
         grouped.setdefault(peer_id_of(address), []).append(address)
@@ -135,18 +156,9 @@ def scope_of(address: str) -> Literal["loopback", "private", "public"]:
 
 
 def default_host(initial_peers: Sequence[str]) -> str:
-    """All interfaces, unless the whole swarm is on this machine."""
+    """Where to listen: on all interfaces, unless the whole swarm is on this machine."""
     local = initial_peers and all(scope_of(address) == "loopback" for address in initial_peers)
     return f"/ip4/{'127.0.0.1' if local else '0.0.0.0'}/tcp/0"
-
-
-_REACH = {
-    "public": "This works from anywhere, if no firewall blocks TCP port {port}.",
-    "private": "This works only inside your network. For the internet, forward TCP port {port} on your "
-    "router and add --announce-maddrs /ip4/YOUR_PUBLIC_IP/tcp/{port}",
-    "loopback": "This works only on this machine. For other machines, connect this one to a network and add "
-    "--host-maddrs /ip4/0.0.0.0/tcp/{port}",
-}
 
 
 def farthest_reaching(addresses: Sequence[str]) -> tuple[list[str], str]:
@@ -158,6 +170,7 @@ def farthest_reaching(addresses: Sequence[str]) -> tuple[list[str], str]:
 
 
 def none_answered(initial_peers: Sequence[str]) -> str:
+    """The error message for when no initial peer could be reached."""
     listed = "".join(f"\n  {address}" for address in initial_peers)
     return (
         f"none of the initial peers answered:{listed}\n"
@@ -172,13 +185,12 @@ def short(peer_id: str) -> str:
     return peer_id[-6:]
 
 
-Signature = Annotated[str, Field(pattern=r"^[0-9a-f]{128}$")]
-
-# An identity multihash of libp2p's PublicKey protobuf.
-_ID_PREFIX = b"\x00\x24\x08\x01\x12\x20"
+# Signatures
 
 
 class Key:
+    """An Ed25519 private key. Its `id` has the form of a peer id, and is all that `is_signed` needs."""
+
     def __init__(self, secret: bytes | None = None) -> None:
         """From its 32 secret bytes, or else a new one."""
         self._key = Ed25519PrivateKey.from_private_bytes(secret) if secret else Ed25519PrivateKey.generate()
@@ -190,6 +202,7 @@ class Key:
 
 
 def is_signed(signer: str, message: bytes, signature: str) -> bool:
+    """Whether the key with the id `signer` made this signature. Malformed input gives False."""
     try:
         public = Ed25519PublicKey.from_public_bytes(base58.b58decode(signer).removeprefix(_ID_PREFIX))
         public.verify(bytes.fromhex(signature), message)

@@ -1,9 +1,12 @@
-"""Length-prefixed frames on a libp2p stream, with a size limit and a deadline on every wait.
+"""Length-prefixed frames on a libp2p stream, and the errors that this package raises.
 
-A killed peer looks like a clean end of stream, hence the lengths. Closing a stream can lose what
-was last written to it, so the side that reads last is the one to close.
+Everything that we send to a peer, apart from the DHT's own messages, goes through a `Channel`. `Node.open`
+and `Node.serve` make them, and they are used only on that node's event loop. Every read has a size limit and
+every wait has a deadline, so another peer can cost us only bounded time and memory.
 
-What can go wrong on the network.
+A killed peer looks like a clean end of stream, which is why each frame carries its length. Closing a stream
+can lose what was last written to it, so the side that reads last closes it, and the other calls
+`wait_for_close`.
 """
 
 import asyncio
@@ -12,9 +15,16 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Self
 
+MAX_UNSENT_BYTES = 4 * 1024 * 1024
+
+Bytes = bytes | bytearray | memoryview
+
 
 class NetworkError(Exception):
-    """A peer could not be reached, went silent or closed its stream."""
+    """A peer could not be reached, went silent or closed its stream.
+
+    The message has no subject, as in "closed the connection", so that it can follow the peer's name.
+    """
 
 
 class FrameTooLarge(NetworkError):
@@ -29,18 +39,20 @@ class IdentityError(Exception):
     """The identity file is not a libp2p key."""
 
 
-MAX_UNSENT_BYTES = 4 * 1024 * 1024
-
-Bytes = bytes | bytearray | memoryview
-
-
 @dataclass
 class Traffic:
+    """The bytes that have passed through all of a node's channels."""
+
     sent: int = 0
     received: int = 0
 
 
 class Channel:
+    """A two-way stream of frames with one peer. A `with` block closes it.
+
+    Sending and receiving raise NetworkError if the stream has ended, or after a wait of `timeout` seconds.
+    """
+
     def __init__(
         self,
         peer: str,
@@ -73,6 +85,7 @@ class Channel:
         self._traffic.sent += 4 + size
 
     async def send(self, *parts: Bytes) -> None:
+        """Queue one frame, and wait until the peer has taken enough to make room for more."""
         self.post(*parts)
         async with _deadline(self.timeout):
             await self._writer.drain()

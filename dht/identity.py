@@ -1,4 +1,9 @@
-"""A peer's lasting libp2p key. New keys are Ed25519; hivemind's own RSA files work too."""
+"""The file that holds a peer's private key, and so gives it the same id at every start.
+
+The file is in libp2p's format, since the daemon reads it. New keys are Ed25519. hivemind's own RSA files work
+too, but cannot sign a run's orders and invitations. These functions touch the disk, and may run on any
+thread.
+"""
 
 import os
 import tempfile
@@ -40,6 +45,7 @@ def ensure_identity(path: Path) -> None:
 
 
 def signing_key(path: Path) -> Key:
+    """The same key, for signing. Raises IdentityError if it is of another type."""
     data = path.read_bytes()
     if not data.startswith(_ED25519) or len(data) < 36:
         raise IdentityError(f"{path} is not an Ed25519 key, and only those can sign orders and invitations")

@@ -1,12 +1,12 @@
-"""One libp2p daemon and the hivemind DHT node on top of it, in the caller's event loop.
+"""A peer's place on the network: one libp2p daemon, and the hivemind DHT node on top of it.
 
-A port on loopback that passes one connection on to a peer, for `Node.connect`.
+The daemon is a child process that makes the TCP connections, encrypts them and proves each side's peer id. A
+`Node` dials peers through it, and opens and serves streams, each of which is named by a protocol string. One
+connection carries streams in both directions, so a peer behind a router can be called back once it has
+dialled.
 
-After each failed dial, libp2p refuses to try that address of that peer for a while: 5 s at first, and up to
-5 minutes. Our daemon has no setting for this backoff. But it keeps one for each address, and forgets all of a
-peer's once any connection with that peer is made. So we dial the peer ourselves, and if it answers, give the
-daemon a fresh address that leads to it. The daemon still authenticates the peer, and we see only ciphertext.
-That connection is closed at once, and the next dial is a direct one.
+A training peer has one node for as long as it runs. Commands that only look at a run start a temporary one,
+with a new identity. A node lives in the event loop that started it, and must be used only there.
 """
 
 import asyncio
@@ -28,43 +28,11 @@ from dht.addresses import by_peer, host_of, is_peer_address, port_of, without_id
 from dht.channel import Channel, DaemonError, NetworkError, Traffic
 from dht.identity import ensure_identity
 
-_CHUNK_BYTES = 65536
-
-
-@asynccontextmanager
-async def forwarded(address: str) -> AsyncIterator[str]:
-    """A local address that leads to the daemon at `address`. Raises OSError or EOFError if none is there."""
-    from_peer, to_peer = await asyncio.open_connection(host_of(address), port_of(address))
-    used = False
-
-    async def accept(from_daemon: asyncio.StreamReader, to_daemon: asyncio.StreamWriter) -> None:
-        nonlocal used
-        with closing(to_daemon):
-            if not used:
-                used = True
-                to_daemon.write(greeting)
-                await asyncio.gather(_copy(from_daemon, to_peer), _copy(from_peer, to_daemon))
-
-    try:
-        # A frozen peer's system accepts connections too, and so does a tunnel that leads nowhere.
-        greeting = await from_peer.readexactly(1)
-        with closing(await asyncio.start_server(accept, "127.0.0.1", 0)) as server:
-            yield f"/ip4/127.0.0.1/tcp/{server.sockets[0].getsockname()[1]}"
-    finally:
-        to_peer.transport.abort()
-
-
-async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    with closing(writer), suppress(OSError):
-        while data := await reader.read(_CHUNK_BYTES):
-            writer.write(data)
-            await writer.drain()
-
-
 DIAL_SECONDS = 8.0
 STRAGGLER_SECONDS = 1.0  # how long a join waits for the other initial peers, once one has answered
 MAX_STREAMS_A_PEER = 4  # incoming, for each protocol
 MAX_STREAMS = 256
+_COPY_BYTES = 65536
 _FAILURES = (ControlFailure, P2PDaemonError, OSError, EOFError, ValueError)  # of a call into hivemind
 
 if "HIVEMIND_LOGLEVEL" not in os.environ:
@@ -75,6 +43,12 @@ os.environ.setdefault("LIBP2P_TCP_REUSEPORT", "false")
 
 
 class Node:
+    """Make one with `start`, and end it with `close` or an `async with` block.
+
+    Every call to another peer has a deadline, and one that fails raises NetworkError unless it returns a
+    bool.
+    """
+
     def __init__(self, p2p: P2P, dht: DHTNode, addresses: tuple[str, ...]) -> None:
         self.peer_id: str = p2p.peer_id.to_base58()
         self.addresses = addresses
@@ -91,9 +65,12 @@ class Node:
         identity_path: Path | None = None,
         nat_port_map: bool = False,
     ) -> Self:
-        """Without host addresses the node only dials out. Without a path its identity is fleeting."""
+        """Without host addresses the node only dials out. Without a path it gets a temporary identity.
+
+        Raises IdentityError for a bad key file, and DaemonError if the daemon cannot start or listen.
+        """
         if identity_path is not None:
-            ensure_identity(identity_path)
+            await asyncio.to_thread(ensure_identity, identity_path)
         try:
             p2p = await P2P.create(
                 host_maddrs=list(host_maddrs),
@@ -122,6 +99,12 @@ class Node:
         visible = map(str, await p2p.get_visible_maddrs()) if host_maddrs else ()
         return cls(p2p, dht, tuple(filter(is_peer_address, visible)))
 
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
     async def join(self, initial_peers: Sequence[str]) -> set[str]:
         """Enter the DHT through these addresses, and return the ids of the peers that answered."""
         addresses = by_peer(initial_peers)
@@ -133,9 +116,7 @@ class Node:
         for outcome in asyncio.as_completed(tries):
             if await outcome:
                 await asyncio.wait(tries, timeout=STRAGGLER_SECONDS)
-                with suppress(NetworkError):
-                    async with guarded():
-                        await self.dht.find_nearest_nodes([self.dht.node_id])
+                await _or_none(self.dht.find_nearest_nodes([self.dht.node_id]))
                 break
         return {peer for task, peer in tries.items() if task.done() and task.result()}
 
@@ -148,10 +129,7 @@ class Node:
 
     async def ping(self, peer: str) -> bool:
         """Put a connected peer in our routing table, and us in its."""
-        with suppress(NetworkError):
-            async with guarded():
-                return await self.dht.protocol.call_ping(PeerID.from_base58(peer)) is not None
-        return False
+        return await _or_none(self.dht.protocol.call_ping(PeerID.from_base58(peer))) is not None
 
     async def connect(self, peer: str, addresses: Sequence[str]) -> None:
         """Each call really dials, however many have failed before. Callers choose how often to try."""
@@ -168,13 +146,21 @@ class Node:
         await self._p2p._client.connect(PeerID.from_base58(peer), hosts)
 
     async def _clear_backoff(self, peer: str, addresses: Sequence[str]) -> bool:
-        """Returns whether the peer answered at any of its addresses. `dht.node` says how this works."""
+        """Make the daemon willing to dial this peer again. Returns whether it answered at any address.
+
+        After each failed dial, libp2p refuses to try that address of that peer for a while: 5 s at first, and
+        up to 5 minutes. Our daemon has no setting for this backoff. But it keeps one for each address, and
+        forgets all of a peer's once any connection with that peer is made. So we dial the peer ourselves, and
+        if it answers, give the daemon a fresh address that leads to it. The daemon still authenticates the
+        peer, and we see only ciphertext. That connection is closed at once, and the next dial is a direct
+        one.
+        """
         turn, detour = asyncio.Lock(), None
 
         async def through(address: str) -> None:
             nonlocal detour
             with suppress(*_FAILURES):
-                async with forwarded(address) as local_address, turn:
+                async with _forwarded(address) as local_address, turn:
                     await self._dial(peer, [local_address])
                     detour = Multiaddr(local_address)
                     for other in set(tries) - {asyncio.current_task()}:
@@ -189,11 +175,10 @@ class Node:
 
     async def disconnect(self, peer: str) -> None:
         """Forget a connection that has gone silent, so that the next dial makes a new one."""
-        with suppress(NetworkError):
-            async with guarded():
-                await self._p2p._client.disconnect(PeerID.from_base58(peer))
+        await _or_none(self._p2p._client.disconnect(PeerID.from_base58(peer)))
 
     async def open(self, peer: str, protocol: str, timeout: float) -> Channel:
+        """A new stream to a peer that is already connected. The caller closes it."""
         async with guarded(timeout):
             _, reader, writer = await self._p2p.call_binary_stream_handler(PeerID.from_base58(peer), protocol)
         return Channel(peer, reader, writer, timeout, self.traffic)
@@ -201,7 +186,10 @@ class Node:
     async def serve(
         self, protocol: str, handler: Callable[[Channel], Awaitable[None]], timeout: float
     ) -> None:
-        """Run `handler` on each incoming stream, and close the stream when it returns."""
+        """Run `handler` on each incoming stream, and close the stream when it returns.
+
+        Streams beyond the limits are closed at once.
+        """
         streams: Counter[str] = Counter()
 
         async def accept(info: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -220,13 +208,10 @@ class Node:
 
     async def responds(self) -> bool:
         """Whether our own daemon is there. Its death closes every stream, as if all peers had left."""
-        with suppress(NetworkError):
-            async with guarded():
-                await self._p2p._client.identify()
-                return True
-        return False
+        return await _or_none(self._p2p._client.identify()) is not None
 
     async def wait_for_exit(self) -> int:
+        """Returns the daemon's exit status, once it has ended."""
         status: int = await self._p2p._child.wait()
         return status
 
@@ -251,3 +236,44 @@ async def guarded(seconds: float = DIAL_SECONDS) -> AsyncIterator[None]:
         raise NetworkError(f"did not answer within {seconds:g} s") from None
     except _FAILURES as error:
         raise NetworkError(f"could not be reached: {str(error)[:200]}") from None
+
+
+async def _or_none(call: Awaitable[object]) -> object:
+    """The result of a call into hivemind, or None if it fails or takes too long."""
+    with suppress(NetworkError):
+        async with guarded():
+            return await call
+    return None
+
+
+@asynccontextmanager
+async def _forwarded(address: str) -> AsyncIterator[str]:
+    """A loopback address that passes one connection on to the daemon at `address`.
+
+    Raises OSError or EOFError if no daemon is there.
+    """
+    from_peer, to_peer = await asyncio.open_connection(host_of(address), port_of(address))
+    used = False
+
+    async def accept(from_daemon: asyncio.StreamReader, to_daemon: asyncio.StreamWriter) -> None:
+        nonlocal used
+        with closing(to_daemon):
+            if not used:
+                used = True
+                to_daemon.write(greeting)
+                await asyncio.gather(_copy(from_daemon, to_peer), _copy(from_peer, to_daemon))
+
+    try:
+        # A frozen peer's system accepts connections too, and so does a tunnel that leads nowhere.
+        greeting = await from_peer.readexactly(1)
+        with closing(await asyncio.start_server(accept, "127.0.0.1", 0)) as server:
+            yield f"/ip4/127.0.0.1/tcp/{server.sockets[0].getsockname()[1]}"
+    finally:
+        to_peer.transport.abort()
+
+
+async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    with closing(writer), suppress(OSError):
+        while data := await reader.read(_COPY_BYTES):
+            writer.write(data)
+            await writer.drain()

@@ -1,11 +1,12 @@
-"""Records in the DHT that say: this peer belongs to that group, and listens here.
+"""Records in the DHT that say which run each peer belongs to, and where it listens.
 
-Anyone can overwrite them, so they are hints on whom to dial and nothing more.
+This is all that we store in the DHT. Each peer renews its own record under one shared key, and newcomers and
+monitors read them all, on their node's event loop. Anyone can overwrite a record, so it is only a hint about
+whom to dial, and the handshake decides what to believe.
 """
 
 import time
 from contextlib import suppress
-from itertools import islice
 from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -26,11 +27,12 @@ class Presence(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     peer: PeerId
-    group: Annotated[str, Field(max_length=64)]
+    group: Annotated[str, Field(max_length=64)]  # the run's id
     addresses: Addresses
 
 
 async def announce(node: Node, group: str) -> None:
+    """Store or renew this node's record. A failure is ignored, since the caller repeats this anyway."""
     record = Presence(peer=node.peer_id, group=group, addresses=node.addresses[:MAX_ADDRESSES])
     # Any exception: hivemind decodes strangers' replies, and raises whatever its decoders do.
     with suppress(Exception):
@@ -49,7 +51,7 @@ async def look_up(node: Node, *, thorough: bool = True) -> list[Presence]:
             found = await node.dht.get(KEY, latest=thorough)
         entries = sorted(found.value.values(), key=lambda entry: -entry.expiration_time)
     records = []
-    for entry in islice(entries, MAX_RECORDS):
+    for entry in entries[:MAX_RECORDS]:
         with suppress(ValidationError):
             records.append(Presence.model_validate_json(entry.value))
     return records

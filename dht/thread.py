@@ -1,6 +1,7 @@
-"""The one thread that all networking runs on, so that a peer answers while it trains.
+"""The network thread, and helpers for the asyncio tasks that run on it.
 
-Background tasks whose crashes are never lost, and tries of which one success is enough.
+All networking runs on one event loop in a thread of its own, so that a peer answers others while it trains.
+Nothing on that loop may block for long, or the others would take this peer for dead.
 """
 
 import asyncio
@@ -14,13 +15,18 @@ logger = logging.getLogger(__name__)
 
 
 def quieten(loop: asyncio.AbstractEventLoop) -> None:
-    """hivemind leaves tasks behind that fail whenever a peer vanishes. Ours report for themselves."""
+    """Log unhandled task errors at debug level only.
+
+    hivemind leaves tasks behind that fail whenever a peer vanishes. Ours report through a `TaskSet`.
+    """
     loop.set_exception_handler(
         lambda _, context: logger.debug("%s", context, exc_info=context.get("exception"))
     )
 
 
 class NetworkThread:
+    """Runs an event loop for the length of a `with` block, and then cancels whatever is left on it."""
+
     def __enter__(self) -> Self:
         self._loop = asyncio.new_event_loop()
         quieten(self._loop)
@@ -48,12 +54,15 @@ async def _cancel_tasks() -> None:
 
 
 class TaskSet:
+    """Background tasks that end together, and whose exceptions all reach `on_crash`. Not thread-safe."""
+
     def __init__(self, on_crash: Callable[[BaseException], None]) -> None:
         self.on_crash = on_crash
         self._running: set[asyncio.Task[None]] = set()
         self._closed = False
 
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """After `close`, the task is cancelled before it starts."""
         task = asyncio.create_task(coroutine)
         self._running.add(task)
         task.add_done_callback(self._ended)
@@ -75,7 +84,7 @@ class TaskSet:
 
 
 async def any_of(tries: Iterable[Coroutine[Any, Any, bool]], grace: float) -> bool:
-    """Runs them all at once, until `grace` seconds after one has succeeded."""
+    """Whether any try succeeds. All run at once, and the rest get `grace` seconds after the first success."""
     tasks = [asyncio.create_task(each) for each in tries]
     try:
         for outcome in asyncio.as_completed(tasks):

@@ -29,11 +29,7 @@ def in_loop(test):
 @asynccontextmanager
 async def nodes(count, hosts=LOOPBACK, **options):
     async with AsyncExitStack() as stack:
-        started = []
-        for _ in range(count):
-            started.append(await Node.start(hosts, **options))
-            stack.push_async_callback(started[-1].close)
-        yield started
+        yield [await stack.enter_async_context(await Node.start(hosts, **options)) for _ in range(count)]
 
 
 @contextmanager
