@@ -1,18 +1,22 @@
-"""The invitation that a command shows: the one that it is given, the one in its folder, or an owner's own.
+"""Who may take part in a run, and which invitation this peer shows to the others.
 
-Who may use this peer's streams. A peer shows its pass when we meet, and each stream then asks here.
+A run is open to all but the banned, or else it takes an invitation that its owner has signed (see
+protocol/invitations.py). An invitation's permit may limit how many peers use it, and each such use is a
+"seat". The owner bans peers and closes the run with signed orders, whose list is the admin log
+(protocol/orders.py).
 
-Carries out what the owner has decided of who takes part: keeps the orders, and shuts out the unwelcome.
+`AccessControl` enforces all this for a running peer, on the network thread. The functions after it choose an
+invitation from the command line and the peer's folder, and commands call them as they start. This module must
+not load torch, so that `peer.admin` answers at once.
 """
 
-import asyncio
 import os
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import webencodings
 
@@ -30,10 +34,12 @@ from peer.protocol.invitations import (
     issue_for_owner,
     parse,
 )
-from peer.protocol.machine import StateMachine
 from peer.protocol.orders import AdminLog
 from peer.storage.folder import MAX_SEATS, AccessStore, Seats
 from peer.types import Notice
+
+if TYPE_CHECKING:
+    from peer.net.service import LocalPeer
 
 Refusal = Literal["uninvited", "closed", "invalid", "other run", "expired", "banned", "used up"]
 
@@ -49,18 +55,16 @@ REFUSALS: dict[Refusal, str] = {
     "banned": "its owner has banned this peer, or its invitation. Ask the owner",
     "used up": f"other peers have used up the invitation. If one was yours, give its --dir. Or else: {_ASK}",
 }
-MAX_GUESTS = 4096
-
-
-def flaw_in(shown: Credential | None, peer: str, run_id: str, owner: str | None) -> Refusal | None:
-    if shown is None:
-        return "uninvited"
-    if not shown.is_genuine(peer):
-        return "invalid"
-    return None if (shown.permit.run_id, shown.permit.owner) == (run_id, owner) else "other run"
+MAX_ADMITTED = 4096  # members, and as many visitors
 
 
 class AccessControl:
+    """Admits or refuses other peers, and stops this one if it is no longer welcome itself.
+
+    A peer shows its credential once, in the handshake (`meet`). Each stream that it opens later is checked
+    with `refusal`, which also sees any ban or expiry since then. Both return the reason to refuse, or None.
+    """
+
     def __init__(
         self,
         invitation: Invitation | None,
@@ -68,22 +72,28 @@ class AccessControl:
         seats: Seats = (),
         on_seats: Callable[[Seats], None] = lambda _: None,
     ) -> None:
-        """`invitation` is our own. Without one the run is open until it is closed, and only bans count."""
+        """`invitation` is our own. Without one the run is open until it is closed, and only bans count.
+
+        `admin_log` returns the orders now in force. `on_seats` is told when the seats change, and must not
+        block.
+        """
         self.invitation, self.seats = invitation, seats
         self.admin_log, self._on_seats = admin_log, on_seats
-        # The oldest of each are forgotten, and must show their passes again.
+        # The oldest of each are forgotten, and must show their credentials again.
         self._visitors, self._members = OrderedDict[str, Permit](), OrderedDict[str, Permit]()
+        self._reported_orders = admin_log().orders
+        self._reported_conflict: str | None = None  # Reported at each start, as the owner may have missed it.
+
+    # Other peers' access
 
     def meet(self, peer: str, shown: Credential | None, *, member: bool) -> Refusal | None:
-        """Only a member takes up one of its invitation's uses. A visitor looks, under a passing identity."""
+        """A member takes part in the run, and so takes a seat. A visitor only looks or downloads."""
         if self.invitation is None:
             return self.refusal(peer)
-        ours = self.invitation.permit
-        if flaw := flaw_in(shown, peer, ours.run_id, ours.owner):
-            return flaw if shown else self._uninvited
-        assert shown is not None
-        permit = shown.permit
-        if refusal := self.objection(peer, permit):
+        if shown is None:
+            return self._uninvited
+        ours, permit = self.invitation.permit, shown.permit
+        if refusal := flaw_in(shown, peer, ours.run_id, ours.owner) or self._check_permit(peer, permit):
             return refusal
         if member and permit.uses:
             seated = [each for key, each in self.seats if key == permit.key]
@@ -93,20 +103,20 @@ class AccessControl:
         admitted = self._members if member else self._visitors
         admitted[peer] = permit
         admitted.move_to_end(peer)
-        if len(admitted) > MAX_GUESTS:
+        if len(admitted) > MAX_ADMITTED:
             admitted.popitem(last=False)
         return None
 
     def refusal(self, peer: str, *, member: bool = False) -> Refusal | None:
         permit = self._members.get(peer) or (None if member else self._visitors.get(peer))
-        return self.objection(peer, permit)
+        return self._check_permit(peer, permit)
 
     @property
     def _uninvited(self) -> Refusal | None:
         return "closed" if self.admin_log().closed else "uninvited" if self.invitation else None
 
-    def objection(self, peer: str, permit: Permit | None) -> Refusal | None:
-        """What may come to stand against a pass that was sound, or against having none."""
+    def _check_permit(self, peer: str, permit: Permit | None) -> Refusal | None:
+        """The checks whose outcome can change with time, for a genuine permit or for having none."""
         banned = self.admin_log().banned
         if peer in banned or (permit and permit.key in banned):
             return "banned"
@@ -121,78 +131,55 @@ class AccessControl:
             self.seats = merged
             self._on_seats(merged)
 
+    # This peer's own access
 
-PATROL_SECONDS = 1.0
-OTHER_OWNER = (
-    "A peer follows the orders of another founder of this run, so its branch and ours stay apart. "
-    "To go over to it, join it with a new --dir."
-)
+    def save_orders(self, admin_log: AdminLog, local: "LocalPeer") -> None:
+        """Write the owner's orders, and tell the user of new ones. Raises Failure if they shut us out.
+
+        This small and rare write blocks the event loop on purpose. An order must be on disk before the peer
+        acts on it or exits because of it, or else a restart would undo it.
+        """
+        with suppress(OSError):  # The replica reports a full disk, and other peers have the orders.
+            AccessStore(local.folder.path).save_admin_log(admin_log)
+        for number, signed in enumerate(admin_log.orders, 1):
+            if signed not in self._reported_orders:
+                local.notify(Notice("order", f"The owner's order {number}: {signed[0]}."))
+        if admin_log.conflict and admin_log.conflict != self._reported_conflict:
+            local.notify(Notice("overruled", admin_log.conflict))
+        self._reported_orders, self._reported_conflict = admin_log.orders, admin_log.conflict
+        self.check_own_access(local)
+
+    def check_own_access(self, local: "LocalPeer") -> None:
+        """Raises Failure if the others would refuse this peer. The owner of a closed run invites itself."""
+        admin_log, me = self.admin_log(), local.node.peer_id
+        if admin_log.closed and admin_log.owner == me and self.invitation is None:
+            self.invitation = issue_for_owner(signing_key(local.identity), admin_log.run_id)
+            with suppress(OSError):
+                AccessStore(local.folder.path).save_invitation(self.invitation)
+        if refusal := self._check_permit(me, self.invitation.permit if self.invitation else None):
+            raise shut_out(refusal)
 
 
-def stored_admin_log(access_store: AccessStore, run_id: str, invitation: Invitation | None) -> AdminLog:
-    stored = access_store.admin_log(run_id)
+def flaw_in(shown: Credential | None, peer: str, run_id: str, owner: str | None) -> Refusal | None:
+    """Why this is not the owner's credential for this peer and run. Bans and expiry are not checked."""
+    if shown is None:
+        return "uninvited"
+    if not shown.is_genuine(peer):
+        return "invalid"
+    return None if (shown.permit.run_id, shown.permit.owner) == (run_id, owner) else "other run"
+
+
+def shut_out(refusal: Refusal) -> Failure:
+    return Failure(f"this peer cannot take part in the run: {REFUSALS[refusal]}")
+
+
+def stored_admin_log(store: AccessStore, run_id: str, invitation: Invitation | None) -> AdminLog:
+    """The orders that a peer starts with. If it has an invitation, only that owner's count."""
+    stored = store.admin_log(run_id)
     return AdminLog(run_id, invitation.permit.owner).updated_by(stored) if invitation else stored
 
 
-class Steward:
-    def __init__(
-        self,
-        me: str,
-        identity: Path,
-        access_store: AccessStore,
-        invitation: Invitation | None,
-        machine: StateMachine,
-        notify: Callable[[Notice], None],
-    ) -> None:
-        self.access_control = AccessControl(
-            invitation, lambda: machine.admin_log, access_store.seats(), self._save_seats
-        )
-        self._me, self._access_store, self._machine, self._notify = me, access_store, machine, notify
-        self._identity, self._told = identity, machine.admin_log.orders
-        self._conflict: str | None = None  # Told at each start too, since the owner may have missed it.
-
-    def keep(self, admin_log: AdminLog) -> None:
-        with suppress(OSError):  # The replica tells of a full disk, and other peers have the orders.
-            self._access_store.save_admin_log(admin_log)
-        for number, signed in enumerate(admin_log.orders, 1):
-            if signed not in self._told:
-                self._notify(Notice("order", f"The owner's order {number}: {signed[0]}."))
-        if admin_log.conflict and admin_log.conflict != self._conflict:
-            self._notify(Notice("overruled", admin_log.conflict))
-        self._told, self._conflict = admin_log.orders, admin_log.conflict
-        self.check_own_standing()
-
-    def _invite_owner(self) -> None:
-        """Once the run is closed, its owner's peer needs an invitation too."""
-        admin_log = self._machine.admin_log
-        if admin_log.closed and admin_log.owner == self._me and self.access_control.invitation is None:
-            self.access_control.invitation = own = issue_for_owner(
-                signing_key(self._identity), admin_log.run_id
-            )
-            with suppress(OSError):
-                self._access_store.save_invitation(own)
-
-    def check_own_standing(self) -> None:
-        self._invite_owner()
-        invitation = self.access_control.invitation
-        if refusal := self.access_control.objection(self._me, invitation.permit if invitation else None):
-            raise Failure(f"this peer cannot take part in the run: {REFUSALS[refusal]}")
-
-    def refused(self, refusal: Refusal) -> None:
-        """In an invite run it is a member who says so. Going on alone would only make a fork."""
-        if self.access_control.invitation and refusal == "used up" and not self._machine.links.heard_at:
-            raise Failure(f"this peer cannot take part in the run: {REFUSALS[refusal]}")
-
-    async def patrol(self, expel: Callable[[], None]) -> None:
-        """Invitations run out, and are banned, while their streams are open."""
-        while True:
-            await asyncio.sleep(PATROL_SECONDS)
-            self.check_own_standing()
-            expel()
-
-    def _save_seats(self, seats: Seats) -> None:
-        with suppress(OSError):
-            self._access_store.save_seats(seats)
+# Choosing an invitation
 
 
 def given_invitation(text_or_path: str | None) -> Invitation | None:
@@ -213,6 +200,7 @@ def given_invitation(text_or_path: str | None) -> Invitation | None:
 
 
 def owners_key(path: Path) -> Key:
+    """The key that signs orders and invitations, which is the founder's identity. Created if missing."""
     try:
         ensure_identity(path)
         return signing_key(path)
@@ -221,6 +209,7 @@ def owners_key(path: Path) -> Key:
 
 
 def check_fit(invitation: Invitation | None, spec: RunSpec, owner: str | None = None) -> None:
+    """Raises BadInput if the invitation is for another run, or from another owner."""
     if invitation and (
         invitation.permit.run_id != run_id(spec) or owner not in (None, invitation.permit.owner)
     ):
@@ -230,68 +219,64 @@ def check_fit(invitation: Invitation | None, spec: RunSpec, owner: str | None = 
 
 def is_private(spec: RunSpec, folder: Path) -> bool:
     """Whether the run takes an invitation, as far as this folder knows."""
-    access_store = AccessStore(folder)
-    return (
-        spec.swarm.access == "invite"
-        or bool(access_store.invitation())
-        or access_store.admin_log(run_id(spec)).closed
-    )
+    store = AccessStore(folder)
+    return spec.swarm.access == "invite" or bool(store.invitation()) or store.admin_log(run_id(spec)).closed
 
 
 def folders_invitation(spec: RunSpec, folder: Path, identity: Path) -> Invitation | None:
-    """The one that it keeps. An owner who lacks it, as after a restore, invites itself again."""
+    """The one that the folder keeps. An owner who lacks it, as after a restore, invites itself again."""
     if not is_private(spec, folder):
         return None
-    access_store = AccessStore(folder)
-    if kept := access_store.invitation():
+    store = AccessStore(folder)
+    if kept := store.invitation():
         return kept
-    owner = access_store.admin_log(run_id(spec)).owner
+    owner = store.admin_log(run_id(spec)).owner
     is_owners = owner and identity.exists() and owners_key(identity).id == owner
-    return _owners_invitation(spec, identity) if is_owners else None
+    return issue_for_owner(owners_key(identity), run_id(spec)) if is_owners else None
 
 
 def members_invitation(
     spec: RunSpec, folder: Path, given: Invitation | None, identity: Path, *, me: str, founds: bool
 ) -> Invitation | None:
-    """It stays in the folder. A founder invites itself, so that every peer has one to show."""
+    """The one that this peer takes part with, which is saved in its folder. None in an open run.
+
+    A founder invites itself, so that every peer of a private run has one to show.
+    """
     if given is None and not is_private(spec, folder):
         return None
     owns = given.permit.owner == me if given else founds and spec.swarm.access == "invite"
     if given and owns and given.permit.uses is None:
         invite_by_address(spec, folder, identity)  # A restored folder may not know that it does.
         given = None  # The owner must outlast a ban of the address's invitation.
-    # With --when-idle, a founder's first life makes the invitation after it has enrolled.
+    # With --when-idle, a founder's invitation is made after the run was resolved, so look in the folder.
     invitation = given or folders_invitation(spec, folder, identity)
     if invitation is None and not owns:
         refusal = REFUSALS["uninvited" if spec.swarm.access == "invite" else "closed"]
         raise BadInput(f"this peer cannot take part in the run {spec.name}: {refusal}")
-    invitation = invitation or _owners_invitation(spec, identity)
+    invitation = invitation or issue_for_owner(owners_key(identity), run_id(spec))
     AccessStore(folder).save_invitation(invitation)
     return invitation
 
 
-def _owners_invitation(spec: RunSpec, identity: Path) -> Invitation:
-    return issue_for_owner(owners_key(identity), run_id(spec))
-
-
 def invite_by_address(spec: RunSpec, folder: Path, identity: Path) -> None:
     """From now on, the addresses that this owner prints carry an invitation."""
-    access_store, permit = AccessStore(folder), issue_for_address(owners_key(identity), run_id(spec)).permit
-    if permit not in access_store.issued():
-        access_store.note_issued(permit)
+    store, permit = AccessStore(folder), issue_for_address(owners_key(identity), run_id(spec)).permit
+    if permit not in store.issued():
+        store.note_issued(permit)
 
 
 def address_invitation(spec: RunSpec, folder: Path, identity: Path, me: str) -> Invitation | None:
     """The one that this peer's addresses carry. A personal invitation is never passed on."""
-    access_store = AccessStore(folder)
-    kept, admin_log = access_store.invitation(), access_store.admin_log(run_id(spec))
+    store = AccessStore(folder)
+    kept, admin_log = store.invitation(), store.admin_log(run_id(spec))
     if kept and kept.permit.uses is None:
         return kept
     owner = kept.permit.owner if kept else admin_log.owner
-    if owner == me and (admin_log.closed or any(each.uses is None for each in access_store.issued())):
+    if owner == me and (admin_log.closed or any(each.uses is None for each in store.issued())):
         return issue_for_address(owners_key(identity), run_id(spec), admin_log.banned)
     return None
 
 
 def to_share(addresses: Sequence[str], carried: Invitation | None) -> tuple[str, ...]:
+    """The addresses as we print them for others, each followed by the invitation that it carries."""
     return tuple(with_invitation(each, str(carried)) if carried else each for each in addresses)

@@ -1,39 +1,37 @@
-"""One link with each peer of the run: a control stream both ways, and a bulk stream each way.
+"""One link to each other peer of the run, and the access check on every stream that comes in.
 
-Bulk data has streams of its own so that statuses never queue behind it. They last as long as the link,
-because a fresh stream starts slowly.
+A link is a control stream, which carries the state machine's messages both ways, and a bulk stream in each
+direction for the all-reduce. Bulk data has streams of its own so that control messages never queue behind it.
+They last as long as the link, because a fresh stream starts slowly. If any of them fails, the whole link
+ends, and discovery makes a new one.
+
+Discovery opens the links, and the sync manager sends on them. Everything here runs on the network thread.
 """
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from dht.channel import Bytes, Channel, FrameTooLarge, NetworkError
-from dht.node import Node
-from dht.thread import TaskSet
 from peer import faults
 from peer.errors import PeerFault
-from peer.net.access import AccessControl
 from peer.net.handshake import stream
 from peer.outer.codecs import MAX_CHUNK_BYTES
 from peer.protocol import messages
 from peer.protocol.commit import MAX_PEERS
+
+if TYPE_CHECKING:
+    from peer.net.service import NetworkService
 
 MAX_FRAME_BYTES = MAX_CHUNK_BYTES + 64  # with room for the all-reduce's header
 FAULT_PAUSE_SECONDS = 5.0  # long enough for the retry to go ahead without the peer
 TIMED_PINGS = 5  # of each link. The quickest counts, since the others may have stood in a queue.
 
 
-class ConnectionListener(Protocol):
-    def link_up(self, peer: str) -> None: ...
-    def link_down(self, peer: str) -> None: ...
-    def faulted(self, peer: str, fault: Exception) -> None: ...
-    def message(self, peer: str, message: messages.Message | messages.NewSession) -> None: ...
-    def bulk(self, peer: str, frame: bytes, /) -> Awaitable[None]: ...
-
-
 class Link:
+    """The streams that we share with one peer."""
+
     def __init__(self, control: Channel) -> None:
         self.peer, self.control = control.peer, control
         self.bulk_out: Channel | None = None
@@ -43,32 +41,32 @@ class Link:
 
 
 class ConnectionManager:
-    def __init__(
-        self,
-        node: Node,
-        run_id: str,
-        timeout: float,
-        listener: ConnectionListener,
-        tasks: TaskSet,
-        access_control: AccessControl,
-    ) -> None:
+    """Keeps at most one link to each peer, and tells the state machine when one comes up or goes down.
+
+    Nothing from a link is delivered after it has gone down.
+    """
+
+    def __init__(self, service: "NetworkService", timeout: float) -> None:
         self.links: dict[str, Link] = {}
-        self._node, self._run_id, self._timeout = node, run_id, timeout
-        self._listener, self._tasks, self._access_control = listener, tasks, access_control
-        self._served: set[Channel] = set()
+        self._service, self._timeout, self._run_id = service, timeout, service.run_id
+        self._node, self._tasks, self._access = service.node, service.tasks, service.access
+        self._served: set[Channel] = set()  # the incoming streams that are open
         self._opening: set[str] = set()
-        self._refused_until: dict[str, float] = {}
+        self._refused_until: dict[str, float] = {}  # peers that have broken the protocol
         self._closed = False
 
     async def start(self) -> None:
-        await self.serve("control", self._hold)
+        await self.serve("control", self._run_link)
         await self.serve("bulk", self._read_bulk)
 
     async def serve(self, purpose: str, handler: Callable[[Channel], Awaitable[None]]) -> None:
-        """Every stream of the run comes in here, and so past the gate."""
+        """Answer one kind of the run's streams. They all come in here, so that none skips access control.
+
+        A peer's fault only ends its stream. Any other exception is our own bug, and stops this peer.
+        """
 
         async def supervised(channel: Channel) -> None:
-            if self._access_control.refusal(channel.peer):
+            if self._access.refusal(channel.peer):
                 return
             channel.timeout = self._timeout
             self._served.add(channel)
@@ -83,21 +81,17 @@ class ConnectionManager:
 
         await self._node.serve(stream(self._run_id, purpose), supervised, self._timeout)
 
-    def expel(self) -> None:
-        """End the links and streams that the gate would no longer let in."""
-        for peer in [peer for peer in self.links if self._access_control.refusal(peer, member=True)]:
-            self.drop(peer)
-        for channel in self._served:
-            if self._access_control.refusal(channel.peer):
-                channel.close()
-
-    def retime(self, timeout: float) -> None:
+    def set_timeout(self, timeout: float) -> None:
+        """The owner may change the run's timeout. Open streams keep their own multiple of it."""
         for channel in self._served.union(*(link.channels for link in self.links.values())):
             channel.timeout *= timeout / self._timeout
         self._timeout = timeout
 
+    # Making links, and reading from them
+
     async def open(self, peer: str) -> None:
-        if peer in self.links or peer in self._opening or not self._admits(peer):
+        """Make a link to a peer that we have met, unless there is one. Returns when the link ends."""
+        if peer in self.links or peer in self._opening or not self._may_link(peer):
             return
         self._opening.add(peer)
         try:
@@ -107,76 +101,59 @@ class ConnectionManager:
         finally:
             self._opening.discard(peer)
         with channel:
-            await self._hold(channel)
+            await self._run_link(channel)
 
-    def _admits(self, peer: str) -> bool:
+    def _may_link(self, peer: str) -> bool:
         now = time.monotonic()
         self._refused_until = {p: until for p, until in self._refused_until.items() if until > now}
         room = peer in self.links or len(self.links) < MAX_PEERS - 1
-        welcome = peer not in self._refused_until and not self._access_control.refusal(peer, member=True)
-        return room and welcome and not (self._closed or faults.reached("connect", peer))
+        allowed = peer not in self._refused_until and not self._access.refusal(peer, member=True)
+        return room and allowed and not (self._closed or faults.reached("connect", peer))
 
-    async def _hold(self, control: Channel) -> None:
+    async def _run_link(self, control: Channel) -> None:
+        """Either side's end of a new control stream. It replaces any older link to that peer."""
         peer = control.peer
-        if not self._admits(peer):
+        if not self._may_link(peer):
             return
         self.drop(peer)
         link = self.links[peer] = Link(control)
-        self._listener.link_up(peer)
+        self._service.tell(self._service.machine.link_up, peer)
         self._tasks.spawn(self._ping(link))
-
-        async def read() -> None:
-            frame = await control.receive(messages.MAX_MESSAGE_BYTES, may_idle=True)
-            if self.links.get(peer) is link:
-                self._listener.message(peer, messages.decode(frame))
-
-        await self._pump(link, read)
-
-    async def _ping(self, link: Link) -> None:
-        """This also puts each of us in the other's DHT table."""
-        link.pings_left -= 1
-        began = time.monotonic()
-        if await self._node.ping(link.peer):
-            link.round_trips.append(time.monotonic() - began)
-
-    def time_links(self) -> None:
-        """Call when they are likely to be idle."""
-        for link in self.links.values():
-            if link.pings_left > 0:
-                self._tasks.spawn(self._ping(link))
-
-    def round_trips(self) -> dict[str, float]:
-        return {peer: min(link.round_trips) for peer, link in self.links.items() if link.round_trips}
+        await self._read(link, control, messages.MAX_MESSAGE_BYTES, self._service.on_message)
 
     async def _read_bulk(self, channel: Channel) -> None:
         if link := self.links.get(channel.peer):
             link.channels.add(channel)
+            await self._read(link, channel, MAX_FRAME_BYTES, self._service.on_bulk)
 
-            async def read() -> None:
-                frame = await channel.receive(MAX_FRAME_BYTES, may_idle=True)
-                if self.links.get(link.peer) is link:
-                    await self._listener.bulk(link.peer, frame)
-
-            await self._pump(link, read)
-
-    async def _pump(self, link: Link, read: Callable[[], Awaitable[None]]) -> None:
+    async def _read(
+        self, link: Link, channel: Channel, max_bytes: int, deliver: Callable[[str, bytes], Awaitable[None]]
+    ) -> None:
+        """Deliver one stream's frames until the link ends. The state machine notices a silent peer."""
+        peer, service = link.peer, self._service
         try:
-            while self.links.get(link.peer) is link:
-                await read()
+            while self._is_current(link):
+                frame = await channel.receive(max_bytes, may_idle=True)
+                if self._is_current(link):
+                    await deliver(peer, frame)
         except (PeerFault, FrameTooLarge) as fault:
-            self._refused_until[link.peer] = time.monotonic() + FAULT_PAUSE_SECONDS
-            self._listener.faulted(link.peer, fault)
+            self._refused_until[peer] = time.monotonic() + FAULT_PAUSE_SECONDS
+            service.warn("fault", f"Dropped peer {service.label(peer)}, which {fault}.")
             self._end(link)
         except NetworkError:
-            await self._lose(link)
+            # If it is our own daemon that died, going on alone would only make a fork.
+            while self._is_current(link) and not await self._node.responds():
+                await asyncio.sleep(1)
+            self._end(link)
 
-    async def _lose(self, link: Link) -> None:
-        # If it is our own daemon that died, going on alone would only make a fork.
-        while self.links.get(link.peer) is link and not await self._node.responds():
-            await asyncio.sleep(1)
-        self._end(link)
+    def _is_current(self, link: Link) -> bool:
+        """False once the link has ended, or a newer one to that peer has replaced it."""
+        return self.links.get(link.peer) is link
+
+    # Sending
 
     def post(self, peer: str, frame: bytes) -> None:
+        """Queue a control message without waiting. If that fails, the link ends."""
         if (link := self.links.get(peer)) and not faults.reached("send", peer, frame):
             try:
                 link.control.post(frame)
@@ -206,11 +183,32 @@ class ConnectionManager:
         """A stream that is closed at once if the link with the peer ends."""
         link = self.links.get(peer)
         channel = await self._node.open(peer, stream(self._run_id, purpose), timeout)
-        if link is None or self.links.get(peer) is not link:
+        if link is None or not self._is_current(link):
             channel.close()
             raise NetworkError("is gone")
         link.channels = {channel, *(other for other in link.channels if not other.closed)}
         return channel
+
+    # Round-trip times, from which the all-reduce chooses how much to keep in flight
+
+    async def _ping(self, link: Link) -> None:
+        """This also puts each of us in the other's DHT table."""
+        link.pings_left -= 1
+        began = time.monotonic()
+        if await self._node.ping(link.peer):
+            link.round_trips.append(time.monotonic() - began)
+
+    def time_links(self) -> None:
+        """Ping the links that still need it. Call this when they are likely to be idle."""
+        for link in self.links.values():
+            if link.pings_left > 0:
+                self._tasks.spawn(self._ping(link))
+
+    def round_trips(self) -> dict[str, float]:
+        """In seconds, by peer."""
+        return {peer: min(link.round_trips) for peer, link in self.links.items() if link.round_trips}
+
+    # Ending links
 
     def drop(self, peer: str) -> None:
         if link := self.links.get(peer):
@@ -219,11 +217,20 @@ class ConnectionManager:
     def _end(self, link: Link) -> None:
         for channel in link.channels:
             channel.close()
-        if self.links.get(link.peer) is link:
+        if self._is_current(link):
             del self.links[link.peer]
-            self._listener.link_down(link.peer)
+            self._service.tell(self._service.machine.link_down, link.peer)
+
+    def close_refused(self) -> None:
+        """End the links and streams that access control would no longer let in."""
+        for peer in [peer for peer in self.links if self._access.refusal(peer, member=True)]:
+            self.drop(peer)
+        for channel in self._served:
+            if self._access.refusal(channel.peer):
+                channel.close()
 
     def close(self) -> None:
+        """End all links, and accept no new ones."""
         self._closed = True
         for link in list(self.links.values()):
             self._end(link)

@@ -1,6 +1,10 @@
-"""Files that a newcomer needs before it can train: the run's tokenizer, its pretrained base, and shared text.
+"""Sends a newcomer the files that it needs to train: the tokenizer, the pretrained base and shared text.
 
-A file is known by its SHA-256. Requests name a kind of file and never a path.
+Every peer runs a `FileServer`, and a newcomer calls `fetch_file` as a visitor, before it joins. A request
+names a kind of file and never a path. The answer is a listing, with the file's size and SHA-256, and then its
+bytes from the offset that was asked for. A download takes its final name only once it matches that digest.
+
+Both sides run on a network thread, and hand the reading, writing and hashing of contents to other threads.
 """
 
 import asyncio
@@ -26,7 +30,8 @@ from peer.protocol.messages import WireFormat
 from peer.types import Count, Digest
 
 Kind = Literal["tokenizer", "frozen", "base", "corpus"]
-_CALLED = {"tokenizer": "tokenizer", "frozen": "pretrained model", "base": "base model", "corpus": "corpus"}
+# What messages to the user call each kind.
+_LABELS = {"tokenizer": "tokenizer", "frozen": "pretrained model", "base": "base model", "corpus": "corpus"}
 PIECE_BYTES = 256 * 1024
 _MAX_HEADER_BYTES = 1024
 
@@ -34,7 +39,7 @@ _MAX_HEADER_BYTES = 1024
 @dataclass(frozen=True)
 class FileRequest:
     kind: Kind
-    start: Count | None  # None asks for the listing alone
+    start: Count | None  # an offset in bytes. None asks for the listing alone
 
 
 @dataclass(frozen=True, order=True)
@@ -74,81 +79,75 @@ class FileServer:
 
 @dataclass(frozen=True)
 class FileFetch:
+    """Which file to download, and where to put it."""
+
     run_id: str
     kind: Kind
     folder: Path  # gets the file, named by its digest
     timeout: float
     max_bytes: int
     digest: str | None = None  # None: whichever most peers offer
-    progress: Callable[[int, int], None] = lambda *_: None
+    progress: Callable[[int, int], None] = lambda *_: None  # gets the bytes so far, and in all
 
 
 async def fetch_file(
-    addresses: Sequence[str], wanted_file: FileFetch, invitation: Invitation | None = None
+    addresses: Sequence[str], fetch: FileFetch, invitation: Invitation | None = None
 ) -> Path | None:
-    """None if no peer offers the file. An interrupted download goes on where it was, from any peer."""
-    node = await Node.start()
-    try:
-        peers = by_peer(addresses)
-        listings = await asyncio.gather(
-            *(_ask(node, peer, own, wanted_file, invitation) for peer, own in peers.items())
-        )
-        offers = Counter(each for each in listings if each and wanted_file.digest in (None, each.digest))
+    """Returns None if no peer offers the file, and raises Failure if it is too large or does not arrive.
+
+    An interrupted download goes on where it was, from any peer.
+    """
+    peers, what = by_peer(addresses), f"the run's {_LABELS[fetch.kind]}"
+    async with await Node.start() as node:
+        listings = await asyncio.gather(*(_ask(node, p, own, fetch, invitation) for p, own in peers.items()))
+        offers = Counter(each for each in listings if each and fetch.digest in (None, each.digest))
         if not offers:
             return None
         wanted = max(offers, key=lambda listing: (offers[listing], listing))
-        wanted_file.folder.mkdir(parents=True, exist_ok=True)
-        part = wanted_file.folder / f"{wanted.digest}.part"
+        fetch.folder.mkdir(parents=True, exist_ok=True)
+        part = fetch.folder / f"{wanted.digest}.part"
         part.touch()
-        if wanted.size > min(wanted_file.max_bytes, part.stat().st_size + shutil.disk_usage(part).free):
-            raise Failure(
-                f"the run's {_CALLED[wanted_file.kind]} takes {wanted.size:,} bytes, "
-                f"which is too much for {part.parent}"
-            )
-        problems = []
-        # Twice round, since a wrong digest may be the fault of whoever sent the first part.
+        if wanted.size > min(fetch.max_bytes, part.stat().st_size + shutil.disk_usage(part).free):
+            raise Failure(f"{what} takes {wanted.size:,} bytes, which is too much for {part.parent}")
+        # Each peer is tried twice, since a wrong digest may be the fault of whoever sent the first part.
         for peer in [peer for peer, each in zip(peers, listings, strict=True) if each == wanted] * 2:
             try:
-                await _download(node, peer, wanted_file, wanted, part)
+                await _download(node, peer, fetch, wanted, part)
                 return part.replace(part.with_suffix(""))
             except (NetworkError, PeerFault) as error:
-                problems.append(str(error))
-        raise Failure(
-            f"the run's {_CALLED[wanted_file.kind]} did not arrive: its peer {problems[-1]}. "
-            "Run the command again"
-        )
-    finally:
-        await node.close()
+                problem = str(error)
+        raise Failure(f"{what} did not arrive: its peer {problem}. Run the command again")
 
 
 async def _ask(
-    node: Node, peer: str, addresses: Sequence[str], wanted_file: FileFetch, invitation: Invitation | None
+    node: Node, peer: str, addresses: Sequence[str], fetch: FileFetch, invitation: Invitation | None
 ) -> FileListing | None:
+    """What this peer offers, if it answers and has the file."""
     with suppress(NetworkError, PeerFault):
         await enter(node, peer, addresses, invitation)
-        with await node.open(peer, stream(wanted_file.run_id, "files"), wanted_file.timeout) as channel:
-            await channel.send(FILE_REQUEST.encode(FileRequest(wanted_file.kind, None)))
+        with await node.open(peer, stream(fetch.run_id, "files"), fetch.timeout) as channel:
+            await channel.send(FILE_REQUEST.encode(FileRequest(fetch.kind, None)))
             return LISTING.decode(await channel.receive(_MAX_HEADER_BYTES))
     return None
 
 
-async def _download(node: Node, peer: str, wanted_file: FileFetch, wanted: FileListing, part: Path) -> None:
-    with (
-        await node.open(peer, stream(wanted_file.run_id, "files"), wanted_file.timeout) as channel,
-        part.open("ab") as file,
-    ):
-        await channel.send(FILE_REQUEST.encode(FileRequest(wanted_file.kind, file.tell())))
+async def _download(node: Node, peer: str, fetch: FileFetch, wanted: FileListing, part: Path) -> None:
+    """Append the rest of the file to `part`, and check the whole. If it is wrong, `part` is emptied."""
+    channel = await node.open(peer, stream(fetch.run_id, "files"), fetch.timeout)
+    with channel, part.open("ab") as file:
+        await channel.send(FILE_REQUEST.encode(FileRequest(fetch.kind, file.tell())))
         if LISTING.decode(await channel.receive(_MAX_HEADER_BYTES)) != wanted:
             raise PeerFault("offered another file")
         while (left := wanted.size - file.tell()) > 0:
-            if not file.write(await channel.receive(min(PIECE_BYTES, left))):
+            if not await asyncio.to_thread(file.write, await channel.receive(min(PIECE_BYTES, left))):
                 raise PeerFault("sent an empty piece")
-            wanted_file.progress(file.tell(), wanted.size)
-    if digest_of(part) != wanted.digest:
-        part.write_bytes(b"")
+            fetch.progress(file.tell(), wanted.size)
+    if await asyncio.to_thread(digest_of, part) != wanted.digest:
+        await asyncio.to_thread(os.truncate, part, 0)
         raise PeerFault("sent a file that fails its digest")
 
 
 def digest_of(path: Path) -> str:
+    """The file's SHA-256. This reads all of it, so keep it off the event loop."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

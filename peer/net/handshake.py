@@ -1,6 +1,11 @@
-"""The first exchange between two peers: who are you, which run, and whom do you know?
+"""The first exchange between two peers. Each sends a `Hello`: who it is, its run, and whom it knows.
 
-Its stream and its `protocol` field never change, so that any two releases can tell who must upgrade.
+This is the dialling side, and discovery.py answers. Members of a run use it to meet. So do visitors, which
+are nodes with a temporary identity that only look: a newcomer before it joins, a monitor, an export. `survey`
+is how a newcomer learns which runs there are. It all runs on the event loop of the node that asks.
+
+The name of this stream and the `protocol` field must never change, so that any two releases can tell which of
+them must upgrade.
 """
 
 import asyncio
@@ -31,28 +36,32 @@ from peer.types import Count, Digest, Flag
 MEET = "/diloco-peer/meet"
 MAX_HELLO_BYTES = 1024 * 1024
 MAX_KNOWN_ADDRESSES = MAX_PEERS * presence.MAX_ADDRESSES
-_ASKED_A_RUN = 16
-_ASKED_RUNS = 16
-_IF_ANY = Field(exclude_if=operator.not_)
+_MAX_ASKED_PEERS = 16  # of each run, in a survey
+_MAX_ASKED_RUNS = 16
+_IF_ANY = Field(exclude_if=operator.not_)  # The field is left off the wire when it is empty.
 
 
 def stream(run: str, purpose: str) -> str:
+    """The protocol string of one kind of stream. Peers of another run or version cannot open it."""
     return f"/diloco-peer/{VERSION}/{run}/{purpose}"
 
 
 @dataclass(frozen=True)
 class Hello:
+    """What each side says in the handshake. The names of its fields are on the wire."""
+
     protocol: Count = VERSION
     run_id: Digest | None = None  # None: a visitor, who is sent the spec
-    session: Session = ""
-    addresses: presence.Addresses = ()
+    session: Session = ""  # random, and new at each start of the process
+    addresses: presence.Addresses = ()  # its own
+    # Addresses of other peers of the run.
     known: Annotated[tuple[PeerAddress, ...], Field(max_length=MAX_KNOWN_ADDRESSES)] = ()
     spec: dict[str, Any] | None = None
     name: Annotated[str, Field(max_length=64)] = ""
-    total_tokens: Count = 0  # at its head
-    shown: Annotated[Credential | None, _IF_ANY] = None
+    total_tokens: Count = 0  # that its newest model has been trained on
+    shown: Annotated[Credential | None, _IF_ANY] = None  # proof that it has an invitation
     charter: Annotated[AdminLog | None, _IF_ANY] = None  # the admin log, under its name on the wire
-    seats: Annotated[Seats, _IF_ANY] = ()
+    seats: Annotated[Seats, _IF_ANY] = ()  # which peers have used which invitations
     refusal: Annotated[Refusal | None, _IF_ANY] = None  # The spec then has only its name.
     brief: Flag = False  # a visitor that wants only to be let in
     uptime: Annotated[Uptime, _IF_ANY] = 0
@@ -63,14 +72,17 @@ HELLO = WireFormat(TypeAdapter(Hello), max_values=2**15)
 
 
 async def meet(
-    node: Node, peer: str, addresses: Sequence[str], card: Hello, invitation: Invitation | None = None
+    node: Node, peer: str, addresses: Sequence[str], hello: Hello, invitation: Invitation | None = None
 ) -> Hello:
-    """With an invitation, whoever answers for its run must show one too."""
+    """Dial the peer, send our Hello, and return its answer. Raises NetworkError or PeerFault.
+
+    If we have an invitation, whoever answers for its run must show one too.
+    """
     if invitation:
-        card = replace(card, shown=invitation.pass_for(node.peer_id))
+        hello = replace(hello, shown=invitation.pass_for(node.peer_id))
     await node.connect(peer, addresses)
     with await node.open(peer, MEET, DIAL_SECONDS) as channel:
-        await channel.send(HELLO.encode(card))
+        await channel.send(HELLO.encode(hello))
         theirs = HELLO.decode(await channel.receive(MAX_HELLO_BYTES))
     if invitation and (theirs.protocol, theirs.run_id) == (VERSION, invitation.permit.run_id):
         flaw = flaw_in(theirs.shown, peer, invitation.permit.run_id, invitation.permit.owner)
@@ -91,20 +103,22 @@ async def enter(node: Node, peer: str, addresses: Sequence[str], invitation: Inv
 
 @dataclass
 class FoundRun:
+    """A run as a visitor sees it, put together from the answers of its peers."""
+
     id: str
-    card: Hello
+    card: Hello  # the answer that knows best whether we are welcome
     direct: bool = False  # an initial peer is itself in this run
     answers: list[tuple[Hello, Sequence[str]]] = field(default_factory=list)  # with each peer's addresses
     admin_log: AdminLog | None = None  # the most orders that any of them could prove
 
-    def heard(self, card: Hello, addresses: Sequence[str]) -> None:
-        """The peer with the most orders knows best whether we are welcome."""
-        self.answers.append((card, addresses))
-        ours = self.admin_log or AdminLog(self.id, card.shown.permit.owner if card.shown else None)
+    def heard(self, hello: Hello, addresses: Sequence[str]) -> None:
+        """Add an answer. The peer with the most orders knows best whether we are welcome."""
+        self.answers.append((hello, addresses))
+        ours = self.admin_log or AdminLog(self.id, hello.shown.permit.owner if hello.shown else None)
         with suppress(PeerFault):
-            self.admin_log = ours.updated_by(card.charter or ours)
+            self.admin_log = ours.updated_by(hello.charter or ours)
         self.card = max(
-            self.card, card, key=lambda c: (not c.refusal or c.refusal == "banned", len(c.charter or ()))
+            self.card, hello, key=lambda c: (not c.refusal or c.refusal == "banned", len(c.charter or ()))
         )
 
     @property
@@ -113,9 +127,9 @@ class FoundRun:
         banned = self.admin_log.banned if self.admin_log else frozenset()
         return [
             address
-            for card, own in sorted(self.answers, key=lambda answer: -answer[0].total_tokens)
+            for hello, own in sorted(self.answers, key=lambda answer: -answer[0].total_tokens)
             for address in own
-            if peer_id_of(address) not in banned and not (card.shown and card.shown.permit.key in banned)
+            if peer_id_of(address) not in banned and not (hello.shown and hello.shown.permit.key in banned)
         ]
 
     @property
@@ -123,6 +137,7 @@ class FoundRun:
         return str((self.card.spec or {}).get("name"))[:64]
 
     def spec(self) -> RunSpec:
+        """The run's spec, checked against its id. Raises Failure, with advice, if we cannot join."""
         if self.card.protocol != VERSION:
             who = "this machine" if self.card.protocol > VERSION else "the run's peers"
             raise Failure(
@@ -150,23 +165,21 @@ class RunSearch:
 
 
 async def survey(initial_peers: Sequence[str], invitation: Invitation | None = None) -> RunSearch:
-    """The runs with a live peer behind these addresses. A passing identity asks, and leaves no trace."""
-    node = await Node.start()
-    try:
+    """The runs with a live peer behind these addresses. A temporary identity asks, and leaves no trace."""
+    async with await Node.start() as node:
         answered = await node.join(initial_peers)
-        ask = {peer: addresses for peer, addresses in by_peer(initial_peers).items() if peer in answered}
         groups: dict[str, dict[str, Sequence[str]]] = {}
         for record in await presence.look_up(node) if answered else ():
-            if record.addresses and len(group := groups.setdefault(record.group, {})) < _ASKED_A_RUN:
+            if record.addresses and len(group := groups.setdefault(record.group, {})) < _MAX_ASKED_PEERS:
                 group[record.peer] = record.addresses
         runs: dict[str, FoundRun] = {}
 
         async def visit(peer: str, addresses: Sequence[str]) -> bool:
             with suppress(NetworkError, PeerFault):
-                card = await meet(node, peer, addresses, Hello(), invitation)
-                if card.run_id is not None:
-                    run = runs.setdefault(card.run_id, FoundRun(card.run_id, card))
-                    run.heard(card, addresses)
+                hello = await meet(node, peer, addresses, Hello(), invitation)
+                if hello.run_id is not None:
+                    run = runs.setdefault(hello.run_id, FoundRun(hello.run_id, hello))
+                    run.heard(hello, addresses)
                     run.direct |= peer in answered
                     return True
             return False
@@ -176,9 +189,7 @@ async def survey(initial_peers: Sequence[str], invitation: Invitation | None = N
             await any_of((visit(peer, addresses) for peer, addresses in group.items()), STRAGGLER_SECONDS)
 
         await asyncio.gather(
-            *(visit(peer, addresses) for peer, addresses in ask.items()),
-            *(visit_any(group) for group in list(groups.values())[:_ASKED_RUNS]),
+            *(visit(peer, own) for peer, own in by_peer(initial_peers).items() if peer in answered),
+            *(visit_any(group) for group in list(groups.values())[:_MAX_ASKED_RUNS]),
         )
         return RunSearch(answered, list(runs.values()))
-    finally:
-        await node.close()

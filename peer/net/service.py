@@ -1,11 +1,21 @@
 """Everything that a peer does on the network besides rounds, wired together.
 
-It finds the other peers, admits them, keeps a connection to each, and serves files, probes and the run's
-status. Whatever arrives on those connections is passed to the state machine through `tell`, or to the
-all-reduce through `on_bulk`. The sync manager owns one of these, and all of it runs on the network thread.
+    discovery.py       finds the run's other peers, and exchanges a Hello (handshake.py) with each
+    access.py          decides whether a peer may take part
+    connections.py     keeps a link to each peer that may, and carries its messages
+    reachability.py    finds out whether others can dial us
+    file_transfer.py   serves the tokenizer, the base model and shared text to newcomers
+    status_server.py   answers monitors
+
+The sync manager owns one `NetworkService`, and all of it runs on the network thread. The parts reach each
+other through the service. Control messages go to the state machine through `tell`, and all-reduce data goes
+to `on_bulk`. Files are written on another thread, by `write_later`, but for the owner's orders, which cannot
+wait.
 """
 
+import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,11 +26,11 @@ from dht.thread import TaskSet
 from peer.config.machine import MachineSettings
 from peer.config.spec import run_id
 from peer.errors import Failure
-from peer.net.access import OTHER_OWNER, REFUSALS, Refusal, Steward
+from peer.net.access import AccessControl
 from peer.net.connections import ConnectionManager
 from peer.net.discovery import DuplicateDetector, PeerDiscovery
 from peer.net.file_transfer import FileServer
-from peer.net.reachability import ProbeServer, ReachabilityCheck
+from peer.net.reachability import ReachabilityCheck
 from peer.net.status_server import StatusServer
 from peer.protocol import messages
 from peer.protocol.invitations import Invitation
@@ -29,6 +39,8 @@ from peer.protocol.orders import AdminLog
 from peer.storage.folder import AccessStore, PeerFolder
 from peer.storage.replica import Replica
 from peer.types import Notice
+
+ACCESS_CHECK_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -49,6 +61,8 @@ class LocalPeer:
 
 
 class NetworkService:
+    """Its background work runs in the `tasks` that it is given, and ends when their owner closes them."""
+
     def __init__(
         self,
         local: LocalPeer,
@@ -58,51 +72,53 @@ class NetworkService:
         on_bulk: Callable[[str, bytes], Awaitable[None]],
         in_background: Callable[[Callable[[], Any]], None],
     ) -> None:
-        """`tell(event, *args)` gives the machine an event. `in_background` takes disk writes."""
-        self._local, self._machine, self._tasks, self._tell, self.bulk = local, machine, tasks, tell, on_bulk
-        self._in_background, self._run_id = in_background, run_id(local.replica.spec)
-        node, store = local.node, AccessStore(local.folder.path)
-        self._steward = Steward(node.peer_id, local.identity, store, local.invitation, machine, local.notify)
-        access, timeout = self._steward.access_control, machine.rules.timeout_seconds
-        self.connections = ConnectionManager(node, self._run_id, timeout, self, tasks, access)
-        self._duplicates = DuplicateDetector(local.identity, lambda peer, message: self.send([peer], message))
-        self._discovery = PeerDiscovery(
-            node,
-            self.connections,
-            local.replica,
-            local.settings.name or "",
-            tasks,
-            access,
-            self._duplicates,
-            self,
-            lambda known: self._remember(known_peers=known),
-        )
+        """`tell(event, *args)` gives the machine an event. `in_background` runs disk writes, in order."""
+        self.local, self.machine, self.tasks, self.tell, self.on_bulk = local, machine, tasks, tell, on_bulk
+        self.node, self.run_id, self._in_background = local.node, run_id(local.replica.spec), in_background
+        store = AccessStore(local.folder.path)
+        save_seats = partial(self.write_later, store.save_seats)
+        self.access = AccessControl(local.invitation, lambda: machine.admin_log, store.seats(), save_seats)
+        self.connections = ConnectionManager(self, machine.rules.timeout_seconds)
+        self.duplicates = DuplicateDetector(local.identity, lambda peer, message: self.send([peer], message))
+        self.discovery = PeerDiscovery(self)
         self.status_server = StatusServer(
-            node, self.connections, machine, local.replica, local.settings, lambda: machine.rules, tasks
+            local.node, self.connections, machine, local.replica, local.settings, lambda: machine.rules, tasks
         )
-        self.label = self._discovery.label
+        self.label = self.discovery.label
         self._last_warning: Notice | None = None
 
     async def start(
         self, initial_peers: Sequence[str], known: Sequence[str], remembered: Sequence[str]
     ) -> None:
-        local, machine = self._local, self._machine
-        self._steward.check_own_standing()
-        if local.replica.snapshot:  # Whoever has our address may want to know the owner at once.
-            self._steward.keep(machine.admin_log)
+        """Begin to answer and to dial. `known` addresses are fresh, and `remembered` ones from our folder."""
+        self.access.check_own_access(self.local)
+        if self.local.replica.snapshot:  # Whoever has our address may want to know the owner at once.
+            self.access.save_orders(self.machine.admin_log, self.local)
+        reachability = ReachabilityCheck(self)
         await self.status_server.start()
         await self.connections.start()
-        await self.connections.serve("files", local.files.serve)
-        await self.connections.serve("probe", ProbeServer(self._discovery.addresses_of).serve)
-        await self._discovery.start(initial_peers, known, remembered)
-        check = ReachabilityCheck(
-            local.node, self._run_id, machine.links.statuses, local.notify, self._reached
-        )
-        self._tasks.spawn(check.run(machine.listens))
-        self._tasks.spawn(self._steward.patrol(self.connections.expel))
-        self._tasks.spawn(self._watch_daemon())
+        await self.connections.serve("files", self.local.files.serve)
+        await self.connections.serve("probe", reachability.serve)
+        await self.discovery.start(initial_peers, known, remembered)
+        self.tasks.spawn(reachability.run())
+        self.tasks.spawn(self._enforce_access())
+        self.tasks.spawn(self._watch_daemon())
+
+    async def _enforce_access(self) -> None:
+        """An invitation may expire or be banned while its streams are open. That includes our own."""
+        while True:
+            await asyncio.sleep(ACCESS_CHECK_SECONDS)
+            self.access.check_own_access(self.local)
+            self.connections.close_refused()
+
+    async def _watch_daemon(self) -> None:
+        status = await self.node.wait_for_exit()
+        raise Failure(f"our libp2p daemon died (status {status}). Run the same command again to resume")
+
+    # The state machine's actions
 
     def send(self, peers: Sequence[str], message: messages.Message | messages.NewSession) -> None:
+        """Never waits. A peer to which we have no link does not get the message."""
         frame = messages.encode(message)
         for peer in peers:
             self.connections.post(peer, frame)
@@ -110,63 +126,37 @@ class NetworkService:
     def drop(self, peer: str) -> None:
         """The state machine has given up on a peer that is silent or banned."""
         self.connections.drop(peer)
-        if peer not in self._machine.admin_log.banned:
+        if peer not in self.machine.admin_log.banned:
             message = f"Peer {self.label(peer)} has gone silent. Going on without it."
-            self._local.notify(Notice("silent", message))
-            self._tasks.spawn(self._local.node.disconnect(peer))
+            self.local.notify(Notice("silent", message))
+            self.tasks.spawn(self.node.disconnect(peer))
 
     def save_admin_log(self, admin_log: AdminLog) -> None:
-        """Raises Failure if it shuts this peer out."""
-        self._steward.keep(admin_log)
-        self.connections.retime(self._machine.rules.timeout_seconds)
+        """Returns once the orders are on disk. Raises Failure if they shut this peer out."""
+        self.access.save_orders(admin_log, self.local)
+        self.connections.set_timeout(self.machine.rules.timeout_seconds)
+
+    # For the parts
+
+    async def on_message(self, peer: str, frame: bytes) -> None:
+        """A frame from a control stream. Raises PeerFault if it is malformed or breaks the protocol."""
+        message = messages.decode(frame)
+        if isinstance(message, messages.NewSession):
+            self.duplicates.receive(peer, message)
+        else:
+            self.tell(self.machine.receive, peer, message)
 
     def warn(self, kind: str, message: str) -> None:
-        """Says nothing if it would only repeat itself."""
+        """Tell the user, unless this would only repeat the last warning."""
         if (notice := Notice(kind, message)) != self._last_warning:
             self._last_warning = notice
-            self._local.notify(notice)
+            self.local.notify(notice)
 
-    # Called by the connections, and by discovery
+    def write_later(self, write: Callable[..., None], *args: Any, **options: Any) -> None:
+        """Call `write` off the event loop. We can learn these facts again, so a full disk is ignored."""
 
-    def link_up(self, peer: str) -> None:
-        self._tell(self._machine.link_up, peer)
+        def attempt() -> None:
+            with suppress(OSError):
+                write(*args, **options)
 
-    def link_down(self, peer: str) -> None:
-        self._tell(self._machine.link_down, peer)
-
-    def message(self, peer: str, message: messages.Message | messages.NewSession) -> None:
-        if isinstance(message, messages.NewSession):
-            self._duplicates.receive(peer, message)
-        else:
-            self._tell(self._machine.receive, peer, message)
-
-    def faulted(self, peer: str, fault: Exception) -> None:
-        self.warn("fault", f"Dropped peer {self.label(peer)}, which {fault}.")
-
-    def ordered(self, admin_log: AdminLog) -> None:
-        self._tell(self._machine.ordered, admin_log)
-        if admin_log.owner != self._machine.admin_log.owner:
-            self.warn("owner", OTHER_OWNER)
-
-    def refused(self, peer: str, refusal: Refusal) -> None:
-        self._steward.refused(refusal)
-        self.warn("refused", f"Peer {self.label(peer)} refuses us: {REFUSALS[refusal]}.")
-
-    def other_protocol(self, version: int) -> None:
-        who = "this machine" if version > messages.VERSION else "their machines"
-        message = (
-            f"Some peers of this run speak protocol version {version}, and this release speaks "
-            f"{messages.VERSION}, so they train apart from us. Upgrade diloco-peer on {who}."
-        )
-        self.warn("protocol", message)
-
-    def _reached(self, dialable: bool) -> None:
-        self._machine.listens = dialable
-        self._remember(behind_router=not dialable)
-
-    def _remember(self, **changes: Any) -> None:
-        self._in_background(partial(self._local.folder.remember, **changes))
-
-    async def _watch_daemon(self) -> None:
-        status = await self._local.node.wait_for_exit()
-        raise Failure(f"our libp2p daemon died (status {status}). Run the same command again to resume")
+        self._in_background(attempt)

@@ -12,22 +12,27 @@ from peer.protocol.machine import NO_ADMIN_LOG
 from tests.dht.loopback import PATIENCE, in_loop, nodes
 
 
+def manager_on(node, tasks, heard=None):
+    """With a stand-in for the service, which puts the links' events and bulk frames in `heard`."""
+    service = SimpleNamespace(
+        node=node,
+        run_id="run",
+        tasks=tasks,
+        access=AccessControl(None, lambda: NO_ADMIN_LOG),
+        machine=SimpleNamespace(link_up="up", link_down="down"),
+        tell=lambda event, _peer: heard.put_nowait(event),
+        on_message=None,
+        on_bulk=lambda _peer, frame: heard.put(frame),
+    )
+    return ConnectionManager(service, PATIENCE)
+
+
 @in_loop
 async def test_a_sync_that_is_aborted_while_it_opens_the_bulk_stream_leaves_the_link_alone():
     heard = asyncio.Queue()
-    listener = SimpleNamespace(
-        link_up=lambda _: heard.put_nowait("up"),
-        link_down=lambda _: heard.put_nowait("down"),
-        bulk=lambda _, frame: heard.put(frame),
-    )
     tasks = TaskSet(heard.put_nowait)
     async with nodes(2) as (a, b):
-        ours, theirs = (
-            ConnectionManager(
-                node, "run", PATIENCE, listener, tasks, AccessControl(None, lambda: NO_ADMIN_LOG)
-            )
-            for node in (a, b)
-        )
+        ours, theirs = (manager_on(node, tasks, heard) for node in (a, b))
         await theirs.start()
         await a.connect(b.peer_id, b.addresses)
         tasks.spawn(ours.open(b.peer_id))
@@ -62,9 +67,7 @@ async def test_a_links_round_trip_is_the_quickest_of_a_few_pings(monkeypatch):
         return True
 
     monkeypatch.setattr(connections, "time", SimpleNamespace(monotonic=lambda: clock[0]))
-    ours = ConnectionManager(
-        SimpleNamespace(ping=ping), "run", PATIENCE, None, TaskSet(pinged.put_nowait), None
-    )
+    ours = manager_on(SimpleNamespace(ping=ping), TaskSet(pinged.put_nowait))
     ours.links["far"] = connections.Link(Channel("far", None, None, PATIENCE, None))
     assert ours.round_trips() == {}
     for _ in range(connections.TIMED_PINGS):

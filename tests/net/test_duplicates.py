@@ -23,7 +23,7 @@ async def test_only_an_older_process_with_the_same_key_can_stop_a_peer(tmp_path,
 
     async def proof(holder, newcomer, uptime):
         linked[:] = [holder]
-        return await third.ask("peer", Hello(session=newcomer.ours, uptime=uptime))
+        return await third.ask("peer", Hello(session=newcomer.session, uptime=uptime))
 
     assert await proof(original, original, 0) is None, "no peer can be made to testify against itself"
     assert await proof(copy, original, 1000) is None, "the older one stays"

@@ -25,13 +25,8 @@ async def fetch(tmp_path, *contents, **changes):
             await node.serve(
                 stream(RUN, "files"), FileServer({"corpus": (tmp_path / str(i), DIGEST)}).serve, PATIENCE
             )
-        wanted_file = {
-            "kind": "corpus",
-            "folder": tmp_path / "got",
-            "timeout": PATIENCE,
-            "max_bytes": 2**30,
-        } | changes
-        return await fetch_file([node.addresses[0] for node in peers], FileFetch(RUN, **wanted_file))
+        options = {"kind": "corpus", "folder": tmp_path / "got", "timeout": PATIENCE, "max_bytes": 2**30}
+        return await fetch_file([node.addresses[0] for node in peers], FileFetch(RUN, **options | changes))
 
 
 @in_loop

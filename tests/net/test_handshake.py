@@ -18,10 +18,10 @@ from tests.storage.samples import wire_spec
 RUN = run_id(from_wire(wire_spec()))
 
 
-async def answer_with(node, card):
+async def answer_with(node, hello):
     async def answer(channel):
         await channel.receive(MAX_HELLO_BYTES)
-        await channel.send(json.dumps(card).encode())
+        await channel.send(json.dumps(hello).encode())
         await channel.wait_for_close()
 
     await node.serve(MEET, answer, PATIENCE)
@@ -41,10 +41,10 @@ async def test_another_protocol_version_is_told_which_side_must_upgrade(version,
 
 
 @in_loop
-async def test_a_run_is_found_behind_a_bare_dht_node_and_a_garbled_card_is_ignored():
+async def test_a_run_is_found_behind_a_bare_dht_node_and_a_garbled_hello_is_ignored():
     async with nodes(3) as (bare, trainer, garbled):
-        for node, card in [(trainer, {"run_id": RUN, "spec": wire_spec()}), (garbled, {"run_id": 5})]:
-            await answer_with(node, card)
+        for node, hello in [(trainer, {"run_id": RUN, "spec": wire_spec()}), (garbled, {"run_id": 5})]:
+            await answer_with(node, hello)
             await node.join(bare.addresses)
             await presence.announce(node, node.peer_id)
         found = await survey(bare.addresses)
@@ -73,9 +73,9 @@ def test_a_run_whose_only_answering_peer_is_banned_by_its_invitation_is_refused(
     owner, vandal = Key(), Key()
     invitation = issue(owner, RUN, "vandal", 1)
     admin_log = AdminLog(RUN, owner.id).with_order(Order(ban=(invitation.permit.key,)), owner)
-    card = Hello(run_id=RUN, spec=wire_spec(), shown=invitation.pass_for(vandal.id), charter=admin_log)
-    run = FoundRun(RUN, card)
-    run.heard(card, [f"/ip4/127.0.0.1/tcp/1/p2p/{vandal.id}"])
+    hello = Hello(run_id=RUN, spec=wire_spec(), shown=invitation.pass_for(vandal.id), charter=admin_log)
+    run = FoundRun(RUN, hello)
+    run.heard(hello, [f"/ip4/127.0.0.1/tcp/1/p2p/{vandal.id}"])
     with pytest.raises(Failure, match="has banned the peers that answered"):
         run.spec()
 
