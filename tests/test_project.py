@@ -10,6 +10,10 @@ import sysconfig
 import typing
 from pathlib import Path
 
+import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from peer.report.metrics import read_metrics
 from peer.types import Event
 from scripts.generators import reference
 
@@ -57,34 +61,48 @@ def test_no_file_is_read_or_written_in_the_locales_encoding():
     ]
 
 
-def test_the_wheel_trains_a_swarm_outside_the_checkout(tmp_path):
-    source, environment = tmp_path / "source", tmp_path / "environment"
+def install_the_wheel(folder):
+    """Builds it from a copy of the checkout, and returns its command in a new environment."""
+    source, environment = folder / "source", folder / "environment"
     shutil.copytree(REPOSITORY, source, ignore=shutil.ignore_patterns(".*", "build", "runs", "*.egg-info"))
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", environment], check=True)
     # The libraries are lent by path. That skips their .pth files, and so the editable install.
     (next(environment.glob("lib/*/site-packages")) / "lent.pth").write_text(sysconfig.get_path("purelib"))
-    install = [
-        "-m",
-        "pip",
-        "install",
-        "--quiet",
-        "--no-compile",
-        "--no-deps",
-        "--no-index",
-        "--no-build-isolation",
-        "-I",
-        source,
-    ]
-    subprocess.run([environment / "bin" / "python", *install], check=True)
+    flags = ["--quiet", "--no-compile", "--no-deps", "--no-index", "--no-build-isolation", "-I"]
+    subprocess.run([environment / "bin" / "python", "-m", "pip", "install", *flags, source], check=True)
     shutil.rmtree(source)
+    return environment / "bin" / "diloco-peer"
 
-    command = [
-        environment / "bin" / "diloco-peer",
-        "local",
-        "--peers=2",
-        "--set=rounds=1",
-        "--set=inner.steps=2",
-    ]
-    variables = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
-    subprocess.run(command, cwd=tmp_path, env=variables, check=True)
-    assert (tmp_path / "runs" / "local-1" / "model" / "model.safetensors").exists()
+
+@pytest.mark.early
+def test_the_wheel_trains_three_peers_outside_the_checkout_and_exports_a_model(tmp_path):
+    keys = "rounds=6", "data.seq_len=64", "eval.every_rounds=6", "swarm.grace_seconds=600"
+    done = subprocess.run(
+        [install_the_wheel(tmp_path), "local", *(f"--set={key}" for key in keys)],
+        cwd=tmp_path,
+        env={"XDG_CACHE_HOME": str(tmp_path / "cache")},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+    )
+    output, root = done.stdout, tmp_path / "runs" / "local-1"
+    assert done.returncode == 0, output
+    assert "Traceback" not in output
+
+    logs = [read_metrics(root / f"peer-{i}" / "metrics.jsonl") for i in range(3)]
+    rounds = [[e for e in log if e["event"] == "round"] for log in logs]
+    assert len({tuple(e["state_hash"] for e in log) for log in rounds}) == 1
+    assert [len(e["members"]) for e in rounds[0]] == [3] * 6
+    assert rounds[0][-1]["total_tokens"] == sum(e["tokens"] for log in rounds for e in log)
+    losses = [e["val_loss"] for e in logs[0] if e["event"] == "eval"]
+    assert losses[-1] < losses[0] / 2
+    assert f"{losses[0]:.3f} before, {losses[-1]:.3f} after" in output
+    assert "Sample:\ndef " in output
+    assert str(root / "model") in output
+
+    assert (root / "model" / "model.safetensors").exists()
+    model = AutoModelForCausalLM.from_pretrained(root / "model", local_files_only=True)
+    tokens = AutoTokenizer.from_pretrained(root / "model", local_files_only=True)(
+        "    def __init__(self, name):\n        self.name = name\n", return_tensors="pt"
+    ).input_ids
+    assert model(tokens, labels=tokens).loss < losses[0] / 2

@@ -1,7 +1,13 @@
 """Starts real peer processes, each with its own libp2p daemon, and watches their metrics.
 
 Importing torch and transformers takes each process some five seconds, so peers are forked from a
-server that has done so once. `fresh=True` starts a new interpreter instead, as a user would.
+server that has done so once. `fresh=True` starts a new interpreter instead, as a user would. Even a forked
+peer costs about a second of CPU, most of it in its daemon's start, so a test should start no more than it needs.
+
+Most test runs are endless, and their rounds are so short that each peer would keep a core busy while the test
+waits for something else. So under pytest a peer of an endless run pauses before each round that the test has
+not asked for. `together` and `await_event(..., round=N)` ask for the rounds that they need. A test that waits
+for rounds in another way, or that depends on how fast they go, calls `Lab.hurry`.
 """
 
 import contextlib
@@ -19,10 +25,14 @@ from pathlib import Path
 import psutil
 from torch.distributed import TCPStore
 
+from peer.faults import inject
+
 REPOSITORY = Path(__file__).resolve().parents[2]
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 PATIENCE = 240  # only to end a hang, so far beyond what a busy machine needs
 TESTING = "PYTEST_VERSION" in os.environ  # Scripts measure peers, so theirs take no short cuts.
+ENDLESS = 10_000  # rounds
+PAUSE_SECONDS = 0.5  # well within a round's default grace
 
 # About 30,000 parameters, which is two chunks of gradient, and a round of a few hundredths of a second.
 SMALL = {
@@ -34,7 +44,7 @@ SMALL = {
     "inner.steps": 4,
     "inner.warmup_steps": 4,
     "eval.every_rounds": 1000,
-    "rounds": 10_000,
+    "rounds": ENDLESS,
 }
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -68,10 +78,23 @@ def until(condition, what, patience=None):
     return result
 
 
-def _child(module, args, log, environment, sabotage):
+def _pause_beyond(wanted_round):
+    @inject("step")
+    def _(worker):
+        runtime, deadline = worker.runtime, time.monotonic() + PAUSE_SECONDS
+        if worker.progress.steps or runtime.sync.rules.rounds != ENDLESS:
+            return
+        while runtime.round >= wanted_round.value and runtime.events.empty() and time.monotonic() < deadline:
+            if runtime.leaving.wait(0.02):
+                return
+
+
+def _child(module, args, log, environment, sabotage, wanted_round):
     os.setsid()
     os.environ.update(environment)
-    if TESTING:  # The Hub's client read its variables as it loaded.
+    if TESTING:
+        _pause_beyond(wanted_round)
+        # The Hub's client read its variables as it loaded.
         hub = importlib.reload(sys.modules["huggingface_hub.constants"])
         importlib.import_module("huggingface_hub.hf_api").api.endpoint = hub.ENDPOINT
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
@@ -90,8 +113,10 @@ def is_running(process):
 
 
 class Command:
-    def __init__(self, module, args, log, environment, sabotage=(), fresh=False):
-        self.log, args = log, list(map(str, args))
+    """One of our commands, in a process group of its own. It first calls each function in `sabotage`."""
+
+    def __init__(self, lab, module, args, log, environment, sabotage=(), fresh=False):
+        self.lab, self.log, args = lab, log, list(map(str, args))
         log.write_bytes(b"")
         if fresh:
             environment = os.environ | {"PYTHONPATH": str(REPOSITORY)} | environment
@@ -105,7 +130,9 @@ class Command:
                     start_new_session=True,
                 )
         else:
-            self._process = _forks.Process(target=_child, args=(module, args, log, environment, sabotage))
+            self._process = _forks.Process(
+                target=_child, args=(module, args, log, environment, sabotage, lab.wanted_round)
+            )
             self._process.start()
         self.pid = self._process.pid
 
@@ -146,14 +173,16 @@ class Command:
 
 
 class Peer(Command):
-    def __init__(self, folder, args, *rest, device="cpu", script=None, **options):
+    """A command with a peer's folder, whose metrics it follows."""
+
+    def __init__(self, lab, folder, args, *rest, device="cpu", script=None, **options):
         self.folder = folder
         self._offset, self._records = 0, []
         self._read_on()
         self._records.clear()
         module = "tests.processes.scripts" if script else "peer.run"
         first = [script, folder] if script else ["--dir", folder, "--threads", 1, "--device", device]
-        super().__init__(module, [*first, *args], *rest, **options)
+        super().__init__(lab, module, [*first, *args], *rest, **options)
 
     def _read_on(self):
         """Only the new lines, since parsing them all at each look would take a core from the peers."""
@@ -182,6 +211,7 @@ class Peer(Command):
             )
             return event
 
+        self.lab.hurry(to_round=fields.get("round", 0))
         return until(found, f"{kind} {fields} in {self.log}")
 
     @property
@@ -198,11 +228,13 @@ class Peer(Command):
 
 
 class Lab(contextlib.AbstractContextManager):
+    """Starts commands whose files and logs are all in `root`, and kills them all at the end."""
+
     def __init__(self, root):
         self.root, self.commands = root, []
-        cache = (
-            root.parent if TESTING else root
-        ) / "cache"  # A worker's tests prepare the builtin text once.
+        self.wanted_round = _forks.RawValue("q", 3)  # shared with the peers. Most faults strike in round 3.
+        # A worker's tests prepare the builtin text once.
+        cache = (root.parent if TESTING else root) / "cache"
         self.environment = {"XDG_DATA_HOME": str(root / "data"), "XDG_CACHE_HOME": str(cache)}
         self.environment["HF_HUB_OFFLINE"] = "1"
 
@@ -211,18 +243,21 @@ class Lab(contextlib.AbstractContextManager):
             command.signal_group(signal.SIGKILL)
             command.kill()
 
+    def hurry(self, to_round=ENDLESS):
+        """The peers make no pause until they have applied this round."""
+        self.wanted_round.value = max(self.wanted_round.value, to_round)
+
     def _log(self, name):
         return self.root / f"{len(self.commands)}-{name}.log"
 
     def command(self, module, *args, environment=None, **options):
-        self.commands.append(
-            Command(module, args, self._log(module), self.environment | (environment or {}), **options)
-        )
+        environment = self.environment | (environment or {})
+        self.commands.append(Command(self, module, args, self._log(module), environment, **options))
         return self.commands[-1]
 
     def peer(self, name, *args, environment=None, **options):
         environment = self.environment | (environment or {})
-        self.commands.append(Peer(self.root / name, args, self._log(name), environment, **options))
+        self.commands.append(Peer(self, self.root / name, args, self._log(name), environment, **options))
         return self.commands[-1]
 
     def island(self, name, ranks, *args, sabotage=lambda _: ()):
@@ -277,6 +312,8 @@ class Lab(contextlib.AbstractContextManager):
 def together(peers, after=0):
     """Waits for a round after `after` that all these peers applied, as its only members, to one state."""
     ids = sorted(peer.id for peer in peers)
+    # A newcomer may take two rounds to become a member.
+    peers[0].lab.hurry(to_round=max(after + 1, *(peer.round + 3 for peer in peers)))
 
     def shared_round():
         for peer in peers:

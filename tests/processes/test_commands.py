@@ -193,7 +193,9 @@ def test_peers_bring_their_own_text(lab):
     assert re.search(r"[\d,]+ tokens of text", founder.output)[0] in resumed.output
 
 
-@pytest.mark.parametrize("module", ["peer.run", "peer.local", "dht.bootstrap"])
+@pytest.mark.parametrize(
+    "module", ["peer.run", pytest.param("peer.local", marks=pytest.mark.early), "dht.bootstrap"]
+)
 @pytest.mark.parametrize("to_group", [True, False], ids=["ctrl-c", "sigterm"])
 def test_leaving_exits_0_and_leaves_no_process(lab, module, to_group):
     args = {
@@ -208,6 +210,8 @@ def test_leaving_exits_0_and_leaves_no_process(lab, module, to_group):
     command.signal_group(signal.SIGINT) if to_group else command.signal(signal.SIGTERM)
     assert "error" not in command.wait()
     assert not any(map(is_running, family))
+    if module == "peer.local":
+        assert sorted(path.name for path in (lab.root / "local").iterdir()) == ["peer-0", "peer-1"]
 
 
 def fill_the_disk_on_leaving():

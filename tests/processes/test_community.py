@@ -111,6 +111,7 @@ def test_ban_and_rollback_restore_every_peer_even_one_that_was_away_with_more_to
     good = together([owner, friend, away])
     vandal = lab.joiner("vandal", owner, "--name", "vandal", sabotage=[spoil])
     spoilt = together([owner, friend, away, vandal])
+    lab.hurry(to_round=spoilt["round"] + 17)
     away.await_event("round", lambda event: event["round"] > spoilt["round"] + 16)
     # It has pruned the good round by now. The others stop first, so it holds the most tokens.
     for peer in (owner, friend, vandal):

@@ -17,7 +17,6 @@ from tests.processes import faults
 from tests.processes.lab import assert_one_history, spec, together, until
 
 DOCUMENTS = [f"Entry {i}, café NA 007:\nthe secret word is number {i * i}." for i in range(1500)]
-PACED = [faults.slow_steps(0.05)]  # A run that races on takes the processor from what the test waits for.
 
 
 @pytest.fixture
@@ -58,6 +57,7 @@ def test_files_as_people_save_them_train_to_the_same_bits(lab, text):
 
 
 def test_no_dealt_unit_repeats_among_four_peers_even_through_a_kill(lab):
+    lab.hurry()
     peers = lab.swarm(
         4, spec(swarm__min_peers=3, swarm__grace_seconds=600), lambda i: [faults.slow_steps(0.02)]
     )
@@ -119,7 +119,7 @@ def test_a_tokenizer_from_the_founders_folder_reaches_newcomers_and_exports(lab,
     founder = lab.founder("a", *flags)
     founder.await_event("start")
     founder.leave()
-    founder = lab.founder("a", *flags, sabotage=PACED)  # The same command resumes.
+    founder = lab.founder("a", *flags)  # The same command resumes.
     founder.await_event("adopt", reason="resume")
     shutil.rmtree(folder)
     newcomer = lab.joiner("b", founder, **own_cache(lab, "b"))
@@ -144,7 +144,7 @@ def test_a_swarm_streams_a_pinned_data_set_through_an_outage(lab, dataset):
         flags = spec(
             data__source="hub", data__dataset=dataset, data__subset="en" if dataset == C4 else "sample-10BT"
         )
-        founder = lab.founder("a", *flags, sabotage=PACED, **lab.using(hub, "a"))
+        founder = lab.founder("a", *flags, sabotage=[faults.slow_steps(0.05)], **lab.using(hub, "a"))
         founder.await_event("round")
         add(3, 5)  # The main branch moves on.
         peers = [founder, lab.joiner("b", founder, **lab.using(hub, "b"))]
@@ -152,6 +152,7 @@ def test_a_swarm_streams_a_pinned_data_set_through_an_outage(lab, dataset):
         assert pinned in (peers[1].folder / "run.json").read_text()
 
         hub.fault = "429"
+        lab.hurry()
         until(lambda: all("waiting: for data" in peer.output for peer in peers), "the buffers to run dry")
         hub.fault = None
         together(peers, after=founder.round + 5)

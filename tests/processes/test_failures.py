@@ -1,4 +1,4 @@
-"""Real peers come and go. Where a fault must cost no timeout, the timeout outlasts the test's patience."""
+"""Real peers come and go. Where a fault must cost no timeout, the timeout is longer than any test."""
 
 import os
 import resource
@@ -18,6 +18,12 @@ from tests.processes import faults
 from tests.processes.lab import assert_one_history, spec, struck, together, until
 
 NEVER = 3600
+
+
+@pytest.fixture(autouse=True)
+def _without_pauses(lab):
+    """These faults must meet a run at its full speed."""
+    lab.hurry()
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from peer.storage.checkpoints import CheckpointStore
 from peer.storage.folder import PeerFolder
 from tests.model.folders import save_model
 from tests.processes import faults
-from tests.processes.lab import LOOPBACK, REPOSITORY, assert_one_history, spec, together, until
+from tests.processes.lab import LOOPBACK, REPOSITORY, assert_one_history, is_running, spec, together, until
 from tests.processes.test_finetuning import tuning, write
 
 NEVER = 3600
@@ -81,13 +81,6 @@ def test_two_islands_and_a_plain_peer_hold_equal_hashes_and_outlive_a_rank(lab):
     until(lambda: not any(map(is_running, family)), "every process of both islands to end")
 
 
-def is_running(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
 def test_an_island_takes_a_plain_peers_steps_whatever_its_ranks_and_restarts(lab):
     # Five sequences do not divide among the ranks, so one's last pass is empty.
     text = ["--data", write(lab.root / "text.jsonl", texts=200)]
@@ -141,6 +134,7 @@ def test_an_island_tunes_a_pretrained_model_on_chats_as_a_plain_peer_does(lab, f
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--shard"]])
 def test_ranks_stop_on_one_step_when_a_round_closes_early(lab, flags):
+    lab.hurry()
     plain = lab.founder("plain", *spec(inner__steps=40, swarm__grace_seconds=0))
     slow = [faults.slow_steps(0.02)]
     island = lab.island(

@@ -135,7 +135,9 @@ def test_once_a_run_is_closed_its_page_says_so_and_joining_takes_an_invitation(l
     assert served(server)["join"] is None
 
 
+@pytest.mark.early
 def test_the_page_follows_a_run_without_a_reload_and_shows_names_as_text(lab, text):
+    lab.hurry()  # Its steps set the pace.
     flags = spec(inner__steps=1, eval__every_rounds=4, eval__prompts='["<b>1</b>"]')
     founder = lab.founder("a", *flags, *text, "--name", "first", **paced(seconds=0.5))
     server = serve_page(lab, founder.address)

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import torch
 from safetensors.numpy import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from peer.faults import inject
 from peer.inner.loop import InnerLoop
@@ -31,27 +30,9 @@ def export(lab, name, *source):
     return lab.root / name
 
 
-def test_peer_local_trains_three_peers_and_exports_a_model(lab):
-    root = lab.root / "local"
-    keys = "rounds=6", "data.seq_len=64", "eval.every_rounds=6", "swarm.grace_seconds=600"
-    output = lab.command("peer.local", "--dir", root, *(f"--set={key}" for key in keys)).wait()
-
-    logs = [read_metrics(root / f"peer-{i}" / "metrics.jsonl") for i in range(3)]
-    rounds = [[e for e in log if e["event"] == "round"] for log in logs]
-    assert len({tuple(e["state_hash"] for e in log) for log in rounds}) == 1
-    assert [len(e["members"]) for e in rounds[0]] == [3] * 6
-    assert rounds[0][-1]["total_tokens"] == sum(e["tokens"] for log in rounds for e in log)
-    losses = [e["val_loss"] for e in logs[0] if e["event"] == "eval"]
-    assert losses[-1] < losses[0] / 2
-    assert f"{losses[0]:.3f} before, {losses[-1]:.3f} after" in output
-    assert "Sample:\ndef " in output
-    assert str(root / "model") in output
-
-    model = AutoModelForCausalLM.from_pretrained(root / "model", local_files_only=True)
-    tokens = AutoTokenizer.from_pretrained(root / "model", local_files_only=True)(
-        "    def __init__(self, name):\n        self.name = name\n", return_tensors="pt"
-    ).input_ids
-    assert model(tokens, labels=tokens).loss < losses[0] / 2
+def print_capability():
+    """Torch reads ATEN_CPU_CAPABILITY when it first computes, which the fork server must not have done."""
+    print(f"capability: {torch.backends.cpu.get_cpu_capability()}", flush=True)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +43,7 @@ def test_unlike_processors_hold_the_same_bits(lab, codec):
     middle = "avx2" if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") else "default"
 
     def on(capability):
-        return {"environment": {"ATEN_CPU_CAPABILITY": capability}, "fresh": True}
+        return {"environment": {"ATEN_CPU_CAPABILITY": capability}, "sabotage": [print_capability]}
 
     founder = lab.founder("a", *spec(rounds=20, outer__codec=codec, swarm__min_peers=3), **on("default"))
     peers = [founder, lab.joiner("b", founder, **on(middle)), lab.joiner("c", founder)]  # c uses the best
@@ -73,6 +54,8 @@ def test_unlike_processors_hold_the_same_bits(lab, codec):
             (r, 3) for r in range(1, 21)
         ]
         assert not peer.events("adopt", reason="repair")
+    assert "capability: DEFAULT" in peers[0].output
+    assert f"capability: {middle.upper()}" in peers[1].output
     assert_one_history(peers)
     exports = [export(lab, f"model-{i}", "--dir", peer.folder) for i, peer in enumerate(peers)]
     assert len({(folder / "model.safetensors").read_bytes() for folder in exports}) == 1
@@ -311,6 +294,7 @@ def test_four_peers_started_at_once_end_in_one_run(lab):
     assert together(peers, after=9)["round"] == 10
 
 
+@pytest.mark.early  # It is usually quick, but can take over half a minute.
 def test_a_peer_that_only_dials_out_takes_part(lab):
     founder = lab.founder("a", *spec())
     clients = [lab.joiner(name, founder, "--client-mode") for name in "bc"]

@@ -4,10 +4,12 @@ import contextlib
 import gc
 
 import peft  # noqa: F401
+import pytest  # noqa: F401
 import transformers.conversion_mapping
 from hivemind.utils.multiaddr import Multiaddr
 
 import peer.data.hub_layout  # noqa: F401
+import tests.processes.faults  # noqa: F401
 from tests.protocol.samples import A
 
 str(Multiaddr(f"/ip4/127.0.0.1/tcp/0/p2p/{A}"))  # loads its codecs
