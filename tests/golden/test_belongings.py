@@ -18,7 +18,7 @@ from peer.data.tokenizer import Tokenizer
 from peer.data.web import Retrier
 from peer.model.export import export_model
 from peer.model.files import card_licence, in_folder, pack, unpack
-from peer.storage import folder as homes
+from peer.storage import folder as folder_module
 from peer.storage.folder import PeerFolder
 from tests.golden.samples import ADDRESS
 from tests.storage.samples import Stored, wire_spec
@@ -39,9 +39,11 @@ def test_a_spec_with_every_key_keeps_its_run_id(source):
 
 
 def test_a_command_without_dir_finds_its_folder_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(homes, "user_data_path", lambda name: tmp_path / name)
+    monkeypatch.setattr(folder_module, "user_data_path", lambda name: tmp_path / name)
     joining = MachineSettings(initial_peers=(ADDRESS,), data=("/b.txt", "/a.txt"))
-    folders = [homes.default_folder(from_wire(wire_spec()), s) for s in (MachineSettings(), joining, joining)]
+    folders = [
+        folder_module.default_folder(from_wire(wire_spec()), s) for s in (MachineSettings(), joining, joining)
+    ]
     assert [str(folder.path.relative_to(tmp_path)) for folder in folders] == PINS["default folders"]
     for folder in folders:
         folder.release()

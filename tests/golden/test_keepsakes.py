@@ -64,11 +64,11 @@ def test_an_unfinished_round_and_the_error_of_int4(folder):
 
 def test_places_in_the_data(folder):
     """A reader ignores a position that it cannot parse, so nothing else would notice."""
-    for position, home in [
+    for position, stored_in in [
         (stream_reader._StreamPosition, folder),
         (local._Position, PeerFolder(next(HERE.glob("*/checkpoints")).parent)),
     ]:
-        stored = LocalStore(home).load_position()
+        stored = LocalStore(stored_in).load_position()
         assert position.model_validate(stored).model_dump(mode="json") == stored
 
 

@@ -72,7 +72,7 @@ async def test_a_donor_serves_a_recorded_newcomer(tmp_path):
 
 
 @in_loop
-async def test_a_shelf_gives_a_listing_then_the_rest_of_a_file_and_nothing_that_it_lacks():
+async def test_a_file_server_gives_a_listing_then_the_rest_of_a_file_and_nothing_that_it_lacks():
     file = HERE / "tokenizer.json"
     file_server, channel = FileServer({"tokenizer": (file, digest_of(file))}), Replay("files", "server")
     while channel.left:

@@ -1,8 +1,8 @@
 """Starts real peer processes, each with its own libp2p daemon, and watches their metrics.
 
-Importing torch and transformers takes each process some five seconds, so peers are forked from a
-server that has done so once. `fresh=True` starts a new interpreter instead, as a user would. Even a forked
-peer costs about a second of CPU, most of it in its daemon's start, so a test should start no more than it needs.
+Importing torch and transformers takes each process some five seconds, so peers are forked from a server that
+has done so once. `fresh=True` starts a new interpreter instead, as a user would. Even a forked peer costs
+about a second of CPU, most of it in its daemon's start, so a test should start no more than it needs.
 
 Most test runs are endless, and their rounds are so short that each peer would keep a core busy while the test
 waits for something else. So under pytest a peer of an endless run pauses before each round that the test has

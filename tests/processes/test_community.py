@@ -33,19 +33,19 @@ ASKED = {
 }
 
 
-async def knock(peer, run, invitation, **fields):
-    """As a client that ignores a refusal would. Returns the peer's card, and the streams that answered."""
+async def try_to_enter(peer, run, invitation, **fields):
+    """As a client that ignores a refusal would. Returns the peer's Hello, and the streams that answered."""
     node, answered = await Node.start(), set()
     try:
         shown = invitation and invitation.pass_for(node.peer_id)
-        card = await meet(node, peer.id, [split_invitation(peer.address)[0]], Hello(shown=shown, **fields))
+        hello = await meet(node, peer.id, [split_invitation(peer.address)[0]], Hello(shown=shown, **fields))
         for purpose, request in ASKED.items():
             with suppress(NetworkError), await node.open(peer.id, stream(run, purpose), 60) as channel:
                 if request:
                     await channel.send(request)
                 await channel.receive(2**24)
                 answered.add(purpose)
-        return card, answered
+        return hello, answered
     finally:
         await node.close()
 
@@ -72,9 +72,11 @@ def test_only_the_invited_get_anything_and_the_owner_may_be_away(lab, tmp_path):
         (issue(key, "0" * 64, "lost", 1), "other run"),
         (issue(Key(), run, "self-made", 1), "other run"),
     ]:
-        card, answered = asyncio.run(knock(a, run, invitation))
-        assert (card.refusal, card.spec, card.known, answered) == (refusal, {"name": "tiny"}, (), set())
-    assert asyncio.run(knock(a, run, good))[1] == {"fetch", "files", "status"}, "a visitor is no member"
+        hello, answered = asyncio.run(try_to_enter(a, run, invitation))
+        assert (hello.refusal, hello.spec, hello.known, answered) == (refusal, {"name": "tiny"}, (), set())
+    assert asyncio.run(try_to_enter(a, run, good))[1] == {"fetch", "files", "status"}, (
+        "a visitor is no member"
+    )
 
     at = ["--initial-peers", a.address]
     refused = {
@@ -197,8 +199,8 @@ def text(tmp_path):
 def test_a_run_on_ones_own_text_is_private_and_one_address_still_joins_it(lab, text, tmp_path):
     owner = lab.founder("owner", *spec(), "--data", text, "--share-data", "--name", "olga")
     run, (plain, token) = owner.await_event("adopt")["run_id"], split_invitation(owner.address)
-    card, answered = asyncio.run(knock(owner, run, None))
-    assert (card.refusal, card.spec, answered) == ("uninvited", {"name": "tiny"}, set())
+    hello, answered = asyncio.run(try_to_enter(owner, run, None))
+    assert (hello.refusal, hello.spec, answered) == ("uninvited", {"name": "tiny"}, set())
     assert f"--initial-peers {owner.address}\n" in until(
         lambda: "join with" in owner.output and owner.output, "it"
     )
@@ -221,8 +223,8 @@ def test_a_run_on_ones_own_text_is_private_and_one_address_still_joins_it(lab, t
     assert new.startswith(f"{plain}/invite/")
     assert new != owner.address
     assert "banned" in a.wait(1)
-    assert asyncio.run(knock(owner, run, parse(token)))[0].refusal == "banned"
-    assert asyncio.run(knock(owner, run, None, protocol=1, run_id=run))[0] == Hello(
+    assert asyncio.run(try_to_enter(owner, run, parse(token)))[0].refusal == "banned"
+    assert asyncio.run(try_to_enter(owner, run, None, protocol=1, run_id=run))[0] == Hello(
         run_id=run, spec={"name": "tiny"}
     )
     assert "Upgrade diloco-peer on their" in owner.await_event("notice", kind="protocol")["message"]
@@ -237,14 +239,14 @@ def test_an_order_closes_an_open_run_even_to_a_member_that_was_away(lab, text, t
     friend, away = lab.joiner("friend", owner), lab.joiner("away", owner)
     together([owner, friend, away])
     away.leave()
-    assert asyncio.run(knock(owner, run, None))[1] >= {"fetch", "files", "status"}
+    assert asyncio.run(try_to_enter(owner, run, None))[1] >= {"fetch", "files", "status"}
 
     said = admin(lab, owner, "close")
     assert "took it" in said
     assert "its owner has closed it" in friend.wait(1)
     assert "its owner has closed it" in lab.peer("away").wait(1)
-    card, answered = asyncio.run(knock(owner, run, None))
-    assert (card.refusal, card.spec, answered) == ("closed", {"name": "tiny"}, set())
+    hello, answered = asyncio.run(try_to_enter(owner, run, None))
+    assert (hello.refusal, hello.spec, answered) == ("closed", {"name": "tiny"}, set())
     assert "already" in admin(lab, owner, "close", status=2)
 
     address = said.split()[-1]

@@ -247,7 +247,7 @@ def test_a_killed_peer_resumes_at_its_last_round_with_its_moments_and_its_place_
     first = lab.founder("a", *spec(), sabotage=[faults.record_batches(lab.root / "before")])
     first.await_event("round", round=13)
     first.kill()
-    moments = LocalStore(PeerFolder(first.folder)).load().moments
+    moments = LocalStore(PeerFolder(first.folder)).load().optimizer
     assert moments["progress"][0] >= 4
 
     second = lab.peer("a", sabotage=[faults.record_batches(lab.root / "after")])
@@ -257,7 +257,9 @@ def test_a_killed_peer_resumes_at_its_last_round_with_its_moments_and_its_place_
     second.await_event("round", round=resumed["round"] + 3)
     second.leave()
     steps = len(list((lab.root / "after").iterdir()))
-    assert LocalStore(PeerFolder(first.folder)).load()[0]["progress"][0] == moments["progress"][0] + steps
+    assert (
+        LocalStore(PeerFolder(first.folder)).load().optimizer["progress"][0] == moments["progress"][0] + steps
+    )
     counted = {
         path.read_bytes() for r in range(resumed["round"]) for path in (lab.root / "before").glob(f"{r}-*")
     }

@@ -151,9 +151,9 @@ def test_the_page_follows_a_run_without_a_reload_and_shows_names_as_text(lab, te
         before, picture = tab.plotted("loss")[0], tab.page.locator("#loss").screenshot()
         tab.drop_a_repaint()
 
-        guest = lab.joiner("b", founder, *text, **paced(pranks.nasty_name, seconds=0.5))
+        joiner = lab.joiner("b", founder, *text, **paced(pranks.nasty_name, seconds=0.5))
         for table in ("#peers", "#contributors"):
-            tab.wait(f"{table} tr", has_text=guest.id[-6:])
+            tab.wait(f"{table} tr", has_text=joiner.id[-6:])
             assert tab.texts(f"{table} bdi") == ["first", pranks.NASTY_NAME_AS_SHOWN]
         tab.wait("#lane-names div", has_text=pranks.NASTY_NAME_AS_SHOWN)
         until(lambda: pranks.NASTY_NAME_AS_SHOWN in tab.tooltip("#lanes", 26, 30), "the name in a tooltip")
@@ -167,7 +167,7 @@ def test_the_page_follows_a_run_without_a_reload_and_shows_names_as_text(lab, te
         assert losses[0] == pytest.approx(founder.await_event("round", round=1)["train_loss"], rel=1e-4)
 
         printed = lab.command("peer.status", "--initial-peers", founder.address).wait()
-        assert printed.count(f"{pranks.NASTY_NAME_AS_SHOWN} ({guest.id[-6:]})") == 2
+        assert printed.count(f"{pranks.NASTY_NAME_AS_SHOWN} ({joiner.id[-6:]})") == 2
         assert "\x1b" not in printed + founder.output
         assert token not in printed
 
@@ -182,7 +182,7 @@ def test_the_page_follows_a_run_without_a_reload_and_shows_names_as_text(lab, te
         assert tab.plotted("loss")[1][0] == losses[0]
         assert tab.page.locator("#lost").is_hidden()
 
-        guest.leave()
+        joiner.leave()
         tab.wait("#lost", has_text="Lost the swarm")
         assert tab.texts("#peers bdi") == tab.texts("#contributors .good") == []
         assert tab.facts()["Speed"] == tab.facts()["Time left"] == UNKNOWN
@@ -202,9 +202,9 @@ def test_the_page_follows_a_run_without_a_reload_and_shows_names_as_text(lab, te
         lab.command("peer.admin", "--dir", founder.folder, "rollback", "--round", target).wait()
         tab.wait("#branch-change", has_text=f"the owner rolled the run back to round {target}.")
         lab.command("peer.admin", "--dir", founder.folder, "set", f"rounds={last}").wait()
-        guest = lab.joiner("b", founder, *text, **paced(pranks.nasty_name, seconds=0.5))
+        joiner = lab.joiner("b", founder, *text, **paced(pranks.nasty_name, seconds=0.5))
 
-        for peer in (founder, guest):
+        for peer in (founder, joiner):
             peer.wait()
         tab.wait("#now", has_text="The run is finished, and its peers have left.")
         last_loss = pytest.approx(founder.await_event("eval", round=last)["val_loss"], abs=1e-3)
