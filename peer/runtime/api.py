@@ -21,7 +21,6 @@ from typing import Self, SupportsIndex, TypeVar, Unpack
 import torch
 
 from peer.config.options import Options, asked_spec, in_library_words, settings_of
-from peer.config.spec import RunSpec
 from peer.errors import BadInput, Failure
 from peer.inner.parameters import ScriptParameters, shareable_buffers
 from peer.inner.script import (
@@ -50,13 +49,6 @@ _SMALLER_STEPS = "if its steps are long, try a smaller --micro-batch-size"
 _MORE_STEPS = "call step() at least every timeout_seconds, and evaluate just after diloco.round changes"
 
 T = TypeVar("T")
-
-
-class ScriptRunResolver(RunResolver):
-    def _require_agreement(self, theirs: RunSpec, problem: str, fix: str) -> None:
-        if keys := self._disagreement(theirs):
-            fix = "Match the run, or give another name and dir for a run of your own"
-            raise BadInput(f"{problem}:\n  " + "\n  ".join(keys) + f"\n{fix}")
 
 
 class ScriptDisplay(Display):
@@ -278,7 +270,7 @@ class DiLoCo:
             }
             display = ScriptDisplay(quiet=self._options.get("quiet", False))
             spec = asked_spec(self._name, model, self._options)
-            resolved = ScriptRunResolver(spec, (), self._settings, display.say).resolve_run()
+            resolved = RunResolver(spec, (), self._settings, display.say).resolve_run()
             stack.callback(resolved.folder.release)
             parameters.share_buffers(resolved.spec.model.buffer_layout)
             runtime = PeerRuntime(resolved, self._settings, display)

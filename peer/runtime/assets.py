@@ -1,16 +1,18 @@
-"""Gets this peer its tokenizer and its text: from its own files, its folder, the swarm or the web.
+"""Gets a peer what it needs before it can train: the tokenizer, the text and any pretrained weights.
 
-Builds a run's model, with the pretrained weights that the shared state does not hold.
-
-The founder loads the whole pretrained model, and its trained parameters become commit 0. Everybody else
-needs only the frozen tensors, and checks them against the spec's digest, wherever they came from.
+Each may come from the peer's own files, its folder, other peers or the web. The spec pins the tokenizer and
+the weights by digest, so they are checked wherever they came from, and a name in a stranger's spec is never
+looked up on disk. Only the founder loads the whole pretrained model, whose trained parameters become commit
+0. Everybody else needs only the frozen tensors. All of this runs on the main thread, before the peer joins
+any round.
 """
 
+import hashlib
 import os
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -68,6 +70,8 @@ NOT_HELD_OUT = (
     "The validation text is trained on too, so its loss cannot show when the model starts to learn by heart. "
     "For that, give --eval-data some text that is not in the data."
 )
+SPARE_DOWNLOAD_BYTES = 1 << 26
+_FETCHING = {"corpus": "fetching the run's text", "frozen": "fetching the pretrained model"}
 
 
 class Validation(NamedTuple):
@@ -76,81 +80,86 @@ class Validation(NamedTuple):
     held_out: bool
 
 
-def obtain_tokenizer(
-    spec: RunSpec,
-    places: Sequence[Path],
-    contacts: Sequence[str],
-    scratch: Path,
-    invitation: Invitation | None = None,
-) -> Tokenizer:
-    """From the first sound file among `places`, or else from peers. Never from where the spec names."""
-    digest = spec.tokenizer_digest
-    if digest is None:
-        return Tokenizer(None)
-    for path in places:
-        if path.is_file() and digest_of(path) == digest:
-            return Tokenizer(path.read_bytes())
-    wanted_file = FileFetch(
-        run_id(spec), "tokenizer", scratch, spec.swarm.timeout_seconds, MAX_BUNDLE_BYTES, digest
-    )
-    if fetched := fetch(contacts, wanted_file, invitation):
-        bundle = fetched.read_bytes()
-        fetched.unlink()
-        return Tokenizer(bundle)
-    where = f"{places[0]} is missing or damaged, and " if places else ""
-    raise Failure(f"{where}no peer has sent the run's tokenizer. Give --initial-peers of a running peer")
+@dataclass(frozen=True)
+class FileClient:
+    """Gets a run's files from the peers at these addresses, unless a sound copy is at hand."""
 
+    spec: RunSpec
+    contacts: Sequence[str] = ()
+    invitation: Invitation | None = None
 
-def obtain_base_files(
-    spec: RunSpec,
-    kept: Path,
-    contacts: Sequence[str],
-    invitation: Invitation | None = None,
-    origin: str | None = None,
-) -> Files:
-    """The small files of the pretrained model: those `kept` here, or else from peers, or from where it came.
+    def fetch(
+        self, kind: Kind, folder: Path, max_bytes: int, digest: str | None, progress: Progress | None = None
+    ) -> Path | None:
+        """None if no peer offers it."""
+        if not self.contacts:
+            return None
+        wanted = FileFetch(
+            run_id(self.spec), kind, folder, self.spec.swarm.timeout_seconds, max_bytes, digest
+        )
+        if progress:
+            wanted = replace(wanted, progress=partial(progress, _FETCHING[kind]))
+        with NetworkThread() as network:
+            return network.run(fetch_file(self.contacts, wanted, self.invitation))
 
-    `origin` is this user's own word for the model. A run from before `files_digest` has only that source.
-    With no source at all the result is empty, since neither training nor a correct export depends on it.
-    """
-    model, digest = spec.model, spec.model.files_digest
-
-    def from_folder() -> Files:
-        return unpack(kept.read_bytes())
-
-    def from_peers() -> Files:
-        if not (digest and contacts):
-            return {}
+    def _fetch_small(self, kind: Kind, max_bytes: int, digest: str | None) -> bytes | None:
         with tempfile.TemporaryDirectory() as scratch:
-            seconds = spec.swarm.timeout_seconds
-            wanted_file = FileFetch(run_id(spec), "base", Path(scratch), seconds, MAX_PACKED_BYTES, digest)
-            fetched = fetch(contacts, wanted_file, invitation)
-            return unpack(fetched.read_bytes()) if fetched else {}
+            fetched = self.fetch(kind, Path(scratch), max_bytes, digest) if digest else None
+            return fetched.read_bytes() if fetched else None
 
-    def from_origin() -> Files:
-        if model.pretrained and model.revision:
-            return read_hub(model.pretrained, model.revision)
-        return read_folder(Path(origin).expanduser()) if origin else {}
+    def tokenizer(self, kept: Path) -> Tokenizer:
+        if (digest := self.spec.tokenizer_digest) is None:
+            return Tokenizer(None)
+        if _holds(kept, digest):
+            return Tokenizer(kept.read_bytes())
+        if bundle := self._fetch_small("tokenizer", MAX_BUNDLE_BYTES, digest):
+            return Tokenizer(bundle)
+        raise Failure(
+            f"{kept} is missing or damaged, and no peer has sent the run's tokenizer. "
+            "Give --initial-peers of a running peer"
+        )
 
-    if not model.pretrained:
+    def base_files(self, kept: Path, origin: str | None = None) -> Files:
+        """The small files of the pretrained model: those `kept` here, or else from peers, or from its source.
+
+        `origin` is this user's own word for the model. A run from before `files_digest` has only that source.
+        With no source at all the result is empty, since neither training nor a correct export depends on it.
+        """
+        model, digest = self.spec.model, self.spec.model.files_digest
+
+        def from_peers() -> Files:
+            packed = self._fetch_small("base", MAX_PACKED_BYTES, digest)
+            return unpack(packed) if packed else {}
+
+        def from_origin() -> Files:
+            if model.pretrained and model.revision:
+                return read_hub(model.pretrained, model.revision)
+            return read_folder(Path(origin).expanduser()) if origin else {}
+
+        for source in (
+            (lambda: unpack(kept.read_bytes()), from_peers, from_origin) if model.pretrained else ()
+        ):
+            with suppress(Failure, OSError):
+                if (files := source()) and digest in (None, packed_digest(files)):
+                    return files
         return {}
-    for source in (from_folder, from_peers, from_origin):
-        with suppress(Failure, OSError):
-            if (files := source()) and digest in (None, packed_digest(files)):
-                return files
-    return {}
 
 
-def fetch(contacts: Sequence[str], wanted_file: FileFetch, invitation: Invitation | None) -> Path | None:
-    if not contacts:
-        return None
-    with NetworkThread() as network:
-        return network.run(fetch_file(contacts, wanted_file, invitation))
+def _holds(path: Path, digest: str | None) -> bool:
+    return path.is_file() and digest_of(path) == digest
+
+
+def _keep(path: Path, data: bytes) -> None:
+    if not _holds(path, hashlib.sha256(data).hexdigest()):
+        with replacing(path) as draft:
+            draft.write_bytes(data)
 
 
 class RunAssets:
+    """A peer's tokenizer and text. Nothing that a later start depends on is written until `save`."""
+
     def __init__(self, resolved: ResolvedRun, settings: MachineSettings, display: Display) -> None:
-        self._resolved_run, self._settings, self._display = resolved, settings, display
+        self._origin, self._settings, self._display = resolved.origin, settings, display
         self._spec, self._folder = spec, folder = resolved.spec, resolved.folder
         memory = folder.memory()
         self.paths = tuple(map(os.path.abspath, settings.data)) or memory.data
@@ -163,12 +172,9 @@ class RunAssets:
             raise BadInput(
                 "--share-data offers this peer's --data, and it has none. Give some, or drop the flag"
             )
+        self._peers = FileClient(spec, resolved.contacts, resolved.invitation)
         self.tokenizer = (
-            Tokenizer(resolved.tokenizer)
-            if resolved.tokenizer
-            else obtain_tokenizer(
-                spec, [folder.tokenizer], resolved.contacts, folder.path, resolved.invitation
-            )
+            Tokenizer(resolved.tokenizer) if resolved.tokenizer else self._peers.tokenizer(folder.tokenizer)
         )
         self.corpus: Corpus | RemoteCorpus | None = None
 
@@ -229,11 +235,7 @@ class RunAssets:
         for path in folder.glob("?" * 64):
             if digest_of(path) == path.name:
                 return path
-        progress = partial(self._display.prepare, "fetching the run's text")
-        wanted_file = FileFetch(
-            run_id(spec), "corpus", folder, spec.swarm.timeout_seconds, 2**62, progress=progress
-        )
-        if fetched := fetch(self._resolved_run.contacts, wanted_file, self._resolved_run.invitation):
+        if fetched := self._peers.fetch("corpus", folder, 2**62, None, self._display.prepare):
             return fetched
         raise BadInput(
             f"the run {spec.name} trains on its peers' own text, and none of them shares theirs. "
@@ -242,19 +244,14 @@ class RunAssets:
 
     def save(self) -> None:
         self._folder.remember(data=self.paths, eval_data=self._eval_paths, encoding=self.encoding)
-        path = self._folder.tokenizer
-        if self.tokenizer.bundle and not (path.exists() and digest_of(path) == self.tokenizer.digest):
-            with replacing(path) as draft:
-                draft.write_bytes(self.tokenizer.bundle)
-        model, path, resolved = self._spec.model, self._folder.base_files, self._resolved_run
+        if self.tokenizer.bundle:
+            _keep(self._folder.tokenizer, self.tokenizer.bundle)
+        model, path = self._spec.model, self._folder.base_files
         # Where nothing pins them, the Hub's cache might give only some, so each export asks the Hub itself.
-        if model.files_digest or not model.revision:
-            files = obtain_base_files(
-                self._spec, path, resolved.contacts, resolved.invitation, resolved.origin
-            )
-            if files and not (path.exists() and digest_of(path) == packed_digest(files)):
-                with replacing(path) as draft:
-                    draft.write_bytes(pack(files))
+        if (model.files_digest or not model.revision) and (
+            files := self._peers.base_files(path, self._origin)
+        ):
+            _keep(path, pack(files))
 
     def file_server(self) -> FileServer:
         """Text is on it only with --share-data."""
@@ -284,9 +281,6 @@ class RunAssets:
         return f"{corpus.tokens:,} tokens of text" + f" with {corpus.chats:,} chats" * bool(corpus.chats)
 
 
-SPARE_DOWNLOAD_BYTES = 1 << 26
-
-
 @dataclass(frozen=True)
 class BuiltModel:
     model: PreTrainedModel
@@ -295,13 +289,14 @@ class BuiltModel:
 
 @dataclass(frozen=True)
 class ModelLoader:
+    """Builds a run's model, with the pretrained weights that the shared state does not hold."""
+
     spec: RunSpec
     frozen: Path  # where the frozen tensors are kept
     display: Display
-    contacts: Sequence[str] = ()
+    peers: FileClient | None = None
     origin: str | None = None  # this user's own word for the pretrained model, so it may be a folder
     read_only: bool = False
-    invitation: Invitation | None = None
 
     def initial(self) -> BuiltModel:
         """With the run's first weights in it."""
@@ -318,7 +313,7 @@ class ModelLoader:
         wanted = self.spec.model
         if not wanted.pretrained:
             return self.hollow()
-        kept = self._is_kept()
+        kept = _holds(self.frozen, wanted.frozen_digest)
         # A whole base comes faster from the Hub than over a friend's uplink.
         if wanted.lora and not kept and (wanted.revision or self.origin):
             try:
@@ -338,12 +333,9 @@ class ModelLoader:
         if wanted.parameters:
             return wanted.layout
         empty = skeleton(wanted.config, pretrained=bool(wanted.pretrained))
-        if wanted.frozen_digest and not self._is_kept():
+        if wanted.frozen_digest and not _holds(self.frozen, wanted.frozen_digest):
             self._fetch(max_file_bytes(frozen_tensors(empty, lora=wanted.lora is not None)))
         return layout_of(self._adapted(empty).model)
-
-    def _is_kept(self) -> bool:
-        return self.frozen.is_file() and digest_of(self.frozen) == self.spec.model.frozen_digest
 
     def require_buildable(self) -> None:
         if self.spec.model.parameters:
@@ -394,12 +386,10 @@ class ModelLoader:
         return progress
 
     def _fetch(self, max_bytes: int) -> None:
-        spec, progress = self.spec, partial(self.display.prepare, "fetching the pretrained model")
-        wanted_file = FileFetch(
-            run_id(spec), "frozen", self.frozen.parent, spec.swarm.timeout_seconds, max_bytes,
-            spec.model.frozen_digest, progress,
-        )  # fmt: skip
-        if (fetched := fetch(self.contacts, wanted_file, self.invitation)) is None:
+        peers, digest = self.peers or FileClient(self.spec), self.spec.model.frozen_digest
+        if not (
+            fetched := peers.fetch("frozen", self.frozen.parent, max_bytes, digest, self.display.prepare)
+        ):
             raise Failure(
                 f"{self.frozen} is missing or damaged, and no peer has sent the run's pretrained model. "
                 "Give --initial-peers of a running peer"

@@ -1,4 +1,8 @@
-"""Takes the shared weights from a folder or from the swarm, and puts them in the run's model."""
+"""Takes the shared weights from a peer's folder or from the swarm, and puts them in the run's model.
+
+`peer.export` and `peer.local` call this, and then have model/export.py write the result. It changes nothing
+in a folder, so that folder's peer may be running.
+"""
 
 import asyncio
 import math
@@ -12,18 +16,16 @@ from dht.channel import NetworkError
 from dht.node import Node
 from dht.thread import NetworkThread
 from peer.config.spec import run_id
-from peer.data.tokenizer import Tokenizer
 from peer.errors import BadInput, Failure, PeerFault
 from peer.inner.parameters import FlatParameters
 from peer.model.adapters import finished
 from peer.model.export import ModelExport, TensorExport, TrainingRecord, history_of
-from peer.model.files import Files
 from peer.net.access import is_private
 from peer.net.handshake import FoundRun, enter, stream
 from peer.protocol.invitations import Invitation
 from peer.protocol.orders import AdminLog
 from peer.report.display import open_display
-from peer.runtime.assets import ModelLoader, obtain_base_files, obtain_tokenizer
+from peer.runtime.assets import FileClient, ModelLoader
 from peer.runtime.launch import choose_run, no_run, survey_of
 from peer.storage.checkpoints import describe_rounds
 from peer.storage.folder import AccessStore, PeerFolder
@@ -36,15 +38,6 @@ Round = int | Literal["best"] | None  # None: the newest
 
 
 def from_folder(
-    path: Path, say: Callable[[str], None], round: Round = None, *, adapter: bool = False
-) -> ModelExport:
-    """For a run of peer.run."""
-    trained = any_from_folder(path, say, round, adapter=adapter)
-    assert isinstance(trained, ModelExport)
-    return trained
-
-
-def any_from_folder(
     path: Path,
     say: Callable[[str], None],
     round: Round = None,
@@ -52,7 +45,6 @@ def any_from_folder(
     adapter: bool = False,
     contributors: bool = False,
 ) -> ModelExport | TensorExport:
-    """Changes nothing in the folder, so its peer may be running."""
     spec = PeerFolder(path).spec()
     if spec is None:
         raise BadInput(f"{path} holds no run. Give the folder that a peer printed when it started")
@@ -60,27 +52,20 @@ def any_from_folder(
     home = PeerFolder(path)
     if home.path.parent.name == "forks" and not home.identity.exists():
         home = PeerFolder(home.path.parent.parent)
-    tokenizer = obtain_tokenizer(spec, [home.tokenizer], (), path)
 
-    def fill(replica: Replica) -> None:
+    def restore(replica: Replica) -> None:
         if round is not None:
             return _restore_round(replica, round)
         replica.restore()
-        admin_log = AccessStore(path).admin_log(run_id(spec))
-        if admin_log.target and replica.snapshot and admin_log.voids(replica.snapshot.head):
-            say(
-                f"note: the owner has since gone back to round {admin_log.target.round}. "
-                "This is not that model"
-            )
+        log = AccessStore(path).admin_log(run_id(spec))
+        if log.target and replica.snapshot and log.voids(replica.snapshot.head):
+            say(f"note: the owner has since gone back to round {log.target.round}. This is not that model")
         best, losses = replica.notes_store.best, replica.notes_store.notes.losses
         if best and losses and best.loss != losses[-1]:
             say(f"note: the validation loss was lowest at round {best.loss.round}. Try --round best")
 
-    with open_display(spec.rounds) as display:
-        weights = ModelLoader(spec, home.frozen, display, read_only=True)
-        credited = contributors or not is_private(spec, home.path)
-        base = obtain_base_files(spec, home.base_files, ())
-        return _load(weights, tokenizer, base, path, fill, say, adapter=adapter, credited=credited)
+    credited = contributors or not is_private(spec, home.path)
+    return _load(FileClient(spec), home, path, restore, say, adapter=adapter, credited=credited)
 
 
 def from_swarm(
@@ -93,30 +78,18 @@ def from_swarm(
     invitation: Invitation | None = None,
 ) -> ModelExport | TensorExport:
     found = survey_of(initial_peers, invitation)
-    run = choose_run(found, wanted)
-    if run is None:
+    if (run := choose_run(found, wanted)) is None:
         raise no_run(found, initial_peers, wanted)
-    spec = run.spec()
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        NetworkThread() as network,
-        open_display(spec.rounds) as display,
-    ):
-        root = Path(scratch)
-        tokenizer = obtain_tokenizer(spec, (), run.addresses, root, invitation)
-        weights = ModelLoader(
-            spec, PeerFolder(root).frozen, display, run.addresses, read_only=True, invitation=invitation
-        )
-        return _load(
-            weights,
-            tokenizer,
-            obtain_base_files(spec, PeerFolder(root).base_files, run.addresses, invitation),
-            root,
-            lambda replica: network.run(_fetch(replica, run, invitation)),
-            say,
-            adapter=adapter,
-            credited=contributors or not (invitation or spec.swarm.access == "invite"),
-        )
+
+    def fetch(replica: Replica) -> None:
+        with NetworkThread() as network:
+            network.run(_fetch(replica, run, invitation))
+
+    peers = FileClient(run.spec(), run.addresses, invitation)
+    credited = contributors or not (invitation or peers.spec.swarm.access == "invite")
+    with tempfile.TemporaryDirectory() as scratch:
+        home = PeerFolder(Path(scratch))
+        return _load(peers, home, home.path, fetch, say, adapter=adapter, credited=credited)
 
 
 def _restore_round(replica: Replica, round: int | Literal["best"]) -> None:
@@ -134,9 +107,8 @@ def _restore_round(replica: Replica, round: int | Literal["best"]) -> None:
 
 
 def _load(
-    weights: ModelLoader,
-    tokenizer: Tokenizer,
-    base: Files,
+    peers: FileClient,
+    home: PeerFolder,
     root: Path,
     fill: Callable[[Replica], None],
     say: Callable[[str], None],
@@ -144,7 +116,8 @@ def _load(
     adapter: bool,
     credited: bool,
 ) -> ModelExport | TensorExport:
-    spec = weights.spec
+    """`home` has the tokenizer and the frozen weights, and `fill` gives a replica in `root` its state."""
+    spec = peers.spec
     if adapter and not spec.model.lora:
         trains = "a script's own model" if spec.model.parameters else "all the weights"
         raise BadInput(f"the run {spec.name} trains {trains}, so it has no adapter. Drop --adapter")
@@ -163,7 +136,10 @@ def _load(
     if spec.model.parameters:
         snapshot, history = shared(spec.model.layout)
         return TensorExport(spec, snapshot.state, history)
-    built = weights.hollow() if adapter else weights.awaiting_state()
+    tokenizer, base = peers.tokenizer(home.tokenizer), peers.base_files(home.base_files)
+    with open_display(spec.rounds) as display:
+        loader = ModelLoader(spec, home.frozen, display, peers, read_only=True)
+        built = loader.hollow() if adapter else loader.awaiting_state()
     parameters = FlatParameters(built.model)
     snapshot, history = shared(parameters.layout)
     parameters.load(snapshot.state.weights)
@@ -174,7 +150,7 @@ def _load(
 async def _fetch(replica: Replica, run: FoundRun, invitation: Invitation | None) -> None:
     rules, errors = rules_of(replica), []
     admin_log = run.admin_log or AdminLog(run.id)
-    catch_up = StateSyncClient(
+    client = StateSyncClient(
         replica, rules, asyncio.to_thread, lambda _: None, lambda _: None, lambda: admin_log
     )
     node = await Node.start()
@@ -185,7 +161,7 @@ async def _fetch(replica: Replica, run: FoundRun, invitation: Invitation | None)
                 with await node.open(
                     peer, stream(run_id(replica.spec), "fetch"), rules.timeout_seconds
                 ) as channel:
-                    return await catch_up.fetch(channel, lambda: math.inf)
+                    return await client.fetch(channel, lambda: math.inf)
             except (NetworkError, PeerFault, Unavailable) as error:
                 errors.append(f"\n  {short(peer)}: {error}")
     finally:

@@ -1,10 +1,10 @@
-"""Decides which run a command means, and which folder holds it. Nothing is overwritten here.
+"""Decides which run a command means, and which folder holds it: found a new run, join one, or resume.
 
-Picks one of the runs behind some addresses.
+`RunResolver` makes that choice before anything else starts, and overwrites nothing. A founder's spec is then
+`complete`d: all that could change later, such as a Hub branch, is pinned, since the spec's hash is the run
+id. A peer that joins or resumes with a config of its own is refused if the two have any `disagreement`.
 
-Turns the spec that a user wrote into the one that travels, and compares the two forms.
-
-transformers takes seconds to load, so it is imported only when a function here is called.
+transformers takes seconds to load, so it is imported only where it is needed.
 """
 
 import importlib
@@ -32,43 +32,8 @@ if TYPE_CHECKING:
     from peer.data.tokenizer import Tokenizer
     from peer.net.handshake import FoundRun, RunSearch
 
+RUN_APPEARS_SECONDS = 15  # A founder that was started along with us may still be loading.
 _SHORTEST_ID = 8
-
-
-def is_named(wanted: str, name: str, id: str | None) -> bool:
-    return wanted == name or (id is not None and len(wanted) >= _SHORTEST_ID and id.startswith(wanted))
-
-
-def survey_of(initial_peers: Sequence[str], invitation: Invitation | None = None) -> "RunSearch":
-    from peer.net.handshake import survey
-
-    with NetworkThread() as network:
-        return network.run(survey(initial_peers, invitation))
-
-
-def choose_run(found: "RunSearch", wanted: str | None) -> "FoundRun | None":
-    runs = [run for run in found.runs if not wanted or is_named(wanted, run.name, run.id)]
-    # The address of a peer that trains says which run is meant.
-    runs = [run for run in runs if run.direct] or runs
-    if len(runs) > 1:
-        raise BadInput(
-            f"there are several runs at these addresses:{_listed(runs)}\nPick one with --run NAME_OR_ID"
-        )
-    return runs[0] if runs else None
-
-
-def no_run(found: "RunSearch", peers: Sequence[str], wanted: str | None, hint: str = "") -> Failure:
-    if not found.answered:
-        return Failure(none_answered(peers) + hint)
-    if found.runs:
-        return BadInput(f"no run here is called {wanted}. Pick one of these with --run:{_listed(found.runs)}")
-    return Failure(f"no run is online at {', '.join(peers)}. Ask its owner to start it, or found one.{hint}")
-
-
-def _listed(runs: Sequence["FoundRun"]) -> str:
-    return "".join(f"\n  {run.name} ({run.id[:12]})" for run in sorted(runs, key=lambda run: run.name))
-
-
 _FILLED_IN = ("config", "folder_digest", "frozen_digest")
 _SOURCE_KEYS = {"source", "dataset", "subset", "split", "revision", "branch", "urls"}
 _FROM_TOKENIZER = (
@@ -77,155 +42,10 @@ _FROM_TOKENIZER = (
 )
 
 
-def is_users_own(spec: RunSpec, *, own_data: bool) -> bool:
-    """Whether the run trains on text, or from a model, that only its founder may have."""
-    model = spec.model
-    own_model = model.parameters or (
-        model.pretrained and (model.folder_digest or _is_folder(model.pretrained))
-    )
-    return bool(own_data or spec.data.source == "local" or own_model)
-
-
-def is_private_by_default(asked: RunSpec, *, own_data: bool) -> bool:
-    return "access" not in asked.swarm.model_fields_set and is_users_own(asked, own_data=own_data)
-
-
-def complete(spec: RunSpec, *, own_data: bool) -> tuple[RunSpec, bytes | None]:
-    """The spec with all that could change pinned, and its tokenizer's bundle."""
-    if is_private_by_default(spec, own_data=own_data):
-        spec = _with_access(spec, "invite")
-    if spec.model.parameters:
-        return founded_spec(spec), None
-    import peer.model  # noqa: F401  It must load before transformers does.
-    from peer.data.hub import pin_revision
-    from peer.data.tokenizer import Tokenizer, bundle_of
-    from peer.model.forward import choose_packing
-
-    if own_data:
-        spec = _with_source(spec, DataSpec(source="local"))
-    if spec.data.dataset:
-        asked = spec.data.revision or "main"
-        branch = spec.data.branch if is_commit(asked) else asked
-        spec = _with_data(spec, revision=pin_revision(spec.data.dataset, asked), branch=branch)
-    name, model = _tokenizer_of(spec), spec.model
-    if model.pretrained:
-        from peer.model.pretrained import pin_pretrained
-
-        model, bundle = pin_pretrained(spec)
-    else:
-        bundle = None if name == BYTES else bundle_of(name)
-    tokenizer = Tokenizer(bundle)
-    digest = tokenizer.digest if bundle else None
-    if spec.tokenizer_digest not in (None, digest):
-        raise BadInput(f"tokenizer_digest is not that of {name}. Remove it, and founding fills it in")
-    label = FOLDER if bundle and _is_folder(name) else name
-    spec = spec.model_copy(update={"model": model, "tokenizer": label, "tokenizer_digest": digest})
-    spec = _resolved(spec, tokenizer)
-    return _with_data(spec, packing=choose_packing(spec)), bundle
-
-
-def disagreement(asked: RunSpec, theirs: RunSpec, *, own_data: bool) -> list[str]:
-    """The keys in which a run is not what was asked for. It needs no Hub: what the run has pinned stands."""
-    if "access" not in asked.swarm.model_fields_set:
-        asked = _with_access(asked, theirs.swarm.access)
-    if asked.model.parameters or theirs.model.parameters:
-        return _script_disagreement(asked, theirs)
-    import peer.model  # noqa: F401
-    from peer.data.tokenizer import Tokenizer, bundle_of
-
-    if own_data:  # A peer with --data reads that, whatever the run's source.
-        asked = _with_source(asked, theirs.data)
-    else:
-        asked = _with_data(asked, **_as_pinned(asked.data, theirs.data))
-    label, digest = _tokenizer_of(asked), asked.tokenizer_digest or theirs.tokenizer_digest
-    # The run's own word for its tokenizer came from the network, so it is never looked up on disk.
-    if label not in (BYTES, theirs.tokenizer, theirs.model.pretrained) and _is_folder(label):
-        size = theirs.model.config.get("vocab_size")
-        rows = size if asked.model.pretrained and isinstance(size, int) else None
-        bundle = bundle_of(label, pretrained=bool(asked.model.pretrained), rows=rows)
-        label, digest = theirs.tokenizer or BYTES, Tokenizer(bundle).digest
-    model = _model_as_pinned(asked.model, theirs.model) if asked.model.pretrained else asked.model
-    asked = asked.model_copy(update={"model": model, "tokenizer": label, "tokenizer_digest": digest})
-    lines = differences(_resolved(asked, Tokenizer(None)), theirs)
-    # A run that was founded without these keys does not do what they ask for.
-    if asked.data.packing in ("masked", "padded") and not theirs.data.packing:
-        lines.append(f'data.packing: "{asked.data.packing}" here, and none in the run')
-    if (
-        (ours := model.lora)
-        and ours.trainable_tokens
-        and theirs.model.lora
-        and theirs.model.lora.trainable_tokens is None
-    ):
-        lines.append("model.lora.trainable_tokens: some here, and none in the run")
-    return [line for line in lines if not line.startswith(_FROM_TOKENIZER)]
-
-
-def _script_disagreement(asked: RunSpec, theirs: RunSpec) -> list[str]:
-    from peer.storage.snapshot import first_difference
-
-    if not (asked.model.parameters and theirs.model.parameters):
-        kind = "a script's own, through the library" if theirs.model.parameters else "that of peer.run"
-        return [f"model: the run trains {kind}"]
-    # Buffers that the run does not share are each peer's own business.
-    own = asked.model.buffers.keys() - theirs.model.buffers.keys()
-    layout = tuple(each for each in asked.model.layout if each[0] not in own)
-    if difference := first_difference(layout, theirs.model.layout):
-        return [f"model: {difference}"]
-    if asked.model.frozen_digest != theirs.model.frozen_digest:
-        return ["model: its frozen parameters have other values. They do not travel, so load the same ones"]
-    return differences(asked, theirs)
-
-
-def _as_pinned(asked: DataSpec | ModelSpec, theirs: DataSpec | ModelSpec) -> dict[str, str | None]:
-    """A branch that has moved since the founding is still the same branch."""
-    if is_commit(asked.revision):
-        return {"branch": theirs.branch}
-    return {"revision": theirs.revision, "branch": asked.revision or theirs.branch}
-
-
-def _model_as_pinned(asked: ModelSpec, theirs: ModelSpec) -> ModelSpec:
-    from peer.model.files import in_folder
-
-    keys: dict[str, Any] = dict(_as_pinned(asked, theirs))
-    keys |= {key: getattr(asked, key) or getattr(theirs, key) for key in _FILLED_IN}
-    if asked.pretrained and asked.pretrained != theirs.pretrained and _is_folder(asked.pretrained):
-        keys |= {"pretrained": FOLDER, "folder_digest": in_folder(asked.pretrained).digest()}
-    return asked.model_copy(update=keys)
-
-
-def _tokenizer_of(spec: RunSpec) -> str:
-    return spec.tokenizer or spec.model.pretrained or BYTES
-
-
-def _is_folder(name: str) -> bool:
-    return os.path.isdir(os.path.expanduser(name))
-
-
-def _with_data(spec: RunSpec, **keys: Any) -> RunSpec:
-    return spec.model_copy(update={"data": spec.data.model_copy(update=keys)})
-
-
-def _with_access(spec: RunSpec, access: str) -> RunSpec:
-    return spec.model_copy(update={"swarm": spec.swarm.model_copy(update={"access": access})})
-
-
-def _with_source(spec: RunSpec, source: DataSpec) -> RunSpec:
-    return _with_data(spec, **{key: getattr(source, key) for key in _SOURCE_KEYS})
-
-
-def _resolved(spec: RunSpec, tokenizer: "Tokenizer") -> RunSpec:
-    from peer.model.build import resolve_model_config
-
-    if spec.model.pretrained:
-        return resolve(spec, spec.model.config)
-    return resolve(spec, resolve_model_config(spec.model.config, tokenizer.pretrained(), spec.data.seq_len))
-
-
-RUN_APPEARS_SECONDS = 15  # A founder that was started along with us may still be loading.
-
-
 @dataclass
 class ResolvedRun:
+    """Whoever gets one must release its folder."""
+
     spec: RunSpec
     folder: PeerFolder  # claimed
     founds: bool = False
@@ -371,6 +191,8 @@ class RunResolver:
         return disagreement(self._configured or override(theirs, self._sets), theirs, own_data=self._own_data)
 
     def _require_agreement(self, theirs: RunSpec, problem: str, fix: str) -> None:
+        if self._default.model.parameters:  # A script has no --config to drop.
+            fix = "Match the run, or give another name and dir for a run of your own"
         if keys := self._disagreement(theirs):
             raise BadInput(f"{problem}:\n  " + "\n  ".join(keys) + f"\n{fix}")
 
@@ -395,3 +217,183 @@ class RunResolver:
             ):
                 return folder, spec
         return None
+
+
+# Finding a run at some addresses
+
+
+def is_named(wanted: str, name: str, id: str | None) -> bool:
+    return wanted == name or (id is not None and len(wanted) >= _SHORTEST_ID and id.startswith(wanted))
+
+
+def survey_of(initial_peers: Sequence[str], invitation: Invitation | None = None) -> "RunSearch":
+    from peer.net.handshake import survey
+
+    with NetworkThread() as network:
+        return network.run(survey(initial_peers, invitation))
+
+
+def choose_run(found: "RunSearch", wanted: str | None) -> "FoundRun | None":
+    runs = [run for run in found.runs if not wanted or is_named(wanted, run.name, run.id)]
+    # The address of a peer that trains says which run is meant.
+    runs = [run for run in runs if run.direct] or runs
+    if len(runs) > 1:
+        raise BadInput(
+            f"there are several runs at these addresses:{_listed(runs)}\nPick one with --run NAME_OR_ID"
+        )
+    return runs[0] if runs else None
+
+
+def no_run(found: "RunSearch", peers: Sequence[str], wanted: str | None, hint: str = "") -> Failure:
+    if not found.answered:
+        return Failure(none_answered(peers) + hint)
+    if found.runs:
+        return BadInput(f"no run here is called {wanted}. Pick one of these with --run:{_listed(found.runs)}")
+    return Failure(f"no run is online at {', '.join(peers)}. Ask its owner to start it, or found one.{hint}")
+
+
+def _listed(runs: Sequence["FoundRun"]) -> str:
+    return "".join(f"\n  {run.name} ({run.id[:12]})" for run in sorted(runs, key=lambda run: run.name))
+
+
+# Pinning a founder's spec, and comparing specs
+
+
+def is_users_own(spec: RunSpec, *, own_data: bool) -> bool:
+    """Whether the run trains on text, or from a model, that only its founder may have."""
+    model = spec.model
+    own_model = model.parameters or (
+        model.pretrained and (model.folder_digest or _is_folder(model.pretrained))
+    )
+    return bool(own_data or spec.data.source == "local" or own_model)
+
+
+def is_private_by_default(asked: RunSpec, *, own_data: bool) -> bool:
+    return "access" not in asked.swarm.model_fields_set and is_users_own(asked, own_data=own_data)
+
+
+def complete(spec: RunSpec, *, own_data: bool) -> tuple[RunSpec, bytes | None]:
+    """The spec with all that could change pinned, and its tokenizer's bundle."""
+    if is_private_by_default(spec, own_data=own_data):
+        spec = _with(spec, "swarm", access="invite")
+    if spec.model.parameters:
+        return founded_spec(spec), None
+    import peer.model  # noqa: F401  It must load before transformers does.
+    from peer.data.hub import pin_revision
+    from peer.data.tokenizer import Tokenizer, bundle_of
+    from peer.model.forward import choose_packing
+
+    if own_data:
+        spec = _with_source(spec, DataSpec(source="local"))
+    if spec.data.dataset:
+        asked = spec.data.revision or "main"
+        branch = spec.data.branch if is_commit(asked) else asked
+        spec = _with(spec, "data", revision=pin_revision(spec.data.dataset, asked), branch=branch)
+    name, model = _tokenizer_of(spec), spec.model
+    if model.pretrained:
+        from peer.model.pretrained import pin_pretrained
+
+        model, bundle = pin_pretrained(spec)
+    else:
+        bundle = None if name == BYTES else bundle_of(name)
+    tokenizer = Tokenizer(bundle)
+    digest = tokenizer.digest if bundle else None
+    if spec.tokenizer_digest not in (None, digest):
+        raise BadInput(f"tokenizer_digest is not that of {name}. Remove it, and founding fills it in")
+    label = FOLDER if bundle and _is_folder(name) else name
+    spec = spec.model_copy(update={"model": model, "tokenizer": label, "tokenizer_digest": digest})
+    spec = _resolved(spec, tokenizer)
+    return _with(spec, "data", packing=choose_packing(spec)), bundle
+
+
+def disagreement(asked: RunSpec, theirs: RunSpec, *, own_data: bool) -> list[str]:
+    """The keys in which a run is not what was asked for. It needs no Hub: what the run has pinned stands."""
+    if "access" not in asked.swarm.model_fields_set:
+        asked = _with(asked, "swarm", access=theirs.swarm.access)
+    if asked.model.parameters or theirs.model.parameters:
+        return _script_disagreement(asked, theirs)
+    import peer.model  # noqa: F401
+    from peer.data.tokenizer import Tokenizer, bundle_of
+
+    if own_data:  # A peer with --data reads that, whatever the run's source.
+        asked = _with_source(asked, theirs.data)
+    else:
+        asked = _with(asked, "data", **_as_pinned(asked.data, theirs.data))
+    label, digest = _tokenizer_of(asked), asked.tokenizer_digest or theirs.tokenizer_digest
+    # The run's own word for its tokenizer came from the network, so it is never looked up on disk.
+    if label not in (BYTES, theirs.tokenizer, theirs.model.pretrained) and _is_folder(label):
+        size = theirs.model.config.get("vocab_size")
+        rows = size if asked.model.pretrained and isinstance(size, int) else None
+        bundle = bundle_of(label, pretrained=bool(asked.model.pretrained), rows=rows)
+        label, digest = theirs.tokenizer or BYTES, Tokenizer(bundle).digest
+    model = _model_as_pinned(asked.model, theirs.model) if asked.model.pretrained else asked.model
+    asked = asked.model_copy(update={"model": model, "tokenizer": label, "tokenizer_digest": digest})
+    lines = differences(_resolved(asked, Tokenizer(None)), theirs)
+    # A run that was founded without these keys does not do what they ask for.
+    if asked.data.packing in ("masked", "padded") and not theirs.data.packing:
+        lines.append(f'data.packing: "{asked.data.packing}" here, and none in the run')
+    if (
+        model.lora
+        and model.lora.trainable_tokens
+        and (lora := theirs.model.lora)
+        and lora.trainable_tokens is None
+    ):
+        lines.append("model.lora.trainable_tokens: some here, and none in the run")
+    return [line for line in lines if not line.startswith(_FROM_TOKENIZER)]
+
+
+def _script_disagreement(asked: RunSpec, theirs: RunSpec) -> list[str]:
+    from peer.storage.snapshot import first_difference
+
+    if not (asked.model.parameters and theirs.model.parameters):
+        kind = "a script's own, through the library" if theirs.model.parameters else "that of peer.run"
+        return [f"model: the run trains {kind}"]
+    # Buffers that the run does not share are each peer's own business.
+    own = asked.model.buffers.keys() - theirs.model.buffers.keys()
+    layout = tuple(each for each in asked.model.layout if each[0] not in own)
+    if difference := first_difference(layout, theirs.model.layout):
+        return [f"model: {difference}"]
+    if asked.model.frozen_digest != theirs.model.frozen_digest:
+        return ["model: its frozen parameters have other values. They do not travel, so load the same ones"]
+    return differences(asked, theirs)
+
+
+def _as_pinned(asked: DataSpec | ModelSpec, theirs: DataSpec | ModelSpec) -> dict[str, str | None]:
+    """A branch that has moved since the founding is still the same branch."""
+    if is_commit(asked.revision):
+        return {"branch": theirs.branch}
+    return {"revision": theirs.revision, "branch": asked.revision or theirs.branch}
+
+
+def _model_as_pinned(asked: ModelSpec, theirs: ModelSpec) -> ModelSpec:
+    from peer.model.files import in_folder
+
+    keys: dict[str, Any] = dict(_as_pinned(asked, theirs))
+    keys |= {key: getattr(asked, key) or getattr(theirs, key) for key in _FILLED_IN}
+    if asked.pretrained and asked.pretrained != theirs.pretrained and _is_folder(asked.pretrained):
+        keys |= {"pretrained": FOLDER, "folder_digest": in_folder(asked.pretrained).digest()}
+    return asked.model_copy(update=keys)
+
+
+def _tokenizer_of(spec: RunSpec) -> str:
+    return spec.tokenizer or spec.model.pretrained or BYTES
+
+
+def _is_folder(name: str) -> bool:
+    return os.path.isdir(os.path.expanduser(name))
+
+
+def _with(spec: RunSpec, section: str, **keys: Any) -> RunSpec:
+    return spec.model_copy(update={section: getattr(spec, section).model_copy(update=keys)})
+
+
+def _with_source(spec: RunSpec, source: DataSpec) -> RunSpec:
+    return _with(spec, "data", **{key: getattr(source, key) for key in _SOURCE_KEYS})
+
+
+def _resolved(spec: RunSpec, tokenizer: "Tokenizer") -> RunSpec:
+    from peer.model.build import resolve_model_config
+
+    if spec.model.pretrained:
+        return resolve(spec, spec.model.config)
+    return resolve(spec, resolve_model_config(spec.model.config, tokenizer.pretrained(), spec.data.seq_len))

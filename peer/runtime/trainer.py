@@ -20,7 +20,7 @@ from peer.outer.codecs import Floats
 from peer.protocol.actions import Finish
 from peer.protocol.commit import Commit, Head
 from peer.protocol.messages import Contribution
-from peer.runtime.assets import NOT_HELD_OUT, ModelLoader, RunAssets
+from peer.runtime.assets import NOT_HELD_OUT, FileClient, ModelLoader, RunAssets
 from peer.runtime.checkpointer import LocalCheckpointer, RoundProgress
 from peer.runtime.diloco import DiLoCoWorker, RoundHooks
 from peer.runtime.peer import PeerRuntime
@@ -64,9 +64,8 @@ class SampleGenerator:
 
 def _model_loader(runtime: PeerRuntime) -> ModelLoader:
     run = runtime.run
-    return ModelLoader(
-        run.spec, run.folder.frozen, runtime.display, run.contacts, run.origin, invitation=run.invitation
-    )
+    peers = FileClient(run.spec, run.contacts, run.invitation)
+    return ModelLoader(run.spec, run.folder.frozen, runtime.display, peers, run.origin)
 
 
 class Trainer(RoundHooks):

@@ -18,7 +18,7 @@ from peer.model.build import build_model
 from peer.model.export import ModelExport, TrainingRecord
 from peer.model.export_files import modelfile
 from peer.model.files import pack, read_folder, unpack
-from peer.runtime.assets import obtain_base_files
+from peer.runtime.assets import FileClient
 from peer.runtime.launch import complete
 from tests.data.samples import END, PROSE
 from tests.data.streams.hub import StandIn
@@ -204,12 +204,12 @@ def test_a_hub_models_files_come_from_the_hub_or_its_cache(published, tmp_path, 
         spec, _ = founded("club/tiny")
         unpinned = spec.model_copy(update={"model": spec.model.model_copy(update={"files_digest": None})})
         shutil.rmtree(tmp_path / "hub")
-        assert obtain_base_files(unpinned, kept, ()) == expected
+        assert FileClient(unpinned).base_files(kept) == expected
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
         kept.write_bytes(pack(expected | {"LICENSE": b"Another."}))
-        assert obtain_base_files(spec, kept, ()) == expected
+        assert FileClient(spec).base_files(kept) == expected
         shutil.rmtree(tmp_path / "hub")
-        assert obtain_base_files(spec, kept, ()) == {}
+        assert FileClient(spec).base_files(kept) == {}
 
 
 def test_a_weight_that_fp16_cannot_hold_is_refused(base, tmp_path):
