@@ -10,7 +10,7 @@ from the Hugging Face Hub or from URLs. Both kinds go through the same three ste
 Local text is tokenized once and cached on disk (files.py, corpus.py). Streamed text is tokenized a little
 ahead of training (stream_corpus.py, stream_reader.py), as download.py fetches it. Either corpus is divided
 into numbered units, and each commit deals the members different units. The trainer gets its batches from
-`DataLoader`.
+`DataLoader`, in reader.py.
 
 Peers that share a corpus must get the same tokens from it, and saved positions count those tokens. So nothing
 that decides a token, a unit or a digest may change between releases. The tests in tests/golden pin them.

@@ -1,27 +1,39 @@
-"""Finds the files of a subset and split, by the rules of `datasets`.
+"""Finds the files of a Hub data set's subset and split, by the rules of `datasets`.
 
-A card is untrusted text. So its patterns must be relative, and are matched against a copy of the data
-set's file names in memory. That also keeps an outage from passing for an empty folder.
+`hub_corpus` calls `find_split` the first time that it opens a data set, and imports this module only then,
+because `datasets` takes seconds to load. `datasets.load_dataset` is never called: it prefers a local folder
+of the same name, and follows a card (the data set's README) to local paths and other hosts.
+
+A card is untrusted text. So its patterns must be relative, and are matched against a copy of the data set's
+file names in memory. That also keeps an outage from passing for an empty folder.
 """
 
 import re
+import tempfile
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from functools import cache
-from pathlib import PurePosixPath
+from contextlib import closing, contextmanager, suppress
+from functools import cache, partial
+from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar
+from urllib.parse import quote
 
 import yaml
 from datasets.data_files import get_data_patterns, resolve_pattern, sanitize_patterns
 from datasets.load import infer_module_for_data_files_list
 from datasets.utils.metadata import MetadataConfigs
 from fsspec import AbstractFileSystem, register_implementation
-from huggingface_hub import DatasetCard
+from huggingface_hub import DatasetCard, constants, errors, get_session
 from huggingface_hub.repocard import REGEX_YAML_BLOCK
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from peer.data.decoding import COMPRESSIONS
+from peer.data.download import RemoteFile
+from peer.data.web import NotFound, Retrier, connect_to_hub, explaining_hub_errors, hub_file_url
 from peer.errors import BadInput
+
+SECONDS_PER_PAGE = 60.0  # of a listing
+MAX_CARD_BYTES = 1 << 22
 
 _SUFFIXES = {  # by the name that `datasets` has for the format
     "text": (".txt", ".text"),
@@ -33,10 +45,68 @@ _MAX_NAMED = 40
 _MAX_CARD_VALUES = 10**6
 
 
+def find_split(dataset: str, commit: str, subset: str | None, split: str, retrier: Retrier) -> dict[str, int]:
+    """The paths of the split's files within the data set, sorted, with their sizes."""
+    # `datasets` refuses these too. The files beside a loading script are its inputs, such as lists of URLs.
+    script = f"{dataset.rpartition('/')[2]}.py"
+    if _start_of(dataset, commit, script, 1, retrier) is not None:
+        raise BadInput(
+            f"The data set {dataset} is made by a script, {script}, which peers never run. Choose a copy "
+            "that holds the text itself, such as in Parquet files, or give the text's addresses in data.urls."
+        )
+    # Only the card's header is used. YAML refuses a bad byte there, and one in the prose does no harm.
+    card = _start_of(dataset, commit, constants.REPOCARD_NAME, MAX_CARD_BYTES, retrier) or b""
+    files_below = lister(dataset, commit, retrier)
+    return split_files(dataset, card.decode("utf-8-sig", "surrogateescape"), subset, split, files_below)
+
+
+def _start_of(dataset: str, commit: str, path: str, size: int, retrier: Retrier) -> bytes | None:
+    """The first bytes of one of the data set's files, or None if it has no such file."""
+    url = hub_file_url(dataset, commit, path)
+    with (
+        closing(connect_to_hub()) as client,
+        tempfile.TemporaryDirectory() as spool,
+        RemoteFile(url, client, Path(spool), retrier, in_order=True, pinned=True) as file,
+    ):
+        try:
+            return file.read(size) or b""
+        except NotFound:
+            return None
+
+
+def lister(dataset: str, commit: str, retrier: Retrier) -> Callable[[str], dict[str, int]]:
+    """A function from a folder to all the files below it, with their sizes. It never gives only some.
+
+    `HfApi.list_repo_tree` can't go on after a page that failed, and C4 has some 70 pages.
+    """
+
+    def page(url: str) -> tuple[dict[str, int], str | None]:
+        with explaining_hub_errors(dataset, commit):
+            reply = get_session().get(url, headers=build_hf_headers(), timeout=SECONDS_PER_PAGE)
+            try:
+                hf_raise_for_status(reply)
+            except errors.EntryNotFoundError:
+                return {}, None
+            files = {each["path"]: int(each["size"]) for each in reply.json() if each["type"] == "file"}
+            return files, reply.links.get("next", {}).get("url")
+
+    @cache
+    def files_below(folder: str) -> dict[str, int]:
+        tree = f"{constants.ENDPOINT}/api/datasets/{dataset}/tree/{commit}/{quote(folder, safe='')}"
+        url: str | None = f"{tree.rstrip('/')}?recursive=true"
+        files: dict[str, int] = {}
+        while url:
+            found, url = retrier.run(partial(page, url), SECONDS_PER_PAGE)
+            files |= found
+        return files
+
+    return files_below
+
+
 def split_files(
     dataset: str, card: str, subset: str | None, split: str, files_below: Callable[[str], Mapping[str, int]]
 ) -> dict[str, int]:
-    """The paths within the data set, sorted, with their sizes."""
+    """Applies the card's rules to the listing. It makes no request, except through `files_below`."""
     with _card_errors(dataset):
         config = _config(dataset, card, subset)
         folder = _relative(dataset, config.get("data_dir") or "")

@@ -1,14 +1,29 @@
-"""Reads one peer's share of a local corpus, and remembers its place across rounds and restarts."""
+"""Gives the trainer its batches, from this peer's share of a local or a streamed corpus.
 
+A corpus is divided into numbered units. Each commit deals every member a first number and a stride, so that
+no two read the same text. As a round begins the trainer calls `DataLoader.deal`, and then `waiting` and
+`read` for each step. The reader behind it, a `LocalReader` or a `StreamReader`, remembers its place across
+rounds and restarts. Everything here runs on the training thread.
+"""
+
+import time
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
+from peer.config.spec import RunSpec
 from peer.data.corpus import Corpus, own_start, unit_at
+from peer.data.stream_corpus import RemoteCorpus
 from peer.data.stream_reader import StreamReader
-from peer.types import Count, Deal
+from peer.protocol.commit import Commit
+from peer.storage.notes import Tally
+from peer.types import Count, DataRead, Deal, Event, Notice, Runs
+
+MANY_EPOCHS = 5
+_ADVICE = "A model then learns its text by heart. Give it more text, or fewer rounds."
 
 
 class _Position(BaseModel, extra="forbid"):
@@ -24,7 +39,7 @@ class _Position(BaseModel, extra="forbid"):
 
 
 class LocalReader:
-    """Reads one peer's share of a local corpus. `StreamReader` has the same methods, and promises."""
+    """Reads one peer's share of a local corpus. `StreamReader` has the same methods."""
 
     def __init__(self, corpus: Corpus, seed: int, peer_id: str) -> None:
         self._corpus = corpus
@@ -107,3 +122,160 @@ class LocalReader:
 
 
 BatchReader = LocalReader | StreamReader
+
+
+class DataLoader:
+    """One peer's batches, round by round. It also logs what was read, and warns when the text runs thin."""
+
+    def __init__(
+        self,
+        me: str,
+        spec: RunSpec,
+        corpus: Corpus | RemoteCorpus,
+        reader: BatchReader,
+        report: Callable[[Event], None],
+    ) -> None:
+        self.corpus, self.reader = corpus, reader
+        self._me, self._spec, self._report = me, spec, report
+        self._round, self._dealt_by = 0, ""
+        self._wait_seconds, self._waiting_since = 0.0, 0.0
+        self._warned: set[str] = set()
+        self.epoch_budget: LocalEpochBudget | StreamEpochBudget | None = None  # with data.max_epochs
+
+    def deal(self, parent: Commit, tally: Tally) -> None:
+        """Begins the round after `parent`, with the share of the text that this commit gives us."""
+        self.log()
+        self._round, self._waiting_since = parent.round + 1, 0.0
+        corpus, reader, spec, limit = self.corpus, self.reader, self._spec, self._spec.data.max_epochs
+        deal = parent.deal(self._me, corpus.digest)
+        if isinstance(reader, StreamReader):
+            cursor = dict(parent.plan.cursors).get(corpus.digest, 0)
+            deal = deal and self._newest_first(parent, tally, cursor)
+            if parent.plan.parent == self._dealt_by:
+                reader.keep_passed(cursor)
+            self.epoch_budget = StreamEpochBudget(reader, limit) if limit else None
+        reader.deal(deal, parent.id)
+        self._dealt_by = parent.id
+        if isinstance(corpus, Corpus):
+            self.epoch_budget = LocalEpochBudget(self._me, spec, corpus, parent, tally) if limit else None
+            if corpus.split_chats:
+                self._warn(
+                    "long-chats",
+                    f"{corpus.split_chats:,} of {corpus.chats:,} chats are longer than data.seq_len "
+                    f"({spec.data.seq_len}), so their answers are learnt without all that came before.",
+                )
+        if deal is not None:
+            self._warn_of_repeats(parent, deal)
+
+    def _newest_first(self, parent: Commit, tally: Tally, cursor: int) -> Deal:
+        """Our share of a stream, whose readers are in order of the tokens that they have given.
+
+        In most rounds only the newest member needs a unit. From further back it would move the cursor past
+        many, and 32 who join in turn would use up some 260 units, and so be dealt the same text again.
+        """
+        readers = [each.peer for each in parent.plan.members if each.corpus == self.corpus.digest]
+        readers.sort(key=lambda peer: (tally.tokens.get(peer, 0), peer))
+        return Deal(cursor + readers.index(self._me), len(readers))
+
+    def _warn_of_repeats(self, parent: Commit, deal: Deal) -> None:
+        spec, units = self._spec, self.corpus.units
+        epochs = deal.first / units
+        # Where max_epochs ends the run, its number of rounds says nothing.
+        if isinstance(self.corpus, Corpus) and not (spec.inner.round_seconds or spec.data.max_epochs):
+            steps_to_come = (spec.rounds - parent.round) * spec.inner.steps * deal.stride
+            epochs += steps_to_come * spec.inner.batch_size * spec.data.seq_len / self.corpus.tokens
+            if epochs >= MANY_EPOCHS:
+                problem = f"This run is going to read its text about {epochs:,.0f} times over"
+                self._warn("epochs", f"{problem}. {_ADVICE}")
+        elif units < deal.stride:
+            problem = f"{deal.stride} peers share {units} units of text, so some read the same"
+            self._warn("files", f"{problem}. Split it into more files.")
+        elif epochs >= max(MANY_EPOCHS, 2 * (spec.data.max_epochs or 0)):
+            # How far timed rounds or remote files will go cannot be foreseen.
+            self._warn("epochs", f"This run has been through its text {epochs:,.0f} times. {_ADVICE}")
+
+    def _warn(self, kind: str, message: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            self._report(Notice(kind, message))
+
+    def waiting(self) -> str | None:
+        """Why the next batch is not here yet."""
+        began = self._waiting_since or time.monotonic()
+        reason = self.reader.waiting(self._spec.inner.batch_size)
+        self._wait_seconds += time.monotonic() - began
+        self._waiting_since = time.monotonic() if reason else 0.0
+        for note in self.reader.pop_notes():
+            self._report(Notice("data", note))
+        return reason
+
+    def read(self) -> NDArray[np.int64]:
+        began = time.monotonic()
+        batch = self.reader.read(self._spec.inner.batch_size)
+        self._wait_seconds += time.monotonic() - began
+        return batch
+
+    def log(self) -> None:
+        """Reports the units that the round has read, and how long it waited for them."""
+        if self._round:
+            taken = dict.fromkeys(self.reader.taken())  # An interrupted step takes its units twice.
+            dealt = as_runs(unit for unit, was_dealt in taken if was_dealt)
+            undealt = as_runs(unit for unit, was_dealt in taken if not was_dealt)
+            digest, units = self.corpus.digest, self.corpus.units
+            self._report(DataRead(self._round, digest, units, dealt, undealt, self._wait_seconds))
+        self._round, self._wait_seconds = 0, 0.0
+
+
+class LocalEpochBudget:
+    """Holds a peer to data.max_epochs: what is left of a local corpus as a round begins.
+
+    Local text is counted in the steps that commits credit to it, whoever took them. Its readers divide what
+    is left, so the last round is only as long as it needs to be. A peer whose text is spent takes the one
+    step a round that makes it a member, until the others' text is spent too.
+    """
+
+    def __init__(self, me: str, spec: RunSpec, corpus: Corpus, parent: Commit, tally: Tally) -> None:
+        assert spec.data.max_epochs is not None
+        self._corpus, self._first = corpus.digest, parent.round == 0
+        self._an_epoch = corpus.trained / spec.inner.batch_size  # in steps, like the next two
+        self._limit = spec.data.max_epochs * self._an_epoch
+        self._taken = tally.steps.get(corpus.digest, 0)
+        readers = {each.peer for each in parent.plan.members if each.corpus == corpus.digest}
+        self._readers = len(readers | {me})
+
+    def spent(self, steps: int, peers: int = 1) -> float:
+        """The part of the limit that is used up once we, and so each reader, have taken that many steps.
+
+        No commit says who reads what before the first, so until then all the `peers` count as readers.
+        """
+        return (self._taken + steps * (peers if self._first else self._readers)) / self._limit
+
+    def epochs_at(self, commit: Commit) -> float:
+        """The epochs that have been read at the commit that ends the round."""
+        steps = sum(each.steps for each in commit.plan.members if each.corpus == self._corpus)
+        return (self._taken + steps) / self._an_epoch
+
+
+class StreamEpochBudget:
+    """The same for a streamed corpus. It counts whole units, since nobody knows how much they hold."""
+
+    def __init__(self, reader: StreamReader, max_epochs: float) -> None:
+        self._reader, self._max_epochs = reader, max_epochs
+
+    def spent(self, steps: int, peers: int = 1) -> float:
+        return self._reader.epochs / self._max_epochs
+
+    def epochs_at(self, commit: Commit) -> float:
+        return self._reader.epochs
+
+
+def as_runs(numbers: Iterable[int]) -> Runs:
+    """A round's units are evenly spaced, so thousands of them fit one range."""
+    runs: list[range] = []
+    for number in numbers:
+        last = runs[-1] if runs else range(0)
+        if last and number > last[-1] and (len(last) == 1 or number - last[-1] == last.step):
+            runs[-1] = range(last.start, number + 1, number - last[-1])
+        else:
+            runs.append(range(number, number + 1))
+    return tuple((run.start, run.stop, run.step) for run in runs)

@@ -29,7 +29,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
 from peer.config.spec import is_commit
-from peer.data import hub
+from peer.data import web
 from peer.data.columns import ChatFields, OnBadRecord
 from peer.data.conversations import Conversation
 from peer.data.corpus import VALIDATION_TOKENS, json_digest
@@ -37,7 +37,7 @@ from peer.data.download import RemoteFile
 from peer.data.packing import SequencePacker
 from peer.data.records import documents, format_of
 from peer.data.tokenizer import Tokenizer, Tokens
-from peer.data.web import HttpClient, PublicOnlyTransport, Retrier, check_url, public_addresses
+from peer.data.web import HttpClient, Retrier
 from peer.errors import BadInput
 from peer.storage.files import replacing
 from peer.types import Packing
@@ -260,22 +260,20 @@ def hub_corpus(
     packing: Packing = None,
 ) -> RemoteCorpus:
     """Opens a split of a Hub data set. `revision` is a commit, as `pin_revision` gives it."""
-    hub.check_name(dataset)
+    web.check_dataset_name(dataset)
     if not is_commit(revision):
         raise BadInput(f"data.revision {revision!r} is not a commit, so peers might read different text.")
     retrier = Retrier(on_wait, OPENING_SECONDS)
 
     def list_files() -> tuple[list[str], bool]:
-        from peer.data.hub_layout import split_files  # `datasets` takes seconds to load
+        from peer.data.hub_layout import find_split  # `datasets` takes seconds to load
 
-        hub.check_no_script(dataset, revision, retrier)
-        card = hub.read_card(dataset, revision, retrier)
-        sizes = split_files(dataset, card, subset, split, hub.lister(dataset, revision, retrier))
+        sizes = find_split(dataset, revision, subset, split, retrier)
         return list(sizes), sum(sizes.values()) < SMALL_BYTES
 
-    source = StreamSource([], hub.connect, True, text_field, tokenizer, seq_len, packing, chat_fields)
+    source = StreamSource([], web.connect_to_hub, True, text_field, tokenizer, seq_len, packing, chat_fields)
     digest = json_digest(["hub", dataset, subset, split, revision, text_field, *(chat_fields or ())])
-    return _open(digest, source, list_files, partial(hub.file_url, dataset, revision), cache, retrier)
+    return _open(digest, source, list_files, partial(web.hub_file_url, dataset, revision), cache, retrier)
 
 
 def url_corpus(
@@ -293,17 +291,17 @@ def url_corpus(
     """Opens the files at these URLs, which must be public HTTPS unless `allow_private` is set."""
     urls = list(dict.fromkeys(urls))  # A second copy would put held-out text into training.
     for url in urls:
-        check_url(url, allow_private)
+        web.check_url(url, allow_private)
     retrier = Retrier(on_wait, OPENING_SECONDS)
 
     def list_files() -> tuple[list[str], bool]:
         if not allow_private:  # Each request is checked too, but a refusal is more use now than in a week.
             for url in {url.host: url for url in map(httpx2.URL, urls)}.values():
-                retrier.run(partial(public_addresses, url))
+                retrier.run(partial(web.public_addresses, url))
         return list(urls), len(urls) <= MAX_URLS_MEASURED and _are_small(urls, connect, retrier)
 
     def connect() -> HttpClient:
-        return HttpClient(httpx2.Client(transport=None if allow_private else PublicOnlyTransport()))
+        return HttpClient(httpx2.Client(transport=None if allow_private else web.PublicOnlyTransport()))
 
     source = StreamSource(urls, connect, False, text_field, tokenizer, seq_len, packing, chat_fields)
     digest = json_digest(["urls", urls, text_field, *(chat_fields or ())])

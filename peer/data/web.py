@@ -1,11 +1,12 @@
 """Makes the HTTP requests of a streamed corpus, and waits out outages.
 
 Every failure is sorted into one of two kinds. A TransientError may pass, so `Retrier` tries again. An
-AccessDenied won't, so the user is told. download.py and hub.py call this module while a peer starts, and
-later on the prefetch thread.
+AccessDenied won't, so the user is told. download.py and hub_layout.py call this module while a peer starts,
+and later on the prefetch thread.
 
 The URLs come from the run's spec, which its founder wrote. Unless the user passes --allow-private-urls they
-are kept to public HTTPS, so that a run can't read the volunteer's own network.
+are kept to public HTTPS, so that a run can't read the volunteer's own network. Only requests to the
+Hugging Face Hub carry the user's token.
 """
 
 import random
@@ -23,8 +24,14 @@ from typing import TypeVar
 from urllib.parse import urlsplit
 
 import httpx2
-from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
+from huggingface_hub import HfApi, constants, errors, hf_hub_url
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    parse_ratelimit_headers,
+    validate_repo_id,
+)
 
+from peer.config.spec import is_commit
 from peer.errors import BadInput, Failure
 
 FIRST_PAUSE_SECONDS = 0.5
@@ -33,6 +40,7 @@ MAX_RETRY_AFTER_SECONDS = 300.0  # the window of the Hub's rate limits
 SLOW_SECONDS = 10.0
 TIMEOUT_SECONDS = 20.0
 MAX_REDIRECTS = 10
+PIN_SECONDS = 20.0  # for asking the Hub about a revision
 
 _NAT64 = ip_network("64:ff9b::/96")
 
@@ -147,7 +155,7 @@ class HttpClient:
                     f"{request.url.host}, the store of {self._name(url)}, answered {response.status_code}"
                 )
             else:
-                raise status_error(response, self._name(url), url)
+                raise _status_error(response, self._name(url), url)
         raise AccessDenied(f"{url} redirects without end. Check the address in the run's data settings.")
 
     @contextmanager
@@ -159,7 +167,7 @@ class HttpClient:
                 f"{url} leads to no web address ({error}). Check the run's data.urls."
             ) from error
         except httpx2.TransportError as error:
-            raise transport_error(error, self._name(url)) from error
+            raise _transport_error(error, self._name(url)) from error
 
     def close(self) -> None:
         self._client.close()
@@ -168,7 +176,7 @@ class HttpClient:
         return self._server or httpx2.URL(url).host
 
 
-def transport_error(error: httpx2.TransportError, server: str) -> TransientError:
+def _transport_error(error: httpx2.TransportError, server: str) -> TransientError:
     if isinstance(error, httpx2.TimeoutException):
         return TransientError(f"{server} does not answer")
     if isinstance(error, httpx2.ConnectError):
@@ -176,7 +184,7 @@ def transport_error(error: httpx2.TransportError, server: str) -> TransientError
     return TransientError(f"{server} broke the connection")
 
 
-def status_error(response: httpx2.Response, server: str, what: str) -> TransientError | AccessDenied:
+def _status_error(response: httpx2.Response, server: str, what: str) -> TransientError | AccessDenied:
     """The exception for a reply that refuses the request."""
     status = response.status_code
     answer = f"{server} answered {status}"
@@ -203,6 +211,9 @@ def _retry_after(headers: httpx2.Headers) -> float:
         return max(0.0, mktime_tz(date) - time.time()) if date else 0.0
     except (ValueError, OverflowError):
         return 0.0
+
+
+# Keeping to public addresses
 
 
 def check_url(url: str, allow_private: bool) -> None:
@@ -281,3 +292,71 @@ def _refused(url: httpx2.URL, why: str) -> AccessDenied:
         f"The run's data leads to {url}, and that {why}. "
         "If you trust the run's founder with your own network, pass --allow-private-urls."
     )
+
+
+# The Hugging Face Hub
+
+
+def pin_revision(dataset: str, revision: str | None) -> str:
+    """The commit that a branch, a tag or, for None, the main branch stands at."""
+    check_dataset_name(dataset)
+
+    def ask() -> str | None:
+        with explaining_hub_errors(dataset, revision):
+            HfApi().auth_check(dataset, repo_type="dataset")
+            return HfApi().dataset_info(dataset, revision=revision, expand=["sha"]).sha
+
+    commit = Retrier(lambda _: None, PIN_SECONDS).run(ask)
+    if commit is None or not is_commit(commit):
+        raise Failure(f"{constants.ENDPOINT} named no commit for {dataset}. Check HF_ENDPOINT.")
+    return commit
+
+
+def check_dataset_name(dataset: str) -> None:
+    try:
+        validate_repo_id(dataset)
+    except errors.HFValidationError as error:
+        raise BadInput(
+            f"data.dataset {dataset!r} is not a Hub id such as allenai/c4. For local files, pass --data."
+        ) from error
+
+
+def connect_to_hub() -> HttpClient:
+    """Carries the user's token, so it is only for the addresses that `hub_file_url` makes."""
+    if constants.HF_HUB_OFFLINE:
+        raise _offline()
+    return HttpClient(httpx2.Client(), "the Hub", build_hf_headers)
+
+
+def hub_file_url(dataset: str, commit: str, path: str) -> str:
+    return hf_hub_url(dataset, path, repo_type="dataset", revision=commit)
+
+
+@contextmanager
+def explaining_hub_errors(dataset: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise BadInput(
+            f"The data set {dataset} is gated. Ask for access on its page, and log in with `hf auth login`."
+        ) from error
+    except errors.RepositoryNotFoundError as error:
+        raise BadInput(
+            f"The Hub has no data set {dataset}. Check data.dataset; if it is private, run `hf auth login`."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise BadInput(f"{dataset} has no revision {revision}. Check data.revision.") from error
+    except errors.HfHubHTTPError as error:
+        raise _status_error(error.response, "the Hub", dataset) from error
+    except errors.OfflineModeIsEnabled as error:
+        raise _offline() from error
+    except httpx2.TransportError as error:
+        raise _transport_error(error, "the Hub") from error
+    except (ValueError, KeyError, TypeError) as error:  # such as a hotel's login page
+        raise Failure(
+            f"{constants.ENDPOINT} does not answer like the Hub. Check the connection and HF_ENDPOINT."
+        ) from error
+
+
+def _offline() -> Failure:
+    return Failure("The run's data is on the Hub, and HF_HUB_OFFLINE is set. Unset it, or pass --data.")

@@ -11,7 +11,7 @@ import pytest
 from peer.config.spec import RunSpec
 from peer.data import stream_corpus
 from peer.data.corpus import own_start, unit_at
-from peer.data.loader import DataLoader
+from peer.data.reader import DataLoader
 from peer.protocol.commit import Commit, Member
 from peer.storage.notes import Tally
 from peer.types import Deal

@@ -6,11 +6,9 @@ from functools import partial
 import numpy as np
 import pytest
 
-from peer.data import hub as hub_module
-from peer.data import stream_corpus
-from peer.data.hub import pin_revision
+from peer.data import hub_layout, stream_corpus, web
 from peer.data.hub_layout import split_files
-from peer.data.web import Retrier
+from peer.data.web import Retrier, pin_revision
 from peer.errors import BadInput, Failure
 from tests.data.streams.hub import C4, FINEWEB, PAGE, _Handler, card, document, json_lines
 
@@ -40,7 +38,7 @@ def test_what_cannot_be_pinned_is_explained(hub, monkeypatch):
         with pytest.raises(BadInput, match=words):
             pin_revision(dataset, revision)
     hub.fault = "down"
-    monkeypatch.setattr(hub_module, "PIN_SECONDS", 0.3)
+    monkeypatch.setattr(web, "PIN_SECONDS", 0.3)
     with pytest.raises(Failure, match="try again later") as caught:
         pin_revision(C4, None)
     assert caught.value.exit_status == 1
@@ -120,8 +118,8 @@ def test_each_page_of_a_listing_has_its_own_time_and_its_own_tries(hub, monkeypa
         return hub.closed.wait() if pages == [0, PAGE] else tree(handler, *arguments)
 
     monkeypatch.setattr(_Handler, "tree", second_page_hangs_once)
-    monkeypatch.setattr(hub_module, "SECONDS_PER_PAGE", 0.5)
-    assert len(hub_module.lister(C4, commit, Retrier(lambda _: None))("en")) == 121
+    monkeypatch.setattr(hub_layout, "SECONDS_PER_PAGE", 0.5)
+    assert len(hub_layout.lister(C4, commit, Retrier(lambda _: None))("en")) == 121
     assert pages == sorted(pages)
     assert pages.count(PAGE) > 1
 

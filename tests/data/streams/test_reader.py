@@ -305,7 +305,7 @@ def test_a_process_exits_in_the_middle_of_parquet_without_closing(hub, tmp_path)
     script = f"""
 from pathlib import Path
 from peer.data.stream_corpus import hub_corpus
-from peer.data.hub import pin_revision
+from peer.data.web import pin_revision
 from peer.data.stream_reader import StreamReader
 from peer.data.packing import unpack
 from peer.data.tokenizer import Tokenizer
