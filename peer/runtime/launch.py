@@ -279,7 +279,7 @@ def complete(spec: RunSpec, *, own_data: bool) -> tuple[RunSpec, bytes | None]:
     if spec.model.parameters:
         return founded_spec(spec), None
     import peer.model  # noqa: F401  It must load before transformers does.
-    from peer.data.hub import pin_revision
+    from peer.data.web import pin_revision
     from peer.data.tokenizer import Tokenizer, bundle_of
     from peer.model.forward import choose_packing
 

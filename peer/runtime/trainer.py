@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
-from peer.data.loader import DataLoader
+from peer.data.reader import DataLoader
 from peer.data.tokenizer import Tokenizer
 from peer.inner.loop import InnerLoop
 from peer.inner.parameters import FlatParameters

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from peer.config.loading import load_spec
 from peer.config.spec import from_wire, to_wire
-from peer.data.loader import as_runs
+from peer.data.reader import as_runs
 from peer.errors import BadInput, Failure
 from peer.runtime.launch import complete, disagreement
 
@@ -15,7 +15,7 @@ HUB = ["data.source=hub", "data.dataset=allenai/c4"]
 
 @pytest.fixture
 def pinned(monkeypatch):
-    monkeypatch.setattr("peer.data.hub.pin_revision", lambda *_: "a" * 40)
+    monkeypatch.setattr("peer.data.web.pin_revision", lambda *_: "a" * 40)
     return complete(load_spec(None, HUB), own_data=False)[0]
 
 
