@@ -10,7 +10,7 @@ import hivemind, which loads torch, so that a mistyped flag is reported at once.
 
 import ipaddress
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Annotated, Literal
 
@@ -29,9 +29,9 @@ _ID_PREFIX = b"\x00\x24\x08\x01\x12\x20"  # an identity multihash of libp2p's Pu
 _REACH = {
     "public": "This works from anywhere, if no firewall blocks TCP port {port}.",
     "private": "This works only inside your network. For the internet, forward TCP port {port} on your "
-    "router and add --announce-maddrs /ip4/YOUR_PUBLIC_IP/tcp/{port}",
+    "router and add {announce} /ip4/YOUR_PUBLIC_IP/tcp/{port}",
     "loopback": "This works only on this machine. For other machines, connect this one to a network and add "
-    "--host-maddrs /ip4/0.0.0.0/tcp/{port}",
+    "{host} /ip4/0.0.0.0/tcp/{port}",
 }
 
 
@@ -161,11 +161,12 @@ def default_host(initial_peers: Sequence[str]) -> str:
     return f"/ip4/{'127.0.0.1' if local else '0.0.0.0'}/tcp/0"
 
 
-def farthest_reaching(addresses: Sequence[str]) -> tuple[list[str], str]:
-    """The addresses worth passing on, and a sentence on where they will work."""
+def farthest_reaching(addresses: Sequence[str], spell: Callable[[str], str] = str) -> tuple[list[str], str]:
+    """The addresses worth passing on, and a sentence on where they will work, which `spell`s any flag."""
+    flags = {"announce": spell("--announce-maddrs"), "host": spell("--host-maddrs")}
     for scope, reach in _REACH.items():
         if best := [address for address in addresses if scope_of(address) == scope]:
-            return best, reach.format(port=port_of(best[0]))
+            return best, reach.format(port=port_of(best[0]), **flags)
     return [], "This peer accepts no connections."
 
 

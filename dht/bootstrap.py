@@ -16,7 +16,7 @@ from typing import Any
 
 from dht import __version__, addresses
 from dht.channel import DaemonError, IdentityError
-from dht.thread import quieten
+from dht.thread import silence_task_errors
 
 REJOIN_SECONDS = 60
 
@@ -63,7 +63,7 @@ async def _serve(args: argparse.Namespace) -> int:
     from dht.node import Node  # Loads torch, which --help should not wait for.
 
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
-    quieten(loop)
+    silence_task_errors(loop)
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, stop.set)
     hosts = args.host_maddrs or [addresses.default_host(args.initial_peers)]

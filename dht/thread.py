@@ -14,7 +14,7 @@ T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 
-def quieten(loop: asyncio.AbstractEventLoop) -> None:
+def silence_task_errors(loop: asyncio.AbstractEventLoop) -> None:
     """Log unhandled task errors at debug level only.
 
     hivemind leaves tasks behind that fail whenever a peer vanishes. Ours report through a `TaskSet`.
@@ -29,7 +29,7 @@ class NetworkThread:
 
     def __enter__(self) -> Self:
         self._loop = asyncio.new_event_loop()
-        quieten(self._loop)
+        silence_task_errors(self._loop)
         self._thread = threading.Thread(target=self._loop.run_forever, name="network", daemon=True)
         self._thread.start()
         return self

@@ -14,7 +14,7 @@ from dht.addresses import farthest_reaching
 from peer.cli.exits import exit_status, must_finish
 from peer.cli.flags import add_machine_flags, machine_settings, new_parser
 from peer.errors import BadInput
-from peer.net.access import to_share
+from peer.net.access import shareable_addresses
 from peer.protocol.invitations import ADDRESS, MAX_USES
 from peer.protocol.orders import Order, RuleChanges
 from peer.report.display import plain, say
@@ -99,7 +99,7 @@ def _invite(owner: RunOwner, name: str, days: float | None, uses: int) -> None:
 def _shut_out(owner: RunOwner, make_order: Callable[[], Order]) -> None:
     """Gives a ban or closes the run. If the run's address changes by that, prints the new one."""
     if carried := owner.give(make_order):
-        addresses = to_share(farthest_reaching(owner.addresses)[0] or ["ADDRESS"], carried)
+        addresses = shareable_addresses(farthest_reaching(owner.addresses)[0] or ["ADDRESS"], carried)
         say(
             "The peers that this shuts out save their work and stop. Send the new address, in private, to "
             "those that may go on. They run their command again, with the same --dir if they gave one, and:"

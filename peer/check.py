@@ -78,7 +78,7 @@ def _check(args: argparse.Namespace) -> None:
     else:
         from peer.monitor import check
 
-        result = check.check_up(args.config, args.set, settings, args.peers or ASSUMED_PEERS, progress)
+        result = check.run_check(args.config, args.set, settings, args.peers or ASSUMED_PEERS, progress)
         say(json.dumps(asdict(result)) if args.json else check.text_of(result))
         if result.obstacle:
             raise Failure(result.obstacle)

@@ -60,13 +60,13 @@ def _export(args: argparse.Namespace) -> None:
         raise BadInput("--round needs a peer's --dir, since peers send only their newest state")
     invitation = given_invitation(settings.invite)
     from peer.model.export import check_export_folder, holds_tensors
-    from peer.runtime.export import any_from_folder, from_swarm
+    from peer.runtime.export import from_folder, from_swarm
 
     if not holds_tensors(out):
         check_export_folder(out)
     options = {"adapter": args.adapter, "contributors": args.contributors}
     trained = (
-        any_from_folder(settings.dir, say, args.round, **options)
+        from_folder(settings.dir, say, args.round, **options)
         if settings.dir
         else from_swarm(settings.initial_peers, settings.run, say, invitation=invitation, **options)
     )

@@ -68,9 +68,11 @@ def _train(args: argparse.Namespace) -> None:
 
 @must_finish("the export")
 def _export(swarm: LocalSwarm, finisher: PeerFolder, root: Path) -> None:
+    from peer.model.export import ModelExport
     from peer.runtime.export import from_folder
 
     trained = from_folder(finisher.path, say)
+    assert isinstance(trained, ModelExport)  # Only a script's run is not.
     trained.export(root / "model", say)
     before, after = swarm.losses()
     prompt = "def " if trained.spec.data.source == "builtin" else "The "

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from peer.cli.exits import exit_status, gentle_signals
 from peer.cli.flags import add_machine_flags, add_spec_flags, machine_settings, new_parser
-from peer.config.machine import MachineSettings, launch_of
+from peer.config.machine import MachineSettings, torchrun_launch
 from peer.report.display import Display, open_display, say
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def _run(args: argparse.Namespace) -> None:
     # Idle threads that spin would starve other peers, and the volunteer's own programs. Read as torch loads.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     settings = machine_settings(args)
-    if launch := launch_of(settings):
+    if launch := torchrun_launch(settings):
         from peer.inner.island_loop import as_rank
 
         with as_rank(launch, settings, gentle_signals) as island:
@@ -75,8 +75,8 @@ def _take_part(
         with (
             gentle_signals(runtime.leaving) as signalled,
             peer.online(),
-            monitor.guarding(runtime.pause) if monitor else nullcontext(),
-            island.guarding(runtime.leaving) if island else nullcontext(),
+            monitor.watching(runtime.pause) if monitor else nullcontext(),
+            island.leave_on_rank_failure(runtime.leaving) if island else nullcontext(),
         ):
             peer.run()
         if runtime.gathered:
@@ -86,7 +86,7 @@ def _take_part(
     monitor = IdleMonitor(settings, display.say) if settings.when_idle else None
     while True:
         if monitor:
-            monitor.await_calm()
+            monitor.wait_until_idle()
         if (finished := stay()) is not None:
             return finished
 

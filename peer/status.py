@@ -66,9 +66,9 @@ def _print(settings: MachineSettings, *, as_json: bool, history: bool) -> None:
     with NetworkThread() as network:
         run, rows = network.run(session.look_once(settings, history=history))
     if as_json:
-        say(json.dumps(asdict(run) | ({"history": overview.history_of(rows)} if history else {})))
+        say(json.dumps(asdict(run) | ({"history": overview.training_record(rows)} if history else {})))
     else:
-        text.show(text.words_for(run))
+        text.show(text.overview_text(run))
 
 
 def _serve(settings: MachineSettings, host: str, port: int) -> None:

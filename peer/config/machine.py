@@ -1,8 +1,8 @@
 """Machine settings: what a volunteer chooses for their own peer, and the run need not agree on.
 
 Each field of `MachineSettings` is also a flag (cli/flags.py) and a key of the `--machine` YAML file, and its
-description is that flag's help. `load_machine` merges the two sources. `launch_of` finds out whether torchrun
-started this process as one rank of an island, which is several GPUs that act as one peer.
+description is that flag's help. `load_machine` merges the two sources. `torchrun_launch` finds out whether
+torchrun started this process as one rank of an island, which is several GPUs that act as one peer.
 """
 
 import os
@@ -18,7 +18,7 @@ from pydantic import BeforeValidator, Field, StrictBool, StrictStr, ValidationEr
 from dht.addresses import AnnounceAddress, HostAddress, PeerAddress, split_invitation
 from peer.config.loading import read_document
 from peer.config.values import Number, Section, Whole, problems, text_check
-from peer.errors import BadInput
+from peer.errors import BadInput, option
 from peer.types import is_name
 
 # Settings that mean nothing to a peer that takes no steps.
@@ -193,7 +193,8 @@ class MachineSettings(Section):
         for key in ("host_maddrs", "announce_maddrs", "share_data"):
             if self.client_mode and getattr(self, key):
                 raise ValueError(
-                    f"--client-mode accepts no connections, which contradicts {flag_of(key)}. Drop one"
+                    f"{option('--client-mode')} accepts no connections, which contradicts "
+                    f"{option(flag_of(key))}. Drop one"
                 )
         return self
 
@@ -230,7 +231,7 @@ def load_machine(file: str | None, flags: Mapping[str, object]) -> MachineSettin
         lines = []
         for key, message in problems(error, MachineSettings):
             if key in flags:
-                lines.append(flag_of(key) + message.removeprefix(key))
+                lines.append(option(flag_of(key)) + message.removeprefix(key))
             else:
                 lines.append(f"{places[key]}: {message}" if key in places else message)
         raise BadInput("\n".join(lines)) from None
@@ -249,7 +250,7 @@ class TorchrunLaunch:
         return self.ranks == self.local_ranks
 
 
-def launch_of(settings: MachineSettings) -> TorchrunLaunch | None:
+def torchrun_launch(settings: MachineSettings) -> TorchrunLaunch | None:
     """None for a peer of one process, which includes a lone rank of torchrun.
 
     All three variables must be there, because a cluster may set WORLD_SIZE for any process.

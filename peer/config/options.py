@@ -1,13 +1,17 @@
-"""The keyword arguments of the library, as a run spec and machine settings."""
+"""The library's keyword arguments, and how they become a run spec and machine settings.
+
+`DiLoCo` and `DiLoCoCallback` take one flat set of options. Some are keys of the run spec under other names,
+and the rest are the flags of `peer.run`. `LIBRARY_SPELLING` leads back, so that messages use the script's own
+words.
+"""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 from pydantic import ValidationError
 
-from peer.config.machine import MachineSettings, load_machine
+from peer.config.machine import MachineSettings, flag_of, load_machine
 from peer.config.spec import ENDLESS, RunSpec
 from peer.config.values import problems, unknown_key
 from peer.errors import BadInput
@@ -61,7 +65,10 @@ _SPEC_KEYS = {
     "max_sync_seconds": "swarm.max_sync_seconds",
     "access": "swarm.access",
 }
-_OPTION_OF = {key: option for option, key in _SPEC_KEYS.items()} | {"--name": "peer_name"}
+LIBRARY_SPELLING = {_SPEC_KEYS.get(name, flag_of(name)): name for name in Options.__annotations__} | {
+    "--name": "peer_name",
+    "--micro-batch-size": "batch between calls of step()",
+}
 
 
 def settings_of(options: Mapping[str, Any]) -> MachineSettings:
@@ -93,21 +100,3 @@ def founded_spec(asked: RunSpec) -> RunSpec:
     wanted: dict[str, Any] = whole | parts
     rounds = asked.rounds if "rounds" in asked.model_fields_set else ENDLESS
     return RunSpec.model_validate(asked.model_dump(mode="json", include=wanted) | {"rounds": rounds})
-
-
-def in_library_words(message: str) -> str:
-    """The parts that the library shares with the command speak of flags and spec keys."""
-
-    def option(match: re.Match[str]) -> str:
-        word = match[0]
-        if "-m peer." in match.string[: match.start()].rpartition("\n")[2]:  # a command to paste
-            return word
-        plain = word.removeprefix("--").replace("-", "_")
-        return _OPTION_OF.get(word, plain if plain in Options.__annotations__ else word)
-
-    message = re.sub(
-        r"python -m peer\.run --initial-peers((?: /\S+)+)",
-        lambda match: f"initial_peers={match[1].split()}",
-        message,
-    )
-    return re.sub(r"(?<![\w/-])(--[a-z-]+|(inner|outer|swarm)\.[a-z_]+)", option, message)

@@ -31,7 +31,7 @@ from peer.config.values import (
     or_auto,
     problems,
 )
-from peer.errors import BadInput, Failure
+from peer.errors import BadInput, Failure, option
 from peer.types import Digest, Packing
 
 SPEC_VERSION = 1
@@ -325,6 +325,7 @@ def differences(ours: RunSpec, theirs: RunSpec) -> list[str]:
             for key in sorted(here.keys() & there.keys()):
                 yield from compare(here[key], there[key], (*path, key))
         elif here != there:
-            yield f"{'.'.join(path)}: {json.dumps(here):.200} here, {json.dumps(there):.200} in the run"
+            key = option(".".join(path))
+            yield f"{key}: {json.dumps(here):.200} here, {json.dumps(there):.200} in the run"
 
     return list(compare(to_wire(ours), to_wire(theirs), ()))

@@ -25,6 +25,8 @@ from pydantic import (
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
+from peer.errors import option
+
 # In a spec, this stands for a folder on the founder's machine, so that its path never leaves that machine.
 FOLDER = "folder"
 
@@ -173,7 +175,7 @@ def problems(error: ValidationError, model: type[BaseModel]) -> list[tuple[str, 
         if details["type"] == "extra_forbidden":
             found.append((key, unknown_key(key, dotted_keys(model))))
         else:
-            found.append((key, f"{key}: {_cause(details)}" if key else _cause(details)))
+            found.append((key, f"{option(key)}: {_cause(details)}" if key else _cause(details)))
     return found
 
 

@@ -194,7 +194,7 @@ class TextSpan:
     learnt: bool
 
 
-def stretches(sequence: list[int], tokenizer: Tokenizer) -> list[TextSpan]:
+def text_spans(sequence: list[int], tokenizer: Tokenizer) -> list[TextSpan]:
     """A sequence as text, divided where learning starts or stops. Padding becomes a span with no text."""
     found = []
     token_ids, flags, _ = unpack(sequence)

@@ -16,7 +16,7 @@ from pydantic import BaseModel, ValidationError
 
 from peer.config.spec import RunSpec
 from peer.data.corpus import Corpus, own_start, unit_at
-from peer.data.stream_corpus import RemoteCorpus
+from peer.data.stream_corpus import StreamCorpus
 from peer.data.stream_reader import StreamReader
 from peer.protocol.commit import Commit
 from peer.storage.notes import Tally
@@ -131,7 +131,7 @@ class DataLoader:
         self,
         me: str,
         spec: RunSpec,
-        corpus: Corpus | RemoteCorpus,
+        corpus: Corpus | StreamCorpus,
         reader: BatchReader,
         report: Callable[[Event], None],
     ) -> None:

@@ -219,7 +219,7 @@ class _CorpusIndex(BaseModel):
     place: FilePosition
 
 
-class RemoteCorpus:
+class StreamCorpus:
     """A streamed corpus that has been opened. It never changes, and makes no request itself."""
 
     def __init__(self, digest: str, source: StreamSource, index: _CorpusIndex) -> None:
@@ -258,7 +258,7 @@ def hub_corpus(
     cache: Path,
     on_wait: Callable[[str], None],
     packing: Packing = None,
-) -> RemoteCorpus:
+) -> StreamCorpus:
     """Opens a split of a Hub data set. `revision` is a commit, as `pin_revision` gives it."""
     web.check_dataset_name(dataset)
     if not is_commit(revision):
@@ -287,7 +287,7 @@ def url_corpus(
     cache: Path,
     on_wait: Callable[[str], None],
     packing: Packing = None,
-) -> RemoteCorpus:
+) -> StreamCorpus:
     """Opens the files at these URLs, which must be public HTTPS unless `allow_private` is set."""
     urls = list(dict.fromkeys(urls))  # A second copy would put held-out text into training.
     for url in urls:
@@ -326,7 +326,7 @@ def _open(
     url_of: Callable[[str], str],
     cache: Path,
     retrier: Retrier,
-) -> RemoteCorpus:
+) -> StreamCorpus:
     """Gives the source its URLs. `list_files` returns the files' names, and whether the corpus is small."""
     key = json_digest([_CACHE_FORMAT, digest, source.tokenizer.digest, source.seq_len, source.packing])
     path = cache / f"remote-{key[:32]}.json"
@@ -340,7 +340,7 @@ def _open(
         # Without a cache, the next start only asks again.
         with suppress(OSError), replacing(path, durable=False) as draft:
             draft.write_text(index.model_dump_json(), "utf-8")
-    return RemoteCorpus(digest, replace(source, urls=[url_of(name) for name in index.names]), index)
+    return StreamCorpus(digest, replace(source, urls=[url_of(name) for name in index.names]), index)
 
 
 def _hold_out(names: list[str], source: StreamSource, retrier: Retrier) -> _CorpusIndex:

@@ -26,7 +26,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from peer.data.corpus import own_start, stable_hash, unit_at
 from peer.data.download import FileChanged, discard, keep_only
-from peer.data.stream_corpus import WHOLE, FilePart, FilePosition, RemoteCorpus
+from peer.data.stream_corpus import WHOLE, FilePart, FilePosition, StreamCorpus
 from peer.data.web import AccessDenied, HttpClient, Retrier
 from peer.errors import BadInput
 from peer.types import Count, Deal
@@ -87,7 +87,7 @@ class _LastRead(NamedTuple):
 class StreamReader:
     """Has the methods of `LocalReader`, with the same promises. All calls come from one thread."""
 
-    def __init__(self, corpus: RemoteCorpus, seed: int, peer_id: str, spool: Path) -> None:
+    def __init__(self, corpus: StreamCorpus, seed: int, peer_id: str, spool: Path) -> None:
         self._corpus, self._seed, self._spool = corpus, seed, spool
         self._own_start = own_start(peer_id, corpus.units)
         self._parts = corpus.source.parts
@@ -265,7 +265,7 @@ class Prefetcher:
     """
 
     def __init__(
-        self, corpus: RemoteCorpus, spool: Path, tasks: Sequence[PrefetchTask], limits: Mapping[int, int]
+        self, corpus: StreamCorpus, spool: Path, tasks: Sequence[PrefetchTask], limits: Mapping[int, int]
     ) -> None:
         self.reason = _DOWNLOADING
         self.error: Exception | None = None  # what ended the thread

@@ -129,7 +129,7 @@ class Island:
             dist.destroy_process_group()
 
     @contextmanager
-    def guarding(self, leaving: threading.Event) -> Iterator[None]:
+    def leave_on_rank_failure(self, leaving: threading.Event) -> Iterator[None]:
         """If a rank dies meanwhile, a watcher's thread sets `leaving`, and the block ends in a Failure."""
         self._leaving = leaving
         try:

@@ -82,7 +82,7 @@ def _device(name: str | None, launch: TorchrunLaunch) -> torch.device:
     return torch.device("cuda", launch.local_rank)
 
 
-def spread_over(
+def build_island_loop(
     island: Island,
     model: PreTrainedModel,
     spec: RunSpec,
@@ -105,7 +105,7 @@ def _follow_commands(island: Island) -> None:
     model = blank_model(spec.model.config, pretrained=bool(spec.model.pretrained))
     if spec.model.lora:
         add_adapters(model, spec.model.lora, spec.seed)
-    loop, parameters = spread_over(island, model, spec, MachineSettings(**flags), lambda _: None)
+    loop, parameters = build_island_loop(island, model, spec, MachineSettings(**flags), lambda _: None)
     placeholder = np.empty(0, np.float32)  # for the flat vector, which only rank 0 has
     while True:
         match island.receive_command():

@@ -33,7 +33,7 @@ _STATEFUL_OPTIONS = "amsgrad", "centered", "momentum"  # Each adds to the state 
 
 # The steps after which an optimizer that has not stepped is reported. A gradient scaler skips its first
 # steps, and a second optimizer may step rarely.
-PATIENCE_STEPS = 50
+UNUSED_OPTIMIZER_STEPS = 50
 
 STEPS = 4  # the first steps, whose inputs make up a WorkDigest
 
@@ -240,7 +240,7 @@ class RateScaler:
     def count_step(self) -> list[str]:
         """Returns, once for each factor, the optimizers whose step() the script seems never to call."""
         self._steps += 1
-        return list(self._unused.values()) if self._steps == PATIENCE_STEPS else []
+        return list(self._unused.values()) if self._steps == UNUSED_OPTIMIZER_STEPS else []
 
     def _scale(self, place: int, optimizer: torch.optim.Optimizer, *_: object) -> None:
         self._unused.pop(place, None)

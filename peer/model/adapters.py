@@ -102,7 +102,7 @@ def finished(adapted: "PeftModel", spec: ModelSpec, *, merge: bool) -> "PreTrain
     return adapted
 
 
-def chance_of(model: PreTrainedModel, token: int, after: list[int]) -> float:
+def next_token_probability(model: PreTrainedModel, token: int, after: list[int]) -> float:
     """The probability that the model gives to this token as the next."""
     with evaluating(model):
         return float(model(input_ids=torch.tensor([after]), use_cache=False).logits[0, -1].softmax(0)[token])

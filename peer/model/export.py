@@ -66,7 +66,7 @@ class TrainingRecord:
     held_out: bool = True  # the text that the losses were measured on
 
 
-def history_of(spec: RunSpec, snapshot: Snapshot, notes: Notes, *, credited: bool) -> TrainingRecord:
+def training_record(spec: RunSpec, snapshot: Snapshot, notes: Notes, *, credited: bool) -> TrainingRecord:
     """The record up to this snapshot, without the losses of any fork that the run has left."""
     tally, total = snapshot.tally, snapshot.commit.plan.total_tokens
     forgotten = snapshot.commit.round - len(snapshot.lineage)

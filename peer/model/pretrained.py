@@ -37,7 +37,7 @@ from peer.data.bundle import open_bundle
 from peer.data.chat_template import BUILTIN_TEMPLATE
 from peer.data.tokenizer import Tokenizer, bundle_of
 from peer.errors import BadInput, Failure
-from peer.model.adapters import add_adapters, chance_of
+from peer.model.adapters import add_adapters, next_token_probability
 from peer.model.build import (
     check_predicts_next_token,
     context_of,
@@ -200,7 +200,9 @@ def _untrained_tokens(model: PreTrainedModel, tokenizer: Tokenizer) -> tuple[int
             for text, reply in _EXCHANGES.items()
         ]
         _, context = context_of(model.config) or ("", max(map(len, chats)))
-        if any(chance_of(model, ends[-1], chat[-context:]) >= MIN_CHANCE_TO_END for chat in chats):
+        if any(
+            next_token_probability(model, ends[-1], chat[-context:]) >= MIN_CHANCE_TO_END for chat in chats
+        ):
             return ()
         used.update(ends, *chats)
     added = open_bundle(tokenizer.bundle)[0].get_added_tokens_decoder()

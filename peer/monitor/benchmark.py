@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from peer.config.machine import MachineSettings
 from peer.config.spec import RunSpec
-from peer.data.packing import TextSpan, stretches
+from peer.data.packing import TextSpan, text_spans
 from peer.inner.loop import FIRST_TOKENS, InnerLoop
 from peer.inner.parameters import layout_of
 from peer.model.adapters import add_adapters
@@ -135,7 +135,7 @@ class _TimedTrainer:
             tokens_per_step=self._inner.tokens_per_step * float((sequences >= 0).mean()),
             evaluation_seconds=evaluation_seconds / len(evaluated) + writing_seconds,
             text=str(self._assets),
-            preview=[stretches(sequence, self._assets.tokenizer) for sequence in shown.tolist()],
+            preview=[text_spans(sequence, self._assets.tokenizer) for sequence in shown.tolist()],
         )
 
     def _time_step(self) -> tuple[float, int]:

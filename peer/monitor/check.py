@@ -1,6 +1,6 @@
 """What `peer.check` finds out: whether this machine can take part in a run, and what a round will cost it.
 
-`check_up` prepares as `peer.run` would, in a folder that it then deletes. It asks the run's peers to dial
+`run_check` prepares as `peer.run` would, in a folder that it then deletes. It asks the run's peers to dial
 this machine, looks at the live run if there is one, and times this machine (benchmark.py). `forecast` works
 out a round from all that, and `text_of` puts the result into words. Nothing here joins the run, or uses up an
 invitation. It runs on the main thread, and starts a network thread only to ask the peers.
@@ -26,7 +26,7 @@ from peer.monitor.overview import OnlinePeer, Overview
 from peer.monitor.session import open_watcher
 from peer.monitor.text import duration
 from peer.net.handshake import enter
-from peer.net.reachability import ASKED, can_be_dialled, start_node
+from peer.net.reachability import PEERS_ASKED, can_be_dialled, start_node
 from peer.protocol.orders import AdminLog
 from peer.protocol.planning import cut_shards
 from peer.report.display import Display, count_peers
@@ -95,7 +95,7 @@ class CheckResult:
     assumptions: list[str]
 
 
-def check_up(
+def run_check(
     config: str | None, sets: Sequence[str], settings: MachineSettings, peers: int, display: Display
 ) -> CheckResult:
     """`peers` is the size that is assumed of a run that has not begun."""
@@ -174,7 +174,7 @@ async def _probe(node: Node, resolved: ResolvedRun, settings: MachineSettings) -
     A single failure decides it, since a neighbour behind the same router would succeed.
     """
     contacts, initial = by_peer(resolved.contacts), by_peer(settings.initial_peers)
-    asked = sorted(contacts, key=lambda peer: peer not in initial)[:ASKED]
+    asked = sorted(contacts, key=lambda peer: peer not in initial)[:PEERS_ASKED]
 
     async def ask(peer: str) -> bool | None:
         for pause in PROBE_PAUSES_SECONDS:

@@ -30,8 +30,8 @@ from urllib.parse import parse_qs, urlsplit
 from dht.addresses import short
 from peer.errors import BadInput, Failure
 from peer.monitor.overview import Overview, without_peers
-from peer.monitor.text import duration, words_for
-from peer.net.access import REFUSALS, Refusal
+from peer.monitor.text import duration, overview_text
+from peer.net.access import Refusal, explain_refusal
 from peer.net.summary import Summary, sync_share, tokens_per_second
 from peer.report.display import plain
 from peer.storage.history import HistoryRow
@@ -68,7 +68,7 @@ class Dashboard:
 
     def update(self, run: Overview, next_in: float, branch_change: str = "") -> None:
         """`next_in` is the number of seconds until the next update is due."""
-        words, gone = asdict(words_for(run)), asdict(words_for(without_peers(run)))
+        words, gone = asdict(overview_text(run)), asdict(overview_text(without_peers(run)))
         unanswered = {key: value for key, value in gone.items() if value != words[key]}
         words["branch_change"] = branch_change
         self._look = _LastLook(run, words, unanswered, time.monotonic(), next_in)
@@ -85,7 +85,9 @@ class Dashboard:
     def _why_lost(self, look: _LastLook) -> str | None:
         run = look.run
         if self.refusal:
-            return f"The run refuses this page: {REFUSALS[self.refusal]}. This is how it was last seen."
+            return (
+                f"The run refuses this page: {explain_refusal(self.refusal)}. This is how it was last seen."
+            )
         if run.doing == "finished":
             return None
         soon = (run.round_seconds or 0) + 2 * look.next_in

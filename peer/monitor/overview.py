@@ -153,7 +153,7 @@ def without_peers(run: Overview) -> Overview:
     )
 
 
-def history_of(rows: Sequence[HistoryRow]) -> list[dict[str, Any]]:
+def training_record(rows: Sequence[HistoryRow]) -> list[dict[str, Any]]:
     """The records of `peer.status --json --history`."""
     return [
         {k: v for k, v in row._asdict().items() if k != "figures"} | row.figures._asdict() for row in rows

@@ -1,7 +1,7 @@
 """Puts an `Overview` into words, and prints those in the terminal. The live page shows the same words.
 
-`words_for` decides every sentence and formats every number, so that the terminal and the page always agree.
-The page gets its result as JSON, so page/page.js reads these classes' fields by name.
+`overview_text` decides every sentence and formats every number, so that the terminal and the page always
+agree. The page gets its result as JSON, so page/page.js reads these classes' fields by name.
 
 Peers choose their own names, and a model may write anything. All such text goes through `plain`, which spells
 out control characters, and is printed only as a `Text`, in which rich looks for no markup.
@@ -93,7 +93,7 @@ class OverviewText:
     join_hint: str
 
 
-def words_for(run: Overview) -> OverviewText:
+def overview_text(run: Overview) -> OverviewText:
     return OverviewText(
         name=run.name,
         run_id=run.run_id[:12],

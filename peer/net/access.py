@@ -24,7 +24,7 @@ from dht.addresses import Key, with_invitation
 from dht.channel import IdentityError
 from dht.identity import ensure_identity, signing_key
 from peer.config.spec import RunSpec, run_id
-from peer.errors import BadInput, Failure
+from peer.errors import BadInput, Failure, option
 from peer.protocol.invitations import (
     PREFIX,
     Credential,
@@ -43,19 +43,25 @@ if TYPE_CHECKING:
 
 Refusal = Literal["uninvited", "closed", "invalid", "other run", "expired", "banned", "used up"]
 
-_ASK = "Ask the run's owner for a new one, and give it with --invite"
-REFUSALS: dict[Refusal, str] = {
-    "uninvited": "it takes an invitation. Ask the run's owner for one, and give it with --invite, "
-    "or give the whole address if that ends in /invite/TOKEN",
-    "closed": "its owner has closed it, so it takes an invitation. Ask the owner for the new address, and "
-    "give that as --initial-peers",
-    "invalid": f"the invitation is not as the owner signed it. {_ASK}",
-    "other run": f"the invitation is for another run. {_ASK}",
-    "expired": f"the invitation has expired. {_ASK}",
-    "banned": "its owner has banned this peer, or its invitation. Ask the owner",
-    "used up": f"other peers have used up the invitation. If one was yours, give its --dir. Or else: {_ASK}",
-}
 MAX_ADMITTED = 4096  # members, and as many visitors
+
+
+def explain_refusal(refusal: Refusal) -> str:
+    """Why a run refuses this peer, and what to do about it."""
+    invite = option("--invite")
+    ask = f"Ask the run's owner for a new one, and give it with {invite}"
+    return {
+        "uninvited": f"it takes an invitation. Ask the run's owner for one, and give it with {invite}, "
+        "or give the whole address if that ends in /invite/TOKEN",
+        "closed": "its owner has closed it, so it takes an invitation. Ask the owner for the new address, "
+        f"and give that as {option('--initial-peers')}",
+        "invalid": f"the invitation is not as the owner signed it. {ask}",
+        "other run": f"the invitation is for another run. {ask}",
+        "expired": f"the invitation has expired. {ask}",
+        "banned": "its owner has banned this peer, or its invitation. Ask the owner",
+        "used up": "other peers have used up the invitation. If one was yours, give its "
+        f"{option('--dir')}. Or else: {ask}",
+    }[refusal]
 
 
 class AccessControl:
@@ -93,7 +99,9 @@ class AccessControl:
         if shown is None:
             return self._uninvited
         ours, permit = self.invitation.permit, shown.permit
-        if refusal := flaw_in(shown, peer, ours.run_id, ours.owner) or self._check_permit(peer, permit):
+        if refusal := check_credential(shown, peer, ours.run_id, ours.owner) or self._check_permit(
+            peer, permit
+        ):
             return refusal
         if member and permit.uses:
             seated = [each for key, each in self.seats if key == permit.key]
@@ -160,7 +168,7 @@ class AccessControl:
             raise shut_out(refusal)
 
 
-def flaw_in(shown: Credential | None, peer: str, run_id: str, owner: str | None) -> Refusal | None:
+def check_credential(shown: Credential | None, peer: str, run_id: str, owner: str | None) -> Refusal | None:
     """Why this is not the owner's credential for this peer and run. Bans and expiry are not checked."""
     if shown is None:
         return "uninvited"
@@ -170,7 +178,7 @@ def flaw_in(shown: Credential | None, peer: str, run_id: str, owner: str | None)
 
 
 def shut_out(refusal: Refusal) -> Failure:
-    return Failure(f"this peer cannot take part in the run: {REFUSALS[refusal]}")
+    return Failure(f"this peer cannot take part in the run: {explain_refusal(refusal)}")
 
 
 def stored_admin_log(store: AccessStore, run_id: str, invitation: Invitation | None) -> AdminLog:
@@ -187,7 +195,7 @@ def given_invitation(text_or_path: str | None) -> Invitation | None:
     if text_or_path is None:
         return None
     path, text = os.path.expanduser(text_or_path), text_or_path
-    what = "--invite, or what follows /invite/ in the address,"
+    what = f"{option('--invite')}, or what follows /invite/ in the address,"
     if os.path.isfile(path):
         text, what = webencodings.decode(Path(path).read_bytes(), "utf-8")[0], f"the text in {path}"
     elif not text.strip().startswith(PREFIX):
@@ -199,21 +207,25 @@ def given_invitation(text_or_path: str | None) -> Invitation | None:
     return invitation
 
 
-def owners_key(path: Path) -> Key:
+def owner_key(path: Path) -> Key:
     """The key that signs orders and invitations, which is the founder's identity. Created if missing."""
     try:
         ensure_identity(path)
         return signing_key(path)
     except IdentityError as error:
-        raise BadInput(f"{error}. Give another --identity-path") from None
+        raise BadInput(f"{error}. Give another {option('--identity-path')}") from None
 
 
-def check_fit(invitation: Invitation | None, spec: RunSpec, owner: str | None = None) -> None:
+def check_invitation(invitation: Invitation | None, spec: RunSpec, owner: str | None = None) -> None:
     """Raises BadInput if the invitation is for another run, or from another owner."""
     if invitation and (
         invitation.permit.run_id != run_id(spec) or owner not in (None, invitation.permit.owner)
     ):
-        fix = "If it is open, drop --invite" if spec.swarm.access == "open" else "Ask its owner for one"
+        fix = (
+            f"If it is open, drop {option('--invite')}"
+            if spec.swarm.access == "open"
+            else "Ask its owner for one"
+        )
         raise BadInput(f"the invitation is for another run than {spec.name}. {fix}")
 
 
@@ -223,7 +235,7 @@ def is_private(spec: RunSpec, folder: Path) -> bool:
     return spec.swarm.access == "invite" or bool(store.invitation()) or store.admin_log(run_id(spec)).closed
 
 
-def folders_invitation(spec: RunSpec, folder: Path, identity: Path) -> Invitation | None:
+def stored_invitation(spec: RunSpec, folder: Path, identity: Path) -> Invitation | None:
     """The one that the folder keeps. An owner who lacks it, as after a restore, invites itself again."""
     if not is_private(spec, folder):
         return None
@@ -231,11 +243,11 @@ def folders_invitation(spec: RunSpec, folder: Path, identity: Path) -> Invitatio
     if kept := store.invitation():
         return kept
     owner = store.admin_log(run_id(spec)).owner
-    is_owners = owner and identity.exists() and owners_key(identity).id == owner
-    return issue_for_owner(owners_key(identity), run_id(spec)) if is_owners else None
+    is_owners = owner and identity.exists() and owner_key(identity).id == owner
+    return issue_for_owner(owner_key(identity), run_id(spec)) if is_owners else None
 
 
-def members_invitation(
+def member_invitation(
     spec: RunSpec, folder: Path, given: Invitation | None, identity: Path, *, me: str, founds: bool
 ) -> Invitation | None:
     """The one that this peer takes part with, which is saved in its folder. None in an open run.
@@ -249,18 +261,18 @@ def members_invitation(
         invite_by_address(spec, folder, identity)  # A restored folder may not know that it does.
         given = None  # The owner must outlast a ban of the address's invitation.
     # With --when-idle, a founder's invitation is made after the run was resolved, so look in the folder.
-    invitation = given or folders_invitation(spec, folder, identity)
+    invitation = given or stored_invitation(spec, folder, identity)
     if invitation is None and not owns:
-        refusal = REFUSALS["uninvited" if spec.swarm.access == "invite" else "closed"]
+        refusal = explain_refusal("uninvited" if spec.swarm.access == "invite" else "closed")
         raise BadInput(f"this peer cannot take part in the run {spec.name}: {refusal}")
-    invitation = invitation or issue_for_owner(owners_key(identity), run_id(spec))
+    invitation = invitation or issue_for_owner(owner_key(identity), run_id(spec))
     AccessStore(folder).save_invitation(invitation)
     return invitation
 
 
 def invite_by_address(spec: RunSpec, folder: Path, identity: Path) -> None:
     """From now on, the addresses that this owner prints carry an invitation."""
-    store, permit = AccessStore(folder), issue_for_address(owners_key(identity), run_id(spec)).permit
+    store, permit = AccessStore(folder), issue_for_address(owner_key(identity), run_id(spec)).permit
     if permit not in store.issued():
         store.note_issued(permit)
 
@@ -273,10 +285,10 @@ def address_invitation(spec: RunSpec, folder: Path, identity: Path, me: str) -> 
         return kept
     owner = kept.permit.owner if kept else admin_log.owner
     if owner == me and (admin_log.closed or any(each.uses is None for each in store.issued())):
-        return issue_for_address(owners_key(identity), run_id(spec), admin_log.banned)
+        return issue_for_address(owner_key(identity), run_id(spec), admin_log.banned)
     return None
 
 
-def to_share(addresses: Sequence[str], carried: Invitation | None) -> tuple[str, ...]:
+def shareable_addresses(addresses: Sequence[str], carried: Invitation | None) -> tuple[str, ...]:
     """The addresses as we print them for others, each followed by the invitation that it carries."""
     return tuple(with_invitation(each, str(carried)) if carried else each for each in addresses)

@@ -24,8 +24,8 @@ from dht.addresses import by_peer, peer_id_of, short
 from dht.channel import Channel, NetworkError
 from dht.node import DIAL_SECONDS, Node
 from peer.config.spec import to_wire
-from peer.errors import BadInput, PeerFault
-from peer.net.access import REFUSALS, Refusal, shut_out
+from peer.errors import BadInput, PeerFault, option
+from peer.net.access import Refusal, explain_refusal, shut_out
 from peer.net.handshake import HELLO, MAX_HELLO_BYTES, MEET, Hello, meet
 from peer.protocol.commit import MAX_PEERS
 from peer.protocol.messages import VERSION, NewSession
@@ -37,10 +37,6 @@ MAX_CONTACTS = 4 * MAX_PEERS
 MAX_CONTACT_ADDRESSES = 2 * presence.MAX_ADDRESSES
 MAX_DIALS = 32  # at once
 ANSWER_SECONDS = DIAL_SECONDS / 2  # for proof of a copy, while the copy waits DIAL_SECONDS for our Hello
-OTHER_OWNER = (
-    "A peer follows the orders of another founder of this run, so its branch and ours stay apart. "
-    "To go over to it, join it with a new --dir."
-)
 
 
 @dataclass
@@ -161,7 +157,7 @@ class PeerDiscovery:
         # In a private run it is a proven member who says so. Going on alone would only make a fork.
         if self._access.invitation and refusal == "used up" and not self._service.machine.links.heard_at:
             raise shut_out(refusal)
-        self._service.warn("refused", f"Peer {self.label(peer)} refuses us: {REFUSALS[refusal]}.")
+        self._service.warn("refused", f"Peer {self.label(peer)} refuses us: {explain_refusal(refusal)}.")
 
     # Handshakes that others begin
 
@@ -206,7 +202,7 @@ class PeerDiscovery:
             addresses=self._node.addresses[: presence.MAX_ADDRESSES],
             name=self._local.settings.name or "",
             total_tokens=snapshot.commit.plan.total_tokens if snapshot else 0,
-            shown=invitation.pass_for(self._node.peer_id) if invitation else None,
+            shown=invitation.credential_for(self._node.peer_id) if invitation else None,
         )
 
     def _full_hello(self) -> Hello:
@@ -234,7 +230,11 @@ class PeerDiscovery:
         if admin_log and admin_log.run_id == self._run_id:
             self._service.tell(machine.ordered, admin_log)
             if admin_log.owner != machine.admin_log.owner:
-                self._service.warn("owner", OTHER_OWNER)
+                message = (
+                    "A peer follows the orders of another founder of this run, so its branch and ours stay "
+                    f"apart. To go over to it, join it with a new {option('--dir')}."
+                )
+                self._service.warn("owner", message)
         return self._access.meet(peer, hello.shown, member=self._is_member(hello))
 
     def _on_met(self, peer: str, hello: Hello) -> None:
@@ -305,7 +305,7 @@ def key_in_use(identity: Path) -> BadInput:
     return BadInput(
         f"another running peer has the key in {identity}, as when a peer's folder is copied. Stop that peer "
         "first. Or, if this is the copy, delete that file to give it an identity of its own, and give it the "
-        "run's address as --initial-peers"
+        f"run's address as {option('--initial-peers')}"
     )
 
 

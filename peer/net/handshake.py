@@ -25,7 +25,7 @@ from dht.node import DIAL_SECONDS, STRAGGLER_SECONDS, Node
 from dht.thread import any_of
 from peer.config.spec import RunSpec, from_wire, run_id
 from peer.errors import Failure, PeerFault
-from peer.net.access import REFUSALS, Refusal, flaw_in
+from peer.net.access import Refusal, check_credential, explain_refusal
 from peer.protocol.commit import MAX_PEERS
 from peer.protocol.invitations import Credential, Invitation
 from peer.protocol.messages import VERSION, Session, Uptime, WireFormat
@@ -79,13 +79,13 @@ async def meet(
     If we have an invitation, whoever answers for its run must show one too.
     """
     if invitation:
-        hello = replace(hello, shown=invitation.pass_for(node.peer_id))
+        hello = replace(hello, shown=invitation.credential_for(node.peer_id))
     await node.connect(peer, addresses)
     with await node.open(peer, MEET, DIAL_SECONDS) as channel:
         await channel.send(HELLO.encode(hello))
         theirs = HELLO.decode(await channel.receive(MAX_HELLO_BYTES))
     if invitation and (theirs.protocol, theirs.run_id) == (VERSION, invitation.permit.run_id):
-        flaw = flaw_in(theirs.shown, peer, invitation.permit.run_id, invitation.permit.owner)
+        flaw = check_credential(theirs.shown, peer, invitation.permit.run_id, invitation.permit.owner)
         if flaw and not flaw == theirs.refusal == "other run":
             raise PeerFault("has no invitation to the run")
         if theirs.shown and theirs.shown.permit.has_expired(time.time()):
@@ -98,7 +98,7 @@ async def enter(node: Node, peer: str, addresses: Sequence[str], invitation: Inv
     if invitation is None:
         await node.connect(peer, addresses)
     elif refusal := (await meet(node, peer, addresses, Hello(brief=True), invitation)).refusal:
-        raise NetworkError(f"refused us, since {REFUSALS[refusal]}")
+        raise NetworkError(f"refused us, since {explain_refusal(refusal)}")
 
 
 @dataclass
@@ -145,7 +145,7 @@ class FoundRun:
                 f"Upgrade diloco-peer on {who}"
             )
         if self.card.refusal:
-            raise Failure(f"the run {self.name} refuses us: {REFUSALS[self.card.refusal]}")
+            raise Failure(f"the run {self.name} refuses us: {explain_refusal(self.card.refusal)}")
         if self.answers and not self.addresses:
             raise Failure(
                 f"the owner of {self.name} has banned the peers that answered. Ask for another address"

@@ -22,8 +22,8 @@ from dht.addresses import default_host, farthest_reaching, peer_id_of, port_of, 
 from dht.channel import Channel, DaemonError, IdentityError, NetworkError
 from dht.node import DIAL_SECONDS, Node
 from peer.config.machine import MachineSettings
-from peer.errors import BadInput, PeerFault
-from peer.net.access import to_share
+from peer.errors import BadInput, PeerFault, option
+from peer.net.access import shareable_addresses
 from peer.net.handshake import stream
 from peer.protocol.invitations import Invitation
 from peer.protocol.messages import WireFormat
@@ -37,14 +37,14 @@ ADDRESSES = WireFormat[presence.Addresses](TypeAdapter(presence.Addresses))
 YES, NO = b"1", b"0"
 MAX_REQUEST_BYTES = 4096
 PROBES_AT_ONCE = 3  # each is a daemon of some 50 MB
-ASKED = 3  # peers, in one check
+PEERS_ASKED = 3  # peers, in one check
 RETRY_SECONDS = 15.0  # between checks, while the answer is in doubt
 RECHECK_SECONDS = 1800.0
 ALONE_SECONDS = 20.0  # with no peer that listens, before we warn
 
 NOBODY_LISTENS = (
     "No peer in sight accepts connections, and the run needs one that does. This peer waits, and keeps "
-    "dialling. If none comes back, somebody must forward a port (and give --announce-maddrs), "
+    "dialling. If none comes back, somebody must forward a port (and give {}), "
     "or all must join one VPN, or somebody must rent a small machine and run a peer there with --no-train."
 )
 
@@ -68,7 +68,9 @@ class ReachabilityCheck:
                 listener_seen_at, warned = now, False
             elif now - listener_seen_at > ALONE_SECONDS and not warned:
                 warned = True
-                self._service.local.notify(Notice("reach", NOBODY_LISTENS))
+                self._service.local.notify(
+                    Notice("reach", NOBODY_LISTENS.format(option("--announce-maddrs")))
+                )
             # Of two linked peers, one was dialled. If neither thinks it can be, one is wrong.
             pause = RECHECK_SECONDS if reported is not None and anyone_listens else RETRY_SECONDS
             if needs_probes and statuses and now - probed_at > pause:
@@ -81,7 +83,7 @@ class ReachabilityCheck:
         """One no decides, since a neighbour behind our own router always gets through."""
         verdict = None
         # Not the global generator, which is a script's to seed.
-        for peer in random.Random().sample(peers, min(len(peers), ASKED)):
+        for peer in random.Random().sample(peers, min(len(peers), PEERS_ASKED)):
             answer = await can_be_dialled(self._node, peer, self._service.run_id)
             if answer is False:
                 return False
@@ -95,8 +97,8 @@ class ReachabilityCheck:
             port = port_of(farthest_reaching(self._node.addresses)[0][0])
             message = (
                 "Other peers cannot dial this one, so it takes part by dialling out. That is fine. To carry "
-                f"some of the traffic too, forward TCP port {port} on your router, and add --announce-maddrs "
-                f"/ip4/YOUR_PUBLIC_IP/tcp/{port}"
+                f"some of the traffic too, forward TCP port {port} on your router, and add "
+                f"{option('--announce-maddrs')} /ip4/YOUR_PUBLIC_IP/tcp/{port}"
             )
         self._service.write_later(local.folder.remember, behind_router=not dialable)
         local.notify(Notice("reach", message))
@@ -165,7 +167,8 @@ async def start_node(settings: MachineSettings, folder: PeerFolder) -> Node:
         raise BadInput(str(error)) from None
     except DaemonError as error:
         raise BadInput(
-            f"cannot listen on {' '.join(hosts)}: {error}. Check --host-maddrs and --identity-path"
+            f"cannot listen on {' '.join(hosts)}: {error}. "
+            f"Check {option('--host-maddrs')} and {option('--identity-path')}"
         ) from None
     if any_port and node.addresses:
         folder.remember(port=port_of(node.addresses[0]))  # Nothing else runs on the event loop yet.
@@ -176,13 +179,24 @@ def _on_port(address: str, port: int) -> str:
     return f"{address.rpartition('/')[0]}/{port}"
 
 
-def how_to_join(own: Sequence[str], carried: Invitation | None, *, needs_data: bool, private: bool) -> str:
-    """The command that others run to join through this peer, and where it will work."""
-    addresses, reach = farthest_reaching(own)
+def how_to_join(
+    own: Sequence[str],
+    carried: Invitation | None,
+    *,
+    needs_data: bool,
+    private: bool,
+    in_script: bool = False,
+) -> str:
+    """What others give to join through this peer, and where it will work."""
+    addresses, reach = farthest_reaching(own, option)
     if not addresses:
         return f"{reach} Others join through a peer that does."
-    flags = " --data THEIR_TEXT" * needs_data + " --invite THEIR_INVITATION" * (private and not carried)
-    command = f"python -m peer.run --initial-peers {' '.join(to_share(addresses, carried))}{flags}"
+    shared, needs_invitation = shareable_addresses(addresses, carried), private and not carried
+    if in_script:
+        command = f"initial_peers={list(shared)}" + ", invite=THEIR_INVITATION" * needs_invitation
+    else:
+        flags = " --data THEIR_TEXT" * needs_data + " --invite THEIR_INVITATION" * needs_invitation
+        command = f"python -m peer.run --initial-peers {' '.join(shared)}{flags}"
     secret = (
         "\nThe run is private, and this address is a secret: whoever has it can join, and take the model."
     )

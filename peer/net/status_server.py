@@ -31,7 +31,7 @@ from peer.net.metrics_gossip import Mark, MetricsAggregator, MetricsGossip, Peer
 from peer.net.summary import (
     MAX_DOING_LENGTH,
     MAX_REQUEST_BYTES,
-    QUESTION,
+    STATUS_REQUEST,
     SUMMARY,
     Activity,
     ContributorSummary,
@@ -159,7 +159,7 @@ class StatusServer:
 
     async def _serve(self, channel: Channel) -> None:
         while True:
-            request = QUESTION.decode(await channel.receive(MAX_REQUEST_BYTES))
+            request = STATUS_REQUEST.decode(await channel.receive(MAX_REQUEST_BYTES))
             self._track_watcher(channel.peer, request.watching)
             async with self._summary_lock if request.page is None else self._page_lock:
                 answer = self._encoded_summary() if request.page is None else self._history.page(request.page)
@@ -236,7 +236,7 @@ class StatusServer:
             mark=Mark.of(head) if head else None,
             activity=_activity(status),
             listens=status.listens,
-            benched=round.benched.reason(peer) if round else None,
+            benched=round.suspensions.reason(peer) if round else None,
             silent_seconds=float(int(silence)) if silence > rules.heartbeat_seconds + 1 else None,
             tokens_per_second=work and rate(work.tokens, work.figures.train_seconds),
             train_loss=work and work.figures.train_loss,

@@ -119,17 +119,17 @@ class Summary:
         return self.rollback.number if self.rollback else 0
 
 
-QUESTION = WireFormat(TypeAdapter(StatusRequest), terse=True)
+STATUS_REQUEST = WireFormat(TypeAdapter(StatusRequest), terse=True)
 SUMMARY = WireFormat(TypeAdapter(Summary), max_values=2**17, terse=True)  # Commas in names count too.
 
 
 async def ask_summary(channel: Channel, *, watching: bool = False) -> Summary:
-    await channel.send(QUESTION.encode(StatusRequest(watching=watching)))
+    await channel.send(STATUS_REQUEST.encode(StatusRequest(watching=watching)))
     return SUMMARY.decode(await channel.receive(MAX_SUMMARY_BYTES))
 
 
 async def ask_page(channel: Channel, number: int, *, watching: bool = False) -> list[HistoryRow]:
-    await channel.send(QUESTION.encode(StatusRequest(number, watching)))
+    await channel.send(STATUS_REQUEST.encode(StatusRequest(number, watching)))
     return decode_page(await channel.receive(MAX_PAGE_BYTES))
 
 

@@ -106,7 +106,7 @@ class RoundDelayed:
 class Rejected:
     """Our update was rejected, so reset the inner optimizer. That has happened `times` times in a row."""
 
-    bench: Suspension
+    suspension: Suspension
     times: int
 
 

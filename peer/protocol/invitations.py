@@ -69,7 +69,7 @@ class Invitation:
     signature: Signature
     secret: Digest
 
-    def pass_for(self, peer: str) -> Credential:
+    def credential_for(self, peer: str) -> Credential:
         """What this peer shows to the others."""
         return Credential(
             self.permit, self.signature, Key(bytes.fromhex(self.secret)).sign(_bearer_text(peer))
@@ -125,4 +125,4 @@ def parse(text: str) -> Invitation | None:
         invitation = _unpack(data) if len(data) == _PACKED.size else _INVITATION.decode(data)
     except (binascii.Error, ValueError, PeerFault):
         return None
-    return invitation if str(invitation) == text and invitation.pass_for("").is_genuine("") else None
+    return invitation if str(invitation) == text and invitation.credential_for("").is_genuine("") else None

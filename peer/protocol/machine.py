@@ -39,7 +39,7 @@ from peer.protocol.commit import Commit, Head, Plan, Rules, Verdict
 from peer.protocol.messages import Contribution, Message, Phase, Status, Work
 from peer.protocol.orders import AdminLog
 from peer.protocol.peers import DonorSelector, PeerTable
-from peer.protocol.planning import EXPLANATIONS
+from peer.protocol.planning import explain_suspension
 from peer.protocol.round import LocalWork, Round
 
 REDIAL_SECONDS = 10.0  # that a resumed peer waits before it leaves a finished run: longer than a dial
@@ -348,7 +348,8 @@ class StateMachine:
     def _why_left_out(self, plan: Plan) -> str:
         for suspension in plan.benched:
             if suspension.peer == self._me and suspension.until >= plan.round:
-                return f"{EXPLANATIONS[suspension.reason]}, so it sits out through round {suspension.until}"
+                why = explain_suspension(suspension.reason)
+                return f"{why}, so it sits out through round {suspension.until}"
         if self._me in plan.watchers:
             return "it had not finished one step when the round closed"
         if plan.attempt.leader not in self.links.heard_at:
@@ -372,7 +373,7 @@ class StateMachine:
                 attempt=round.attempt,
                 called=round.called,
                 offer=round.offer,
-                benched=round.benched.new(),
+                benched=round.suspensions.new(),
                 held_by=round.held_by,
                 mbps=self._mbps,
                 rejected=round.rejected,

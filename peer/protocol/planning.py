@@ -14,7 +14,7 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from itertools import accumulate
 
-from peer.errors import PeerFault
+from peer.errors import PeerFault, option
 from peer.protocol.commit import (
     MAX_CORPORA,
     MAX_PEERS,
@@ -34,13 +34,6 @@ USUAL_MBPS = 100.0  # assumed of a peer that states no bandwidth
 MAX_STRIKES = 7
 MAX_SUSPENSION_ROUNDS = 1 << (MAX_STRIKES - 1)
 REJECTIONS = ("non-finite", "huge")
-
-EXPLANATIONS: dict[SuspensionReason, str] = {
-    "slow": "its link held up the sync (a faster link, or a larger swarm.max_sync_seconds, would help)",
-    "unresponsive": "it did not answer in time (if its steps are long, try a smaller --micro-batch-size)",
-    "non-finite": "its update was not finite",
-    "huge": "its update was over 10 times the usual size for its steps",
-}
 
 
 def make_plan(
@@ -166,6 +159,16 @@ def _shares(speeds: list[float], participants: int) -> list[float]:
 def salted_hash(salt: str, peer: str) -> bytes:
     """A sort key that shuffles the peers: alike for everybody, but differently for each salt."""
     return hashlib.sha256(f"{salt}{peer}".encode()).digest()
+
+
+def explain_suspension(reason: SuspensionReason) -> str:
+    more_time, smaller = option("swarm.max_sync_seconds"), option("--micro-batch-size")
+    return {
+        "slow": f"its link held up the sync (a faster link, or a larger {more_time}, would help)",
+        "unresponsive": f"it did not answer in time (if its steps are long, try a smaller {smaller})",
+        "non-finite": "its update was not finite",
+        "huge": "its update was over 10 times the usual size for its steps",
+    }[reason]
 
 
 class SuspensionList:

@@ -33,13 +33,13 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from dht.addresses import short
-from peer.errors import PeerFault
+from peer.errors import PeerFault, option
 from peer.protocol.actions import Abort, Action, Reduce, Rejected, RoundDelayed, Send, Stop
 from peer.protocol.commit import Attempt, Commit, Plan, Rules, SuspensionReason, Verdict
 from peer.protocol.messages import Contribution, Offer, Phase, Status, Work
 from peer.protocol.orders import AdminLog
 from peer.protocol.peers import PeerTable
-from peer.protocol.planning import EXPLANATIONS, SuspensionList, check_plan, make_plan, salted_hash
+from peer.protocol.planning import SuspensionList, check_plan, explain_suspension, make_plan, salted_hash
 
 IDLE, CALLED, REDUCING, FETCHING = Phase.IDLE, Phase.CALLED, Phase.REDUCING, Phase.FETCHING
 _HAS_STEP = (Work.STEPPED, Work.DONE)
@@ -66,7 +66,7 @@ class Round:
         emit: Callable[[Action], None],
     ) -> None:
         self.parent, self.head = parent, parent.head(state)
-        self.benched = SuspensionList(parent.round + 1, parent.plan.benched)
+        self.suspensions = SuspensionList(parent.round + 1, parent.plan.benched)
         self.phase = IDLE
         self.attempt: Attempt | None = None  # the newest that we called or answered
         self.called: tuple[str, ...] = ()
@@ -116,7 +116,7 @@ class Round:
         for status in self._peers.values():
             trainers += status.work is not Work.NONE
             if status.benched:
-                self.benched.learn(status.benched)
+                self.suspensions.learn(status.benched)
         self.can_lead = may_lead and trainers >= self._rules.min_peers
 
         self.held_by = None
@@ -158,7 +158,7 @@ class Round:
         reached = {*self.parent.plan.reducers, *self.parent.plan.spares}
 
         def rank(peer: str) -> tuple[bool, bool, bytes]:
-            return peer in self.benched, peer not in reached, salted_hash(self.head.commit, peer)
+            return peer in self.suspensions, peer not in reached, salted_hash(self.head.commit, peer)
 
         return min(able, key=rank, default=None)
 
@@ -166,7 +166,7 @@ class Round:
         """The candidates at this head, with us. The suspended count only if min_peers needs them."""
         everyone = {peer: status.work for peer, status in self._peers.items()}
         everyone[self._me] = self._work.state
-        allowed = {peer: work for peer, work in everyone.items() if not self.benched.excludes(peer)}
+        allowed = {peer: work for peer, work in everyone.items() if not self.suspensions.excludes(peer)}
         return allowed if sum(w in _HAS_STEP for w in allowed.values()) >= self._rules.min_peers else everyone
 
     def _training_is_over(self, eligible: dict[str, Work]) -> bool:
@@ -177,7 +177,9 @@ class Round:
             self._closing_since = None
             self.doing = "waiting: the others are training"
             if ready < rules.min_peers:
-                self.doing = f"waiting: {ready} of {rules.min_peers} peers ready (swarm.min_peers)"
+                self.doing = (
+                    f"waiting: {ready} of {rules.min_peers} peers ready ({option('swarm.min_peers')})"
+                )
             return False
         if self._closing_since is None:
             self._closing_since = now
@@ -185,7 +187,7 @@ class Round:
         coming = {
             peer: status
             for peer, status in self._candidates.items()
-            if status.work is not Work.NONE and peer not in eligible and not self.benched.excludes(peer)
+            if status.work is not Work.NONE and peer not in eligible and not self.suspensions.excludes(peer)
         }
         late = [*coming, *(peer for peer, work in eligible.items() if work in (Work.STARTED, Work.STEPPED))]
         self.doing = f"waiting: {len(late)} still training"
@@ -239,7 +241,7 @@ class Round:
         """Rule 2: whether some peer could still apply an earlier attempt, or follows another leader."""
         for peer, status in self._peers.items():
             busy = status.phase in _BUSY or (status.phase is CALLED and self.phase is IDLE)
-            if (busy or status.follows != self._me) and peer not in self.benched:
+            if (busy or status.follows != self._me) and peer not in self.suspensions:
                 elsewhere = status.follows not in (None, self._me) and status.follows not in self._peers
                 what = "to finish syncing" if busy else "to settle on a leader"
                 self._wait_for(peer, what, self._rules.wait_limit(busy=busy or elsewhere))
@@ -258,8 +260,8 @@ class Round:
             self.leave_attempt()
 
     def _suspend(self, peer: str, reason: SuspensionReason) -> None:
-        self.benched.add(peer, reason, self._counter)
-        cause = f"{{peer}} is left out, since {EXPLANATIONS[reason]}"
+        self.suspensions.add(peer, reason, self._counter)
+        cause = f"{{peer}} is left out, since {explain_suspension(reason)}"
         self._emit(RoundDelayed(self.head.round + 1, None, cause, peer))
 
     # Agreeing on a plan
@@ -320,7 +322,7 @@ class Round:
             self.attempt,
             offers,
             listeners,
-            self.benched,
+            self.suspensions,
             self._rules,
             self._orders,
         )
@@ -387,9 +389,11 @@ class Round:
         if not (bad := verdict.rejected):
             return Commit(plan, gradient, verdict.recent)
         self.rejected = True
-        suspensions = {peer: self.benched.add(peer, reason, self._counter) for peer, reason in bad.items()}
+        suspensions = {
+            peer: self.suspensions.add(peer, reason, self._counter) for peer, reason in bad.items()
+        }
         peer, reason = min(bad.items())
-        self._give_up(f"{{peer}} was rejected, since {EXPLANATIONS[reason]}", peer)
+        self._give_up(f"{{peer}} was rejected, since {explain_suspension(reason)}", peer)
         if self._me in suspensions:
             self._emit(Rejected(suspensions[self._me], self._work.reject()))
         return None
@@ -407,7 +411,7 @@ class Round:
         self.doing = "syncing: averaging" + (f" (attempt {self._syncs})" if self._syncs > 1 else "")
         stalled = (self._links.now - self.progress_at) / self._rules.timeout_seconds
         overdue = (self._links.now - self._phase_since) / self._rules.max_sync_seconds
-        if any(peer in self.benched for peer in self.plan.senders):
+        if any(peer in self.suspensions for peer in self.plan.senders):
             overdue = 0  # min_peers needs the slow peer, so a retry could be no faster.
         needed = self.plan.needed_by(self._me)
         if lost := needed - self._links.heard_at.keys():
@@ -419,7 +423,11 @@ class Round:
         # One peer's deadline ends the attempt for all, so those that were close to theirs vote too.
         if max(stalled, overdue) > 0.5:
             self._lay_blame(self.plan.reducers)
-            cause = "it ran out of time (swarm.max_sync_seconds)" if overdue > stalled else "it stalled"
+            cause = (
+                f"it ran out of time ({option('swarm.max_sync_seconds')})"
+                if overdue > stalled
+                else "it stalled"
+            )
             self._give_up(cause + (", with least received from {peer}" if self.laggard else ""), self.laggard)
         else:
             self._give_up("{peer} gave it up", min(left))

@@ -1,6 +1,6 @@
 """Records a peer's events in metrics.jsonl, and optionally in TensorBoard and Weights & Biases.
 
-The runtime calls `open_outputs` once, and then writes events from any thread. metrics.jsonl has one JSON
+The runtime calls `open_metrics` once, and then writes events from any thread. metrics.jsonl has one JSON
 object a line, with `event`, `time` and the event's own fields. It is written at once, and other commands read
 it with `read_metrics` or `MetricsTail`. The two dashboards count their steps in rounds, and each is written
 by a thread of its own. Metrics matter less than the run, so a failure to record them costs only a warning.
@@ -74,7 +74,7 @@ class MetricsWriters:
             output.close()
 
 
-def open_outputs(metrics: Path, settings: MachineSettings, spec: RunSpec) -> MetricsWriters:
+def open_metrics(metrics: Path, settings: MachineSettings, spec: RunSpec) -> MetricsWriters:
     """Opens the file at `metrics`, and the dashboards that the settings ask for."""
     dashboards: list[_TensorBoard | _WeightsAndBiases] = []
     if settings.tensorboard:

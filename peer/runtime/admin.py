@@ -23,7 +23,7 @@ from dht.channel import NetworkError
 from dht.thread import NetworkThread, any_of
 from peer.config.spec import RunSpec, run_id
 from peer.errors import BadInput, Failure, PeerFault
-from peer.net.access import address_invitation, folders_invitation, invite_by_address, owners_key
+from peer.net.access import address_invitation, invite_by_address, owner_key, stored_invitation
 from peer.protocol.invitations import ADDRESS, Invitation, issue
 from peer.protocol.messages import VERSION
 from peer.protocol.orders import MAX_BANNED, MAX_ORDERS, AdminLog, Order, RollbackTarget
@@ -53,14 +53,14 @@ class RunOwner:
         self.spec, self.admin_log = spec, self._store.admin_log(run_id(spec))
         if not identity.is_file():
             raise BadInput(f"{identity} is missing. Restore the owner's key, or give --identity-path")
-        self._identity, self._key = identity, owners_key(identity)
+        self._identity, self._key = identity, owner_key(identity)
         if self.admin_log.owner != self._key.id:
             owner = f"peer {short(self.admin_log.owner)}" if self.admin_log.owner else "whoever founded it"
             raise BadInput(
                 f"{identity} is not the key of the run's owner, who is {owner}. Give the founder's --dir. "
                 "If this is it, start its peer once"
             )
-        self._initial_peers, self._invitation = initial_peers, folders_invitation(spec, path, identity)
+        self._initial_peers, self._invitation = initial_peers, stored_invitation(spec, path, identity)
         # A seat is a pair of an invitation's key and a peer that is said to have joined with it.
         self._seats = set(self._store.seats())
         self._names = dict(NotesStore(path, read_only=True).notes.names)

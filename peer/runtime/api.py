@@ -20,11 +20,11 @@ from typing import Self, SupportsIndex, TypeVar, Unpack
 
 import torch
 
-from peer.config.options import Options, asked_spec, in_library_words, settings_of
-from peer.errors import BadInput, Failure
+from peer.config.options import LIBRARY_SPELLING, Options, asked_spec, settings_of
+from peer.errors import BadInput, spelling_options
 from peer.inner.parameters import ScriptParameters, shareable_buffers
 from peer.inner.script import (
-    PATIENCE_STEPS,
+    UNUSED_OPTIMIZER_STEPS,
     RateScaler,
     ScriptState,
     UnwrappedModel,
@@ -45,9 +45,6 @@ from peer.types import Event, Notice, RoundApplied
 
 MAX_STEP_TOKENS = 2**30
 _MAX_CURSOR = 2**62 - 1
-_SMALLER_STEPS = "if its steps are long, try a smaller --micro-batch-size"
-_MORE_STEPS = "call step() at least every timeout_seconds, and evaluate just after diloco.round changes"
-
 T = TypeVar("T")
 
 
@@ -66,13 +63,13 @@ class ScriptDisplay(Display):
                 f"{event.total_tokens:,} tokens, sync {event.sync_seconds:.1f} s"
             )
         elif isinstance(event, Notice):  # Even a quiet script must hear that its work was left out.
-            super().say(f"note: {in_library_words(event.message.replace(_SMALLER_STEPS, _MORE_STEPS))}")
+            super().say(f"note: {event.message}")
         else:
             super().show(event)
 
     def say(self, text: str) -> None:
         if not self._quiet:
-            super().say(in_library_words(text))
+            super().say(text)
 
 
 class ScriptHooks(RoundHooks):
@@ -135,7 +132,7 @@ class DiLoCo:
         name: str,
         **options: Unpack[Options],
     ) -> None:
-        with _reworded():
+        with spelling_options(LIBRARY_SPELLING):
             self._model, self._settings = UnwrappedModel(model), settings_of(options)
         optimizers = optimizer if isinstance(optimizer, Sequence) else [optimizer]
         self._optimizers = list(map(unwrapped_optimizer, optimizers))
@@ -188,8 +185,7 @@ class DiLoCo:
         mean = None if loss is None else torch.as_tensor(loss).detach().float().mean()
         self._require_sound()
         try:
-            with _reworded():
-                self._after_step(count, mean)
+            self._after_step(count, mean)
         except Exception as error:
             self._failure = error
             raise
@@ -260,7 +256,7 @@ class DiLoCo:
     @contextmanager
     def _taking_part(self) -> Iterator[None]:
         self._termination = TerminationHandler()
-        with self._termination, _reworded(), ExitStack() as stack:
+        with self._termination, spelling_options(LIBRARY_SPELLING), ExitStack() as stack:
             _require_one_process()
             parameters = ScriptParameters(self._model, self._optimizers)
             model = {
@@ -323,7 +319,7 @@ class DiLoCo:
         self._work.after_step()
         for name in self._rate.count_step():
             message = (
-                f"{name}.step() was not called in {PATIENCE_STEPS} steps, so the owner's factor did not "
+                f"{name}.step() was not called in {UNUSED_OPTIMIZER_STEPS} steps, so the owner's factor did not "
                 "reach it. If it steps in another way, apply diloco.lr_scale to it yourself."
             )
             worker.runtime.report(Notice("rate", message))
@@ -371,15 +367,6 @@ def _require_one_process() -> None:
             "DiLoCo makes one process a peer, and ranks of torch.distributed would close rounds on different "
             "steps. Start the script once for each device, without torchrun"
         )
-
-
-@contextmanager
-def _reworded() -> Iterator[None]:
-    try:
-        yield
-    except Failure as failure:
-        failure.args = (in_library_words(str(failure)),)
-        raise
 
 
 _inside: dict[DiLoCo, int] = {}  # with the process that entered each, since a data loader's workers are forks

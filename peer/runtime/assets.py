@@ -27,7 +27,7 @@ from peer.config.spec import RunSpec, run_id
 from peer.data.corpus import Corpus, Use, open_corpus, open_packed
 from peer.data.files import find_files
 from peer.data.reader import BatchReader, LocalReader
-from peer.data.stream_corpus import RemoteCorpus, hub_corpus, url_corpus
+from peer.data.stream_corpus import StreamCorpus, hub_corpus, url_corpus
 from peer.data.stream_reader import StreamReader
 from peer.data.tokenizer import MAX_BUNDLE_BYTES, Tokenizer
 from peer.errors import BadInput, Failure
@@ -176,9 +176,9 @@ class RunAssets:
         self.tokenizer = (
             Tokenizer(resolved.tokenizer) if resolved.tokenizer else self._peers.tokenizer(folder.tokenizer)
         )
-        self.corpus: Corpus | RemoteCorpus | None = None
+        self.corpus: Corpus | StreamCorpus | None = None
 
-    def open_corpus(self, use: Use = "train") -> Corpus | RemoteCorpus:
+    def open_corpus(self, use: Use = "train") -> Corpus | StreamCorpus:
         self.corpus = self._find_corpus("train on all" if self._eval_paths and use == "train" else use)
         return self.corpus
 
@@ -206,7 +206,7 @@ class RunAssets:
             packing=data.packing, progress=self._display.prepare, use=use,
         )  # fmt: skip
 
-    def _find_corpus(self, use: Use) -> Corpus | RemoteCorpus:
+    def _find_corpus(self, use: Use) -> Corpus | StreamCorpus:
         data, tokenizer, progress = self._spec.data, self.tokenizer, self._display.prepare
         if self.paths or data.source == "builtin":
             return self._open_files(self.paths, use)

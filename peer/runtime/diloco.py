@@ -30,7 +30,7 @@ from peer.outer.update import encode_update
 from peer.protocol.actions import Finish, LeftOut, Rejected, Stop, Train
 from peer.protocol.commit import Commit, Head
 from peer.protocol.messages import Contribution
-from peer.protocol.planning import EXPLANATIONS
+from peer.protocol.planning import explain_suspension
 from peer.report.display import TRAINING
 from peer.runtime.checkpointer import LocalCheckpointer, RoundProgress
 from peer.runtime.peer import NO_CORPUS, PeerRuntime
@@ -215,7 +215,7 @@ class DiLoCoWorker:
         self.discard_round()
         self.checkpointer.optimizer.reset_state()
         self.checkpointer.save_optimizer()
-        why = EXPLANATIONS[event.bench.reason]
+        why = explain_suspension(event.suspension.reason)
         if event.times >= MAX_REJECTIONS:
             raise Failure(
                 f"this peer was left out {event.times} times running, because {why}. The shared model is "

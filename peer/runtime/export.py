@@ -19,14 +19,14 @@ from peer.config.spec import run_id
 from peer.errors import BadInput, Failure, PeerFault
 from peer.inner.parameters import FlatParameters
 from peer.model.adapters import finished
-from peer.model.export import ModelExport, TensorExport, TrainingRecord, history_of
+from peer.model.export import ModelExport, TensorExport, TrainingRecord, training_record
 from peer.net.access import is_private
 from peer.net.handshake import FoundRun, enter, stream
 from peer.protocol.invitations import Invitation
 from peer.protocol.orders import AdminLog
 from peer.report.display import open_display
 from peer.runtime.assets import FileClient, ModelLoader
-from peer.runtime.launch import choose_run, no_run, survey_of
+from peer.runtime.launch import choose_run, no_run, search_runs
 from peer.storage.checkpoints import describe_rounds
 from peer.storage.folder import AccessStore, PeerFolder
 from peer.storage.replica import Replica
@@ -77,7 +77,7 @@ def from_swarm(
     contributors: bool = False,
     invitation: Invitation | None = None,
 ) -> ModelExport | TensorExport:
-    found = survey_of(initial_peers, invitation)
+    found = search_runs(initial_peers, invitation)
     if (run := choose_run(found, wanted)) is None:
         raise no_run(found, initial_peers, wanted)
 
@@ -129,7 +129,7 @@ def _load(
             raise Failure(
                 f"{root} has no sound checkpoint. Export from another peer's folder, or with --initial-peers"
             )
-        return replica.snapshot, history_of(
+        return replica.snapshot, training_record(
             spec, replica.snapshot, replica.notes_store.notes, credited=credited
         )
 

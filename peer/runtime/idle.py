@@ -32,7 +32,7 @@ GPU_SECONDS = 5.0  # the timeout for nvidia-smi, which samples for one second
 READING_SECONDS = 1.0
 # The machine is busy if this many of the last readings are, so opening a window is no reason to leave.
 READINGS, BUSY_READINGS = 4, 3
-CALM_SECONDS, MAX_CALM_SECONDS = 15.0, 480.0  # how long it must have been idle before we return
+IDLE_SECONDS, MAX_IDLE_SECONDS = 15.0, 480.0  # how long it must have been idle before we return
 SHORT_STAY_SECONDS = 120.0
 
 
@@ -114,7 +114,7 @@ class IdlePolicy:
     """
 
     def __init__(self) -> None:
-        self.calm_seconds = CALM_SECONDS
+        self.idle_seconds = IDLE_SECONDS
         self._needs: deque[str | None] = deque(maxlen=READINGS)
         self._busy_at = self._returned_at = -math.inf
 
@@ -122,11 +122,11 @@ class IdlePolicy:
         if not self._is_busy(need, now):
             return False
         short = now - self._returned_at < SHORT_STAY_SECONDS
-        self.calm_seconds = min(2 * self.calm_seconds, MAX_CALM_SECONDS) if short else CALM_SECONDS
+        self.idle_seconds = min(2 * self.idle_seconds, MAX_IDLE_SECONDS) if short else IDLE_SECONDS
         return True
 
     def may_join(self, need: str | None, now: float) -> bool:
-        if self._is_busy(need, now) or need or now - self._busy_at < self.calm_seconds:
+        if self._is_busy(need, now) or need or now - self._busy_at < self.idle_seconds:
             return False
         if self._busy_at > -math.inf:  # The first start is no return.
             self._returned_at = now
@@ -142,7 +142,7 @@ class IdlePolicy:
 
 
 class IdleMonitor:
-    """`peer.run` alternates between `await_calm` and training inside `guarding`."""
+    """`peer.run` alternates between `wait_until_idle` and training inside `watching`."""
 
     def __init__(self, settings: MachineSettings, say: Callable[[str], None]) -> None:
         device = choose_device(settings.device)
@@ -151,14 +151,14 @@ class IdleMonitor:
         self._say, self._compiles = say, settings.compile
         self._paused = False
 
-    def await_calm(self) -> None:
+    def wait_until_idle(self) -> None:
         """Blocks until the machine is idle. Drop all references to the model first, to free its memory."""
         if self._paused:
             if self._compiles:
                 torch.compiler.reset()
             gc.collect()
             torch.cuda.empty_cache()
-            self._say(f"Paused until the machine has been idle for {self._policy.calm_seconds:g} s.")
+            self._say(f"Paused until the machine has been idle for {self._policy.idle_seconds:g} s.")
         while True:
             time.sleep(READING_SECONDS)
             need = self._load.need()
@@ -171,7 +171,7 @@ class IdleMonitor:
             self._say("The machine is idle. Joining the run.")
 
     @contextmanager
-    def guarding(self, leave: Callable[[str], None]) -> Iterator[None]:
+    def watching(self, leave: Callable[[str], None]) -> Iterator[None]:
         """Inside, if the machine gets busy, another thread calls `leave` with the reason, at most once."""
         done = threading.Event()
 

@@ -22,8 +22,8 @@ from peer.config.model import ModelSpec
 from peer.config.options import founded_spec
 from peer.config.spec import BYTES, DataSpec, RunSpec, differences, is_commit, resolve, run_id
 from peer.config.values import FOLDER
-from peer.errors import BadInput, Failure
-from peer.net.access import check_fit, folders_invitation, given_invitation
+from peer.errors import BadInput, Failure, option
+from peer.net.access import check_invitation, given_invitation, stored_invitation
 from peer.protocol.invitations import Invitation
 from peer.report.metrics import read_metrics
 from peer.storage.folder import AccessStore, PeerFolder, default_folder, earlier_folders
@@ -87,7 +87,7 @@ class RunResolver:
         spec, folder = found.spec, found.folder
         owner = AccessStore(folder.path).admin_log(run_id(spec)).owner
         try:
-            check_fit(self._invitation, spec, owner)
+            check_invitation(self._invitation, spec, owner)
             invitation = self._invitation_for(folder, spec)
         except Failure:
             folder.release()
@@ -101,7 +101,7 @@ class RunResolver:
         given, identity = self._invitation, self._settings.identity_path or folder.identity
         if given and given.permit.key not in AccessStore(folder.path).admin_log(run_id(spec)).banned:
             return given
-        return folders_invitation(spec, folder.path, identity) or given
+        return stored_invitation(spec, folder.path, identity) or given
 
     def _resolve_run(self) -> ResolvedRun:
         settings = self._settings
@@ -121,7 +121,8 @@ class RunResolver:
 
     def _found(self, folder: PeerFolder | None) -> ResolvedRun:
         if self._invitation:
-            raise BadInput("--invite is for joining. Give the --initial-peers of the run that it is for")
+            invite, peers = option("--invite"), option("--initial-peers")
+            raise BadInput(f"{invite} is for joining. Give the {peers} of the run that it is for")
         if self._default.data.source == "local" and not (self._own_data or self._settings.no_train):
             raise BadInput("this run trains on your own text and chats. Give them with --data PATH")
         if not self._default.model.parameters:  # A script's processor is its own to set up.
@@ -131,13 +132,15 @@ class RunResolver:
         spec, tokenizer = complete(self._default, own_data=self._own_data)
         folder = folder or default_folder(spec, self._settings)
         if self._settings.client_mode and folder.spec() is None:
-            raise BadInput("a run needs a peer that accepts connections. Found it without --client-mode")
+            raise BadInput(
+                f"a run needs a peer that accepts connections. Found it without {option('--client-mode')}"
+            )
         private = is_private_by_default(self._default, own_data=self._own_data)
         return ResolvedRun(spec, folder, founds=True, tokenizer=tokenizer, invites_by_address=private)
 
     def _resume(self, folder: PeerFolder, stored: RunSpec) -> ResolvedRun:
         holds = f"{folder.path} holds the run {stored.name} ({run_id(stored)[:12]})"
-        fix = "Give another --dir for the other run"
+        fix = f"Give another {option('--dir')} for the other run"
         if self._settings.run and not is_named(self._settings.run, stored.name, run_id(stored)):
             raise BadInput(f"{holds}, not {self._settings.run}. {fix}")
         self._require_agreement(
@@ -146,7 +149,7 @@ class RunResolver:
         # `founds` matters only to a peer that was stopped before its first checkpoint.
         if not self._settings.initial_peers:
             return ResolvedRun(stored, folder, founds=not folder.memory().initial_peers)
-        found = survey_of(self._settings.initial_peers, self._invitation_for(folder, stored))
+        found = search_runs(self._settings.initial_peers, self._invitation_for(folder, stored))
         for run in found.runs:
             if run.id == run_id(stored):
                 run.spec()  # Says who must upgrade, if either side must.
@@ -163,7 +166,7 @@ class RunResolver:
         earlier = self._earlier_folder() if folder is None else None
         invitation = self._invitation_for(*earlier) if earlier else self._invitation
         while True:
-            found = survey_of(peers, invitation)
+            found = search_runs(peers, invitation)
             if run := choose_run(found, self._wanted):
                 spec = run.spec()
                 fix = "Drop --config and --set to join it as it is, or give your own run another name"
@@ -177,7 +180,7 @@ class RunResolver:
                 return self._found(folder)
             deadline = deadline or time.monotonic() + RUN_APPEARS_SECONDS
             if not self._settings.wait and (not found.answered or time.monotonic() > deadline):
-                raise no_run(found, peers, self._wanted, " With --wait, this peer keeps trying.")
+                raise no_run(found, peers, self._wanted, f" With {option('--wait')}, this peer keeps trying.")
             doing = (
                 "waiting for a run to appear" if found.answered else "waiting for an initial peer to answer"
             )
@@ -226,7 +229,7 @@ def is_named(wanted: str, name: str, id: str | None) -> bool:
     return wanted == name or (id is not None and len(wanted) >= _SHORTEST_ID and id.startswith(wanted))
 
 
-def survey_of(initial_peers: Sequence[str], invitation: Invitation | None = None) -> "RunSearch":
+def search_runs(initial_peers: Sequence[str], invitation: Invitation | None = None) -> "RunSearch":
     from peer.net.handshake import survey
 
     with NetworkThread() as network:
@@ -279,8 +282,8 @@ def complete(spec: RunSpec, *, own_data: bool) -> tuple[RunSpec, bytes | None]:
     if spec.model.parameters:
         return founded_spec(spec), None
     import peer.model  # noqa: F401  It must load before transformers does.
-    from peer.data.web import pin_revision
     from peer.data.tokenizer import Tokenizer, bundle_of
+    from peer.data.web import pin_revision
     from peer.model.forward import choose_packing
 
     if own_data:

@@ -22,13 +22,13 @@ from dht.thread import NetworkThread
 from peer import faults
 from peer.config.machine import MachineSettings
 from peer.config.spec import run_id
-from peer.errors import BadInput, Failure
+from peer.errors import BadInput, Failure, option
 from peer.net.access import (
     address_invitation,
     invite_by_address,
     is_private,
-    members_invitation,
-    to_share,
+    member_invitation,
+    shareable_addresses,
 )
 from peer.net.discovery import is_running, key_in_use
 from peer.net.file_transfer import FileServer
@@ -40,7 +40,7 @@ from peer.protocol.actions import Finish
 from peer.protocol.commit import first_commit
 from peer.protocol.invitations import Invitation
 from peer.report.display import Display
-from peer.report.metrics import open_outputs
+from peer.report.metrics import open_metrics
 from peer.runtime.launch import ResolvedRun, is_users_own
 from peer.storage.checkpoints import CheckpointStore
 from peer.storage.folder import AccessStore
@@ -128,12 +128,12 @@ class PeerRuntime:
             stack.callback(lambda: network.run(node.close()))
             self.peer_id = node.peer_id
             self._require_own_key(network)
-            self._metrics = open_outputs(folder.metrics, settings, self._spec)
+            self._metrics = open_metrics(folder.metrics, settings, self._spec)
             stack.callback(self._metrics.close)
             reason = "failed"
             try:
                 files = self._prepare_folder(assets)
-                invitation = members_invitation(
+                invitation = member_invitation(
                     self._spec,
                     folder.path,
                     self.run.invitation,
@@ -242,11 +242,12 @@ class PeerRuntime:
         starved = self.replica.snapshot is None and time.monotonic() - sync.last_download_at > limit
         if starved and not (self.settings.wait or self._memory.known_peers):
             raise Failure(
-                f"no peer has sent us the model for {limit:g} s. With --wait, this peer keeps trying"
+                f"no peer has sent us the model for {limit:g} s. "
+                f"With {option('--wait')}, this peer keeps trying"
             )
         self.gathered |= sync.peers >= wanted
         if not self.gathered:
-            return f"waiting: {sync.peers} of {wanted} peers connected (--start-peers)"
+            return f"waiting: {sync.peers} of {wanted} peers connected ({option('--start-peers')})"
         return "looking for peers" if time.monotonic() < self._start_at else None
 
     def report(self, event: Event) -> None:
@@ -283,14 +284,18 @@ class PeerRuntime:
     def _renew_addresses(self) -> Invitation | None:
         """Returns the invitation that they carry."""
         carried = address_invitation(self._spec, self._folder.path, self._identity, self.node.peer_id)
-        self.addresses = to_share(self.node.addresses, carried)
+        self.addresses = shareable_addresses(self.node.addresses, carried)
         return carried
 
     def _tell_how_to_join(self, carried: Invitation | None) -> None:
         spec, path = self._spec, self._folder.path
         needs_data = spec.data.source == "local" and not self.settings.share_data
-        private = is_private(spec, path)
-        self.display.say(how_to_join(self.node.addresses, carried, needs_data=needs_data, private=private))
+        private, in_script = is_private(spec, path), bool(spec.model.parameters and self._device)
+        self.display.say(
+            how_to_join(
+                self.node.addresses, carried, needs_data=needs_data, private=private, in_script=in_script
+            )
+        )
         admin = f"python -m peer.admin --dir {shlex.quote(str(path))}"
         owns = AccessStore(path).admin_log(run_id(spec)).owner == self.node.peer_id
         if private and self.founds and not carried:
@@ -339,6 +344,6 @@ class PeerRuntime:
             replica.snapshot or {*map(peer_id_of, self._initial_peers + self._memory.known_peers)} - {me}
         ):
             raise Failure(
-                f"{self._folder.path} has no sound checkpoint. Give --initial-peers to fetch the model from "
-                "other peers, or another --dir to begin again"
+                f"{self._folder.path} has no sound checkpoint. Give {option('--initial-peers')} to fetch the "
+                f"model from other peers, or another {option('--dir')} to begin again"
             )

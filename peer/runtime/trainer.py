@@ -90,9 +90,9 @@ class Trainer(RoundHooks):
         self._corpus, self._validation = assets.open_corpus(), assets.validation()
         model = (models.initial() if runtime.founds else models.awaiting_state()).model
         if island:
-            from peer.inner.island_loop import spread_over  # FSDP is slow to load.
+            from peer.inner.island_loop import build_island_loop  # FSDP is slow to load.
 
-            self._inner, self._parameters = spread_over(island, model, spec, settings, runtime.report)
+            self._inner, self._parameters = build_island_loop(island, model, spec, settings, runtime.report)
             self._device = f"{island.size} x {device.type} ({'FSDP2' if settings.shard else 'DDP'})"
         else:
             self._inner = InnerLoop(model, spec, device, settings, runtime.report)

@@ -26,7 +26,7 @@ from pydantic import BaseModel, Field, PositiveInt, TypeAdapter
 from dht.addresses import HostAddress, PeerAddress, PeerId
 from peer.config.machine import MachineSettings
 from peer.config.spec import RunSpec, from_wire, run_id, to_wire, wire_id
-from peer.errors import BadInput, Failure, PeerFault
+from peer.errors import BadInput, Failure, PeerFault, option
 from peer.protocol.invitations import Invitation, Permit, parse
 from peer.protocol.messages import ADMIN_LOG, WireFormat
 from peer.protocol.orders import AdminLog
@@ -79,11 +79,13 @@ class PeerFolder:
             self._lock.acquire(timeout=0)
         except Timeout:
             raise FolderInUse(
-                f"{self.path} is in use by another peer. Stop that one, or give another --dir"
+                f"{self.path} is in use by another peer. Stop that one, or give another {option('--dir')}"
             ) from None
         except OSError as error:
             cause = "it is a file" if self.path.is_file() else error.strerror
-            raise BadInput(f"cannot use {self.path} as a folder: {cause}. Give another --dir") from None
+            raise BadInput(
+                f"cannot use {self.path} as a folder: {cause}. Give another {option('--dir')}"
+            ) from None
         # A peer that was killed may have left drafts behind.
         for depth in ("", "checkpoints/", "log/", "rollback/checkpoints/", "forks/*/checkpoints/"):
             for draft in self.path.glob(f"{depth}{DRAFT_PREFIX}*"):
@@ -111,7 +113,7 @@ class PeerFolder:
                 with suppress(Damaged), checkpoint.open() as (manifest, _):
                     return from_wire(manifest.spec)
         if self._run.exists():
-            raise BadInput(f"{self._run} is damaged, or is not ours. Give another --dir")
+            raise BadInput(f"{self._run} is damaged, or is not ours. Give another {option('--dir')}")
         return None
 
     def save_spec(self, spec: RunSpec) -> None:

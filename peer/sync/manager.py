@@ -365,7 +365,9 @@ class SyncManager:
         return await self._loop.run_in_executor(self._worker, function, *args)
 
     def _in_background(self, function: Callable[[], Any]) -> None:
-        self._tasks.spawn(self._in_worker(function))
+        """A write that is still queued when we close is not cancelled, but waited for."""
+        written = asyncio.shield(self._loop.run_in_executor(self._worker, function))
+        self._tasks.spawn(asyncio.wait_for(written, None))
 
     # Catching up
 

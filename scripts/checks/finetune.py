@@ -27,7 +27,7 @@ from peer.data.conversations import conversation
 from peer.data.packing import SequencePacker
 from peer.data.tokenizer import Tokenizer
 from peer.inner.loop import InnerLoop
-from peer.model.adapters import chance_of, finished
+from peer.model.adapters import finished, next_token_probability
 from peer.model.export import ModelExport, TrainingRecord
 from peer.outer.codecs import Encoding
 from peer.report.display import Display, SafeStream
@@ -208,7 +208,7 @@ def answers_that_stop(folder: Path) -> int:
         )
         write = partial(model.generate, **prompt, max_new_tokens=MAX_ANSWER, pad_token_id=end)
         asked, greedy = prompt["input_ids"].shape[1], write(do_sample=False)[0].tolist()
-        chance = chance_of(model, end, greedy[:-1])
+        chance = next_token_probability(model, end, greedy[:-1])
         samples = write(do_sample=True, temperature=0.8, top_k=40, num_return_sequences=SAMPLES)[:, asked:]
         stopped += int((samples == end).any(dim=1).sum())
         print(f"  {question}\n    greedy: {tokenizer.decode(greedy[asked:])!r}, chance to end {chance:.3f}")

@@ -2,25 +2,25 @@
 
 import pytest
 
-from peer.config.machine import MachineSettings, TorchrunLaunch, launch_of
+from peer.config.machine import MachineSettings, TorchrunLaunch, torchrun_launch
 from peer.errors import BadInput
 
 
 def test_only_several_ranks_of_torchrun_are_an_island(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "4")
-    assert launch_of(MachineSettings()) is None
+    assert torchrun_launch(MachineSettings()) is None
     with pytest.raises(BadInput, match="torchrun --nproc-per-node"):
-        launch_of(MachineSettings(shard=True))
+        torchrun_launch(MachineSettings(shard=True))
 
     monkeypatch.setenv("LOCAL_RANK", "1")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    assert launch_of(MachineSettings(shard=True)) == TorchrunLaunch(4, 1, 2)
+    assert torchrun_launch(MachineSettings(shard=True)) == TorchrunLaunch(4, 1, 2)
     for keys, message in [
         ({"when_idle": True}, "--when-idle is for"),
         ({"device": "cuda:1"}, "cannot share"),
     ]:
         with pytest.raises(BadInput, match=message):
-            launch_of(MachineSettings(**keys))
+            torchrun_launch(MachineSettings(**keys))
 
     monkeypatch.setenv("WORLD_SIZE", "1")
-    assert launch_of(MachineSettings(shard=True)) is None
+    assert torchrun_launch(MachineSettings(shard=True)) is None

@@ -6,7 +6,7 @@ import socket
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 
 from dht.node import Node
-from dht.thread import quieten
+from dht.thread import silence_task_errors
 from tests.protocol.samples import peer_id
 
 LOOPBACK = ["/ip4/127.0.0.1/tcp/0"]
@@ -17,7 +17,7 @@ def in_loop(test):
     @functools.wraps(test)
     def run(*args, **kwargs):
         async def main():
-            quieten(asyncio.get_running_loop())
+            silence_task_errors(asyncio.get_running_loop())
             async with asyncio.timeout(PATIENCE):
                 await test(*args, **kwargs)
 

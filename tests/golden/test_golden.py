@@ -21,7 +21,7 @@ from peer.model.pretrained import frozen_file
 from peer.net.file_transfer import FILE_REQUEST, LISTING, FileListing, FileRequest
 from peer.net.handshake import HELLO, MEET, stream
 from peer.net.metrics_gossip import METRICS_UPDATE
-from peer.net.summary import QUESTION, SUMMARY, Rollback, StatusRequest
+from peer.net.summary import STATUS_REQUEST, SUMMARY, Rollback, StatusRequest
 from peer.outer.aggregate import Aggregator
 from peer.outer.codecs import CODECS, Encoding
 from peer.outer.optimizer import SharedState, nesterov_step, outer_rates
@@ -52,8 +52,8 @@ MESSAGES = {
     "bulletin": (METRICS_UPDATE, samples.METRICS_UPDATE),
     "summary": (SUMMARY, samples.SUMMARY),
     "last-summary": (SUMMARY, replace(samples.SUMMARY, rounds=7, rollback=Rollback(1, 4), leaving=True)),
-    "page-question": (QUESTION, StatusRequest(3)),
-    "watchers-question": (QUESTION, StatusRequest(watching=True)),
+    "page-question": (STATUS_REQUEST, StatusRequest(3)),
+    "watchers-question": (STATUS_REQUEST, StatusRequest(watching=True)),
     **{f"{request.kind}-request": (REQUEST, request) for request in samples.REQUESTS},
 }
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from dht.addresses import Key
-from peer.net.access import flaw_in
+from peer.net.access import check_credential
 from peer.net.handshake import HELLO, Hello
 from peer.net.reachability import ADDRESSES, NO, YES
 from peer.protocol import messages
@@ -26,7 +26,7 @@ ADMIN_LOG = (
 def hello_of(invitation):
     seats = ((invitation.permit.key, MEMBER.id),)
     return Hello(
-        shown=invitation.pass_for(MEMBER.id), charter=ADMIN_LOG, seats=seats, refusal="banned", brief=True
+        shown=invitation.credential_for(MEMBER.id), charter=ADMIN_LOG, seats=seats, refusal="banned", brief=True
     )
 
 
@@ -53,5 +53,5 @@ def test_how_orders_passes_and_probes_travel():
     assert messages.encode(ADMIN_LOG) == b"C" + (HERE / "orders.json").read_bytes()
     pinned = (HERE / "card.txt").read_bytes()
     assert HELLO.encode(replace(hello_of(AccessStore(HERE).invitation()), protocol=1)) == pinned
-    assert flaw_in(HELLO.decode(pinned).shown, MEMBER.id, RUN, OWNER.id) is None
+    assert check_credential(HELLO.decode(pinned).shown, MEMBER.id, RUN, OWNER.id) is None
     assert (ADDRESSES.encode(()), YES, NO) == (b"[]", b"1", b"0")

@@ -15,7 +15,7 @@ from peer.model.export import TrainingRecord, model_card
 from peer.monitor import dashboard, text
 from peer.monitor.dashboard import MAX_COLUMNS, PageServer, charts_of
 from peer.monitor.overview import overview_of
-from peer.monitor.text import UNKNOWN, compact, duration, words_for
+from peer.monitor.text import UNKNOWN, compact, duration, overview_text
 from peer.net.metrics_gossip import PeerProfile, Sample
 from peer.net.status_server import _activity
 from peer.net.summary import ContributorSummary, PeerSummary, Trend
@@ -50,7 +50,7 @@ def test_the_verdict_on_hashes(mark, linked, agree, said):
     other = replace(OTHER, mark=mark)
     run = overview(SOURCE, other) if linked else overview(SOURCE, more=[replace(SUMMARY, peers=(other,))])
     assert run.hashes_agree is agree
-    assert said in words_for(run).hashes.text
+    assert said in overview_text(run).hashes.text
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_the_verdict_on_hashes(mark, linked, agree, said):
     ],
 )
 def test_why_a_round_waits(activity, changes, said):
-    assert said in words_for(overview(replace(SOURCE, activity=activity), OTHER, **changes)).now.text
+    assert said in overview_text(overview(replace(SOURCE, activity=activity), OTHER, **changes)).now.text
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_the_join_command_of_a_private_run_asks_for_an_invitation(capsys, access
     spec = from_wire(wire_spec() | {"swarm": {"access": access}})
     run = overview_of(spec, [SUMMARY], lambda _: (), closed=closed)
     assert run.join == f"python -m peer.run --initial-peers {ADDRESS}" + " --invite YOUR_INVITATION" * private
-    text.show(words_for(run))
+    text.show(overview_text(run))
     assert run.private == ("The run is private" in capsys.readouterr().out) == private
 
 
@@ -90,7 +90,7 @@ def test_a_scripts_run_has_no_end_and_is_joined_from_the_script():
     summary = replace(SUMMARY, rounds=spec.rounds, trend=Trend(round_seconds=12.0))
     run = overview_of(spec, [summary], lambda _: ())
     assert (run.rounds, run.progress, run.join) == (None, None, f"initial_peers=['{ADDRESS}']")
-    done, *_, left = words_for(run).facts
+    done, *_, left = overview_text(run).facts
     assert (done.detail, left.value) == ("with no last round", "no end")
 
 
@@ -105,7 +105,7 @@ def test_a_helper_does_not_pass_for_a_trainer_in_a_sync():
 
 
 def test_a_loss_without_its_round_is_left_out():
-    assert words_for(overview(trend=Trend(val_loss=2.0))).facts[1].detail == "not measured yet"
+    assert overview_text(overview(trend=Trend(val_loss=2.0))).facts[1].detail == "not measured yet"
 
 
 def test_numbers_for_people():
@@ -132,7 +132,7 @@ def test_all_that_peers_say_stays_text_in_the_terminal_and_the_model_card(capsys
         "credits": (ContributorSummary(B, NASTY_NAME, 1),),
         "samples": (Sample(7, NASTY_NAME, NASTY_NAME + "\n"),),
     }
-    text.show(words_for(overview(SOURCE, nasty, doing=NASTY_NAME, **changes)))
+    text.show(overview_text(overview(SOURCE, nasty, doing=NASTY_NAME, **changes)))
     printed = capsys.readouterr().out
     assert printed.count(NASTY_NAME_AS_SHOWN) == 6
     assert printed.replace("\n", "").isprintable()
@@ -146,7 +146,7 @@ def test_all_that_peers_say_stays_text_in_the_terminal_and_the_model_card(capsys
 @any_name
 def test_an_ordinary_name_and_sample_are_shown_as_they_are_spelt(capsys, name):
     changes = {"credits": (ContributorSummary(B, name, 1),), "samples": (Sample(7, name, name),)}
-    text.show(words_for(overview(SOURCE, replace(OTHER, profile=PeerProfile(name)), **changes)))
+    text.show(overview_text(overview(SOURCE, replace(OTHER, profile=PeerProfile(name)), **changes)))
     assert capsys.readouterr().out.count(name) == 4
     assert name in model_card(
         SPEC, TrainingRecord(7, STATE, 1, {B: 1}, {B: name}, {}, False, True), adapter=False
@@ -228,7 +228,7 @@ def test_with_everybody_gone_nobody_is_online_and_only_an_unfinished_run_is_lost
 
 def test_a_peer_that_is_leaving_is_not_online_and_cuts_nobody_off():
     run = overview(SOURCE, rounds=7, leaving=True, more=[replace(SUMMARY, peers=(OTHER,))])
-    assert [(peer.name, peer.now.text) for peer in words_for(run).peers] == [("cellar", "training")]
+    assert [(peer.name, peer.now.text) for peer in overview_text(run).peers] == [("cellar", "training")]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from peer.monitor import session
 from peer.monitor.session import Watcher
 from peer.net.handshake import FoundRun, Hello, stream
 from peer.net.metrics_gossip import PeerProfile
-from peer.net.summary import MAX_REQUEST_BYTES, QUESTION, SUMMARY
+from peer.net.summary import MAX_REQUEST_BYTES, STATUS_REQUEST, SUMMARY
 from peer.protocol.orders import AdminLog, Order
 from peer.storage.history import MetricsHistory
 from tests.dht.loopback import PATIENCE, in_loop, nodes
@@ -27,7 +27,7 @@ async def answer(node, history, asked, **changes):
 
     async def serve(channel):
         while True:
-            page = QUESTION.decode(await channel.receive(MAX_REQUEST_BYTES)).page
+            page = STATUS_REQUEST.decode(await channel.receive(MAX_REQUEST_BYTES)).page
             summary = replace(samples.SUMMARY, peers=(me,), pages=history.index(), **changes)
             asked.append(page)
             await channel.send(SUMMARY.encode(summary) if page is None else history.page(page))

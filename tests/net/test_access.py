@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from peer.errors import Failure
-from peer.net.access import AccessControl, flaw_in, owners_key
+from peer.net.access import AccessControl, check_credential, owner_key
 from peer.protocol.orders import AdminLog, Order, RuleChanges
 from peer.storage.folder import AccessStore, PeerFolder
 from tests.protocol.samples import A, B, C
@@ -15,7 +15,7 @@ RUN = "a" * 64
 
 @pytest.fixture
 def owner(tmp_path):
-    return owners_key(PeerFolder(tmp_path).identity)
+    return owner_key(PeerFolder(tmp_path).identity)
 
 
 def local_peer(path, peer_id, notify=print):
@@ -44,7 +44,7 @@ def test_the_owners_peer_stays_when_another_copy_of_its_folder_closes_the_run(tm
     access = AccessControl(None, lambda: admin_log)
     admin_log = signed(Order(close=True), owner)
     access.save_orders(admin_log, local_peer(tmp_path, owner.id))
-    assert flaw_in(access.invitation.pass_for(B), B, RUN, owner.id) is None
+    assert check_credential(access.invitation.credential_for(B), B, RUN, owner.id) is None
     assert AccessStore(tmp_path).invitation() == access.invitation
 
 

@@ -14,7 +14,7 @@ from peer.config.spec import RunSpec, from_wire, run_id
 from peer.errors import Failure, PeerFault
 from peer.net.handshake import HELLO, Hello
 from peer.net.metrics_gossip import METRICS_UPDATE
-from peer.net.summary import QUESTION, SUMMARY, StatusRequest
+from peer.net.summary import STATUS_REQUEST, SUMMARY, StatusRequest
 from peer.protocol import messages
 from peer.storage.history import decode_page, encode_page
 from peer.storage.snapshot import COMMIT, MANIFEST
@@ -57,7 +57,7 @@ DECODERS = {
     },
     "metrics update": (through(METRICS_UPDATE), METRICS_UPDATE.encode(samples.METRICS_UPDATE)),
     "summary": (through(SUMMARY), SUMMARY.encode(samples.SUMMARY)),
-    "question": (through(QUESTION), QUESTION.encode(StatusRequest(3))),
+    "question": (through(STATUS_REQUEST), STATUS_REQUEST.encode(StatusRequest(3))),
     "page": (through(SimpleNamespace(encode=encode_page, decode=decode_page)), encode_page(samples.ROWS)),
     "spec": (decode_spec, HELLO.encode(Hello(spec=FULL_SPEC))),
     "presence": (decode_presence, samples.PRESENCE.model_dump_json().encode()),

@@ -73,7 +73,7 @@ def test_a_run_whose_only_answering_peer_is_banned_by_its_invitation_is_refused(
     owner, vandal = Key(), Key()
     invitation = issue(owner, RUN, "vandal", 1)
     admin_log = AdminLog(RUN, owner.id).with_order(Order(ban=(invitation.permit.key,)), owner)
-    hello = Hello(run_id=RUN, spec=wire_spec(), shown=invitation.pass_for(vandal.id), charter=admin_log)
+    hello = Hello(run_id=RUN, spec=wire_spec(), shown=invitation.credential_for(vandal.id), charter=admin_log)
     run = FoundRun(RUN, hello)
     run.heard(hello, [f"/ip4/127.0.0.1/tcp/1/p2p/{vandal.id}"])
     with pytest.raises(Failure, match="has banned the peers that answered"):
@@ -88,6 +88,6 @@ async def test_whoever_answers_for_an_invite_run_needs_a_sound_invitation_too():
         (issue(owner, RUN, "late", 1, expires=1), "has expired"),
         (issue(Key(), RUN, "self-made", 1), "no invitation"),
     ]:
-        channel.receive.return_value = HELLO.encode(Hello(run_id=RUN, shown=theirs.pass_for(host.id)))
+        channel.receive.return_value = HELLO.encode(Hello(run_id=RUN, shown=theirs.credential_for(host.id)))
         with pytest.raises(PeerFault, match=flaw):
             await meet(node, host.id, (), Hello(), issue(owner, RUN, "ours", 1))

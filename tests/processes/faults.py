@@ -219,7 +219,7 @@ def record_residuals(path):
 @planted
 def outside_load(switch):
     """Other programs are busy while `switch` exists. Each reading notes how many models are in memory."""
-    idle.READING_SECONDS, idle.CALM_SECONDS = 0.05, 0.3
+    idle.READING_SECONDS, idle.IDLE_SECONDS = 0.05, 0.3
     models = weakref.WeakSet()
 
     @around(InnerLoop, "__init__")

@@ -37,7 +37,7 @@ async def try_to_enter(peer, run, invitation, **fields):
     """As a client that ignores a refusal would. Returns the peer's Hello, and the streams that answered."""
     node, answered = await Node.start(), set()
     try:
-        shown = invitation and invitation.pass_for(node.peer_id)
+        shown = invitation and invitation.credential_for(node.peer_id)
         hello = await meet(node, peer.id, [split_invitation(peer.address)[0]], Hello(shown=shown, **fields))
         for purpose, request in ASKED.items():
             with suppress(NetworkError), await node.open(peer.id, stream(run, purpose), 60) as channel:

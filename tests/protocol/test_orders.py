@@ -175,7 +175,7 @@ def test_an_addresss_invitation_is_the_same_until_it_is_banned_and_admits_any_nu
     access_control = AccessControl(first, lambda: EMPTY)
     for peer in (A, B, C):
         assert (
-            access_control.meet(peer, first.pass_for(peer), member=True)
+            access_control.meet(peer, first.credential_for(peer), member=True)
             is access_control.refusal(peer, member=True)
             is None
         )
@@ -199,28 +199,28 @@ def test_access_control_says_why():
     altered = replace(good, permit=replace(good.permit, uses=9))
     for shown, refusal in [
         (None, "uninvited"),
-        (altered.pass_for(A), "invalid"),
-        (good.pass_for(B), "invalid"),  # overheard
-        (issue(OWNER, "b" * 64, "friend", 1).pass_for(A), "other run"),
-        (issue(OTHER, RUN, "friend", 1).pass_for(A), "other run"),
-        (issue(OWNER, RUN, "friend", 1, expires=1).pass_for(A), "expired"),
+        (altered.credential_for(A), "invalid"),
+        (good.credential_for(B), "invalid"),  # overheard
+        (issue(OWNER, "b" * 64, "friend", 1).credential_for(A), "other run"),
+        (issue(OTHER, RUN, "friend", 1).credential_for(A), "other run"),
+        (issue(OWNER, RUN, "friend", 1, expires=1).credential_for(A), "expired"),
     ]:
         assert access_control.meet(A, shown, member=True) == refusal
         assert access_control.refusal(A)
     assert (
-        access_control.meet(A, good.pass_for(A), member=True)
+        access_control.meet(A, good.credential_for(A), member=True)
         is access_control.refusal(A, member=True)
         is None
     )
-    assert access_control.meet(B, good.pass_for(B), member=False) is access_control.refusal(B) is None
+    assert access_control.meet(B, good.credential_for(B), member=False) is access_control.refusal(B) is None
     assert access_control.refusal(B, member=True) == "uninvited"
     newcomer = AccessControl(good, lambda: EMPTY)
     newcomer.learn(access_control.seats)
-    assert newcomer.meet(B, good.pass_for(B), member=True) == "used up"
+    assert newcomer.meet(B, good.credential_for(B), member=True) == "used up"
     admin_log[0] = ordered(Order(ban=(good.permit.key,)))
     assert (
         access_control.refusal(A)
         == access_control.refusal(B)
-        == access_control.meet(C, good.pass_for(C), member=False)
+        == access_control.meet(C, good.credential_for(C), member=False)
         == "banned"
     )

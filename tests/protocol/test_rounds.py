@@ -27,7 +27,7 @@ from peer.protocol.actions import (
 )
 from peer.protocol.commit import Commit, Member, UpdateSize
 from peer.protocol.machine import StateMachine
-from peer.protocol.planning import EXPLANATIONS
+from peer.protocol.planning import explain_suspension
 from tests.protocol.samples import CORPUS, ROOT, STATE, A, B, C, D, child, digest, offer, planned, reduced
 from tests.protocol.table import Table
 
@@ -287,7 +287,7 @@ def test_each_retry_is_told_with_its_cause_and_shows_in_what_the_peer_is_doing()
     assert [(each.round, each.sync, each.cause, each.peer) for each in table.did(A, RoundDelayed)] == [
         (1, 1, "the connection with {peer} was lost", D),
         (1, 2, "it ran out of time (swarm.max_sync_seconds), with least received from {peer}", C),
-        (1, None, "{peer} is left out, since " + EXPLANATIONS["slow"], C),
+        (1, None, "{peer} is left out, since " + explain_suspension("slow"), C),
     ]
     assert table[A].doing == "syncing: averaging (attempt 3)"
 

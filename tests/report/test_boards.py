@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from peer.config.machine import MachineSettings
 from peer.config.spec import from_wire
 from peer.errors import BadInput
-from peer.report.metrics import open_outputs, read_metrics
+from peer.report.metrics import open_metrics, read_metrics
 from peer.types import Adopted, Evaluated, RoundApplied, SampleGenerated
 from tests.storage.samples import wire_spec
 
@@ -34,7 +34,7 @@ EVENTS = [
 
 
 def write_all(folder, **settings):
-    outputs = open_outputs(folder / "metrics.jsonl", MachineSettings(**settings), SPEC)
+    outputs = open_metrics(folder / "metrics.jsonl", MachineSettings(**settings), SPEC)
     for event in EVENTS:
         outputs.write(event)
     return outputs

@@ -10,7 +10,7 @@ from peer import admin
 from peer.config.machine import MachineSettings
 from peer.config.spec import from_wire, run_id
 from peer.errors import BadInput, Failure
-from peer.net.access import Steward, address_invitation, flaw_in, members_invitation, owners_key
+from peer.net.access import address_invitation, check_credential, member_invitation, owner_key
 from peer.net.handshake import Hello
 from peer.protocol.invitations import issue, issue_for_address
 from peer.protocol.orders import AdminLog, Order, RuleChanges
@@ -29,7 +29,7 @@ class Club:
     """A folder as the backup restores it, and one peer of its run."""
 
     def __init__(self, path):
-        self.path, self.key, self.access_store = path, owners_key(path / "identity.key"), AccessStore(path)
+        self.path, self.key, self.access_store = path, owner_key(path / "identity.key"), AccessStore(path)
         self.admin_log, self.seats, self.said = AdminLog(RUN, self.key.id), (), []
         self.hello = Hello(run_id=RUN)
         self.meanwhile = []  # orders that reach the peer from elsewhere after our first visit
@@ -43,7 +43,7 @@ class Club:
         return RunOwner(self.path, None, peers, self.said.append)
 
     async def meet(self, node, peer, addresses, hello, invitation):
-        if refusal := flaw_in(invitation and invitation.pass_for(B), B, RUN, self.key.id):
+        if refusal := check_credential(invitation and invitation.credential_for(B), B, RUN, self.key.id):
             return Hello(run_id=RUN, refusal=refusal)
         self.admin_log = self.admin_log.updated_by(hello.charter)
         answer = replace(self.hello, charter=self.admin_log, seats=self.seats)
@@ -91,9 +91,9 @@ def test_a_restored_folder_shows_an_invitation_and_does_not_found_the_run_again(
     assert not resolve_run().founds
     shown = []
     nobody = SimpleNamespace(runs=[], answered=set())
-    monkeypatch.setattr(launch, "survey_of", lambda _, invitation: shown.append(invitation) or nobody)
+    monkeypatch.setattr(launch, "search_runs", lambda _, invitation: shown.append(invitation) or nobody)
     resolve_run(initial_peers=(ADDRESS,))
-    assert flaw_in(shown[0].pass_for(B), B, RUN, club.key.id) is None
+    assert check_credential(shown[0].credential_for(B), B, RUN, club.key.id) is None
 
 
 def test_the_owner_hears_of_a_rival_list(club, capsys):
@@ -111,18 +111,6 @@ def test_an_order_that_is_overruled_at_once_is_no_success(club):
     with pytest.raises(Failure, match="Give it again"):
         club.owner().give(lambda: Order(RuleChanges(min_peers=2)))
     assert club.access_store.admin_log(RUN) == club.admin_log
-
-
-def test_a_peer_tells_of_rival_lists_once_and_keeps_what_the_owner_saved_meanwhile(club):
-    lists, notices = [club.signed(Order(ban=(peer,))) for peer in (B, C)], []
-    merged = lists[0].updated_by(lists[1])
-    loser = next(each for each in lists if each.orders != merged.orders)
-    steward = Steward(A, None, club.access_store, None, SimpleNamespace(admin_log=loser), notices.append)
-    club.access_store.save_admin_log(newest := merged.with_order(LONGER, club.key))
-    for admin_log in (loser, merged, merged):
-        steward.keep(admin_log)
-    assert [notice.kind for notice in notices] == ["order", "overruled"]
-    assert club.access_store.admin_log(RUN) == newest
 
 
 def test_a_ban_takes_the_invitation_along_and_false_seats_cannot_turn_it_on_the_owner(club):
@@ -160,7 +148,7 @@ def test_a_restored_folder_that_bans_the_address_prints_the_new_one(club, capsys
 
     assert ban("address")[0] == 2, "nothing says that this run's addresses carry an invitation"
     old = issue_for_address(club.key, RUN)
-    club.hello = replace(club.hello, shown=old.pass_for(A))
+    club.hello = replace(club.hello, shown=old.credential_for(A))
     assert "/invite/" not in ban(B)[1], "the address is as it was"
     assert str(issue_for_address(club.key, RUN, {old.permit.key})) in ban("address")[1]
     assert club.admin_log.banned == {B, old.permit.key}
@@ -168,7 +156,7 @@ def test_a_restored_folder_that_bans_the_address_prints_the_new_one(club, capsys
 
 def test_a_restored_peer_passes_on_the_invitation_of_the_address_that_it_was_given(club):
     identity, given = club.path / "identity.key", issue_for_address(club.key, RUN)
-    assert members_invitation(SPEC, club.path, given, identity, me=club.key.id, founds=False) != given
+    assert member_invitation(SPEC, club.path, given, identity, me=club.key.id, founds=False) != given
     assert address_invitation(SPEC, club.path, identity, club.key.id) == given
 
 
@@ -176,20 +164,11 @@ def test_a_command_that_still_has_the_banned_address_goes_on_with_the_folders_in
     old = issue_for_address(club.key, RUN)
     club.access_store.save_admin_log(club.signed(Order(ban=(old.permit.key,))))
     club.access_store.save_invitation(kept := issue(club.key, RUN, "ann", 1))
-    monkeypatch.setattr(launch, "survey_of", lambda *_: SimpleNamespace(runs=[], answered=set()))
+    monkeypatch.setattr(launch, "search_runs", lambda *_: SimpleNamespace(runs=[], answered=set()))
     settings = MachineSettings(dir=club.path, initial_peers=[with_invitation(ADDRESS, str(old))])
     found = launch.RunResolver(None, [], settings, print).resolve_run()
     found.folder.release()
     assert found.invitation == kept
-
-
-def test_the_owners_peer_stays_when_another_copy_of_its_folder_closes_the_run(club):
-    machine = SimpleNamespace(admin_log=club.admin_log)
-    steward = Steward(club.key.id, club.path / "identity.key", club.access_store, None, machine, print)
-    machine.admin_log = club.signed(Order(close=True))
-    steward.keep(machine.admin_log)
-    assert flaw_in(steward.access_control.invitation.pass_for(B), B, RUN, club.key.id) is None
-    assert club.access_store.invitation() == steward.access_control.invitation
 
 
 def test_the_owner_is_told_of_peers_that_cannot_take_this_releases_orders(club):
