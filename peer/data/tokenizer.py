@@ -25,14 +25,13 @@ import tokenizers
 from numpy.typing import NDArray
 from tokenizers import decoders, models, pre_tokenizers, processors
 
-from peer.data.bundle import MAX_BUNDLE_BYTES, blaming_the_tokenizer, bundle_of, open_bundle
+from peer.data.bundle import blaming_the_tokenizer, open_bundle
 from peer.data.chat_template import BUILTIN_TEMPLATE, ChatEncoder
 from peer.types import BOUNDARY
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
-__all__ = ["MAX_BUNDLE_BYTES", "Tokenizer", "Tokens", "bundle_of"]
 
 Tokens = NDArray[np.integer[Any]]
 

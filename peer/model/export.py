@@ -36,9 +36,9 @@ from peer.model.files import MODEL_CARD, WEIGHTS, Files, card_licence
 from peer.model.forward import sample_text
 from peer.outer.optimizer import SharedState
 from peer.report.display import plain
+from peer.storage.checkpoints import Snapshot
 from peer.storage.files import replacing
 from peer.storage.notes import Notes
-from peer.storage.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from peft import PeftModel

@@ -33,9 +33,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from peer.config.model import MAX_TRAINABLE_TOKENS, ModelSpec
 from peer.config.spec import BYTES, RunSpec, is_commit
 from peer.config.values import FOLDER, is_hub_id
-from peer.data.bundle import open_bundle
+from peer.data.bundle import bundle_of, open_bundle
 from peer.data.chat_template import BUILTIN_TEMPLATE
-from peer.data.tokenizer import Tokenizer, bundle_of
+from peer.data.tokenizer import Tokenizer
 from peer.errors import BadInput, Failure
 from peer.model.adapters import add_adapters, next_token_probability
 from peer.model.build import (

@@ -154,7 +154,7 @@ class Watcher:
         self._source: str | None = peer_id_of(run.addresses[0])
         self._pages: dict[int, list[HistoryRow]] = {}
         self._page_versions: dict[int, tuple[str, str, int]] = {}  # the peer, its session and its stamp
-        self._learn([*run.addresses, *run.card.known])
+        self._learn([*run.addresses, *run.hello.known])
 
     def overview(self) -> Overview:
         return overview_of(self.spec, self.summaries, self._addresses_of, closed=self.admin_log.closed)

@@ -106,7 +106,7 @@ class FoundRun:
     """A run as a visitor sees it, put together from the answers of its peers."""
 
     id: str
-    card: Hello  # the answer that knows best whether we are welcome
+    hello: Hello  # the answer that knows best whether we are welcome
     direct: bool = False  # an initial peer is itself in this run
     answers: list[tuple[Hello, Sequence[str]]] = field(default_factory=list)  # with each peer's addresses
     admin_log: AdminLog | None = None  # the most orders that any of them could prove
@@ -117,8 +117,8 @@ class FoundRun:
         ours = self.admin_log or AdminLog(self.id, hello.shown.permit.owner if hello.shown else None)
         with suppress(PeerFault):
             self.admin_log = ours.updated_by(hello.charter or ours)
-        self.card = max(
-            self.card, hello, key=lambda c: (not c.refusal or c.refusal == "banned", len(c.charter or ()))
+        self.hello = max(
+            self.hello, hello, key=lambda c: (not c.refusal or c.refusal == "banned", len(c.charter or ()))
         )
 
     @property
@@ -134,23 +134,23 @@ class FoundRun:
 
     @property
     def name(self) -> str:
-        return str((self.card.spec or {}).get("name"))[:64]
+        return str((self.hello.spec or {}).get("name"))[:64]
 
     def spec(self) -> RunSpec:
         """The run's spec, checked against its id. Raises Failure, with advice, if we cannot join."""
-        if self.card.protocol != VERSION:
-            who = "this machine" if self.card.protocol > VERSION else "the run's peers"
+        if self.hello.protocol != VERSION:
+            who = "this machine" if self.hello.protocol > VERSION else "the run's peers"
             raise Failure(
-                f"the run speaks protocol version {self.card.protocol}, and this release speaks {VERSION}. "
+                f"the run speaks protocol version {self.hello.protocol}, and this release speaks {VERSION}. "
                 f"Upgrade diloco-peer on {who}"
             )
-        if self.card.refusal:
-            raise Failure(f"the run {self.name} refuses us: {explain_refusal(self.card.refusal)}")
+        if self.hello.refusal:
+            raise Failure(f"the run {self.name} refuses us: {explain_refusal(self.hello.refusal)}")
         if self.answers and not self.addresses:
             raise Failure(
                 f"the owner of {self.name} has banned the peers that answered. Ask for another address"
             )
-        spec = from_wire(self.card.spec)
+        spec = from_wire(self.hello.spec)
         if run_id(spec) != self.id:
             raise Failure(
                 "the peer sent a spec that is not its run's. Ask the run's owner for another address"

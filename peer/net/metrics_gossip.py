@@ -31,9 +31,9 @@ from peer.protocol.commit import MAX_PEERS, Amount, Head
 from peer.protocol.messages import WireFormat, Work
 from peer.protocol.peers import PeerTable
 from peer.report.display import plain
+from peer.storage.checkpoints import Snapshot, short_id
 from peer.storage.history import MAX_FIGURE, HistoryRow, MetricsHistory, RoundMetrics, on_branch
 from peer.storage.notes import Name, Tally
-from peer.storage.snapshot import Snapshot, short_id
 from peer.types import (
     Adopted,
     Count,

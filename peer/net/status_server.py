@@ -48,10 +48,10 @@ from peer.protocol.machine import StateMachine
 from peer.protocol.messages import Phase, Status, Work
 from peer.protocol.orders import AdminLog
 from peer.protocol.peers import PeerTable
+from peer.storage.checkpoints import Snapshot, short_id
 from peer.storage.history import MAX_FIGURE, MetricsHistory
 from peer.storage.notes import NotesStore
 from peer.storage.replica import Replica
-from peer.storage.snapshot import Snapshot, short_id
 from peer.types import Event
 
 SAVE_SECONDS = 2.0

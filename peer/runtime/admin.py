@@ -28,12 +28,11 @@ from peer.protocol.invitations import ADDRESS, Invitation, issue
 from peer.protocol.messages import VERSION
 from peer.protocol.orders import MAX_BANNED, MAX_ORDERS, AdminLog, Order, RollbackTarget
 from peer.report.metrics import read_metrics
-from peer.storage.checkpoints import ROLLBACK, CheckpointStore, describe_rounds
+from peer.storage.checkpoints import ROLLBACK, CheckpointStore, describe_rounds, short_id
 from peer.storage.files import Damaged
 from peer.storage.folder import AccessStore, PeerFolder
 from peer.storage.notes import NotesStore
 from peer.storage.replica import Replica
-from peer.storage.snapshot import short_id
 from peer.types import Layout
 
 DAY_SECONDS = 86_400

@@ -3,11 +3,18 @@
 `DiLoCo` holds the same `DiLoCoWorker` as `peer.run`'s trainer, and all of it runs on the script's thread. The
 run deals a script no text, so two fields of its contribution have another use: `corpus` is a digest of its
 first steps, which shows when two peers do the same work, and `cursor` is its position in steps.
+
+SIGTERM and SIGHUP by default end Python at once, which would lose the round. So while a script is in a run,
+such a signal raises `Terminated` on the main thread, as Ctrl-C raises KeyboardInterrupt. Once the peer has
+left, the signal is sent again with its default action, so that a shell or a job scheduler sees the process
+end as it always would. A signal that the script handles or ignores is left alone, and so are all signals if
+the script enters the run on another thread.
 """
 
 import hashlib
 import operator
 import os
+import signal
 import sys
 import threading
 import time
@@ -15,8 +22,8 @@ import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from types import TracebackType
-from typing import Self, SupportsIndex, TypeVar, Unpack
+from types import FrameType, TracebackType
+from typing import NoReturn, Self, SupportsIndex, TypeVar, Unpack
 
 import torch
 
@@ -38,13 +45,13 @@ from peer.runtime.checkpointer import LocalCheckpointer
 from peer.runtime.diloco import DiLoCoWorker, RoundHooks
 from peer.runtime.launch import RunResolver
 from peer.runtime.peer import NO_CORPUS, PeerRuntime
-from peer.runtime.termination import TerminationHandler
+from peer.storage.checkpoints import Snapshot
 from peer.storage.notes import Tally
-from peer.storage.snapshot import Snapshot
 from peer.types import Event, Notice, RoundApplied
 
 MAX_STEP_TOKENS = 2**30
 _MAX_CURSOR = 2**62 - 1
+_SIGNALS = signal.SIGTERM, signal.SIGHUP
 T = TypeVar("T")
 
 
@@ -319,8 +326,8 @@ class DiLoCo:
         self._work.after_step()
         for name in self._rate.count_step():
             message = (
-                f"{name}.step() was not called in {UNUSED_OPTIMIZER_STEPS} steps, so the owner's factor did not "
-                "reach it. If it steps in another way, apply diloco.lr_scale to it yourself."
+                f"{name}.step() was not called in {UNUSED_OPTIMIZER_STEPS} steps, so the owner's factor "
+                "did not reach it. If it steps in another way, apply diloco.lr_scale to it yourself."
             )
             worker.runtime.report(Notice("rate", message))
         # The step is in the weights by now, so it counts even if the round closed meanwhile.
@@ -380,3 +387,58 @@ def _leave_all() -> None:
 
 # The Trainer tells no callback of an exception. Plain atexit comes too late, when thread pools are shut.
 threading._register_atexit(_leave_all)  # type: ignore[attr-defined]
+
+
+class Terminated(SystemExit, KeyboardInterrupt):
+    """It is handled as Ctrl-C is, but prints no traceback where nothing catches it."""
+
+
+class TerminationHandler:
+    def __init__(self) -> None:
+        self._process: int | None = None  # that is inside the block
+        self._received: int | None = None
+        self._deferred = False
+
+    def __enter__(self) -> Self:
+        self._process = os.getpid()
+        for number in _SIGNALS if _on_main_thread() else ():
+            if signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, self._handle)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process = None
+        if _on_main_thread():
+            for number in _SIGNALS:
+                if signal.getsignal(number) == self._handle:
+                    signal.signal(number, signal.SIG_DFL)
+            if self._received:
+                _end_by(self._received)
+
+    def defer(self) -> None:
+        """The peer begins to save, which no signal must interrupt."""
+        self._deferred = True
+
+    def error(self) -> Terminated | None:
+        return Terminated(128 + self._received) if self._received else None
+
+    def _handle(self, number: int, _: FrameType | None) -> None:
+        if os.getpid() != self._process:  # Forked workers inherit handlers, and have nothing to save.
+            _end_by(number)
+        if self._received is None:
+            self._received = number
+            # The signal may kill a data loader's workers too, and torch would raise that amid our saving.
+            if callable(signal.getsignal(signal.SIGCHLD)):
+                signal.signal(signal.SIGCHLD, lambda *_: None)
+            if not self._deferred:
+                raise Terminated(128 + number)
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _end_by(number: int) -> NoReturn:
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+    raise Terminated(128 + number)  # The first process of a container is immune to the default action.

@@ -24,12 +24,13 @@ from transformers import PreTrainedModel
 from dht.thread import NetworkThread
 from peer.config.machine import MachineSettings
 from peer.config.spec import RunSpec, run_id
+from peer.data.bundle import MAX_BUNDLE_BYTES
 from peer.data.corpus import Corpus, Use, open_corpus, open_packed
 from peer.data.files import find_files
 from peer.data.reader import BatchReader, LocalReader
 from peer.data.stream_corpus import StreamCorpus, hub_corpus, url_corpus
 from peer.data.stream_reader import StreamReader
-from peer.data.tokenizer import MAX_BUNDLE_BYTES, Tokenizer
+from peer.data.tokenizer import Tokenizer
 from peer.errors import BadInput, Failure
 from peer.inner.parameters import layout_of
 from peer.model.adapters import add_adapters
@@ -127,6 +128,9 @@ class FileClient:
         """
         model, digest = self.spec.model, self.spec.model.files_digest
 
+        def from_folder() -> Files:
+            return unpack(kept.read_bytes())
+
         def from_peers() -> Files:
             packed = self._fetch_small("base", MAX_PACKED_BYTES, digest)
             return unpack(packed) if packed else {}
@@ -136,9 +140,7 @@ class FileClient:
                 return read_hub(model.pretrained, model.revision)
             return read_folder(Path(origin).expanduser()) if origin else {}
 
-        for source in (
-            (lambda: unpack(kept.read_bytes()), from_peers, from_origin) if model.pretrained else ()
-        ):
+        for source in (from_folder, from_peers, from_origin) if model.pretrained else ():
             with suppress(Failure, OSError):
                 if (files := source()) and digest in (None, packed_digest(files)):
                     return files

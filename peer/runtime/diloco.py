@@ -34,8 +34,8 @@ from peer.protocol.planning import explain_suspension
 from peer.report.display import TRAINING
 from peer.runtime.checkpointer import LocalCheckpointer, RoundProgress
 from peer.runtime.peer import NO_CORPUS, PeerRuntime
+from peer.storage.checkpoints import Snapshot
 from peer.storage.notes import Tally
-from peer.storage.snapshot import Snapshot
 from peer.sync.manager import StateChanged, UpdateHandle
 from peer.types import Notice
 

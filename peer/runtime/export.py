@@ -27,10 +27,9 @@ from peer.protocol.orders import AdminLog
 from peer.report.display import open_display
 from peer.runtime.assets import FileClient, ModelLoader
 from peer.runtime.launch import choose_run, no_run, search_runs
-from peer.storage.checkpoints import describe_rounds
+from peer.storage.checkpoints import Snapshot, describe_rounds
 from peer.storage.folder import AccessStore, PeerFolder
 from peer.storage.replica import Replica
-from peer.storage.snapshot import Snapshot
 from peer.sync.state_sync import StateSyncClient, Unavailable, rules_of
 from peer.types import Layout
 

@@ -282,7 +282,8 @@ def complete(spec: RunSpec, *, own_data: bool) -> tuple[RunSpec, bytes | None]:
     if spec.model.parameters:
         return founded_spec(spec), None
     import peer.model  # noqa: F401  It must load before transformers does.
-    from peer.data.tokenizer import Tokenizer, bundle_of
+    from peer.data.bundle import bundle_of
+    from peer.data.tokenizer import Tokenizer
     from peer.data.web import pin_revision
     from peer.model.forward import choose_packing
 
@@ -316,7 +317,8 @@ def disagreement(asked: RunSpec, theirs: RunSpec, *, own_data: bool) -> list[str
     if asked.model.parameters or theirs.model.parameters:
         return _script_disagreement(asked, theirs)
     import peer.model  # noqa: F401
-    from peer.data.tokenizer import Tokenizer, bundle_of
+    from peer.data.bundle import bundle_of
+    from peer.data.tokenizer import Tokenizer
 
     if own_data:  # A peer with --data reads that, whatever the run's source.
         asked = _with_source(asked, theirs.data)
@@ -346,7 +348,7 @@ def disagreement(asked: RunSpec, theirs: RunSpec, *, own_data: bool) -> list[str
 
 
 def _script_disagreement(asked: RunSpec, theirs: RunSpec) -> list[str]:
-    from peer.storage.snapshot import first_difference
+    from peer.storage.checkpoints import first_difference
 
     if not (asked.model.parameters and theirs.model.parameters):
         kind = "a script's own, through the library" if theirs.model.parameters else "that of peer.run"

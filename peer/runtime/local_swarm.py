@@ -46,8 +46,9 @@ LEAVE_SECONDS = 120  # for a peer to save, before it is killed
 
 def prepare_corpus(spec: RunSpec, settings: MachineSettings) -> None:
     """Tokenizes --data into the cache that the peers share. We do it, as they can show no progress bar."""
+    from peer.data.bundle import bundle_of
     from peer.data.corpus import open_corpus  # Slow to load, so errors in the flags come first.
-    from peer.data.tokenizer import Tokenizer, bundle_of
+    from peer.data.tokenizer import Tokenizer
 
     if spec.model.pretrained:
         tokenizer = Tokenizer(complete(spec, own_data=True)[1])

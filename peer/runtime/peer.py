@@ -42,10 +42,9 @@ from peer.protocol.invitations import Invitation
 from peer.report.display import Display
 from peer.report.metrics import open_metrics
 from peer.runtime.launch import ResolvedRun, is_users_own
-from peer.storage.checkpoints import CheckpointStore
+from peer.storage.checkpoints import CheckpointStore, Snapshot
 from peer.storage.folder import AccessStore
 from peer.storage.replica import Replica
-from peer.storage.snapshot import Snapshot
 from peer.sync.manager import Crashed, StateChanged, SyncEvent, SyncManager
 from peer.types import Adopted, Event, Layout, Notice, RoundApplied, Started, Stopped
 

@@ -24,9 +24,8 @@ from peer.runtime.assets import NOT_HELD_OUT, FileClient, ModelLoader, RunAssets
 from peer.runtime.checkpointer import LocalCheckpointer, RoundProgress
 from peer.runtime.diloco import DiLoCoWorker, RoundHooks
 from peer.runtime.peer import PeerRuntime
-from peer.storage.checkpoints import size_of
+from peer.storage.checkpoints import Snapshot, size_of
 from peer.storage.notes import Tally
-from peer.storage.snapshot import Snapshot
 from peer.sync.manager import StateChanged
 from peer.types import Evaluated, Notice, SampleGenerated
 

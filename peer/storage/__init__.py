@@ -2,7 +2,6 @@
 
     replica.py       this peer's copy of the shared state; decides when a checkpoint is written
     checkpoints.py   writes, reads and prunes checkpoints, and the log of the rounds between them
-    snapshot.py      the shared state at one commit, and a checkpoint's header
     folder.py        the peer's folder: its lock, its run, its saved settings, orders and invitation
     notes.py         contributors' names and totals, and validation losses
     history.py       the measurements of each round

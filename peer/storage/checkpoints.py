@@ -10,24 +10,33 @@ another peer in the middle of a download.
 replica.py decides when to write, and does so on one thread. Other threads, and other processes such as
 `peer.export`, may read meanwhile, since a file appears whole or not at all. Whatever is read is checked
 against its hash, and raises `Damaged` if it fails.
+
+In memory the same state is a `Snapshot`: the weights and the outer momentum, their commit, and its lineage,
+which is the ids of the commits that led to it. A `Manifest` is that without the tensors, and heads a
+checkpoint. A snapshot is changed in place, and has no lock. The one in use belongs to the replica, whose lock
+guards it. A peer that is catching up builds a second one beside it.
 """
 
 import itertools
 import json
 import math
+import operator
 import re
 import shutil
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Annotated, Any, BinaryIO
 
 import numpy as np
+from pydantic import Field, TypeAdapter
 
+from peer.config.spec import RunSpec, to_wire
 from peer.outer.codecs import Bytes, Encoding, leaf, root
-from peer.outer.optimizer import TENSORS, SharedState, state_chunks
-from peer.protocol.commit import NO_GRADIENT, Commit, Plan
+from peer.outer.optimizer import TENSORS, OuterOptimizer, SharedState, state_chunks
+from peer.protocol.commit import NO_GRADIENT, Commit, Head, Plan
+from peer.protocol.messages import WireFormat
 from peer.storage.files import (
     DRAFT_PREFIX,
     Damaged,
@@ -37,14 +46,86 @@ from peer.storage.files import (
     tensor_offsets,
     write_tensors,
 )
-from peer.storage.snapshot import COMMIT, MANIFEST, Manifest, Snapshot, short_id
-from peer.types import Layout
+from peer.storage.notes import Notes, Tally
+from peer.types import Digest, Layout, ShortId
 
-# A peer that is fast enough to catch up downloads a checkpoint within one interval, so three are enough.
+LINEAGE_ROUNDS = 4096
 KEPT_CHECKPOINTS = 3
 ROLLBACK = "rollback"  # the subfolder for the rounds that an owner went back to
 GRADIENT = "gradient"  # the name of a log entry's one tensor
 _SPARE_BYTES = 96  # in the header, for what a commit adds to its plan besides the digest
+
+
+def short_id(commit_id: str) -> str:
+    return commit_id[:12]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """A checkpoint's header. It is also sent ahead of the chunks, to a peer that downloads them."""
+
+    spec: dict[str, Any]
+    layout: Layout
+    commit: Commit
+    state: Digest
+    # The commits that lead here, ending with this one. They tell falling behind from losing a fork.
+    lineage: Annotated[tuple[ShortId, ...], Field(min_length=1, max_length=LINEAGE_ROUNDS)]
+    tally: Annotated[Tally, Field(exclude_if=operator.not_)] = field(default_factory=Tally)
+    notes: Annotated[Notes, Field(exclude_if=operator.not_)] = field(
+        default_factory=Notes
+    )  # sent, not stored
+
+    def snapshot(self, state: SharedState) -> "Snapshot":
+        return Snapshot(self.commit, state, self.lineage, self.tally)
+
+
+MANIFEST = WireFormat(TypeAdapter(Manifest), max_values=2**17)  # room for some 20,000 tensors
+COMMIT = WireFormat(TypeAdapter(Commit))
+
+
+class Snapshot:
+    """A commit, the state after it, and what is known of the commits before it."""
+
+    def __init__(
+        self, commit: Commit, state: SharedState, lineage: Sequence[str] = (), tally: Tally | None = None
+    ) -> None:
+        self.commit, self.state, self.tally = commit, state, tally or Tally()
+        self.lineage = tuple(lineage) or (short_id(commit.id),)
+
+    @property
+    def head(self) -> Head:
+        return self.commit.head(self.state.hash)
+
+    def manifest(self, spec: RunSpec, layout: Layout) -> Manifest:
+        return Manifest(to_wire(spec), layout, self.commit, self.state.hash, self.lineage, self.tally)
+
+    def is_parent_of(self, commit: Commit) -> bool:
+        return (commit.plan.parent, commit.plan.parent_state) == (self.commit.id, self.state.hash)
+
+    def descends_from(self, earlier: "Snapshot") -> bool:
+        """Beyond the lineage's reach, a head counts as an ancestor if we have all its contributors' work."""
+        if self.commit.round - earlier.commit.round < LINEAGE_ROUNDS:
+            return short_id(earlier.commit.id) in self.lineage
+        return self.commit.plan.owner == earlier.commit.plan.owner and self.tally.covers(earlier.tally)
+
+    def advance(self, commit: Commit, mean: Bytes, optimizer: OuterOptimizer) -> None:
+        """Take the outer step to the next commit, in place."""
+        assert self.is_parent_of(commit)
+        optimizer.step(self.state, commit, mean)
+        self.commit, self.lineage = commit, (*self.lineage, short_id(commit.id))[-LINEAGE_ROUNDS:]
+        self.tally = self.tally.after(commit.plan)
+
+
+def first_difference(ours: Layout, theirs: Layout) -> str | None:
+    """How two lists of parameters differ, for an error message, or None if they are the same."""
+    here, there = dict(ours), dict(theirs)
+    for name in sorted(here.keys() | there.keys()):
+        if here.get(name) != there.get(name):
+            return f"{name[:200]} is {here.get(name, 'missing')} here and {there.get(name, 'missing')} there"
+    return None if ours == theirs else "they are in another order"
+
+
+# A peer that is fast enough to catch up downloads a checkpoint within one interval, so three are enough.
 
 
 @dataclass(frozen=True, order=True)

@@ -28,12 +28,14 @@ from peer.storage.checkpoints import (
     Checkpoint,
     CheckpointStore,
     PendingLogEntry,
+    Snapshot,
     checkpoint_interval,
+    first_difference,
+    short_id,
     size_of,
 )
 from peer.storage.files import Damaged
 from peer.storage.notes import Loss, NotesStore
-from peer.storage.snapshot import Snapshot, first_difference, short_id
 from peer.types import Layout, Notice
 
 

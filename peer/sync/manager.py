@@ -31,9 +31,8 @@ from peer.protocol import actions
 from peer.protocol.commit import Commit, Plan, Rules
 from peer.protocol.machine import StateMachine
 from peer.protocol.messages import Contribution, Phase, Work
-from peer.storage.checkpoints import PendingLogEntry
+from peer.storage.checkpoints import PendingLogEntry, Snapshot
 from peer.storage.folder import AccessStore
-from peer.storage.snapshot import Snapshot
 from peer.sync.allreduce import AllReduce, AllReduceResult, Frame, tag_of
 from peer.sync.state_sync import (
     AdoptReason,
@@ -396,12 +395,12 @@ class SyncManager:
         status = self.machine.links.statuses.get(self._donor)
         return status.head.round if status and status.head else 0
 
-    def _outpaced(self, news: actions.Outpaced) -> None:
+    def _outpaced(self, report: actions.Outpaced) -> None:
         facts = (
-            f"is not gaining on the run. From the fastest peer it downloads {news.mbps:.3g} Mbit/s, "
-            f"and it needs more than {news.needed_mbps:.3g} Mbit/s to catch up"
+            f"is not gaining on the run. From the fastest peer it downloads {report.mbps:.3g} Mbit/s, "
+            f"and it needs more than {report.needed_mbps:.3g} Mbit/s to catch up"
         )
-        if not news.awaited:
+        if not report.awaited:
             raise Failure(f"this peer {facts}. Use a faster link, or ask the owner for longer rounds")
         trains = self.machine.status.work is not Work.NONE
         remedy = "It asks the others to wait for it" if trains else "It keeps trying"

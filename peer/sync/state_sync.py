@@ -27,10 +27,17 @@ from peer.protocol.commit import Commit, Rules
 from peer.protocol.messages import MAX_MESSAGE_BYTES, WireFormat
 from peer.protocol.orders import AdminLog, RollbackTarget
 from peer.protocol.planning import check_plan
-from peer.storage.checkpoints import OpenCheckpoint
+from peer.storage.checkpoints import (
+    COMMIT,
+    MANIFEST,
+    Manifest,
+    OpenCheckpoint,
+    Snapshot,
+    first_difference,
+    short_id,
+)
 from peer.storage.files import Damaged
 from peer.storage.replica import Replica
-from peer.storage.snapshot import COMMIT, MANIFEST, Manifest, Snapshot, first_difference, short_id
 from peer.types import Count, Digest
 
 WINDOW_ROUNDS = 8

@@ -12,8 +12,9 @@ from multiprocessing import get_context
 from os import getpid
 from pathlib import Path
 
+from peer.data.bundle import bundle_of
 from peer.data.corpus import open_corpus
-from peer.data.tokenizer import Tokenizer, bundle_of
+from peer.data.tokenizer import Tokenizer
 
 
 def generate(path: Path, size: int) -> None:

@@ -18,10 +18,9 @@ from urllib.request import urlopen
 import psutil
 
 from peer.net.summary import SUMMARY, Summary
-from peer.storage.checkpoints import CheckpointStore
+from peer.storage.checkpoints import CheckpointStore, short_id
 from peer.storage.history import HistoryRow, MetricsHistory, RoundMetrics
 from peer.storage.notes import NotesStore, Tally
-from peer.storage.snapshot import short_id
 from scripts.common.swarms import new_lab
 from tests.processes import faults
 from tests.processes.browser import Tab, chromium, serve_page

@@ -7,7 +7,8 @@ import pytest
 from tokenizers import processors
 from transformers import GPT2Config, LlamaConfig, PreTrainedTokenizerFast
 
-from peer.data.tokenizer import MAX_BUNDLE_BYTES, Tokenizer, bundle_of
+from peer.data.bundle import MAX_BUNDLE_BYTES, bundle_of
+from peer.data.tokenizer import Tokenizer
 from peer.errors import BadInput, Failure
 from tests.data.samples import END, PROSE, bpe_bundle, trained_bpe, word_bundle
 

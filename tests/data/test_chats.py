@@ -10,10 +10,11 @@ import pytest
 from transformers import AutoTokenizer
 
 from peer.data import files, sandbox
+from peer.data.bundle import bundle_of
 from peer.data.conversations import conversation
 from peer.data.corpus import open_corpus, open_packed
 from peer.data.packing import SequencePacker
-from peer.data.tokenizer import CHAT_MARK, END_MARK, Tokenizer, bundle_of
+from peer.data.tokenizer import CHAT_MARK, END_MARK, Tokenizer
 from peer.errors import BadInput
 from peer.net.file_transfer import digest_of
 from tests.data.samples import END

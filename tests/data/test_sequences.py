@@ -6,10 +6,11 @@ import random
 import numpy as np
 import pytest
 
+from peer.data.bundle import bundle_of
 from peer.data.conversations import conversation
 from peer.data.corpus import open_corpus
 from peer.data.packing import SequencePacker, _windows, unpack
-from peer.data.tokenizer import Tokenizer, bundle_of
+from peer.data.tokenizer import Tokenizer
 from tests.data.test_chats import chat
 from tests.model.folders import tokenizer_with
 

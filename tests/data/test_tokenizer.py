@@ -7,8 +7,9 @@ import pytest
 from transformers import AutoConfig, AutoTokenizer
 
 from peer.data import tokenizer as tokenizer_module
+from peer.data.bundle import bundle_of
 from peer.data.corpus import open_corpus, open_packed
-from peer.data.tokenizer import END_MARK, Tokenizer, bundle_of, tokenize
+from peer.data.tokenizer import END_MARK, Tokenizer, tokenize
 from tests.data.samples import END, PROSE, bpe_bundle, word_bundle
 from tests.model.folders import CLOSE, START, TURN, tokenizer_with
 

@@ -10,9 +10,9 @@ from peer.net.metrics_gossip import Mark, Measure, MetricsUpdate, PeerProfile, S
 from peer.net.summary import ContributorSummary, PeerSummary, Summary, Trend
 from peer.protocol.commit import Attempt, Commit, Member, Plan, Shard, Suspension
 from peer.protocol.messages import Contribution, Offer, Phase, Status, Work
+from peer.storage.checkpoints import Manifest
 from peer.storage.history import HistoryRow, PageEntry, RoundMetrics
 from peer.storage.notes import Loss, Notes, Tally
-from peer.storage.snapshot import Manifest
 from peer.sync.state_sync import ChunksRequest, EntryRequest, ManifestRequest
 from tests.protocol.samples import CORPUS, STATE, A, B, C, D, digest
 from tests.storage.samples import numbers, wire_spec

@@ -28,9 +28,9 @@ from peer.outer.optimizer import SharedState, nesterov_step, outer_rates
 from peer.outer.update import Update
 from peer.protocol import messages
 from peer.runtime.checkpointer import LocalStore, RoundProgress
+from peer.storage.checkpoints import COMMIT, MANIFEST
 from peer.storage.folder import PeerFolder, SavedSettings
 from peer.storage.history import MetricsHistory, decode_page, encode_page
-from peer.storage.snapshot import COMMIT, MANIFEST
 from peer.sync.allreduce import AllReduce
 from peer.sync.state_sync import REQUEST
 from tests.dht.loopback import in_loop

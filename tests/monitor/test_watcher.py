@@ -14,7 +14,7 @@ from tests.dht.loopback import PATIENCE, in_loop, nodes
 from tests.golden import samples
 from tests.protocol.samples import digest
 from tests.storage.samples import wire_spec
-from tests.storage.test_rows import row
+from tests.storage.test_metrics_history import row
 
 SPEC = from_wire(wire_spec())
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from peer.errors import PeerFault
 from peer.net.handshake import HELLO, MAX_HELLO_BYTES
 from peer.protocol import messages
-from peer.storage.snapshot import COMMIT, MANIFEST
+from peer.storage.checkpoints import COMMIT, MANIFEST
 from peer.sync.state_sync import MAX_MANIFEST_BYTES
 
 # The decoder, its size limit, and the text around the flood.

@@ -16,8 +16,8 @@ from peer.net.handshake import HELLO, Hello
 from peer.net.metrics_gossip import METRICS_UPDATE
 from peer.net.summary import STATUS_REQUEST, SUMMARY, StatusRequest
 from peer.protocol import messages
+from peer.storage.checkpoints import COMMIT, MANIFEST
 from peer.storage.history import decode_page, encode_page
-from peer.storage.snapshot import COMMIT, MANIFEST
 from peer.sync.state_sync import REQUEST
 from tests.golden import samples
 from tests.storage.samples import wire_spec

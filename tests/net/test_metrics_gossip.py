@@ -14,8 +14,8 @@ from peer.net.metrics_gossip import KEPT_MEASURES, Measure, MetricsAggregator, S
 from peer.net.status_server import StatusServer
 from peer.net.summary import trend_of
 from peer.protocol.commit import Member
+from peer.storage.checkpoints import Snapshot
 from peer.storage.history import HistoryRow, MetricsHistory, RoundMetrics
-from peer.storage.snapshot import Snapshot
 from peer.types import Adopted, Evaluated, RoundApplied, SampleGenerated
 from tests.protocol.samples import CORPUS, ROOT, STATE, A, B, C, child, digest
 from tests.storage.samples import wire_spec

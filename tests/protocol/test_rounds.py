@@ -261,7 +261,7 @@ def test_a_bad_update_is_left_out_and_its_sender_trains_again(norm, reason):
     table = reducing(A, B, C)
     table.complete(norms={B: norm})
     assert rounds(table) == [0, 0, 0]
-    assert [(r.bench.reason, r.times) for r in table.did(B, Rejected)] == [(reason, 1)]
+    assert [(r.suspension.reason, r.times) for r in table.did(B, Rejected)] == [(reason, 1)]
     assert len(table.did(B, Train)) == 2
     assert table.complete().senders == (A, C)
     table.finish(A, B, C)

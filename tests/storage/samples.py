@@ -9,8 +9,8 @@ import numpy as np
 from peer.config.spec import from_wire, run_id
 from peer.outer.optimizer import SharedState
 from peer.protocol.commit import first_commit
+from peer.storage.checkpoints import Snapshot
 from peer.storage.replica import Replica
-from peer.storage.snapshot import Snapshot
 from tests.protocol.samples import CORPUS, A, child
 
 

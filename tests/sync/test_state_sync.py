@@ -15,8 +15,8 @@ from peer.outer.optimizer import STATE_CHUNK_VALUES, SharedState
 from peer.protocol.commit import Member
 from peer.protocol.machine import NO_ADMIN_LOG
 from peer.protocol.orders import AdminLog, Order, RuleChanges
+from peer.storage.checkpoints import Snapshot
 from peer.storage.notes import Tally
-from peer.storage.snapshot import Snapshot
 from peer.sync.state_sync import (
     REQUEST,
     ChunksRequest,
@@ -221,7 +221,7 @@ async def test_a_losing_head_is_set_aside_and_a_shared_checkpoint_is_not_downloa
 
 @in_loop
 async def test_a_peer_behind_the_whole_lineage_has_forked_only_if_the_run_lacks_its_work(new, monkeypatch):
-    monkeypatch.setattr("peer.storage.snapshot.LINEAGE_ROUNDS", 4)
+    monkeypatch.setattr("peer.storage.checkpoints.LINEAGE_ROUNDS", 4)
     donor, behind, forked = (new("fp32", 300).found().train(rounds) for rounds in (16, 2, 2))
     commit, gradient = forked.next_entry()
     forked.apply(replace(commit, plan=replace(commit.plan, members=(Member(B, 100, 10, CORPUS),))), gradient)
