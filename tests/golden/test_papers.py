@@ -26,7 +26,11 @@ ADMIN_LOG = (
 def hello_of(invitation):
     seats = ((invitation.permit.key, MEMBER.id),)
     return Hello(
-        shown=invitation.credential_for(MEMBER.id), charter=ADMIN_LOG, seats=seats, refusal="banned", brief=True
+        shown=invitation.credential_for(MEMBER.id),
+        charter=ADMIN_LOG,
+        seats=seats,
+        refusal="banned",
+        brief=True,
     )
 
 

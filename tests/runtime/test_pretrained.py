@@ -190,10 +190,10 @@ def test_a_newcomer_whom_the_hub_refuses_asks_its_peers(hub, saved, tmp_path, mo
         with pytest.raises(Failure, match=r"^Can't get the model.safetensors .*403(?!.*\.bin)"):
             ModelLoader(spec, tmp_path / "frozen", SILENT).initial()
         offer_broken_xet(hub, tmp_path, monkeypatch)
-    file_server = {("frozen", spec.model.frozen_digest): tmp_path / "founders"}
+    offered = {("frozen", spec.model.frozen_digest): tmp_path / "founders"}
     monkeypatch.setattr(
-        "peer.runtime.assets.fetch",
-        lambda _, wanted_file, __: file_server[wanted_file.kind, wanted_file.digest],
+        "peer.runtime.assets.FileClient.fetch",
+        lambda _, kind, _folder, _size, digest, _progress: offered[kind, digest],
     )
     newcomer = ModelLoader(spec, tmp_path / "frozen", SILENT).awaiting_state().model
     assert torch.equal(logits_of(newcomer), logits_of(reference(saved)))
