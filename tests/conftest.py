@@ -8,6 +8,9 @@ import pytest
 
 # Read once, as torch loads. Its idle threads would otherwise spin on cores that other tests are waiting for.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# The tests start hundreds of libp2p daemons, and each starts sooner if Go collects no garbage meanwhile.
+os.environ.setdefault("GOGC", "off")
+os.environ.setdefault("GOMEMLIMIT", "256MiB")
 
 
 def pytest_configure(config):

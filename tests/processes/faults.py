@@ -20,6 +20,7 @@ import numpy as np
 import psutil
 import torch
 
+from peer.data import corpus
 from peer.faults import inject
 from peer.inner.loop import InnerLoop
 from peer.outer.optimizer import state_chunks
@@ -101,6 +102,12 @@ def strike(role, phase, from_round, number, marker):
 
     inject("step")(lambda worker: reached("train") if worker.progress.steps == 2 else None)
     inject("chunk sent")(lambda kind: reached({PART: "scatter", MEAN: "gather"}[kind]))
+
+
+@planted
+def validate_on(tokens):
+    """For the tests' small runs, where one evaluation of the usual size costs as much as several rounds."""
+    corpus.VALIDATION_TOKENS = tokens
 
 
 @planted

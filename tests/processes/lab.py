@@ -130,6 +130,7 @@ class Command:
                     start_new_session=True,
                 )
         else:
+            sabotage = [*lab.sabotage, *sabotage]
             self._process = _forks.Process(
                 target=_child, args=(module, args, log, environment, sabotage, lab.wanted_round)
             )
@@ -230,8 +231,9 @@ class Peer(Command):
 class Lab(contextlib.AbstractContextManager):
     """Starts commands whose files and logs are all in `root`, and kills them all at the end."""
 
-    def __init__(self, root):
+    def __init__(self, root, sabotage=()):
         self.root, self.commands = root, []
+        self.sabotage = list(sabotage)  # for every command that is forked
         self.wanted_round = _forks.RawValue("q", 3)  # shared with the peers. Most faults strike in round 3.
         # A worker's tests prepare the builtin text once.
         cache = (root.parent if TESTING else root) / "cache"

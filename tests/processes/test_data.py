@@ -136,6 +136,7 @@ def test_a_tokenizer_from_the_founders_folder_reaches_newcomers_and_exports(lab,
         assert AutoModelForCausalLM.from_pretrained(lab.root / name).config.vocab_size == 400
 
 
+@pytest.mark.early
 @pytest.mark.parametrize("dataset", [C4, pytest.param(FINEWEB, marks=pytest.mark.slow)])
 def test_a_swarm_streams_a_pinned_data_set_through_an_outage(lab, dataset):
     with StandIn() as hub:
