@@ -9,6 +9,8 @@ spelt.
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
+ANSWER_SOONER = "if its steps are long, try a smaller --micro-batch-size"  # A script needs other advice.
+
 _spellings: list[Mapping[str, str]] = []  # for all threads, since the network's own make messages too
 
 

@@ -14,7 +14,8 @@ from pydantic import ValidationError
 from peer.config.machine import MachineSettings, flag_of, load_machine
 from peer.config.spec import ENDLESS, RunSpec
 from peer.config.values import problems, unknown_key
-from peer.errors import BadInput
+from peer.errors import ANSWER_SOONER, BadInput
+from peer.types import CodecName
 
 
 class Options(TypedDict, total=False):
@@ -25,7 +26,7 @@ class Options(TypedDict, total=False):
     rounds: int | None
     outer_lr: float | Literal["auto"] | None
     outer_momentum: float | Literal["auto"] | None
-    codec: Literal["fp32", "bf16", "int8", "int4"] | None
+    codec: CodecName | None
     min_peers: int | None
     grace_seconds: float | None
     timeout_seconds: float | None
@@ -67,7 +68,7 @@ _SPEC_KEYS = {
 }
 LIBRARY_SPELLING = {_SPEC_KEYS.get(name, flag_of(name)): name for name in Options.__annotations__} | {
     "--name": "peer_name",
-    "--micro-batch-size": "batch between calls of step()",
+    ANSWER_SOONER: "call step() at least every timeout_seconds, and evaluate just after diloco.round changes",
 }
 
 

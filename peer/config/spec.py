@@ -32,7 +32,7 @@ from peer.config.values import (
     problems,
 )
 from peer.errors import BadInput, Failure, option
-from peer.types import Digest, Packing
+from peer.types import CodecName, Digest, Packing
 
 SPEC_VERSION = 1
 BYTES = "bytes"  # the built-in tokenizer, with one token for each byte
@@ -155,7 +155,7 @@ class OuterSpec(Section):
         default="auto",
         description="Momentum of the outer Nesterov step, or auto, which follows the swarm's size.",
     )
-    codec: Literal["fp32", "bf16", "int8", "int4"] = Field(
+    codec: CodecName = Field(
         default="int8", description="How outer gradients travel: fp32, bf16, or block-wise int8 or int4."
     )
 

@@ -1,8 +1,9 @@
 """The inner optimizer, which a peer steps alone between syncs, and its learning-rate schedule.
 
-To add an inner optimizer, such as Muon for the matrices, edit `build_optimizers` and nothing else: return one
-torch optimizer for each kind of parameter. `InnerOptimizer` steps all of them, scales each one's base rate by
-the schedule, and saves and restores whatever state they keep, on a single device and on an island alike. An
+To try another inner optimizer, such as Muon for the matrices, edit `build_optimizers`: return one torch
+optimizer for each kind of parameter. tests/inner/test_loop.py has such an example, and CONTRIBUTING.md says
+how to make it a choice in the spec. `InnerOptimizer` steps all of them, scales each one's base rate by the
+schedule, and saves and restores whatever state they keep, on a single device and on an island alike. An
 optimizer fits here if:
 
 - each value of its state is a tensor that is a scalar or has its parameter's shape;

@@ -26,8 +26,8 @@ from peer.model.build import skeleton
 from peer.model.device import choose_device, machine_bytes, require_room_for_state, set_up_processor, use_bf16
 from peer.model.forward import check_trainable
 from peer.outer.aggregate import Aggregator
-from peer.outer.codecs import Encoding
-from peer.outer.optimizer import STATE_CHUNK_VALUES, SharedState, nesterov_step
+from peer.outer.codecs import STATE_CHUNK_VALUES, Encoding
+from peer.outer.optimizer import SharedState, nesterov_step
 from peer.outer.update import encode_update
 from peer.report.display import Display
 from peer.runtime.assets import ModelLoader, RunAssets

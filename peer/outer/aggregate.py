@@ -3,8 +3,8 @@
 Each reducer averages its own shard, a chunk at a time, and notes every sender's norm on the way. The
 all-reduce adds up those norms, so all participants have the same figures and reach the same verdict. An
 update is rejected if it is not finite, or if it is far larger than the other members', allowing for the steps
-that each took. Where too few members compare with it, recent rounds bound the verdict, so each commit carries
-their size.
+that each took. A round with only one or two members has little to compare, so their updates are also compared
+with those of recent rounds, whose typical size each commit records.
 """
 
 import math
@@ -41,7 +41,7 @@ class Aggregator:
         total = np.zeros(self.encoding.count(chunk), np.float32)
         with np.errstate(all="ignore"):
             for sender, (part, share) in enumerate(zip(parts, self._shares, strict=True)):
-                values = self.encoding.decode(chunk, part, up=True)
+                values = self.encoding.decode(chunk, part, update=True)
                 square = float(np.square(values).sum())
                 if math.isfinite(square):
                     total += values * share
@@ -58,7 +58,7 @@ class Aggregator:
         fallback = np.full(len(total), np.nan, np.float32)
         with np.errstate(all="ignore"):
             for part, share in zip(parts, map(float, self._shares), strict=True):
-                values = self.encoding.decode(chunk, part, up=True)
+                values = self.encoding.decode(chunk, part, update=True)
                 finite = np.isfinite(values)
                 total[finite] += values[finite].astype(np.float64) * share
                 weight[finite] += share
@@ -110,7 +110,7 @@ def _norms(plan: Plan, squared_norms: Sequence[float]) -> dict[str, tuple[int, f
 
 
 def _inherited(plan: Plan, parent: Commit) -> UpdateSize | None:
-    """An order may change the learning rate, so the rounds before it say nothing."""
+    """The owner may have changed the learning rate, so rounds before its last order don't count."""
     return parent.recent if plan.orders == parent.plan.orders else None
 
 

@@ -4,8 +4,8 @@ An update is cut into chunks that are encoded alone, so its bytes do not depend 
 `Encoding` says where each chunk lies. Only decoding has to give the same bits on every machine, because all
 peers decode the bytes that one reducer encoded. Codecs have no state, and any thread may use them.
 
-To add a codec, subclass `Codec`, enter it in `CODECS`, and add its name to `outer.codec` in
-peer/config/spec.py.
+To add a codec, subclass `Codec`, enter it in `CODECS`, and add its name to `CodecName` in peer/types.py.
+CONTRIBUTING.md lists the tests and pages that must follow.
 """
 
 import hashlib
@@ -21,6 +21,7 @@ CHUNK_VALUES = 16_384
 # A chunk costs about 0.2 ms whatever its size, so large models have larger ones where the codec is small.
 # Small models don't, as they would have too few to share among their reducers.
 LARGE_MODEL_VALUES = 2**22
+STATE_CHUNK_VALUES = 65_536  # The outer step works on, and hashes, this many values at a time.
 MAX_CHUNK_BYTES = 65 * 1024
 _SMALLEST_NORMAL = np.float32(2.0**-126)  # numpy 2.2's finfo warns while denormals are flushed.
 
@@ -31,15 +32,15 @@ Bytes = bytes | bytearray | memoryview
 class Codec(ABC):
     """Encodes one chunk. Values that are not finite must stay so, for the reducer to notice."""
 
-    large_chunk_values: int  # in a chunk of a large model, which must fit MAX_CHUNK_BYTES
-    feeds_error_back = False  # whether a sender adds what rounding took to its next gradient
+    large_chunk_values: int  # It must divide STATE_CHUNK_VALUES, and its encoding must fit MAX_CHUNK_BYTES.
+    feeds_error_back = False  # whether a sender adds what rounding took to its next update
 
     @abstractmethod
     def size(self, count: int) -> int:
         """The bytes that `count` values take, or the most that they can."""
 
     def fits(self, length: int, count: int) -> bool:
-        """A codec whose chunks vary in length overrides this. It can encode updates, but not means."""
+        """Override it for chunks that vary in length. Such a codec can encode updates, but not means."""
         return length == self.size(count)
 
     @abstractmethod
@@ -180,18 +181,20 @@ _FP32 = CODECS["fp32"]
 class Encoding:
     """Where each chunk lies in a vector of `values` values, and in the encoded mean.
 
-    Updates go up to the reducers in the codec `up`, and the mean comes down in `codec`. Today they are the
-    same.
+    Updates go to the reducers in `update_codec`, and the mean comes back in `codec`. A spec names only one
+    codec so far, which serves for both. They are kept apart because home links upload far more slowly than
+    they download.
 
     The last `buffers` values are a script's buffers. They have chunks of their own, which are always in fp32,
     and hold the buffers' values themselves and not their change.
     """
 
-    def __init__(self, codec: str, values: int, buffers: int = 0, up: str | None = None) -> None:
-        self.up = CODECS[up or codec]
+    def __init__(self, codec: str, values: int, buffers: int = 0, update_codec: str | None = None) -> None:
+        self.update_codec = CODECS[update_codec or codec]
         self.codec, self.values, self.parameters = CODECS[codec], values, values - buffers
-        most = min(self.codec.large_chunk_values, self.up.large_chunk_values)
+        most = min(self.codec.large_chunk_values, self.update_codec.large_chunk_values)
         self._chunk_values = most if self.parameters >= LARGE_MODEL_VALUES else CHUNK_VALUES
+        assert STATE_CHUNK_VALUES % self._chunk_values == 0
         self._chunk_bytes = self.codec.size(self._chunk_values)
         whole, rest = divmod(self.parameters, self._chunk_values)
         self._parameter_bytes = whole * self._chunk_bytes + self.codec.size(rest)
@@ -215,14 +218,14 @@ class Encoding:
             return _span(chunk - self.buffer_chunks.start, size, self._parameter_bytes, self.nbytes)
         return _span(chunk, self._chunk_bytes, 0, self._parameter_bytes)
 
-    def codec_of(self, chunk: int, *, up: bool = False) -> Codec:
-        return _FP32 if chunk in self.buffer_chunks else self.up if up else self.codec
+    def codec_of(self, chunk: int, *, update: bool = False) -> Codec:
+        return _FP32 if chunk in self.buffer_chunks else self.update_codec if update else self.codec
 
     def count(self, chunk: int) -> int:
         return len(range(self.values)[self.value_span(chunk)])
 
-    def decode(self, chunk: int, data: Bytes, *, up: bool = False) -> Floats:
-        return self.codec_of(chunk, up=up).decode(data, self.count(chunk))
+    def decode(self, chunk: int, data: Bytes, *, update: bool = False) -> Floats:
+        return self.codec_of(chunk, update=update).decode(data, self.count(chunk))
 
     def is_finite(self, chunk: int, data: Bytes) -> bool:
         """Buffers always pass, since a mask may hold -inf."""

@@ -16,10 +16,9 @@ from contextlib import contextmanager
 import numpy as np
 
 from peer.config.spec import OuterSpec
-from peer.outer.codecs import Bytes, Encoding, Floats, leaf, root
+from peer.outer.codecs import STATE_CHUNK_VALUES, Bytes, Encoding, Floats, leaf, root
 from peer.protocol.commit import Commit
 
-STATE_CHUNK_VALUES = 65_536  # a whole number of any gradient's chunks
 MAX_THREADS = 8
 TENSORS = ("weights", "momentum")
 MAX_MOMENTUM = 0.9  # the paper's
@@ -59,10 +58,8 @@ class OuterOptimizer:
         nesterov_step(state, self._encoding, mean, *rates)
 
 
-def nesterov_step(
-    state: SharedState, encoding: Encoding, gradient: Bytes, lr: float, momentum: float
-) -> None:
-    """Nesterov: m = mu * m + g, then weights -= lr * (g + mu * m).
+def nesterov_step(state: SharedState, encoding: Encoding, mean: Bytes, lr: float, momentum: float) -> None:
+    """Nesterov, with the mean update as the gradient g: m = mu * m + g, then weights -= lr * (g + mu * m).
 
     Each product and sum is its own numpy call. A fused multiply-add, as torch's SGD uses where
     the processor has one, rounds once instead of twice and so gives other bits.
@@ -71,10 +68,10 @@ def nesterov_step(
     """
     import torch  # Commands that only read a folder should not wait for it to load.
 
-    encoded = memoryview(gradient)
+    encoded = memoryview(mean)
     for chunk in encoding.buffer_chunks:
-        mean = encoding.decode(chunk, encoded[encoding.byte_span(chunk)])
-        np.copyto(state.weights[encoding.value_span(chunk)], mean, where=~np.isnan(mean))
+        values = encoding.decode(chunk, encoded[encoding.byte_span(chunk)])
+        np.copyto(state.weights[encoding.value_span(chunk)], values, where=~np.isnan(values))
 
     def step_and_hash(start: int) -> list[bytes]:
         whole = slice(start, start + STATE_CHUNK_VALUES)
@@ -85,10 +82,10 @@ def nesterov_step(
                 g, m = encoding.decode(chunk, encoded[encoding.byte_span(chunk)]), state.momentum[span]
                 m *= mu
                 m += g
-                update = m * mu
-                update += g
-                update *= eta
-                state.weights[span] -= update
+                change = m * mu
+                change += g
+                change *= eta
+                state.weights[span] -= change
         return [leaf(tensor[whole].data) for tensor in state.tensors.values()]
 
     # Training waits for this, so its cores are free.

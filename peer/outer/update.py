@@ -32,10 +32,10 @@ def encode_update(
     carried: Residual | None = None,
 ) -> Update:
     """`read_local` gives a span of the local weights, and `carried` is what the last update left unsent."""
-    residual = np.zeros(encoding.values, np.uint16) if encoding.up.feeds_error_back else None
+    residual = np.zeros(encoding.values, np.uint16) if encoding.update_codec.feeds_error_back else None
 
     def encode(chunk: int) -> bytes:
-        span, codec = encoding.value_span(chunk), encoding.codec_of(chunk, up=True)
+        span, codec = encoding.value_span(chunk), encoding.codec_of(chunk, update=True)
         local = read_local(span.start, span.stop)
         if chunk in encoding.buffer_chunks:
             return codec.encode(local)

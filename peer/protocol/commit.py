@@ -9,6 +9,8 @@ In each round, peers train apart, average their updates in an all-reduce, and ta
     attempt   One try at a round. If it fails, as when a peer dies, the next one has a new plan.
     leader    The peer that starts an attempt and writes its plan. It has no other power, and the peers take
               turns. It is not the run's owner, which is the peer that founded the run.
+    call      The leader's word that an attempt begins, so that the others stop training.
+    offer     A peer's answer to a call: the steps and tokens of the update that it has.
     member    A peer whose update is in the mean. The all-reduce calls it a sender.
     watcher   A peer that gives no update in this round, but receives the mean. Members and watchers together
               are the participants.

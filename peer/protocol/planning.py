@@ -14,7 +14,7 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from itertools import accumulate
 
-from peer.errors import PeerFault, option
+from peer.errors import ANSWER_SOONER, PeerFault, option
 from peer.protocol.commit import (
     MAX_CORPORA,
     MAX_PEERS,
@@ -162,10 +162,10 @@ def salted_hash(salt: str, peer: str) -> bytes:
 
 
 def explain_suspension(reason: SuspensionReason) -> str:
-    more_time, smaller = option("swarm.max_sync_seconds"), option("--micro-batch-size")
+    more_time = option("swarm.max_sync_seconds")
     return {
         "slow": f"its link held up the sync (a faster link, or a larger {more_time}, would help)",
-        "unresponsive": f"it did not answer in time (if its steps are long, try a smaller {smaller})",
+        "unresponsive": f"it did not answer in time ({option(ANSWER_SOONER)})",
         "non-finite": "its update was not finite",
         "huge": "its update was over 10 times the usual size for its steps",
     }[reason]

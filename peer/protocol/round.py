@@ -14,7 +14,8 @@ When a reducer dies during the all-reduce, its shard is lost, and nobody takes i
 
 1. Each participant sees the connection close, or drops it after `timeout_seconds` of silence. `link_down`
    then leaves the attempt. So does `_watch_all_reduce`, if a peer that we need has left it or nothing moves.
-2. They are IDLE again, so `_close` chooses a leader among those who are left, and it calls the next attempt.
+2. They are IDLE again, so `_call_when_due` chooses a leader among those who are left, and it calls the next
+   attempt.
 3. The new plan cuts the shards among the survivors, who send the same updates again. Only the dead peer's
    training is lost.
 
@@ -25,8 +26,9 @@ the attempt. Two rules keep connected peers on one history through all this:
 2. A leader calls only while every candidate that it reaches at this head is IDLE and follows it, or is
    suspended.
 
-So whoever could still apply an attempt holds back the next one. Whoever did apply it, having had the
-reducer's last bytes in time, shows a heavier head, which the others fetch instead of trying again.
+So no new attempt begins while any peer might still finish the old one. A peer that did finish it, having had
+the reducer's last bytes in time, now has a head with more tokens, which the others fetch instead of trying
+again.
 """
 
 from collections import Counter
@@ -125,7 +127,7 @@ class Round:
         elif self.phase is CALLED and self.follows != self._me:
             self._await_plan()
         if self.phase is IDLE:
-            self._close()
+            self._call_when_due()
         if self.phase is CALLED:
             self._make_offer()
             if self.follows == self._me:
@@ -133,7 +135,7 @@ class Round:
 
     # Closing the round, and choosing a leader
 
-    def _close(self) -> None:
+    def _call_when_due(self) -> None:
         """While IDLE: answer our leader's call or, once training is over, wait for that call or make it."""
         self.follows = leader = self._choose_leader()
         if leader in self._peers and self._answer_call(self._peers[leader]):

@@ -1,8 +1,9 @@
 """`peer.run`'s own training loop: builds the model, steps on the text that it is dealt, and evaluates.
 
 `Trainer` holds a `DiLoCoWorker`, which turns those steps into rounds. Evaluation happens during a sync, when
-training stands still anyway. With --no-train, `ModelHolder` takes the trainer's place. Making either does all
-that bad input can stop, and overwrites nothing. Both run on the main thread.
+training stands still anyway. With --no-train, `ModelHolder` takes the trainer's place. Their constructors
+raise any error in the user's input, before anything in the peer's folder is changed. Both run on the main
+thread.
 """
 
 import time

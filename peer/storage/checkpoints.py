@@ -7,9 +7,9 @@ Every round is logged, and every few rounds a checkpoint is written. Replaying t
 exact, so no round is lost between them. Every peer checkpoints the same rounds, so a newcomer can change to
 another peer in the middle of a download.
 
-replica.py decides when to write, and does so on one thread. Other threads, and other processes such as
-`peer.export`, may read meanwhile, since a file appears whole or not at all. Whatever is read is checked
-against its hash, and raises `Damaged` if it fails.
+replica.py decides when to write, and does so on one thread. Only `peer.admin rollback` also writes one, into
+a subfolder. Other threads, and other processes such as `peer.export`, may read meanwhile, since a file
+appears whole or not at all. Whatever is read is checked against its hash, and raises `Damaged` if it fails.
 
 In memory the same state is a `Snapshot`: the weights and the outer momentum, their commit, and its lineage,
 which is the ids of the commits that led to it. A `Manifest` is that without the tensors, and heads a
@@ -34,7 +34,7 @@ from pydantic import Field, TypeAdapter
 
 from peer.config.spec import RunSpec, to_wire
 from peer.outer.codecs import Bytes, Encoding, leaf, root
-from peer.outer.optimizer import TENSORS, OuterOptimizer, SharedState, state_chunks
+from peer.outer.optimizer import TENSORS, SharedState, state_chunks
 from peer.protocol.commit import NO_GRADIENT, Commit, Head, Plan
 from peer.protocol.messages import WireFormat
 from peer.storage.files import (
@@ -50,6 +50,7 @@ from peer.storage.notes import Notes, Tally
 from peer.types import Digest, Layout, ShortId
 
 LINEAGE_ROUNDS = 4096
+# A peer that is fast enough to catch up downloads a checkpoint within one interval, so three are enough.
 KEPT_CHECKPOINTS = 3
 ROLLBACK = "rollback"  # the subfolder for the rounds that an owner went back to
 GRADIENT = "gradient"  # the name of a log entry's one tensor
@@ -108,10 +109,8 @@ class Snapshot:
             return short_id(earlier.commit.id) in self.lineage
         return self.commit.plan.owner == earlier.commit.plan.owner and self.tally.covers(earlier.tally)
 
-    def advance(self, commit: Commit, mean: Bytes, optimizer: OuterOptimizer) -> None:
-        """Take the outer step to the next commit, in place."""
-        assert self.is_parent_of(commit)
-        optimizer.step(self.state, commit, mean)
+    def record(self, commit: Commit) -> None:
+        """This commit's outer step has just been taken."""
         self.commit, self.lineage = commit, (*self.lineage, short_id(commit.id))[-LINEAGE_ROUNDS:]
         self.tally = self.tally.after(commit.plan)
 
@@ -123,9 +122,6 @@ def first_difference(ours: Layout, theirs: Layout) -> str | None:
         if here.get(name) != there.get(name):
             return f"{name[:200]} is {here.get(name, 'missing')} here and {there.get(name, 'missing')} there"
     return None if ours == theirs else "they are in another order"
-
-
-# A peer that is fast enough to catch up downloads a checkpoint within one interval, so three are enough.
 
 
 @dataclass(frozen=True, order=True)
@@ -200,22 +196,22 @@ class CheckpointStore:
     def draft(self, plan: Plan, encoding: Encoding) -> "PendingLogEntry":
         return PendingLogEntry(self._entry(plan.round), plan, encoding.nbytes)
 
-    def append(self, commit: Commit, gradient: Bytes, draft: "PendingLogEntry | None" = None) -> None:
+    def append(self, commit: Commit, mean: Bytes, draft: "PendingLogEntry | None" = None) -> None:
         """Log a round: by finishing its draft if that is complete, and otherwise by writing it all now."""
         # Not flushed, since training waits for this. A torn entry fails its digest.
         if not (draft and draft.finish(commit)):
-            tensors = {GRADIENT: np.frombuffer(gradient, np.uint8)}
+            tensors = {GRADIENT: np.frombuffer(mean, np.uint8)}
             write_tensors(self._entry(commit.round), COMMIT.encode(commit), tensors, durable=False)
 
     def read_entry(self, round: int, encoding: Encoding) -> tuple[Commit, Bytes] | None:
         try:
             with read_tensors(self._entry(round)) as (header, file), parsing():
-                commit, gradient = COMMIT.decode(header), file.get_tensor(GRADIENT).data.cast("B")
+                commit, mean = COMMIT.decode(header), file.get_tensor(GRADIENT).data.cast("B")
         except FileNotFoundError:
             return None
-        if len(gradient) != encoding.nbytes or encoding.digest(gradient) != commit.gradient:
+        if len(mean) != encoding.nbytes or encoding.digest(mean) != commit.gradient:
             raise Damaged("its contents fail their digest")
-        return commit, gradient
+        return commit, mean
 
     def newest(
         self, on_damage: Callable[[Path, Damaged], None], before_round: float = math.inf
@@ -306,9 +302,9 @@ def _leaves(manifest: Manifest, file: Any) -> list[bytes]:
 
 
 class PendingLogEntry:
-    """Writes a log entry while its gradient arrives, so that training waits only for the header.
+    """Writes a log entry while its mean arrives, so that training waits only for the header.
 
-    Writing an fp32 gradient takes as long as the outer step, and safetensors can write a file only all at
+    Writing an fp32 mean takes as long as the outer step, and safetensors can write a file only all at
     once. So this writes that format by hand, leaving room at the start for the header.
 
     It serves one attempt, on the replica's thread. Discard it before using the next, which has the same path.
@@ -317,7 +313,7 @@ class PendingLogEntry:
     def __init__(self, entry: Path, plan: Plan, size: int) -> None:
         self._entry, self._plan, self._size, self._missing = entry, plan, size, size
         self._path = entry.parent / f"{DRAFT_PREFIX}entry" / entry.name
-        self._start = len(self._header(Commit(plan, NO_GRADIENT))) + _SPARE_BYTES  # of the gradient
+        self._start = len(self._header(Commit(plan, NO_GRADIENT))) + _SPARE_BYTES  # of the mean
         self._discarded = False
 
     def put(self, at: int, piece: Bytes) -> None:

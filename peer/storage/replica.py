@@ -54,7 +54,7 @@ class Replica:
     ) -> None:
         self.spec, self.layout = spec, layout
         self.encoding = Encoding(spec.outer.codec, size_of(layout), spec.model.buffer_values)
-        self.optimizer = OuterOptimizer(spec.outer, self.encoding)
+        self._optimizer = OuterOptimizer(spec.outer, self.encoding)
         self.store = CheckpointStore(root)
         self.notes_store = NotesStore(root, read_only=read_only)
         self.lock = threading.Lock()
@@ -107,10 +107,10 @@ class Replica:
                 f"this transformers release builds other parameters than {self.store.root} holds: "
                 f"{difference}. Install the release that the run uses"
             )
-        for commit, gradient in self.store.replay(snapshot, self.encoding, self.on_damage):
+        for commit, mean in self.store.replay(snapshot, self.encoding, self.on_damage):
             if commit.round > until_round:
                 break
-            snapshot.advance(commit, gradient, self.optimizer)
+            self.advance(snapshot, commit, mean)
         return snapshot
 
     def on_damage(self, path: Path, damage: Damaged) -> None:
@@ -122,18 +122,24 @@ class Replica:
 
     # Changing the state
 
-    def apply(self, commit: Commit, gradient: Bytes, draft: PendingLogEntry | None = None) -> None:
-        """Log the round, then take its outer step. `gradient` is the encoded mean."""
+    def advance(self, snapshot: Snapshot, commit: Commit, mean: Bytes) -> None:
+        """Take a commit's outer step, on our own snapshot or on one that is being built beside it."""
+        assert snapshot.is_parent_of(commit)
+        self._optimizer.step(snapshot.state, commit, mean)
+        snapshot.record(commit)
+
+    def apply(self, commit: Commit, mean: Bytes, draft: PendingLogEntry | None = None) -> None:
+        """Log the round, then take its outer step with the encoded mean."""
         faults.reached("outer step", self, commit)
-        self._unlogged = commit, gradient
+        self._unlogged = commit, mean
         with self._writing():
-            self.store.append(commit, gradient, draft)
+            self.store.append(commit, mean, draft)
             self._unlogged = None
         with self.lock:
             assert self.snapshot is not None
             self._saved = False
             try:
-                self.snapshot.advance(commit, gradient, self.optimizer)
+                self.advance(self.snapshot, commit, mean)
             except BaseException:
                 self.snapshot = None  # Half a step must be neither checkpointed nor served.
                 raise

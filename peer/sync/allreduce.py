@@ -102,13 +102,13 @@ class AllReduce:
         self._send, self._on_progress, self._on_done, self._on_mean = send, on_progress, on_done, on_mean
         self._shards = {shard.reducer: range(shard.start, shard.stop) for shard in plan.shards}
         self._own = self._shards.get(me, range(0))
-        gradients_a_second = (mbps or USUAL_MBPS) * 1e6 / 8 / encoding.nbytes
+        updates_a_second = (mbps or USUAL_MBPS) * 1e6 / 8 / encoding.nbytes
         self._windows = {
-            peer: window(gradients_a_second * len(shard), (round_trips or {}).get(peer), len(plan.members))
+            peer: window(updates_a_second * len(shard), (round_trips or {}).get(peer), len(plan.members))
             for peer, shard in self._shards.items()
         }
         self._norms_format = struct.Struct(f">{len(plan.members)}d")
-        self._average = np.empty(encoding.nbytes, np.uint8).data  # Zeroing it would delay the first chunk.
+        self._mean = np.empty(encoding.nbytes, np.uint8).data  # Zeroing it would delay the first chunk.
         self._leaves = [b""] * encoding.chunks
         self._parts: dict[str, deque[Bytes]] = {peer: deque() for peer in plan.senders if peer != me}
         self._means = dict.fromkeys(self._shards, 0)  # how many of each reducer's we hold
@@ -156,7 +156,7 @@ class AllReduce:
     def _expect(self, frame: Frame, shard: range, received: int) -> None:
         if frame.chunk != shard.start + received or frame.chunk not in shard:
             raise PeerFault("sent a chunk out of order")
-        codec = self._encoding.codec_of(frame.chunk, up=frame.kind == PART)
+        codec = self._encoding.codec_of(frame.chunk, update=frame.kind == PART)
         if not codec.fits(len(frame.payload), self._encoding.count(frame.chunk)):
             raise PeerFault("sent a chunk of the wrong size")
 
@@ -167,8 +167,8 @@ class AllReduce:
 
     def _keep_mean(self, reducer: str, chunk: int, mean: Bytes, digest: bytes) -> None:
         span = self._encoding.byte_span(chunk)
-        self._average[span] = mean
-        self._on_mean(span.start, self._average[span])
+        self._mean[span] = mean
+        self._on_mean(span.start, self._mean[span])
         self._leaves[chunk] = digest
         self._means[reducer] += 1
         self._wakeups[reducer].set()
@@ -193,7 +193,7 @@ class AllReduce:
             totals = [0.0] * len(norms)
             for shard in self._shards:
                 totals = [total + norm for total, norm in zip(totals, self._norms[shard], strict=True)]
-            self._on_done(AllReduceResult(self._average, root(self._leaves), tuple(totals)))
+            self._on_done(AllReduceResult(self._mean, root(self._leaves), tuple(totals)))
 
     # Reducing and sending
 
@@ -223,7 +223,7 @@ class AllReduce:
         with suppress(NetworkError):  # The state machine hears of it when the link ends.
             while parts < len(theirs) or means < len(self._own):
                 if means < self._means.get(self._me, 0):
-                    mean = self._average[self._encoding.byte_span(self._own[means])]
+                    mean = self._mean[self._encoding.byte_span(self._own[means])]
                     await self._send_chunk(peer, MEAN, self._own[means], mean)
                     means += 1
                 elif parts < len(theirs) and parts - self._means[peer] < self._windows[peer]:

@@ -26,6 +26,7 @@ from peer.net.access import stored_admin_log
 from peer.net.reachability import may_be_hidden
 from peer.net.service import LocalPeer, NetworkService
 from peer.outer.aggregate import Aggregator
+from peer.outer.codecs import Bytes
 from peer.outer.update import Update
 from peer.protocol import actions
 from peer.protocol.commit import Commit, Plan, Rules
@@ -113,14 +114,14 @@ class SyncManager:
             invited=local.invitation is not None,
         )
         self._tasks = TaskSet(self._crash)
-        self._worker = ThreadPoolExecutor(1, "replica")  # the one thread that changes the replica
+        self._replica_thread = ThreadPoolExecutor(1, "replica")  # the one thread that changes the replica
         self.network = NetworkService(
             local, machine, self._tasks, self._tell, self._on_bulk, self._in_background
         )
         self._state_sync = StateSyncClient(
             self._replica,
             rules,
-            self._in_worker,
+            self._on_replica_thread,
             self._state_changed,
             self._downloaded,
             lambda: machine.admin_log,
@@ -130,7 +131,7 @@ class SyncManager:
         self._submitted: UpdateHandle | None = None
         self._attempt: _Attempt | None = None
         self._polled = asyncio.Event()
-        self._poll_due = self._halted = self._took_part = False
+        self._poll_due = self._halted = self._closed = self._took_part = False
         self._counted = (0, 0)  # the bytes sent and received up to the last change of state
         self._donor = ""
         self.last_download_at = time.monotonic()
@@ -142,7 +143,7 @@ class SyncManager:
         if snapshot := self._replica.snapshot:
             self.machine.moved(snapshot.commit, snapshot.state.hash)
             self.machine.remember(by_peer(remembered))
-        server = StateSyncServer(self._replica, partial(self._in_worker, self._replica.checkpoint))
+        server = StateSyncServer(self._replica, partial(self._on_replica_thread, self._replica.checkpoint))
         await self.network.connections.serve("fetch", server.serve)
         await self.network.start(initial_peers, known, remembered)
         self._tasks.spawn(self._keep_time())
@@ -154,7 +155,8 @@ class SyncManager:
         await self._tasks.close()
         self._local.files.close()
         self._end_attempt()
-        await asyncio.to_thread(self._worker.shutdown)
+        self._closed = True
+        await asyncio.to_thread(self._replica_thread.shutdown)
         # The replica finishes a change that it has begun, and the training thread must hear of it.
         round, snapshot = self.machine.round, self._replica.snapshot
         if round and snapshot and snapshot.head != round.head:
@@ -275,14 +277,19 @@ class SyncManager:
         parent, encoding = self.machine.round.parent, self._replica.encoding
         aggregator = Aggregator(encoding, [member.tokens for member in plan.members])
 
-        def done(result: AllReduceResult) -> None:
-            attempt.result = result
-            verdict = aggregator.verdict(plan, result.squared_norms, parent)
-            self._tell(self.machine.reduced, plan, result.digest, verdict)
+        def current() -> _Attempt | None:
+            """Looked up and not captured, since a cycle would keep the update and the mean in memory."""
+            return self._attempt if self._attempt and self._attempt.log_entry is log_entry else None
 
-        def log(at: int, piece: Any) -> None:
-            if self._attempt is attempt:
-                self._worker.submit(log_entry.put, at, piece)
+        def done(result: AllReduceResult) -> None:
+            if attempt := current():
+                attempt.result = result
+                verdict = aggregator.verdict(plan, result.squared_norms, parent)
+                self._tell(self.machine.reduced, plan, result.digest, verdict)
+
+        def log(at: int, piece: Bytes) -> None:
+            if current():
+                self._replica_thread.submit(log_entry.put, at, piece)
 
         self._end_attempt()
         log_entry, connections = self._replica.store.draft(plan, encoding), self.network.connections
@@ -298,12 +305,12 @@ class SyncManager:
             connections.round_trips(),
             log,
         )
-        self._attempt = attempt = _Attempt(all_reduce, self._tasks.spawn(all_reduce.run()), log_entry)
+        self._attempt = _Attempt(all_reduce, self._tasks.spawn(all_reduce.run()), log_entry)
 
     def _end_attempt(self) -> None:
         """Its task is not cancelled here, since a slower participant may still be receiving our shard."""
         if self._attempt:
-            self._worker.submit(self._attempt.log_entry.discard)
+            self._replica_thread.submit(self._attempt.log_entry.discard)
         self._attempt = None
 
     async def _on_bulk(self, peer: str, data: bytes) -> None:
@@ -331,7 +338,7 @@ class SyncManager:
                 assert self._attempt
                 assert self._attempt.result
                 mean, log_entry = self._attempt.result.encoded, self._attempt.log_entry
-                await self._in_worker(self._replica.apply, commit, mean, log_entry)
+                await self._on_replica_thread(self._replica.apply, commit, mean, log_entry)
                 self._state_changed(None)
             case actions.Fetch(donor, repair):
                 await self._fetch(donor, repair)
@@ -360,12 +367,14 @@ class SyncManager:
         self._emit(StateChanged(snapshot.commit, snapshot.state.hash, adopted, sent, received))
         return snapshot
 
-    async def _in_worker(self, function: Callable[..., Any], *args: Any) -> Any:
-        return await self._loop.run_in_executor(self._worker, function, *args)
+    async def _on_replica_thread(self, function: Callable[..., Any], *args: Any) -> Any:
+        return await self._loop.run_in_executor(self._replica_thread, function, *args)
 
     def _in_background(self, function: Callable[[], Any]) -> None:
         """A write that is still queued when we close is not cancelled, but waited for."""
-        written = asyncio.shield(self._loop.run_in_executor(self._worker, function))
+        if self._closed:  # A peer may still greet us while we leave.
+            return
+        written = asyncio.shield(self._loop.run_in_executor(self._replica_thread, function))
         self._tasks.spawn(asyncio.wait_for(written, None))
 
     # Catching up

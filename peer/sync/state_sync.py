@@ -49,7 +49,7 @@ class TooSlow(Exception):
 
 
 class DownloadPace:
-    """Each round adds one encoded gradient to what we lack. We gain only by downloading faster than that."""
+    """Each round adds one encoded mean to what we lack. We gain only by downloading faster than that."""
 
     def __init__(self, round_bytes: int, min_seconds: float) -> None:
         self._round_bytes, self._min_seconds = round_bytes, min_seconds
@@ -79,7 +79,7 @@ MAX_MANIFEST_BYTES = 4 * 1024 * 1024
 
 @dataclass(frozen=True)
 class EntryRequest:
-    """Answered by the commit that follows this head, then its gradient a chunk a frame."""
+    """Answered by the commit that follows this head, then its mean a chunk a frame."""
 
     round: Count
     commit: Digest
@@ -198,20 +198,20 @@ class CheckpointDownload:
 
 
 class StateSyncClient:
-    """It changes the replica only through `in_worker`, and calls `on_move` after each change."""
+    """It changes the replica only through `on_replica_thread`, and calls `on_move` after each change."""
 
     def __init__(
         self,
         replica: Replica,
         rules: Rules,
-        in_worker: Callable[..., Awaitable[Any]],
+        on_replica_thread: Callable[..., Awaitable[Any]],
         on_move: Callable[[AdoptReason | None], None],
         on_bytes: Callable[[int], None],
         admin_log: Callable[[], AdminLog],
     ) -> None:
         """`rules` are the spec's own."""
         self.adopting: AdoptReason | None = None  # why the state is being replaced just now
-        self._replica, self._rules, self._in_worker = replica, rules, in_worker
+        self._replica, self._rules, self._on_replica_thread = replica, rules, on_replica_thread
         self._on_move, self._on_bytes, self._admin_log = on_move, on_bytes, admin_log
         self._chunks = state_chunks(replica.encoding.values)
         self.forget()
@@ -241,7 +241,7 @@ class StateSyncClient:
             if entry is None:
                 self._staged = None
                 raise Unavailable("its log ends before its branch outweighs ours")
-            await self._in_worker(staged.advance, *entry, self._replica.optimizer)
+            await self._on_replica_thread(self._replica.advance, staged, *entry)
         self._staged = None
         if staged.head == ours:
             raise Unavailable("its state is the same as ours")
@@ -255,17 +255,17 @@ class StateSyncClient:
         await self._replay(channel, donor_round)
 
     async def recheck(self) -> None:
-        if rebuilt := await self._in_worker(self._replica.rebuild):
+        if rebuilt := await self._on_replica_thread(self._replica.rebuild):
             await self._adopt(rebuilt, "repair")
 
     async def rewind(self, target: RollbackTarget) -> None:
-        found = await self._in_worker(self._replica.earlier, target.round, target.commit)
+        found = await self._on_replica_thread(self._replica.earlier, target.round, target.commit)
         if found and found.state.hash == target.state:
             await self._adopt(found, "rollback")
 
     async def _adopt(self, snapshot: Snapshot, reason: AdoptReason) -> None:
         self.adopting = reason
-        await self._in_worker(partial(self._replica.adopt, snapshot, ordered=reason == "rollback"))
+        await self._on_replica_thread(partial(self._replica.adopt, snapshot, ordered=reason == "rollback"))
         self.adopting = None
         self._on_move(reason)
 
@@ -277,7 +277,7 @@ class StateSyncClient:
                 break
             if self._admin_log().voids(entry[0].head("")) and not self._admin_log().voids(snapshot.head):
                 break  # The donor has not heard of the rollback.
-            await self._in_worker(self._replica.apply, *entry)
+            await self._on_replica_thread(self._replica.apply, *entry)
             moved = True
             self.forget()
             self._on_move(None)
@@ -297,11 +297,11 @@ class StateSyncClient:
             return None
         commit = COMMIT.decode(reply)
         check_plan(commit.plan, parent.commit, head.state, self._rules, self._admin_log())
-        gradient = bytearray(encoding.nbytes)
+        mean = bytearray(encoding.nbytes)
         for span in map(encoding.byte_span, range(encoding.chunks)):
-            gradient[span] = await self._receive(channel, span.stop - span.start)
-        await asyncio.to_thread(_check_mean, encoding, gradient, commit.gradient)
-        return commit, gradient
+            mean[span] = await self._receive(channel, span.stop - span.start)
+        await asyncio.to_thread(_check_mean, encoding, mean, commit.gradient)
+        return commit, mean
 
     async def _stage_checkpoint(self, channel: Channel, *, at_head: bool) -> None:
         wanted = self.download.manifest.commit.id if self.download else None
@@ -309,14 +309,14 @@ class StateSyncClient:
         if (reply := await channel.receive(MAX_MANIFEST_BYTES)) == NOT_HERE:
             raise Unavailable("it has no checkpoint to offer")
         manifest = self._checked(MANIFEST.decode(reply))
-        await self._in_worker(self._replica.notes_store.take_over, manifest.notes)
+        await self._on_replica_thread(self._replica.notes_store.take_over, manifest.notes)
         hashes = await self._receive(channel, 32 * len(self._chunks))
         leaves = [hashes[at : at + 32] for at in range(0, len(hashes), 32)]
         if root(leaves) != manifest.state:
             raise PeerFault("sent chunk hashes that fail the state hash")
 
         # After a short fork, we have the donor's checkpoint ourselves.
-        if local := await self._in_worker(self._load_local, manifest):
+        if local := await self._on_replica_thread(self._load_local, manifest):
             self._staged = manifest.snapshot(local)
             await channel.send(REQUEST.encode(ChunksRequest(len(self._chunks))))
             return

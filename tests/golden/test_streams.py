@@ -46,11 +46,11 @@ class Replay:
 async def join(replica, channel):
     """Fetches the checkpoint of round 0 and the entry of round 1, and asks in vain for the next."""
 
-    async def in_worker(function, *args):
+    async def on_replica_thread(function, *args):
         return function(*args)
 
     catch_up = StateSyncClient(
-        replica, rules_of(replica), in_worker, *[lambda _: None] * 2, lambda: NO_ADMIN_LOG
+        replica, rules_of(replica), on_replica_thread, *[lambda _: None] * 2, lambda: NO_ADMIN_LOG
     )
     await catch_up.fetch(channel, lambda: 2)
 

@@ -1,5 +1,6 @@
 import hashlib
 import struct
+import typing
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 
 from peer.errors import PeerFault
 from peer.outer.codecs import CHUNK_VALUES, CODECS, Encoding
+from peer.types import CodecName
 
 each_codec = pytest.mark.parametrize("name", CODECS)
 COUNTS = [1, 255, 256, 257, 1000, CHUNK_VALUES]
@@ -139,3 +141,7 @@ def test_chunks_tile_the_values_and_the_bytes(name, count):
     assert np.array_equal(decoded, through(name, values))
     leaves = b"".join(hashlib.sha256(piece).digest() for piece in pieces)
     assert encoding.digest(encoded) == hashlib.sha256(leaves).hexdigest()
+
+
+def test_a_spec_can_name_every_codec():
+    assert set(typing.get_args(CodecName)) == CODECS.keys()

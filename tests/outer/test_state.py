@@ -5,8 +5,15 @@ import pytest
 import torch
 
 from peer.outer.aggregate import Aggregator
-from peer.outer.codecs import CHUNK_VALUES, CODECS, LARGE_MODEL_VALUES, MAX_CHUNK_BYTES, Encoding
-from peer.outer.optimizer import STATE_CHUNK_VALUES, SharedState, nesterov_step, state_chunks
+from peer.outer.codecs import (
+    CHUNK_VALUES,
+    CODECS,
+    LARGE_MODEL_VALUES,
+    MAX_CHUNK_BYTES,
+    STATE_CHUNK_VALUES,
+    Encoding,
+)
+from peer.outer.optimizer import SharedState, nesterov_step, state_chunks
 
 COUNT = CHUNK_VALUES + 300
 

@@ -178,7 +178,7 @@ def interrupt_outer_step(round):
     def _(_replica, commit):
         if commit.round == round:
             os.kill(os.getpid(), signal.SIGINT)
-            while not managers[0]._worker._shutdown:
+            while not managers[0]._replica_thread._shutdown:
                 time.sleep(0.01)
 
 

@@ -11,8 +11,8 @@ from torch import nn
 from peer import BadInput, export
 from peer.inner.parameters import SharedBuffers
 from peer.outer.aggregate import Aggregator
-from peer.outer.codecs import CHUNK_VALUES, CODECS, Encoding
-from peer.outer.optimizer import STATE_CHUNK_VALUES, SharedState, nesterov_step
+from peer.outer.codecs import CHUNK_VALUES, CODECS, STATE_CHUNK_VALUES, Encoding
+from peer.outer.optimizer import SharedState, nesterov_step
 from peer.outer.update import encode_update
 from peer.runtime import api
 from tests.runtime.test_library import network, peer, take_step

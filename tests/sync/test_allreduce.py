@@ -51,7 +51,7 @@ class Wired:
     """Each pair of peers has a queue each way. Which queue delivers next is random."""
 
     def __init__(self, plan, codec="fp32", values=VALUES, poisoned=None, up=None):
-        self.plan, self.encoding = plan, Encoding(codec, values, up=up)
+        self.plan, self.encoding = plan, Encoding(codec, values, update_codec=up)
         self.queues, self.results, self.gone = defaultdict(deque), {}, set()
         inputs = {peer: numbers(values, PEERS.index(peer)) for peer in plan.senders}
         if poisoned:

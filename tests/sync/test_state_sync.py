@@ -11,7 +11,8 @@ import pytest
 from dht.addresses import Key
 from dht.channel import NetworkError
 from peer.errors import PeerFault
-from peer.outer.optimizer import STATE_CHUNK_VALUES, SharedState
+from peer.outer.codecs import STATE_CHUNK_VALUES
+from peer.outer.optimizer import SharedState
 from peer.protocol.commit import Member
 from peer.protocol.machine import NO_ADMIN_LOG
 from peer.protocol.orders import AdminLog, Order, RuleChanges
