@@ -29,7 +29,7 @@ from pydantic import TypeAdapter, ValidationError
 from dht.addresses import split_invitation
 from peer.config.machine import MachineSettings
 from peer.config.spec import RunSpec, run_id, to_wire
-from peer.errors import BadInput
+from peer.errors import BadInput, option
 from peer.report.display import SafeStream, plain
 from peer.types import (
     Adopted,
@@ -218,9 +218,8 @@ def _sample_of(event: SampleGenerated, spec: RunSpec) -> tuple[str, str]:
 
 
 def _missing(extra: str) -> BadInput:
-    return BadInput(
-        f'--{extra} needs that extra. In your clone of diloco-peer, run: pip install ".[{extra}]"'
-    )
+    flag = option(f"--{extra}")
+    return BadInput(f'{flag} needs that extra. In your clone of diloco-peer, run: pip install ".[{extra}]"')
 
 
 class _TensorBoard:

@@ -115,10 +115,8 @@ class FileClient:
             return Tokenizer(kept.read_bytes())
         if bundle := self._fetch_small("tokenizer", MAX_BUNDLE_BYTES, digest):
             return Tokenizer(bundle)
-        raise Failure(
-            f"{kept} is missing or damaged, and no peer has sent the run's tokenizer. "
-            "Give --initial-peers of a running peer"
-        )
+        where = "" if self.contacts else f"{kept} is missing or damaged, and "
+        raise Failure(f"{where}no peer has sent the run's tokenizer. Give --initial-peers of a running peer")
 
     def base_files(self, kept: Path, origin: str | None = None) -> Files:
         """The small files of the pretrained model: those `kept` here, or else from peers, or from its source.

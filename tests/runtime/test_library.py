@@ -1,12 +1,14 @@
 """The library in this process: what it refuses, and what it keeps across a restart."""
 
 import errno
+import gc
 import inspect
 import os
 import re
 import signal
 import subprocess
 import sys
+import weakref
 from contextlib import nullcontext, suppress
 
 import pytest
@@ -17,10 +19,12 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 from peer import BadInput, DiLoCo, Failure, admin, export
 from peer.inner.script import ScriptState, UnwrappedModel
+from peer.protocol.planning import explain_suspension
 from peer.report.metrics import read_metrics
 from peer.runtime.checkpointer import LocalStore
 from peer.storage.checkpoints import CheckpointStore
 from peer.storage.folder import PeerFolder
+from peer.sync.allreduce import AllReduce
 from tests.processes.lab import LOOPBACK, REPOSITORY
 
 
@@ -396,3 +400,26 @@ assert "transformers" not in sys.modules and "USE_HUB_KERNELS" not in os.environ
 assert sys.platform != "linux" or sys.modules["torch"].multiprocessing.get_sharing_strategy() != "file_system"
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=REPOSITORY, env={})
+
+
+def test_a_rounds_update_and_mean_are_freed_without_the_garbage_collector(tmp_path, monkeypatch):
+    """It counts objects and not bytes, so those of many rounds could pile up before it ran."""
+    alive, start = weakref.WeakSet(), AllReduce.__init__
+    monkeypatch.setattr(AllReduce, "__init__", lambda self, *args: alive.add(self) or start(self, *args))
+    gc.disable()
+    try:
+        with peer(tmp_path, network(), inner_steps=1) as diloco:
+            for _ in range(6):
+                diloco.step()
+            assert diloco.round == 6
+            assert len(alive) <= 1
+    finally:
+        gc.enable()
+
+
+def test_a_script_is_told_of_its_own_options_and_a_command_of_its_flags(tmp_path):
+    with peer(tmp_path, network()):
+        with pytest.raises(BadInput, match=r"give another dir$"):
+            peer(tmp_path, network()).__enter__()
+        assert "call step() at least every timeout_seconds" in explain_suspension("unresponsive")
+    assert "--micro-batch-size" in explain_suspension("unresponsive")
