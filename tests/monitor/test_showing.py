@@ -22,7 +22,7 @@ from peer.net.summary import ContributorSummary, PeerSummary, Trend
 from peer.protocol.messages import Phase, Status, Work
 from peer.storage.history import HistoryRow, RoundMetrics
 from tests.golden.samples import ADDRESS, MARK, SUMMARY
-from tests.processes.pranks import NASTY_NAME, NASTY_NAME_AS_SHOWN
+from tests.processes.faults import NASTY_NAME, NASTY_NAME_AS_SHOWN
 from tests.protocol.samples import STATE, A, B, digest
 from tests.report.test_names import any_name
 from tests.storage.samples import wire_spec

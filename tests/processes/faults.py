@@ -20,6 +20,7 @@ import numpy as np
 import psutil
 import torch
 
+from peer.cli import flags
 from peer.data import corpus
 from peer.faults import inject
 from peer.inner.loop import InnerLoop
@@ -34,6 +35,8 @@ from peer.sync.state_sync import StateSyncServer
 
 PHASES = ["train", "close", "plan", "scatter", "gather", "step"]
 ROLES = ["leader", "reducer", "founder"]
+NASTY_NAME = "<img src=x><a href=/x>[red]\x1b[2J\x1b]0;x\x07&lt;"
+NASTY_NAME_AS_SHOWN = r"<img src=x><a href=/x>[red]\x1b[2J\x1b]0;x\x07&lt;"
 
 
 def planted(function):
@@ -332,6 +335,15 @@ def garble(lane, from_round):
                     link.control._writer.write(b"\xff\xff\xff\xff")
                 elif lane == "bulk":
                     manager._tasks.spawn(connections.send_bulk(peer, b"short"))
+
+
+@planted
+def nasty_name():
+    """What a peer with altered code could call itself. --name itself refuses control characters."""
+
+    @around(flags, "load_machine")
+    def _(load, *args):
+        return load(*args).model_copy(update={"name": NASTY_NAME})
 
 
 @planted

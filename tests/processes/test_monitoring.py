@@ -12,7 +12,7 @@ from dht.addresses import split_invitation
 from peer.monitor.text import UNKNOWN
 from peer.report.display import plain
 from peer.storage.history import MetricsHistory
-from tests.processes import faults, pranks
+from tests.processes import faults
 from tests.processes.browser import Tab, chromium, serve_page
 from tests.processes.lab import spec, together, until
 
@@ -151,12 +151,12 @@ def test_the_page_follows_a_run_without_a_reload_and_shows_names_as_text(lab, te
         before, picture = tab.plotted("loss")[0], tab.page.locator("#loss").screenshot()
         tab.drop_a_repaint()
 
-        joiner = lab.joiner("b", founder, *text, **paced(pranks.nasty_name, seconds=0.5))
+        joiner = lab.joiner("b", founder, *text, **paced(faults.nasty_name(), seconds=0.5))
         for table in ("#peers", "#contributors"):
             tab.wait(f"{table} tr", has_text=joiner.id[-6:])
-            assert tab.texts(f"{table} bdi") == ["first", pranks.NASTY_NAME_AS_SHOWN]
-        tab.wait("#lane-names div", has_text=pranks.NASTY_NAME_AS_SHOWN)
-        until(lambda: pranks.NASTY_NAME_AS_SHOWN in tab.tooltip("#lanes", 26, 30), "the name in a tooltip")
+            assert tab.texts(f"{table} bdi") == ["first", faults.NASTY_NAME_AS_SHOWN]
+        tab.wait("#lane-names div", has_text=faults.NASTY_NAME_AS_SHOWN)
+        until(lambda: faults.NASTY_NAME_AS_SHOWN in tab.tooltip("#lanes", 26, 30), "the name in a tooltip")
         tab.wait("#samples b", has_text="<b>1</b>")
         assert tab.page.locator("img, a, #samples b b").count() == 0
         assert tab.page.evaluate("document.documentElement.scrollWidth") == 390
@@ -167,14 +167,14 @@ def test_the_page_follows_a_run_without_a_reload_and_shows_names_as_text(lab, te
         assert losses[0] == pytest.approx(founder.await_event("round", round=1)["train_loss"], rel=1e-4)
 
         printed = lab.command("peer.status", "--initial-peers", founder.address).wait()
-        assert printed.count(f"{pranks.NASTY_NAME_AS_SHOWN} ({joiner.id[-6:]})") == 2
+        assert printed.count(f"{faults.NASTY_NAME_AS_SHOWN} ({joiner.id[-6:]})") == 2
         assert "\x1b" not in printed + founder.output
         assert token not in printed
 
         # The founder is the one to leave, so the page must also turn to another peer.
         founder.leave()
         tab.wait("#contributors tr", has_text="offline")
-        assert tab.texts("#peers bdi") == [pranks.NASTY_NAME_AS_SHOWN]
+        assert tab.texts("#peers bdi") == [faults.NASTY_NAME_AS_SHOWN]
         until(
             lambda: tab.page.wait_for_timeout(300) or max(tab.plotted("loss")[0], default=0) > founder.round,
             "rounds",
@@ -202,7 +202,7 @@ def test_the_page_follows_a_run_without_a_reload_and_shows_names_as_text(lab, te
         lab.command("peer.admin", "--dir", founder.folder, "rollback", "--round", target).wait()
         tab.wait("#branch-change", has_text=f"the owner rolled the run back to round {target}.")
         lab.command("peer.admin", "--dir", founder.folder, "set", f"rounds={last}").wait()
-        joiner = lab.joiner("b", founder, *text, **paced(pranks.nasty_name, seconds=0.5))
+        joiner = lab.joiner("b", founder, *text, **paced(faults.nasty_name(), seconds=0.5))
 
         for peer in (founder, joiner):
             peer.wait()
