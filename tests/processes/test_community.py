@@ -17,7 +17,7 @@ from peer.inner import loop as inner
 from peer.net.file_transfer import FILE_REQUEST, FileRequest
 from peer.net.handshake import Hello, meet, stream
 from peer.net.reachability import can_be_dialled
-from peer.net.summary import QUESTION, StatusRequest
+from peer.net.summary import STATUS_REQUEST, StatusRequest
 from peer.protocol.invitations import issue, parse
 from peer.storage.folder import AccessStore
 from peer.sync.state_sync import REQUEST, ManifestRequest
@@ -29,7 +29,7 @@ ASKED = {
     "control": b"",
     "fetch": REQUEST.encode(ManifestRequest(None, False)),
     "files": FILE_REQUEST.encode(FileRequest("corpus", 0)),
-    "status": QUESTION.encode(StatusRequest()),
+    "status": STATUS_REQUEST.encode(StatusRequest()),
 }
 
 
