@@ -1,6 +1,6 @@
 """A chat's tokens are those of `apply_chat_template`. Each template here stands for a family's habit.
 
-scripts/check_templates.py compares real templates.
+`scripts/check templates` compares real templates.
 """
 
 import json

@@ -1,6 +1,6 @@
 """Starts peers in a copy of a release's stored folders.
 
-scripts/write_folders.py does so with that release's code, to record what it gives, and test_folders.py
+`scripts/generate folders` does so with that release's code, to record what it gives, and test_folders.py
 with today's. Everything here goes through commands and documented files, so that both can run it.
 """
 

@@ -1,6 +1,6 @@
 """Whole folders that a release wrote are exported, resumed and trained on by today's code.
 
-scripts/write_folders.py made them, and the rule of test_golden.py holds here too. Each peer was stopped in
+`scripts/generate folders` made them, and the rule of test_golden.py holds here too. Each peer was stopped in
 the middle of a round. It ends where the release's own code did only if it finds all that it saved: both
 optimizers' states, the round's steps, int4's error, its place in the text and the owner's orders.
 """

@@ -2,7 +2,7 @@
 
 `simulate(seed)` draws a swarm and its faults (schedule.py, and steered.py for the owner's orders). Each peer
 is a real `StateMachine`, whose actions process.py performs over the simulated network of world.py. checks.py
-watches the guarantees throughout. `scripts/simulate.py --replay SEED` prints all that happens in one
+watches the guarantees throughout. `scripts/faults simulate --replay SEED` prints all that happens in one
 schedule.
 """
 
