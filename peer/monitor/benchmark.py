@@ -28,7 +28,7 @@ from peer.model.forward import check_trainable
 from peer.outer.aggregate import Aggregator
 from peer.outer.codecs import STATE_CHUNK_VALUES, Encoding
 from peer.outer.optimizer import SharedState, nesterov_step
-from peer.outer.update import encode_update
+from peer.outer.update import Update
 from peer.report.display import Display
 from peer.runtime.assets import ModelLoader, RunAssets
 from peer.runtime.launch import ResolvedRun
@@ -165,15 +165,14 @@ class _TimedTrainer:
 def _time_sync(state: SharedState, encoding: Encoding) -> tuple[float, float, bytearray]:
     """Returns `codec_seconds`, `outer_seconds` and the mean, which a peer would hold on to."""
     local = np.random.default_rng(0).standard_normal(STATE_CHUNK_VALUES, np.float32)
-    began = time.perf_counter()
-    update = encode_update(encoding, state.weights, lambda start, stop: local[: stop - start])
-    encoded_at = time.perf_counter()
-    aggregator, mean = Aggregator(encoding, [1]), bytearray(encoding.nbytes)
-    for chunk, part in enumerate(update.chunks):
-        mean[encoding.byte_span(chunk)] = aggregator.mean(chunk, [part])
-    reducing = time.perf_counter() - encoded_at
-    stepping = _seconds(partial(nesterov_step, state, encoding, mean, 0.7, 0.9))
-    return reducing, encoded_at - began + stepping, mean  # Only the reducing overlaps with the transfer.
+    aggregator, average = Aggregator(encoding, [1]), bytearray(encoding.nbytes)
+
+    def reduce() -> None:
+        update = Update(encoding).encode(state.weights, lambda start, stop: local[: stop - start])
+        for chunk in range(encoding.chunks):
+            average[encoding.byte_span(chunk)] = aggregator.mean(chunk, [update.chunk(chunk).result()])
+
+    return _seconds(reduce), _seconds(partial(nesterov_step, state, encoding, average, 0.7, 0.9)), average
 
 
 def _seconds(work: Callable[[], object]) -> float:

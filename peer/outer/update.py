@@ -1,12 +1,15 @@
 """A peer's update: the shared weights minus its local weights, encoded for the all-reduce.
 
-The paper calls this the outer gradient. It is made once a round on the training thread, and never changes
+The paper calls this the outer gradient. The training thread encodes it once a round, and no chunk changes
 afterwards. So the network never reads the model, and a retry sends the very same bytes. The price is memory
-for one encoded copy, which is one byte a parameter in int8.
+for one encoded copy, which is one byte a parameter in int8. Sending begins while the rest is still being
+encoded, because waiting for all of it would add up to a quarter to a sync in int4.
 """
 
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from concurrent.futures import Future
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,38 +20,50 @@ from peer.outer.codecs import Encoding, Floats, from_bf16, to_bf16
 Residual = NDArray[np.uint16]
 
 
-@dataclass(frozen=True)
 class Update:
-    """Immutable, so any thread may read it."""
+    """Each chunk is written once, by `encode`. Any thread may ask for one, before that or after."""
 
-    chunks: tuple[bytes, ...]
-    residual: Residual | None = None  # only with a codec that feeds its error back
+    def __init__(self, encoding: Encoding) -> None:
+        self._encoding = encoding
+        self._chunks = [Future[bytes]() for _ in range(encoding.chunks)]
+        self._wanted: deque[int] = deque()
+        for future in self._chunks:
+            future.set_running_or_notify_cancel()  # An attempt that is given up must not cancel it.
+        feeds_back = encoding.update_codec.feeds_error_back
+        self.residual: Residual | None = np.zeros(encoding.values, np.uint16) if feeds_back else None
 
+    def chunk(self, index: int) -> Future[bytes]:
+        """If it is not ready, it is encoded next."""
+        if not self._chunks[index].done():
+            self._wanted.append(index)
+        return self._chunks[index]
 
-def encode_update(
-    encoding: Encoding,
-    shared: Floats,
-    read_local: Callable[[int, int], Floats],
-    carried: Residual | None = None,
-) -> Update:
-    """`read_local` gives a span of the local weights, and `carried` is what the last update left unsent."""
-    residual = np.zeros(encoding.values, np.uint16) if encoding.update_codec.feeds_error_back else None
+    def encode(
+        self, shared: Floats, read_local: Callable[[int, int], Floats], carried: Residual | None = None
+    ) -> Self:
+        """`read_local` gives a span of the local weights. `carried` is what the last update left unsent."""
+        encoding = self._encoding
 
-    def encode(chunk: int) -> bytes:
-        span, codec = encoding.value_span(chunk), encoding.codec_of(chunk, update=True)
-        local = read_local(span.start, span.stop)
-        if chunk in encoding.buffer_chunks:
-            return codec.encode(local)
-        values = shared[span] - local
-        if carried is not None:
-            values += from_bf16(carried[span])
-        encoded = codec.encode(values)
-        if residual is not None:
-            residual[span] = to_bf16(values - codec.decode(encoded, len(values)))
-        return encoded
+        def encode_chunk(chunk: int) -> bytes:
+            span, codec = encoding.value_span(chunk), encoding.codec_of(chunk, update=True)
+            local = read_local(span.start, span.stop)
+            if chunk in encoding.buffer_chunks:
+                return codec.encode(local)
+            values = shared[span] - local
+            if carried is not None:
+                values += from_bf16(carried[span])
+            encoded = codec.encode(values)
+            if self.residual is not None:
+                self.residual[span] = to_bf16(values - codec.decode(encoded, len(values)))
+            return encoded
 
-    with np.errstate(all="ignore"):
-        return Update(tuple(map(encode, range(encoding.chunks))), residual)
+        with np.errstate(all="ignore"):
+            for following, future in enumerate(self._chunks):
+                while not future.done():
+                    chunk = self._wanted.popleft() if self._wanted else following
+                    if not self._chunks[chunk].done():
+                        self._chunks[chunk].set_result(encode_chunk(chunk))
+        return self
 
 
 class ErrorFeedback:

@@ -26,7 +26,7 @@ import torch
 from peer import faults
 from peer.errors import Failure
 from peer.inner.parameters import FlatParameters
-from peer.outer.update import encode_update
+from peer.outer.update import Update
 from peer.protocol.actions import Finish, LeftOut, Rejected, Stop, Train
 from peer.protocol.commit import Commit, Head
 from peer.protocol.messages import Contribution
@@ -144,7 +144,7 @@ class DiLoCoWorker:
             self.runtime.sync.report_step(self.task.job)
 
     def _end_round(self, progress: RoundProgress) -> None:
-        """Encode the difference between the shared weights and ours, and hand it to the all-reduce."""
+        """Offer the difference between the shared weights and ours, and encode it while it is being sent."""
         faults.reached("round closing", self)
         self._read_losses(progress)
         self._stopped_at = time.monotonic()
@@ -155,8 +155,13 @@ class DiLoCoWorker:
                 return  # The round went ahead without us, and that event is on its way.
             weights = shared.state.weights
             local = self._parameters.unrounded_reader(weights)
-            update = encode_update(self._replica.encoding, weights, local, self.error_feedback.residual)
+            update = Update(self._replica.encoding)
             self._submitted = self.runtime.sync.submit(self.task.job, contribution, update)
+            try:
+                update.encode(weights, local, self.error_feedback.residual)
+            except KeyboardInterrupt:  # A script may catch it and go on, so the rest must still be sent.
+                update.encode(weights, local, self.error_feedback.residual)
+                raise
             idle_work = self._hooks.during_sync(shared)
         faults.reached("update submitted", self, update)
         self.show(self.runtime.sync.doing)

@@ -98,7 +98,7 @@ class AllReduce:
         """`on_mean` gets each chunk of the average once, with its offset. Those bytes never change."""
         self.plan, self.tag = plan, tag_of(plan.parent, plan.attempt)
         self._encoding = encoding = aggregator.encoding
-        self._me, self._aggregator, self._own_chunks = me, aggregator, update.chunks if update else ()
+        self._me, self._aggregator, self._update = me, aggregator, update
         self._send, self._on_progress, self._on_done, self._on_mean = send, on_progress, on_done, on_mean
         self._shards = {shard.reducer: range(shard.start, shard.stop) for shard in plan.shards}
         self._own = self._shards.get(me, range(0))
@@ -206,7 +206,8 @@ class AllReduce:
             while not all(self._parts.values()):
                 await self._wait(self._me)
             parts = [
-                self._own_chunks[chunk] if p == self._me else self._parts[p][0] for p in self.plan.senders
+                await self._own_chunk(chunk) if peer == self._me else self._parts[peer][0]
+                for peer in self.plan.senders
             ]
             self._keep_mean(self._me, chunk, *await asyncio.to_thread(average, chunk, parts))
             for waiting in self._parts.values():
@@ -227,7 +228,7 @@ class AllReduce:
                     await self._send_chunk(peer, MEAN, self._own[means], mean)
                     means += 1
                 elif parts < len(theirs) and parts - self._means[peer] < self._windows[peer]:
-                    await self._send_chunk(peer, PART, theirs[parts], self._own_chunks[theirs[parts]])
+                    await self._send_chunk(peer, PART, theirs[parts], await self._own_chunk(theirs[parts]))
                     parts += 1
                 else:
                     await self._wait(peer)
@@ -238,6 +239,11 @@ class AllReduce:
     async def _send_chunk(self, peer: str, kind: bytes, chunk: int, payload: Bytes) -> None:
         await self._send(peer, HEADER.pack(self.tag, kind, chunk), payload)
         faults.reached("chunk sent", kind)
+
+    async def _own_chunk(self, chunk: int) -> Bytes:
+        assert self._update is not None, "a member has an update"
+        encoded = self._update.chunk(chunk)
+        return encoded.result() if encoded.done() else await asyncio.wrap_future(encoded)
 
     async def _wait(self, peer: str) -> None:
         self._wakeups[peer].clear()

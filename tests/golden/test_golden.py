@@ -76,12 +76,12 @@ async def frames():
     for reducer in (B, A):
         shard = replace(samples.PLAN.shards[0], reducer=reducer, stop=1)
         plan = replace(samples.PLAN, members=samples.PLAN.members[:1], watchers=(B,), shards=(shard,))
-        gradient = np.array([1, -2, 0.5], "<f4").tobytes()
+        update = Update(Encoding("fp32", 3)).encode(np.array([1, -2, 0.5], "<f4"), lambda *_: 0)
         await AllReduce(
             A,
             plan,
             Aggregator(Encoding("fp32", 3), [1]),
-            Update((gradient,)),
+            update,
             send,
             lambda: None,
             lambda _: None,

@@ -4,26 +4,28 @@ import numpy as np
 import pytest
 
 from peer.outer.codecs import CHUNK_VALUES, CODECS, Encoding, from_bf16
-from peer.outer.update import ErrorFeedback, encode_update
+from peer.outer.update import ErrorFeedback, Update
 from tests.storage.samples import encoded, numbers
 
 COUNT = 2 * CHUNK_VALUES + 7
 
 
 def gradient_of(name, shared, local, carried=None):
-    return encode_update(Encoding(name, len(shared)), shared, lambda start, stop: local[start:stop], carried)
+    return Update(Encoding(name, len(shared))).encode(shared, lambda start, stop: local[start:stop], carried)
 
 
 def sent(name, gradient):
     encoding = Encoding(name, COUNT)
-    return np.concatenate([encoding.decode(chunk, gradient.chunks[chunk]) for chunk in range(3)])
+    return np.concatenate([encoding.decode(chunk, gradient.chunk(chunk).result()) for chunk in range(3)])
 
 
 @pytest.mark.parametrize("name", CODECS)
 def test_it_is_shared_minus_local(name):
     shared, local = numbers(COUNT, 0), numbers(COUNT, 1)
     gradient = gradient_of(name, shared, local)
-    assert b"".join(gradient.chunks) == encoded(Encoding(name, COUNT), shared - local)
+    assert b"".join(gradient.chunk(n).result() for n in range(3)) == encoded(
+        Encoding(name, COUNT), shared - local
+    )
     assert (gradient.residual is not None) == (name == "int4")
 
 
@@ -59,3 +61,14 @@ def test_a_saved_residual_is_used_only_at_the_state_where_it_was_saved(state, ke
     assert after.state_dict("later")[0] == "saved"  # It left again before any round began.
     after.begin_round(state)
     assert after.residual is (before.residual if kept else None)
+
+
+def test_a_chunk_that_is_asked_for_is_encoded_first_and_each_only_once():
+    update, read = Update(Encoding("int8", COUNT)), []
+    asked = update.chunk(2)
+    assert not asked.cancel()  # as when its attempt is given up
+    update.chunk(2)
+    for _ in range(2):
+        update.encode(numbers(COUNT, 0), lambda start, _stop: read.append(start // CHUNK_VALUES) or 0)
+    assert read == [2, 0, 1]
+    assert asked.done()

@@ -13,7 +13,7 @@ from peer.inner.parameters import SharedBuffers
 from peer.outer.aggregate import Aggregator
 from peer.outer.codecs import CHUNK_VALUES, CODECS, STATE_CHUNK_VALUES, Encoding
 from peer.outer.optimizer import SharedState, nesterov_step
-from peer.outer.update import encode_update
+from peer.outer.update import Update
 from peer.runtime import api
 from tests.runtime.test_library import network, peer, take_step
 
@@ -42,9 +42,11 @@ def test_buffers_become_their_weighted_mean_and_count_in_no_norm(codec, paramete
         encoding = Encoding(codec, size, buffers)
         weights = np.concatenate([np.ones(parameters, np.float32), shared])[:size]
         vectors = [np.concatenate([np.zeros(parameters, np.float32), each]) for each in local]
-        gradients = [encode_update(encoding, weights, lambda a, b, v=v: v[a:b]) for v in vectors]
+        gradients = [Update(encoding).encode(weights, lambda a, b, v=v: v[a:b]) for v in vectors]
         aggregator, state = Aggregator(encoding, [1, 2, 4]), SharedState(weights, np.zeros_like(weights))
-        chunks = [aggregator.mean(n, [each.chunks[n] for each in gradients]) for n in range(encoding.chunks)]
+        chunks = [
+            aggregator.mean(n, [each.chunk(n).result() for each in gradients]) for n in range(encoding.chunks)
+        ]
         assert list(encoding.pieces(b"".join(chunks))) == chunks
         assert all(encoding.is_finite(*each) for each in enumerate(chunks))
         nesterov_step(state, encoding, b"".join(chunks), 0.7, 0.9)

@@ -19,13 +19,14 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 from peer import BadInput, DiLoCo, Failure, admin, export
 from peer.inner.script import ScriptState, UnwrappedModel
+from peer.outer.codecs import Int8
 from peer.protocol.planning import explain_suspension
 from peer.report.metrics import read_metrics
 from peer.runtime.checkpointer import LocalStore
 from peer.storage.checkpoints import CheckpointStore
 from peer.storage.folder import PeerFolder
 from peer.sync.allreduce import AllReduce
-from tests.processes.lab import LOOPBACK, REPOSITORY
+from tests.processes.lab import LOOPBACK, REPOSITORY, until
 
 
 def network(width=4, dtype=torch.float32):
@@ -423,3 +424,18 @@ def test_a_script_is_told_of_its_own_options_and_a_command_of_its_flags(tmp_path
             peer(tmp_path, network()).__enter__()
         assert "call step() at least every timeout_seconds" in explain_suspension("unresponsive")
     assert "--micro-batch-size" in explain_suspension("unresponsive")
+
+
+def test_a_round_is_still_shared_if_the_script_catches_a_ctrl_c_that_came_as_it_was_encoded(
+    tmp_path, monkeypatch
+):
+    def interrupted(*_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    with peer(tmp_path, network(), inner_steps=1) as diloco:
+        monkeypatch.setattr(Int8, "encode", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            diloco.step()
+        until(lambda: diloco._worker.runtime.replica.snapshot.commit.round, "the round")
+    assert diloco.round == 1

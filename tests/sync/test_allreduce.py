@@ -17,7 +17,7 @@ from peer.errors import PeerFault
 from peer.net.connections import MAX_FRAME_BYTES
 from peer.outer.aggregate import Aggregator
 from peer.outer.codecs import CHUNK_VALUES, CODECS, Encoding, Fp32
-from peer.outer.update import encode_update
+from peer.outer.update import Update
 from peer.protocol.commit import Attempt, Member, Shard
 from peer.sync import allreduce
 from peer.sync.allreduce import END, HEADER, MEAN, PART, AllReduce, Frame, tag_of
@@ -56,8 +56,8 @@ class Wired:
         inputs = {peer: numbers(values, PEERS.index(peer)) for peer in plan.senders}
         if poisoned:
             inputs[poisoned][-1] = np.nan
-        self.updates = {peer: encode_update(self.encoding, own, lambda *_: 0) for peer, own in inputs.items()}
-        self.gradients = {peer: b"".join(update.chunks) for peer, update in self.updates.items()}
+        self.updates = {peer: Update(self.encoding).encode(own, lambda *_: 0) for peer, own in inputs.items()}
+        self.gradients = {peer: b"".join(self.chunks(update)) for peer, update in self.updates.items()}
         self.peers = {peer: self._start(peer) for peer in plan.participants}
 
     def _start(self, me):
@@ -69,6 +69,9 @@ class Wired:
         done = partial(self.results.__setitem__, me)
         aggregator = Aggregator(self.encoding, [member.tokens for member in self.plan.members])
         return AllReduce(me, self.plan, aggregator, self.updates.get(me), send, lambda: None, done)
+
+    def chunks(self, update):
+        return [update.chunk(chunk).result() for chunk in range(self.encoding.chunks)]
 
     def decoded(self, data):
         pieces = enumerate(self.encoding.pieces(data))
@@ -151,7 +154,7 @@ async def test_updates_may_have_a_codec_of_their_own_whose_chunks_vary_in_length
     )
     plan = plan_of([A, B, C], [A, B], [0, 3, 6])
     plain, trimmed = Wired(plan, "int8", up="fp32"), Wired(plan, "int8", up="trimmed")
-    assert len({len(chunk) for chunk in trimmed.updates[A].chunks}) > 2
+    assert len({len(chunk) for chunk in trimmed.chunks(trimmed.updates[A])}) > 2
     results = [*(await plain.run()).values(), *(await trimmed.run()).values()]
     assert len(results) == 6
     assert len({bytes(result.encoded) for result in results}) == 1
