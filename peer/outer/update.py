@@ -3,7 +3,7 @@
 The paper calls this the outer gradient. The training thread encodes it once a round, and no chunk changes
 afterwards. So the network never reads the model, and a retry sends the very same bytes. The price is memory
 for one encoded copy, which is one byte a parameter in int8. Sending begins while the rest is still being
-encoded, because waiting for all of it would add up to a quarter to a sync in int4.
+encoded, so the link does not stand idle.
 """
 
 from collections import deque

@@ -170,7 +170,7 @@ class SyncManager:
         self._loop.call_soon_threadsafe(self._tell, self.machine.stepped, job)
 
     def submit(self, job: int, contribution: Contribution, update: Update) -> UpdateHandle:
-        """Returns at once. The update is sent in every attempt, until the state changes."""
+        """Returns at once, so the caller can encode it. It is sent in every attempt of this round."""
         handle = UpdateHandle(update)
 
         def offer() -> None:
