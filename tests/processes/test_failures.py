@@ -87,7 +87,10 @@ def test_a_newcomer_whose_download_lasts_rounds_outlives_its_donor(lab):
 def test_a_newcomer_leaves_a_donor_that_the_run_outpaces_for_another(lab):
     marker = lab.root / "donor"
     flags = spec(swarm__timeout_seconds=4, swarm__grace_seconds=0.1)
-    donors = lab.swarm(2, flags, lambda _: [faults.outpaced_donor(marker)])
+    # On a fast machine the log would be pruned, which ends the download before it can be judged too slow.
+    keeping, planted = ["--keep-checkpoints", 1000, "--start-peers", 2], [faults.outpaced_donor(marker)]
+    donors = [lab.founder("p0", *flags, *keeping, sabotage=planted)]
+    donors.append(lab.joiner("p1", donors[0], *keeping, sabotage=planted))
     together(donors)
     marker.with_suffix(".armed").touch()
     newcomer = lab.joiner("new", donors[0])
