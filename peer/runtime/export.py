@@ -152,8 +152,7 @@ async def _fetch(replica: Replica, run: FoundRun, invitation: Invitation | None)
     client = StateSyncClient(
         replica, rules, asyncio.to_thread, lambda _: None, lambda _: None, lambda: admin_log
     )
-    node = await Node.start()
-    try:
+    async with await Node.start() as node:
         for peer, own in by_peer(run.addresses).items():
             try:
                 await enter(node, peer, own, invitation)
@@ -163,6 +162,4 @@ async def _fetch(replica: Replica, run: FoundRun, invitation: Invitation | None)
                     return await client.fetch(channel, lambda: math.inf)
             except (NetworkError, PeerFault, Unavailable) as error:
                 errors.append(f"\n  {short(peer)}: {error}")
-    finally:
-        await node.close()
     raise Failure(f"no peer could send the model:{''.join(errors)}\nTry again, or export from a peer's --dir")

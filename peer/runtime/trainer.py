@@ -77,12 +77,8 @@ class Trainer(RoundHooks):
     _parameters: FlatParameters
 
     def __init__(self, runtime: PeerRuntime, island: "Island | None") -> None:
-        self._runtime, spec, settings, models = (
-            runtime,
-            runtime.run.spec,
-            runtime.settings,
-            _model_loader(runtime),
-        )
+        self._runtime, spec, settings = runtime, runtime.run.spec, runtime.settings
+        models = _model_loader(runtime)
         models.require_buildable()
         self._assets = assets = RunAssets(runtime.run, settings, runtime.display)
         device = island.device if island else choose_device(settings.device)
@@ -100,7 +96,7 @@ class Trainer(RoundHooks):
         chats = bool(self._corpus.chats)
         self._samples = SampleGenerator(self._inner, assets.tokenizer, spec.eval.prompts, chats=chats)
         self._spent = 0.0 if spec.data.max_epochs else None
-        self._evaluated: str | None = None  # the hash of the last state that was
+        self._evaluated: str | None = None  # the hash of the state that was evaluated last
 
     @contextmanager
     def online(self) -> Iterator[None]:
