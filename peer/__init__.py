@@ -7,13 +7,17 @@ from typing import TYPE_CHECKING
 from peer.errors import BadInput, Failure
 
 if TYPE_CHECKING:
-    from peer.runtime.api import DiLoCo
+    from peer.runtime.api import DiLoCo, RoundResult
     from peer.runtime.callback import DiLoCoCallback
 
-__all__ = ["BadInput", "DiLoCo", "DiLoCoCallback", "Failure"]
+__all__ = ["BadInput", "DiLoCo", "DiLoCoCallback", "Failure", "RoundResult"]
 
 # They load torch, which --help should not wait for.
-_LAZY = {"DiLoCo": "peer.runtime.api", "DiLoCoCallback": "peer.runtime.callback"}
+_LAZY = {
+    "DiLoCo": "peer.runtime.api",
+    "DiLoCoCallback": "peer.runtime.callback",
+    "RoundResult": "peer.runtime.api",
+}
 
 if not TYPE_CHECKING:  # Type checkers would otherwise accept any name.
 

@@ -26,8 +26,6 @@ Layout = tuple[tuple[str, tuple[int, ...]], ...]
 # A set of numbers, as (start, stop, step) ranges.
 Runs = tuple[tuple[int, int, int], ...]
 
-CodecName = Literal["fp32", "bf16", "int8", "int4"]  # the keys of CODECS in outer/codecs.py
-
 # How documents and chats share a sequence. None is a run that was founded without the choice.
 Packing = Literal["masked", "padded", "joined"] | None
 # Set in the id of a document's or a chat's last token, where no later token may attend across it.

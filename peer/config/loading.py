@@ -26,6 +26,8 @@ from peer.errors import BadInput
 
 DEFAULT_PRESET = "tiny"
 FINETUNE_PRESET = "finetune"
+# For each released form of a preset that has changed since, the values that differ from today's.
+_EARLIER_PRESETS: dict[str, list[dict[str, object]]] = {}
 
 # These stay as they are written, even if they look like numbers or dates.
 _TEXT_KEYS = (
@@ -63,9 +65,7 @@ def load_spec(config: str | RunSpec | None, sets: Sequence[str]) -> RunSpec:
     """`config` is a preset's name, a file's path, a spec to start from, or None for the default preset."""
     if isinstance(config, RunSpec):
         return override(config, sets)
-    if config is None:  # The usual default's tokenizer and rates would wreck a pretrained model.
-        config = FINETUNE_PRESET if _read_sets(sets).get("model.pretrained") else DEFAULT_PRESET
-    known = presets()
+    config, known = _default_preset(sets) if config is None else config, presets()
     if config not in known and not os.path.exists(os.path.expanduser(config)):
         raise BadInput(
             f"--config: {config!r} is not a preset, and no such file exists. "
@@ -73,6 +73,22 @@ def load_spec(config: str | RunSpec | None, sets: Sequence[str]) -> RunSpec:
         )
     document = read_document(known.get(config, config), _TEXT_KEYS)
     return _build(document.keys, sets, document.place)
+
+
+def earlier_specs(config: str | RunSpec | None, sets: Sequence[str]) -> list[RunSpec]:
+    """What `load_spec` gave for the same command in earlier releases, where that was something else."""
+    name, specs = _default_preset(sets) if config is None else config, []
+    for values in _EARLIER_PRESETS.get(name, ()) if isinstance(name, str) else ():
+        keys = read_document(presets()[str(name)], _TEXT_KEYS).keys
+        for key, value in values.items():
+            keys = _with_value(keys, key.split("."), value, key)
+        specs.append(_build(keys, sets, lambda key: "--set"))
+    return specs
+
+
+def _default_preset(sets: Sequence[str]) -> str:
+    """The usual one's tokenizer and rates would wreck a pretrained model."""
+    return FINETUNE_PRESET if _read_sets(sets).get("model.pretrained") else DEFAULT_PRESET
 
 
 def override(spec: RunSpec, sets: Sequence[str]) -> RunSpec:

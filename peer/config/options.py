@@ -6,7 +6,7 @@ words.
 """
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 from pydantic import ValidationError
@@ -15,7 +15,6 @@ from peer.config.machine import MachineSettings, flag_of, load_machine
 from peer.config.spec import ENDLESS, RunSpec
 from peer.config.values import problems, unknown_key
 from peer.errors import ANSWER_SOONER, BadInput
-from peer.types import CodecName
 
 
 class Options(TypedDict, total=False):
@@ -26,7 +25,9 @@ class Options(TypedDict, total=False):
     rounds: int | None
     outer_lr: float | Literal["auto"] | None
     outer_momentum: float | Literal["auto"] | None
-    codec: CodecName | None
+    outer_optimizer: str | None
+    codec: str | None
+    density: float | None
     min_peers: int | None
     grace_seconds: float | None
     timeout_seconds: float | None
@@ -50,6 +51,7 @@ class Options(TypedDict, total=False):
     wandb: str | None
 
     quiet: bool
+    on_round: Callable[[Any], object] | None  # takes a `peer.RoundResult`
 
 
 # Any other option is the machine setting of the same name.
@@ -59,7 +61,9 @@ _SPEC_KEYS = {
     "rounds": "rounds",
     "outer_lr": "outer.lr",
     "outer_momentum": "outer.momentum",
+    "outer_optimizer": "outer.optimizer",
     "codec": "outer.codec",
+    "density": "outer.density",
     "min_peers": "swarm.min_peers",
     "grace_seconds": "swarm.grace_seconds",
     "timeout_seconds": "swarm.timeout_seconds",
@@ -77,6 +81,8 @@ def settings_of(options: Mapping[str, Any]) -> MachineSettings:
         raise BadInput(unknown_key(min(unknown), Options.__annotations__))
     keys = {key: value for key, value in options.items() if value is not None and key not in _SPEC_KEYS}
     keys.pop("quiet", None)
+    if not callable(keys.pop("on_round", print)):
+        raise BadInput("on_round is not callable. Give a function that takes one RoundResult")
     keys["name"] = keys.pop("peer_name", None)
     return load_machine(None, keys)
 

@@ -12,7 +12,7 @@ checks it. The descriptions of the keys are published in docs/reference.md.
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, StrictStr, ValidationError, field_validator, model_validator
@@ -32,7 +32,7 @@ from peer.config.values import (
     problems,
 )
 from peer.errors import BadInput, Failure, option
-from peer.types import CodecName, Digest, Packing
+from peer.types import Digest, Packing
 
 SPEC_VERSION = 1
 BYTES = "bytes"  # the built-in tokenizer, with one token for each byte
@@ -42,7 +42,10 @@ _MANY = 10**9
 # A peer holds a step's tokens several times over, at 8 bytes each.
 MAX_STEP_TOKENS = 2**25
 ENDLESS = _MANY  # as a number of rounds
+BETAS = 0.9, 0.99
+DENSITY = 0.03
 
+_Beta = Annotated[Number, Field(ge=0, lt=1)]
 _UPGRADE = "Upgrade diloco-peer on this machine to take part"
 
 
@@ -123,25 +126,41 @@ class DataSpec(Section):
 class InnerSpec(Section):
     """The inner optimizer, whose steps each peer takes alone during a round."""
 
-    steps: Whole = Field(default=50, ge=1, le=_MANY, description="AdamW steps in a round: the paper's H.")
+    steps: Whole = Field(default=50, ge=1, le=_MANY, description="Steps in a round: the paper's H.")
     round_seconds: Number | None = Field(
         default=None, gt=0, le=_MANY, description="If set, a round lasts this long, whatever steps says."
     )
     batch_size: Whole = Field(default=8, ge=1, le=2**20, description="Sequences in one step of one peer.")
+    optimizer: Literal["adamw", "muon"] = Field(
+        default="adamw",
+        description="adamw, or muon, which learns more from each token. Muon takes the hidden matrices, and "
+        "leaves embeddings, the output layer and norms to AdamW.",
+    )
     lr: Number = Field(
         default=3e-3,
         gt=0,
         le=10,
-        description="AdamW's peak learning rate. For a pretrained model the default is 5e-5, "
-        "or 5e-4 with lora.",
+        description="The peak learning rate. For a pretrained model the default is 5e-5, or 5e-4 with lora.",
     )
-    weight_decay: Number = Field(default=0.1, ge=0, le=100, description="AdamW's weight decay.")
+    betas: tuple[_Beta, _Beta] | None = Field(
+        default=None,
+        description="AdamW's two decay rates. The first is also Muon's momentum. "
+        f"If null, founding picks {list(BETAS)}.",
+    )
+    weight_decay: Number = Field(
+        default=0.1, ge=0, le=100, description="Weight decay. Norms and biases have none."
+    )
     clip_norm: Number = Field(default=1.0, gt=0, description="Gradients are scaled down to this norm.")
     warmup_steps: Whole = Field(
         default=50, ge=0, le=_MANY, description="Steps in which the learning rate rises to its peak."
     )
+    schedule: Literal["cosine", "wsd"] = Field(
+        default="cosine",
+        description="How the learning rate falls to a tenth of its peak. cosine: all through the run. wsd: "
+        "only in its last fifth, which moves if the owner orders more rounds.",
+    )
     decay_rounds: Whole | None = Field(
-        default=None, ge=1, le=_MANY, description="Length of the cosine schedule. If null, all the rounds."
+        default=None, ge=1, le=_MANY, description="Length of the schedule. If null, all the rounds."
     )
 
 
@@ -155,9 +174,49 @@ class OuterSpec(Section):
         default="auto",
         description="Momentum of the outer Nesterov step, or auto, which follows the swarm's size.",
     )
-    codec: CodecName = Field(
-        default="int8", description="How outer gradients travel: fp32, bf16, or block-wise int8 or int4."
+    optimizer: StrictStr = Field(default="nesterov", description="The outer optimizer: nesterov.")
+    codec: StrictStr = Field(
+        default="int8",
+        description="How updates travel: fp32, bf16, block-wise int8, int4 or int2, or the sparse topk.",
     )
+    density: Number = Field(
+        default=DENSITY,
+        ge=0.001,
+        le=0.25,
+        description="For topk: the share of an update's values that is sent.",
+    )
+
+    # These names are those in the two tables, so that a new codec or optimizer is a change to one file.
+
+    @field_validator("optimizer")
+    @classmethod
+    def _check_optimizer(cls, name: str) -> str:
+        from peer.outer.optimizer import OUTER_OPTIMIZERS
+
+        return _one_of(name, OUTER_OPTIMIZERS)
+
+    @field_validator("codec")
+    @classmethod
+    def _check_codec(cls, name: str) -> str:
+        from peer.outer.codecs import CODECS
+
+        return _one_of(name, CODECS)
+
+    @model_validator(mode="after")
+    def _check_density(self) -> Self:
+        if self.density != DENSITY:
+            from peer.outer.codecs import CODECS
+
+            if not CODECS[self.codec].sparse:
+                density, codec = option("outer.density"), option("outer.codec")
+                raise ValueError(f"{density} would go unread. Set {codec} to topk, or remove it")
+        return self
+
+
+def _one_of(name: str, known: Collection[str]) -> str:
+    if name not in known:
+        raise ValueError(f"{name!r:.80} is not known to this release. Use one of: {', '.join(known)}")
+    return name
 
 
 class SwarmSpec(Section):
@@ -251,7 +310,9 @@ def resolve(spec: RunSpec, model_config: dict[str, Any]) -> RunSpec:
     keys["tokenizer"] = spec.tokenizer or BYTES
     if "lr" not in spec.inner.model_fields_set:
         keys["inner"]["lr"] = spec.model.safe_lr or spec.inner.lr
-    keys["inner"]["decay_rounds"] = spec.inner.decay_rounds or spec.rounds
+    keys["inner"]["betas"] = spec.inner.betas or BETAS
+    if spec.inner.schedule == "cosine":
+        keys["inner"]["decay_rounds"] = spec.inner.decay_rounds or spec.rounds
     try:
         return RunSpec.model_validate(keys)
     except ValidationError as error:
@@ -317,7 +378,8 @@ def wire_id(data: object) -> str:
 def differences(ours: RunSpec, theirs: RunSpec) -> list[str]:
     """A line for each key whose values differ.
 
-    Keys on one side only are ignored, because transformers releases differ in their config keys.
+    Keys on one side only are ignored, because transformers releases differ in their config keys. But a run
+    that is older than a key of `inner` or `outer` does what that key's default does.
     """
 
     def compare(here: object, there: object, path: tuple[str, ...]) -> Iterator[str]:
@@ -328,4 +390,5 @@ def differences(ours: RunSpec, theirs: RunSpec) -> list[str]:
             key = option(".".join(path))
             yield f"{key}: {json.dumps(here):.200} here, {json.dumps(there):.200} in the run"
 
-    return list(compare(to_wire(ours), to_wire(theirs), ()))
+    defaults = theirs.model_dump(mode="json", include={"inner", "outer"})
+    return list(compare(to_wire(ours), to_wire(theirs) | defaults, ()))

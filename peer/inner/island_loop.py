@@ -34,7 +34,7 @@ from peer.config.spec import RunSpec, from_wire, to_wire
 from peer.errors import BadInput, Failure
 from peer.inner.island import Island
 from peer.inner.loop import DeterministicPass, InnerLoop, Passes, on_device
-from peer.inner.parameters import FlatParameters, Reader
+from peer.inner.parameters import FlatParameters, Reader, Shifts
 from peer.model.adapters import add_adapters
 from peer.model.build import blank_model
 from peer.model.device import CPU_TRAINING_BYTES, explain_out_of_memory, require_memory, set_up_processor
@@ -127,8 +127,8 @@ def _follow_commands(island: Island) -> None:
                 parameters.copy_of(placeholder)
             case "compute_with", [copies], _:
                 parameters.compute_with(copies)
-            case "reader", _, _:
-                parameters.reader()
+            case "gather", _, _:
+                parameters.vector()
             case unknown:
                 raise AssertionError(unknown)
 
@@ -312,6 +312,9 @@ class IslandParameters(FlatParameters):
         with self._island.command("load"):
             super().load(flat)
 
+    def rebase(self, shared: NDArray[np.float32], shifts: Shifts) -> None:
+        self.load(self.vector(shifts))
+
     def copy_of(self, flat: NDArray[np.float32]) -> list[torch.Tensor]:
         with self._island.command("copy_of"):
             self._copies = super().copy_of(flat)
@@ -339,17 +342,21 @@ class ShardedParameters(IslandParameters):
     """`FlatParameters` under FSDP2, where a rank has only its shard of each tensor."""
 
     def reader(self) -> Reader:
-        """Gather the whole vector on rank 0's host once, so that reading a span needs no collective."""
-        with self._island.command("reader"):
+        """Gathers the whole vector on rank 0's host once, so that reading a span needs no collective."""
+        flat = torch.from_numpy(self._gathered())
+        return lambda start, stop: flat[start:stop]
+
+    def read(self, start: int, stop: int) -> NDArray[np.float32]:
+        return self._gathered()[start:stop]
+
+    def _gathered(self) -> NDArray[np.float32]:
+        with self._island.command("gather"):
             flat = np.empty(0 if self._island.rank else self.size, np.float32)
             for index, tensor in enumerate(self._tensors):
                 whole = cast(DTensor, tensor.detach()).full_tensor()
                 if self._island.rank == 0:
                     self._piece(flat, index).copy_(whole.reshape(-1))
-        return lambda start, stop: flat[start:stop]
-
-    def read(self, start: int, stop: int) -> NDArray[np.float32]:
-        return self.reader()(start, stop)
+        return flat
 
     def _bind(self, tensors: list[torch.nn.Parameter]) -> None:
         self._tensors, self._values = tensors, [_local(tensor.detach()).view(-1) for tensor in tensors]

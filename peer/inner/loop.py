@@ -27,7 +27,7 @@ from transformers import PreTrainedModel
 from peer.config.machine import MachineSettings
 from peer.config.spec import RunSpec
 from peer.errors import BadInput, Failure
-from peer.inner.optimizer import InnerOptimizer, learning_rate
+from peer.inner.optimizer import InnerOptimizer, hidden_matrices, learning_rate
 from peer.inner.parameters import trained_parameters
 from peer.model.device import (
     CPU_TRAINING_BYTES,
@@ -79,11 +79,14 @@ class InnerLoop:
         first_size = max(1, FIRST_TOKENS[device.type] // spec.data.seq_len)
         self._micro_batch_size = settings.micro_batch_size or first_size
         self._parameters = trained_parameters(model)
-        self._optimizer = InnerOptimizer(self._parameters, spec.inner)
+        self._optimizer = InnerOptimizer(
+            self._parameters, spec.inner, hidden_matrices(model), bf16=self._bf16
+        )
         self._deterministic = DeterministicPass(device)
         self._boundaries = spec.data.packing == "masked"
         self._steps = 0  # since the optimizer's state was empty
         self._joined_late = False  # whether that was after round 0
+        self.rounds = spec.rounds  # The owner may order another number, which `wsd` follows.
         self.tokens_per_step = spec.inner.batch_size * spec.data.seq_len
 
     def step(
@@ -245,7 +248,7 @@ class InnerLoop:
         return nullcontext()
 
     def _rate(self, round: int, fraction: float, spent: float, lr_scale: float) -> float:
-        rate = lr_scale * learning_rate(self._spec.inner, self._spec.rounds, round, fraction, spent)
+        rate = lr_scale * learning_rate(self._spec.inner, self.rounds, round, fraction, spent)
         return rate * min(1.0, self._steps / LATE_WARMUP_STEPS) if self._joined_late else rate
 
     def _on_host(self, tensor: torch.Tensor) -> torch.Tensor:

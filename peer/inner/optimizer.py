@@ -1,10 +1,9 @@
 """The inner optimizer, which a peer steps alone between syncs, and its learning-rate schedule.
 
-To try another inner optimizer, such as Muon for the matrices, edit `build_optimizers`: return one torch
-optimizer for each kind of parameter. tests/inner/test_loop.py has such an example, and CONTRIBUTING.md says
-how to make it a choice in the spec. `InnerOptimizer` steps all of them, scales each one's base rate by the
-schedule, and saves and restores whatever state they keep, on a single device and on an island alike. An
-optimizer fits here if:
+`build_optimizers` returns one torch optimizer for each kind of parameter: AdamW for all, or Muon (muon.py)
+for the matrices and AdamW for the rest. CONTRIBUTING.md says how to add another. `InnerOptimizer` steps all
+of them, scales each one's base rate by the schedule, and saves and restores whatever state they keep, on a
+single device and on an island alike. An optimizer fits here if:
 
 - each value of its state is a tensor that is a scalar or has its parameter's shape;
 - a state of zeros means the same to it as no state, since zeros are saved for an unused parameter;
@@ -16,33 +15,70 @@ brings its own optimizers, which script.py looks after.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from peer.config.spec import InnerSpec
+from peer.inner.muon import Muon
 
 FLOOR = 0.1  # the last learning rate, as a part of the peak
 MAX_WARMUP = 0.1  # of data.max_epochs, which for a small text may be only a few steps
+WSD_DECAY = 0.2  # the part of the run in which `wsd` decays
 
 Parameters = Mapping[str, torch.nn.Parameter]  # by name
 
 
-def build_optimizers(parameters: Parameters, inner: InnerSpec) -> list[torch.optim.Optimizer]:
+def build_optimizers(
+    parameters: Parameters, inner: InnerSpec, matrices: Collection[str], *, bf16: bool
+) -> list[torch.optim.Optimizer]:
     """Give each parameter to exactly one optimizer, whose `lr` is its rate at the peak of the schedule.
 
     Choose by a parameter's name and its number of dimensions, not by its size. This is also called with small
-    stand-ins for the parameters, to find out what state the optimizers keep.
+    stand-ins for the parameters, to find out what state the optimizers keep. `matrices` is what
+    `hidden_matrices` gave, and `bf16` is whether this peer computes in that.
     """
-    return [torch.optim.AdamW(parameters.values(), lr=inner.lr, weight_decay=inner.weight_decay, fused=True)]
+    betas = inner.betas or (0.9, 0.999)  # torch's, in a run that was founded without the key
+    for_muon = [name for name in parameters if name in matrices and inner.optimizer == "muon"]
+    rest = [parameters[name] for name in sorted(parameters.keys() - for_muon)]
+    # Decay would pull a norm's gains towards 0, whereas their neutral value is 1.
+    groups: list[dict[str, Any]] = [
+        {"params": [each for each in rest if each.ndim >= 2], "weight_decay": inner.weight_decay},
+        {"params": [each for each in rest if each.ndim < 2], "weight_decay": 0.0},
+    ]
+    optimizers: list[torch.optim.Optimizer] = []
+    if groups := [group for group in groups if group["params"]]:
+        optimizers.append(torch.optim.AdamW(groups, inner.lr, betas, fused=True))
+    if for_muon:
+        own = [parameters[name] for name in for_muon]
+        optimizers.append(Muon(own, inner.lr, betas[0], inner.weight_decay, bf16=bf16))
+    return optimizers
+
+
+def hidden_matrices(model: PreTrainedModel) -> set[str]:
+    """The names of the weights of linear layers, adapters and fused experts, but not of the output layer.
+
+    The other parameters, such as embeddings, are not maps from one hidden state to the next.
+    """
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    return {
+        f"{prefix}.{name}"
+        for prefix, layer in model.named_modules()
+        for name, each in layer.named_parameters(recurse=False)
+        if (isinstance(layer, torch.nn.Linear | Conv1D) and each.ndim == 2 and each is not head)
+        or (prefix.endswith("experts") and each.ndim == 3)
+    }
 
 
 def learning_rate(inner: InnerSpec, rounds: int, round: int, fraction: float, spent: float = 0.0) -> float:
-    """A linear warm-up, a cosine down to the floor, then flat. It follows the run, not this peer's age.
+    """A linear warm-up, the schedule's way down to the floor, then flat. It follows the run, not this peer.
 
     `round` counts the commits so far, and `fraction` is the part of this round that has passed. A timed round
-    counts as `inner.steps` steps, however many a peer takes in it. The cosine follows `spent`, the part of
+    counts as `inner.steps` steps, however many a peer takes in it. The schedule follows `spent`, the part of
     data.max_epochs that is used up, if that is further along.
     """
     step = (round + fraction) * inner.steps
@@ -51,6 +87,8 @@ def learning_rate(inner: InnerSpec, rounds: int, round: int, fraction: float, sp
     decay_steps = (inner.decay_rounds or rounds) * inner.steps - inner.warmup_steps
     progress = min(1.0, (step - inner.warmup_steps) / decay_steps) if decay_steps > 0 else 1.0
     progress = max(progress, min(spent, 1.0))
+    if inner.schedule == "wsd":
+        return inner.lr * min(1.0, FLOOR + (1 - FLOOR) * (1 - progress) / WSD_DECAY)
     return inner.lr * (FLOOR + (1 - FLOOR) * (1 + math.cos(math.pi * progress)) / 2)
 
 
@@ -62,13 +100,16 @@ class InnerOptimizer:
     parameters that have had no gradient, whereas we need every name and shape before any step.
     """
 
-    def __init__(self, parameters: Parameters, inner: InnerSpec) -> None:
+    def __init__(
+        self, parameters: Parameters, inner: InnerSpec, matrices: Collection[str], *, bf16: bool = False
+    ) -> None:
         self._parameters, self._inner = parameters, inner
-        self._templates = _state_templates(parameters, inner)
+        self._build = partial(build_optimizers, inner=inner, matrices=matrices, bf16=bf16)
+        self._templates = _state_templates(parameters, self._build)
         self.reset_state()
 
     def reset_state(self) -> None:
-        self._optimizers = build_optimizers(self._parameters, self._inner)
+        self._optimizers = self._build(self._parameters)
         for group in self.param_groups:
             group["initial_lr"] = group["lr"]
 
@@ -112,7 +153,9 @@ class InnerOptimizer:
             optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
 
 
-def _state_templates(parameters: Parameters, inner: InnerSpec) -> dict[str, dict[str, torch.Tensor]]:
+def _state_templates(
+    parameters: Parameters, build: Callable[[Parameters], list[torch.optim.Optimizer]]
+) -> dict[str, dict[str, torch.Tensor]]:
     """By parameter and key, a tensor that is shaped as that piece of state: the parameter, or a scalar.
 
     torch creates an optimizer's state in its first step, so one step is taken on stand-ins.
@@ -121,7 +164,7 @@ def _state_templates(parameters: Parameters, inner: InnerSpec) -> dict[str, dict
     for each in stand_ins.values():
         each.grad = torch.ones_like(each)
     states: dict[torch.Tensor, dict[str, torch.Tensor]] = {}
-    for optimizer in build_optimizers(stand_ins, inner):
+    for optimizer in build(stand_ins):
         optimizer.step()
         states |= optimizer.state
     templates = {}

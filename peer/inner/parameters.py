@@ -2,7 +2,7 @@
 
 Everything outside the inner loop knows the model only as this vector: the tensors that require a gradient,
 sorted by name, flattened and joined. All peers must agree on that order. `DiLoCoWorker` (runtime/diloco.py)
-loads the shared weights into the model when a round begins, and reads the model's back, a span at a time,
+rebases the model on the shared weights when a round begins, and reads the model's back, a span at a time,
 when it ends. All of this happens on the training thread, between steps.
 
 `FlatParameters` is for a model that we built, whose tensors stay where they are. `ScriptParameters` is for a
@@ -12,8 +12,8 @@ library imports this module, so it must not load transformers.
 
 import hashlib
 import math
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 
@@ -24,7 +24,8 @@ from numpy.typing import NDArray
 from peer.errors import BadInput
 from peer.types import Layout
 
-Reader = Callable[[int, int], NDArray[np.float32]]  # the vector's values from start up to stop
+Reader = Callable[[int, int], torch.Tensor]  # the vector's values from start up to stop, not to be written to
+Shifts = Iterable[tuple[slice, NDArray[np.float32]]]  # what to add to each span of the vector
 
 
 class FlatParameters:
@@ -48,9 +49,25 @@ class FlatParameters:
         """Copy the vector into the model."""
         self._copy(flat, self._values)
 
-    def rebase(self, shared: NDArray[np.float32]) -> None:
-        """Go on from new shared weights. No step is taken during a sync, so nothing local is left to keep."""
-        self.load(shared)
+    def load_local(self, flat: NDArray[np.float32]) -> None:
+        """Begin a round from these local weights. The model holds the shared ones so far."""
+        self.load(flat)
+
+    def rebase(self, shared: NDArray[np.float32], shifts: Shifts) -> None:
+        """Begin a round from the local weights plus `shifts`. `shared` are the new shared weights."""
+        for span, shift in shifts:
+            for values, part in self._overlaps(span.start, span.stop):
+                values.add_(torch.from_numpy(shift[part]).to(values.device))
+
+    def vector(self, shifts: Shifts = ()) -> NDArray[np.float32]:
+        """A copy of the local weights, plus any shifts."""
+        flat = self._gathered()
+        for span, shift in shifts:
+            flat[span] += shift
+        return flat
+
+    def _gathered(self) -> NDArray[np.float32]:
+        return self.read(0, self.size)
 
     def copy_of(self, flat: NDArray[np.float32]) -> list[torch.Tensor]:
         """The vector on the model's device, for `replaced_by`. Between steps it fits where gradients were."""
@@ -83,26 +100,31 @@ class FlatParameters:
         return torch.from_numpy(np.require(flat[start:stop], np.float32, ["C", "W"]))
 
     def reader(self) -> Reader:
-        """Like `read`, but prepared once for many spans. It is valid until the weights next change."""
-        return self.read
+        """Reads spans of the local weights in fp32, on their device. It is valid until they next change."""
 
-    def unrounded_reader(self, shared: NDArray[np.float32]) -> Reader:
-        """A `reader` for taking the difference from `shared`, the weights that this round began with."""
-        return self.reader()
+        def read(start: int, stop: int) -> torch.Tensor:
+            parts = [values.float() for values, _ in self._overlaps(start, stop)]
+            return parts[0] if len(parts) == 1 else torch.cat([each.to(parts[0].device) for each in parts])
+
+        return read
 
     def read(self, start: int, stop: int) -> NDArray[np.float32]:
-        """A copy of the vector's values from `start` up to `stop`."""
+        """A copy of the model's values from `start` up to `stop`."""
         if not 0 <= start <= stop <= self.size:
             raise ValueError(f"{start}:{stop} is not within the {self.size} values")
-        values = np.empty(stop - start, np.float32)
+        flat = np.empty(stop - start, np.float32)
+        for values, part in self._overlaps(start, stop):
+            torch.from_numpy(flat[part]).copy_(values)
+        return flat
+
+    def _overlaps(self, start: int, stop: int) -> Iterator[tuple[torch.Tensor, slice]]:
+        """Each tensor's values in a span of the vector, and where they lie in that span."""
         at = start
         while at < stop:
             index = bisect_right(self._offsets, at) - 1
             offset, end = self._offsets[index], min(stop, self._offsets[index + 1])
-            piece = self._values[index][at - offset : end - offset]
-            torch.from_numpy(values[at - start : end - start]).copy_(piece)
+            yield self._values[index][at - offset : end - offset], slice(at - start, end - start)
             at = end
-        return values
 
 
 def trained_parameters(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
@@ -123,10 +145,16 @@ class ScriptParameters(FlatParameters):
     The script may move or replace them, so each is looked up anew whenever we read or write them. What peers
     could not share raises BadInput. In `load` and the readers, the vector goes on with the buffers that the
     run shares.
+
+    A script is promised the shared weights when a round begins, and its tensors may have only 16 bits. So its
+    local weights are the model's plus a remainder, which is kept aside in fp32. `return_remainder` moves that
+    into the model, as far as it fits.
     """
 
     def __init__(self, model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
         self._model, self._optimizers = model, optimizers
+        self._remainder: NDArray[np.float32] | None = None
+        self._remainder_is_due = False
         for name, each in model.named_parameters():
             if torch.nn.parameter.is_lazy(each) or each.is_meta:
                 raise BadInput(f"{name} has no values yet. Load the model, or run one batch through it first")
@@ -143,6 +171,7 @@ class ScriptParameters(FlatParameters):
     def share_buffers(self, layout: Layout) -> None:
         """Append these buffers to the vector. A peer learns which they are from the run's spec."""
         self.buffers = SharedBuffers(self._model, layout)
+        self._loaded_buffers: NDArray[np.float32] | None = None
         self.size = self._offsets[-1] + self.buffers.size
 
     def frozen_digest(self) -> str | None:
@@ -172,40 +201,64 @@ class ScriptParameters(FlatParameters):
             tensor.detach().copy_(self._piece(flat, index).view(tensor.shape))
             if not tensor.is_contiguous():
                 self._lay_out_state(tensor)
-        self.buffers.load(flat[self._offsets[-1] :])
+        self._loaded_buffers = flat[self._offsets[-1] :].copy()
+        self.buffers.load(self._loaded_buffers)
+        self._remainder, self._remainder_is_due = None, False
+        if self._is_rounded():  # What is lost would pass for progress, and undo every small outer step.
+            self._set_aside(flat)
+
+    def load_local(self, flat: NDArray[np.float32]) -> None:
+        self._set_aside(flat)
+        self._remainder_is_due = True
+
+    def rebase(self, shared: NDArray[np.float32], shifts: Shifts) -> None:
+        local = self.vector(shifts)
+        self.load(shared)
+        self.load_local(local)
+
+    def return_remainder(self) -> None:
+        """Call after each step. A remainder that stayed aside would be learnt again, and then count twice."""
+        if self._remainder_is_due and self._remainder is not None:
+            self._look_up()
+            for index, tensor in enumerate(self._tensors):
+                rest = self._piece(self._remainder, index).view(tensor.shape)
+                local = tensor.detach() + rest.to(tensor.device)
+                rest.copy_(local - tensor.detach().copy_(local))
+            self._remainder, self._remainder_is_due = self._remainder if self._is_rounded() else None, False
+
+    def _set_aside(self, local: NDArray[np.float32]) -> None:
+        self._look_up()
+        held = self.read(0, self._offsets[-1])
+        self._remainder = np.subtract(local[: len(held)], held, out=held)
+
+    def _is_rounded(self) -> bool:
+        return any(each.itemsize < 4 for each in self._tensors)
 
     def reader(self) -> Reader:
-        return self._reader(None)
+        """A span must be all parameters or all buffers."""
+        self._await_steps()
+        end, read_model, remainder = self._offsets[-1], super().reader(), self._remainder
+        buffers = torch.from_numpy(self.buffers.read(self._loaded_buffers))
 
-    def unrounded_reader(self, shared: NDArray[np.float32]) -> Reader:
-        """Adds back what 16-bit weights lost by rounding when `shared` was loaded.
-
-        That loss would otherwise pass for progress, and undo every outer step that is too small for 16 bits.
-        """
-        return self._reader(shared)
-
-    def _reader(self, shared: NDArray[np.float32] | None) -> Reader:
-        self._look_up()
-        for device in {each.device for each in self._tensors if each.is_cuda}:
-            torch.cuda.synchronize(device)  # The script may have stepped on another stream than this one.
-        end, rounded = self._offsets[-1], any(each.itemsize < 4 for each in self._tensors)
-        buffers = self.buffers.read(None if shared is None else shared[end:])
-
-        def read(start: int, stop: int) -> NDArray[np.float32]:
-            first, last = min(start, end), min(stop, end)
-            values = self.read(first, last)
-            if rounded and shared is not None:
-                torch.from_numpy(values).add_(self._rounding_error(shared, first, last))
-            return values if stop <= end else np.concatenate([values, buffers[start - first : stop - end]])
+        def read(start: int, stop: int) -> torch.Tensor:
+            if start >= end:
+                return buffers[start - end : stop - end]
+            values = read_model(start, stop)
+            return values if remainder is None else values + values.new_tensor(remainder[start:stop])
 
         return read
 
-    def _rounding_error(self, shared: NDArray[np.float32], start: int, stop: int) -> torch.Tensor:
-        lost, offsets = torch.from_numpy(shared[start:stop].copy()), self._offsets
-        for index in range(bisect_right(offsets, start) - 1, bisect_left(offsets, stop)):
-            part = lost[max(offsets[index] - start, 0) : offsets[index + 1] - start]
-            part -= part.to(self._tensors[index].dtype).float()
-        return lost
+    def _gathered(self) -> NDArray[np.float32]:
+        self._await_steps()
+        flat = self.read(0, self._offsets[-1])
+        if self._remainder is not None:
+            flat += self._remainder
+        return np.concatenate([flat, self.buffers.read(self._loaded_buffers)]) if self.buffers.size else flat
+
+    def _await_steps(self) -> None:
+        self._look_up()
+        for device in {each.device for each in self._tensors if each.is_cuda}:
+            torch.cuda.synchronize(device)  # The script may have stepped on another stream than this one.
 
     def are_finite(self) -> bool:
         return all(each.isfinite().all() for each in self._tensors)

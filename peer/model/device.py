@@ -7,6 +7,7 @@ first, and refuses with a message. A GPU raises an error, which `explain_out_of_
 They change settings of the whole process, so use them only on the thread that builds and trains the model.
 """
 
+import ctypes
 import os
 import warnings
 from collections.abc import Iterator
@@ -53,6 +54,12 @@ def use_bf16(device: torch.device, precision: Literal["auto", "fp32", "bf16"]) -
         return False
     with torch.cuda.device(device):
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what the gradients took, for allocations of their size. A large array would come on top."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def set_up_processor(threads: int | None) -> None:

@@ -26,8 +26,8 @@ from peer.model.build import skeleton
 from peer.model.device import choose_device, machine_bytes, require_room_for_state, set_up_processor, use_bf16
 from peer.model.forward import check_trainable
 from peer.outer.aggregate import Aggregator
-from peer.outer.codecs import STATE_CHUNK_VALUES, Encoding
-from peer.outer.optimizer import SharedState, nesterov_step
+from peer.outer.encoding import STATE_CHUNK_VALUES, Encoding
+from peer.outer.optimizer import Rates, SharedState, build_outer_optimizer
 from peer.outer.update import Update
 from peer.report.display import Display
 from peer.runtime.assets import ModelLoader, RunAssets
@@ -77,16 +77,16 @@ def benchmark_machine(resolved: ResolvedRun, settings: MachineSettings, display:
     set_up_processor(settings.threads)
     if not settings.no_train:
         ModelLoader(spec, resolved.folder.frozen, display).require_buildable()
-    encoding = Encoding(spec.outer.codec, size_of(_layout(spec)), spec.model.buffer_values)
+    encoding = Encoding(spec.outer, size_of(_layout(spec)), spec.model.buffer_values)
     require_room_for_state(encoding.values)
     trainer = None if settings.no_train else _TimedTrainer(resolved, settings, display)
     # Held while it trains, as a peer does, so that the peak of memory is a peer's.
     state = SharedState(np.ones(encoding.values, np.float32), np.ones(encoding.values, np.float32))
-    codec_seconds, outer_seconds, _mean = _time_sync(state, encoding)
+    codec_seconds, outer_seconds, _mean = _time_sync(spec, state, encoding)
     training = trainer.measure() if trainer else None
     memory = _memory(trainer.device if trainer else None)
     return MachineBenchmark(
-        encoding.parameters, encoding.nbytes, codec_seconds, outer_seconds, training, memory
+        encoding.parameters, encoding.usual_bytes(1)[0], codec_seconds, outer_seconds, training, memory
     )
 
 
@@ -162,17 +162,19 @@ class _TimedTrainer:
         return time.perf_counter() - began
 
 
-def _time_sync(state: SharedState, encoding: Encoding) -> tuple[float, float, bytearray]:
+def _time_sync(spec: RunSpec, state: SharedState, encoding: Encoding) -> tuple[float, float, bytearray]:
     """Returns `codec_seconds`, `outer_seconds` and the mean, which a peer would hold on to."""
-    local = np.random.default_rng(0).standard_normal(STATE_CHUNK_VALUES, np.float32)
+    local = torch.from_numpy(np.random.default_rng(0).standard_normal(STATE_CHUNK_VALUES, np.float32))
     aggregator, average = Aggregator(encoding, [1]), bytearray(encoding.nbytes)
 
     def reduce() -> None:
         update = Update(encoding).encode(state.weights, lambda start, stop: local[: stop - start])
         for chunk in range(encoding.chunks):
-            average[encoding.byte_span(chunk)] = aggregator.mean(chunk, [update.chunk(chunk).result()])
+            piece = aggregator.mean(chunk, [update.chunk(chunk)])
+            encoding.put(average, chunk, piece)
 
-    return _seconds(reduce), _seconds(partial(nesterov_step, state, encoding, average, 0.7, 0.9)), average
+    step = partial(build_outer_optimizer(spec.outer, encoding).step, state, average, Rates(0.7, 0.9))
+    return _seconds(reduce), _seconds(step), average
 
 
 def _seconds(work: Callable[[], object]) -> float:

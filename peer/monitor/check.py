@@ -27,6 +27,7 @@ from peer.monitor.session import open_watcher
 from peer.monitor.text import duration
 from peer.net.handshake import enter
 from peer.net.reachability import PEERS_ASKED, can_be_dialled, start_node
+from peer.outer.encoding import Encoding
 from peer.protocol.orders import AdminLog
 from peer.protocol.planning import cut_shards
 from peer.report.display import Display, count_peers
@@ -127,7 +128,7 @@ def run_check(
         measured=benchmark,
         predicted=predicted,
         joining_bytes=STATE_BYTES_EACH * benchmark.parameters if live else 0,
-        joining_mbps=8e-6 * benchmark.gradient_bytes / seen_seconds if seen_seconds else None,
+        joining_mbps=8e-6 * _mean_bytes(spec, benchmark, others) / seen_seconds if seen_seconds else None,
         assumptions=[text for text, made in assumptions.items() if made],
     )
 
@@ -244,31 +245,39 @@ def forecast(
     Shards are cut as a leader would cut them. A peer that states no speed is taken to have a link like ours,
     of `mbps`, unless `seen_seconds`, the length of a live run's rounds without us, shows how fast they are.
     """
-    swarm, gradient = [me, *others], benchmark.gradient_bytes
-    sent, received = _traffic(swarm)[0]
+    swarm = [me, *others]
+    sizes = benchmark.gradient_bytes, _mean_bytes(spec, benchmark, swarm)
+    sent, received = _traffic(swarm, *sizes)[0]
     fixed = benchmark.outer_seconds + AGREEING_SECONDS * bool(others)
-    link, *their_links = _link_seconds(swarm, gradient, mbps)
-    theirs, before = max(their_links, default=0.0), max(_link_seconds(others, gradient, mbps), default=0.0)
+    link, *their_links = _link_seconds(swarm, sizes, mbps)
+    theirs, before = max(their_links, default=0.0), max(_link_seconds(others, sizes, mbps), default=0.0)
     if seen_seconds and before and (opened := _open_seconds(spec, others)):
         # The rest of a live round is spent on their links, which corrects our guess at those.
         theirs *= max(seen_seconds - opened - fixed, 0) / before
     sync = max(link, theirs, benchmark.codec_seconds) + fixed
     if benchmark.training:  # It evaluates during the sync, and only the excess holds it up.
         sync += max(benchmark.training.evaluation_seconds - sync, 0) / spec.eval.every_rounds
-    known = len(swarm), sum(m.reachable for m in swarm), mbps, int(sent * gradient), int(received * gradient)
+    known = len(swarm), sum(m.reachable for m in swarm), mbps, int(sent), int(received)
     if (opened := _open_seconds(spec, swarm)) is None:  # No peer's speed is known.
         return Forecast(*known, sync, link)
     seconds, steps, train = opened + sync, 0, 0.0
     if me.step_seconds:
         train = min(_own_seconds(spec, me.step_seconds), opened)
         steps = int(train / me.step_seconds + 1e-6)
-    a_day = int((sent + received) * gradient * DAY_SECONDS / seconds)
+    a_day = int((sent + received) * DAY_SECONDS / seconds)
     share = steps * (me.step_seconds or 0) / seconds
     return Forecast(*known, sync, link, seconds, train, steps, share, a_day)
 
 
-def _traffic(swarm: list[ForecastMember]) -> list[tuple[float, float]]:
-    """What each member sends and receives in a round, in units of one whole update."""
+def _mean_bytes(spec: RunSpec, benchmark: MachineBenchmark, swarm: list[ForecastMember]) -> float:
+    """As large as an update, unless updates are sparse."""
+    members = max(sum(member.trains for member in swarm), 1)
+    update, mean = Encoding(spec.outer, benchmark.parameters).usual_bytes(members)
+    return benchmark.gradient_bytes * (mean / update)
+
+
+def _traffic(swarm: list[ForecastMember], update: float, mean: float) -> list[tuple[float, float]]:
+    """The bytes that each member sends and receives in a round, given those of an update and of the mean."""
     stated = {str(at): member.mbps for at, member in enumerate(swarm) if member.reachable}
     shards = cut_shards(stated, len(swarm), CHUNKS) if stated else ()
     shares = {int(shard.reducer): (shard.stop - shard.start) / CHUNKS for shard in shards}
@@ -276,17 +285,17 @@ def _traffic(swarm: list[ForecastMember]) -> list[tuple[float, float]]:
     for at, member in enumerate(swarm):
         share = shares.get(at, 0.0)
         # It sends the others their shards of its update, and the mean of its own shard.
-        sent = (1 - share) * member.trains + share * (len(swarm) - 1)
-        traffic.append((sent, (1 - share) + share * (trainers - member.trains)))
+        sent = (1 - share) * member.trains * update + share * (len(swarm) - 1) * mean
+        traffic.append((sent, (1 - share) * mean + share * (trainers - member.trains) * update))
     return traffic
 
 
-def _link_seconds(swarm: list[ForecastMember], gradient_bytes: int, mbps: float) -> list[float]:
+def _link_seconds(swarm: list[ForecastMember], sizes: tuple[float, float], mbps: float) -> list[float]:
     """How long each member's link is busy in a sync."""
     speeds = (min((member.mbps or mbps) * 1e6 / 8, STREAM_BYTES_A_SECOND) for member in swarm)
     return [
-        WIRE_FACTOR * max(gradients) * gradient_bytes / speed
-        for gradients, speed in zip(_traffic(swarm), speeds, strict=True)
+        WIRE_FACTOR * max(traffic) / speed
+        for traffic, speed in zip(_traffic(swarm, *sizes), speeds, strict=True)
     ]
 
 

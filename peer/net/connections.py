@@ -17,7 +17,7 @@ from dht.channel import Bytes, Channel, FrameTooLarge, NetworkError
 from peer import faults
 from peer.errors import PeerFault
 from peer.net.handshake import stream
-from peer.outer.codecs import MAX_CHUNK_BYTES
+from peer.outer.encoding import MAX_CHUNK_BYTES
 from peer.protocol import messages
 from peer.protocol.commit import MAX_PEERS
 

@@ -13,9 +13,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from peer.outer.codecs import Bytes, Encoding
+from peer.outer.codecs import Bytes
+from peer.outer.encoding import Encoding
 from peer.protocol.commit import Commit, Plan, SuspensionReason, UpdateSize, Verdict
 
+POWER = 0.0
 HUGE_FACTOR = 10
 MAX_GROWTH = 100  # beyond HUGE_FACTOR, over recent rounds
 HALVING_ROUNDS = 64  # for the size of recent rounds, while updates stay below it
@@ -39,13 +41,18 @@ class Aggregator:
         if chunk in self.encoding.buffer_chunks:
             return self._mean_of_buffers(chunk, parts)
         total = np.zeros(self.encoding.count(chunk), np.float32)
+        sparse, sent_by = self.encoding.update_codec.sparse, np.zeros_like(total)
         with np.errstate(all="ignore"):
             for sender, (part, share) in enumerate(zip(parts, self._shares, strict=True)):
                 values = self.encoding.decode(chunk, part, update=True)
                 square = float(np.square(values).sum())
                 if math.isfinite(square):
                     total += values * share
+                    if sparse:
+                        sent_by += (values != 0) * share
                 self.squared_norms[sender] += square if math.isfinite(square) else math.inf
+            if sparse:
+                total /= np.where(sent_by > 0, sent_by, 1) ** np.float32(POWER)
         return self.encoding.codec.encode(total)
 
     def _mean_of_buffers(self, chunk: int, parts: Sequence[Bytes]) -> bytes:
@@ -84,6 +91,8 @@ def bad_updates(plan: Plan, squared_norms: Sequence[float], parent: Commit) -> d
         if recent and sum(_MAX_STEPS_RATIO * each[0] >= steps for each in others) < 2:
             least = _limit(steps, recent.steps, 2.0**recent.log2_norm)
             limit = min(max(limit, least), MAX_GROWTH * least)
+        if recent:  # An update also holds the remainder of earlier rounds, which a newcomer's lacks.
+            limit = max(limit, 2.0 ** (recent.log2_norm + 1))
         if not math.isfinite(norm):
             bad[peer] = "non-finite"
         elif norm > limit:

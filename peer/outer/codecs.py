@@ -1,47 +1,48 @@
-"""Codecs turn an update into bytes: 4 a value in fp32, 2 in bf16, 1.016 in int8 and 0.531 in int4.
+"""Codecs turn a chunk of an update, or of a mean, into bytes.
 
-An update is cut into chunks that are encoded alone, so its bytes do not depend on who reduces what.
-`Encoding` says where each chunk lies. Only decoding has to give the same bits on every machine, because all
-peers decode the bytes that one reducer encoded. Codecs have no state, and any thread may use them.
+    codec   bits a value
+    fp32    32
+    bf16    16
+    int8    8.125
+    int4    4.25
+    int2    2.125
+    topk    0.28, for the largest 3% of the values
 
-To add a codec, subclass `Codec`, enter it in `CODECS`, and add its name to `CodecName` in peer/types.py.
-CONTRIBUTING.md lists the tests and pages that must follow.
+Only decoding has to give the same bits on every machine, because all peers decode the bytes that one reducer
+encoded. What a codec rounds off or leaves out stays in its sender's weights, and is sent later (update.py).
+Codecs have no state, and any thread may use them. docs/protocol.md describes their bytes.
+
+To add a codec, subclass `Codec` and enter it in `CODECS`. CONTRIBUTING.md has an example.
 """
 
-import hashlib
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from peer.errors import PeerFault
 
-CHUNK_VALUES = 16_384
-# A chunk costs about 0.2 ms whatever its size, so large models have larger ones where the codec is small.
-# Small models don't, as they would have too few to share among their reducers.
-LARGE_MODEL_VALUES = 2**22
-STATE_CHUNK_VALUES = 65_536  # The outer step works on, and hashes, this many values at a time.
-MAX_CHUNK_BYTES = 65 * 1024
+if TYPE_CHECKING:
+    import torch  # Commands that only read a folder should not wait for it to load.
+
 _SMALLEST_NORMAL = np.float32(2.0**-126)  # numpy 2.2's finfo warns while denormals are flushed.
 
 Floats = NDArray[np.float32]
+Indices = NDArray[np.intp]
 Bytes = bytes | bytearray | memoryview
 
 
 class Codec(ABC):
     """Encodes one chunk. Values that are not finite must stay so, for the reducer to notice."""
 
-    large_chunk_values: int  # It must divide STATE_CHUNK_VALUES, and its encoding must fit MAX_CHUNK_BYTES.
-    feeds_error_back = False  # whether a sender adds what rounding took to its next update
+    lossless = False
+    sparse = False  # whether a zero in an update means that its sender has not sent that value yet
 
     @abstractmethod
     def size(self, count: int) -> int:
         """The bytes that `count` values take, or the most that they can."""
-
-    def fits(self, length: int, count: int) -> bool:
-        """Override it for chunks that vary in length. Such a codec can encode updates, but not means."""
-        return length == self.size(count)
 
     @abstractmethod
     def encode(self, values: Floats) -> bytes: ...
@@ -50,14 +51,40 @@ class Codec(ABC):
     def _decode(self, data: Bytes, count: int) -> Floats: ...
 
     def decode(self, data: Bytes, count: int) -> Floats:
-        if not self.fits(len(data), count):
-            raise PeerFault(f"sent {len(data)} bytes for a chunk of {self.size(count)}")
+        """Raises PeerFault for bytes that no encoder gives."""
+        self._check_length(data, count)
         with np.errstate(all="ignore"):
             return self._decode(data, count)
 
+    def encode_update(self, shared: Floats, local: "torch.Tensor") -> bytes:
+        """`local` is on the training device."""
+        return self.encode(shared - local.cpu().numpy())
+
+    def length(self, data: Bytes, count: int) -> int:
+        """The bytes of the chunk with which `data` begins. Override it if chunks vary in length."""
+        return self.size(count)
+
+    def check(self, data: Bytes, count: int) -> None:
+        """Raises whatever `decode` would, in less time."""
+        self._check_length(data, count)
+
+    def usual_size(self, count: int, share: float) -> int:
+        """For forecasts: the bytes that `count` values take if this share of them is not zero."""
+        return self.size(count)
+
+    def pair(self, density: float) -> "tuple[Codec, Codec]":
+        """The codecs of the updates and of the mean, in a run with this `outer.density`."""
+        return self, self
+
+    def _check_length(self, data: Bytes, count: int) -> None:
+        if len(data) != self.length(data, count):
+            raise PeerFault(
+                f"sent a chunk of the wrong size: {len(data)} bytes for {self.length(data, count)}"
+            )
+
 
 class Fp32(Codec):
-    large_chunk_values = CHUNK_VALUES
+    lossless = True
 
     def size(self, count: int) -> int:
         return 4 * count
@@ -70,8 +97,6 @@ class Fp32(Codec):
 
 
 class Bf16(Codec):
-    large_chunk_values = 2 * CHUNK_VALUES
-
     def size(self, count: int) -> int:
         return 2 * count
 
@@ -86,7 +111,6 @@ class Int8(Codec):
     """One fp32 scale for each block, then one signed byte for each value."""
 
     BLOCK = 256
-    large_chunk_values = 4 * CHUNK_VALUES
 
     def size(self, count: int) -> int:
         return 4 * -(-count // self.BLOCK) + count
@@ -110,8 +134,6 @@ class Int4(Codec):
     """
 
     BLOCK = 64
-    large_chunk_values = 4 * CHUNK_VALUES
-    feeds_error_back = True
 
     def size(self, count: int) -> int:
         return (2 + self.BLOCK // 2) * -(-count // self.BLOCK)
@@ -129,8 +151,198 @@ class Int4(Codec):
         return _scaled(np.concatenate([pairs * 16, pairs]) >> 4, from_bf16(scales), self.BLOCK)[:count]
 
 
+class Int2(Codec):
+    """Two bf16 sizes for each block, then for each value a bit that picks its size, then one for its sign.
+
+    A value above its block's root mean square takes the larger size. Each size is the mean of the magnitudes
+    that take it. For normal values that is within 0.1% of the best that two bits can do.
+    """
+
+    BLOCK = 256
+
+    def size(self, count: int) -> int:
+        return 4 * -(-count // self.BLOCK) + 2 * -(-count // 8)
+
+    def encode(self, values: Floats) -> bytes:
+        magnitudes = _in_blocks(np.abs(values), self.BLOCK)
+        counts = np.minimum(len(values) - self.BLOCK * np.arange(len(magnitudes)), self.BLOCK)
+        with np.errstate(all="ignore"):
+            rms = np.sqrt(np.einsum("ij,ij->i", magnitudes, magnitudes) / counts).astype(np.float32)
+            is_large = magnitudes > rms[:, None]
+            share = np.float32(1 / self.BLOCK)  # of each value, so that no sum overflows
+            picks = is_large * share
+            of_large = np.einsum("ij->i", picks)
+            large = np.einsum("ij,ij->i", magnitudes, picks) / np.maximum(of_large, share)
+            small = np.einsum("ij,ij->i", magnitudes, share - picks) / np.maximum(
+                counts * share - of_large, share
+            )
+            sizes = to_bf16(np.stack([small, large], axis=1).astype(np.float32))
+        planes = np.packbits(is_large.reshape(-1)[: len(values)]), np.packbits(np.signbit(values))
+        return b"".join(each.tobytes() for each in (sizes.astype("<u2", copy=False), *planes))
+
+    def _decode(self, data: Bytes, count: int) -> Floats:
+        blocks = -(-count // self.BLOCK)
+        small, large = np.frombuffer(data, "<u2", 2 * blocks).reshape(-1, 2, 1).transpose(1, 0, 2)
+        planes = np.frombuffer(data, np.uint8, offset=4 * blocks).reshape(2, -(-count // 8))
+        is_large, sign = (
+            np.unpackbits(plane, count=blocks * self.BLOCK).astype(np.uint16).reshape(-1, self.BLOCK)
+            for plane in planes
+        )
+        return from_bf16(small ^ is_large * (small ^ large) ^ sign << 15).reshape(-1)[:count]
+
+
+class Sparse(Codec):
+    """How many values are not zero, in four bytes, then their indices, then those values in a dense codec.
+
+    The indices are in Elias-Fano code, which takes about half a bit more for each than the least possible. A
+    chunk that would be no shorter this way is sent whole, with no indices.
+    """
+
+    sparse = True
+
+    def __init__(self, dense: Codec) -> None:
+        self._dense = dense
+
+    def most(self, count: int) -> int:
+        """How many values a chunk may hold."""
+        return count
+
+    def size(self, count: int) -> int:
+        return self._size(self.most(count), count)
+
+    def length(self, data: Bytes, count: int) -> int:
+        return min(self._size(min(_sent(data), count), count), self.size(count))
+
+    def usual_size(self, count: int, share: float) -> int:
+        return min(self._size(round(share * count), count), self.size(count))
+
+    def encode(self, values: Floats) -> bytes:
+        indices = np.flatnonzero(values != 0)
+        if self._size(len(indices), len(values)) >= self.size(len(values)):
+            indices = np.arange(len(values))
+        return self._pack(indices, values[indices], len(values))
+
+    def check(self, data: Bytes, count: int) -> None:
+        super().check(data, count)
+        self._indices(data, count)
+
+    def _decode(self, data: Bytes, count: int) -> Floats:
+        indices, values = self._indices(data, count), np.zeros(count, np.float32)
+        if len(indices):
+            values[indices] = self._dense.decode(data[-self._dense.size(len(indices)) :], len(indices))
+        return values
+
+    def _size(self, sent: int, count: int) -> int:
+        return 4 + _index_bytes(sent, count) + self._dense.size(sent)
+
+    def _pack(self, indices: Indices, values: Floats, count: int) -> bytes:
+        rest = _encode_indices(indices, count) + self._dense.encode(values) if len(indices) else b""
+        return len(indices).to_bytes(4, "little") + rest
+
+    def _indices(self, data: Bytes, count: int) -> Indices:
+        if (sent := _sent(data)) > self.most(count) or len(data) != self._size(sent, count):
+            raise PeerFault(f"sent {sent} values in a chunk that has no room for them")
+        return _decode_indices(data[4 : 4 + _index_bytes(sent, count)], sent, count)
+
+
+class TopK(Sparse):
+    """The largest few values of each tile of an update, in two bits each, as in SparseLoCo.
+
+    The mean holds every value that any member sent, in four bits. So it is sparse too while members are few,
+    and at most as large as int4's.
+    """
+
+    TILE = 4096
+
+    def __init__(self, density: float = 0.03) -> None:
+        super().__init__(Int2())
+        self.density = density
+
+    def pair(self, density: float) -> tuple[Codec, Codec]:
+        return TopK(density), Sparse(Int4())
+
+    def most(self, count: int) -> int:
+        tiles, rest = divmod(count, self.TILE)
+        return tiles * math.ceil(self.density * self.TILE) + math.ceil(self.density * rest)
+
+    def usual_size(self, count: int, share: float) -> int:
+        return self.size(count)
+
+    def encode(self, values: Floats) -> bytes:
+        import torch
+
+        return self._select(torch.tensor(values))
+
+    def encode_update(self, shared: Floats, local: "torch.Tensor") -> bytes:
+        """Only the values that are sent leave the device."""
+        return self._select(local.new_tensor(shared).sub_(local))
+
+    def _select(self, values: "torch.Tensor") -> bytes:
+        import torch
+
+        count, chosen = len(values), []
+        whole = count - count % self.TILE
+        for start, stop, tile in (0, whole, self.TILE), (whole, count, count - whole):
+            if stop > start:
+                # NaN counts as the largest, so it is sent.
+                top = values[start:stop].abs().view(-1, tile).topk(self.most(tile), sorted=False).indices
+                chosen.append((top + torch.arange(start, stop, tile, device=top.device)[:, None]).view(-1))
+        picked = torch.cat(chosen)
+        indices, sent = picked.cpu().numpy(), values[picked].cpu().numpy()
+        order = np.argsort(indices)
+        order = order[sent[order] != 0]
+        return self._pack(indices[order], sent[order], count)
+
+
+def _sent(data: Bytes) -> int:
+    return int.from_bytes(data[:4], "little")
+
+
+# Elias-Fano code stores the low bits of the sorted indices as they are, a plane for each bit. Before those,
+# it has a bitmap in which the i-th index sets the bit at i plus the value of its high bits.
+
+
+def _index_shape(sent: int, count: int) -> tuple[int, int]:
+    """The number of low bits, and the length of the bitmap."""
+    low = (count // sent).bit_length() - 1
+    return low, sent + ((count - 1) >> low)
+
+
+def _index_bytes(sent: int, count: int) -> int:
+    if sent in (0, count):
+        return 0
+    low, bitmap = _index_shape(sent, count)
+    return -(-(bitmap + low * sent) // 8)
+
+
+def _encode_indices(indices: Indices, count: int) -> bytes:
+    if (sent := len(indices)) == count:
+        return b""
+    low, length = _index_shape(sent, count)
+    bitmap = np.zeros(length, np.uint8)
+    bitmap[(indices >> low) + np.arange(sent)] = 1
+    planes = [(indices >> bit).astype(np.uint8) & 1 for bit in range(low)]
+    return np.packbits(np.concatenate([bitmap, *planes])).tobytes()
+
+
+def _decode_indices(data: Bytes, sent: int, count: int) -> Indices:
+    if sent in (0, count):
+        return np.arange(sent)
+    low, length = _index_shape(sent, count)
+    bits = np.unpackbits(np.frombuffer(data, np.uint8))
+    indices = np.flatnonzero(bits[:length].view(bool))
+    if len(indices) != sent:
+        raise PeerFault(f"sent {len(indices)} indices for {sent} values")
+    indices = (indices - np.arange(sent)) << low
+    for bit, plane in enumerate(bits[length : length + low * sent].reshape(low, sent)):
+        indices |= plane.astype(np.intp) << bit
+    if indices[-1] >= count or (indices[1:] <= indices[:-1]).any():
+        raise PeerFault("sent indices that are repeated, out of order or beyond their chunk")
+    return indices
+
+
 def to_bf16(values: Floats) -> NDArray[np.uint16]:
-    import torch  # Commands that only read a folder should not wait for it to load.
+    import torch
 
     return (
         torch.from_numpy(np.require(values, requirements="W"))
@@ -174,79 +386,11 @@ def _scaled(levels: NDArray[np.signedinteger], scales: Floats, block: int) -> Fl
     return blocks.reshape(-1)
 
 
-CODECS: dict[str, Codec] = {"fp32": Fp32(), "bf16": Bf16(), "int8": Int8(), "int4": Int4()}
-_FP32 = CODECS["fp32"]
-
-
-class Encoding:
-    """Where each chunk lies in a vector of `values` values, and in the encoded mean.
-
-    Updates go to the reducers in `update_codec`, and the mean comes back in `codec`. A spec names only one
-    codec so far, which serves for both. They are kept apart because home links upload far more slowly than
-    they download.
-
-    The last `buffers` values are a script's buffers. They have chunks of their own, which are always in fp32,
-    and hold the buffers' values themselves and not their change.
-    """
-
-    def __init__(self, codec: str, values: int, buffers: int = 0, update_codec: str | None = None) -> None:
-        self.update_codec = CODECS[update_codec or codec]
-        self.codec, self.values, self.parameters = CODECS[codec], values, values - buffers
-        most = min(self.codec.large_chunk_values, self.update_codec.large_chunk_values)
-        self._chunk_values = most if self.parameters >= LARGE_MODEL_VALUES else CHUNK_VALUES
-        assert STATE_CHUNK_VALUES % self._chunk_values == 0
-        self._chunk_bytes = self.codec.size(self._chunk_values)
-        whole, rest = divmod(self.parameters, self._chunk_values)
-        self._parameter_bytes = whole * self._chunk_bytes + self.codec.size(rest)
-        first = whole + bool(rest)
-        self.buffer_chunks = range(first, first + -(-buffers // CHUNK_VALUES))
-        self.chunks, self.nbytes = self.buffer_chunks.stop, self._parameter_bytes + _FP32.size(buffers)
-
-    def value_span(self, chunk: int) -> slice:
-        if chunk in self.buffer_chunks:
-            return _span(chunk - self.buffer_chunks.start, CHUNK_VALUES, self.parameters, self.values)
-        return _span(chunk, self._chunk_values, 0, self.parameters)
-
-    def chunks_in(self, values: slice) -> range:
-        """The parameters' chunks that begin in this span, which itself begins with one."""
-        size = self._chunk_values
-        return range(self.buffer_chunks.start)[values.start // size : values.stop // size]
-
-    def byte_span(self, chunk: int) -> slice:
-        if chunk in self.buffer_chunks:
-            size = _FP32.size(CHUNK_VALUES)
-            return _span(chunk - self.buffer_chunks.start, size, self._parameter_bytes, self.nbytes)
-        return _span(chunk, self._chunk_bytes, 0, self._parameter_bytes)
-
-    def codec_of(self, chunk: int, *, update: bool = False) -> Codec:
-        return _FP32 if chunk in self.buffer_chunks else self.update_codec if update else self.codec
-
-    def count(self, chunk: int) -> int:
-        return len(range(self.values)[self.value_span(chunk)])
-
-    def decode(self, chunk: int, data: Bytes, *, update: bool = False) -> Floats:
-        return self.codec_of(chunk, update=update).decode(data, self.count(chunk))
-
-    def is_finite(self, chunk: int, data: Bytes) -> bool:
-        """Buffers always pass, since a mask may hold -inf."""
-        values = self.decode(chunk, data)
-        return chunk in self.buffer_chunks or bool(np.isfinite(values).all())
-
-    def pieces(self, encoded: Bytes) -> Iterable[memoryview]:
-        return (memoryview(encoded)[self.byte_span(chunk)] for chunk in range(self.chunks))
-
-    def digest(self, encoded: Bytes) -> str:
-        return root(map(leaf, self.pieces(encoded)))
-
-
-def _span(index: int, size: int, start: int, stop: int) -> slice:
-    return slice(start + index * size, min(start + (index + 1) * size, stop))
-
-
-def leaf(data: Bytes) -> bytes:
-    return hashlib.sha256(data).digest()
-
-
-def root(leaves: Iterable[bytes]) -> str:
-    """A digest over chunk hashes, so that chunks can be hashed and verified in any order."""
-    return hashlib.sha256(b"".join(leaves)).hexdigest()
+CODECS: dict[str, Codec] = {
+    "fp32": Fp32(),
+    "bf16": Bf16(),
+    "int8": Int8(),
+    "int4": Int4(),
+    "int2": Int2(),
+    "topk": TopK(),
+}

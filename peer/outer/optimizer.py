@@ -7,22 +7,33 @@ operations, which round alike everywhere. `pow` and `exp` do not. Only the repli
 Momentum makes a steady gradient count lr / (1 - momentum) times: its gain. A lone peer's AdamW steps are
 already as long as their noise allows, so `auto` gives it a gain of 1. The mean of more peers is less noisy,
 and bears more. docs/results.md has the measurements.
+
+To add an outer optimizer, subclass `OuterOptimizer` and enter it in `OUTER_OPTIMIZERS`. CONTRIBUTING.md has
+an example.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 
 from peer.config.spec import OuterSpec
-from peer.outer.codecs import STATE_CHUNK_VALUES, Bytes, Encoding, Floats, leaf, root
+from peer.outer.codecs import Floats
+from peer.outer.encoding import STATE_CHUNK_VALUES, Encoded, Encoding, leaf, root
 from peer.protocol.commit import Commit
 
 MAX_THREADS = 8
 TENSORS = ("weights", "momentum")
 MAX_MOMENTUM = 0.9  # the paper's
 RAMP_ROUNDS = 4  # The first rounds move far, in directions that are soon stale.
+
+
+class Rates(NamedTuple):
+    lr: float
+    momentum: float
 
 
 def state_chunks(values: int) -> list[tuple[str, slice]]:
@@ -47,51 +58,78 @@ class SharedState:
         return root(self.leaves)
 
 
-class OuterOptimizer:
-    """A step depends only on the state, the commit and its mean, so replaying the log is exact."""
+class OuterOptimizer(ABC):
+    """A step depends only on the state, the commit and its mean, so replaying the log is exact.
+
+    A subclass says what happens to one chunk, with the mean as its gradient. Each product and sum must be a
+    numpy call of its own. A fused multiply-add, as torch's SGD uses where the processor has one, rounds once
+    instead of twice and so gives other bits.
+    """
 
     def __init__(self, spec: OuterSpec, encoding: Encoding) -> None:
         self._spec, self._encoding = spec, encoding
 
-    def step(self, state: SharedState, commit: Commit, mean: Bytes) -> None:
-        rates = outer_rates(self._spec, commit.round, [member.tokens for member in commit.plan.members])
-        nesterov_step(state, self._encoding, mean, *rates)
+    @abstractmethod
+    def accumulate(self, momentum: Floats, gradient: Floats, rates: Rates) -> None:
+        """Takes the gradient into the momentum, in place."""
+
+    @abstractmethod
+    def descent(self, momentum: Floats, gradient: Floats, rates: Rates) -> Floats:
+        """What is subtracted from the weights, as a new array. `momentum` is what `accumulate` left."""
+
+    def rates(self, commit: Commit) -> Rates:
+        return outer_rates(self._spec, commit.round, [member.tokens for member in commit.plan.members])
+
+    def step(self, state: SharedState, mean: Encoded, rates: Rates) -> None:
+        """Buffers become their mean, unless it is NaN. A step could make a variance negative."""
+        import torch  # Commands that only read a folder should not wait for it to load.
+
+        encoding = self._encoding
+        for chunk in encoding.buffer_chunks:
+            values = encoding.decode_mean(mean, chunk)
+            np.copyto(state.weights[encoding.value_span(chunk)], values, where=~np.isnan(values))
+
+        def step_and_hash(start: int) -> list[bytes]:
+            whole = slice(start, start + STATE_CHUNK_VALUES)
+            with _denormals_kept(), np.errstate(all="ignore"):
+                for chunk in encoding.chunks_in(whole):
+                    span, gradient = encoding.value_span(chunk), encoding.decode_mean(mean, chunk)
+                    self.accumulate(state.momentum[span], gradient, rates)
+                    state.weights[span] -= self.descent(state.momentum[span], gradient, rates)
+            return [leaf(tensor[whole].data) for tensor in state.tensors.values()]
+
+        # Training waits for this, so its cores are free.
+        with ThreadPoolExecutor(min(torch.get_num_threads(), MAX_THREADS), "outer step") as pool:
+            hashes = list(pool.map(step_and_hash, range(0, len(state.weights), STATE_CHUNK_VALUES)))
+        state.leaves = [each for of_tensor in zip(*hashes, strict=True) for each in of_tensor]
+
+    def last_change(self, state: SharedState, mean: Encoded, rates: Rates, chunk: int) -> Floats:
+        """How `step` has just moved a chunk of the weights. Computing it again saves keeping the old ones."""
+        momentum = state.momentum[self._encoding.value_span(chunk)]
+        with np.errstate(all="ignore"):
+            descent = self.descent(momentum, self._encoding.decode_mean(mean, chunk), rates)
+        return np.negative(descent, out=descent)
 
 
-def nesterov_step(state: SharedState, encoding: Encoding, mean: Bytes, lr: float, momentum: float) -> None:
-    """Nesterov, with the mean update as the gradient g: m = mu * m + g, then weights -= lr * (g + mu * m).
+class Nesterov(OuterOptimizer):
+    """m = mu * m + g, then weights -= lr * (g + mu * m)."""
 
-    Each product and sum is its own numpy call. A fused multiply-add, as torch's SGD uses where
-    the processor has one, rounds once instead of twice and so gives other bits.
+    def accumulate(self, momentum: Floats, gradient: Floats, rates: Rates) -> None:
+        momentum *= np.float32(rates.momentum)
+        momentum += gradient
 
-    Buffers take no step, which could make a variance negative. They become their mean, unless it is NaN.
-    """
-    import torch  # Commands that only read a folder should not wait for it to load.
+    def descent(self, momentum: Floats, gradient: Floats, rates: Rates) -> Floats:
+        descent = momentum * np.float32(rates.momentum)
+        descent += gradient
+        descent *= np.float32(rates.lr)
+        return descent
 
-    encoded = memoryview(mean)
-    for chunk in encoding.buffer_chunks:
-        values = encoding.decode(chunk, encoded[encoding.byte_span(chunk)])
-        np.copyto(state.weights[encoding.value_span(chunk)], values, where=~np.isnan(values))
 
-    def step_and_hash(start: int) -> list[bytes]:
-        whole = slice(start, start + STATE_CHUNK_VALUES)
-        with _denormals_kept(), np.errstate(all="ignore"):
-            eta, mu = np.float32(lr), np.float32(momentum)
-            for chunk in encoding.chunks_in(whole):
-                span = encoding.value_span(chunk)
-                g, m = encoding.decode(chunk, encoded[encoding.byte_span(chunk)]), state.momentum[span]
-                m *= mu
-                m += g
-                change = m * mu
-                change += g
-                change *= eta
-                state.weights[span] -= change
-        return [leaf(tensor[whole].data) for tensor in state.tensors.values()]
+OUTER_OPTIMIZERS: dict[str, type[OuterOptimizer]] = {"nesterov": Nesterov}
 
-    # Training waits for this, so its cores are free.
-    with ThreadPoolExecutor(min(torch.get_num_threads(), MAX_THREADS), "outer step") as pool:
-        hashes = list(pool.map(step_and_hash, range(0, len(state.weights), STATE_CHUNK_VALUES)))
-    state.leaves = [each for of_tensor in zip(*hashes, strict=True) for each in of_tensor]
+
+def build_outer_optimizer(spec: OuterSpec, encoding: Encoding) -> OuterOptimizer:
+    return OUTER_OPTIMIZERS[spec.optimizer](spec, encoding)
 
 
 @contextmanager
@@ -113,7 +151,7 @@ def effective_peers(tokens: Sequence[int]) -> float:
     return sum(tokens) ** 2 / sum(count**2 for count in tokens)
 
 
-def outer_rates(outer: OuterSpec, round: int, tokens: Sequence[int]) -> tuple[float, float]:
+def outer_rates(outer: OuterSpec, round: int, tokens: Sequence[int]) -> Rates:
     """A number in the spec is used as given. An `auto` beside it then keeps the gain, as far as it can."""
     gain = min((2 * effective_peers(tokens) + 1) / 3, 1 + round / RAMP_ROUNDS)
     lr, momentum = outer.lr, outer.momentum
@@ -121,4 +159,4 @@ def outer_rates(outer: OuterSpec, round: int, tokens: Sequence[int]) -> tuple[fl
         lr = 1.0 if momentum == "auto" else min(gain * (1 - momentum), 1.0)
     if momentum == "auto":
         momentum = min(max(1 - lr / gain, 0.0), MAX_MOMENTUM)
-    return lr, momentum
+    return Rates(lr, momentum)

@@ -1,93 +1,89 @@
-"""A peer's update: the shared weights minus its local weights, encoded for the all-reduce.
+"""A peer's update, which is the shared weights minus its local weights, and the rule for those afterwards.
 
-The paper calls this the outer gradient. The training thread encodes it once a round, and no chunk changes
-afterwards. So the network never reads the model, and a retry sends the very same bytes. The price is memory
-for one encoded copy, which is one byte a parameter in int8. Sending begins while the rest is still being
-encoded, so the link does not stand idle.
+The paper calls the update the outer gradient. The training thread encodes it once a round, and no chunk
+changes afterwards. So the network never reads the model, and a retry sends the very same bytes. Sending
+begins while the rest is still being encoded, so the link does not stand idle.
+
+When the round's commit arrives, the peer goes on from
+
+    local += (new_shared - old_shared) + sent
+
+where `sent` is its decoded update if the commit names it, and otherwise zero. So the *remainder*, which is
+whatever the swarm has not heard yet, stays in the local weights and goes out with a later update. That is
+error feedback with no buffer for the error. If the codec is lossless, it is the paper's `local = shared`.
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from peer.outer.codecs import Encoding, Floats, from_bf16, to_bf16
+from peer.outer.codecs import Bytes, Floats
+from peer.outer.encoding import Encoding, Writable
 
-# What encoding took from each value, in bf16. Its own rounding is 256 times smaller again.
-Residual = NDArray[np.uint16]
+if TYPE_CHECKING:
+    import torch
 
 
 class Update:
     """Each chunk is written once, by `encode`. Any thread may ask for one, before that or after."""
 
-    def __init__(self, encoding: Encoding) -> None:
-        self._encoding = encoding
-        self._chunks = [Future[bytes]() for _ in range(encoding.chunks)]
+    def __init__(self, encoding: Encoding, store: Writable | None = None) -> None:
+        """The chunks are appended to `store`, which must be empty. By default they stay in memory."""
+        self.encoding, self._store, self._stored = encoding, store or bytearray(), 0
+        self._chunks = [Future[slice]() for _ in range(encoding.chunks)]  # where each is in the store
         self._wanted: deque[int] = deque()
         for future in self._chunks:
             future.set_running_or_notify_cancel()  # An attempt that is given up must not cancel it.
-        feeds_back = encoding.update_codec.feeds_error_back
-        self.residual: Residual | None = np.zeros(encoding.values, np.uint16) if feeds_back else None
 
-    def chunk(self, index: int) -> Future[bytes]:
-        """If it is not ready, it is encoded next."""
+    def request(self, index: int) -> Future[slice]:
+        """It is done when that chunk is ready. If it is not, it is encoded next."""
         if not self._chunks[index].done():
             self._wanted.append(index)
         return self._chunks[index]
 
-    def encode(
-        self, shared: Floats, read_local: Callable[[int, int], Floats], carried: Residual | None = None
-    ) -> Self:
-        """`read_local` gives a span of the local weights. `carried` is what the last update left unsent."""
-        encoding = self._encoding
+    def chunk(self, index: int) -> Bytes:
+        """Waits until it is ready."""
+        return self._store[self._chunks[index].result()]
+
+    def encode(self, shared: Floats, read_local: "Callable[[int, int], torch.Tensor]") -> Self:
+        """`read_local` gives a span of the local weights, on their device."""
+        encoding = self.encoding
 
         def encode_chunk(chunk: int) -> bytes:
             span, codec = encoding.value_span(chunk), encoding.codec_of(chunk, update=True)
             local = read_local(span.start, span.stop)
             if chunk in encoding.buffer_chunks:
-                return codec.encode(local)
-            values = shared[span] - local
-            if carried is not None:
-                values += from_bf16(carried[span])
-            encoded = codec.encode(values)
-            if self.residual is not None:
-                self.residual[span] = to_bf16(values - codec.decode(encoded, len(values)))
-            return encoded
+                return codec.encode(local.cpu().numpy())
+            return codec.encode_update(shared[span], local)
 
         with np.errstate(all="ignore"):
             for following, future in enumerate(self._chunks):
                 while not future.done():
                     chunk = self._wanted.popleft() if self._wanted else following
                     if not self._chunks[chunk].done():
-                        self._chunks[chunk].set_result(encode_chunk(chunk))
+                        encoded = encode_chunk(chunk)
+                        span = slice(self._stored, self._stored + len(encoded))
+                        self._store[span], self._stored = encoded, span.stop
+                        self._chunks[chunk].set_result(span)
         return self
 
+    def decode(self, chunk: int) -> Floats:
+        """What the reducer of this chunk saw."""
+        return self.encoding.decode(chunk, self.chunk(chunk), update=True)
 
-class ErrorFeedback:
-    """Carries what a coarse codec rounded away from one update into the next, so that nothing is lost.
 
-    A residual counts only once its update is in a commit. After a restart it is used only if the run is still
-    at the state at which it was saved, since otherwise a commit may have used it up.
+def local_shifts(
+    encoding: Encoding, shared_change: Callable[[int], Floats], sent: Update | None
+) -> Iterator[tuple[slice, Floats]]:
+    """What the rule adds to the local weights, a chunk of the parameters at a time.
+
+    `shared_change` gives a chunk of new_shared - old_shared, as an array of its own.
     """
-
-    def __init__(self) -> None:
-        self.residual: Residual | None = None
-        self._saved: tuple[str, Residual] | None = None
-
-    def begin_round(self, state_hash: str) -> None:
-        saved, self._saved = self._saved, None
-        if saved and saved[0] == state_hash:
-            self.residual = saved[1]
-
-    def committed(self, update: Update | None) -> None:
-        """None stands for an update that we no longer have, or for a state that was replaced."""
-        self.residual = update.residual if update else None
-
-    def state_dict(self, state_hash: str) -> tuple[str, Residual] | None:
-        return self._saved if self.residual is None else (state_hash, self.residual)
-
-    def load_state_dict(self, saved: tuple[str, Residual] | None) -> None:
-        self._saved = saved
+    for chunk in range(encoding.buffer_chunks.start):
+        shift = shared_change(chunk)
+        if sent:
+            shift += sent.decode(chunk)
+        yield encoding.value_span(chunk), shift

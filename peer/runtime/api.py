@@ -12,6 +12,7 @@ the script enters the run on another thread.
 """
 
 import hashlib
+import math
 import operator
 import os
 import signal
@@ -19,8 +20,11 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import FrameType, TracebackType
 from typing import NoReturn, Self, SupportsIndex, TypeVar, Unpack
@@ -38,6 +42,8 @@ from peer.inner.script import (
     WorkDigest,
     unwrapped_optimizer,
 )
+from peer.outer.codecs import Floats
+from peer.outer.update import Update
 from peer.protocol.commit import Commit, Head
 from peer.protocol.messages import Contribution
 from peer.report.display import Display, SafeStream, count_peers
@@ -79,11 +85,27 @@ class ScriptDisplay(Display):
             super().say(text)
 
 
+@dataclass(frozen=True)
+class RoundResult:
+    """What `on_round` is given. The tensors are fp32 copies on the CPU, by the trained parameters' names.
+
+    An update is the shared weights minus the local ones, so it points uphill, as a gradient does.
+    """
+
+    round: int
+    tokens: dict[str, int]  # of each peer whose update is in the mean, by its id
+    update: (
+        dict[str, torch.Tensor] | None
+    )  # this peer's, as the codec left it. None if it is not in the mean.
+    mean: dict[str, torch.Tensor]  # which the outer optimizer has taken as its gradient
+
+
 class ScriptHooks(RoundHooks):
     advice = "Check the script's learning rate and data, and this machine's hardware"
 
-    def __init__(self, me: str, work: WorkDigest) -> None:
+    def __init__(self, me: str, work: WorkDigest, *, reports_rounds: bool) -> None:
         self._me, self._work = me, work
+        self.unreported: deque[tuple[Commit, Update | None]] = deque(maxlen=None if reports_rounds else 0)
         self.position = 0  # of the shared weights
 
     def on_weights_loaded(self, shared: Snapshot) -> None:
@@ -99,6 +121,9 @@ class ScriptHooks(RoundHooks):
                 "nothing to the run. Give each peer its own data, or shuffle with a seed of its own, as with "
                 "torch.manual_seed(diloco.seed) inside the block, or a stream's shuffle(seed=...)"
             )
+
+    def on_outer_step(self, commit: Commit, sent: Update | None) -> None:
+        self.unreported.append((commit, sent))
 
     def contribution(self, tokens: int, steps: int) -> Contribution:
         return Contribution(
@@ -265,7 +290,7 @@ class DiLoCo:
         self._termination = TerminationHandler()
         with self._termination, spelling_options(LIBRARY_SPELLING), ExitStack() as stack:
             _require_one_process()
-            parameters = ScriptParameters(self._model, self._optimizers)
+            self._parameters = parameters = ScriptParameters(self._model, self._optimizers)
             model = {
                 "parameters": dict(parameters.layout),
                 "buffers": shareable_buffers(self._model),
@@ -284,13 +309,15 @@ class DiLoCo:
                     "the model's weights are not all finite. Initialise them before founding a run"
                 )
             layout = resolved.spec.model.layout
-            with runtime.start(layout, device, lambda: parameters.reader()(0, parameters.size), None):
+            with runtime.start(layout, device, parameters.vector, None):
                 state = ScriptState(
                     self._model, self._optimizers, runtime.report, dict(parameters.buffers.layout)
                 )
                 checkpointer = LocalCheckpointer(resolved.folder, state, parameters, runtime.report)
                 self._hooks, self._rate = (
-                    ScriptHooks(runtime.peer_id, self._work),
+                    ScriptHooks(
+                        runtime.peer_id, self._work, reports_rounds=bool(self._options.get("on_round"))
+                    ),
                     RateScaler(self._optimizers),
                 )
                 worker = DiLoCoWorker(runtime, parameters, checkpointer, self._hooks)
@@ -306,6 +333,7 @@ class DiLoCo:
                     finally:
                         self._termination.defer()
             worker.load_shared()
+            self._report_rounds()
 
     def _before_step(self) -> None:
         """Returns when the script may take its next step, or when the run is over."""
@@ -315,8 +343,32 @@ class DiLoCo:
             for name in self._rate.set(factor):
                 message += f" {name} cannot be made to, so apply diloco.lr_scale to it yourself."
             worker.runtime.report(Notice("rate", message))
+        self._report_rounds()
         self._work.before_step()
         self._resumed_at = time.monotonic()
+
+    def _report_rounds(self) -> None:
+        """Not from the hook, so that the model holds the shared weights, and an error cannot stop a save."""
+        replica, unreported = self._worker.runtime.replica, self._hooks.unreported
+        encoding, layout = replica.encoding, self._parameters.layout
+
+        def by_name(decode: Callable[[int], Floats]) -> dict[str, torch.Tensor]:
+            flat = torch.empty(encoding.parameters)
+            for chunk in range(encoding.buffer_chunks.start):
+                flat.numpy()[encoding.value_span(chunk)] = decode(chunk)
+            parts = flat.split([math.prod(shape) for _, shape in layout])
+            return {name: part.view(shape) for (name, shape), part in zip(layout, parts, strict=True)}
+
+        while unreported and (on_round := self._options.get("on_round")):
+            commit, sent = unreported.popleft()
+            if (entry := replica.entry_after(commit.round - 1)) and entry[0].id == commit.id:
+                tokens = {member.peer: member.tokens for member in commit.plan.members}
+                update = by_name(sent.decode) if sent else None
+                on_round(
+                    RoundResult(
+                        commit.round, tokens, update, by_name(partial(encoding.decode_mean, entry[1]))
+                    )
+                )
 
     def _after_step(self, tokens: int, loss: torch.Tensor | None) -> None:
         worker = self._worker
@@ -324,6 +376,7 @@ class DiLoCo:
             worker.load_shared()
             return
         self._work.after_step()
+        self._parameters.return_remainder()
         for name in self._rate.count_step():
             message = (
                 f"{name}.step() was not called in {UNUSED_OPTIMIZER_STEPS} steps, so the owner's factor "
@@ -339,7 +392,7 @@ class DiLoCo:
     def _save(self, worker: DiLoCoWorker, parameters: ScriptParameters, state: ScriptState) -> bool:
         """Scripts often stop at their first NaN. If that were saved, each restart would stop there too."""
         self._rate.set(1.0)
-        diverged = worker.progress is not None and not parameters.are_finite()
+        diverged = not parameters.are_finite()
         if diverged or state.has_new_nan():
             state.reset_state()
             message = "The model is no longer finite, so the optimizer's state and the buffers are reset."

@@ -1,8 +1,9 @@
 """Saves and restores what only this peer has, so that a restart repeats neither warm-up nor text.
 
-That is the inner optimizer's state, the peer's place in the data, the error-feedback residual, and the local
-weights of a round that it left halfway. They go in `inner.safetensors` and `position.json`. The shared
-weights are not here: storage/replica.py writes their checkpoints. Only the training thread calls this module.
+That is the inner optimizer's state, the peer's place in the data, and its local weights, which hold the steps
+of a round that it left halfway and the remainder of earlier ones. They go in `inner.safetensors` and
+`position.json`. The shared weights are not here: storage/replica.py writes their checkpoints. Only the
+training thread calls this module.
 """
 
 import hashlib
@@ -20,8 +21,7 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 from peer.inner.parameters import FlatParameters
-from peer.outer.codecs import Floats
-from peer.outer.update import ErrorFeedback, Residual
+from peer.outer.codecs import Floats, from_bf16
 from peer.protocol.commit import Head
 from peer.protocol.messages import WireFormat
 from peer.storage.files import Damaged, parsing, read_tensors, write_tensors
@@ -50,7 +50,8 @@ class RoundProgress:
 class LocalCheckpoint(NamedTuple):
     optimizer: Arrays
     unfinished: tuple[RoundProgress, Floats] | None = None  # with the local weights
-    residual: tuple[str, Residual] | None = None  # with the state hash at which it was saved
+    # The first release kept int4's remainder apart from the local weights: in bf16, with the state's hash.
+    residual: tuple[str, NDArray[np.uint16]] | None = None
 
 
 @dataclass(frozen=True)
@@ -138,10 +139,10 @@ class LocalCheckpointer:
         notify: Callable[[Notice], None],
         reader: "BatchReader | None" = None,
     ) -> None:
-        self.optimizer, self.error_feedback = optimizer, ErrorFeedback()
+        self.optimizer = optimizer
         self._store = store = LocalStore(folder)
         self._parameters, self._reader, self._notify = parameters, reader, notify
-        self._unfinished: tuple[RoundProgress, Floats] | None = None
+        self._unresumed = LocalCheckpoint({})  # what was saved for a round that has not begun again yet
         self._due_at = 0.0
         self._failing = False
         if reader:
@@ -151,8 +152,7 @@ class LocalCheckpointer:
         except Damaged as damage:
             notify(Notice("damaged", f"{store.path} is damaged ({damage}). The optimizer starts afresh."))
             return
-        self._unfinished = saved.unfinished
-        self.error_feedback.load_state_dict(saved.residual)
+        self._unresumed = saved._replace(optimizer={})
         try:
             optimizer.load_state_dict(
                 {name: torch.from_numpy(each) for name, each in saved.optimizer.items()}
@@ -161,13 +161,18 @@ class LocalCheckpointer:
             message = f"The optimizer's state starts afresh, because {misfit}. All other saved work is kept."
             notify(Notice("optimizer", message))
 
-    def resume_round(self, head: Head) -> RoundProgress:
-        """If we left the round after this head halfway, the model gets its local weights back."""
-        unfinished, self._unfinished = self._unfinished, None
-        if unfinished and (unfinished[0].commit, unfinished[0].state) == (head.commit, head.state):
-            self._parameters.load(unfinished[1])
-            return unfinished[0]
-        return RoundProgress(head.commit, head.state)
+    def resume_round(self, head: Head) -> RoundProgress | None:
+        """If we left in the round after this head, the model gets its local weights back."""
+        (_, unfinished, residual), self._unresumed = self._unresumed, LocalCheckpoint({})
+        progress, local = unfinished or (None, None)
+        if not progress or (progress.commit, progress.state) != (head.commit, head.state):
+            progress, local = RoundProgress(head.commit, head.state), None
+        if residual and residual[0] == head.state:
+            local = (self._parameters.vector() if local is None else local) - from_bf16(residual[1])
+        if local is None:
+            return None
+        (self._parameters.load if progress.steps else self._parameters.load_local)(local)
+        return progress
 
     def save_while_idle(self) -> None:
         """Called as a sync begins, when the optimizer stands still and this thread would only wait."""
@@ -177,16 +182,14 @@ class LocalCheckpointer:
             self._write(None)
 
     def save_optimizer(self) -> None:
-        """Without the residual, which the next commit outdates."""
         began = time.monotonic()
-        self._write(LocalCheckpoint(self._optimizer_state(), self._unfinished))
+        self._write(self._unresumed._replace(optimizer=self._optimizer_state()))
         self._due_at = began + max(MIN_SECONDS_APART, (time.monotonic() - began) / MAX_SHARE_OF_TIME)
 
-    def save_on_leaving(self, progress: RoundProgress | None, state: str) -> bool:
-        """Returns whether that worked."""
-        parameters = self._parameters
-        local = (progress, parameters.reader()(0, parameters.size)) if progress else self._unfinished
-        self._write(LocalCheckpoint(self._optimizer_state(), local, self.error_feedback.state_dict(state)))
+    def save_on_leaving(self, unfinished: tuple[RoundProgress, Floats] | None) -> bool:
+        """`unfinished` has the local weights. Returns whether saving worked."""
+        kept = LocalCheckpoint({}, unfinished) if unfinished else self._unresumed
+        self._write(kept._replace(optimizer=self._optimizer_state()))
         return not self._failing
 
     def _optimizer_state(self) -> Arrays:

@@ -1,11 +1,11 @@
 """DiLoCo, as one peer runs it. `peer.run`'s own trainer and the library both go through here.
 
     for each round:
-        local = shared                                  _begin_round
         take up to H steps of the inner optimizer       next_step and record_step, in the caller's loop
         update = encode(shared - local)                 _end_round
         mean = all-reduce of everybody's updates        sync/allreduce.py and outer/aggregate.py
         shared = outer step(shared, mean)               outer/optimizer.py
+        local = shared - what is not sent yet           _begin_round, by the rule in outer/update.py
 
 The caller owns the model, the optimizer and the data, and drives the loop:
 
@@ -13,7 +13,7 @@ The caller owns the model, the optimizer and the data, and drives the loop:
         ...                                  # forward, backward, optimizer.step()
         worker.record_step(tokens, loss)
 
-Everything here runs on the training thread. The last two lines of the algorithm happen on other threads, and
+Everything here runs on the training thread. The mean and the outer step happen on other threads, and
 the sync manager reports on them through events, which are handled only between steps. So a round may also
 close early, when the others have finished theirs, and this peer then gives the whole steps that it has.
 """
@@ -25,8 +25,8 @@ import torch
 
 from peer import faults
 from peer.errors import Failure
-from peer.inner.parameters import FlatParameters
-from peer.outer.update import Update
+from peer.inner.parameters import FlatParameters, Shifts
+from peer.outer.update import Update, local_shifts
 from peer.protocol.actions import Finish, LeftOut, Rejected, Stop, Train
 from peer.protocol.commit import Commit, Head
 from peer.protocol.messages import Contribution
@@ -40,6 +40,7 @@ from peer.sync.manager import StateChanged, UpdateHandle
 from peer.types import Notice
 
 MAX_REJECTIONS = 3
+MAX_LATE_ROUNDS = 2  # Local work is dropped once more commits than this, in a row, have not named us.
 LOSS_SECONDS = 1.0  # between looks at the loss, each of which waits for the device
 
 
@@ -49,7 +50,7 @@ class RoundHooks:
     advice = "Check this machine's hardware and data, and the learning rate"  # if our updates are rejected
 
     def on_weights_loaded(self, shared: Snapshot) -> None:
-        """The model now holds these weights. Called under the replica's lock, so it must be quick."""
+        """The model is rebased on these weights. Called under the replica's lock, so it must be quick."""
 
     def on_round_begin(self, parent: Commit, head: Head, tally: Tally) -> None:
         """The first step of the round after `parent` is next."""
@@ -73,6 +74,9 @@ class RoundHooks:
         """The state has changed. Returns the epochs of this peer's text that the run has been through."""
         return None
 
+    def on_outer_step(self, commit: Commit, sent: Update | None) -> None:
+        """The commit has been applied to its parent. `sent` is our update, if the mean holds that."""
+
     def on_finish(self, head: Head) -> None:
         """The run is over, and the model holds its last weights."""
 
@@ -89,11 +93,13 @@ class DiLoCoWorker:
     ) -> None:
         self.runtime, self.checkpointer = runtime, checkpointer
         self._parameters, self._hooks, self._replica = parameters, hooks, runtime.replica
-        self.error_feedback = checkpointer.error_feedback
         self.task: Train  # the round under way, as the state machine has asked for it
         self.progress: RoundProgress | None = None  # in that round
         self._stopped_at: float | None = None
         self._submitted: UpdateHandle | None = None
+        self._has_remainder = False  # whether the round began from other weights than the shared ones
+        self._rebase: tuple[Commit, Update | None] | None = None  # to come, with our update if that is in it
+        self._late_rounds = 0
         self._losses: list[torch.Tensor] = []  # of steps that the device may still be taking
         self._losses_read_at, self._has_loss = 0.0, False
         self._shown_loss: float | None = None
@@ -101,14 +107,22 @@ class DiLoCoWorker:
     # The algorithm
 
     def _begin_round(self, task: Train) -> None:
-        """Start from the shared weights, or from where we stopped if that was in this very round."""
-        if (loaded := self.load_shared(task.commit)) is None:
-            return
-        head, tally = loaded
-        self._hooks.on_round_begin(task.commit, head, tally)
-        self.error_feedback.begin_round(head.state)
+        """Go on from the new shared weights, or from where we stopped if that was in this very round."""
+        with self._replica.lock:
+            shared = self._replica.snapshot
+            if shared is None or shared.commit.id != task.commit.id:
+                return
+            if shifts := self._shifts(shared):
+                self._parameters.rebase(shared.state.weights, shifts)
+            else:
+                self._parameters.load(shared.state.weights)
+            self._hooks.on_weights_loaded(shared)
+            head, tally = shared.head, shared.tally
         self.discard_round()
-        self.task, self.progress = task, self.checkpointer.resume_round(head)
+        self._hooks.on_round_begin(task.commit, head, tally)
+        resumed = self.checkpointer.resume_round(head)
+        self.task, self.progress = task, resumed or RoundProgress(head.commit, head.state)
+        self._has_remainder = bool(shifts or resumed)
         self._has_loss = bool(self.progress.loss_sum)
         if self.progress.steps:
             self._after_step(self.progress, first=True)
@@ -153,14 +167,13 @@ class DiLoCoWorker:
             shared = self._replica.snapshot
             if shared is None or shared.commit.id != progress.commit:
                 return  # The round went ahead without us, and that event is on its way.
-            weights = shared.state.weights
-            local = self._parameters.unrounded_reader(weights)
-            update = Update(self._replica.encoding)
+            weights, local = shared.state.weights, self._parameters.reader()
+            update = Update(self._replica.encoding, self._replica.store.spool())
             self._submitted = self.runtime.sync.submit(self.task.job, contribution, update)
             try:
-                update.encode(weights, local, self.error_feedback.residual)
+                update.encode(weights, local)
             except KeyboardInterrupt:  # A script may catch it and go on, so the rest must still be sent.
-                update.encode(weights, local, self.error_feedback.residual)
+                update.encode(weights, local)
                 raise
             idle_work = self._hooks.during_sync(shared)
         faults.reached("update submitted", self, update)
@@ -172,8 +185,8 @@ class DiLoCoWorker:
     def _on_new_state(self, change: StateChanged) -> None:
         """The outer step has been taken, or the state replaced. The next round rebases onto it."""
         handle, progress = self._submitted, self.progress
-        if change.adopted or self.runtime.peer_id in change.commit.plan.senders:
-            self.error_feedback.committed(handle.update if handle and handle.commit else None)
+        sent = handle.update if handle and handle.commit else None
+        keeps_remainder = self._keeps_remainder(change, sent)
         if change.adopted in ("fork", "rollback"):  # The optimizer knows a model that is no longer ours.
             self.checkpointer.optimizer.reset_state()
         epochs = self._hooks.on_round_end(change.commit)
@@ -184,16 +197,36 @@ class DiLoCoWorker:
         else:
             self.runtime.log_round(change)
         self.discard_round()
+        self._rebase = (change.commit, sent) if keeps_remainder else None
+        if not change.adopted:
+            self._hooks.on_outer_step(change.commit, sent)
 
-    def load_shared(self, at: Commit | None = None) -> tuple[Head, Tally] | None:
-        """Put the shared weights in the model, unless they have moved on from the commit that is given."""
+    def _keeps_remainder(self, change: StateChanged, sent: Update | None) -> bool:
+        """Whether the local weights hold work that this commit lacks, and that is still of use."""
+        named = self.runtime.peer_id in change.commit.plan.senders
+        self._late_rounds = 0 if named else self._late_rounds + 1
+        if change.adopted or not self.progress or self._late_rounds > MAX_LATE_ROUNDS:
+            return False
+        if named:  # If it holds an update from before a restart, we cannot tell what is left.
+            return sent is not None and not sent.encoding.update_codec.lossless
+        return bool(self.progress.steps or self._has_remainder)
+
+    def _shifts(self, shared: Snapshot) -> Shifts | None:
+        """What takes the local weights to this state, or None if they are dropped. Use it under the lock."""
+        if self._rebase is None or self._rebase[0].id != shared.commit.id:
+            return None
+        change = self._replica.last_change()
+        return local_shifts(self._replica.encoding, change, self._rebase[1]) if change else None
+
+    def load_shared(self) -> Head | None:
+        """Put the shared weights in the model, in place of the local ones."""
         with self._replica.lock:
-            shared = self._replica.snapshot
-            if shared is None or (at and shared.commit.id != at.id):
+            if (shared := self._replica.snapshot) is None:
                 return None
-            self._parameters.rebase(shared.state.weights)
+            self._parameters.load(shared.state.weights)
+            self._rebase, self._has_remainder = None, False
             self._hooks.on_weights_loaded(shared)
-            return shared.head, shared.tally
+            return shared.head
 
     # Events
 
@@ -212,12 +245,13 @@ class DiLoCoWorker:
                 self.runtime.report(
                     Notice("left-out", f"Round {round} did not count this peer's work: {reason}.")
                 )
-            case Finish() if loaded := self.load_shared():
-                self._hooks.on_finish(loaded[0])
+            case Finish() if head := self.load_shared():
+                self._hooks.on_finish(head)
         return event is not None
 
     def _on_rejected(self, event: Rejected) -> None:
         self.discard_round()
+        self._late_rounds = MAX_LATE_ROUNDS  # The fault may strike again while we sit out.
         self.checkpointer.optimizer.reset_state()
         self.checkpointer.save_optimizer()
         why = explain_suspension(event.suspension.reason)
@@ -271,13 +305,13 @@ class DiLoCoWorker:
         """Once the network is closed, keep what only this peer has. Returns whether that worked."""
         for change in self.runtime.last_changes():
             self._on_new_state(change)
-        progress, shared = (
-            self.progress if self.progress and self.progress.steps else None,
-            self._replica.snapshot,
-        )
-        if progress:
+        progress, shared, unfinished = self.progress, self._replica.snapshot, None
+        if progress and (progress.steps or self._has_remainder):
             self._read_losses(progress)
-        return self.checkpointer.save_on_leaving(progress, shared.state.hash if shared else "")
+            unfinished = progress, self._parameters.vector()
+        elif shared and (shifts := self._shifts(shared)):
+            unfinished = RoundProgress(shared.commit.id, shared.state.hash), self._parameters.vector(shifts)
+        return self.checkpointer.save_on_leaving(unfinished)
 
     # Bookkeeping
 
@@ -295,7 +329,7 @@ class DiLoCoWorker:
         return progress.seconds / inner.round_seconds if inner.round_seconds else progress.steps / inner.steps
 
     def discard_round(self) -> None:
-        self.progress = self._submitted = self._stopped_at = None
+        self.progress = self._submitted = self._stopped_at = self._rebase = None
         self._losses.clear()
 
     def _read_losses(self, progress: RoundProgress) -> float | None:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from dht.addresses import none_answered, peer_id_of
 from dht.thread import NetworkThread
-from peer.config.loading import load_spec, override
+from peer.config.loading import earlier_specs, load_spec, override
 from peer.config.machine import MachineSettings
 from peer.config.model import ModelSpec
 from peer.config.options import founded_spec
@@ -76,6 +76,8 @@ class RunResolver:
         self._own_data, self._invitation = bool(settings.data), given_invitation(settings.invite)
         self._configured = load_spec(config, sets) if config is not None else None
         self._default = self._configured or load_spec(None, sets)  # Also checks the keys of --set.
+        # The command that made a run still means that run, even if its preset has changed since.
+        self._meanings = [self._default, *earlier_specs(config, sets)]
         self._wanted = settings.run or (self._configured.name if self._configured else None)
         if self._configured and settings.run and not is_named(settings.run, self._configured.name, None):
             raise BadInput(
@@ -191,7 +193,12 @@ class RunResolver:
     def _disagreement(self, theirs: RunSpec) -> list[str]:
         if self._configured is None and not self._sets:
             return []
-        return disagreement(self._configured or override(theirs, self._sets), theirs, own_data=self._own_data)
+        if self._configured is None:
+            return disagreement(override(theirs, self._sets), theirs, own_data=self._own_data)
+        return self._disagreement_as_founder(theirs)
+
+    def _disagreement_as_founder(self, theirs: RunSpec) -> list[str]:
+        return min((disagreement(each, theirs, own_data=self._own_data) for each in self._meanings), key=len)
 
     def _require_agreement(self, theirs: RunSpec, problem: str, fix: str) -> None:
         if self._default.model.parameters:  # A script has no --config to drop.
@@ -202,9 +209,7 @@ class RunResolver:
     def _founded_before(self) -> ResolvedRun | None:
         """Found by what was asked, since a Hub branch may by now give another run id."""
         for _, spec in earlier_folders(self._settings):
-            if spec.name == self._default.name and not disagreement(
-                self._default, spec, own_data=self._own_data
-            ):
+            if spec.name == self._default.name and not self._disagreement_as_founder(spec):
                 return ResolvedRun(spec, default_folder(spec, self._settings), founds=True)
         return None
 
@@ -333,7 +338,8 @@ def disagreement(asked: RunSpec, theirs: RunSpec, *, own_data: bool) -> list[str
         label, digest = theirs.tokenizer or BYTES, Tokenizer(bundle).digest
     model = _model_as_pinned(asked.model, theirs.model) if asked.model.pretrained else asked.model
     asked = asked.model_copy(update={"model": model, "tokenizer": label, "tokenizer_digest": digest})
-    lines = differences(_resolved(asked, Tokenizer(None)), theirs)
+    resolved = _resolved(asked, Tokenizer(None))
+    lines = differences(_with(resolved, "inner", betas=asked.inner.betas or theirs.inner.betas), theirs)
     # A run that was founded without these keys does not do what they ask for.
     if asked.data.packing in ("masked", "padded") and not theirs.data.packing:
         lines.append(f'data.packing: "{asked.data.packing}" here, and none in the run')

@@ -15,7 +15,7 @@ from peer.data.reader import DataLoader
 from peer.data.tokenizer import Tokenizer
 from peer.inner.loop import InnerLoop
 from peer.inner.parameters import FlatParameters
-from peer.model.device import choose_device, quiet, require_room_for_state
+from peer.model.device import choose_device, quiet, release_freed_memory, require_room_for_state
 from peer.model.forward import check_trainable
 from peer.outer.codecs import Floats
 from peer.protocol.actions import Finish
@@ -96,6 +96,7 @@ class Trainer(RoundHooks):
         chats = bool(self._corpus.chats)
         self._samples = SampleGenerator(self._inner, assets.tokenizer, spec.eval.prompts, chats=chats)
         self._spent = 0.0 if spec.data.max_epochs else None
+        self._has_begun = False
         self._evaluated: str | None = None  # the hash of the state that was evaluated last
 
     @contextmanager
@@ -111,10 +112,14 @@ class Trainer(RoundHooks):
                 checkpointer = LocalCheckpointer(run.folder, self._inner, parameters, runtime.report, reader)
                 self._worker = DiLoCoWorker(runtime, parameters, checkpointer, self)
                 try:
-                    with runtime.join(self._worker.save):
+                    with runtime.join(self._save):
                         yield
                 finally:
                     self._loader.log()
+
+    def _save(self) -> bool:
+        release_freed_memory()  # for the copy of the local weights
+        return self._worker.save()
 
     def run(self) -> None:
         """Until the run is over, or we are told to leave."""
@@ -138,9 +143,12 @@ class Trainer(RoundHooks):
     # Text
 
     def on_round_begin(self, parent: Commit, head: Head, tally: Tally) -> None:
-        if self._evaluated is None and self._evaluation_is_due(head):
+        # Only our first round is sure to begin with the shared weights in the model.
+        if not self._has_begun and self._evaluation_is_due(head):
             self._evaluate_now(head)
+        self._has_begun = True
         self._loader.deal(parent, tally)
+        self._inner.rounds = self._runtime.sync.rules.rounds
 
     def wait_reason(self) -> str | None:
         return self._loader.waiting()

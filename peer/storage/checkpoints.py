@@ -21,8 +21,11 @@ import itertools
 import json
 import math
 import operator
+import os
 import re
 import shutil
+import tempfile
+import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -33,13 +36,15 @@ import numpy as np
 from pydantic import Field, TypeAdapter
 
 from peer.config.spec import RunSpec, to_wire
-from peer.outer.codecs import Bytes, Encoding, leaf, root
+from peer.outer.codecs import Bytes
+from peer.outer.encoding import Encoded, Encoding, leaf, root
 from peer.outer.optimizer import TENSORS, SharedState, state_chunks
 from peer.protocol.commit import NO_GRADIENT, Commit, Head, Plan
 from peer.protocol.messages import WireFormat
 from peer.storage.files import (
     DRAFT_PREFIX,
     Damaged,
+    Spool,
     metadata_for,
     parsing,
     read_tensors,
@@ -196,20 +201,40 @@ class CheckpointStore:
     def draft(self, plan: Plan, encoding: Encoding) -> "PendingLogEntry":
         return PendingLogEntry(self._entry(plan.round), plan, encoding.nbytes)
 
-    def append(self, commit: Commit, mean: Bytes, draft: "PendingLogEntry | None" = None) -> None:
-        """Log a round: by finishing its draft if that is complete, and otherwise by writing it all now."""
-        # Not flushed, since training waits for this. A torn entry fails its digest.
-        if not (draft and draft.finish(commit)):
-            tensors = {GRADIENT: np.frombuffer(mean, np.uint8)}
-            write_tensors(self._entry(commit.round), COMMIT.encode(commit), tensors, durable=False)
+    def spool(self) -> Spool:
+        """In a file with no name, which is gone with the last reference."""
 
-    def read_entry(self, round: int, encoding: Encoding) -> tuple[Commit, Bytes] | None:
+        def open_file() -> int:
+            with tempfile.TemporaryFile(prefix=DRAFT_PREFIX, dir=self.root) as file:
+                return os.dup(file.fileno())
+
+        return Spool(open_file)
+
+    def append(
+        self, commit: Commit, mean: Encoded, encoding: Encoding, draft: "PendingLogEntry | None"
+    ) -> None:
+        """Log a round: by finishing the draft that holds its mean, or else by writing it all now."""
+        if draft and draft.plan == commit.plan:
+            with suppress(OSError):
+                return draft.finish(commit)
+        draft = self.draft(commit.plan, encoding)
+        for span in map(encoding.byte_span, range(encoding.chunks)):
+            if not draft.mean.error:
+                draft.mean[span] = mean[span]
+        return draft.finish(commit)
+
+    def read_entry(self, round: int, encoding: Encoding) -> tuple[Commit, Encoded] | None:
+        """The mean stays in its file, and can be read even if that is pruned."""
         try:
-            with read_tensors(self._entry(round)) as (header, file), parsing():
-                commit, mean = COMMIT.decode(header), file.get_tensor(GRADIENT).data.cast("B")
+            with read_tensors(path := self._entry(round)) as (header, _), path.open("rb") as raw, parsing():
+                commit, start = COMMIT.decode(header), tensor_offsets(raw).get(GRADIENT, 0)
+                mean, size = (
+                    Spool(lambda: os.dup(raw.fileno()), start),
+                    os.fstat(raw.fileno()).st_size - start,
+                )
         except FileNotFoundError:
             return None
-        if len(mean) != encoding.nbytes or encoding.digest(mean) != commit.gradient:
+        if size != encoding.nbytes or encoding.digest(mean) != commit.gradient:
             raise Damaged("its contents fail their digest")
         return commit, mean
 
@@ -229,7 +254,7 @@ class CheckpointStore:
 
     def replay(
         self, snapshot: Snapshot, encoding: Encoding, on_damage: Callable[[Path, Damaged], None]
-    ) -> Iterator[tuple[Commit, Bytes]]:
+    ) -> Iterator[tuple[Commit, Encoded]]:
         """The logged commits that follow, for as long as the caller advances the snapshot by each."""
         try:
             while entry := self.read_entry(snapshot.commit.round + 1, encoding):
@@ -302,57 +327,43 @@ def _leaves(manifest: Manifest, file: Any) -> list[bytes]:
 
 
 class PendingLogEntry:
-    """Writes a log entry while its mean arrives, so that training waits only for the header.
+    """A log entry that is written while its mean arrives, so that training waits only for the header.
 
-    Writing an fp32 mean takes as long as the outer step, and safetensors can write a file only all at
-    once. So this writes that format by hand, leaving room at the start for the header.
-
-    It serves one attempt, on the replica's thread. Discard it before using the next, which has the same path.
+    safetensors can write a file only all at once, and from memory. So this writes that format by hand,
+    leaving room at the start for the header. It serves one attempt. Any thread may fill `mean`, which can
+    still be read after `finish` or `discard`.
     """
 
     def __init__(self, entry: Path, plan: Plan, size: int) -> None:
-        self._entry, self._plan, self._size, self._missing = entry, plan, size, size
-        self._path = entry.parent / f"{DRAFT_PREFIX}entry" / entry.name
+        self._entry, self.plan, self._size = entry, plan, size
+        self._path = entry.parent / f"{DRAFT_PREFIX}{uuid.uuid4().hex}" / entry.name
         self._start = len(self._header(Commit(plan, NO_GRADIENT))) + _SPARE_BYTES  # of the mean
-        self._discarded = False
+        self.mean = Spool(self._create, self._start)
 
-    def put(self, at: int, piece: Bytes) -> None:
-        """Each piece once, in any order. A failure only leaves the draft incomplete."""
-        if not self._discarded:
-            with suppress(OSError):
-                self._write(self._start + at, piece)
-                self._missing -= len(piece)
+    def _create(self) -> int:
+        self._path.parent.mkdir(parents=True)
+        return os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)  # as safetensors does
 
-    def finish(self, commit: Commit) -> bool:
-        """Returns whether the entry is now in the log. Either way the draft is gone."""
+    def finish(self, commit: Commit) -> None:
+        """Call once the mean is whole. Raises OSError if the entry is not in the log. The draft is gone."""
         try:
-            if self._missing or self._discarded or commit.plan != self._plan:
-                return False
-            self._write(0, self._header(commit, padded_to=self._start))
+            if error := self.mean.error:
+                raise OSError(error.errno, error.strerror)
+            # Not flushed, since training waits for this. A torn entry fails its digest.
+            with self._path.open("r+b") as file:
+                file.write(self._header(commit, padded_to=self._start))
             self._path.replace(self._entry)
-            return True
-        except OSError:
-            return False
         finally:
             self.discard()
 
     def discard(self) -> None:
-        if not self._discarded:
-            self._discarded = True
-            shutil.rmtree(self._path.parent, ignore_errors=True)
-
-    def _write(self, at: int, data: Bytes) -> None:
-        if self._missing == self._size:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._path.unlink(missing_ok=True)
-            self._path.touch(0o600)  # as safetensors does
-        with self._path.open("r+b") as file:
-            file.seek(at)
-            file.write(data)
+        shutil.rmtree(self._path.parent, ignore_errors=True)
 
     def _header(self, commit: Commit, padded_to: int = 0) -> bytes:
         tensor = {"dtype": "U8", "shape": [self._size], "data_offsets": [0, self._size]}
-        text = json.dumps({"__metadata__": metadata_for(COMMIT.encode(commit)), GRADIENT: tensor}).encode()
+        text = json.dumps(
+            {"__metadata__": metadata_for(COMMIT.encode(commit)), GRADIENT: tensor}, separators=(",", ":")
+        ).encode()
         text = text.ljust(padded_to - 8)  # The format allows spaces after a header.
         return len(text).to_bytes(8, "little") + text
 

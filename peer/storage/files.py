@@ -12,7 +12,8 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -52,6 +53,38 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+class Spool:
+    """Chunks of bytes that are kept in a file, so that an update or a mean takes no memory while it waits.
+
+    Each chunk is written once, and read by the same span. Any thread may do either. A chunk that the disk
+    refuses stays in memory, and `error` says why. The file is closed when the last reference goes.
+    """
+
+    def __init__(self, open_file: Callable[[], int], start: int = 0) -> None:
+        """`open_file` gives a file descriptor. The chunks begin at `start` in that file."""
+        self.error: OSError | None = None
+        self._start, self._descriptor = start, -1
+        self._unwritten: dict[int, bytes] = {}
+        try:
+            self._descriptor = open_file()
+            weakref.finalize(self, os.close, self._descriptor)
+        except OSError as error:
+            self.error = error.with_traceback(None)
+
+    def __getitem__(self, span: slice) -> bytes:
+        if span.start in self._unwritten:
+            return self._unwritten[span.start]
+        return os.pread(self._descriptor, span.stop - span.start, self._start + span.start)
+
+    def __setitem__(self, span: slice, data: bytes | bytearray | memoryview) -> None:
+        try:
+            rest = memoryview(data)
+            while rest:
+                rest = rest[os.pwrite(self._descriptor, rest, self._start + span.stop - len(rest)) :]
+        except OSError as error:
+            self.error, self._unwritten[span.start] = self.error or error.with_traceback(None), bytes(data)
 
 
 def check_format(path: Path, found: object) -> None:

@@ -15,13 +15,15 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from peer import faults
 from peer.config.spec import RunSpec
 from peer.errors import Failure
-from peer.outer.codecs import Bytes, Encoding
-from peer.outer.optimizer import OuterOptimizer
+from peer.outer.codecs import Floats
+from peer.outer.encoding import Encoded, Encoding
+from peer.outer.optimizer import build_outer_optimizer
 from peer.protocol.commit import Commit, Head
 from peer.storage.checkpoints import (
     KEPT_CHECKPOINTS,
@@ -53,8 +55,8 @@ class Replica:
         keep: int | None = None,
     ) -> None:
         self.spec, self.layout = spec, layout
-        self.encoding = Encoding(spec.outer.codec, size_of(layout), spec.model.buffer_values)
-        self._optimizer = OuterOptimizer(spec.outer, self.encoding)
+        self.encoding = Encoding(spec.outer, size_of(layout), spec.model.buffer_values)
+        self._optimizer = build_outer_optimizer(spec.outer, self.encoding)
         self.store = CheckpointStore(root)
         self.notes_store = NotesStore(root, read_only=read_only)
         self.lock = threading.Lock()
@@ -65,7 +67,7 @@ class Replica:
         self._nominee: Head | None = None  # being evaluated, and kept on disk in case it is the best
         self._saved = False  # whether the head has a checkpoint
         self._disk_failing = False
-        self._unlogged: tuple[Commit, Bytes] | None = None  # the newest round, until it is in the log
+        self._newest: tuple[Commit, Encoded] | None = None  # the head, if `apply` led to it
 
     # Reading from disk
 
@@ -122,27 +124,32 @@ class Replica:
 
     # Changing the state
 
-    def advance(self, snapshot: Snapshot, commit: Commit, mean: Bytes) -> None:
+    def advance(self, snapshot: Snapshot, commit: Commit, mean: Encoded) -> None:
         """Take a commit's outer step, on our own snapshot or on one that is being built beside it."""
         assert snapshot.is_parent_of(commit)
-        self._optimizer.step(snapshot.state, commit, mean)
+        self._optimizer.step(snapshot.state, mean, self._optimizer.rates(commit))
         snapshot.record(commit)
 
-    def apply(self, commit: Commit, mean: Bytes, draft: PendingLogEntry | None = None) -> None:
+    def apply(self, commit: Commit, mean: Encoded, draft: PendingLogEntry | None = None) -> None:
         """Log the round, then take its outer step with the encoded mean."""
         faults.reached("outer step", self, commit)
-        self._unlogged = commit, mean
         with self._writing():
-            self.store.append(commit, mean, draft)
-            self._unlogged = None
+            self.store.append(commit, mean, self.encoding, draft)
         with self.lock:
             assert self.snapshot is not None
-            self._saved = False
+            self._saved, self._newest = False, (commit, mean)
             try:
                 self.advance(self.snapshot, commit, mean)
             except BaseException:
                 self.snapshot = None  # Half a step must be neither checkpointed nor served.
                 raise
+
+    def last_change(self) -> Callable[[int], Floats] | None:
+        """Gives each chunk of what `apply` has just added to the weights. Use it under the lock."""
+        if not (self.snapshot and self._newest):
+            return None
+        commit, mean = self._newest
+        return partial(self._optimizer.last_change, self.snapshot.state, mean, self._optimizer.rates(commit))
 
     def adopt(self, snapshot: Snapshot, *, ordered: bool = False) -> bool:
         """Replace the state. Returns whether that left our branch, whose head is then kept under forks/.
@@ -154,7 +161,7 @@ class Replica:
         if old and forked and old.commit.round > 0:
             self._set_aside(old, ordered)
         with self.lock:
-            self.snapshot, self._saved, self._unlogged = snapshot, False, None
+            self.snapshot, self._saved, self._newest = snapshot, False, None
             if forked:
                 self._nominee = None
                 self.notes_store.keep_only(snapshot.lineage)
@@ -236,10 +243,10 @@ class Replica:
 
     # Serving peers that are catching up: for any thread
 
-    def entry_after(self, round: int) -> tuple[Commit, Bytes] | None:
-        unlogged = self._unlogged
-        if unlogged and unlogged[0].round == round + 1:
-            return unlogged
+    def entry_after(self, round: int) -> tuple[Commit, Encoded] | None:
+        newest = self._newest  # A full disk may have kept it out of the log.
+        if newest and newest[0].round == round + 1:
+            return newest
         return self.store.read_entry(round + 1, self.encoding)
 
     def checkpoint_to_offer(self, wanted: str | None) -> Checkpoint | None:

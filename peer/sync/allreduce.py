@@ -20,13 +20,12 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-import numpy as np
-
 from dht.channel import NetworkError
 from peer import faults
 from peer.errors import PeerFault
 from peer.outer.aggregate import Aggregator
-from peer.outer.codecs import Bytes, leaf, root
+from peer.outer.codecs import Bytes
+from peer.outer.encoding import Encoded, Writable, leaf, root
 from peer.outer.update import Update
 from peer.protocol.commit import Attempt, Plan
 from peer.protocol.planning import USUAL_MBPS
@@ -74,7 +73,7 @@ class Frame:
 
 @dataclass(frozen=True)
 class AllReduceResult:
-    encoded: Bytes
+    encoded: Encoded
     digest: str
     squared_norms: tuple[float, ...]
 
@@ -93,25 +92,26 @@ class AllReduce:
         on_done: Callable[[AllReduceResult], None],
         mbps: float | None = None,
         round_trips: Mapping[str, float] | None = None,
-        on_mean: Callable[[int, Bytes], object] = lambda at, mean: None,
+        store: Writable | None = None,
     ) -> None:
-        """`on_mean` gets each chunk of the average once, with its offset. Those bytes never change."""
+        """Each chunk of the mean is written to `store` once, on any thread. It is in memory by default."""
         self.plan, self.tag = plan, tag_of(plan.parent, plan.attempt)
         self._encoding = encoding = aggregator.encoding
         self._me, self._aggregator, self._update = me, aggregator, update
-        self._send, self._on_progress, self._on_done, self._on_mean = send, on_progress, on_done, on_mean
+        self._send, self._on_progress, self._on_done = send, on_progress, on_done
         self._shards = {shard.reducer: range(shard.start, shard.stop) for shard in plan.shards}
         self._own = self._shards.get(me, range(0))
-        updates_a_second = (mbps or USUAL_MBPS) * 1e6 / 8 / encoding.nbytes
+        updates_a_second = (mbps or USUAL_MBPS) * 1e6 / 8 / (sum(encoding.usual_bytes(len(plan.members))) / 2)
         self._windows = {
             peer: window(updates_a_second * len(shard), (round_trips or {}).get(peer), len(plan.members))
             for peer, shard in self._shards.items()
         }
         self._norms_format = struct.Struct(f">{len(plan.members)}d")
-        self._mean = np.empty(encoding.nbytes, np.uint8).data  # Zeroing it would delay the first chunk.
+        self._mean = store or bytearray(encoding.nbytes)
         self._leaves = [b""] * encoding.chunks
         self._parts: dict[str, deque[Bytes]] = {peer: deque() for peer in plan.senders if peer != me}
         self._means = dict.fromkeys(self._shards, 0)  # how many of each reducer's we hold
+        self._verifying: set[str] = set()  # the reducers whose latest chunk another thread is storing
         self._norms: dict[str, tuple[float, ...]] = {}  # of the shards that have ended
         self._wakeups = {peer: asyncio.Event() for peer in plan.participants}
 
@@ -140,13 +140,17 @@ class AllReduce:
             self._expect(frame, self._own, self._means[self._me] + len(self._parts[peer]))
             if len(self._parts[peer]) >= limit(len(self.plan.members)):
                 raise PeerFault("sent chunks beyond the window")
+            self._encoding.check_update(frame.chunk, frame.payload)
             self._parts[peer].append(frame.payload)
             self._wakeups[self._me].set()
         elif frame.kind == MEAN and peer in self._shards:
             self._expect(frame, self._shards[peer], self._means[peer])
-            digest = await asyncio.to_thread(self._verify_mean, frame)
-            self._expect(frame, self._shards[peer], self._means[peer])  # It may have opened a second stream.
-            self._keep_mean(peer, frame.chunk, frame.payload, digest)
+            if peer in self._verifying:
+                raise PeerFault("sent chunks on two streams at once")
+            self._verifying.add(peer)
+            digest = await asyncio.to_thread(self._keep_mean, frame)
+            self._verifying.remove(peer)
+            self._count_mean(peer, frame.chunk, digest)
         elif frame.kind == END and peer in self._shards and peer not in self._norms:
             self._accept_end(peer, frame.payload)
         else:
@@ -156,19 +160,14 @@ class AllReduce:
     def _expect(self, frame: Frame, shard: range, received: int) -> None:
         if frame.chunk != shard.start + received or frame.chunk not in shard:
             raise PeerFault("sent a chunk out of order")
-        codec = self._encoding.codec_of(frame.chunk, update=frame.kind == PART)
-        if not codec.fits(len(frame.payload), self._encoding.count(frame.chunk)):
-            raise PeerFault("sent a chunk of the wrong size")
 
-    def _verify_mean(self, frame: Frame) -> bytes:
+    def _keep_mean(self, frame: Frame) -> bytes:
         if not self._encoding.is_finite(frame.chunk, frame.payload):
             raise PeerFault("sent a mean that is not finite")
+        self._encoding.put(self._mean, frame.chunk, frame.payload)
         return leaf(frame.payload)
 
-    def _keep_mean(self, reducer: str, chunk: int, mean: Bytes, digest: bytes) -> None:
-        span = self._encoding.byte_span(chunk)
-        self._mean[span] = mean
-        self._on_mean(span.start, self._mean[span])
+    def _count_mean(self, reducer: str, chunk: int, digest: bytes) -> None:
         self._leaves[chunk] = digest
         self._means[reducer] += 1
         self._wakeups[reducer].set()
@@ -198,9 +197,10 @@ class AllReduce:
     # Reducing and sending
 
     async def _reduce(self) -> None:
-        def average(chunk: int, parts: list[Bytes]) -> tuple[bytes, bytes]:
+        def average(chunk: int, parts: list[Bytes]) -> bytes:
             mean = self._aggregator.mean(chunk, parts)
-            return mean, leaf(mean)
+            self._encoding.put(self._mean, chunk, mean)
+            return leaf(mean)
 
         for chunk in self._own:
             while not all(self._parts.values()):
@@ -209,7 +209,7 @@ class AllReduce:
                 await self._own_chunk(chunk) if peer == self._me else self._parts[peer][0]
                 for peer in self.plan.senders
             ]
-            self._keep_mean(self._me, chunk, *await asyncio.to_thread(average, chunk, parts))
+            self._count_mean(self._me, chunk, await asyncio.to_thread(average, chunk, parts))
             for waiting in self._parts.values():
                 waiting.popleft()
             if chunk == self._own[-1]:
@@ -224,7 +224,7 @@ class AllReduce:
         with suppress(NetworkError):  # The state machine hears of it when the link ends.
             while parts < len(theirs) or means < len(self._own):
                 if means < self._means.get(self._me, 0):
-                    mean = self._mean[self._encoding.byte_span(self._own[means])]
+                    mean = self._encoding.piece(self._mean, self._own[means])
                     await self._send_chunk(peer, MEAN, self._own[means], mean)
                     means += 1
                 elif parts < len(theirs) and parts - self._means[peer] < self._windows[peer]:
@@ -242,8 +242,9 @@ class AllReduce:
 
     async def _own_chunk(self, chunk: int) -> Bytes:
         assert self._update is not None, "a member has an update"
-        encoded = self._update.chunk(chunk)
-        return encoded.result() if encoded.done() else await asyncio.wrap_future(encoded)
+        if not (ready := self._update.request(chunk)).done():
+            await asyncio.wrap_future(ready)
+        return self._update.chunk(chunk)
 
     async def _wait(self, peer: str) -> None:
         self._wakeups[peer].clear()

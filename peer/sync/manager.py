@@ -26,7 +26,6 @@ from peer.net.access import stored_admin_log
 from peer.net.reachability import may_be_hidden
 from peer.net.service import LocalPeer, NetworkService
 from peer.outer.aggregate import Aggregator
-from peer.outer.codecs import Bytes
 from peer.outer.update import Update
 from peer.protocol import actions
 from peer.protocol.commit import Commit, Plan, Rules
@@ -84,6 +83,7 @@ class UpdateHandle:
     """If a commit takes the update in, `commit` is set before that commit's StateChanged is sent."""
 
     update: Update
+    contribution: Contribution
     commit: Commit | None = None
 
 
@@ -126,7 +126,7 @@ class SyncManager:
             self._downloaded,
             lambda: machine.admin_log,
         )
-        self._pace = DownloadPace(self._replica.encoding.nbytes, rules.timeout_seconds)
+        self._pace = DownloadPace(rules.timeout_seconds)
         self._job: int | None = None  # the number of the training that the machine has asked for
         self._submitted: UpdateHandle | None = None
         self._attempt: _Attempt | None = None
@@ -171,7 +171,7 @@ class SyncManager:
 
     def submit(self, job: int, contribution: Contribution, update: Update) -> UpdateHandle:
         """Returns at once, so the caller can encode it. It is sent in every attempt of this round."""
-        handle = UpdateHandle(update)
+        handle = UpdateHandle(update, contribution)
 
         def offer() -> None:
             if job == self._job:
@@ -287,10 +287,6 @@ class SyncManager:
                 verdict = aggregator.verdict(plan, result.squared_norms, parent)
                 self._tell(self.machine.reduced, plan, result.digest, verdict)
 
-        def log(at: int, piece: Bytes) -> None:
-            if current():
-                self._replica_thread.submit(log_entry.put, at, piece)
-
         self._end_attempt()
         log_entry, connections = self._replica.store.draft(plan, encoding), self.network.connections
         all_reduce = AllReduce(
@@ -303,7 +299,7 @@ class SyncManager:
             done,
             self._local.settings.bandwidth_mbps,
             connections.round_trips(),
-            log,
+            log_entry.mean,
         )
         self._attempt = _Attempt(all_reduce, self._tasks.spawn(all_reduce.run()), log_entry)
 
@@ -359,8 +355,11 @@ class SyncManager:
     def _announce(self, adopted: AdoptReason | None) -> Snapshot:
         snapshot, traffic = self._replica.snapshot, self._local.node.traffic
         assert snapshot is not None
-        if self._submitted and not adopted and self.peer_id in snapshot.commit.plan.senders:
-            self._submitted.commit = snapshot.commit
+        if (handle := self._submitted) and not adopted:
+            # A commit may also name an update that we sent before a restart, and have since added to.
+            ours = self.peer_id, handle.contribution.tokens, handle.contribution.steps
+            if any((each.peer, each.tokens, each.steps) == ours for each in snapshot.commit.plan.members):
+                handle.commit = snapshot.commit
         sent, received = traffic.sent - self._counted[0], traffic.received - self._counted[1]
         self._counted = traffic.sent, traffic.received
         self.network.status_server.moved(snapshot)
@@ -398,7 +397,8 @@ class SyncManager:
 
     def _downloaded(self, size: int) -> None:
         self.last_download_at = time.monotonic()
-        self._pace.received(size, self.machine.links.now, self._donor_round())
+        round_bytes = self._replica.encoding.usual_bytes(max(self.peers - 1, 1))[1]
+        self._pace.received(size, self.machine.links.now, self._donor_round(), round_bytes)
 
     def _donor_round(self) -> int:
         status = self.machine.links.statuses.get(self._donor)

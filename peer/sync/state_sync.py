@@ -21,7 +21,8 @@ from pydantic import Field, TypeAdapter
 from dht.channel import Channel
 from peer.config.spec import to_wire
 from peer.errors import PeerFault
-from peer.outer.codecs import Bytes, Encoding, Floats, leaf, root
+from peer.outer.codecs import Bytes, Floats
+from peer.outer.encoding import Encoded, Encoding, Writable, leaf, root
 from peer.outer.optimizer import TENSORS, SharedState, state_chunks
 from peer.protocol.commit import Commit, Rules
 from peer.protocol.messages import MAX_MESSAGE_BYTES, WireFormat
@@ -51,15 +52,15 @@ class TooSlow(Exception):
 class DownloadPace:
     """Each round adds one encoded mean to what we lack. We gain only by downloading faster than that."""
 
-    def __init__(self, round_bytes: int, min_seconds: float) -> None:
-        self._round_bytes, self._min_seconds = round_bytes, min_seconds
+    def __init__(self, min_seconds: float) -> None:
+        self._min_seconds = min_seconds
         self.reset()
 
     def reset(self) -> None:
         self._start: tuple[float, int] | None = None
         self._bytes = 0
 
-    def received(self, size: int, now: float, run_round: int) -> None:
+    def received(self, size: int, now: float, run_round: int, round_bytes: int) -> None:
         if self._start is None:
             self._start = now, run_round
             return
@@ -67,7 +68,7 @@ class DownloadPace:
         seconds, rounds = now - self._start[0], run_round - self._start[1]
         if rounds < WINDOW_ROUNDS or seconds < self._min_seconds:
             return
-        have, need = (8e-6 * total / seconds for total in (self._bytes, rounds * self._round_bytes))
+        have, need = (8e-6 * total / seconds for total in (self._bytes, rounds * round_bytes))
         if have <= need:
             raise TooSlow(have, need)
         self.reset()
@@ -290,17 +291,21 @@ class StateSyncClient:
         self._on_bytes(size)
         return data
 
-    async def _entry(self, channel: Channel, parent: Snapshot) -> tuple[Commit, Bytes] | None:
+    async def _entry(self, channel: Channel, parent: Snapshot) -> tuple[Commit, Encoded] | None:
         head, encoding = parent.head, self._replica.encoding
         await channel.send(REQUEST.encode(EntryRequest(head.round, head.commit, head.state)))
         if (reply := await channel.receive(MAX_MESSAGE_BYTES)) == NOT_HERE:
             return None
         commit = COMMIT.decode(reply)
         check_plan(commit.plan, parent.commit, head.state, self._rules, self._admin_log())
-        mean = bytearray(encoding.nbytes)
-        for span in map(encoding.byte_span, range(encoding.chunks)):
-            mean[span] = await self._receive(channel, span.stop - span.start)
-        await asyncio.to_thread(_check_mean, encoding, mean, commit.gradient)
+        mean = self._replica.store.spool()
+        for chunk in range(encoding.chunks):
+            span = encoding.byte_span(chunk)
+            piece = await channel.receive(span.stop - span.start)
+            self._on_bytes(len(piece))
+            await asyncio.to_thread(_keep_mean, encoding, mean, chunk, piece)
+        if await asyncio.to_thread(encoding.digest, mean) != commit.gradient:
+            raise PeerFault("sent a gradient that fails its digest")
         return commit, mean
 
     async def _stage_checkpoint(self, channel: Channel, *, at_head: bool) -> None:
@@ -367,11 +372,10 @@ class StateSyncClient:
         return None
 
 
-def _check_mean(encoding: Encoding, mean: Bytes, digest: str) -> None:
-    if not all(encoding.is_finite(chunk, piece) for chunk, piece in enumerate(encoding.pieces(mean))):
+def _keep_mean(encoding: Encoding, mean: Writable, chunk: int, piece: bytes) -> None:
+    if not encoding.is_finite(chunk, piece):
         raise PeerFault("sent a gradient that is not finite")
-    if encoding.digest(mean) != digest:
-        raise PeerFault("sent a gradient that fails its digest")
+    encoding.put(mean, chunk, piece)
 
 
 def _checked_chunk(data: bytes, expected: bytes, parameters: int) -> Floats:

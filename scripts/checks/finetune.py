@@ -23,13 +23,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from peer.config.loading import load_spec
 from peer.config.machine import MachineSettings
+from peer.config.spec import OuterSpec
 from peer.data.conversations import conversation
 from peer.data.packing import SequencePacker
 from peer.data.tokenizer import Tokenizer
 from peer.inner.loop import InnerLoop
 from peer.model.adapters import finished, next_token_probability
 from peer.model.export import ModelExport, TrainingRecord
-from peer.outer.codecs import Encoding
+from peer.outer.encoding import Encoding
 from peer.report.display import Display, SafeStream
 from peer.runtime.assets import ModelLoader
 from peer.runtime.launch import complete
@@ -143,7 +144,7 @@ def check_case(case: str, lab: Lab) -> bool:
         size = sum(
             each.size for each in load_file(lab.root / "adapter" / "adapter_model.safetensors").values()
         )
-        cost = Encoding("int8", size).nbytes  # 2 (n - 1) / n times that, each way
+        cost = Encoding(OuterSpec(), size).nbytes  # 2 (n - 1) / n times that, each way
         # Round 1 also counts the state that the friend fetched to join.
         most = max(max(e["bytes_sent"], e["bytes_received"]) for events in rounds for e in events[1:])
         print(f"  {size:,} adapter parameters, whose all-reduce costs {cost:,} bytes each way")

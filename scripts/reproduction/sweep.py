@@ -1,91 +1,169 @@
-"""Plain DiLoCo in one process, with no peers, network or codec, for comparing many settings quickly."""
+"""DiLoCo in one process, with no daemons or network, for comparing many settings quickly.
 
-import argparse
+All peers' weights are rows of one tensor, and take their passes in one batch. The rest is the product's own
+code: the inner optimizers and their schedule, the codecs, the mean, the outer step and the rule for local
+weights. The model and the text are those of the trials with real peers.
+"""
+
 import itertools
 import json
 import math
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
-import yaml
 from torch import Tensor
 from torch.func import functional_call, grad, vmap
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import cross_entropy
 from transformers import AutoConfig, AutoModelForCausalLM
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-HELD_OUT_SEQUENCES = 2048
+from peer.config.loading import load_spec
+from peer.config.spec import RunSpec
+from peer.inner.optimizer import InnerOptimizer, hidden_matrices, learning_rate
+from peer.inner.parameters import trained_parameters
+from peer.outer.aggregate import Aggregator
+from peer.outer.encoding import Encoding
+from peer.outer.optimizer import SharedState, build_outer_optimizer, outer_rates
+from peer.outer.update import Update, local_shifts
+from scripts.reproduction.trial import SPEC, Texts, held_out_loss, prepare_texts
+
+GROUP = 8  # peers in one batched pass
+SWEEP_KEYS = {"peers": 8, "steps": 5040}  # beside those of the spec. `steps` is for each peer, in all.
 
 
-def build(config: dict[str, object]) -> tuple[Tensor, Callable[[Tensor], dict[str, Tensor]], Callable]:
-    """The initial weights as one vector, a function that names its parts, and the loss."""
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(**config, vocab_size=257), attn_implementation="eager"
-    ).to(DEVICE)
-    named = dict(model.named_parameters())
+class SimulatedSwarm:
+    def __init__(self, spec: RunSpec, peers: int, *, fast: bool) -> None:
+        self._spec, self._peers, self._dtype = spec, peers, torch.bfloat16 if fast else torch.float32
+        torch.manual_seed(spec.seed)
+        config = AutoConfig.for_model(**spec.model.config, vocab_size=257)
+        self.model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+        self._named = trained_parameters(self.model)
+        initial = torch.cat([each.detach().flatten() for each in self._named.values()])
+        self.shared = SharedState(initial.numpy(), np.zeros(len(initial), np.float32))
+        self._encoding = Encoding(spec.outer, len(initial))
+        self._outer = build_outer_optimizer(spec.outer, self._encoding)
+        self.update_bytes = self.mean_bytes = 0  # of one peer, over all rounds
 
-    def parts(flat: Tensor) -> dict[str, Tensor]:
-        pieces = flat.split([value.numel() for value in named.values()], -1)
-        return {
-            name: piece.unflatten(-1, named[name].shape) for name, piece in zip(named, pieces, strict=True)
-        }
+        self._local = initial.repeat(peers, 1)
+        self._gradients = torch.zeros_like(self._local)
+        self._groups = [
+            (self._parts(weights), list(self._parts(gradients).values()))
+            for weights, gradients in zip(self._local.split(GROUP), self._gradients.split(GROUP), strict=True)
+        ]
+        self._gradients_of: Callable[..., dict[str, Tensor]] = vmap(grad(self._loss))
+        if fast:
+            batches = torch.zeros(
+                min(peers, GROUP), spec.inner.batch_size, spec.data.seq_len, dtype=torch.long
+            )
+            torch.compiler.reset()
+            self._gradients_of = torch.compile(
+                make_fx(lambda weights, tokens: self._gradients_of(weights, tokens))(
+                    self._groups[0][0], batches
+                )
+            )
+        parameters, matrices = {}, hidden_matrices(self.model)
+        for peer, (weights, gradients) in enumerate(zip(self._local, self._gradients, strict=True)):
+            pairs = zip(self._parts(weights).items(), self._parts(gradients).values(), strict=True)
+            for (name, values), gradient in pairs:
+                parameters[f"{peer}/{name}"] = parameter = torch.nn.Parameter(values)
+                parameter.grad = gradient
+        theirs = {f"{peer}/{name}" for peer in range(peers) for name in matrices}
+        self._inner = InnerOptimizer(parameters, spec.inner, theirs, bf16=fast)
 
-    def loss(weights: dict[str, Tensor], tokens: Tensor) -> Tensor:
-        mask = torch.full((1, 1, tokens.shape[1], tokens.shape[1]), -math.inf, device=DEVICE).triu(1)
-        logits = functional_call(
-            model, weights, (tokens,), {"attention_mask": mask, "use_cache": False}
-        ).logits
+    def _parts(self, flat: Tensor) -> dict[str, Tensor]:
+        pieces = flat.split([each.numel() for each in self._named.values()], -1)
+        pairs = zip(self._named.items(), pieces, strict=True)
+        return {name: piece.unflatten(-1, each.shape).detach() for (name, each), piece in pairs}
+
+    def _loss(self, weights: dict[str, Tensor], tokens: Tensor) -> Tensor:
+        mask = torch.full((1, 1, tokens.shape[1], tokens.shape[1]), -math.inf, dtype=self._dtype).triu(1)
+        weights = {name: each.to(self._dtype) for name, each in weights.items()}
+        inputs = {"attention_mask": mask, "use_cache": False}
+        logits = functional_call(self.model, weights, (tokens,), inputs).logits.float()
         return cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
 
-    return torch.cat([value.detach().flatten() for value in named.values()]), parts, loss
+    def inner_step(self, batches: Tensor, rate: float) -> None:
+        for (weights, gradients), tokens in zip(self._groups, batches.split(GROUP), strict=True):
+            torch._foreach_copy_(gradients, list(self._gradients_of(weights, tokens).values()))
+        self._gradients /= (self._gradients.norm(dim=1, keepdim=True) / self._spec.inner.clip_norm).clamp(
+            min=1
+        )
+        self._inner.step(rate)
+
+    def sync(self, round: int) -> None:
+        encoding, tokens = self._encoding, [1] * self._peers
+        updates = [
+            Update(encoding).encode(self.shared.weights, lambda start, stop, own=own: own[start:stop])
+            for own in self._local
+        ]
+        aggregator, mean = Aggregator(encoding, tokens), bytearray(encoding.nbytes)
+        for chunk in range(encoding.chunks):
+            parts = [update.chunk(chunk) for update in updates]
+            piece = aggregator.mean(chunk, parts)
+            encoding.put(mean, chunk, piece)
+            self.update_bytes += sum(map(len, parts)) / self._peers
+            self.mean_bytes += len(piece)
+        rates = outer_rates(self._spec.outer, round, tokens)
+        self._outer.step(self.shared, mean, rates)
+        change = partial(self._outer.last_change, self.shared, mean, rates)
+        for own, update in zip(self._local.numpy(), updates, strict=True):
+            if encoding.update_codec.lossless:
+                own[:] = self.shared.weights
+            else:
+                for span, shift in local_shifts(encoding, change, update):
+                    own[span] += shift
+
+    def shared_model(self) -> torch.nn.Module:
+        self.model.load_state_dict(self._parts(torch.from_numpy(self.shared.weights)), strict=False)
+        return self.model
 
 
-def sweep(**options: object) -> None:
-    """Tries a grid of outer settings in one process, on a GPU if there is one.
+def simulate(setting: dict[str, Any], texts: Texts, *, fast: bool) -> dict[str, Any]:
+    """Trains with one setting, and returns its loss and the encoded bytes of a round."""
+    began, keys = time.process_time(), SWEEP_KEYS | setting
+    peers, steps = (int(keys.pop(key)) for key in SWEEP_KEYS)
+    spec = load_spec(str(SPEC), [f"{key}={value}" for key, value in keys.items()])
+    h, length = spec.inner.steps, spec.data.seq_len
+    swarm, rounds = SimulatedSwarm(spec, peers, fast=fast), steps // h
+    text = torch.frombuffer(bytearray(texts.train["manual"].read_bytes()), dtype=torch.uint8)
+    sequences = text[: len(text) // length * length].view(-1, length)
+    batches = _batches(sequences, (peers, spec.inner.batch_size), spec.seed)
+    for round in range(rounds):
+        for step in range(h):
+            swarm.inner_step(next(batches), learning_rate(spec.inner, rounds, round, step / h))
+        swarm.sync(round + 1)
+    return {
+        "loss": held_out_loss(swarm.shared_model(), texts.held_out["manual"]),
+        "h": h,
+        "parameters": len(swarm.shared.weights),
+        "update_bytes": int(swarm.update_bytes / rounds),
+        "mean_bytes": swarm.mean_bytes // rounds,
+        "seconds": int(time.process_time() - began),
+    }
 
-    All replicas are in one batch. This is how the `auto` rule was chosen, which `scripts/reproduce paper`
-    then tests with real swarms. It prints one line of JSON for each setting.
+
+def _batches(sequences: Tensor, shape: tuple[int, int], seed: int) -> Iterator[Tensor]:
+    """Settings with one seed read the same text, which takes much of the noise out of their differences."""
+    generator, size = torch.Generator().manual_seed(seed), math.prod(shape)
+    while True:
+        order = torch.randperm(len(sequences), generator=generator)
+        for rows in order[: len(order) // size * size].view(-1, *shape):
+            yield sequences[rows].long()
+
+
+def sweep(grid: Sequence[str], out: Path, docs: Path, fast: bool) -> None:
+    """Tries every combination of some settings in one process, and prints a line of JSON for each.
+
+    For example: `scripts/reproduce sweep peers=8 inner.optimizer=muon "inner.lr=3e-3 6e-3"`.
     """
-    args = argparse.Namespace(**options)
-    spec = yaml.safe_load(args.config.read_text())
-    length, warmup = spec["data"]["seq_len"], spec["inner"]["warmup_steps"]
-    torch.manual_seed(args.seed)
-    torch.set_float32_matmul_precision("high")
-    text = torch.frombuffer(bytearray(args.text.read_bytes()), dtype=torch.uint8).to(DEVICE)
-    sequences = text[: len(text) // length * length].view(-1, length).long()
-    sequences = sequences[torch.randperm(len(sequences), generator=torch.Generator().manual_seed(0))]
-    held_out, train = sequences[:HELD_OUT_SEQUENCES], sequences[HELD_OUT_SEQUENCES:]
-    initial, parts, loss = build(spec["model"]["config"])
-
-    grid = itertools.product(args.inner_lr, args.outer_lr, args.momentum, args.ramp)
-    settings = [setting for setting in grid if setting[2] or setting[3] == args.ramp[0]]
-    inner_lr, outer_lr, momentum, ramp = torch.tensor(settings, device=DEVICE).T[:, :, None, None]
-    shared = initial.repeat(len(settings), 1, 1)
-    local = shared.repeat(1, args.peers, 1)
-    velocity, first, second = torch.zeros_like(shared), torch.zeros_like(local), torch.zeros_like(local)
-    gradients = vmap(grad(loss))
-
-    for step in range(args.steps):
-        # All settings read the same text, which takes much of the noise out of their differences.
-        batch = train[torch.randint(len(train), (args.peers, args.batch_size), device=DEVICE)]
-        named = gradients(parts(local.flatten(0, 1)), batch.repeat(len(settings), 1, 1))
-        g = torch.cat([value.flatten(1) for value in named.values()], 1).view_as(local)
-        g /= g.norm(dim=-1, keepdim=True).clamp(min=1)
-        cosine = (1 + math.cos(math.pi * (step - warmup) / (args.steps - warmup))) / 2
-        lr = inner_lr * ((step + 1) / warmup if step < warmup else 0.1 + 0.9 * cosine)
-        first.lerp_(g, 0.1)
-        second.lerp_(g.square_(), 0.001)
-        scale = lr * math.sqrt(1 - 0.999 ** (step + 1)) / (1 - 0.9 ** (step + 1))
-        local.mul_(1 - 0.1 * lr).addcmul_(first / second.sqrt().add_(1e-8), scale, value=-1)
-        round, into_round = divmod(step + 1, args.h)
-        if not into_round:
-            mu = torch.minimum(momentum, round / (round + ramp))
-            g = shared - local.mean(1, keepdim=True)
-            velocity = mu * velocity + g
-            shared -= outer_lr * (g + mu * velocity)
-            local.copy_(shared)
-
-    cell = {key: getattr(args, key) for key in ("peers", "h", "steps", "batch_size", "seed")}
-    for setting, weights in zip(settings, shared[:, 0], strict=True):
-        keys = dict(zip(("inner_lr", "outer_lr", "momentum", "ramp"), setting, strict=True))
-        print(json.dumps(cell | keys | {"loss": loss(parts(weights), held_out).item()}))
+    torch.set_num_threads(1)
+    texts = prepare_texts(docs, out / "text")
+    values = {key: text.split() for key, _, text in (each.partition("=") for each in grid)}
+    for chosen in itertools.product(*values.values()):
+        setting = dict(zip(values, chosen, strict=True))
+        print(json.dumps(setting | simulate(setting, texts, fast=fast)), flush=True)

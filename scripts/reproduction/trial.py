@@ -214,7 +214,7 @@ class TrialRun:
         ]
         left_unread = trial.small_batch_steps * (trial.batch_size - BATCH_SIZE) * model.config.n_positions
         return {
-            "loss": round(_loss(model, held_out), 5),
+            "loss": round(held_out_loss(model, held_out), 5),
             "tokens": rounds[-1]["total_tokens"] - left_unread,
             "h": trial.h,
             "parameters": model.num_parameters(),
@@ -226,7 +226,7 @@ class TrialRun:
 
 
 @torch.no_grad()
-def _loss(model: Any, text: bytes) -> float:
+def held_out_loss(model: Any, text: bytes) -> float:
     length = model.config.max_position_embeddings
     sequences = torch.tensor(list(text[: len(text) // length * length])).view(-1, length)
     model.eval()

@@ -126,7 +126,7 @@ def test_the_run_id_follows_values_not_their_spelling():
     assert identify() != identify(seed=1)
 
 
-@pytest.mark.parametrize("keys", [{"spec_version": 2}, {"overlap": True}, {"inner": {"optimizer": "muon"}}])
+@pytest.mark.parametrize("keys", [{"spec_version": 2}, {"overlap": True}, {"inner": {"dropout": 0.1}}])
 def test_a_later_releases_spec_asks_for_an_upgrade(keys):
     with pytest.raises(Failure, match="Upgrade diloco-peer on this machine") as caught:
         from_wire(wire(**keys))

@@ -23,9 +23,8 @@ from peer.net.handshake import HELLO, MEET, stream
 from peer.net.metrics_gossip import METRICS_UPDATE
 from peer.net.summary import STATUS_REQUEST, SUMMARY, Rollback, StatusRequest
 from peer.outer.aggregate import Aggregator
-from peer.outer.codecs import CODECS, Encoding
-from peer.outer.optimizer import SharedState, nesterov_step, outer_rates
-from peer.outer.update import Update
+from peer.outer.codecs import CODECS
+from peer.outer.optimizer import SharedState, outer_rates
 from peer.protocol import messages
 from peer.runtime.checkpointer import LocalStore, RoundProgress
 from peer.storage.checkpoints import COMMIT, MANIFEST
@@ -35,11 +34,13 @@ from peer.sync.allreduce import AllReduce
 from peer.sync.state_sync import REQUEST
 from tests.dht.loopback import in_loop
 from tests.golden import samples
+from tests.outer.samples import encoding_of, joined, nesterov_step, update_of
 from tests.protocol.samples import A, B
 from tests.storage.samples import Stored, numbers, wire_spec
 
 HERE = Path(__file__).parent / "v1"
 PINS = json.loads((HERE / "pins.json").read_text())
+LATER_STEPS = json.loads((HERE / "steps.json").read_text())  # of the codecs that came after pins.json
 MESSAGES = {
     "status": (messages, samples.STATUS),
     "first-status": (messages, samples.FIRST_STATUS),
@@ -62,7 +63,9 @@ def stepped(codec):
     """One step with the pinned bytes, so that this does not depend on the encoder."""
     count = len(samples.VALUES)
     state = SharedState(numbers(count, 2), numbers(count, 3))
-    nesterov_step(state, Encoding(codec, count), (HERE / f"{codec}.bin").read_bytes(), 0.7, 0.9)
+    encoding = encoding_of(codec, count)
+    pinned = HERE / (f"{codec}.bin" if encoding.codec is encoding.update_codec else f"{codec}-mean.bin")
+    nesterov_step(state, encoding, joined(encoding, [pinned.read_bytes()]), 0.7, 0.9)
     return state.weights.astype("<f4").tobytes() + state.momentum.astype("<f4").tobytes()
 
 
@@ -76,11 +79,11 @@ async def frames():
     for reducer in (B, A):
         shard = replace(samples.PLAN.shards[0], reducer=reducer, stop=1)
         plan = replace(samples.PLAN, members=samples.PLAN.members[:1], watchers=(B,), shards=(shard,))
-        update = Update(Encoding("fp32", 3)).encode(np.array([1, -2, 0.5], "<f4"), lambda *_: 0)
+        update = update_of(encoding_of("fp32", 3), np.array([1, -2, 0.5], "<f4"))
         await AllReduce(
             A,
             plan,
-            Aggregator(Encoding("fp32", 3), [1]),
+            Aggregator(encoding_of("fp32", 3), [1]),
             update,
             send,
             lambda: None,
@@ -163,14 +166,21 @@ def test_codec_bytes(codec):
     assert CODECS[codec].encode(samples.VALUES) == (HERE / f"{codec}.bin").read_bytes()
 
 
+def test_the_bytes_of_a_sparse_mean():
+    values = samples.VALUES * (np.arange(len(samples.VALUES)) % 7 == 1)
+    assert encoding_of("topk", 1).codec.encode(values) == (HERE / "topk-mean.bin").read_bytes()
+
+
 @pytest.mark.parametrize("codec", CODECS)
 def test_outer_step_bits(codec):
-    assert hashlib.sha256(stepped(codec)).hexdigest() == PINS["step"][codec]
+    assert hashlib.sha256(stepped(codec)).hexdigest() == (PINS["step"] | LATER_STEPS)[codec]
 
 
 def test_chunk_counts():
-    counts = {name: [Encoding(name, values).chunks for values in (2**22 - 1, 2**22)] for name in CODECS}
-    assert counts == {"fp32": [256, 256], "bf16": [256, 128], "int8": [256, 64], "int4": [256, 64]}
+    counts = {name: [encoding_of(name, values).chunks for values in (2**22 - 1, 2**22)] for name in CODECS}
+    assert counts == {"fp32": [256, 256], "bf16": [256, 128]} | {
+        name: [256, 64] for name in ("int8", "int4", "int2", "topk")
+    }
 
 
 def test_auto_rates_bits():

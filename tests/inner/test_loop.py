@@ -1,5 +1,6 @@
 """The inner loop against plain AdamW, and what survives an interruption or a restart."""
 
+import re
 from functools import partial
 
 import numpy as np
@@ -30,11 +31,22 @@ def never():
     return False
 
 
-def loop_of(model, device=CPU, micro_batch_size=None, bf16=False, notify=pytest.fail, **flags):
+def spec_with(**inner):
+    return SPEC.model_copy(update={"inner": SPEC.inner.model_copy(update=inner)})
+
+
+def plain_adamw(model, weight_decay, betas, but=()):
+    own = {name: each for name, each in model.named_parameters() if name not in but}
+    undecayed = [own.pop(name) for name in list(own) if re.search("norm|ln_|bias", name)]
+    groups = [{"params": list(own.values())}, {"params": undecayed, "weight_decay": 0}]
+    return torch.optim.AdamW(groups, weight_decay=weight_decay, betas=betas)
+
+
+def loop_of(model, device=CPU, micro_batch_size=None, bf16=False, notify=pytest.fail, spec=SPEC, **flags):
     settings = MachineSettings(
         micro_batch_size=micro_batch_size, precision="bf16" if bf16 else "fp32", **flags
     )
-    return InnerLoop(model, SPEC, device, settings, notify)
+    return InnerLoop(model, spec, device, settings, notify)
 
 
 def train(loop, steps):
@@ -56,10 +68,11 @@ def same(ours, theirs):
 @pytest.mark.parametrize("micro_batch_size", [None, 1, 2, 99])
 def test_steps_are_plain_adamw_however_the_batch_is_split(make_model, base, device, micro_batch_size):
     plain, model = (make_model(base, **NO_DROPOUT[base]).to(device) for _ in range(2))
-    optimizer = torch.optim.AdamW(plain.parameters(), weight_decay=0.1)
+    optimizer = plain_adamw(plain, 0.1, (0.8, 0.9))
     expected = []
     for step, batch in enumerate(torch.tensor(BATCHES[:6], device=device)):
-        optimizer.param_groups[0]["lr"] = learning_rate(SPEC.inner, 3, step // 4, step % 4 / 4)
+        for group in optimizer.param_groups:
+            group["lr"] = learning_rate(SPEC.inner, 3, step // 4, step % 4 / 4)
         loss = plain(input_ids=batch, labels=batch).loss
         loss.backward()
         assert torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.5) > 0.5
@@ -67,7 +80,7 @@ def test_steps_are_plain_adamw_however_the_batch_is_split(make_model, base, devi
         optimizer.zero_grad()
         expected.append(loss.item())
 
-    loop = loop_of(model, device, micro_batch_size)
+    loop = loop_of(model, device, micro_batch_size, spec=spec_with(betas=(0.8, 0.9)))
     assert train(loop, range(6)) == pytest.approx(expected, rel=1e-5)
     torch.testing.assert_close(weights(model), weights(plain), rtol=0, atol=1e-4)
     assert loop.tokens_per_step == 80
@@ -175,18 +188,17 @@ def test_a_parameter_without_gradients_does_not_spoil_the_optimizer_state(make_m
     assert train(loop, [1])[0] > 0
 
 
-def muon_and_adamw(parameters, inner):
+def muon_and_adamw(parameters, inner, **_):
     matrices = {name: each for name, each in parameters.items() if each.ndim == 2 and "layers" in name}
     others = [each for name, each in parameters.items() if name not in matrices]
     return [torch.optim.Muon(matrices.values(), lr=3 * inner.lr), torch.optim.AdamW(others, lr=inner.lr)]
 
 
-def test_two_different_optimizers_save_and_resume_exactly(make_model, device, monkeypatch):
+def test_muon_and_adamw_save_and_resume_exactly(make_model, device):
     adamw_only = loop_of(make_model(), device)
     train(adamw_only, [0])
-    monkeypatch.setattr("peer.inner.optimizer.build_optimizers", muon_and_adamw)
-    model, restarted = make_model(), make_model(seed=1)
-    loop, resumed = loop_of(model, device), loop_of(restarted, device)
+    model, restarted, spec = make_model(), make_model(seed=1), spec_with(optimizer="muon")
+    loop, resumed = loop_of(model, device, spec=spec), loop_of(restarted, device, spec=spec)
     train(loop, range(2))
     saved = safetensors.torch.load(safetensors.torch.save(loop.state_dict()))
     restarted.load_state_dict(model.state_dict())

@@ -46,3 +46,14 @@ def test_wrong_sizes_are_refused(make_model):
         parameters.load(np.ones(parameters.size + 1, np.float32))
     with pytest.raises(ValueError, match="not within"):
         parameters.read(0, parameters.size + 1)
+
+
+def test_rebasing_adds_to_the_weights_across_tensors(make_model, device):
+    model = make_model().to(device)
+    parameters = FlatParameters(model)
+    before, shift = parameters.vector(), np.arange(5000, dtype=np.float32)
+    expected = before + np.pad(shift, (40, len(before) - 5040))
+    assert np.array_equal(parameters.vector([(slice(40, 5040), shift)]), expected)
+    assert np.array_equal(parameters.vector(), before)
+    parameters.rebase(0 * before, [(slice(40, 5040), shift)])
+    assert np.array_equal(parameters.reader()(0, parameters.size).cpu().numpy(), expected)

@@ -5,30 +5,26 @@ import pytest
 import torch
 
 from peer.outer.aggregate import Aggregator
-from peer.outer.codecs import (
+from peer.outer.codecs import CODECS
+from peer.outer.encoding import (
     CHUNK_VALUES,
-    CODECS,
     LARGE_MODEL_VALUES,
     MAX_CHUNK_BYTES,
     STATE_CHUNK_VALUES,
-    Encoding,
 )
-from peer.outer.optimizer import SharedState, nesterov_step, state_chunks
+from peer.outer.optimizer import SharedState, state_chunks
+from tests.outer.samples import (
+    decoded,
+    encoded,
+    encoding_of,
+    nesterov_step,
+)
 
 COUNT = CHUNK_VALUES + 300
 
 
 def normal(seed, count=COUNT, scale=1.0):
     return (np.random.default_rng(seed).normal(size=count) * scale).astype(np.float32)
-
-
-def encoded(name, values):
-    chunks = range(0, len(values), CHUNK_VALUES)
-    return b"".join(CODECS[name].encode(values[at : at + CHUNK_VALUES]) for at in chunks)
-
-
-def decoded(encoding, data):
-    return np.concatenate([encoding.decode(i, piece) for i, piece in enumerate(encoding.pieces(data))])
 
 
 @contextmanager
@@ -47,11 +43,11 @@ def tiny_product():
 
 @pytest.mark.parametrize("name", CODECS)
 def test_step_is_torchs_nesterov_sgd_within_rounding(name):
-    state, encoding = SharedState(normal(0), np.zeros(COUNT, np.float32)), Encoding(name, COUNT)
+    state, encoding = SharedState(normal(0), np.zeros(COUNT, np.float32)), encoding_of(name, COUNT)
     weights = torch.tensor(normal(0), dtype=torch.float64, requires_grad=True)
     sgd = torch.optim.SGD([weights], lr=0.7, momentum=0.9, nesterov=True)
     for seed in range(1, 6):
-        gradient = encoded(name, normal(seed))
+        gradient = encoded(encoding_of(name, COUNT), normal(seed))
         nesterov_step(state, encoding, gradient, 0.7, 0.9)
         weights.grad = torch.tensor(decoded(encoding, gradient), dtype=torch.float64)
         sgd.step()
@@ -67,7 +63,7 @@ def test_step_rounds_each_product_and_sum_to_fp32():
     m = rounded(rounded(mu * m) + g)
     w = rounded(w - rounded(eta * rounded(g + rounded(mu * m))))
     state = SharedState(normal(0), normal(1))
-    nesterov_step(state, Encoding("fp32", COUNT), encoded("fp32", normal(2)), 0.7, 0.9)
+    nesterov_step(state, encoding_of("fp32", COUNT), encoded(encoding_of("fp32", COUNT), normal(2)), 0.7, 0.9)
     assert np.array_equal(state.weights, w)
     assert np.array_equal(state.momentum, m)
 
@@ -75,7 +71,7 @@ def test_step_rounds_each_product_and_sum_to_fp32():
 @pytest.mark.parametrize("name", CODECS)
 def test_step_gives_the_same_bits_when_the_caller_flushes_denormals(name):
     plain, flushed = (SharedState(normal(0, scale=1e-39), normal(1, scale=1e-39)) for _ in range(2))
-    encoding, gradient = Encoding(name, COUNT), encoded(name, normal(2, scale=1e-38))
+    encoding, gradient = encoding_of(name, COUNT), encoded(encoding_of(name, COUNT), normal(2, scale=1e-38))
     nesterov_step(plain, encoding, gradient, 0.7, 0.9)
     assert tiny_product() != 0
     with flushing():
@@ -86,16 +82,19 @@ def test_step_gives_the_same_bits_when_the_caller_flushes_denormals(name):
 
 
 def test_a_denormal_rate_survives_a_caller_that_flushes():
-    state, gradient = SharedState(normal(0, scale=0), normal(1)), encoded("fp32", normal(2))
+    state, gradient = (
+        SharedState(normal(0, scale=0), normal(1)),
+        encoded(encoding_of("fp32", COUNT), normal(2)),
+    )
     with flushing():
-        nesterov_step(state, Encoding("fp32", COUNT), gradient, 1e-40, 0.9)
+        nesterov_step(state, encoding_of("fp32", COUNT), gradient, 1e-40, 0.9)
     assert state.weights.any()
 
 
 def test_step_keeps_the_hash_current():
     state = SharedState(normal(0), normal(1))
     before = state.hash
-    nesterov_step(state, Encoding("fp32", COUNT), encoded("fp32", normal(2)), 0.7, 0.9)
+    nesterov_step(state, encoding_of("fp32", COUNT), encoded(encoding_of("fp32", COUNT), normal(2)), 0.7, 0.9)
     assert before != state.hash == SharedState(state.weights.copy(), state.momentum.copy()).hash
 
 
@@ -122,8 +121,8 @@ def test_hash_sees_one_bit_of_weights_or_momentum_at_every_edge():
 
 @pytest.mark.parametrize(("name", "tolerance"), [("fp32", 1e-6), ("bf16", 0.02), ("int8", 0.02)])
 def test_mean_is_weighted_by_tokens(name, tolerance):
-    encoding, tokens = Encoding(name, COUNT), [1000, 10, 3000]
-    gradients = [encoded(name, normal(seed)) for seed in range(3)]
+    encoding, tokens = encoding_of(name, COUNT), [1000, 10, 3000]
+    gradients = [encoded(encoding_of(name, COUNT), normal(seed)) for seed in range(3)]
     aggregator = Aggregator(encoding, tokens)
     parts = zip(*map(encoding.pieces, gradients), strict=True)
     result = decoded(encoding, b"".join(aggregator.mean(chunk, own) for chunk, own in enumerate(parts)))
@@ -135,24 +134,30 @@ def test_mean_is_weighted_by_tokens(name, tolerance):
 @pytest.mark.parametrize("name", CODECS)
 @pytest.mark.parametrize("poison", [np.nan, -np.inf, 3e38])
 def test_a_poisoned_part_shows_in_its_senders_norm_and_never_in_the_mean(name, poison):
-    encoding, good, bad = Encoding(name, 300), np.ones(300, np.float32), np.ones(300, np.float32)
+    encoding, good, bad = encoding_of(name, 300), np.ones(300, np.float32), np.ones(300, np.float32)
     bad[7] = poison
     aggregator = Aggregator(encoding, [1, 1])
-    assert np.isfinite(decoded(encoding, aggregator.mean(0, [encoded(name, good), encoded(name, bad)]))).all()
-    assert aggregator.squared_norms == [pytest.approx(300, rel=0.01 if name == "int4" else 1e-6), np.inf]
+    parts = [CODECS[name].encode(each) for each in (good, bad)]
+    assert np.isfinite(decoded(encoding, aggregator.mean(0, parts))).all()
+    assert aggregator.squared_norms == [
+        pytest.approx(9 if name == "topk" else 300, rel=0.01 if name == "int4" else 1e-6),
+        np.inf,
+    ]
 
 
 @pytest.mark.parametrize("name", CODECS)
 def test_a_large_models_chunks_and_threads_change_no_bit(name, monkeypatch):
     count = LARGE_MODEL_VALUES + 300
-    encoding, values, (weights, momentum) = Encoding(name, count), normal(0, count), normal(1, (2, count))
-    pieces = [CODECS[name].encode(values[encoding.value_span(chunk)]) for chunk in range(encoding.chunks)]
-    assert MAX_CHUNK_BYTES / 2 < len(pieces[0]) <= MAX_CHUNK_BYTES
-    g = CODECS[name].decode(CODECS[name].encode(values), count)
+    encoding, values, (weights, momentum) = encoding_of(name, count), normal(0, count), normal(1, (2, count))
+    mean = encoded(encoding, values)
+    size = len(encoding.piece(mean, 0))
+    assert size <= MAX_CHUNK_BYTES
+    assert size > MAX_CHUNK_BYTES / 2 or encoding.count(0) == STATE_CHUNK_VALUES
+    g = encoding.codec.decode(encoding.codec.encode(values), count)
     m = momentum * np.float32(0.9) + g
     expected = SharedState(weights - np.float32(0.7) * (g + np.float32(0.9) * m), m)
 
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
     state = SharedState(weights, momentum)
-    nesterov_step(state, encoding, b"".join(pieces), 0.7, 0.9)
+    nesterov_step(state, encoding, mean, 0.7, 0.9)
     assert state.hash == expected.hash == SharedState(weights, momentum).hash

@@ -1,74 +1,81 @@
-"""A peer's update, and the error that int4 feeds back."""
+"""A peer's update, and the rule that keeps what it did not send."""
+
+from functools import partial
 
 import numpy as np
 import pytest
+import torch
 
-from peer.outer.codecs import CHUNK_VALUES, CODECS, Encoding, from_bf16
-from peer.outer.update import ErrorFeedback, Update
-from tests.storage.samples import encoded, numbers
+from peer.config.spec import OuterSpec
+from peer.outer.aggregate import Aggregator
+from peer.outer.codecs import CODECS
+from peer.outer.encoding import CHUNK_VALUES
+from peer.outer.optimizer import Nesterov, Rates, SharedState
+from peer.outer.update import Update, local_shifts
+from tests.outer.samples import chunks_of, encoding_of, joined, sent, update_of
+from tests.storage.samples import numbers
 
 COUNT = 2 * CHUNK_VALUES + 7
 
 
-def gradient_of(name, shared, local, carried=None):
-    return Update(Encoding(name, len(shared))).encode(shared, lambda start, stop: local[start:stop], carried)
+@pytest.mark.parametrize("name", CODECS)
+def test_it_is_shared_minus_local_and_then_depends_on_neither(name):
+    shared, local, encoding = numbers(COUNT, 0), numbers(COUNT, 1) / 3, encoding_of(name, COUNT)
+    expected = [CODECS[name].encode((shared - local)[encoding.value_span(n)]) for n in range(3)]
+    update = update_of(encoding, shared, local)
+    shared[:] = local[:] = 0
+    assert chunks_of(update) == expected
 
 
-def sent(name, gradient):
-    encoding = Encoding(name, COUNT)
-    return np.concatenate([encoding.decode(chunk, gradient.chunk(chunk).result()) for chunk in range(3)])
+def take_round(encoding, state, locals, rates, members):
+    """Changes `state` and `locals`, and returns the updates."""
+    updates, outer = (
+        [update_of(encoding, state.weights, own) for own in locals],
+        Nesterov(OuterSpec(), encoding),
+    )
+    aggregator, parts = (
+        Aggregator(encoding, [1] * members),
+        zip(*map(chunks_of, updates[:members]), strict=True),
+    )
+    mean = joined(encoding, (aggregator.mean(*each) for each in enumerate(parts)))
+    outer.step(state, mean, rates)
+    for peer, own in enumerate(locals):
+        change = partial(outer.last_change, state, mean, rates)
+        for span, shift in local_shifts(encoding, change, updates[peer] if peer < members else None):
+            own[span] += shift
+    return updates
 
 
 @pytest.mark.parametrize("name", CODECS)
-def test_it_is_shared_minus_local(name):
-    shared, local = numbers(COUNT, 0), numbers(COUNT, 1)
-    gradient = gradient_of(name, shared, local)
-    assert b"".join(gradient.chunk(n).result() for n in range(3)) == encoded(
-        Encoding(name, COUNT), shared - local
-    )
-    assert (gradient.residual is not None) == (name == "int4")
+def test_local_weights_keep_exactly_what_the_commit_lacks(name):
+    encoding, state = encoding_of(name, COUNT), SharedState(numbers(COUNT, 0), numbers(COUNT, 1))
+    locals = [numbers(COUNT, 2 + peer) / 3 for peer in range(3)]
+    before = [state.weights - own for own in locals]
+    updates = take_round(encoding, state, locals, Rates(0.7, 0.9), members=2)
+    expected = [before[0] - sent(updates[0]), before[1] - sent(updates[1]), before[2]]
+    np.testing.assert_allclose([state.weights - own for own in locals], expected, rtol=0, atol=1e-6)
 
 
-def test_what_int4_rounds_away_is_sent_later():
-    wanted = np.full(COUNT, 0.01, np.float32)  # far below half a level
-    wanted[::64] = 1
-    total, carried = np.zeros(COUNT), None
-    for _ in range(100):
-        gradient = gradient_of("int4", wanted, np.zeros_like(wanted), carried)
-        total += sent("int4", gradient)
-        carried = gradient.residual
-    np.testing.assert_allclose(total, 100 * wanted, atol=0.08)
-    np.testing.assert_allclose(total + from_bf16(carried), 100 * wanted, atol=0.01)
-
-
-def test_an_update_depends_on_neither_the_weights_nor_the_carried_error_once_it_is_made():
-    shared, local = numbers(COUNT, 2), numbers(COUNT, 3)
-    first = gradient_of("int4", numbers(COUNT, 0), numbers(COUNT, 1))
-    carried = first.residual.copy()
-    gradient = gradient_of("int4", shared, local, first.residual)
-    np.testing.assert_array_equal(first.residual, carried)
-    once, residual = sent("int4", gradient), gradient.residual.copy()
-    shared[:] = local[:] = first.residual[:] = 0
-    np.testing.assert_array_equal(sent("int4", gradient), once)
-    np.testing.assert_array_equal(gradient.residual, residual)
-
-
-@pytest.mark.parametrize(("state", "kept"), [("saved", True), ("later", False)])
-def test_a_saved_residual_is_used_only_at_the_state_where_it_was_saved(state, kept):
-    before, after = ErrorFeedback(), ErrorFeedback()
-    before.committed(gradient_of("int4", numbers(COUNT, 0), numbers(COUNT, 1)))
-    after.load_state_dict(before.state_dict("saved"))
-    assert after.state_dict("later")[0] == "saved"  # It left again before any round began.
-    after.begin_round(state)
-    assert after.residual is (before.residual if kept else None)
+@pytest.mark.parametrize(("name", "behind"), [("int4", 0.08), ("int2", 0.1), ("topk", 1.5)])
+def test_what_a_codec_leaves_out_is_sent_later(name, behind):
+    progress = np.full(4096, 0.01, np.float32)  # far below half a level, and never among the largest
+    progress[::64] = 1
+    encoding, local = encoding_of(name, len(progress)), np.zeros_like(progress)
+    state = SharedState(local.copy(), local.copy())
+    for _ in range(300):
+        local += progress
+        take_round(encoding, state, [local], Rates(1, 0), members=1)
+    np.testing.assert_allclose(state.weights[1::64], 3, atol=behind)
 
 
 def test_a_chunk_that_is_asked_for_is_encoded_first_and_each_only_once():
-    update, read = Update(Encoding("int8", COUNT)), []
-    asked = update.chunk(2)
+    update, read = Update(encoding_of("int8", COUNT)), []
+    asked = update.request(2)
     assert not asked.cancel()  # as when its attempt is given up
-    update.chunk(2)
+    update.request(2)
     for _ in range(2):
-        update.encode(numbers(COUNT, 0), lambda start, _stop: read.append(start // CHUNK_VALUES) or 0)
+        update.encode(
+            numbers(COUNT, 0), lambda start, _: read.append(start // CHUNK_VALUES) or torch.zeros(())
+        )
     assert read == [2, 0, 1]
     assert asked.done()

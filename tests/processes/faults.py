@@ -5,7 +5,6 @@ They use the named points of peer/faults.py, or wrap a public method.
 
 import asyncio
 import ctypes
-import hashlib
 import json
 import os
 import signal
@@ -29,9 +28,11 @@ from peer.protocol import actions, messages
 from peer.protocol.commit import Plan
 from peer.protocol.messages import Phase
 from peer.runtime import idle
+from peer.runtime.diloco import DiLoCoWorker
 from peer.runtime.idle import SystemLoad
 from peer.sync.allreduce import MEAN, PART
 from peer.sync.state_sync import StateSyncServer
+from tests.outer.samples import sent
 
 PHASES = ["train", "close", "plan", "scatter", "gather", "step"]
 ROLES = ["leader", "reducer", "founder"]
@@ -212,18 +213,33 @@ def flip_bit(round):
 
 
 @planted
-def record_residuals(path):
-    """Appends, for each update, digests of the error that went into it and of what it left."""
+def record_remainders(folder):
+    """Saves shared minus local weights, as ROUND-begun.npy and ROUND-ended.npy, and what was sent."""
 
-    def digest(residual):
-        return None if residual is None else hashlib.sha256(residual).hexdigest()
+    def save(worker, name, values=None):
+        if values is None:
+            values = worker.runtime.replica.snapshot.state.weights - worker._parameters.vector()
+        folder.mkdir(exist_ok=True)
+        if not (path := folder / f"{worker.task.commit.round + 1}-{name}.npy").exists() or name != "begun":
+            np.save(path, values)
 
-    @inject("update submitted")
-    def _(worker, update):
-        carried, left = digest(worker.error_feedback.residual), digest(update.residual)
-        line = {"event": "gradient", "round": worker.task.commit.round + 1, "carried": carried, "left": left}
-        with open(path, "a") as file:
-            print(json.dumps(line), file=file)
+    inject("step")(lambda worker: None if worker.progress.steps else save(worker, "begun"))
+    inject("round closing")(lambda worker: save(worker, "ended"))
+    inject("update submitted")(lambda worker, update: save(worker, "sent", sent(update)))
+
+
+@planted
+def sit_out(rounds):
+    """In these rounds the peer takes one step, of which the others never hear."""
+
+    @around(DiLoCoWorker, "record_step")
+    def _(record_step, worker, *args):
+        if worker.task.commit.round + 1 not in rounds:
+            return record_step(worker, *args)
+        worker.progress.steps += 1
+        while worker.runtime.events.empty():  # until the round has gone ahead
+            time.sleep(0.02)
+        return None
 
 
 @planted

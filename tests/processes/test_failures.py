@@ -165,14 +165,10 @@ def never_commit(abort):
 
     @faults.around(Round, "reduced")
     def _(reduced, round, *args):
+        os.write(1, b"drafted\n")
         round.advance = lambda *_: None
         if abort:
             round.leave_attempt()
-
-    @faults.around(PendingLogEntry, "put")
-    def _(put, *args):
-        put(*args)
-        os.write(1, b"drafted\n")
 
     @faults.around(PendingLogEntry, "discard")
     def _(discard, draft):

@@ -12,9 +12,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from peer.data.corpus import open_corpus
 from peer.data.tokenizer import Tokenizer
 from peer.model.files import unpack
-from peer.outer.codecs import Encoding
 from tests.data.streams.hub import StandIn
 from tests.model.folders import CLOSE, files_of, logits_of, reference, save_model
+from tests.outer.samples import (
+    encoding_of,
+)
 from tests.processes import faults
 from tests.processes.lab import assert_one_history, spec, until
 from tests.processes.owner import invite
@@ -64,12 +66,22 @@ def answer_of(folder):
 
 
 @pytest.mark.parametrize(
-    ("family", "lora"),
-    [("llama", "null"), ("gpt2", "{}"), ("qwen3", "{}"), ("mixtral", "{}"), ("glm4_moe", "null")],
+    ("family", "lora", "optimizer"),
+    [
+        ("llama", "null", "adamw"),
+        ("gpt2", "{}", "adamw"),
+        ("qwen3", "{}", "muon"),
+        ("mixtral", "{}", "adamw"),
+        ("glm4_moe", "null", "muon"),
+    ],
 )
-def test_each_family_trains_resumes_to_the_same_bits_and_exports(lab, family, lora):
+def test_each_family_trains_resumes_to_the_same_bits_and_exports(lab, family, lora, optimizer):
     base = save_model(lab.root / "base", family)
-    flags = [*tuning(base, model__lora=lora, rounds=3), "--data", write(lab.root / "data.jsonl", 20, 60)]
+    flags = [
+        *tuning(base, model__lora=lora, rounds=3, inner__optimizer=optimizer),
+        "--data",
+        write(lab.root / "data.jsonl", 20, 60),
+    ]
     steady = lab.founder("steady", *flags)
     stopped = lab.founder("stopped", *flags, sabotage=[faults.signal_at(2, 2, 15)])
     stopped.wait()
@@ -115,7 +127,7 @@ def test_friends_tune_adapters_for_a_model_that_only_the_founder_has(lab):
 
     values = sum(each.numel() for each in load_file(adapter / "adapter_model.safetensors").values())
     for event in ann.events("round")[1:-1] + bo.events("round")[1:-1]:
-        assert event["bytes_sent"] + event["bytes_received"] < 2 * Encoding("int8", values).nbytes + 20_000
+        assert event["bytes_sent"] + event["bytes_received"] < 2 * encoding_of("int8", values).nbytes + 20_000
     assert max(path.stat().st_size for path in (bo.folder / "checkpoints").iterdir()) < 8 * values + 20_000
 
     # A sequence holds two of Ann's chats, and only the answers weigh.

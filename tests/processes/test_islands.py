@@ -81,10 +81,13 @@ def test_two_islands_and_a_plain_peer_hold_equal_hashes_and_outlive_a_rank(lab):
     until(lambda: not any(map(is_running, family)), "every process of both islands to end")
 
 
-def test_an_island_takes_a_plain_peers_steps_whatever_its_ranks_and_restarts(lab):
+@pytest.mark.parametrize("optimizer", ["muon", pytest.param("adamw", marks=pytest.mark.slow)])
+def test_an_island_takes_a_plain_peers_steps_whatever_its_ranks_and_restarts(lab, optimizer):
     # Five sequences do not divide among the ranks, so one's last pass is empty.
     text = ["--data", write(lab.root / "text.jsonl", texts=200)]
-    flags = text + spec(rounds=3, inner__batch_size=5, eval__every_rounds=2, **EXACT)
+    flags = text + spec(
+        rounds=3, inner__batch_size=5, inner__optimizer=optimizer, eval__every_rounds=2, **EXACT
+    )
     plain = lab.founder("plain", *flags)
 
     def leaving_at(round, step):
@@ -96,6 +99,18 @@ def test_an_island_takes_a_plain_peers_steps_whatever_its_ranks_and_restarts(lab
     ended(island)
     plain.wait()
     assert_same_progress(island, plain)
+
+
+@pytest.mark.parametrize("flags", [["--shard"], pytest.param([], marks=pytest.mark.slow)])
+def test_every_rank_of_an_island_keeps_the_remainder(lab, flags):
+    """With one step in a round, a rank that lost it would compute another gradient than a plain peer."""
+    run = spec(rounds=3, inner__steps=1, outer__codec="topk", outer__density=0.001)
+    plain, island = lab.founder("plain", *run), lab.island("island", 2, *HOST, *run, *flags)
+    plain.wait()
+    ended(island)
+    ours, theirs = ([e["train_loss"] for e in peer.events("round")] for peer in (island, plain))
+    assert ours == pytest.approx(theirs, rel=1e-4)
+    assert ours[-1] < ours[0] - 0.02
 
 
 def test_a_signal_to_any_rank_makes_the_island_leave_and_rank_0s_death_ends_all(lab):

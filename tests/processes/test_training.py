@@ -15,10 +15,10 @@ from safetensors.numpy import load_file
 from peer.faults import inject
 from peer.inner.loop import InnerLoop
 from peer.model.build import build_model
-from peer.report.metrics import read_metrics
-from peer.storage.checkpoints import PendingLogEntry
+from peer.storage.checkpoints import CheckpointStore
 from peer.storage.folder import PeerFolder
 from peer.sync import allreduce
+from tests.inner.test_loop import plain_adamw
 from tests.model.folders import save_model
 from tests.processes import faults
 from tests.processes.lab import LOOPBACK, assert_one_history, spec, together, until
@@ -36,7 +36,12 @@ def print_capability():
 
 
 @pytest.mark.parametrize(
-    "codec", ["int8", *(pytest.param(codec, marks=pytest.mark.slow) for codec in ("fp32", "bf16", "int4"))]
+    "codec",
+    [
+        "int8",
+        "topk",
+        *(pytest.param(codec, marks=pytest.mark.slow) for codec in ("fp32", "bf16", "int4", "int2")),
+    ],
 )
 def test_unlike_processors_hold_the_same_bits(lab, codec):
     # Asking for more than the processor has ends in an illegal instruction.
@@ -86,7 +91,8 @@ def inner_steps(model, optimizer, run, batches, round, steps):
         done = round * inner.steps + step
         decayed = max(done - inner.warmup_steps, 0) / (run.rounds * inner.steps - inner.warmup_steps)
         rate = min((done + 1) / inner.warmup_steps, 0.1 + 0.9 * (1 + math.cos(math.pi * decayed)) / 2)
-        optimizer.param_groups[0]["lr"] = inner.lr * rate
+        for group in optimizer.param_groups:
+            group["lr"] = inner.lr * rate
         tokens = torch.from_numpy(np.load(batches / f"{round}-{step}.npy"))
         optimizer.zero_grad()
         model(input_ids=tokens, labels=tokens).loss.backward()
@@ -125,9 +131,7 @@ def test_a_swarm_with_unequal_tokens_follows_algorithm_1_of_the_paper(lab):
     initial = copy.deepcopy(shared.state_dict())
     outer = torch.optim.SGD(shared.parameters(), lr=0.7, momentum=0.9, nesterov=True)
     workers = [copy.deepcopy(shared) for _ in peers]
-    inner = [
-        torch.optim.AdamW(worker.parameters(), weight_decay=run.inner.weight_decay) for worker in workers
-    ]
+    inner = [plain_adamw(worker, run.inner.weight_decay, run.inner.betas) for worker in workers]
     for round, counts in enumerate(zip(*tokens, strict=True)):
         for i, worker in enumerate(workers):
             worker.load_state_dict(shared.state_dict())
@@ -148,14 +152,14 @@ def test_one_peer_without_outer_momentum_is_plain_adamw(lab):
     run = PeerFolder(peer.folder).spec()
     model = build_model(run.model.config, run.seed)
     initial = copy.deepcopy(model.state_dict())
-    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=run.inner.weight_decay)
+    optimizer = plain_adamw(model, run.inner.weight_decay, run.inner.betas)
     for round in range(5):
         inner_steps(model, optimizer, run, lab.root / "batches", round, 4)
     assert_matches(model, initial, export(lab, "model", "--dir", peer.folder))
 
 
 def test_a_lone_founder_reaches_the_same_bits_even_if_it_leaves_in_mid_round(lab):
-    flags = spec(rounds=6, outer__codec="int4")  # whose error must be kept too
+    flags = spec(rounds=6, outer__codec="topk", inner__optimizer="muon")  # The remainder must be kept too.
     straight = lab.founder("a", *flags)
     first = lab.founder("b", *flags, sabotage=[faults.interrupt_outer_step(2)])
     first.wait()
@@ -169,32 +173,48 @@ def test_a_lone_founder_reaches_the_same_bits_even_if_it_leaves_in_mid_round(lab
     assert resumed.events("round")[-1]["state_hash"] == straight.events("round")[-1]["state_hash"]
 
 
-def test_int4s_error_changes_only_on_commit_and_is_cleared_on_adopting_a_state(lab):
+def recorded(folder):
+    return lambda round, name: np.load(folder / f"{round}-{name}.npy")
+
+
+def test_the_remainder_outlasts_a_retry_and_is_dropped_with_a_refused_update_or_a_replaced_state(lab):
     planted = [[], [faults.spoil_weights(10.0, [3])], [faults.flip_bit(5)]]
-    flags = spec(outer__codec="int4", swarm__grace_seconds=600)
-    peers = lab.swarm(3, flags, lambda i: [faults.record_residuals(lab.root / f"r{i}"), *planted[i]])
+    flags = spec(outer__codec="int2", swarm__grace_seconds=600)
+    peers = lab.swarm(3, flags, lambda i: [faults.record_remainders(lab.root / f"r{i}"), *planted[i]])
     together(peers, after=7)
-    steady, rejected, repaired = ({e["round"]: e for e in read_metrics(lab.root / f"r{i}")} for i in range(3))
+    steady, rejected, repaired = (recorded(lab.root / f"r{i}") for i in range(3))
 
-    assert steady[1]["carried"] is None
-    assert len({steady[round]["left"] for round in range(1, 7)}) == 6
+    assert not steady(1, "begun").any()
     for round in range(2, 7):  # Round 3 took two attempts.
-        assert steady[round]["carried"] == steady[round - 1]["left"]
-    assert rejected[4]["carried"] == rejected[2]["left"] != rejected[3]["left"]
+        left = steady(round - 1, "ended") - steady(round - 1, "sent")
+        assert np.abs(left).max() > 1e-3
+        np.testing.assert_allclose(steady(round, "begun"), left, rtol=0, atol=1e-6)
+    assert (rejected(3, "begun").any(), rejected(4, "begun").any()) == (True, False)
     assert peers[2].events("adopt", reason="repair", round=5)
-    assert (repaired[5]["carried"], repaired[6]["carried"]) == (repaired[4]["left"], None)
+    assert (repaired(5, "begun").any(), repaired(6, "begun").any()) == (True, False)
 
 
-def test_int4s_saved_error_is_not_sent_twice_after_a_kill(lab):
-    first = lab.founder("a", *spec(outer__codec="int4"), sabotage=[faults.signal_at(3, 0, signal.SIGINT)])
+def test_steps_that_missed_their_round_go_out_later_unless_they_are_too_old(lab):
+    flags = spec(outer__codec="fp32", swarm__grace_seconds=0)
+    steady = lab.founder("a", *flags, "--start-peers=2", sabotage=[faults.slow_steps(0.1)])
+    planted = [faults.record_remainders(lab.root / "r"), faults.sit_out([2, 3, 4])]
+    late = lab.joiner("b", steady, "--start-peers=2", sabotage=planted)
+    together([steady, late], after=5)
+    assert [len(late.events("round", round=round)[0]["members"]) for round in (2, 3, 4)] == [1, 1, 1]
+    kept = [np.linalg.norm(recorded(lab.root / "r")(round, "begun")) for round in (3, 4, 5)]
+    assert 0 == kept[2] < kept[0] < kept[1]
+
+
+def test_a_saved_remainder_is_not_sent_twice_after_a_kill(lab):
+    first = lab.founder("a", *spec(outer__codec="int4"), sabotage=[faults.interrupt_outer_step(2)])
     first.wait()
     saved = (first.folder / "inner.safetensors").read_bytes()
     for round, name in [(4, "once"), (5, "again")]:
         (first.folder / "inner.safetensors").write_bytes(saved)  # as if killed before it could save again
-        planted = [faults.record_residuals(lab.root / name), faults.signal_at(round, 0, signal.SIGINT)]
+        planted = [faults.record_remainders(lab.root / name), faults.signal_at(round, 0, signal.SIGINT)]
         lab.peer("a", sabotage=planted).wait()
-    assert read_metrics(lab.root / "once")[0]["carried"] is not None
-    assert read_metrics(lab.root / "again")[0]["carried"] is None
+    assert recorded(lab.root / "once")(3, "begun").any()
+    assert not recorded(lab.root / "again")(4, "begun").any()
 
 
 def test_each_round_is_evaluated_on_the_shared_weights(lab):
@@ -235,11 +255,12 @@ def watch_the_syncs():
         os.write(1, b"round trip: known\n" if round_trip else b"")
         return window(rate, round_trip, senders)
 
-    @faults.around(PendingLogEntry, "finish")
-    def _(finish, draft, commit):
-        done = finish(draft, commit)
-        os.write(1, f"logged on arrival: {done}\n".encode())
-        return done
+    @faults.around(CheckpointStore, "append")
+    def _(append, store, commit, mean, encoding, draft):
+        inode = draft and draft._path.stat().st_ino
+        append(store, commit, mean, encoding, draft)
+        entry = store.root / f"log/round-{commit.round:06}.safetensors"
+        os.write(1, f"logged on arrival: {entry.stat().st_ino == inode}\n".encode())
 
 
 def test_a_sync_knows_its_round_trips_and_logs_the_mean_as_it_arrives(lab):

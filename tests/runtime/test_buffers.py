@@ -11,10 +11,16 @@ from torch import nn
 from peer import BadInput, export
 from peer.inner.parameters import SharedBuffers
 from peer.outer.aggregate import Aggregator
-from peer.outer.codecs import CHUNK_VALUES, CODECS, STATE_CHUNK_VALUES, Encoding
-from peer.outer.optimizer import SharedState, nesterov_step
-from peer.outer.update import Update
+from peer.outer.codecs import CODECS
+from peer.outer.encoding import CHUNK_VALUES, STATE_CHUNK_VALUES
+from peer.outer.optimizer import SharedState
 from peer.runtime import api
+from tests.outer.samples import (
+    encoding_of,
+    joined,
+    nesterov_step,
+    update_of,
+)
 from tests.runtime.test_library import network, peer, take_step
 
 INF, NAN, LOWEST = np.inf, np.nan, np.finfo(np.float32).min
@@ -39,17 +45,15 @@ def test_buffers_become_their_weighted_mean_and_count_in_no_norm(codec, paramete
 
     def synced(buffers):
         size = parameters + buffers
-        encoding = Encoding(codec, size, buffers)
+        encoding = encoding_of(codec, size, buffers)
         weights = np.concatenate([np.ones(parameters, np.float32), shared])[:size]
         vectors = [np.concatenate([np.zeros(parameters, np.float32), each]) for each in local]
-        gradients = [Update(encoding).encode(weights, lambda a, b, v=v: v[a:b]) for v in vectors]
+        gradients = [update_of(encoding, weights, v) for v in vectors]
         aggregator, state = Aggregator(encoding, [1, 2, 4]), SharedState(weights, np.zeros_like(weights))
-        chunks = [
-            aggregator.mean(n, [each.chunk(n).result() for each in gradients]) for n in range(encoding.chunks)
-        ]
-        assert list(encoding.pieces(b"".join(chunks))) == chunks
+        chunks = [aggregator.mean(n, [each.chunk(n) for each in gradients]) for n in range(encoding.chunks)]
+        assert list(encoding.pieces(joined(encoding, chunks))) == chunks
         assert all(encoding.is_finite(*each) for each in enumerate(chunks))
-        nesterov_step(state, encoding, b"".join(chunks), 0.7, 0.9)
+        nesterov_step(state, encoding, joined(encoding, chunks), 0.7, 0.9)
         assert state.hash == SharedState(state.weights, state.momentum).hash
         return state.weights.tolist(), aggregator.squared_norms
 

@@ -11,6 +11,9 @@ from peer.outer.optimizer import SharedState
 from peer.protocol.commit import first_commit
 from peer.storage.checkpoints import Snapshot
 from peer.storage.replica import Replica
+from tests.outer.samples import (
+    encoded,
+)
 from tests.protocol.samples import CORPUS, A, child
 
 
@@ -29,10 +32,6 @@ def numbers(count, salt):
     """Values in [-1, 1) that fp32 holds exactly."""
     mixed = (np.arange(1, count + 1, dtype=np.int64) + 7919 * salt) * 2654435761 % 2**24
     return ((mixed - 2**23) / 2**23).astype(np.float32)
-
-
-def encoded(encoding, values):
-    return b"".join(encoding.codec.encode(values[encoding.value_span(i)]) for i in range(encoding.chunks))
 
 
 def flip(path, at, bit=0):

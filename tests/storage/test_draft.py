@@ -2,7 +2,8 @@ import shutil
 
 import pytest
 
-from peer.outer.codecs import CHUNK_VALUES, CODECS
+from peer.outer.codecs import CODECS
+from peer.outer.encoding import CHUNK_VALUES
 from peer.storage import checkpoints
 from tests.storage.samples import Stored, full_disk
 
@@ -16,12 +17,12 @@ class Attempt:
 
     def receive(self, *chunks):
         for span in map(self.replica.encoding.byte_span, chunks):
-            self.draft.put(span.start, self.gradient[span])
+            self.draft.mean[span] = self.gradient[span]
         return self
 
-    def assert_logged(self, draft=None):
+    def assert_logged(self):
         replica = self.replica
-        replica.apply(self.commit, self.gradient, draft or self.draft)
+        replica.apply(self.commit, self.draft.mean, self.draft)
         assert (replica.store.root / "log/round-000001.safetensors").stat().st_mode & 0o077 == 0
         again = replica.restarted()
         assert (again.head, again.head.round, again.notices, replica.notices) == (replica.head, 1, [], [])
@@ -36,7 +37,7 @@ def founded(root, codec="int8"):
 def test_chunks_in_any_order_make_the_entry_without_a_second_write(tmp_path, codec, monkeypatch):
     attempt = Attempt(founded(tmp_path, codec)).receive(2, 0, 1)
     assert attempt.replica.restarted().head.round == 0
-    monkeypatch.delattr(checkpoints, "write_tensors")
+    monkeypatch.delattr(checkpoints.CheckpointStore, "draft")
     attempt.assert_logged()
 
 
@@ -59,10 +60,30 @@ def test_an_attempt_that_was_given_up_does_not_touch_the_next(tmp_path, monkeypa
     first.draft.discard()
     second.receive(0, 1, 2)
     first.receive(0).draft.discard()
-    monkeypatch.delattr(checkpoints, "write_tensors")
+    monkeypatch.delattr(checkpoints.CheckpointStore, "draft")
     second.assert_logged()
 
 
 def test_another_plans_draft_is_not_used(tmp_path):
     replica = founded(tmp_path)
-    Attempt(replica, tokens=5).assert_logged(Attempt(replica).receive(0, 1, 2).draft)
+    ours, other = Attempt(replica, tokens=5), Attempt(replica).receive(0, 1, 2)
+    replica.apply(ours.commit, ours.gradient, other.draft)
+    assert (replica.restarted().head, replica.head.round) == (replica.head, 1)
+
+
+def test_a_full_disk_keeps_the_mean_in_memory_and_the_round_is_still_applied(tmp_path):
+    replica, steady = founded(tmp_path / "a"), founded(tmp_path / "b").train(1)
+    with full_disk():
+        attempt = Attempt(replica).receive(0, 1, 2)
+        replica.apply(attempt.commit, attempt.draft.mean, attempt.draft)
+    assert replica.head == steady.head
+    assert [notice.kind for notice in replica.notices] == ["disk"]
+    assert not list((tmp_path / "a/log").iterdir())
+
+
+def test_a_spool_works_without_a_file_and_leaves_none_behind(tmp_path):
+    for root in (tmp_path, tmp_path / "missing"):
+        spool = checkpoints.CheckpointStore(root).spool()
+        spool[3:5], spool[0:3] = b"de", b"abc"
+        assert (spool[0:3], spool[3:5], bool(spool.error)) == (b"abc", b"de", root != tmp_path)
+        assert not list(tmp_path.iterdir())

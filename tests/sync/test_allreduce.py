@@ -16,12 +16,18 @@ from dht.channel import NetworkError
 from peer.errors import PeerFault
 from peer.net.connections import MAX_FRAME_BYTES
 from peer.outer.aggregate import Aggregator
-from peer.outer.codecs import CHUNK_VALUES, CODECS, Encoding, Fp32
-from peer.outer.update import Update
+from peer.outer.codecs import CODECS
+from peer.outer.encoding import CHUNK_VALUES
 from peer.protocol.commit import Attempt, Member, Shard
 from peer.sync import allreduce
 from peer.sync.allreduce import END, HEADER, MEAN, PART, AllReduce, Frame, tag_of
 from tests.dht.loopback import in_loop
+from tests.outer.samples import (
+    decoded,
+    encoding_of,
+    sent,
+    update_of,
+)
 from tests.protocol.samples import CORPUS, PEERS, ROOT, A, B, C, D, E, digest
 from tests.storage.samples import numbers
 
@@ -50,14 +56,13 @@ def plan_of(senders, reducers, edges, watchers=()):
 class Wired:
     """Each pair of peers has a queue each way. Which queue delivers next is random."""
 
-    def __init__(self, plan, codec="fp32", values=VALUES, poisoned=None, up=None):
-        self.plan, self.encoding = plan, Encoding(codec, values, update_codec=up)
+    def __init__(self, plan, codec="fp32", values=VALUES, poisoned=None):
+        self.plan, self.encoding = plan, encoding_of(codec, values)
         self.queues, self.results, self.gone = defaultdict(deque), {}, set()
         inputs = {peer: numbers(values, PEERS.index(peer)) for peer in plan.senders}
         if poisoned:
             inputs[poisoned][-1] = np.nan
-        self.updates = {peer: Update(self.encoding).encode(own, lambda *_: 0) for peer, own in inputs.items()}
-        self.gradients = {peer: b"".join(self.chunks(update)) for peer, update in self.updates.items()}
+        self.updates = {peer: update_of(self.encoding, own) for peer, own in inputs.items()}
         self.peers = {peer: self._start(peer) for peer in plan.participants}
 
     def _start(self, me):
@@ -69,13 +74,6 @@ class Wired:
         done = partial(self.results.__setitem__, me)
         aggregator = Aggregator(self.encoding, [member.tokens for member in self.plan.members])
         return AllReduce(me, self.plan, aggregator, self.updates.get(me), send, lambda: None, done)
-
-    def chunks(self, update):
-        return [update.chunk(chunk).result() for chunk in range(self.encoding.chunks)]
-
-    def decoded(self, data):
-        pieces = enumerate(self.encoding.pieces(data))
-        return np.concatenate([self.encoding.decode(*piece) for piece in pieces]).astype(np.float64)
 
     async def run(self, seed=0, held=()):
         """Until nothing more can move. Frames from the `held` peers stay on their way."""
@@ -116,11 +114,10 @@ async def test_all_get_the_same_bytes_of_the_weighted_mean_whatever_the_shards(c
         outcomes |= {(bytes(result.encoded), result.digest) for result in results.values()}
     ((average, its_digest),) = outcomes
     assert its_digest == wired.encoding.digest(average)
-    inputs = np.array([wired.decoded(wired.gradients[peer]) for peer in senders])
+    inputs = np.array([sent(wired.updates[peer]) for peer in senders], np.float64)
     expected = np.average(inputs, axis=0, weights=[member.tokens for member in plan.members])
-    np.testing.assert_allclose(
-        wired.decoded(average), expected, rtol=0, atol={"fp32": 1e-6, "int4": 1 / 14}.get(codec, 0.004)
-    )
+    error = {"fp32": 1e-6, "int4": 1 / 14, "topk": 1 / 14, "int2": 0.4}.get(codec, 0.004)
+    np.testing.assert_allclose(decoded(wired.encoding, average), expected, rtol=0, atol=error)
     np.testing.assert_allclose(results[A].squared_norms, (inputs**2).sum(axis=1), rtol=1e-5)
 
 
@@ -133,32 +130,32 @@ async def test_everybody_learns_whose_update_was_not_finite(codec):
     ] * 4
 
 
-class Trimmed(Fp32):
-    """Lossless, with chunks of varying length."""
-
-    def fits(self, length, count):
-        return length <= self.size(count)
-
-    def encode(self, values):
-        return super().encode(values).rstrip(b"\0")
-
-    def _decode(self, data, count):
-        return super()._decode(bytes(data).ljust(self.size(count), b"\0"), count)
+@in_loop
+async def test_a_sparse_mean_is_sent_without_the_zeros_that_fill_its_slots():
+    wired = Wired(plan_of([A, B], [A], [0, 6]), "topk")
+    await wired.run(held=[A])
+    first = Frame.decode(wired.queues[A, B][0])
+    assert (first.kind, first.chunk) == (MEAN, 0)
+    assert len(first.payload) < wired.encoding.byte_span(0).stop / 5
+    assert len(await wired.run()) == 2
 
 
 @in_loop
-async def test_updates_may_have_a_codec_of_their_own_whose_chunks_vary_in_length(monkeypatch):
-    monkeypatch.setitem(CODECS, "trimmed", Trimmed())
-    monkeypatch.setitem(
-        globals(), "numbers", lambda count, seed: np.float32(np.arange(count) % 5000 < seed + 1)
-    )
-    plan = plan_of([A, B, C], [A, B], [0, 3, 6])
-    plain, trimmed = Wired(plan, "int8", up="fp32"), Wired(plan, "int8", up="trimmed")
-    assert len({len(chunk) for chunk in trimmed.chunks(trimmed.updates[A])}) > 2
-    results = [*(await plain.run()).values(), *(await trimmed.run()).values()]
-    assert len(results) == 6
-    assert len({bytes(result.encoded) for result in results}) == 1
-    assert len(results[0].encoded) == CODECS["int8"].size(VALUES)
+async def test_an_update_with_wrong_indices_is_its_senders_fault_as_it_arrives():
+    wired = Wired(plan_of([A, B], [A], [0, 6]), "topk")
+    part = bytearray(wired.updates[B].chunk(0))
+    part[4] ^= 1
+    with pytest.raises(PeerFault, match="indices"):
+        await wired.peers[A].accept(B, Frame(b"", PART, 0, part))
+
+
+@in_loop
+async def test_a_second_stream_cannot_overwrite_a_mean_that_is_being_stored():
+    reduce = receiver()
+    frames = [Frame(b"", MEAN, 4, WHOLE), Frame(b"", MEAN, 4, b"\1" * len(WHOLE))]
+    first, second = await asyncio.gather(*(reduce.accept(B, each) for each in frames), return_exceptions=True)
+    assert first is None
+    assert "two streams" in str(second)
 
 
 @in_loop
@@ -196,7 +193,7 @@ ENDING = (B, END, 0, DIGEST + struct.pack(">3d", 1, 1, 1))
 
 def receiver(me=A):
     return AllReduce(
-        me, PLAN, Aggregator(Encoding("fp32", VALUES), [1] * 3), None, None, lambda: None, pytest.fail
+        me, PLAN, Aggregator(encoding_of("fp32", VALUES), [1] * 3), None, None, lambda: None, pytest.fail
     )
 
 
@@ -261,7 +258,7 @@ async def test_any_bytes_are_accepted_or_a_fault(means, arrivals):
     reduce = AllReduce(
         A,
         PLAN,
-        Aggregator(Encoding("fp32", VALUES), [1] * 3),
+        Aggregator(encoding_of("fp32", VALUES), [1] * 3),
         None,
         None,
         lambda: progress.append(1),

@@ -11,7 +11,7 @@ import pytest
 from dht.addresses import Key
 from dht.channel import NetworkError
 from peer.errors import PeerFault
-from peer.outer.codecs import STATE_CHUNK_VALUES
+from peer.outer.encoding import STATE_CHUNK_VALUES
 from peer.outer.optimizer import SharedState
 from peer.protocol.commit import Member
 from peer.protocol.machine import NO_ADMIN_LOG
@@ -294,18 +294,18 @@ async def test_a_checkpoint_past_the_runs_end_needs_an_order_though_that_may_be_
 
 def download(pace, bytes_a_second, seconds_a_round):
     for second in range(1000):
-        pace.received(bytes_a_second, second, second // seconds_a_round)
+        pace.received(bytes_a_second, second, second // seconds_a_round, round_bytes=10**7)
 
 
 def test_a_download_that_is_not_gaining_ends_with_the_bandwidth_that_it_needs():
     with pytest.raises(TooSlow) as slow:
-        download(DownloadPace(round_bytes=10**7, min_seconds=30), 500_000, seconds_a_round=10)
+        download(DownloadPace(min_seconds=30), 500_000, seconds_a_round=10)
     assert (slow.value.mbps, slow.value.needed_mbps) == pytest.approx((4, 8))
 
 
 def test_a_newcomer_that_gains_however_slowly_goes_on():
-    download(DownloadPace(round_bytes=10**7, min_seconds=30), 1_100_000, seconds_a_round=10)
-    download(DownloadPace(round_bytes=10**7, min_seconds=30), 1, seconds_a_round=10**6)
+    download(DownloadPace(min_seconds=30), 1_100_000, seconds_a_round=10)
+    download(DownloadPace(min_seconds=30), 1, seconds_a_round=10**6)
 
 
 @in_loop
