@@ -102,8 +102,11 @@ def asked_spec(name: str, model: Mapping[str, object], options: Mapping[str, Any
 
 def founded_spec(asked: RunSpec) -> RunSpec:
     """Sets every key that bears on a script's run, and none that describes the command's own loop."""
-    whole = dict.fromkeys(("spec_version", "name", "outer", "swarm"), True)
+    whole = dict.fromkeys(("spec_version", "name", "swarm"), True)
+    outer = {"lr", "momentum", "codec", *asked.outer.model_fields_set}
+    if asked.outer.codec == "topk":
+        outer.add("density")
     parts = {"model": {"parameters", "buffers", "frozen_digest"}, "inner": {"steps", "round_seconds"}}
-    wanted: dict[str, Any] = whole | parts
+    wanted: dict[str, Any] = whole | parts | {"outer": outer}
     rounds = asked.rounds if "rounds" in asked.model_fields_set else ENDLESS
     return RunSpec.model_validate(asked.model_dump(mode="json", include=wanted) | {"rounds": rounds})

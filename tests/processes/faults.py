@@ -220,8 +220,7 @@ def record_remainders(folder):
         if values is None:
             values = worker.runtime.replica.snapshot.state.weights - worker._parameters.vector()
         folder.mkdir(exist_ok=True)
-        if not (path := folder / f"{worker.task.commit.round + 1}-{name}.npy").exists() or name != "begun":
-            np.save(path, values)
+        np.save(folder / f"{worker.task.commit.round + 1}-{name}.npy", values)
 
     inject("step")(lambda worker: None if worker.progress.steps else save(worker, "begun"))
     inject("round closing")(lambda worker: save(worker, "ended"))
@@ -229,7 +228,7 @@ def record_remainders(folder):
 
 
 @planted
-def sit_out(rounds):
+def sit_out(rounds, folder):
     """In these rounds the peer takes one step, of which the others never hear."""
 
     @around(DiLoCoWorker, "record_step")
@@ -237,9 +236,20 @@ def sit_out(rounds):
         if worker.task.commit.round + 1 not in rounds:
             return record_step(worker, *args)
         worker.progress.steps += 1
+        (folder / f"{worker.task.commit.round + 1}-ended.npy").touch()
         while worker.runtime.events.empty():  # until the round has gone ahead
             time.sleep(0.02)
         return None
+
+
+@planted
+def close_after(folder):
+    """The peer ends no round before the one that records its remainders in this folder."""
+
+    @inject("round closing")
+    def _(worker):
+        while not (folder / f"{worker.task.commit.round + 1}-ended.npy").exists():
+            time.sleep(0.02)
 
 
 @planted

@@ -189,19 +189,25 @@ def test_the_remainder_outlasts_a_retry_and_is_dropped_with_a_refused_update_or_
         left = steady(round - 1, "ended") - steady(round - 1, "sent")
         assert np.abs(left).max() > 1e-3
         np.testing.assert_allclose(steady(round, "begun"), left, rtol=0, atol=1e-6)
-    assert (rejected(3, "begun").any(), rejected(4, "begun").any()) == (True, False)
+    assert (rejected(2, "begun").any(), rejected(4, "begun").any()) == (True, False)
     assert peers[2].events("adopt", reason="repair", round=5)
     assert (repaired(5, "begun").any(), repaired(6, "begun").any()) == (True, False)
 
 
 def test_steps_that_missed_their_round_go_out_later_unless_they_are_too_old(lab):
-    flags = spec(outer__codec="fp32", swarm__grace_seconds=0)
-    steady = lab.founder("a", *flags, "--start-peers=2", sabotage=[faults.slow_steps(0.1)])
-    planted = [faults.record_remainders(lab.root / "r"), faults.sit_out([2, 3, 4])]
+    flags, folder = spec(rounds=5, outer__codec="fp32", swarm__grace_seconds=0), lab.root / "r"
+    steady = lab.founder("a", *flags, "--start-peers=2", sabotage=[faults.close_after(folder)])
+    planted = [faults.record_remainders(folder), faults.sit_out([2, 3, 4], folder)]
     late = lab.joiner("b", steady, "--start-peers=2", sabotage=planted)
-    together([steady, late], after=5)
-    assert [len(late.events("round", round=round)[0]["members"]) for round in (2, 3, 4)] == [1, 1, 1]
-    kept = [np.linalg.norm(recorded(lab.root / "r")(round, "begun")) for round in (3, 4, 5)]
+    late.wait()
+    assert [late.id in event["members"] for event in late.events("round")] == [
+        True,
+        False,
+        False,
+        False,
+        True,
+    ]
+    kept = [np.linalg.norm(recorded(folder)(round, "begun")) for round in (3, 4, 5)]
     assert 0 == kept[2] < kept[0] < kept[1]
 
 
