@@ -42,7 +42,6 @@ _MANY = 10**9
 # A peer holds a step's tokens several times over, at 8 bytes each.
 MAX_STEP_TOKENS = 2**25
 ENDLESS = _MANY  # as a number of rounds
-BETAS = 0.9, 0.99
 DENSITY = 0.03
 
 _Beta = Annotated[Number, Field(ge=0, lt=1)]
@@ -142,10 +141,8 @@ class InnerSpec(Section):
         le=10,
         description="The peak learning rate. For a pretrained model the default is 5e-5, or 5e-4 with lora.",
     )
-    betas: tuple[_Beta, _Beta] | None = Field(
-        default=None,
-        description="AdamW's two decay rates. The first is also Muon's momentum. "
-        f"If null, founding picks {list(BETAS)}.",
+    betas: tuple[_Beta, _Beta] = Field(
+        default=(0.9, 0.999), description="AdamW's two decay rates. The first is also Muon's momentum."
     )
     weight_decay: Number = Field(
         default=0.1, ge=0, le=100, description="Weight decay. Norms and biases have none."
@@ -310,7 +307,6 @@ def resolve(spec: RunSpec, model_config: dict[str, Any]) -> RunSpec:
     keys["tokenizer"] = spec.tokenizer or BYTES
     if "lr" not in spec.inner.model_fields_set:
         keys["inner"]["lr"] = spec.model.safe_lr or spec.inner.lr
-    keys["inner"]["betas"] = spec.inner.betas or BETAS
     if spec.inner.schedule == "cosine":
         keys["inner"]["decay_rounds"] = spec.inner.decay_rounds or spec.rounds
     try:

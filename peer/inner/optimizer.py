@@ -42,7 +42,6 @@ def build_optimizers(
     stand-ins for the parameters, to find out what state the optimizers keep. `matrices` is what
     `hidden_matrices` gave, and `bf16` is whether this peer computes in that.
     """
-    betas = inner.betas or (0.9, 0.999)  # torch's, in a run that was founded without the key
     for_muon = [name for name in parameters if name in matrices and inner.optimizer == "muon"]
     rest = [parameters[name] for name in sorted(parameters.keys() - for_muon)]
     # Decay would pull a norm's gains towards 0, whereas their neutral value is 1.
@@ -52,10 +51,10 @@ def build_optimizers(
     ]
     optimizers: list[torch.optim.Optimizer] = []
     if groups := [group for group in groups if group["params"]]:
-        optimizers.append(torch.optim.AdamW(groups, inner.lr, betas, fused=True))
+        optimizers.append(torch.optim.AdamW(groups, inner.lr, inner.betas, fused=True))
     if for_muon:
         own = [parameters[name] for name in for_muon]
-        optimizers.append(Muon(own, inner.lr, betas[0], inner.weight_decay, bf16=bf16))
+        optimizers.append(Muon(own, inner.lr, inner.betas[0], inner.weight_decay, bf16=bf16))
     return optimizers
 
 

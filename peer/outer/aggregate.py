@@ -17,7 +17,6 @@ from peer.outer.codecs import Bytes
 from peer.outer.encoding import Encoding
 from peer.protocol.commit import Commit, Plan, SuspensionReason, UpdateSize, Verdict
 
-POWER = 0.0
 HUGE_FACTOR = 10
 MAX_GROWTH = 100  # beyond HUGE_FACTOR, over recent rounds
 HALVING_ROUNDS = 64  # for the size of recent rounds, while updates stay below it
@@ -37,6 +36,10 @@ class Aggregator:
 
         A part that is not finite shows in its sender's norm and stays out of the sum. An honest
         reducer's bytes are therefore always finite, and others can insist on it.
+
+        In a sparse update, a zero is a value that has not been sent yet. The mean over all members is then
+        too timid, and the mean over a value's senders too bold, since the others will send their part later.
+        The geometric mean of the two learns best (docs/results.md).
         """
         if chunk in self.encoding.buffer_chunks:
             return self._mean_of_buffers(chunk, parts)
@@ -52,7 +55,7 @@ class Aggregator:
                         sent_by += (values != 0) * share
                 self.squared_norms[sender] += square if math.isfinite(square) else math.inf
             if sparse:
-                total /= np.where(sent_by > 0, sent_by, 1) ** np.float32(POWER)
+                total /= np.sqrt(np.where(sent_by > 0, sent_by, 1))
         return self.encoding.codec.encode(total)
 
     def _mean_of_buffers(self, chunk: int, parts: Sequence[Bytes]) -> bytes:

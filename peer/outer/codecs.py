@@ -281,17 +281,22 @@ class TopK(Sparse):
         import torch
 
         count, chosen = len(values), []
+        # Magnitudes sort as their bits do, with NaN on top. The lowest 12 give way to the place in the
+        # tile. That settles ties alike on all devices, and lets numpy's faster partition find the indices.
+        keys = values.view(torch.int32) & (2**31 - self.TILE)
         whole = count - count % self.TILE
         for start, stop, tile in (0, whole, self.TILE), (whole, count, count - whole):
             if stop > start:
-                # NaN counts as the largest, so it is sent.
-                top = values[start:stop].abs().view(-1, tile).topk(self.most(tile), sorted=False).indices
-                chosen.append((top + torch.arange(start, stop, tile, device=top.device)[:, None]).view(-1))
-        picked = torch.cat(chosen)
-        indices, sent = picked.cpu().numpy(), values[picked].cpu().numpy()
-        order = np.argsort(indices)
-        order = order[sent[order] != 0]
-        return self._pack(indices[order], sent[order], count)
+                rows, most = keys[start:stop].view(-1, tile), self.most(tile)
+                rows |= torch.arange(tile, dtype=torch.int32, device=keys.device)
+                if rows.is_cpu:
+                    top = np.partition(rows.numpy(), -most)[:, -most:]
+                else:
+                    top = rows.topk(most, sorted=False).values.cpu().numpy()
+                chosen.append((np.sort(top % self.TILE) + np.arange(start, stop, tile)[:, None]).reshape(-1))
+        indices = np.concatenate(chosen)
+        sent = values[torch.from_numpy(indices)].cpu().numpy()
+        return self._pack(indices[sent != 0], sent[sent != 0], count)
 
 
 def _sent(data: Bytes) -> int:

@@ -1,8 +1,9 @@
 """The outer optimizer, and the weights and momentum that all peers hold bit for bit.
 
 Every peer applies the same commits to the same state, and must get the same bits on any processor. So the
-step runs on the CPU with each product and sum rounded separately, and the rates come from integers and basic
-operations, which round alike everywhere. `pow` and `exp` do not. Only the replica's thread takes the step.
+step runs on the CPU with each product and sum rounded separately, and the rates come from integers, square
+roots and basic operations, which round alike everywhere. `pow` and `exp` do not. Only the replica's thread
+takes the step.
 
 Momentum makes a steady gradient count lr / (1 - momentum) times: its gain. A lone peer's AdamW steps are
 already as long as their noise allows, so `auto` gives it a gain of 1. The mean of more peers is less noisy,
@@ -12,6 +13,7 @@ To add an outer optimizer, subclass `OuterOptimizer` and enter it in `OUTER_OPTI
 an example.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +23,7 @@ from typing import NamedTuple
 import numpy as np
 
 from peer.config.spec import OuterSpec
-from peer.outer.codecs import Floats
+from peer.outer.codecs import CODECS, Floats
 from peer.outer.encoding import STATE_CHUNK_VALUES, Encoded, Encoding, leaf, root
 from peer.protocol.commit import Commit
 
@@ -153,7 +155,11 @@ def effective_peers(tokens: Sequence[int]) -> float:
 
 def outer_rates(outer: OuterSpec, round: int, tokens: Sequence[int]) -> Rates:
     """A number in the spec is used as given. An `auto` beside it then keeps the gain, as far as it can."""
-    gain = min((2 * effective_peers(tokens) + 1) / 3, 1 + round / RAMP_ROUNDS)
+    peers = effective_peers(tokens)
+    gain = (2 * peers + 1) / 3
+    if CODECS[outer.codec].sparse:  # Its mean has a gain of its own, of up to this root.
+        gain = max(min(gain, 1 / (1 - MAX_MOMENTUM)) / math.sqrt(peers), 1.0)
+    gain = min(gain, 1 + round / RAMP_ROUNDS)
     lr, momentum = outer.lr, outer.momentum
     if lr == "auto":
         lr = 1.0 if momentum == "auto" else min(gain * (1 - momentum), 1.0)

@@ -338,8 +338,7 @@ def disagreement(asked: RunSpec, theirs: RunSpec, *, own_data: bool) -> list[str
         label, digest = theirs.tokenizer or BYTES, Tokenizer(bundle).digest
     model = _model_as_pinned(asked.model, theirs.model) if asked.model.pretrained else asked.model
     asked = asked.model_copy(update={"model": model, "tokenizer": label, "tokenizer_digest": digest})
-    resolved = _resolved(asked, Tokenizer(None))
-    lines = differences(_with(resolved, "inner", betas=asked.inner.betas or theirs.inner.betas), theirs)
+    lines = differences(_resolved(asked, Tokenizer(None)), theirs)
     # A run that was founded without these keys does not do what they ask for.
     if asked.data.packing in ("masked", "padded") and not theirs.data.packing:
         lines.append(f'data.packing: "{asked.data.packing}" here, and none in the run')

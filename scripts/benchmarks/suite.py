@@ -95,7 +95,7 @@ def measurements(torchft: Path) -> dict[str, Measurement]:
     for name, load in inner.WORKLOADS.items():
         if load.device == "cpu" or torch.cuda.is_available():
             planned[f"inner, {name}"] = partial(inner.measure, load)
-    for codec in sync.MEMORY_CODECS:
+    for codec in CODECS:
         for millions in sync.MEMORY_SIZES:
             planned[f"memory, {millions}M, {codec}"] = partial(sync.measure_memory, millions, codec)
     return planned
@@ -151,8 +151,8 @@ def _inner_table(results: Results) -> Iterator[str]:
 
 def _memory_table(results: Results) -> Iterator[str]:
     sizes = (f"{millions}M" for millions in sync.MEMORY_SIZES)
-    yield from _head("Peak and sync", *sizes, "Bytes a parameter", "Budget")
-    for codec in sync.MEMORY_CODECS:
+    yield from _head("Peak and sync", *sizes, "Bytes a parameter")
+    for codec in CODECS:
         found = [results.get(f"memory, {millions}M, {codec}") for millions in sync.MEMORY_SIZES]
         if all(found):
             peaks = [max(each["peaks"]) for each in found]
@@ -160,5 +160,4 @@ def _memory_table(results: Results) -> Iterator[str]:
             slope = (peaks[-1] - peaks[0]) / (
                 parameters(sync.MEMORY_SIZES[-1]) - parameters(sync.MEMORY_SIZES[0])
             )
-            budget = 24 + 2 * CODECS[codec].size(1024) / 1024 + 4 * CODECS[codec].feeds_error_back
-            yield _row(codec, *cells, f"{slope:.1f}", f"{budget:.1f}")
+            yield _row(codec, *cells, f"{slope:.1f}")

@@ -16,18 +16,19 @@ from typing import Any
 
 from peer.faults import inject
 from peer.outer.codecs import CODECS
+from peer.runtime.diloco import DiLoCoWorker
 from scripts.benchmarks.rivals import RIVALS
 from scripts.benchmarks.stopwatch import LAPS, WARM_UPS, Stopwatch, StopwatchClient
 from scripts.common import namespaces
 from scripts.common.swarms import parameters, peer_on_host, run_flags
-from tests.processes.lab import REPOSITORY, Lab, Peer, assert_one_history, together
+from tests.processes.faults import around
+from tests.processes.lab import REPOSITORY, Lab, assert_one_history, together
 
 OURS = ("fp32", "int8", "int4")
 SYSTEMS = (*OURS, *RIVALS)
 # Beside the environment, since hivemind and these need different releases of protobuf.
 TORCHFT = ["opentelemetry-exporter-otlp-proto-http==1.39.1", "importlib-metadata==8.7.0"]
-MEMORY_SIZES = (15, 50, 150)  # millions of parameters
-MEMORY_CODECS = ("int8", "int4")
+MEMORY_SIZES = (15, 50)  # millions of parameters
 
 
 @dataclass(frozen=True)
@@ -116,25 +117,43 @@ def _check(statuses: list[int | None]) -> None:
 
 
 def measure_memory(millions: int, codec: str, root: Path) -> dict[str, object]:
-    """Two peers sync on loopback, and then serve a newcomer."""
+    """Two peers sync on loopback, and serve a newcomer. Then the founder leaves, and resumes."""
     stopwatch = Stopwatch(root / "stopwatch")
     text = ["--data", little_text(root)]
     flags, planted = [*text, "--start-peers", 2], [partial(time_syncs, stopwatch.path)]
     with Lab(root) as lab:
         run = run_flags(millions, outer__codec=codec, eval__every_rounds=7)
-        founder = lab.founder("a", *flags, *run, sabotage=planted)
+        founder = lab.founder(
+            "a", *flags, *run, sabotage=[*planted, partial(note_peak, root / "peak-founder")]
+        )
         peers = [founder, lab.joiner("b", founder, *flags, sabotage=planted)]
         stopwatch.accept(2, lambda: None)
         seconds = stopwatch.laps(lambda _: None)[WARM_UPS:]
         stopwatch.disconnect()
         peers.append(lab.joiner("newcomer", founder, *text))
         together(peers)
-        return {"seconds": seconds, "peaks": list(map(peak_bytes, peers))}
+        peaks = [peak_bytes(peer.pid) for peer in peers[1:]]
+        founder.leave()
+        peers[0] = lab.peer("a", sabotage=[partial(note_peak, root / "peak-resumed")])
+        together(peers)
+        peers[0].leave()
+        peaks += [int((root / f"peak-{name}").read_text()) for name in ("founder", "resumed")]
+        return {"seconds": seconds, "peaks": peaks}
 
 
-def peak_bytes(peer: Peer) -> int:
+def note_peak(path: Path) -> None:
+    """Planted in a peer. Its peak is read once it has saved, as it leaves."""
+
+    @around(DiLoCoWorker, "save")
+    def _(save: Any, worker: DiLoCoWorker) -> Any:
+        saved = save(worker)
+        path.write_text(str(peak_bytes(os.getpid())))
+        return saved
+
+
+def peak_bytes(pid: int) -> int:
     """The kernel's high-water mark, which misses no spike and counts mapped files too."""
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{peer.pid}/status").read_text())[0])
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0])
 
 
 def little_text(folder: Path) -> Path:

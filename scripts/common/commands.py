@@ -32,6 +32,16 @@ def flag(name: str, help: str, **options: Any) -> tuple[str, dict[str, Any]]:
 
 
 REPORT_ONLY = flag("--report-only", "Show what has finished, and run nothing.", action="store_true")
+OUT = flag("--out", "Where the figures and plots are kept.", default=Path("runs/reproduction"))
+DOCS = flag(
+    "--docs",
+    "Python's documentation in HTML, with its _sources.",
+    default=Path("/usr/share/doc/python3.11/html"),
+)
+FAST = flag(
+    "--fast", "Compile the passes, and compute in bf16. For a processor that has bf16.", action="store_true"
+)
+ONLY = flag("--only", "A regular expression for the names of the tables to work on.", default="")
 SUITE = [
     flag("--out", "Where the measurements are kept.", default=Path("runs/benchmark")),
     flag("--only", "A regular expression for their names, such as 'base, int8'.", default=""),
@@ -47,6 +57,7 @@ COMMANDS: dict[str, dict[str, list[Any]]] = {
         "sync": ["benchmarks.suite.run_sync", *SUITE],
         "inner": ["benchmarks.suite.run_inner", *SUITE],
         "memory": ["benchmarks.suite.run_memory", *SUITE],
+        "codecs": ["benchmarks.codecs.speeds"],
         "all": ["benchmarks.suite.run_all", *SUITE],
         "data": [
             "benchmarks.data.preparing",
@@ -124,28 +135,19 @@ COMMANDS: dict[str, dict[str, list[Any]]] = {
     "reproduce": {
         "paper": [
             "reproduction.paper.reproduce",
-            flag("--out", "Where the figures and plots are kept.", default=Path("runs/reproduction")),
-            flag(
-                "--docs",
-                "Python's documentation in HTML, with its _sources.",
-                default=Path("/usr/share/doc/python3.11/html"),
-            ),
+            OUT,
+            DOCS,
+            ONLY,
             REPORT_ONLY,
             flag("--count-bytes", argparse.SUPPRESS, action="store_true"),
         ],
+        "grids": ["reproduction.grids.run", OUT, DOCS, ONLY, FAST, REPORT_ONLY],
         "sweep": [
             "reproduction.sweep.sweep",
-            flag("text", "A file to train on.", type=Path),
-            flag("--config", "The run's spec.", default=REPOSITORY / "scripts/reproduction/spec.yaml"),
-            flag("--peers", "Replicas for each setting.", default=8),
-            flag("--h", "Inner steps in a round.", default=100),
-            flag("--steps", "Inner steps in all.", default=4000),
-            flag("--batch-size", "Of each replica.", default=4),
-            flag("--seed", "For the weights and the batches.", default=0),
-            flag("--inner-lr", "Values to try.", nargs="+", default=[2e-3, 4e-3, 8e-3]),
-            flag("--outer-lr", "Values to try.", nargs="+", default=[0.7, 1.0, 1.4]),
-            flag("--momentum", "Values to try.", nargs="+", default=[0.0, 0.5, 0.7, 0.8, 0.9]),
-            flag("--ramp", "Momentum is at most round / (round + RAMP).", nargs="+", default=[0.0, 4.0]),
+            flag("grid", "A key, and its values with spaces between.", nargs="*", metavar="KEY=VALUES"),
+            OUT,
+            DOCS,
+            FAST,
         ],
     },
     "generate": {

@@ -1,10 +1,8 @@
-"""Runs the trials of experiments.py, a few at a time, and keeps their figures in results.json.
-
-The baselines' learning rates are tuned first, since the other trials are compared with the best of them.
-"""
+"""Runs the trials of experiments.py, a few at a time, and keeps their figures in results.json."""
 
 import hashlib
 import json
+import re
 import subprocess
 import sys
 import time
@@ -20,7 +18,7 @@ import torch
 from peer.storage.files import replacing
 from scripts.common.swarms import new_lab
 from scripts.reproduction import report
-from scripts.reproduction.experiments import HEADLINE, PEERS, Experiment, experiments, tuning
+from scripts.reproduction.experiments import PEERS, SWARMS, Experiment, experiments
 from scripts.reproduction.trial import SPEC, Texts, Trial, TrialRun, prepare_texts
 
 AT_ONCE = 2  # trials, so that a lone peer or a sync leaves no core idle
@@ -81,36 +79,29 @@ def run(trials: Iterable[Trial], texts: Texts, results: Results, out: Path) -> N
                 )
 
 
-def bytes_sent(texts: Texts, out: Path) -> dict[str, int]:
-    """What peers say that they sent in rounds 3 to 6, and what an interface of our own carried."""
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    carried = {}
-    with started(replace(HEADLINE, phases=((PEERS, 7 * HEADLINE.h),), curve=False), texts, out) as swarm:
+def interface_bytes(trial: Trial, texts: Texts, out: Path) -> int:
+    """What an interface of our own carried for each peer and round, from round 3 to round 10."""
+    carried: dict[int, int] = {}
+    with started(replace(trial, phases=((PEERS, 12 * trial.h),), curve=False), texts, out) as swarm:
         while not swarm.is_over():
-            carried.setdefault(min(peer.round for peer in swarm.peers), psutil.net_io_counters().bytes_sent)
-            time.sleep(0.1)
-        counted = sum(
-            e["bytes_sent"] for peer in swarm.peers for e in peer.events("round") if 3 <= e["round"] <= 6
-        )
-    return {"counters": counted, "interface": carried[6] - carried[2]}
+            carried.setdefault(swarm.peers[0].round, psutil.net_io_counters().bytes_sent)
+            time.sleep(0.02)
+    first, last = min(r for r in carried if r >= 2), max(r for r in carried if r <= 10)
+    return (carried[last] - carried[first]) // (last - first) // PEERS
 
 
-def check_counters(results: Results) -> None:
-    if "bytes" not in results.stored:
+def count_interface_bytes(results: Results) -> None:
+    if "interface" not in results.stored:
         command = ["unshare", "--map-root-user", "--net", sys.executable, *sys.argv, "--count-bytes"]
         try:
-            results.stored["bytes"] = json.loads(subprocess.check_output(command))
+            results.stored["interface"] = json.loads(subprocess.check_output(command))
         except (OSError, subprocess.CalledProcessError):
-            print("\nThe byte counters were not checked, which takes a Linux network namespace.")
+            print("The bytes on the links were not counted, which takes a Linux network namespace.")
             return
         results.save()
-    counters, interface = results.stored["bytes"].values()
-    print(
-        f"\nThe interface carried {interface / counters:.3f} times the {counters:,} bytes that peers counted."
-    )
 
 
-def reproduce(out: Path, docs: Path, report_only: bool, count_bytes: bool) -> None:
+def reproduce(out: Path, docs: Path, only: str, report_only: bool, count_bytes: bool) -> None:
     """Tests the DiLoCo paper's claims with swarms of real peers on loopback.
 
     docs/results.md has the outcome. Each trial's figures go to results.json as it ends, and the same command
@@ -119,21 +110,22 @@ def reproduce(out: Path, docs: Path, report_only: bool, count_bytes: bool) -> No
     torch.set_num_threads(1)
     texts = prepare_texts(docs, out / "text")
     if count_bytes:
-        print(json.dumps(bytes_sent(texts, out)))
+        subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+        print(json.dumps({name: interface_bytes(trial, texts, out) for name, trial in SWARMS.items()}))
         return
 
-    results, planned = Results(out, texts), tuning()
+    results, planned = Results(out, texts), experiments()
     try:
         if not report_only:
-            run(trials_of(planned), texts, results, out)
-        if results.finished(planned):
-            planned |= experiments(lambda trial: results.trials[trial.key]["loss"])
-        if not report_only:
-            run(trials_of(planned), texts, results, out)
+            run(
+                trials_of({name: rows for name, rows in planned.items() if re.search(only, name)}),
+                texts,
+                results,
+                out,
+            )
+            count_interface_bytes(results)
     except KeyboardInterrupt:
         sys.exit("Stopped. The same command goes on with the trials that are left.")
-    print(report.tables(results.finished(planned)))
+    print(report.tables(results.finished(planned), results.stored.get("interface", {})))
     report.draw(results.finished(planned), out)
-    if not report_only or "bytes" in results.stored:
-        check_counters(results)
     print(f"The figures and plots are in {out}")

@@ -16,6 +16,7 @@ data:
   seq_len: 32
 inner:
   batch_size: 4
+  lr: 3.0e-3
   warmup_steps: 100
 swarm:
   # All peers share two cores, so none is left out for being slow.

@@ -11,6 +11,7 @@ import signal
 import statistics
 import sysconfig
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
@@ -20,13 +21,16 @@ import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from dht.identity import encode_key
+from peer.faults import inject
 from peer.inner.loop import InnerLoop
+from peer.outer.update import Update
 from peer.protocol.commit import Commit
 from peer.protocol.machine import StateMachine
 from peer.protocol.messages import Work
 from peer.protocol.round import LocalWork
 from peer.runtime.export import from_folder
 from peer.runtime.peer import PeerRuntime
+from peer.storage.replica import Replica
 from scripts.common.swarms import config_flags
 from tests.processes import faults
 from tests.processes.lab import Lab, Peer, assert_one_history
@@ -89,6 +93,7 @@ class Trial:
     lr: float
     seed: int = 0
     batch_size: int = BATCH_SIZE
+    optimizer: str = "adamw"
     codec: str = "int8"
     outer: tuple[float | str, float | str] = ("auto", "auto")
     text: Literal["manual", "kinds", "mixed"] = "manual"
@@ -152,6 +157,23 @@ def follow_schedule(trial: Trial, peer: int) -> None:
         )
 
 
+def count_payload(path: Path) -> None:
+    """Planted in a peer. Notes the encoded size of each update and of each mean."""
+
+    def note(name: str, pieces: Iterable[Any]) -> None:
+        with path.with_suffix(f".{name}").open("a") as file:
+            print(sum(map(len, pieces)), file=file)
+
+    @inject("update submitted")
+    def _(_worker: Any, update: Update) -> None:
+        note("update", map(update.chunk, range(update.encoding.chunks)))
+
+    @faults.around(Replica, "apply")
+    def _(apply: Any, replica: Replica, commit: Commit, mean: Any, *rest: Any) -> None:
+        note("mean", replica.encoding.pieces(mean))
+        apply(replica, commit, mean, *rest)
+
+
 class TrialRun:
     def __init__(self, trial: Trial, texts: Texts, lab: Lab) -> None:
         self.trial, self._texts, self.lab = trial, texts, lab
@@ -161,6 +183,7 @@ class TrialRun:
             "seed": trial.seed,
             "rounds": rounds,
             "inner.steps": trial.h,
+            "inner.optimizer": trial.optimizer,
             "inner.lr": trial.lr,
             "inner.batch_size": trial.batch_size,
             "outer.codec": trial.codec,
@@ -178,7 +201,10 @@ class TrialRun:
         (identity := self.lab.root / f"{i}.key").write_bytes(encode_key(key))
         names = {"manual": ["manual"], "kinds": [KINDS[i % len(KINDS)]], "mixed": KINDS}[trial.text]
         flags += ("--identity-path", identity, "--data", *(self._texts.train[name] for name in names))
-        planted = [partial(follow_schedule, trial, i)]
+        planted = [
+            partial(follow_schedule, trial, i),
+            *[partial(count_payload, self.lab.root / "sizes")] * (i == 0),
+        ]
         if (last := max(round for round, size in enumerate(trial.sizes, 1) if size > i)) < len(trial.sizes):
             planted.append(faults.signal_at(last + 1, 0, signal.SIGTERM))
         start = partial(self.lab.joiner, f"p{i}", self.peers[0]) if i else partial(self.lab.founder, "p0")
@@ -218,11 +244,16 @@ class TrialRun:
             "tokens": rounds[-1]["total_tokens"] - left_unread,
             "h": trial.h,
             "parameters": model.num_parameters(),
+            "update_bytes": self._mean_size("update"),
+            "mean_bytes": self._mean_size("mean"),
             "bytes_a_round": round(statistics.mean(sent)),
             "curve": [(e["round"] * trial.h, round(e["val_loss"], 4)) for e in founder.events("eval")],
             "state_hash": rounds[-1]["state_hash"],
             "seconds": round(time.monotonic() - self._began),
         }
+
+    def _mean_size(self, name: str) -> int:
+        return round(statistics.mean(map(int, (self.lab.root / f"sizes.{name}").read_text().split())))
 
 
 @torch.no_grad()

@@ -23,6 +23,11 @@ def test_momentum_rises_with_the_swarm_up_to_the_papers():
     assert momenta == pytest.approx([2 / 5, 2 / 3, 14 / 17, 0.9, 0.9])
 
 
+def test_a_sparse_mean_gets_less_momentum_as_it_has_a_gain_of_its_own():
+    momenta = [outer_rates(OuterSpec(codec="topk"), LATE, [100] * peers)[1] for peers in (1, 4, 8, 64, 128)]
+    assert momenta == pytest.approx([0, 1 / 3, 0.5, 0.2, 0], abs=1e-3)
+
+
 def test_momentum_warms_up():
     assert [outer_rates(AUTO, round, [100] * 64)[1] for round in (1, 4, 12)] == pytest.approx(
         [0.2, 0.5, 0.75]

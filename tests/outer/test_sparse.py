@@ -35,9 +35,9 @@ def test_each_tile_sends_its_largest_values_with_their_signs(count, density):
     values = normal(count) * np.float32(10) ** (np.arange(count) // 4096 % 3).astype(np.float32)
     sent = through(TopK(density), values)
     for at in range(0, count, 4096):
-        tile = np.abs(values[at : at + 4096])
-        largest = np.argsort(-tile)[: math.ceil(density * len(tile))]
-        assert np.flatnonzero(sent[at : at + 4096]).tolist() == sorted(largest)
+        tile, chosen = np.abs(values[at : at + 4096]), sent[at : at + 4096] != 0
+        assert chosen.sum() == math.ceil(density * len(tile))
+        assert tile[chosen].min() * (1 + 2**-11) >= tile[~chosen].max(initial=0)
     assert (sent * values >= 0).all()
 
 
@@ -126,6 +126,8 @@ def test_the_mean_keeps_every_value_that_was_sent_and_is_never_much_larger_than_
     updates = [update_of(encoding, normal(CHUNK_VALUES, seed)) for seed in range(members)]
     mean = Aggregator(encoding, range(1, members + 1)).mean(0, [update.chunk(0) for update in updates])
     expected = np.average([update.decode(0) for update in updates], axis=0, weights=range(1, members + 1))
+    senders = np.average([update.decode(0) != 0 for update in updates], axis=0, weights=range(1, members + 1))
+    expected[senders > 0] /= np.sqrt(senders[senders > 0])
     values = encoding.decode(0, mean)
     np.testing.assert_allclose(values, expected, rtol=0, atol=np.abs(expected).max() / 13.9)
     assert not values[expected == 0].any()

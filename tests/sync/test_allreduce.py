@@ -116,6 +116,9 @@ async def test_all_get_the_same_bytes_of_the_weighted_mean_whatever_the_shards(c
     assert its_digest == wired.encoding.digest(average)
     inputs = np.array([sent(wired.updates[peer]) for peer in senders], np.float64)
     expected = np.average(inputs, axis=0, weights=[member.tokens for member in plan.members])
+    if codec == "topk":
+        share = np.average(inputs != 0, axis=0, weights=[member.tokens for member in plan.members])
+        expected[share > 0] /= np.sqrt(share[share > 0])
     error = {"fp32": 1e-6, "int4": 1 / 14, "topk": 1 / 14, "int2": 0.4}.get(codec, 0.004)
     np.testing.assert_allclose(decoded(wired.encoding, average), expected, rtol=0, atol=error)
     np.testing.assert_allclose(results[A].squared_norms, (inputs**2).sum(axis=1), rtol=1e-5)
