@@ -21,13 +21,14 @@ inner:
   round_seconds: 900
   steps: 500  # only scales the warm-up: it lasts one round
   batch_size: 32
+  optimizer: muon
   lr: 1.0e-3
   weight_decay: 0.1
   warmup_steps: 500
 outer:
   lr: auto
   momentum: auto
-  codec: int8
+  codec: int4
 swarm:
   grace_seconds: 10
   timeout_seconds: 60

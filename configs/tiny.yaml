@@ -16,6 +16,7 @@ data:
 inner:
   steps: 25
   batch_size: 8
+  optimizer: muon
   lr: 5.0e-3
   weight_decay: 0.1
   clip_norm: 1.0

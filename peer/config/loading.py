@@ -27,7 +27,10 @@ from peer.errors import BadInput
 DEFAULT_PRESET = "tiny"
 FINETUNE_PRESET = "finetune"
 # For each released form of a preset that has changed since, the values that differ from today's.
-_EARLIER_PRESETS: dict[str, list[dict[str, object]]] = {}
+_EARLIER_PRESETS: dict[str, list[dict[str, object]]] = {
+    "tiny": [{"inner.optimizer": "adamw"}],
+    "community": [{"inner.optimizer": "adamw", "outer.codec": "int8"}],
+}
 
 # These stay as they are written, even if they look like numbers or dates.
 _TEXT_KEYS = (

@@ -104,7 +104,7 @@ def founded_spec(asked: RunSpec) -> RunSpec:
     """Sets every key that bears on a script's run, and none that describes the command's own loop."""
     whole = dict.fromkeys(("spec_version", "name", "swarm"), True)
     outer = {"lr", "momentum", "codec", *asked.outer.model_fields_set}
-    if asked.outer.codec == "topk":
+    if asked.outer.is_sparse:
         outer.add("density")
     parts = {"model": {"parameters", "buffers", "frozen_digest"}, "inner": {"steps", "round_seconds"}}
     wanted: dict[str, Any] = whole | parts | {"outer": outer}

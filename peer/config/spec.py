@@ -160,6 +160,13 @@ class InnerSpec(Section):
         default=None, ge=1, le=_MANY, description="Length of the schedule. If null, all the rounds."
     )
 
+    @field_validator("betas", mode="before")
+    @classmethod
+    def _check_pair(cls, betas: object) -> object:
+        if not isinstance(betas, list | tuple) or len(betas) != 2:
+            raise ValueError(f"{betas!r:.80} is not two numbers. Write it like [0.9, 0.999]")
+        return betas
+
 
 class OuterSpec(Section):
     """The outer optimizer, which all peers apply to the mean of their updates at the end of a round."""
@@ -199,14 +206,17 @@ class OuterSpec(Section):
 
         return _one_of(name, CODECS)
 
+    @property
+    def is_sparse(self) -> bool:
+        from peer.outer.codecs import CODECS
+
+        return CODECS[self.codec].sparse
+
     @model_validator(mode="after")
     def _check_density(self) -> Self:
-        if self.density != DENSITY:
-            from peer.outer.codecs import CODECS
-
-            if not CODECS[self.codec].sparse:
-                density, codec = option("outer.density"), option("outer.codec")
-                raise ValueError(f"{density} would go unread. Set {codec} to topk, or remove it")
+        if self.density != DENSITY and not self.is_sparse:
+            density, codec = option("outer.density"), option("outer.codec")
+            raise ValueError(f"{density} would go unread. Set {codec} to topk, or remove it")
         return self
 
 

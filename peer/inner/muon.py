@@ -35,7 +35,9 @@ class Muon(torch.optim.Optimizer):
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
             lr, momentum = group["lr"], group["momentum"]
-            for batch in _by_shape(each for each in group["params"] if each.grad is not None):
+            for batch in _by_shape(
+                each for each in group["params"] if each.grad is not None and each.numel()
+            ):
                 directions = torch.stack([_whole(self._direction(each, momentum)) for each in batch])
                 steps = orthogonalise(directions, self._dtype)
                 scale = ADAMW_RMS * math.sqrt(max(steps.shape[-2:]))

@@ -43,11 +43,12 @@ def build_optimizers(
     `hidden_matrices` gave, and `bf16` is whether this peer computes in that.
     """
     for_muon = [name for name in parameters if name in matrices and inner.optimizer == "muon"]
-    rest = [parameters[name] for name in sorted(parameters.keys() - for_muon)]
+    rest = {name: each for name, each in parameters.items() if name not in for_muon}
     # Decay would pull a norm's gains towards 0, whereas their neutral value is 1.
+    decayed = [rest.pop(name) for name in list(rest) if rest[name].ndim >= 2 and not name.endswith("bias")]
     groups: list[dict[str, Any]] = [
-        {"params": [each for each in rest if each.ndim >= 2], "weight_decay": inner.weight_decay},
-        {"params": [each for each in rest if each.ndim < 2], "weight_decay": 0.0},
+        {"params": decayed, "weight_decay": inner.weight_decay},
+        {"params": list(rest.values()), "weight_decay": 0.0},
     ]
     optimizers: list[torch.optim.Optimizer] = []
     if groups := [group for group in groups if group["params"]]:
@@ -69,7 +70,7 @@ def hidden_matrices(model: PreTrainedModel) -> set[str]:
         for prefix, layer in model.named_modules()
         for name, each in layer.named_parameters(recurse=False)
         if (isinstance(layer, torch.nn.Linear | Conv1D) and each.ndim == 2 and each is not head)
-        or (prefix.endswith("experts") and each.ndim == 3)
+        or ("experts" in f"{prefix} {type(layer).__name__}".lower() and each.ndim == 3)
     }
 
 

@@ -49,9 +49,9 @@ class FlatParameters:
         """Copy the vector into the model."""
         self._copy(flat, self._values)
 
-    def load_local(self, flat: NDArray[np.float32]) -> None:
+    def load_remainder(self, local: NDArray[np.float32]) -> None:
         """Begin a round from these local weights. The model holds the shared ones so far."""
-        self.load(flat)
+        self.load(local)
 
     def rebase(self, shared: NDArray[np.float32], shifts: Shifts) -> None:
         """Begin a round from the local weights plus `shifts`. `shared` are the new shared weights."""
@@ -207,22 +207,23 @@ class ScriptParameters(FlatParameters):
         if self._is_rounded():  # What is lost would pass for progress, and undo every small outer step.
             self._set_aside(flat)
 
-    def load_local(self, flat: NDArray[np.float32]) -> None:
-        self._set_aside(flat)
+    def load_remainder(self, local: NDArray[np.float32]) -> None:
+        self._set_aside(local)
         self._remainder_is_due = True
 
     def rebase(self, shared: NDArray[np.float32], shifts: Shifts) -> None:
         local = self.vector(shifts)
         self.load(shared)
-        self.load_local(local)
+        self.load_remainder(local)
 
     def return_remainder(self) -> None:
         """Call after each step. A remainder that stayed aside would be learnt again, and then count twice."""
         if self._remainder_is_due and self._remainder is not None:
-            self._look_up()
+            self._await_steps()
             for index, tensor in enumerate(self._tensors):
                 rest = self._piece(self._remainder, index).view(tensor.shape)
                 local = tensor.detach() + rest.to(tensor.device)
+                rest.zero_()  # so that a Ctrl-C cannot leave it in both places
                 rest.copy_(local - tensor.detach().copy_(local))
             self._remainder, self._remainder_is_due = self._remainder if self._is_rounded() else None, False
 
@@ -261,7 +262,8 @@ class ScriptParameters(FlatParameters):
             torch.cuda.synchronize(device)  # The script may have stepped on another stream than this one.
 
     def are_finite(self) -> bool:
-        return all(each.isfinite().all() for each in self._tensors)
+        aside = self._remainder is None or bool(np.isfinite(self._remainder).all())
+        return aside and all(each.isfinite().all() for each in self._tensors)
 
     def _bind(self, tensors: list[torch.nn.Parameter]) -> None:
         """A tensor that is not contiguous, as with channels_last, stays so, and is read from a copy."""

@@ -113,6 +113,8 @@ def run_check(
     others = _live_members(live, spec, training) if live else [assumed] * (peers - 1)
     mbps, seen_seconds = stated or ASSUMED_MBPS, live.round_seconds if live else None
     predicted = forecast(spec, benchmark, me, others, mbps, seen_seconds)
+    buffers = spec.model.buffer_values
+    logged_bytes = Encoding(spec.outer, benchmark.parameters + buffers, buffers).nbytes  # in a round
     assumptions = {
         f"a link of {mbps:g} Mbit/s each way (give yours with --bandwidth-mbps)": not stated,
         f"{peers} peers with this machine's speed and link (change that with --peers)": not live,
@@ -128,7 +130,7 @@ def run_check(
         measured=benchmark,
         predicted=predicted,
         joining_bytes=STATE_BYTES_EACH * benchmark.parameters if live else 0,
-        joining_mbps=8e-6 * _mean_bytes(spec, benchmark, others) / seen_seconds if seen_seconds else None,
+        joining_mbps=8e-6 * logged_bytes / seen_seconds if seen_seconds else None,
         assumptions=[text for text, made in assumptions.items() if made],
     )
 

@@ -94,8 +94,8 @@ def bad_updates(plan: Plan, squared_norms: Sequence[float], parent: Commit) -> d
         if recent and sum(_MAX_STEPS_RATIO * each[0] >= steps for each in others) < 2:
             least = _limit(steps, recent.steps, 2.0**recent.log2_norm)
             limit = min(max(limit, least), MAX_GROWTH * least)
-        if recent:  # An update also holds the remainder of earlier rounds, which a newcomer's lacks.
-            limit = max(limit, 2.0 ** (recent.log2_norm + 1))
+        if parent.recent:  # An update also holds the remainder of earlier rounds, which a newcomer's lacks.
+            limit = max(limit, 2.0 ** (parent.recent.log2_norm + 1))
         if not math.isfinite(norm):
             bad[peer] = "non-finite"
         elif norm > limit:

@@ -292,7 +292,7 @@ class TopK(Sparse):
                 if rows.is_cpu:
                     top = np.partition(rows.numpy(), -most)[:, -most:]
                 else:
-                    top = rows.topk(most, sorted=False).values.cpu().numpy()
+                    top = rows.topk(most, sorted=False).indices.cpu().numpy()
                 chosen.append((np.sort(top % self.TILE) + np.arange(start, stop, tile)[:, None]).reshape(-1))
         indices = np.concatenate(chosen)
         sent = values[torch.from_numpy(indices)].cpu().numpy()

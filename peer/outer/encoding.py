@@ -5,7 +5,8 @@ from the run's spec, and is the same on all peers. It is immutable, so any threa
 """
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -52,9 +53,8 @@ class Encoding:
         ):
             self._chunk_values //= 2
         self._chunk_bytes = self.codec.size(self._chunk_values)
-        whole, rest = divmod(self.parameters, self._chunk_values)
-        self._parameter_bytes = whole * self._chunk_bytes + self.codec.size(rest)
-        first = whole + bool(rest)
+        self._parameter_bytes = self._total(self.codec.size)
+        first = -(-self.parameters // self._chunk_values)
         self.buffer_chunks = range(first, first + -(-buffers // CHUNK_VALUES))
         self.chunks, self.nbytes = self.buffer_chunks.stop, self._parameter_bytes + _FP32.size(buffers)
 
@@ -109,14 +109,15 @@ class Encoding:
     def usual_bytes(self, members: int) -> tuple[int, int]:
         """For forecasts: the size of an update, and of the mean if members choose their values at random."""
         share = 1 - (1 - self._density) ** members
+        update = self._total(partial(self.update_codec.usual_size, share=self._density))
+        mean = self._total(partial(self.codec.usual_size, share=share))
+        buffers = self.nbytes - self._parameter_bytes
+        return update + buffers, mean + buffers
+
+    def _total(self, size: Callable[[int], int]) -> int:
+        """Over the parameters' chunks."""
         whole, rest = divmod(self.parameters, self._chunk_values)
-        sizes = []
-        for codec, its_share in (self.update_codec, self._density), (self.codec, share):
-            total = whole * codec.usual_size(self._chunk_values, its_share) + codec.usual_size(
-                rest, its_share
-            )
-            sizes.append(total + _FP32.size(self.values - self.parameters))
-        return sizes[0], sizes[1]
+        return whole * size(self._chunk_values) + (size(rest) if rest else 0)
 
     def digest(self, encoded: Encoded) -> str:
         return root(map(leaf, self.pieces(encoded)))

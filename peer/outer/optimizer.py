@@ -23,7 +23,7 @@ from typing import NamedTuple
 import numpy as np
 
 from peer.config.spec import OuterSpec
-from peer.outer.codecs import CODECS, Floats
+from peer.outer.codecs import Floats
 from peer.outer.encoding import STATE_CHUNK_VALUES, Encoded, Encoding, leaf, root
 from peer.protocol.commit import Commit
 
@@ -157,7 +157,7 @@ def outer_rates(outer: OuterSpec, round: int, tokens: Sequence[int]) -> Rates:
     """A number in the spec is used as given. An `auto` beside it then keeps the gain, as far as it can."""
     peers = effective_peers(tokens)
     gain = (2 * peers + 1) / 3
-    if CODECS[outer.codec].sparse:  # Its mean has a gain of its own, of up to this root.
+    if outer.is_sparse:  # Its mean has a gain of its own, of up to this root.
         gain = max(min(gain, 1 / (1 - MAX_MOMENTUM)) / math.sqrt(peers), 1.0)
     gain = min(gain, 1 + round / RAMP_ROUNDS)
     lr, momentum = outer.lr, outer.momentum

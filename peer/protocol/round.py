@@ -463,7 +463,7 @@ class Round:
 class LocalWork:
     """Our own training, as the protocol sees it. It outlasts a round.
 
-    Each start from the shared weights is a job with a new number, so a late report on an old one is harmless.
+    Each start of a round's training is a job with a new number, so a late report on an old one is harmless.
     """
 
     def __init__(self, trains: bool) -> None:

@@ -29,6 +29,7 @@ from pathlib import Path
 from types import FrameType, TracebackType
 from typing import NoReturn, Self, SupportsIndex, TypeVar, Unpack
 
+import numpy as np
 import torch
 
 from peer.config.options import LIBRARY_SPELLING, Options, asked_spec, settings_of
@@ -353,10 +354,10 @@ class DiLoCo:
         encoding, layout = replica.encoding, self._parameters.layout
 
         def by_name(decode: Callable[[int], Floats]) -> dict[str, torch.Tensor]:
-            flat = torch.empty(encoding.parameters)
+            flat = np.empty(encoding.parameters, np.float32)
             for chunk in range(encoding.buffer_chunks.start):
-                flat.numpy()[encoding.value_span(chunk)] = decode(chunk)
-            parts = flat.split([math.prod(shape) for _, shape in layout])
+                flat[encoding.value_span(chunk)] = decode(chunk)
+            parts = torch.from_numpy(flat).split([math.prod(shape) for _, shape in layout])
             return {name: part.view(shape) for (name, shape), part in zip(layout, parts, strict=True)}
 
         while unreported and (on_round := self._options.get("on_round")):

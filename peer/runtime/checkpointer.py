@@ -112,6 +112,9 @@ def _digest(tensors: Arrays) -> str:
     return digest.hexdigest()
 
 
+Unfinished = Callable[
+    [], tuple[RoundProgress, Floats] | None
+]  # gives any round that has local weights to keep
 MIN_SECONDS_APART = 5.0
 MAX_SHARE_OF_TIME = 0.02
 
@@ -171,7 +174,10 @@ class LocalCheckpointer:
             local = (self._parameters.vector() if local is None else local) - from_bf16(residual[1])
         if local is None:
             return None
-        (self._parameters.load if progress.steps else self._parameters.load_local)(local)
+        if progress.steps:
+            self._parameters.load(local)
+        else:  # A script must see the shared weights until its first step.
+            self._parameters.load_remainder(local)
         return progress
 
     def save_while_idle(self) -> None:
@@ -183,23 +189,21 @@ class LocalCheckpointer:
 
     def save_optimizer(self) -> None:
         began = time.monotonic()
-        self._write(self._unresumed._replace(optimizer=self._optimizer_state()))
+        self._write(lambda: None)
         self._due_at = began + max(MIN_SECONDS_APART, (time.monotonic() - began) / MAX_SHARE_OF_TIME)
 
-    def save_on_leaving(self, unfinished: tuple[RoundProgress, Floats] | None) -> bool:
-        """`unfinished` has the local weights. Returns whether saving worked."""
-        kept = LocalCheckpoint({}, unfinished) if unfinished else self._unresumed
-        self._write(kept._replace(optimizer=self._optimizer_state()))
+    def save_on_leaving(self, unfinished: Unfinished) -> bool:
+        """Returns whether that worked."""
+        self._write(unfinished)
         return not self._failing
 
-    def _optimizer_state(self) -> Arrays:
-        return {name: tensor.numpy() for name, tensor in self.optimizer.state_dict().items()}
-
-    def _write(self, checkpoint: LocalCheckpoint | None) -> None:
-        """The place in the data is small, and so is written every time."""
-        try:
-            if checkpoint:
-                self._store.save(checkpoint)
+    def _write(self, unfinished: Unfinished | None) -> None:
+        """The place in the data is small, and so is written every time. With None, nothing else is."""
+        try:  # An island whose ranks are out of step cannot gather its state, which is an OSError too.
+            if unfinished:
+                kept = LocalCheckpoint({}, local) if (local := unfinished()) else self._unresumed
+                state = {name: tensor.numpy() for name, tensor in self.optimizer.state_dict().items()}
+                self._store.save(kept._replace(optimizer=state))
             if self._reader:
                 self._store.save_position(self._reader.position())
             self._failing = False

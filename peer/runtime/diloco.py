@@ -26,6 +26,7 @@ import torch
 from peer import faults
 from peer.errors import Failure
 from peer.inner.parameters import FlatParameters, Shifts
+from peer.outer.codecs import Floats
 from peer.outer.update import Update, local_shifts
 from peer.protocol.actions import Finish, LeftOut, Rejected, Stop, Train
 from peer.protocol.commit import Commit, Head
@@ -98,7 +99,8 @@ class DiLoCoWorker:
         self._stopped_at: float | None = None
         self._submitted: UpdateHandle | None = None
         self._has_remainder = False  # whether the round began from other weights than the shared ones
-        self._rebase: tuple[Commit, Update | None] | None = None  # to come, with our update if that is in it
+        # The commit that the local weights have yet to follow, with our update if that is in it.
+        self._pending_shift: tuple[Commit, Update | None] | None = None
         self._late_rounds = 0
         self._losses: list[torch.Tensor] = []  # of steps that the device may still be taking
         self._losses_read_at, self._has_loss = 0.0, False
@@ -112,17 +114,18 @@ class DiLoCoWorker:
             shared = self._replica.snapshot
             if shared is None or shared.commit.id != task.commit.id:
                 return
-            if shifts := self._shifts(shared):
+            shifts = self._shifts(shared)
+            self.discard_round()  # First, so that weights that a Ctrl-C leaves half shifted are not saved.
+            if shifts is not None:
                 self._parameters.rebase(shared.state.weights, shifts)
             else:
                 self._parameters.load(shared.state.weights)
             self._hooks.on_weights_loaded(shared)
             head, tally = shared.head, shared.tally
-        self.discard_round()
         self._hooks.on_round_begin(task.commit, head, tally)
         resumed = self.checkpointer.resume_round(head)
         self.task, self.progress = task, resumed or RoundProgress(head.commit, head.state)
-        self._has_remainder = bool(shifts or resumed)
+        self._has_remainder = shifts is not None or resumed is not None
         self._has_loss = bool(self.progress.loss_sum)
         if self.progress.steps:
             self._after_step(self.progress, first=True)
@@ -197,7 +200,7 @@ class DiLoCoWorker:
         else:
             self.runtime.log_round(change)
         self.discard_round()
-        self._rebase = (change.commit, sent) if keeps_remainder else None
+        self._pending_shift = (change.commit, sent) if keeps_remainder else None
         if not change.adopted:
             self._hooks.on_outer_step(change.commit, sent)
 
@@ -205,18 +208,21 @@ class DiLoCoWorker:
         """Whether the local weights hold work that this commit lacks, and that is still of use."""
         named = self.runtime.peer_id in change.commit.plan.senders
         self._late_rounds = 0 if named else self._late_rounds + 1
-        if change.adopted or not self.progress or self._late_rounds > MAX_LATE_ROUNDS:
+        progress = self.progress
+        if change.adopted or not progress or progress.commit != change.commit.plan.parent:
+            return False
+        if self._late_rounds > MAX_LATE_ROUNDS:
             return False
         if named:  # If it holds an update from before a restart, we cannot tell what is left.
             return sent is not None and not sent.encoding.update_codec.lossless
-        return bool(self.progress.steps or self._has_remainder)
+        return bool(progress.steps or self._has_remainder)
 
     def _shifts(self, shared: Snapshot) -> Shifts | None:
         """What takes the local weights to this state, or None if they are dropped. Use it under the lock."""
-        if self._rebase is None or self._rebase[0].id != shared.commit.id:
+        if self._pending_shift is None or self._pending_shift[0].id != shared.commit.id:
             return None
         change = self._replica.last_change()
-        return local_shifts(self._replica.encoding, change, self._rebase[1]) if change else None
+        return local_shifts(self._replica.encoding, change, self._pending_shift[1]) if change else None
 
     def load_shared(self) -> Head | None:
         """Put the shared weights in the model, in place of the local ones."""
@@ -224,7 +230,7 @@ class DiLoCoWorker:
             if (shared := self._replica.snapshot) is None:
                 return None
             self._parameters.load(shared.state.weights)
-            self._rebase, self._has_remainder = None, False
+            self._pending_shift, self._has_remainder = None, False
             self._hooks.on_weights_loaded(shared)
             return shared.head
 
@@ -305,13 +311,16 @@ class DiLoCoWorker:
         """Once the network is closed, keep what only this peer has. Returns whether that worked."""
         for change in self.runtime.last_changes():
             self._on_new_state(change)
-        progress, shared, unfinished = self.progress, self._replica.snapshot, None
+        return self.checkpointer.save_on_leaving(self._unfinished)
+
+    def _unfinished(self) -> tuple[RoundProgress, Floats] | None:
+        progress, shared = self.progress, self._replica.snapshot
         if progress and (progress.steps or self._has_remainder):
             self._read_losses(progress)
-            unfinished = progress, self._parameters.vector()
-        elif shared and (shifts := self._shifts(shared)):
-            unfinished = RoundProgress(shared.commit.id, shared.state.hash), self._parameters.vector(shifts)
-        return self.checkpointer.save_on_leaving(unfinished)
+            return progress, self._parameters.vector()
+        if shared and (shifts := self._shifts(shared)):
+            return RoundProgress(shared.commit.id, shared.state.hash), self._parameters.vector(shifts)
+        return None
 
     # Bookkeeping
 
@@ -329,7 +338,7 @@ class DiLoCoWorker:
         return progress.seconds / inner.round_seconds if inner.round_seconds else progress.steps / inner.steps
 
     def discard_round(self) -> None:
-        self.progress = self._submitted = self._stopped_at = self._rebase = None
+        self.progress = self._submitted = self._stopped_at = self._pending_shift = None
         self._losses.clear()
 
     def _read_losses(self, progress: RoundProgress) -> float | None:

@@ -52,7 +52,7 @@ _CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 
 @dataclass(frozen=True)
 class StateChanged:
-    """The shared state is now that of this commit, so any training under way is void."""
+    """The shared state is now that of this commit, so the round under way is over."""
 
     commit: Commit
     state: str
@@ -397,8 +397,7 @@ class SyncManager:
 
     def _downloaded(self, size: int) -> None:
         self.last_download_at = time.monotonic()
-        round_bytes = self._replica.encoding.usual_bytes(max(self.peers - 1, 1))[1]
-        self._pace.received(size, self.machine.links.now, self._donor_round(), round_bytes)
+        self._pace.received(size, self.machine.links.now, self._donor_round(), self._state_sync.round_bytes)
 
     def _donor_round(self) -> int:
         status = self.machine.links.statuses.get(self._donor)

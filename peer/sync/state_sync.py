@@ -139,7 +139,8 @@ class StateSyncServer:
             await channel.send(NOT_HERE)
             return
         await channel.send(COMMIT.encode(entry[0]))
-        for piece in self._replica.encoding.pieces(entry[1]):
+        pieces = iter(self._replica.encoding.pieces(entry[1]))
+        while piece := await asyncio.to_thread(next, pieces, None):
             await channel.send(piece)
 
     async def _send_checkpoint(self, channel: Channel, request: ManifestRequest) -> None:
@@ -215,6 +216,9 @@ class StateSyncClient:
         self._replica, self._rules, self._on_replica_thread = replica, rules, on_replica_thread
         self._on_move, self._on_bytes, self._admin_log = on_move, on_bytes, admin_log
         self._chunks = state_chunks(replica.encoding.values)
+        # What each round adds to the download. A donor keeps its log for as long as if every mean were dense,
+        # so a checkpoint must come at that pace even if means are sparse.
+        self.round_bytes = replica.encoding.nbytes
         self.forget()
 
     def forget(self) -> None:
@@ -298,17 +302,20 @@ class StateSyncClient:
             return None
         commit = COMMIT.decode(reply)
         check_plan(commit.plan, parent.commit, head.state, self._rules, self._admin_log())
-        mean = self._replica.store.spool()
+        mean, size = self._replica.store.spool(), 0
         for chunk in range(encoding.chunks):
             span = encoding.byte_span(chunk)
             piece = await channel.receive(span.stop - span.start)
+            size += len(piece)
             self._on_bytes(len(piece))
             await asyncio.to_thread(_keep_mean, encoding, mean, chunk, piece)
         if await asyncio.to_thread(encoding.digest, mean) != commit.gradient:
             raise PeerFault("sent a gradient that fails its digest")
+        self.round_bytes = size
         return commit, mean
 
     async def _stage_checkpoint(self, channel: Channel, *, at_head: bool) -> None:
+        self.round_bytes = self._replica.encoding.nbytes
         wanted = self.download.manifest.commit.id if self.download else None
         await channel.send(REQUEST.encode(ManifestRequest(wanted, at_head)))
         if (reply := await channel.receive(MAX_MANIFEST_BYTES)) == NOT_HERE:

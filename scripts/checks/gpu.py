@@ -34,7 +34,7 @@ from tests.processes import faults
 from tests.processes.lab import LOOPBACK, REPOSITORY, Lab, Peer, assert_one_history, spec, together, until
 
 LIMIT_SECONDS = 570  # of the whole command, after its imports
-CODECS = ("fp32", "bf16", "int8", "int4")
+CODECS = ("fp32", "bf16", "int8", "int4", "int2", "topk")
 ROUNDS = 6
 NO_DEADLINES = {"rounds": ROUNDS, "swarm.grace_seconds": 600, "swarm.timeout_seconds": 600}
 SPEED_LOADS = {
@@ -93,7 +93,7 @@ def mixed_peers(lab: Lab, device: str, codec: str) -> str:
 
 
 def resuming(lab: Lab, device: str) -> str:
-    flags = spec(**NO_DEADLINES, outer__codec="int4")
+    flags = spec(**NO_DEADLINES, outer__codec="topk", inner__optimizer="muon")
     steady = lab.founder("steady", *flags, device=device)
     stopped = lab.founder("stopped", *flags, device=device, sabotage=[faults.signal_at(3, 2, signal.SIGTERM)])
     stopped.wait()

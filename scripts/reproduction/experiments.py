@@ -1,4 +1,4 @@
-"""Which trials with real peers test which claim. Their learning rates were tuned by the sweeps of grids.py."""
+"""Which trials with real peers test which claim. Their rates were tuned by the sweeps of grids.py."""
 
 from dataclasses import replace
 from typing import Any

@@ -53,7 +53,11 @@ GRIDS = {
             for each in ("", "inner.lr=6e-3", "inner.schedule=wsd")
         ),
         *(f"{SYNCHRONOUS} {MUON} {QUICK} {each}" for each in ("", "inner.lr=6e-3")),
-        *(f"{base} {MUON} inner.betas=[0.8,0.999]" for base in (SYNCHRONOUS, INT2)),
+        *(
+            f"{base} {MUON} inner.betas=[{first},0.999]"
+            for base in (SYNCHRONOUS, INT2)
+            for first in (0.8, 0.95)
+        ),
         f"{INT2} {QUICK}",
     ],
     "codecs": [
@@ -129,7 +133,7 @@ def _draw(figures: dict[str, dict[str, Any]]) -> Figure:
                 axes.annotate(text, place, offset, textcoords="offset points", ha="center", fontsize=8)
     axes.set(
         xscale="log",
-        xlabel="times fewer bytes than fp32 at every step (the number after a codec is H, which is otherwise 35)",
+        xlabel="times fewer bytes than fp32 at every step (a number is H, which is otherwise 35)",
         ylabel="final loss on held-out text, in nats a byte",
     )
     axes.xaxis.set_major_formatter("{x:,.0f}")

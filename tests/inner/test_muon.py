@@ -55,7 +55,8 @@ def test_each_expert_of_a_stack_is_a_matrix_of_its_own():
     assert not unused.any()
 
 
-def test_a_parameter_without_a_gradient_stays_as_it_is():
+def test_a_parameter_without_a_gradient_or_without_values_stays_as_it_is():
+    assert moved(ours, [(0, 4)])[0].shape == (0, 4)
     ours([unused := torch.nn.Parameter(torch.ones(2, 2))]).step()
     assert (unused == 1).all()
 

@@ -53,6 +53,14 @@ def test_traffic_follows_the_shards_and_the_busiest_link_sets_the_time(me, other
     assert round.bytes_a_day == pytest.approx((sent + received) * GRADIENT * 86_400 / seconds)
 
 
+def test_a_sparse_mean_is_larger_than_an_update_and_goes_to_whoever_only_dials_out():
+    round = predict(HIDDEN, [CARRIER] + [HIDDEN] * 7, "outer.codec=topk")
+    assert round.bytes_sent == GRADIENT
+    assert round.bytes_received == pytest.approx(
+        1.816 / 0.276 * GRADIENT, rel=0.01
+    )  # as the benchmark has them
+
+
 @pytest.mark.parametrize(
     ("step_seconds", "sets", "steps", "open_seconds"),
     [

@@ -51,6 +51,7 @@ def test_an_update_that_is_not_finite_is_no_measure_for_the_others(norm):
 
 def test_an_order_ends_the_comparison_with_earlier_rounds():
     assert not judge(bad_updates, [10], [1e6], ONE, orders=1)
+    assert not judge(bad_updates, [10, 10], [1, 0.01], ONE, orders=1), "a remainder beside a newcomer"
     assert judge(recent_size, [10], [1e-3], ONE, orders=1) == UpdateSize(-9, 10)
 
 

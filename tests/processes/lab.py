@@ -42,6 +42,7 @@ SMALL = {
     "data.seq_len": 32,
     "inner.batch_size": 4,
     "inner.steps": 4,
+    "inner.optimizer": "adamw",
     "inner.warmup_steps": 4,
     "eval.every_rounds": 1000,
     "rounds": ENDLESS,

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import os
+import re
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -14,6 +16,7 @@ from dht.channel import NetworkError
 from dht.identity import signing_key
 from dht.node import Node
 from peer.inner import loop as inner
+from peer.inner.optimizer import InnerOptimizer
 from peer.net.file_transfer import FILE_REQUEST, FileRequest
 from peer.net.handshake import Hello, meet, stream
 from peer.net.reachability import can_be_dialled
@@ -262,3 +265,19 @@ def test_an_order_closes_an_open_run_even_to_a_member_that_was_away(lab, text, t
     assert "/invite/" not in joiners[1].address, "a personal invitation is not passed on"
     lab.command("peer.export", "--dir", friend.folder, "--out", tmp_path / "model").wait()
     assert owner.id not in (tmp_path / "model" / "README.md").read_text()
+
+
+def print_rates():
+    @faults.around(InnerOptimizer, "step")
+    def _(step, optimizer, rate):
+        os.write(1, f"rate {rate:.5f}\n".encode())
+        step(optimizer, rate)
+
+
+def test_wsd_moves_its_decay_when_the_owner_orders_more_rounds(lab):
+    flags = spec(rounds=2, inner__schedule="wsd", inner__warmup_steps=0, inner__lr=0.001, swarm__min_peers=2)
+    owner = lab.founder("owner", *flags, "--no-train")
+    admin(lab, owner, "set", "rounds=5", "swarm.min_peers=1")
+    peer = lab.joiner("peer", owner, sabotage=[print_rates])
+    rates = list(map(float, re.findall(r"rate (0\.\d+)", peer.wait())))
+    assert rates == pytest.approx([0.001] * 17 + [0.000775, 0.00055, 0.000325], abs=1e-5)

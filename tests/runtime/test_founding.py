@@ -4,11 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from peer.config.loading import load_spec
+from peer.config.loading import earlier_specs, load_spec
+from peer.config.machine import MachineSettings
 from peer.config.spec import from_wire, to_wire
 from peer.data.reader import as_runs
 from peer.errors import BadInput, Failure
-from peer.runtime.launch import complete, disagreement
+from peer.runtime.launch import RunResolver, complete, disagreement
 
 HUB = ["data.source=hub", "data.dataset=allenai/c4"]
 
@@ -55,6 +56,36 @@ def test_a_run_keeps_its_access_for_a_command_that_names_none():
             "swarm.access"
             in disagreement(load_spec(None, [f"swarm.access={other}"]), theirs, own_data=True)[0]
         )
+
+
+def test_a_run_from_before_a_key_or_a_change_of_its_preset_is_still_what_its_command_means():
+    (earlier,) = earlier_specs(None, ["rounds=5"])
+    wire = to_wire(complete(earlier, own_data=False)[0])
+    del wire["inner"]["optimizer"], wire["inner"]["betas"], wire["outer"]["density"]
+
+    def differing(config, *sets):
+        resolver = RunResolver(config, ["rounds=5", *sets], MachineSettings(), print)
+        return [line.partition(":")[0] for line in resolver._disagreement(from_wire(wire))]
+
+    assert differing("tiny") == differing(None) == []
+    assert differing("tiny", "inner.optimizer=muon") == ["inner.optimizer"]
+    assert differing("tiny", "inner.betas=[0.9,0.95]") == ["inner.betas"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "fix"),
+    [
+        ("inner.betas=0.9", r"Write it like \[0.9"),
+        ("inner.betas=[0.9,1]", "inner.betas"),
+        ("inner.optimizer=adam", "muon"),
+        ("outer.codec=top-k", "Use one of: .*topk"),
+        ("outer.optimizer=sgd", "Use one of: nesterov"),
+        ("outer.density=0.1", "Set outer.codec to topk"),
+    ],
+)
+def test_a_wrong_optimizer_or_codec_is_told_the_fix(setting, fix):
+    with pytest.raises(BadInput, match=fix):
+        load_spec(None, [setting])
 
 
 def test_own_data_replaces_a_presets_source():

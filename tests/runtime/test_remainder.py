@@ -1,10 +1,13 @@
 """What a script sees of its updates, and of what they leave unsent."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 from torch import nn
 
 from peer import BadInput, RoundResult
+from peer.inner.parameters import ScriptParameters
 from tests.runtime.test_library import network, peer, take_step
 
 PLAIN = {"outer_lr": 1, "outer_momentum": 0}
@@ -74,3 +77,21 @@ def test_an_error_in_on_round_reaches_the_script_and_loses_no_round(tmp_path):
         assert diloco.round == 1
     with pytest.raises(BadInput, match="on_round is not callable"):
         peer(tmp_path, network(), on_round=3)
+
+
+def test_a_ctrl_c_while_the_model_is_rebased_makes_no_step_count_twice(tmp_path, monkeypatch):
+    def interrupted(*_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    model, options = (
+        nn.ParameterDict({"a": torch.zeros(3)}),
+        {"inner_steps": 1, "outer_lr": 0.5, "outer_momentum": 0},
+    )
+    with suppress(KeyboardInterrupt), peer(tmp_path, model, **options) as diloco:
+        monkeypatch.setattr(ScriptParameters, "load_remainder", interrupted)
+        model["a"].data += 1
+        diloco.step()
+    with peer(tmp_path, model, **options) as diloco:
+        diloco.step()
+    assert (diloco.round, model["a"].tolist()) == (2, [0.5] * 3)

@@ -87,3 +87,10 @@ def test_a_spool_works_without_a_file_and_leaves_none_behind(tmp_path):
         spool[3:5], spool[0:3] = b"de", b"abc"
         assert (spool[0:3], spool[3:5], bool(spool.error)) == (b"abc", b"de", root != tmp_path)
         assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_the_log_of_a_model_that_is_a_whole_number_of_chunks_replays(tmp_path, codec):
+    replica = Stored(tmp_path, codec, 2 * CHUNK_VALUES).found().train(1)
+    again = replica.restarted()
+    assert (again.head, again.notices) == (replica.head, [])

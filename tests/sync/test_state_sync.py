@@ -31,6 +31,7 @@ from peer.sync.state_sync import (
 )
 from tests.dht.loopback import PATIENCE, in_loop, nodes
 from tests.protocol.samples import CORPUS, A, B
+from tests.storage import samples
 from tests.storage.samples import Stored, encoded, flip
 
 VALUES = 2 * STATE_CHUNK_VALUES + 100
@@ -122,6 +123,19 @@ async def test_a_peer_a_little_behind_only_replays(new):
         await (taker := taking(new().found().train(2))).fetch(donor)
     assert taker.replica.head == taker.replica.restarted().head == donor.head
     assert (taker.moves, taker.bytes) == ([None] * 3, 3 * donor.encoding.nbytes)
+
+
+@in_loop
+async def test_sparse_means_are_fetched_without_their_padding_and_set_the_pace(new, monkeypatch):
+    monkeypatch.setattr(
+        samples, "numbers", lambda count, salt: np.float32(np.arange(count) % 50 == salt % 50)
+    )
+    donor = new("topk").found().train(3)
+    async with network() as taking:
+        await (taker := taking(new("topk").found())).fetch(donor)
+    assert taker.replica.head == taker.replica.restarted().head == donor.head
+    assert taker.bytes / 3 == pytest.approx(taker.catch_up.round_bytes, rel=0.01)
+    assert taker.bytes < donor.encoding.nbytes / 4
 
 
 @in_loop
