@@ -28,7 +28,6 @@ LARGER = "steps=2520 inner.lr=2e-3 model.config.n_embd=128 model.config.n_inner=
 PLOTTED = [(codec, 35) for codec in CODECS] + [
     ("int2", 70),
     ("int2", 140),
-    ("int2", 280),
     ("topk", 15),
     ("topk", 70),
 ]
@@ -74,10 +73,7 @@ GRIDS = {
     ],
     "larger": [
         *(f"{LARGER} {each}" for each in (ALONE, SYNCHRONOUS, f"{SYNCHRONOUS} {MUON}")),
-        *(
-            f"{LARGER} {swarm(*each)}"
-            for each in [("muon", "int2", 35), ("muon", "topk", 35), ("adamw", "int2", 35)]
-        ),
+        *(f"{LARGER} {swarm(*each)}" for each in [("muon", "int2", 35), ("adamw", "int2", 35)]),
     ],
 }
 
