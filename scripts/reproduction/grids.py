@@ -22,15 +22,10 @@ OPTIMIZERS = {"adamw": "AdamW", "muon": "Muon"}
 ALONE = "peers=1 outer.codec=fp32 inner.steps=504"
 SYNCHRONOUS = f"{ALONE} inner.batch_size=32"
 MUON, INT2 = "inner.optimizer=muon", "outer.codec=int2 inner.steps=35"
-QUICK = "inner.betas=[0.9,0.99]"
+BETA2 = "inner.betas=[0.9,0.99]"
 LARGER = "steps=2520 inner.lr=2e-3 model.config.n_embd=128 model.config.n_inner=512 model.config.n_layer=6"
-# Each codec at one H, and the two smallest at others too.
-PLOTTED = [(codec, 35) for codec in CODECS] + [
-    ("int2", 70),
-    ("int2", 140),
-    ("topk", 15),
-    ("topk", 70),
-]
+# Each codec at one H, and the two smallest at a longer one too.
+PLOTTED = [(codec, 35) for codec in CODECS] + [("int2", 140), ("topk", 140)]
 
 
 def swarm(optimizer: str, codec: str, h: int) -> str:
@@ -39,28 +34,26 @@ def swarm(optimizer: str, codec: str, h: int) -> str:
 
 GRIDS = {
     "tuning": [
-        *(f"{ALONE} inner.lr={lr}" for lr in ("1.4e-3", "2e-3", "3e-3")),
-        *(f"{ALONE} {MUON} inner.lr={lr}" for lr in ("2e-3", "3e-3", "5e-3")),
-        *(f"{SYNCHRONOUS} {each}" for each in ("", "inner.lr=2e-3", QUICK, "inner.weight_decay=0.2")),
+        *(f"{ALONE} {BETA2} {each}" for each in ("inner.lr=1.4e-3", "inner.lr=2e-3", "")),
+        *(f"{ALONE} {MUON} {BETA2} {each}" for each in ("inner.lr=2e-3", "", "inner.lr=5e-3")),
+        *(f"{SYNCHRONOUS} {each}" for each in ("", "inner.lr=2e-3", BETA2, "inner.weight_decay=0.2")),
         f"{SYNCHRONOUS} inner.betas=[0.9,0.95]",
         f"{SYNCHRONOUS} inner.betas=[0.95,0.99] inner.warmup_steps=400",
-        f"{SYNCHRONOUS} {QUICK} inner.lr=4e-3 inner.weight_decay=0.03",
+        f"{SYNCHRONOUS} {BETA2} inner.lr=4e-3 inner.weight_decay=0.03",
         f"{SYNCHRONOUS} {MUON}",
         *(
-            f"{base} {QUICK} {each}"
+            f"{base} {BETA2} {each}"
             for base in (SYNCHRONOUS, f"{INT2} {MUON}")
             for each in ("", "inner.lr=6e-3", "inner.schedule=wsd")
         ),
-        *(f"{SYNCHRONOUS} {MUON} {QUICK} {each}" for each in ("", "inner.lr=6e-3")),
-        *(
-            f"{base} {MUON} inner.betas=[{first},0.999]"
-            for base in (SYNCHRONOUS, INT2)
-            for first in (0.8, 0.95)
-        ),
-        f"{INT2} {QUICK}",
+        *(f"{SYNCHRONOUS} {MUON} {BETA2} {each}" for each in ("", "inner.lr=6e-3")),
+        *(f"{base} {MUON} inner.betas=[0.95,0.999]" for base in (SYNCHRONOUS, INT2)),
+        f"{INT2} {MUON} inner.betas=[0.8,0.999]",
+        f"{INT2} {MUON}",
+        INT2,
+        f"{INT2} {BETA2}",
     ],
     "codecs": [
-        f"{ALONE} inner.lr=2e-3",
         SYNCHRONOUS,
         f"{SYNCHRONOUS} {MUON}",
         *(swarm(optimizer, *each) for optimizer in OPTIMIZERS for each in PLOTTED),
