@@ -39,7 +39,7 @@ DOCS = flag(
     default=Path("/usr/share/doc/python3.11/html"),
 )
 FAST = flag(
-    "--fast", "Compile the passes, and compute in bf16. For a processor that has bf16.", action="store_true"
+    "--fast", "Compile the passes, and compute in bf16 if the processor has that.", action="store_true"
 )
 ONLY = flag("--only", "A regular expression for the names of the tables to work on.", default="")
 SUITE = [

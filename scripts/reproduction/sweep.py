@@ -38,7 +38,8 @@ SWEEP_KEYS = {"peers": 8, "steps": 5040}  # beside those of the spec. `steps` is
 
 class SimulatedSwarm:
     def __init__(self, spec: RunSpec, peers: int, *, fast: bool) -> None:
-        self._spec, self._peers, self._dtype = spec, peers, torch.bfloat16 if fast else torch.float32
+        bf16 = fast and torch.cpu._is_avx512_bf16_supported()
+        self._spec, self._peers, self._dtype = spec, peers, torch.bfloat16 if bf16 else torch.float32
         torch.manual_seed(spec.seed)
         config = AutoConfig.for_model(**spec.model.config, vocab_size=257)
         self.model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
@@ -73,7 +74,7 @@ class SimulatedSwarm:
                 parameters[f"{peer}/{name}"] = parameter = torch.nn.Parameter(values)
                 parameter.grad = gradient
         theirs = {f"{peer}/{name}" for peer in range(peers) for name in matrices}
-        self._inner = InnerOptimizer(parameters, spec.inner, theirs, bf16=fast)
+        self._inner = InnerOptimizer(parameters, spec.inner, theirs, bf16=bf16)
 
     def _parts(self, flat: Tensor) -> dict[str, Tensor]:
         pieces = flat.split([each.numel() for each in self._named.values()], -1)

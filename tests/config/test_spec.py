@@ -115,6 +115,11 @@ def test_golden_run_id():
     del stored["tokenizer_digest"]
     stored["model"] = {key: stored["model"][key] for key in ("config", "pretrained", "lora")}
     stored["data"] = {key: stored["data"][key] for key in ("source", "text_field", "seq_len")}
+    for section, keys in {
+        "inner": ("optimizer", "betas", "schedule"),
+        "outer": ("optimizer", "density"),
+    }.items():
+        stored[section] = {key: value for key, value in stored[section].items() if key not in keys}
     assert run_id(from_wire(stored)) == "9a25b72f02d3337b7f502a07dc28699b3afdf976dd1d8454be16736e7eac0cc4"
 
 
