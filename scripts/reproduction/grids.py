@@ -23,9 +23,9 @@ ALONE = "peers=1 outer.codec=fp32 inner.steps=504"
 SYNCHRONOUS = f"{ALONE} inner.batch_size=32"
 MUON, INT2 = "inner.optimizer=muon", "outer.codec=int2 inner.steps=35"
 BETA2 = "inner.betas=[0.9,0.99]"
-LARGER = "steps=2520 inner.lr=2e-3 model.config.n_embd=128 model.config.n_inner=512 model.config.n_layer=6"
-# Each codec at one H, and the two smallest at a longer one too.
-PLOTTED = [(codec, 35) for codec in CODECS] + [("int2", 140), ("topk", 140)]
+LARGER = "steps=1680 inner.lr=2e-3 model.config.n_embd=128 model.config.n_inner=512 model.config.n_layer=6"
+HALF = "steps=2520"
+BASELINES = {"adamw": f"{HALF} {SYNCHRONOUS}", "muon": f"{HALF} {SYNCHRONOUS} {MUON}"}
 
 
 def swarm(optimizer: str, codec: str, h: int) -> str:
@@ -54,18 +54,24 @@ GRIDS = {
         f"{INT2} {BETA2}",
     ],
     "codecs": [
-        SYNCHRONOUS,
-        f"{SYNCHRONOUS} {MUON}",
-        *(swarm(optimizer, *each) for optimizer in OPTIMIZERS for each in PLOTTED),
+        *BASELINES.values(),
+        *(f"{HALF} {swarm(optimizer, codec, 35)}" for optimizer in OPTIMIZERS for codec in CODECS),
     ],
     "auto": [
-        f"peers={peers} steps=600 {swarm(optimizer, codec, 15)}"
+        f"peers={peers} steps=400 {swarm(optimizer, codec, 10)}"
+        for peers in (1, 8, 64)
+        for codec in reversed(CODECS)
         for optimizer in OPTIMIZERS
-        for codec in CODECS
-        for peers in (1, 2, 8, 64)
     ],
     "larger": [
-        *(f"{LARGER} {each}" for each in (ALONE, SYNCHRONOUS, f"{SYNCHRONOUS} {MUON}")),
+        *(
+            f"{LARGER} {each}"
+            for each in (
+                f"{ALONE} inner.steps=420",
+                f"{SYNCHRONOUS} inner.steps=420",
+                f"{SYNCHRONOUS} {MUON} inner.steps=420",
+            )
+        ),
         *(f"{LARGER} {swarm(*each)}" for each in [("muon", "int2", 35), ("adamw", "int2", 35)]),
     ],
 }
@@ -104,28 +110,23 @@ def run(out: Path, docs: Path, only: str, fast: bool, report_only: bool) -> None
 
 
 def _draw(figures: dict[str, dict[str, Any]]) -> Figure:
-    figure = Figure((8, 5), layout="constrained")
+    figure = Figure((7, 4.5), layout="constrained")
     axes = figure.subplots()
-    for (optimizer, name), colour, baseline in zip(
-        OPTIMIZERS.items(), ("#e08214", "#2166ac"), (SYNCHRONOUS, f"{SYNCHRONOUS} {MUON}"), strict=True
-    ):
-        axes.axhline(figures[baseline]["loss"], color=colour, linestyle=":", label=f"synchronous {name}")
-        for codec, marker in zip(CODECS, "sDPXo^", strict=False):
-            hs = sorted(h for each, h in PLOTTED if each == codec)
-            points = [figures[swarm(optimizer, codec, h)] for h in hs]
-            places = [(times_fewer_bytes(each), each["loss"]) for each in points]
-            label = f"8 peers, {name}" if codec == "int2" else None
-            axes.plot(*zip(*places, strict=True), color=colour, marker=marker, linewidth=1, label=label)
-            for h, place in zip(hs, places, strict=True):
-                offset = (0, 7) if codec == "topk" else (0, -13)
-                text = codec if len(hs) == 1 else f"{codec}, {h}"
-                axes.annotate(text, place, offset, textcoords="offset points", ha="center", fontsize=8)
+    for (optimizer, name), colour in zip(OPTIMIZERS.items(), ("#e08214", "#2166ac"), strict=True):
+        points = {codec: figures[f"{HALF} {swarm(optimizer, codec, 35)}"] for codec in CODECS}
+        places = {codec: (times_fewer_bytes(each), each["loss"]) for codec, each in points.items()}
+        axes.plot(*zip(*places.values(), strict=True), "o-", color=colour, label=f"8 peers, {name}")
+        for codec, place in places.items():
+            axes.annotate(codec, place, (0, 7), textcoords="offset points", ha="center", fontsize=9)
+        loss = figures[BASELINES[optimizer]]["loss"]
+        axes.axhline(loss, color=colour, linestyle=":", label=f"synchronous {name}")
     axes.set(
         xscale="log",
-        xlabel="times fewer bytes than fp32 at every step (a number is H, which is otherwise 35)",
+        xlabel="times fewer bytes than fp32 at every step, with 35 steps in a round",
         ylabel="final loss on held-out text, in nats a byte",
     )
     axes.xaxis.set_major_formatter("{x:,.0f}")
-    axes.legend(frameon=False, loc="upper left")
+    axes.legend(frameon=False, loc="upper left", ncols=2)
+    axes.margins(y=0.2)
     axes.spines[["top", "right"]].set_visible(False)
     return figure
