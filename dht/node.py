@@ -12,6 +12,7 @@ with a new identity. A node lives in the event loop that started it, and must be
 import asyncio
 import logging
 import os
+import resource
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, closing, suppress
@@ -31,7 +32,8 @@ from dht.identity import ensure_identity
 DIAL_SECONDS = 8.0
 STRAGGLER_SECONDS = 1.0  # how long a join waits for the other initial peers, once one has answered
 MAX_STREAMS_A_PEER = 4  # incoming, for each protocol
-MAX_STREAMS = 256
+MAX_STREAMS = 384
+MAX_FILES = 8192
 _COPY_BYTES = 65536
 _FAILURES = (ControlFailure, P2PDaemonError, OSError, EOFError, ValueError)  # of a call into hivemind
 
@@ -69,6 +71,7 @@ class Node:
 
         Raises IdentityError for a bad key file, and DaemonError if the daemon cannot start or listen.
         """
+        _allow_many_files()
         if identity_path is not None:
             await asyncio.to_thread(ensure_identity, identity_path)
         try:
@@ -224,6 +227,16 @@ class Node:
         except TimeoutError:
             self._p2p._child.kill()
             await self.wait_for_exit()
+
+
+def _allow_many_files() -> None:
+    """Each stream is a socket to the daemon, and systems often start a process with room for 256 or 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < MAX_FILES:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (MAX_FILES if hard < 0 else min(MAX_FILES, hard), hard)
+            )
 
 
 @asynccontextmanager

@@ -19,6 +19,7 @@ Point = Literal[
     "connect",  # (peer): a connection is about to be admitted. Can be skipped.
     "send",  # (peer, frame): a control message is next. Can be skipped.
     "chunk sent",  # (kind): in the all-reduce
+    "chunk uploaded",  # (index): by an edge peer
     "all-reduce done",  # (): its result is next. Can be skipped.
     "outer step",  # (replica, commit): the step is next
 ]

@@ -106,6 +106,8 @@ class RoundApplied:
     bytes_sent: int
     bytes_received: int
     epochs: float | None = None  # of this peer's text, in a run with data.max_epochs
+    tier: Literal["core", "edge"] = "core"  # this peer's, in that round
+    attempts: int = 1  # the all-reduces that the round took
 
 
 @dataclass(frozen=True)

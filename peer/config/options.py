@@ -29,6 +29,7 @@ class Options(TypedDict, total=False):
     codec: str | None
     density: float | None
     min_peers: int | None
+    core_peers: int | None
     grace_seconds: float | None
     timeout_seconds: float | None
     max_sync_seconds: float | None
@@ -65,6 +66,7 @@ _SPEC_KEYS = {
     "codec": "outer.codec",
     "density": "outer.density",
     "min_peers": "swarm.min_peers",
+    "core_peers": "swarm.core_peers",
     "grace_seconds": "swarm.grace_seconds",
     "timeout_seconds": "swarm.timeout_seconds",
     "max_sync_seconds": "swarm.max_sync_seconds",

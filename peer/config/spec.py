@@ -241,6 +241,12 @@ class SwarmSpec(Section):
     max_sync_seconds: Number = Field(
         default=1800.0, gt=0, le=_MANY, description="The longest that a round's all-reduce may take."
     )
+    core_peers: Whole = Field(
+        default=8,
+        ge=1,
+        le=32,
+        description="The most peers in the core, which runs the all-reduce. Each takes up to 256 others.",
+    )
     access: Literal["open", "invite"] = Field(
         default="open",
         description="Who may join, look and export. open: whoever has the address. "
@@ -385,7 +391,7 @@ def differences(ours: RunSpec, theirs: RunSpec) -> list[str]:
     """A line for each key whose values differ.
 
     Keys on one side only are ignored, because transformers releases differ in their config keys. But a run
-    that is older than a key of `inner` or `outer` does what that key's default does.
+    that is older than a key of `inner`, `outer` or `swarm` does what that key's default does.
     """
 
     def compare(here: object, there: object, path: tuple[str, ...]) -> Iterator[str]:
@@ -396,5 +402,7 @@ def differences(ours: RunSpec, theirs: RunSpec) -> list[str]:
             key = option(".".join(path))
             yield f"{key}: {json.dumps(here):.200} here, {json.dumps(there):.200} in the run"
 
-    defaults = theirs.model_dump(mode="json", include={"inner", "outer"})
-    return list(compare(to_wire(ours), to_wire(theirs) | defaults, ()))
+    defaults = theirs.model_dump(mode="json", include={"inner": True, "outer": True, "swarm": {"core_peers"}})
+    stored = to_wire(theirs)
+    defaults["swarm"] |= stored.get("swarm", {})
+    return list(compare(to_wire(ours), stored | defaults, ()))

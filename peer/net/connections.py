@@ -1,4 +1,4 @@
-"""One link to each other peer of the run, and the access check on every stream that comes in.
+"""The links to other peers of the run, and the access check on every stream that comes in.
 
 A link is a control stream, which carries the state machine's messages both ways, and a bulk stream in each
 direction for the all-reduce. Bulk data has streams of its own so that control messages never queue behind it.
@@ -19,12 +19,13 @@ from peer.errors import PeerFault
 from peer.net.handshake import stream
 from peer.outer.encoding import MAX_CHUNK_BYTES
 from peer.protocol import messages
-from peer.protocol.commit import MAX_PEERS
+from peer.protocol.commit import MAX_EDGE_PEERS
 
 if TYPE_CHECKING:
     from peer.net.service import NetworkService
 
-MAX_FRAME_BYTES = MAX_CHUNK_BYTES + 64  # with room for the all-reduce's header
+MAX_FRAME_BYTES = 2 * MAX_CHUNK_BYTES + 64  # with room for a bundle, and the all-reduce's header
+MAX_LINKS = MAX_EDGE_PEERS + 64  # with room for the core, and for peers on their way to another
 FAULT_PAUSE_SECONDS = 5.0  # long enough for the retry to go ahead without the peer
 TIMED_PINGS = 5  # of each link. The quickest counts, since the others may have stood in a queue.
 
@@ -106,7 +107,7 @@ class ConnectionManager:
     def _may_link(self, peer: str) -> bool:
         now = time.monotonic()
         self._refused_until = {p: until for p, until in self._refused_until.items() if until > now}
-        room = peer in self.links or len(self.links) < MAX_PEERS - 1
+        room = peer in self.links or len(self.links) < MAX_LINKS
         allowed = peer not in self._refused_until and not self._access.refusal(peer, member=True)
         return room and allowed and not (self._closed or faults.reached("connect", peer))
 

@@ -1,8 +1,11 @@
 """Finds the other peers of a run, and finds them again after any outage.
 
-Addresses come from the DHT, from other peers' Hellos and from our own disk. We keep dialling every known peer
-to which we have no link, and exchange a Hello with it (handshake.py). If each admits the other, the one with
-the lower id opens the link, over a connection that either side may have made. The handshake is also where we
+Addresses come from the DHT, from other peers' Hellos and from our own disk. We keep dialling the peers to
+which our tier needs a link (protocol/tiers.py), and exchange a Hello with each (handshake.py). If each admits
+the other, the one with the lower id opens the link, over a connection that either side may have made. An edge
+peer that has its core peer leaves the DHT alone, and greets each other core peer once.
+
+The handshake is also where we
 learn of a second process that uses this peer's key, which `DuplicateDetector` then proves.
 
 The network service starts discovery, and it runs on the network thread. What others say about third peers is
@@ -26,8 +29,8 @@ from dht.node import DIAL_SECONDS, Node
 from peer.config.spec import to_wire
 from peer.errors import BadInput, PeerFault, option
 from peer.net.access import Refusal, explain_refusal, shut_out
-from peer.net.handshake import HELLO, MAX_HELLO_BYTES, MEET, Hello, meet
-from peer.protocol.commit import MAX_PEERS
+from peer.net.handshake import HELLO, MAX_HELLO_BYTES, MEET, Hello, meet, run_is_full
+from peer.protocol.commit import MAX_EDGE_PEERS, MAX_MEMBERS, MAX_PEERS, Commit
 from peer.protocol.messages import VERSION, NewSession
 
 if TYPE_CHECKING:
@@ -36,6 +39,9 @@ if TYPE_CHECKING:
 MAX_CONTACTS = 4 * MAX_PEERS
 MAX_CONTACT_ADDRESSES = 2 * presence.MAX_ADDRESSES
 MAX_DIALS = 32  # at once
+FEW_DIALS = 4  # that begin together, of peers outside the core
+PASSED_ON = 32  # contacts, in a Hello
+ASK_SECONDS = 2.0  # between Hellos to our core peer, while we lack the address of another
 ANSWER_SECONDS = DIAL_SECONDS / 2  # for proof of a copy, while the copy waits DIAL_SECONDS for our Hello
 
 
@@ -50,6 +56,7 @@ class Contact:
     failures: int = 0  # dials in a row
     due_at: float = 0.0  # when to dial it next
     dialling: bool = False
+    core: bool = False  # as far as we have last heard
 
     def is_new_session(self, hello: Hello) -> bool:
         return self.session not in (None, hello.session)
@@ -62,6 +69,8 @@ class PeerDiscovery:
         self._service, self._local, self._run_id = service, service.local, service.run_id
         self._node, self._connections, self._access = service.node, service.connections, service.access
         self._contacts: dict[str, Contact] = {}
+        self._machine = service.machine
+        self._noted: Commit | None = None  # whose core the contacts know of
 
     async def start(
         self, initial_peers: Sequence[str], heard: Sequence[str], remembered: Sequence[str]
@@ -71,6 +80,7 @@ class PeerDiscovery:
             self._contacts[peer].met = True
         await self._node.serve(MEET, self._answer, DIAL_SECONDS)
         await presence.announce(self._node, self._run_id)
+        self._service.tasks.spawn(self._keep_addresses())
         self._service.tasks.spawn(self._search_dht(initial_peers))
         self._service.tasks.spawn(self._keep_dialling())
 
@@ -84,9 +94,37 @@ class PeerDiscovery:
     def addresses_of(self, peer: str) -> tuple[str, ...]:
         return self._contacts.get(peer, Contact()).addresses
 
-    def _addresses_where(self, wanted: Callable[[Contact], bool]) -> tuple[str, ...]:
-        best = sorted(filter(wanted, self._contacts.values()), key=lambda c: c.failures)[:MAX_PEERS]
-        return tuple(address for c in best for address in c.addresses[: presence.MAX_ADDRESSES])
+    def _addresses_where(self, wanted: Callable[[Contact], bool], count: int) -> tuple[str, ...]:
+        """The core and its standby come first, then our links, and then the peers that we met last."""
+        listed, links = self._listed(), self._connections.links
+        contacts = [(peer, c) for peer, c in reversed(self._contacts.items()) if c.addresses and wanted(c)]
+        contacts.sort(key=lambda item: (item[0] not in listed, item[1].failures, item[0] not in links))
+        return tuple(
+            address for _, c in contacts[:count] for address in c.addresses[: presence.MAX_ADDRESSES]
+        )
+
+    def _listed(self) -> set[str]:
+        """The other peers that our head names as the core, or as next in line for it."""
+        round = self._machine.round
+        listed = {*round.parent.plan.core_ids, *round.parent.plan.standby} if round else set()
+        return listed - {self._node.peer_id}
+
+    def _remember(self) -> None:
+        known = self._addresses_where(lambda c: c.met or c.core, MAX_PEERS)
+        self._service.write_later(self._local.folder.remember, known_peers=known)
+
+    async def _keep_addresses(self) -> None:
+        """An edge peer must know where the rest of the core and its standby are before it needs them."""
+        asked: set[str] = set()
+        while True:
+            await asyncio.sleep(0.2)
+            listed, via = self._listed(), self._machine.tier.via
+            asked &= listed
+            unknown = {peer for peer in listed - asked if not self.addresses_of(peer)}
+            if unknown and via and not (contact := self._contact(via)).dialling:
+                asked |= unknown
+                await self._dial(via, contact)
+                await asyncio.sleep(ASK_SECONDS)
 
     def _learn(self, addresses: Sequence[str]) -> None:
         """Add addresses that we have heard of, behind those that the peer gave us itself."""
@@ -101,7 +139,7 @@ class PeerDiscovery:
         """Adds it if need be. When the list is full, the least promising one without a link makes room."""
         contacts = self._contacts
         if peer not in contacts and len(contacts) >= MAX_CONTACTS:
-            unlinked = contacts.keys() - self._connections.links.keys()
+            unlinked = contacts.keys() - self._connections.links.keys() - self._listed()
             del contacts[max(unlinked, key=lambda p: (not contacts[p].met, contacts[p].failures))]
         return contacts.setdefault(peer, Contact())
 
@@ -109,11 +147,16 @@ class PeerDiscovery:
         """Read the records and renew ours. Often at first, as peers that start together miss each other."""
         pause, refresh_at = 0.5, 0.0
         while True:
+            while self._machine.tier.via:
+                await asyncio.sleep(1)
             refresh = time.monotonic() >= refresh_at or not self._connections.links
             if refresh:
                 await self._node.join(initial_peers)
             records = [each for each in await presence.look_up(self._node) if each.group == self._run_id]
             self._learn([address for record in records for address in record.addresses])
+            if self._machine.tier.core:  # One that we have never met may be in another part of a split run.
+                for peer in {record.peer for record in records} & self._contacts.keys():
+                    self._contacts[peer].core |= self._contacts[peer].session is None
             if refresh or self._node.peer_id not in (record.peer for record in records):
                 await presence.announce(self._node, self._run_id)
                 refresh_at = time.monotonic() + min(presence.REFRESH_SECONDS, 6 * pause)
@@ -125,15 +168,36 @@ class PeerDiscovery:
     async def _keep_dialling(self) -> None:
         while True:
             now = time.monotonic()
-            unlinked = [item for item in self._contacts.items() if item[0] not in self._connections.links]
+            self._note_tiers()
             room = MAX_DIALS - sum(contact.dialling for contact in self._contacts.values())
-            due = [(p, c) for p, c in unlinked if c.addresses and not c.dialling and c.due_at <= now]
-            for peer, contact in sorted(due, key=lambda item: item[1].failures)[: max(room, 0)]:
+            due = [(p, c) for p, c in self._contacts.items() if c.due_at <= now and self._should_dial(p, c)]
+            due.sort(key=lambda item: (item[1].failures, not item[1].core))
+            # A peer that looks for any link at all needs only a few answers.
+            others = [item for item in due if not item[1].core][:FEW_DIALS]
+            for peer, contact in [*(item for item in due if item[1].core), *others][: max(room, 0)]:
                 contact.dialling = True
                 self._service.tasks.spawn(self._dial(peer, contact))
             await asyncio.sleep(0.2)
 
+    def _note_tiers(self) -> None:
+        """So that we know whom to dial again if a link ends."""
+        for peer, status in self._machine.links.statuses.items():
+            if peer in self._contacts:
+                self._contacts[peer].core = status.core
+        if (round := self._machine.round) and round.parent is not self._noted:
+            self._noted = round.parent
+            for peer in self._contacts.keys() & round.parent.plan.core_ids:
+                self._contacts[peer].core = True
+
+    def _should_dial(self, peer: str, contact: Contact) -> bool:
+        if contact.dialling or not contact.addresses or peer in self._connections.links:
+            return False
+        # Each core peer hears once of our invitation and our name.
+        is_new = contact.core and contact.session is None and not contact.failures
+        return is_new or self._machine.tier.wants(peer, contact.core)
+
     async def _dial(self, peer: str, contact: Contact) -> None:
+        contact.dialling = True
         try:
             ours = self._public_hello() if self._access.refusal(peer) else self._full_hello()
             theirs = await meet(self._node, peer, contact.addresses, ours, self._access.invitation)
@@ -142,12 +206,17 @@ class PeerDiscovery:
             met = self._is_member(theirs) and not (
                 self._admit(peer, theirs) or theirs.refusal or theirs.copied
             )
+            if met and theirs.full:
+                raise run_is_full()
             if met:
-                self._on_met(peer, theirs)
+                self._on_met(peer, theirs, link=not theirs.busy)
+                met = not theirs.busy
             elif theirs.refusal and self._is_member(theirs):
                 self._on_refused(peer, theirs.refusal)
         except (NetworkError, PeerFault):
             met = False
+        if not met:
+            self._service.tell(self._machine.unreachable, peer)
         contact.dialling = False
         contact.failures = 0 if met else contact.failures + 1
         # A second apart at first, and a minute for peers that have been gone for hours.
@@ -167,7 +236,7 @@ class PeerDiscovery:
             ours = await self._reply(channel.peer, theirs)
             await channel.send(HELLO.encode(ours))
             if self._is_member(theirs) and not (ours.refusal or ours.copied):
-                self._on_met(channel.peer, theirs)
+                self._on_met(channel.peer, theirs, link=not (ours.busy or ours.full))
             await channel.wait_for_close()
 
     async def _reply(self, peer: str, theirs: Hello) -> Hello:
@@ -183,12 +252,18 @@ class PeerDiscovery:
             return replace(anonymous, refusal=refusal, spec=name_only, charter=admin_log)
         if theirs.brief:
             return self._public_hello()
+        is_full = self._machine.swarm_size >= MAX_MEMBERS
         if theirs.run_id is None:  # a visitor
-            return replace(self._full_hello(), spec=to_wire(spec))
+            return replace(self._full_hello(), spec=to_wire(spec), full=is_full)
         restarted, proof = self._contacts.get(peer, Contact()).is_new_session(theirs), None
         if restarted and self._is_member(theirs) and peer in self._connections.links:  # Or it is a copy.
             proof = await self._service.duplicates.ask(peer, theirs)
-        return replace(self._full_hello(), copied=proof)
+        links = self._connections.links
+        has_place = peer in links or peer in theirs.core or peer in self._listed()
+        busy = not has_place and len(links) >= MAX_EDGE_PEERS + self._machine.rules.core_peers
+        # Only a peer that is not in the run yet is turned away.
+        full = is_full and not (has_place or theirs.total_tokens)
+        return replace(self._full_hello(), copied=proof, busy=busy, full=full)
 
     # Both sides of a handshake
 
@@ -207,9 +282,20 @@ class PeerDiscovery:
 
     def _full_hello(self) -> Hello:
         """An admitted peer also gets our live contacts, the owner's orders and the seats."""
-        known = self._addresses_where(lambda contact: contact.session is not None and contact.failures == 0)
-        access = self._access
-        return replace(self._public_hello(), known=known, charter=access.admin_log(), seats=access.seats)
+        known = self._addresses_where(
+            lambda c: (c.session is not None or c.core) and not c.failures, PASSED_ON
+        )
+        machine, access = self._machine, self._access
+        core = (*[self._node.peer_id] * machine.tier.core, *machine.links.core())
+        if machine.round and not machine.tier.core:
+            core += tuple(peer for peer in machine.round.parent.plan.core_ids if peer != self._node.peer_id)
+        return replace(
+            self._public_hello(),
+            known=known,
+            charter=access.admin_log(),
+            seats=access.seats,
+            core=tuple(dict.fromkeys(core))[:MAX_PEERS],
+        )
 
     def _is_member(self, hello: Hello) -> bool:
         """Whether its sender claims to take part in our run, with our version of the protocol."""
@@ -237,7 +323,7 @@ class PeerDiscovery:
                 self._service.warn("owner", message)
         return self._access.meet(peer, hello.shown, member=self._is_member(hello))
 
-    def _on_met(self, peer: str, hello: Hello) -> None:
+    def _on_met(self, peer: str, hello: Hello, *, link: bool) -> None:
         """Each side has admitted the other. Note what it said, and open the link if that falls to us."""
         self._access.learn(hello.seats)
         service, contact, we_open = self._service, self._contact(peer), self._node.peer_id < peer
@@ -247,9 +333,12 @@ class PeerDiscovery:
         contact.addresses = tuple(dict.fromkeys([*own, *contact.addresses]))[:MAX_CONTACT_ADDRESSES]
         contact.met, contact.session, contact.name, contact.failures = True, hello.session, hello.name, 0
         self._learn(hello.known)
+        for other in self._contacts.keys() & hello.core:
+            self._contacts[other].core = True
+        contact.core = peer in hello.core
         service.write_later(self._local.replica.notes_store.name, {peer: hello.name})
-        service.write_later(self._local.folder.remember, known_peers=self._addresses_where(lambda c: c.met))
-        if we_open:
+        self._remember()
+        if we_open and link:
             service.tasks.spawn(self._connections.open(peer))
 
 

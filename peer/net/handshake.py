@@ -26,7 +26,7 @@ from dht.thread import any_of
 from peer.config.spec import RunSpec, from_wire, run_id
 from peer.errors import Failure, PeerFault
 from peer.net.access import Refusal, check_credential, explain_refusal
-from peer.protocol.commit import MAX_PEERS
+from peer.protocol.commit import MAX_MEMBERS, MAX_PEERS, Peers
 from peer.protocol.invitations import Credential, Invitation
 from peer.protocol.messages import VERSION, Session, Uptime, WireFormat
 from peer.protocol.orders import AdminLog
@@ -66,6 +66,9 @@ class Hello:
     brief: Flag = False  # a visitor that wants only to be let in
     uptime: Annotated[Uptime, _IF_ANY] = 0
     copied: Annotated[Digest | None, _IF_ANY] = None  # proof that an older process has the asker's key
+    core: Annotated[Peers, _IF_ANY] = ()  # the core peers that it knows of, which may include itself
+    busy: Flag = False  # It has no room for another edge peer.
+    full: Flag = False  # The run has no room for another peer.
 
 
 HELLO = WireFormat(TypeAdapter(Hello), max_values=2**15)
@@ -156,6 +159,10 @@ class FoundRun:
                 "the peer sent a spec that is not its run's. Ask the run's owner for another address"
             )
         return spec
+
+
+def run_is_full() -> Failure:
+    return Failure(f"the run is full: {MAX_MEMBERS:,} peers are online, which is the limit. Try again later")
 
 
 @dataclass

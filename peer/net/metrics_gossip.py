@@ -27,7 +27,7 @@ from dht.thread import TaskSet
 from peer.errors import PeerFault
 from peer.net.connections import ConnectionManager
 from peer.net.handshake import stream
-from peer.protocol.commit import MAX_PEERS, Amount, Head
+from peer.protocol.commit import MAX_EDGE_PEERS, Amount, Head
 from peer.protocol.messages import WireFormat, Work
 from peer.protocol.peers import PeerTable
 from peer.report.display import plain
@@ -148,7 +148,7 @@ class MetricsAggregator:
             if before and short_id(before.commit) not in self.lineage:
                 self.samples = ()
         self.marks.append(Mark.of(head))
-        members = plan.senders if head.round else ()
+        members = plan.member_ids if head.round else ()
         tokens = sum(member.tokens for member in plan.members)
         self.history.merge([HistoryRow(head.round, short_id(head.commit), tokens, tuple(sorted(members)))])
         self._sum_up(head.round)
@@ -192,7 +192,7 @@ class MetricsAggregator:
         theirs[measure.commit] = measure
         if len(theirs) > KEPT_MEASURES:
             del theirs[next(iter(theirs))]
-        if len(self.measures) > 2 * MAX_PEERS:
+        if len(self.measures) > 2 * MAX_EDGE_PEERS:
             del self.measures[next(iter(self.measures))]
         self._sum_up(measure.round)
 

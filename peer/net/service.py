@@ -4,6 +4,7 @@
     access.py          decides whether a peer may take part
     connections.py     keeps a link to each peer that may, and carries its messages
     reachability.py    finds out whether others can dial us
+    link_speed.py      measures our link
     file_transfer.py   serves the tokenizer, the base model and shared text to newcomers
     status_server.py   answers monitors
 
@@ -30,6 +31,7 @@ from peer.net.access import AccessControl
 from peer.net.connections import ConnectionManager
 from peer.net.discovery import DuplicateDetector, PeerDiscovery
 from peer.net.file_transfer import FileServer
+from peer.net.link_speed import LinkMeter
 from peer.net.reachability import ReachabilityCheck
 from peer.net.status_server import StatusServer
 from peer.protocol import messages
@@ -68,7 +70,7 @@ class NetworkService:
         local: LocalPeer,
         machine: StateMachine,
         tasks: TaskSet,
-        tell: Callable[..., None],
+        tell: Callable[..., Any],
         on_bulk: Callable[[str, bytes], Awaitable[None]],
         in_background: Callable[[Callable[[], Any]], None],
     ) -> None:
@@ -80,7 +82,7 @@ class NetworkService:
         self.access = AccessControl(local.invitation, lambda: machine.admin_log, store.seats(), save_seats)
         self.connections = ConnectionManager(self, machine.rules.timeout_seconds)
         self.duplicates = DuplicateDetector(local.identity, lambda peer, message: self.send([peer], message))
-        self.discovery = PeerDiscovery(self)
+        self.discovery, self.meter = PeerDiscovery(self), LinkMeter(self)
         self.status_server = StatusServer(
             local.node, self.connections, machine, local.replica, local.settings, lambda: machine.rules, tasks
         )
@@ -99,8 +101,10 @@ class NetworkService:
         await self.connections.start()
         await self.connections.serve("files", self.local.files.serve)
         await self.connections.serve("probe", reachability.serve)
+        await self.connections.serve("speed", self.meter.serve)
         await self.discovery.start(initial_peers, known, remembered)
         self.tasks.spawn(reachability.run())
+        self.tasks.spawn(self.meter.run())
         self.tasks.spawn(self._enforce_access())
         self.tasks.spawn(self._watch_daemon())
 
@@ -123,10 +127,10 @@ class NetworkService:
         for peer in peers:
             self.connections.post(peer, frame)
 
-    def drop(self, peer: str) -> None:
-        """The state machine has given up on a peer that is silent or banned."""
+    def drop(self, peer: str, *, unneeded: bool) -> None:
+        """The state machine has no more use for this link, or its peer is silent or banned."""
         self.connections.drop(peer)
-        if peer not in self.machine.admin_log.banned:
+        if not (unneeded or peer in self.machine.admin_log.banned):
             message = f"Peer {self.label(peer)} has gone silent. Going on without it."
             self.local.notify(Notice("silent", message))
             self.tasks.spawn(self.node.disconnect(peer))

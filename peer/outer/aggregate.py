@@ -1,35 +1,49 @@
-"""Where the mean is taken: the token-weighted mean of the members' updates, and a verdict on each update.
+"""Where the mean is taken: the token-weighted mean of the members' updates, a chunk at a time.
 
-Each reducer averages its own shard, a chunk at a time, and notes every sender's norm on the way. The
-all-reduce adds up those norms, so all participants have the same figures and reach the same verdict. An
-update is rejected if it is not finite, or if it is far larger than the other members', allowing for the steps
-that each took. A round with only one or two members has little to compare, so their updates are also compared
-with those of recent rounds, whose typical size each commit records.
+Each reducer averages its own shard with an `Aggregator`, and notes every sender's norm on the way, from which
+protocol/verdicts.py judges the updates. A core peer that holds its edge peers' updates sends them as one
+*bundle*, so its traffic in the all-reduce does not grow with their number.
 """
 
 import math
-import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Self
 
 import numpy as np
 
-from peer.outer.codecs import Bytes
+from peer.errors import PeerFault
+from peer.outer.codecs import CODECS, Bytes, Codec, Floats
 from peer.outer.encoding import Encoding
-from peer.protocol.commit import Commit, Plan, SuspensionReason, UpdateSize, Verdict
+from peer.protocol.commit import Plan
 
-HUGE_FACTOR = 10
-MAX_GROWTH = 100  # beyond HUGE_FACTOR, over recent rounds
-HALVING_ROUNDS = 64  # for the size of recent rounds, while updates stay below it
-_MAX_STEPS_RATIO = 5  # A member with fewer steps than this part of ours says little about us.
+_UPDATES, _SUM = b"u", b"s"  # the first byte of a bundle's chunk
 
 
 class Aggregator:
-    """For one all-reduce. It may move between threads, but only one may use it at a time."""
+    """For one all-reduce. It may move between threads, but only one may use `mean` at a time."""
 
     def __init__(self, encoding: Encoding, tokens: Sequence[int]) -> None:
+        """`tokens` are each sender's."""
         self.encoding = encoding
-        self._shares = [np.float32(count / sum(tokens)) for count in tokens]
+        self._shares = _shares_of(tokens)
+        self.bundles: dict[int, BundleCodec] = {}  # by sender, for those that bring others' updates
         self.squared_norms = [0.0] * len(tokens)  # of each sender's chunks so far
+
+    @classmethod
+    def for_plan(cls, encoding: Encoding, plan: Plan) -> Self:
+        tokens = [[member.tokens for member in group] for group in plan.groups.values()]
+        aggregator = cls(encoding, list(map(sum, tokens)))
+        for at, sender in enumerate(plan.senders):
+            if not plan.sends_alone(sender):
+                aggregator.bundles[at] = BundleCodec(encoding, tokens[at])
+        return aggregator
+
+    def check(self, sender: int, chunk: int, part: Bytes) -> None:
+        """Raises whatever PeerFault `mean` would for this part, in less time."""
+        if bundle := self.bundles.get(sender):
+            bundle.check(chunk, part)
+        else:
+            self.encoding.check_update(chunk, part)
 
     def mean(self, chunk: int, parts: Sequence[Bytes]) -> bytes:
         """The encoded mean, summed in fp32 in the order given.
@@ -41,92 +55,123 @@ class Aggregator:
         too timid, and the mean over a value's senders too bold, since the others will send their part later.
         The geometric mean of the two learns best (docs/results.md).
         """
+        decoded = (self._decode(sender, chunk, part) for sender, part in enumerate(parts))
         if chunk in self.encoding.buffer_chunks:
-            return self._mean_of_buffers(chunk, parts)
+            mean = _mean_of_buffers([values for values, _ in decoded], self._shares)
+            return self.encoding.codec_of(chunk).encode(mean)
         total = np.zeros(self.encoding.count(chunk), np.float32)
         sparse, sent_by = self.encoding.update_codec.sparse, np.zeros_like(total)
         with np.errstate(all="ignore"):
-            for sender, (part, share) in enumerate(zip(parts, self._shares, strict=True)):
-                values = self.encoding.decode(chunk, part, update=True)
-                square = float(np.square(values).sum())
+            for sender, ((values, sent), share) in enumerate(zip(decoded, self._shares, strict=True)):
+                square = squared_norm(values)
                 if math.isfinite(square):
                     total += values * share
                     if sparse:
-                        sent_by += (values != 0) * share
-                self.squared_norms[sender] += square if math.isfinite(square) else math.inf
+                        sent_by += (values != 0 if sent is None else sent) * share
+                self.squared_norms[sender] += square
             if sparse:
                 total /= np.sqrt(np.where(sent_by > 0, sent_by, 1))
         return self.encoding.codec.encode(total)
 
-    def _mean_of_buffers(self, chunk: int, parts: Sequence[Bytes]) -> bytes:
-        """The mean of each value over the senders that have it finite. It counts in nobody's norm.
+    def _decode(self, sender: int, chunk: int, part: Bytes) -> tuple[Floats, Floats | None]:
+        if bundle := self.bundles.get(sender):
+            return bundle.decode(chunk, part)
+        return self.encoding.decode(chunk, part, update=True), None
 
-        Summing in fp64 keeps a constant exact. Where no sender's value is finite, as in a mask, one of their
-        infinities stands, or else NaN.
-        """
-        total, weight = np.zeros((2, self.encoding.count(chunk)))
-        fallback = np.full(len(total), np.nan, np.float32)
+
+class BundleCodec:
+    """Encodes one chunk of several members' updates, in whichever of two forms is shorter.
+
+    The first has the updates as they are, which suits a few small ones. The second has their weighted mean at
+    8 bits or more and, if they are sparse, a byte for each value that says what share of them sent it.
+    """
+
+    def __init__(self, encoding: Encoding, tokens: Sequence[int]) -> None:
+        self._encoding, self._shares = encoding, _shares_of(tokens)
+
+    def encode(self, chunk: int, updates: Sequence[Bytes], *, exact: bool = False) -> bytes:
+        """`exact` is for a chunk that its sender reduces itself, whose length does not matter."""
+        if exact or sum(4 + len(each) for each in updates) <= self.sum_size(chunk):
+            return b"".join(
+                [_UPDATES, *(piece for each in updates for piece in (len(each).to_bytes(4), each))]
+            )
+        mean, sent = self._average(chunk, updates)
+        # By its root, which is what the mean is divided by.
+        shares = b"" if sent is None else np.ceil(255 * np.sqrt(sent.clip(0, 1))).astype(np.uint8).tobytes()
+        return _SUM + self._sum_codec(chunk).encode(mean) + shares
+
+    def decode(self, chunk: int, data: Bytes) -> tuple[Floats, Floats | None]:
+        """The weighted mean and, if the updates are sparse, the share of the tokens behind each value."""
+        if data[:1] == _UPDATES:
+            return self._average(chunk, self._updates_in(data))
+        codec, count, body = self._sum_codec(chunk), self._encoding.count(chunk), memoryview(data)[1:]
+        mean, roots = codec.decode(body[: codec.size(count)], count), body[codec.size(count) :]
+        return mean, np.square(np.frombuffer(roots, np.uint8) / np.float32(255)) if roots else None
+
+    def check(self, chunk: int, data: Bytes) -> None:
+        if data[:1] == _UPDATES:
+            for update in self._updates_in(data):
+                self._encoding.check_update(chunk, update)
+        elif data[:1] != _SUM or len(data) != 1 + self.sum_size(chunk):
+            raise PeerFault("sent a malformed bundle")
+
+    def sum_size(self, chunk: int) -> int:
+        count = self._encoding.count(chunk)
+        return self._sum_codec(chunk).size(count) + count * self._encoding.codec_of(chunk, update=True).sparse
+
+    def _sum_codec(self, chunk: int) -> Codec:
+        own, least = self._encoding.codec_of(chunk, update=True), CODECS["int8"]
+        return least if own.sparse or own.size(1024) < least.size(1024) else own
+
+    def _updates_in(self, data: Bytes) -> list[Bytes]:
+        updates, rest = list[Bytes](), memoryview(data)[1:]
+        while len(rest) >= 4 and len(updates) < len(self._shares):
+            end = 4 + int.from_bytes(rest[:4])
+            updates.append(rest[4:end])
+            rest = rest[end:]
+        if rest or len(updates) < len(self._shares):
+            raise PeerFault("sent a malformed bundle")
+        return updates
+
+    def _average(self, chunk: int, updates: Iterable[Bytes]) -> tuple[Floats, Floats | None]:
+        encoding = self._encoding
+        decoded = (encoding.decode(chunk, each, update=True) for each in updates)
+        if chunk in encoding.buffer_chunks:
+            return _mean_of_buffers(list(decoded), self._shares), None
+        total = np.zeros(encoding.count(chunk), np.float32)
+        sent = np.zeros_like(total) if encoding.update_codec.sparse else None
         with np.errstate(all="ignore"):
-            for part, share in zip(parts, map(float, self._shares), strict=True):
-                values = self.encoding.decode(chunk, part, update=True)
-                finite = np.isfinite(values)
-                total[finite] += values[finite].astype(np.float64) * share
-                weight[finite] += share
-                fallback = np.fmin(fallback, values)
-            mean = np.where(weight > 0, total / weight, fallback).astype(np.float32)
-        return self.encoding.codec_of(chunk).encode(mean)
-
-    @staticmethod
-    def verdict(plan: Plan, squared_norms: Sequence[float], parent: Commit) -> Verdict:
-        """`squared_norms` are those of the members' whole updates."""
-        if rejected := bad_updates(plan, squared_norms, parent):
-            return Verdict(rejected)
-        return Verdict({}, recent_size(plan, squared_norms, parent))
+            for values, share in zip(decoded, self._shares, strict=True):
+                total += values * share
+                if sent is not None:
+                    sent += (values != 0) * share
+        return total, sent
 
 
-def bad_updates(plan: Plan, squared_norms: Sequence[float], parent: Commit) -> dict[str, SuspensionReason]:
-    norms = _norms(plan, squared_norms)
-    recent = _inherited(plan, parent)
-    bad: dict[str, SuspensionReason] = {}
-    for peer, (steps, norm) in norms.items():
-        others = [each for other, each in norms.items() if other != peer and 0 < each[1] < math.inf]
-        limit = statistics.median_high([_limit(steps, *each) for each in others] or [math.inf])
-        if recent and sum(_MAX_STEPS_RATIO * each[0] >= steps for each in others) < 2:
-            least = _limit(steps, recent.steps, 2.0**recent.log2_norm)
-            limit = min(max(limit, least), MAX_GROWTH * least)
-        if parent.recent:  # An update also holds the remainder of earlier rounds, which a newcomer's lacks.
-            limit = max(limit, 2.0 ** (parent.recent.log2_norm + 1))
-        if not math.isfinite(norm):
-            bad[peer] = "non-finite"
-        elif norm > limit:
-            bad[peer] = "huge"
-    return bad
+def squared_norm(values: Floats) -> float:
+    """Infinite if any value is not finite."""
+    with np.errstate(all="ignore"):
+        square = float(np.square(values).sum())
+    return square if math.isfinite(square) else math.inf
 
 
-def recent_size(plan: Plan, squared_norms: Sequence[float], parent: Commit) -> UpdateSize | None:
-    """For the commit of a plan whose updates were all accepted."""
-    sizes = []
-    if moved := [(steps, norm) for steps, norm in _norms(plan, squared_norms).values() if norm]:
-        most = max(steps for steps, _ in moved)
-        norm = statistics.median_low(norm for steps, norm in moved if _MAX_STEPS_RATIO * steps >= most)
-        sizes.append(UpdateSize(math.frexp(norm)[1], most))
-    if old := _inherited(plan, parent):
-        halves = bool(sizes) and plan.round % HALVING_ROUNDS == 0
-        sizes.append(UpdateSize(old.log2_norm - halves, old.steps))
-    return max(sizes, default=None)
+def _shares_of(tokens: Sequence[int]) -> list[np.float32]:
+    total = sum(tokens)
+    return [np.float32(count / total) for count in tokens]
 
 
-def _norms(plan: Plan, squared_norms: Sequence[float]) -> dict[str, tuple[int, float]]:
-    pairs = zip(plan.members, squared_norms, strict=True)
-    return {member.peer: (max(member.steps, 1), math.sqrt(square)) for member, square in pairs}
+def _mean_of_buffers(parts: Sequence[Floats], shares: Sequence[np.float32]) -> Floats:
+    """The mean of each value over the senders that have it finite. It counts in nobody's norm.
 
-
-def _inherited(plan: Plan, parent: Commit) -> UpdateSize | None:
-    """The owner may have changed the learning rate, so rounds before its last order don't count."""
-    return parent.recent if plan.orders == parent.plan.orders else None
-
-
-def _limit(steps: int, other_steps: int, other_norm: float) -> float:
-    """An update grows at most in proportion to its steps, or to their square while the rate warms up."""
-    ratio = max(steps / other_steps, 1)
-    return other_norm * ratio * max(HUGE_FACTOR, 2 * ratio)
+    Summing in fp64 keeps a constant exact. Where no sender's value is finite, as in a mask, one of their
+    infinities stands, or else NaN.
+    """
+    total, weight = np.zeros((2, len(parts[0])))
+    fallback = np.full(len(total), np.nan, np.float32)
+    with np.errstate(all="ignore"):
+        for values, share in zip(parts, map(float, shares), strict=True):
+            finite = np.isfinite(values)
+            total[finite] += values[finite].astype(np.float64) * share
+            weight[finite] += share
+            fallback = np.fmin(fallback, values)
+        return np.where(weight > 0, total / weight, fallback).astype(np.float32)

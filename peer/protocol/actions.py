@@ -11,7 +11,7 @@ until it hears `task_ended`. A `Report` needs no answer.
 from dataclasses import dataclass
 
 from peer.protocol.commit import Commit, Plan, Suspension
-from peer.protocol.messages import Message
+from peer.protocol.messages import Message, UpdateInfo
 from peer.protocol.orders import AdminLog, RollbackTarget
 
 
@@ -23,9 +23,10 @@ class Send:
 
 @dataclass(frozen=True, slots=True)
 class Drop:
-    """Close the connection to a silent or banned peer. The machine has already forgotten it."""
+    """Close the connection to a silent, banned or unneeded peer. The machine has already forgotten it."""
 
     peer: str
+    unneeded: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +36,7 @@ class Train:
     job: int
     commit: Commit
     lr_scale: float = 1.0
+    outstanding: bool = False  # An earlier update may still count, so this round makes no new one.
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +44,17 @@ class Stop:
     """Stop training, and keep the whole steps. Answer with `stopped`."""
 
     job: int
+
+
+@dataclass(frozen=True, slots=True)
+class Upload:
+    """Send our update to this core peer, instead of to any other. Answer with `uploaded`.
+
+    If we are that peer, there is nothing to send. Measure the update, and answer with `received`.
+    """
+
+    peer: str
+    update: UpdateInfo
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,7 +137,7 @@ class Outpaced:
 
     mbps: float  # from the fastest
     needed_mbps: float
-    awaited: bool  # The run waits for us, which it does only for a peer that has been a member.
+    awaited: bool  # We have been a member, so our core peer may wait for us.
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,4 +147,4 @@ class Finish:
 
 Task = Apply | Fetch | Recheck | Rewind
 Report = RoundDelayed | Rejected | LeftOut | Outpaced
-Action = Send | Drop | Train | Stop | Reduce | Abort | Task | SaveAdminLog | Report | Finish
+Action = Send | Drop | Train | Stop | Upload | Reduce | Abort | Task | SaveAdminLog | Report | Finish

@@ -11,11 +11,13 @@ In each round, peers train apart, average their updates in an all-reduce, and ta
               turns. It is not the run's owner, which is the peer that founded the run.
     call      The leader's word that an attempt begins, so that the others stop training.
     offer     A peer's answer to a call: the steps and tokens of the update that it has.
-    member    A peer whose update is in the mean. The all-reduce calls it a sender.
-    watcher   A peer that gives no update in this round, but receives the mean. Members and watchers together
-              are the participants.
-    reducer   A participant that receives one shard (a slice) of every member's update, averages it, and sends
-              the result to all participants.
+    member    A peer whose update is in the mean.
+    core      The few reachable peers that run the all-reduce. Each commit names those of the next round.
+    edge      Every other peer. It uploads its update to one core peer, and fetches the commit afterwards.
+    sender    A core peer that brings updates to the all-reduce: its own, its edge peers', or both.
+    watcher   A core peer that brings none, but receives the mean. Senders and watchers are the participants.
+    reducer   A participant that receives one shard (a slice) from every sender, averages it, and sends the
+              result to all participants.
 
 Any peer that holds the plan and every shard of the mean derives the same commit by itself, so there is no
 vote. Peers that lose touch may make different commits, and `Head.outweighs` says which branch then stands.
@@ -28,14 +30,17 @@ import hashlib
 import operator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field, TypeAdapter
 
 from dht.addresses import PeerId
 from peer.types import Count, Deal, Digest, Flag
 
-MAX_PEERS = 128
+MAX_PEERS = 128  # in one all-reduce
+MAX_MEMBERS = 2048  # in one commit, and online in one run
+MAX_EDGE_PEERS = 256  # of one core peer
+MAX_LATE_ROUNDS = 2  # by which an update may miss its own round, and still count
 MAX_CORPORA = 1024
 NO_GRADIENT = "0" * 64  # in place of the digest of a mean, as in commit 0
 
@@ -43,6 +48,9 @@ Peers = Annotated[tuple[PeerId, ...], Field(max_length=MAX_PEERS)]
 # Small enough that sums of them over any real run still fit a Count.
 Amount = Annotated[int, Field(ge=0, lt=2**40)]
 SuspensionReason = Literal["slow", "unresponsive", "non-finite", "huge"]
+Lateness = Annotated[int, Field(ge=0, le=MAX_LATE_ROUNDS)]
+Norm = Annotated[int, Field(ge=0, le=0x7F80)]  # the bits of a bf16, since an id hashes no float
+_IF_ANY = Field(exclude_if=operator.not_)
 
 
 @dataclass(frozen=True, slots=True, order=True)
@@ -59,6 +67,15 @@ class Member:
     tokens: Amount  # its weight in the mean
     steps: Amount
     corpus: Digest  # of the text that it trained on
+    via: Annotated[PeerId | None, _IF_ANY] = None  # the core peer that holds its update, unless it does
+    late: Annotated[Lateness, _IF_ANY] = 0  # the commits that there have been since it began the update
+    # As its holder measured it. None: the update travels alone, so the reducers measure it.
+    norm: Annotated[Norm | None, Field(exclude_if=lambda norm: norm is None)] = None
+
+
+class CorePeer(NamedTuple):
+    peer: PeerId
+    share: Annotated[int, Field(ge=1, le=1024)]  # It takes edge peers in proportion to this.
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +89,7 @@ class Shard:
 
 @dataclass(frozen=True, slots=True)
 class Suspension:
-    """A peer that sits out up to and including round `until`, unless min_peers needs it."""
+    """A peer that is kept out of the core up to and including round `until`, unless the run needs it."""
 
     peer: PeerId
     until: Count
@@ -93,7 +110,7 @@ class Plan:
     parent_state: Digest  # commit 0 has the initial state's hash here
     owner: PeerId
     attempt: Attempt
-    members: Annotated[tuple[Member, ...], Field(min_length=1, max_length=MAX_PEERS)]
+    members: Annotated[tuple[Member, ...], Field(min_length=1, max_length=MAX_MEMBERS)]
     watchers: Peers
     shards: Annotated[tuple[Shard, ...], Field(min_length=1, max_length=MAX_PEERS)]
     # For each corpus, how far the run has read it.
@@ -104,10 +121,34 @@ class Plan:
     spares: Annotated[Peers, Field(exclude_if=operator.not_)] = ()
     last: Flag = False  # every member's text is spent, so the run ends here
     orders: Annotated[Count, Field(exclude_if=operator.not_)] = 0  # how many orders its leader knew
+    # The core of the next round. Commit 0 and those of protocol 1 name none, so any reachable peer may be it.
+    core: Annotated[tuple[CorePeer, ...], Field(max_length=MAX_PEERS), _IF_ANY] = ()
+    standby: Annotated[Peers, _IF_ANY] = ()  # the reachable edge peers that are next in line for the core
+    retries: Annotated[Count, _IF_ANY] = 0  # the all-reduces of this round that had failed before
+
+    @cached_property
+    def member_ids(self) -> tuple[str, ...]:
+        return tuple(member.peer for member in self.members)
+
+    @cached_property
+    def groups(self) -> dict[str, tuple[Member, ...]]:
+        """The members whose updates each sender brings to the all-reduce."""
+        groups: dict[str, list[Member]] = {}
+        for member in self.members:
+            groups.setdefault(member.via or member.peer, []).append(member)
+        return {sender: tuple(group) for sender, group in groups.items()}
 
     @cached_property
     def senders(self) -> tuple[str, ...]:
-        return tuple(member.peer for member in self.members)
+        return tuple(self.groups)
+
+    def sends_alone(self, sender: str) -> bool:
+        """Whether it brings only its own update. Otherwise it sends a bundle of those that it holds."""
+        return [member.peer for member in self.groups[sender]] == [sender]
+
+    @cached_property
+    def core_ids(self) -> tuple[str, ...]:
+        return tuple(each.peer for each in self.core)
 
     @cached_property
     def reducers(self) -> tuple[str, ...]:
@@ -121,8 +162,12 @@ class Plan:
         """The others whose bytes `peer` cannot finish without."""
         return {*self.reducers, *(self.senders if peer in self.reducers else ())} - {peer}
 
+    @cached_property
+    def by_peer(self) -> dict[str, Member]:
+        return {member.peer: member for member in self.members}
+
     def tokens_of(self, peer: str) -> int:
-        return sum(member.tokens for member in self.members if member.peer == peer)
+        return self.by_peer[peer].tokens if peer in self.by_peer else 0
 
 
 @dataclass(frozen=True, slots=True, order=True)
@@ -145,7 +190,7 @@ class Verdict:
 class Commit:
     plan: Plan
     gradient: Digest  # of the encoded mean
-    recent: Annotated[UpdateSize | None, Field(exclude_if=operator.not_)] = None  # see outer/aggregate.py
+    recent: Annotated[UpdateSize | None, Field(exclude_if=operator.not_)] = None  # see verdicts.py
 
     @cached_property
     def id(self) -> str:
@@ -223,10 +268,16 @@ class Rules:
     timeout_seconds: float  # of silence from a peer, or without progress in an all-reduce
     max_sync_seconds: float  # for a whole all-reduce
     lr_scale: float = 1.0  # on the inner learning rate
+    core_peers: int = 8  # at most
+    update_bytes: int = 0  # of one encoded update
 
     @property
     def heartbeat_seconds(self) -> float:
         return self.timeout_seconds / 4
+
+    def update_seconds(self, mbps: float) -> float:
+        """How long one update takes on such a link."""
+        return 8e-6 * self.update_bytes / mbps
 
     def ends_at(self, head: Head) -> bool:
         return head.last or head.round >= self.rounds

@@ -5,14 +5,14 @@ that has happened, then `poll`, and performs the actions that this returns. The 
 disk or clock, and draws no random numbers. So tests/simulator can run this very code through thousands of
 faults, and replay any of them exactly.
 
-Each poll does the first of these that applies:
+Each poll settles our tier and our links (tiers.py), and then does the first of these that applies:
 
 1. Let the running task finish. Only tasks (see actions.py) change the shared state.
 2. Go back to the round that the owner names, if its rollback voids our head (orders.py).
 3. Fetch a heavier head. That one rule covers joining, falling behind and losing a fork.
 4. Settle a dispute, in which peers at the same commit have different state hashes.
 5. If the run is over, stay until the others have its last round.
-6. Play our part in the round (round.py). That is also where the death of a peer is handled.
+6. Play our part in the round: as a core peer (round.py), or as an edge peer (work.py).
 """
 
 from collections import Counter
@@ -20,6 +20,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from dht.addresses import short
+from peer.errors import option
 from peer.protocol.actions import (
     Action,
     Apply,
@@ -35,14 +36,18 @@ from peer.protocol.actions import (
     Task,
     Train,
 )
-from peer.protocol.commit import Commit, Head, Plan, Rules, Verdict
-from peer.protocol.messages import Contribution, Message, Phase, Status, Work
+from peer.protocol.collector import UploadCollector
+from peer.protocol.commit import MAX_MEMBERS, Commit, Head, Plan, Rules, Suspension, Verdict
+from peer.protocol.messages import Contribution, Message, Phase, Status, UpdateInfo, UpdateRefused, Work
 from peer.protocol.orders import AdminLog
 from peer.protocol.peers import DonorSelector, PeerTable
 from peer.protocol.planning import explain_suspension
-from peer.protocol.round import LocalWork, Round
+from peer.protocol.round import Round
+from peer.protocol.tiers import Tier
+from peer.protocol.work import LocalWork, Uploader
 
 REDIAL_SECONDS = 10.0  # that a resumed peer waits before it leaves a finished run: longer than a dial
+SMALL_SWARM = 16  # Up to this size, an edge peer is told at once of each peer that comes or goes.
 NO_ADMIN_LOG = AdminLog("0" * 64)
 
 
@@ -70,10 +75,13 @@ class StateMachine:
         self.listens = listens
         self.round: Round | None = None  # None: we have no model yet
         self.doing = "looking for peers"  # the reason for the last decision, as the user sees it
-        self._me, self._spec_rules, self._mbps = me, rules, mbps
-        self._work = LocalWork(trains)
-        self._donors = DonorSelector(me, self.links)
+        self._me, self._spec_rules, self.links.own.mbps = me, rules, mbps
         self._actions: list[Action] = []
+        self._work = LocalWork(trains, self._actions.append)
+        self.tier = Tier(me, self.links)
+        self.uploads = UploadCollector(me, self.links, self._work, self._actions.append)
+        self._uploader = Uploader(self.links, self._work)
+        self._donors = DonorSelector(me, self.links)
         self._task: Task | None = None
         self._task_moved = False  # The running task has got somewhere, so its donor has not failed.
         self._checked = False  # We stand by our state hash in a dispute.
@@ -84,8 +92,11 @@ class StateMachine:
         self._have_last_round = {me}
         self._finished = False
         self._status: Status | None = None
-        self._status_at = 0.0
-        self._newly_connected: list[str] = []
+        self._brief_status: Status | None = None  # what we last told edge peers
+        self._status_at = self._brief_status_at = 0.0
+        self._told: dict[str, Status] = {}  # which of the two each peer has
+        self._co_workers: tuple[str, ...] = ()  # the peers that we exchanged updates with for our head
+        self._fetching_since = 0.0
 
     @property
     def status(self) -> Status:
@@ -96,6 +107,28 @@ class StateMachine:
     def rules(self) -> Rules:
         return self.links.rules
 
+    @property
+    def outstanding(self) -> UpdateInfo | None:
+        """Our update, while it may still enter a commit."""
+        return self._work.update
+
+    @property
+    def is_syncing(self) -> bool:
+        """Whether our update is on its way, and only deadlines of the protocol's own can stop it."""
+        if self.tier.via:
+            return self._uploader.is_uploading or self.links.statuses.get(self.tier.via, self.status).closing
+        return self.round is not None and (self.round.phase is Phase.REDUCING or self.status.closing)
+
+    @property
+    def swarm_size(self) -> int:
+        """The peers that have a model, in both tiers, with ourselves in any case."""
+        statuses = list(self.links.statuses.values())  # Other threads may ask.
+        if not self.tier.core:
+            in_sight = 1 + sum(status.head is not None for status in statuses)
+            return max([in_sight, *(status.swarm_size for status in statuses)])
+        direct = sum(status.head is not None and status.via in (None, self._me) for status in statuses)
+        return min(1 + direct + sum(status.edge.peers for status in statuses if status.edge), 2 * MAX_MEMBERS)
+
     # Events
 
     def tick(self, clock: float) -> None:
@@ -103,6 +136,9 @@ class StateMachine:
 
     def remember(self, peers: Iterable[str]) -> None:
         """We knew these peers before a restart, and they may be ahead of the head that we took from disk."""
+        plan = self.round.parent.plan if self.round else None
+        if plan and plan.core:  # Only these could have gone on without us.
+            peers = {*plan.core_ids, *plan.standby}.intersection(peers)
         self.links.await_reconnection(peers)
 
     def link_up(self, peer: str) -> None:
@@ -112,14 +148,19 @@ class StateMachine:
         self.links.add(peer)
         if len(self.admin_log):  # Ahead of any status or plan that cites it.
             self._actions.append(Send((peer,), self.admin_log))
-        self._newly_connected.append(peer)
 
     def link_down(self, peer: str) -> None:
         """The connection is gone. If the all-reduce under way needs that peer, it is given up at once."""
         self.links.remove(peer)
         self._donors.forget(peer)
+        self._uploader.link_down(peer)
+        self._told.pop(peer, None)
         if self.round and not self._task:
             self.round.link_down(peer)
+
+    def unreachable(self, peer: str) -> None:
+        """We have dialled this peer, and it did not answer or had no room for us."""
+        self.tier.unreachable(peer)
 
     def receive(self, peer: str, message: Message) -> None:
         """Raises PeerFault, having changed nothing, if the message is out of turn."""
@@ -127,12 +168,31 @@ class StateMachine:
             return
         if isinstance(message, AdminLog):
             return self.ordered(message)
+        if isinstance(message, UpdateRefused):
+            return self._refused(peer, message)
         if self.round and isinstance(message, Plan):
             self.round.check(message, self._spec_rules, self.admin_log)
         self.links.receive(peer, message)
         head = message.head if isinstance(message, Status) else None
         if head and self.admin_log.in_force(self._spec_rules, head).ends_at(head):
             self._have_last_round.add(peer)
+
+    def _refused(self, peer: str, refusal: UpdateRefused) -> None:
+        """Only its holder may say so. If that is ahead of us, a commit that we lack may have the update."""
+        round = self.round
+        if (
+            round is None
+            or (peer, refusal.update) != (self._work.holder, self._work.update)
+            or self.tier.core
+        ):
+            return
+        if refusal.reason != "expired":
+            self._work.reject(Suspension(self._me, round.head.round + 1, 0, 0, refusal.reason))
+        elif refusal.commit == round.head.commit:
+            self._work.discard()
+            self._actions.append(
+                LeftOut(round.head.round + 1, "its core peer no longer takes an update so old")
+            )
 
     def ordered(self, theirs: AdminLog) -> None:
         """Merge in another copy of the admin log. Raises PeerFault, having changed nothing, for a forgery."""
@@ -144,6 +204,10 @@ class StateMachine:
         self.links.set_rules(admin_log.in_force(self._spec_rules, self.round.head if self.round else None))
         # Passed on first, since obeying an order may end this peer.
         self._actions += [Send(tuple(self.links.heard_at), admin_log), SaveAdminLog(admin_log)]
+        if self.round and any(peer in admin_log.banned for peer in self.uploads.held):
+            self.uploads.forget(admin_log.banned)
+            if self.round.phase is Phase.CALLED:  # We may have offered those updates.
+                self.round.leave_attempt()
         for peer in sorted(admin_log.banned & self.links.heard_at.keys()):
             self._drop(peer)
 
@@ -153,7 +217,7 @@ class StateMachine:
         return bool(self._invited or len(self.admin_log) or (self.round and self.round.head.round))
 
     def heard(self, peer: str) -> None:
-        """All-reduce data has come from this peer. It stands in for heartbeats, which it may delay."""
+        """Bulk data has come from this peer. It stands in for heartbeats, which it may delay."""
         if peer in self.links.heard_at:
             self.links.heard_at[peer] = self.links.now
 
@@ -161,9 +225,33 @@ class StateMachine:
         """Training has taken its first whole step."""
         self._work.stepped(job)
 
-    def stopped(self, job: int, contribution: Contribution) -> None:
-        """Training has stopped, and the update is ready."""
-        self._work.stopped(job, contribution)
+    def stopped(self, job: int, contribution: Contribution | None) -> None:
+        """Training has stopped, and the update is ready. There is no new one while another is outstanding."""
+        if self.round:
+            self._work.stopped(job, contribution, self.round.head)
+
+    def uploaded(self, peer: str, update: UpdateInfo, delivered: bool) -> None:
+        """Our upload has ended."""
+        self._uploader.uploaded(peer, update, delivered)
+
+    def admits(self, peer: str, update: UpdateInfo) -> bool:
+        """An upload begins. Returns whether to take it."""
+        return self.tier.core and peer in self.links.heard_at and self.uploads.admits(peer, update)
+
+    def receiving(self, peer: str) -> None:
+        """A chunk of this peer's upload has arrived."""
+        self.heard(peer)
+        self.uploads.progressed(peer)
+
+    def received(self, peer: str, update: UpdateInfo, squared_norm: float) -> bool:
+        """An upload is whole. Returns whether its peer can stop sending it."""
+        if peer in self.admin_log.banned or (peer == self._me and update != self._work.update):
+            return False
+        return self.uploads.received(peer, update, squared_norm)
+
+    def measured(self, mbps: float) -> None:
+        """Our link carries this much in its slower direction."""
+        self.links.own.measured_mbps = mbps
 
     def progressed(self) -> None:
         """A chunk of the all-reduce has arrived, or been averaged."""
@@ -188,21 +276,40 @@ class StateMachine:
         ):
             self.admin_log = replace(self.admin_log, owner=owner)
             self._actions.append(SaveAdminLog(self.admin_log))
-        if self._me in commit.plan.senders:
-            self._work.rejections = 0
-        elif before and self._work.running and commit.plan.parent == before.parent.id:
-            self._actions.append(LeftOut(commit.round, self._why_left_out(commit.plan)))
+        was_training, had_step = self._work.running, self._work.state is not Work.STARTED
+        self._work.moved(self._me, before.head if before else None, commit)
+        if before and commit.plan.parent == before.parent.id:
+            self._time_transfer(before)
+            if was_training and self._me not in commit.plan.by_peer and self._work.update is None:
+                self._actions.append(LeftOut(commit.round, self._why_left_out(commit.plan, had_step)))
         self._checked = before is not None and before.parent.id == commit.id
         # Two peers behind routers never link, and so cannot see each other finish.
         near = commit.plan.needed_by(self._me) | self.links.heard_at.keys()
-        self._partners = near.intersection(commit.plan.participants if isinstance(self._task, Apply) else ())
+        ours = (member.peer for member in commit.plan.groups.get(self._me, ()))
+        self._co_workers = tuple({*commit.plan.participants, *ours})
+        self._partners = near.intersection(self._co_workers if isinstance(self._task, Apply) else ())
         self._task_moved, self._settled_at = True, self.links.now
-        self._work.discard()
-        self.round = Round(self._me, self._mbps, self.links, self._work, commit, state, self._actions.append)
+        self._fetching_since = self.links.now
+        self.round = Round(
+            self._me, self.links, self._work, self.uploads, commit, state, self._actions.append
+        )
+        self.tier.moved(commit.plan, self.round.head)
+        self.uploads.moved(commit, self.round.head)
+        self._uploader.moved()
         self.links.set_rules(self.admin_log.in_force(self._spec_rules, self.round.head))
         # Our head may stand now and be void later, as when we follow a peer that has not heard of the
         # rollback. We must then look on disk again.
         self._rewound &= self.admin_log.voids(self.round.head)
+
+    def _time_transfer(self, ended: Round) -> None:
+        """That round has just ended. Core peers go by these times when they wait for uploads."""
+        if isinstance(self._task, Apply):
+            self.links.own.transfer_seconds = round(self.links.now - ended.phase_since, 3)
+        else:
+            download = self.links.now - self._fetching_since
+            upload = 0.0 if self._work.state is Work.NONE else self._uploader.upload_seconds
+            if upload is not None:
+                self.links.own.transfer_seconds = round(download + upload, 3)
 
     def too_slow(self, mbps: float, needed_mbps: float, *, was_member: bool) -> None:
         """The run moves faster than our donor sends. The fetch ends, but does not count as a failure."""
@@ -224,17 +331,48 @@ class StateMachine:
 
     def poll(self) -> list[Action]:
         """Decide what to do now. Returns the actions since the last poll, in the order to perform them."""
-        for peer in self.links.silent(self.round.parent.plan.senders if self.round else ()):
+        for peer in self.links.silent((self.tier.via,) if self.tier.via else self._co_workers):
             self._drop(peer)
+        self._settle_tier()
         fetching = self._decide() if self._task is None else not isinstance(self._task, Apply)
+        if self.tier.via:
+            self._attend_core_peer(self.tier.via)
         self._publish(fetching)
         actions = self._actions.copy()
         self._actions.clear()
         return actions
 
-    def _drop(self, peer: str) -> None:
+    def _drop(self, peer: str, *, unneeded: bool = False) -> None:
         self.link_down(peer)
-        self._actions.append(Drop(peer))
+        self._actions.append(Drop(peer, unneeded))
+
+    def _settle_tier(self) -> None:
+        round, tier = self.round, self.tier
+        had_core_peer = tier.via is not None
+        tier.catching_up = round is None or self._donors.struggling
+        tier.update(
+            listens=self.listens,
+            idle=round is None or round.phase is Phase.IDLE,
+            suspended=round.suspensions if round else (),
+            uploading_to=self._work.holder,
+        )
+        if round and not tier.core:
+            round.sit_out()
+        elif (
+            round and had_core_peer and round.parent.plan.core and self._me not in round.parent.plan.core_ids
+        ):
+            self.uploads.expect_arrivals()  # We stand in for a core that has gone.
+
+    def _attend_core_peer(self, via: str) -> None:
+        """An edge peer does this even while a task runs, so that an upload goes on during a download."""
+        head = self.round.head if self.round else None
+        if head:
+            self._uploader.advance(via, head)
+        donor = self._task.donor if isinstance(self._task, Fetch) else None
+        for peer in self.tier.unneeded(
+            donor, lambda theirs: bool(head and self.admin_log.prefers(head, theirs))
+        ):
+            self._drop(peer, unneeded=True)
 
     def _decide(self) -> bool:
         """Returns whether our head is about to change."""
@@ -258,6 +396,8 @@ class StateMachine:
             return True
         if target:
             return True
+        if via := self.tier.via:  # It sees many more peers than we do.
+            heads = {via: heads[via]} if via in heads else {}
         holders = Counter(head.state for head in heads.values() if head.commit == round.head.commit)
         holders[round.head.state] += 1
         disputed = len(holders) > 1 and round.phase is Phase.IDLE
@@ -296,7 +436,7 @@ class StateMachine:
             self._begin(Fetch(donor, repair))
 
     def _begin(self, task: Task) -> None:
-        self._task, self._task_moved = task, False
+        self._task, self._task_moved, self._fetching_since = task, False, self.links.now
         self._actions.append(task)
 
     def _dispute(self, round: Round, heads: dict[str, Head], holders: Counter[str]) -> bool:
@@ -304,6 +444,7 @@ class StateMachine:
 
         Unless it has an absolute majority, we rebuild our state from disk, and give the others time to do so.
         Then the hash with most holders stands, a tie going to the lower, and whoever lacks it fetches it.
+        An edge peer leaves that count to its core peer.
         """
         ours = round.head
         if 2 * holders[ours.state] > holders.total():
@@ -312,6 +453,10 @@ class StateMachine:
         self.doing = "checking our state against the others'"
         if not self._checked:
             self._begin(Recheck())
+            return True
+        if via := self.tier.via:
+            if (status := self.links.statuses[via]).checked and status.phase is not Phase.FETCHING:
+                self._fetch([via], repair=True)
             return True
         rivals = [peer for peer, head in heads.items() if head.commit == ours.commit and head != ours]
         if self.links.now - self._settled_at < self.rules.timeout_seconds and not all(
@@ -338,53 +483,98 @@ class StateMachine:
             self._actions.append(Finish())
 
     def _play(self, round: Round) -> None:
-        redialling = self.links.redialling
-        round.advance(self.listens and not redialling, len(self.admin_log))
-        self.doing = "waiting: redialling lost peers" if redialling and not round.follows else round.doing
-        if not self._work.running and self._work.state is not Work.NONE:
-            self._work.running = True
-            self._actions.append(Train(self._work.job, round.parent, self.rules.lr_scale))
+        links, work = self.links, self._work
+        if self.tier.core:
+            candidates = {peer: s for peer, s in links.statuses.items() if self.tier.is_candidate(peer, s)}
+            round.advance(candidates, self.listens and not links.redialling, len(self.admin_log))
+        if links.redialling and not (round.follows or self.tier.via):
+            self.doing = "waiting: redialling lost peers"
+        else:
+            self.doing = round.doing if self.tier.core else self._doing_at_the_edge()
+        if not work.running and work.state is not Work.NONE:
+            work.running = True
+            self._actions.append(Train(work.job, round.parent, self.rules.lr_scale, work.update is not None))
 
-    def _why_left_out(self, plan: Plan) -> str:
+    def _doing_at_the_edge(self) -> str:
+        if (via := self.tier.via) is None:
+            return "waiting: for a core peer, which must be one that accepts connections"
+        if self._uploader.is_uploading:
+            return f"syncing: uploading to {short(via)}"
+        if self.swarm_size < self.rules.min_peers:
+            ready = f"{self.swarm_size} of {self.rules.min_peers} peers ready"
+            return f"waiting: {ready} ({option('swarm.min_peers')})"
+        closing = self.links.statuses[via].closing
+        return "syncing: the core is averaging" if closing else "waiting: the others are training"
+
+    def _why_left_out(self, plan: Plan, had_step: bool) -> str:
         for suspension in plan.benched:
             if suspension.peer == self._me and suspension.until >= plan.round:
-                why = explain_suspension(suspension.reason)
-                return f"{why}, so it sits out through round {suspension.until}"
-        if self._me in plan.watchers:
+                return explain_suspension(suspension.reason)
+        if self._me in plan.watchers or not had_step:
             return "it had not finished one step when the round closed"
-        if plan.attempt.leader not in self.links.heard_at:
+        if self.tier.core and plan.attempt.leader not in self.links.heard_at:
             return f"it has no connection with the round's leader, {short(plan.attempt.leader)}"
         return "it arrived after the round had closed"
 
-    def _publish(self, fetching: bool) -> None:
-        """Send our status to all if it has changed or a heartbeat is due, and otherwise to new peers."""
-        round, work = self.round, self._work.state
+    def _own_status(self, fetching: bool) -> Status:
+        round, work, tier, own = self.round, self._work.state, self.tier, self.links.own
         if round is None:
-            status = Status(None, work, Phase.FETCHING, self.listens, outpaced=self._outpaced)
-        else:
-            status = Status(
-                head=round.head,
-                work=work,
-                phase=Phase.FETCHING if fetching else round.phase,
-                listens=self.listens,
-                checked=self._checked,
-                can_lead=round.can_lead,
-                follows=round.follows,
-                attempt=round.attempt,
-                called=round.called,
-                offer=round.offer,
-                benched=round.suspensions.new(),
-                held_by=round.held_by,
-                mbps=self._mbps,
-                rejected=round.rejected,
-                outpaced=self._outpaced,
+            return Status(None, work, Phase.FETCHING, self.listens, outpaced=self._outpaced, via=tier.via)
+        return Status(
+            head=round.head,
+            work=work,
+            phase=Phase.FETCHING if fetching else round.phase,
+            listens=self.listens,
+            checked=self._checked,
+            can_lead=round.can_lead,
+            follows=round.follows,
+            attempt=round.attempt,
+            called=round.called,
+            offer=round.offer,
+            benched=round.suspensions.new(),
+            held_by=round.held_by,
+            mbps=own.mbps,
+            rejected=round.rejected,
+            outpaced=self._outpaced,
+            measured_mbps=own.measured_mbps,
+            transfer_seconds=own.transfer_seconds,
+            core=tier.core,
+            closing=round.closing and round.has_edge_peers,
+            edge=round.edge,
+            swarm_size=self.swarm_size if tier.core else 0,
+            via=tier.via,
+            steady=self.listens and tier.steady,
+        )
+
+    def _publish(self, fetching: bool) -> None:
+        """Tell each peer our status if it has not heard this one, or if a heartbeat is due."""
+        status, now, statuses = self._own_status(fetching), self.links.now, self.links.statuses
+        heartbeat = self.rules.heartbeat_seconds
+        if self._status is None or status != self._status or now - self._status_at >= heartbeat:
+            self._status, self._status_at = status, now
+        at_the_edge = {peer for peer, theirs in statuses.items() if theirs.via}
+        if at_the_edge and self._brief_status_is_due(brief := status.for_edge_peers()):
+            self._brief_status, self._brief_status_at = brief, now
+        for current, is_brief in ((self._status, False), (self._brief_status, True)):
+            peers = tuple(
+                peer
+                for peer in self.links.heard_at
+                if (peer in at_the_edge) == is_brief and self._told.get(peer) is not current
             )
-        linked = self.links.heard_at
-        if status != self._status or self.links.now - self._status_at >= self.rules.heartbeat_seconds:
-            self._status, self._status_at = status, self.links.now
-            self._actions.append(Send(tuple(linked), status))
-        elif self._newly_connected:
-            self._actions.append(
-                Send(tuple(peer for peer in self._newly_connected if peer in linked), status)
-            )
-        self._newly_connected.clear()
+            if peers and current:
+                self._told.update(dict.fromkeys(peers, current))
+                self._actions.append(Send(peers, current))
+
+    def _brief_status_is_due(self, new: Status) -> bool:
+        """In a large swarm, a new size waits for the next heartbeat. Not in round 1, for --start-peers."""
+        old, age = self._brief_status, self.links.now - self._brief_status_at
+        if (
+            old is None
+            or age >= self.rules.heartbeat_seconds
+            or replace(new, swarm_size=old.swarm_size) != old
+        ):
+            return True
+        is_urgent = new.swarm_size <= SMALL_SWARM or (
+            new.head is not None and new.head.round == 0 and age >= 1
+        )
+        return new != old and is_urgent

@@ -1,33 +1,49 @@
 """What peers tell each other about rounds, and how that is encoded.
 
-There are three messages. Every peer sends its `Status` to all that it is connected to, whenever that changes
+There are four messages. Every peer sends its `Status` to all that it is connected to, whenever that changes
 and as a heartbeat. A leader sends its `Plan` to the peers that it has called. Anyone passes on the owner's
-`AdminLog`. A status says how things are rather than what happened. So only the newest from each peer matters,
-no message needs an answer or a retry, and a new connection needs no history.
+`AdminLog`. A core peer sends an `UpdateRefused` to an edge peer whose update will never count. A status says
+how things are rather than what happened. So only the newest from each peer matters, no message needs an
+answer or a retry, and a new connection needs no history.
 
 The network thread calls `encode` and `decode`. The bytes come from other machines, so every field is bounded.
 Field names are part of the wire format, which tests/golden pins.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import Annotated, Any, Generic, TypeVar, cast
+from typing import Annotated, Any, Generic, Literal, TypeVar, cast
 
 from pydantic import Field, TypeAdapter, ValidationError
 
 from dht.addresses import PeerId
 from peer.errors import PeerFault
-from peer.protocol.commit import Attempt, Head, Peers, Plan, Suspensions
+from peer.protocol.commit import (
+    MAX_EDGE_PEERS,
+    MAX_MEMBERS,
+    MAX_PEERS,
+    Amount,
+    Attempt,
+    Head,
+    Lateness,
+    Norm,
+    Peers,
+    Plan,
+    Suspensions,
+)
 from peer.protocol.orders import AdminLog
-from peer.types import Digest, Flag
+from peer.types import Count, Digest, Flag
 
 VERSION = 2
-MAX_MESSAGE_BYTES = 256 * 1024
+MAX_MESSAGE_BYTES = 1024 * 1024
+MAX_PLAN_VALUES = 16 * MAX_MEMBERS
 
 T = TypeVar("T")
 Session = Annotated[str, Field(max_length=32)]  # new at each start of a peer
 Uptime = Annotated[float, Field(ge=0, le=1e10)]  # seconds since then
 Positive = Annotated[int, Field(ge=1, lt=2**40)]
+Mbps = Annotated[float, Field(ge=1e-3, le=1e6)]
+Seconds = Annotated[float, Field(ge=0, le=1e10)]
 
 
 class Work(StrEnum):
@@ -50,7 +66,7 @@ class Phase(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Contribution:
-    """Describes a finished update. The update itself travels only in the all-reduce."""
+    """Describes a finished update. The update itself travels on streams of its own."""
 
     tokens: Positive
     steps: Positive
@@ -60,12 +76,60 @@ class Contribution:
 
 
 @dataclass(frozen=True, slots=True)
+class UpdateInfo:
+    """One update of one peer, with the head that it was trained from."""
+
+    contribution: Contribution
+    round: Count
+    commit: Digest
+    state: Digest
+    serial: Count  # differs between the updates of one process
+
+
+@dataclass(frozen=True, slots=True)
+class HeldUpdate:
+    """An update that a core peer has on its disk, whole."""
+
+    peer: PeerId
+    contribution: Contribution
+    late: Lateness
+    norm: Norm
+
+
+@dataclass(frozen=True, slots=True)
+class Nominee:
+    """A reachable edge peer, as its core peer puts it forward for the next core."""
+
+    peer: PeerId
+    steady: Flag = False
+    mbps: Mbps | None = None
+    measured_mbps: Mbps | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Offer:
     """A peer's answer to a leader's call."""
 
-    contribution: Contribution | None  # None: it has no whole step, and can only watch
+    contribution: Contribution | None  # None: it has no whole step, or its update is among `held`
     unreached: Peers  # called peers that it has no connection with
     blames: PeerId | None  # who held up its last attempt
+    held: Annotated[tuple[HeldUpdate, ...], Field(max_length=MAX_EDGE_PEERS + 1)] = ()
+    nominees: Annotated[tuple[Nominee, ...], Field(max_length=MAX_PEERS)] = ()
+    retries: Amount = 0  # the all-reduces of this round that it has seen fail
+
+
+@dataclass(frozen=True, slots=True)
+class EdgeSummary:
+    """How far a core peer's edge peers have come in this round. Only other core peers are told."""
+
+    peers: Amount = 0  # that have a model
+    trainers: Amount = 0
+    ready: Amount = 0  # have a whole step, or have uploaded an update
+    training: Amount = 0  # have not finished, and get their grace
+    held: Amount = 0  # have uploaded an update
+    finished: Flag = False  # One of them has finished training.
+    collecting: Flag = False  # The core peer still waits for an upload.
+    transfer_seconds: Seconds | None = None  # the median of its trainers'. None: most have not uploaded yet.
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,12 +148,33 @@ class Status:
     offer: Offer | None = None
     benched: Suspensions = ()  # the suspensions that it has learnt of since this head
     held_by: PeerId | None = None  # whom a leader waits for before it can call
-    mbps: Annotated[float, Field(ge=1e-3, le=1e6)] | None = None  # as stated by its user
+    mbps: Mbps | None = None  # as stated by its user
     rejected: bool = False  # It finished that attempt and rejected an update, but still sends what it owes.
     outpaced: bool = False  # cannot catch up unless the run waits for it
+    measured_mbps: Mbps | None = None  # the slower direction of its link
+    transfer_seconds: Seconds | None = None  # for its last update and mean. None: it has sent no update yet.
+    core: bool = False
+    # Of a core peer:
+    closing: bool = False  # Training is over, so its edge peers should upload.
+    edge: EdgeSummary | None = None
+    swarm_size: Amount = 0  # the peers that have a model, in both tiers
+    # Of an edge peer:
+    via: PeerId | None = None  # its core peer
+    steady: bool = False  # It has been there for long enough to join the core.
+
+    def for_edge_peers(self) -> "Status":
+        """Without the parts that grow with the swarm."""
+        return replace(self, called=(), offer=None, benched=(), held_by=None, edge=None)
 
 
-Message = Status | Plan | AdminLog
+@dataclass(frozen=True, slots=True)
+class UpdateRefused:
+    update: UpdateInfo
+    reason: Literal["non-finite", "huge", "expired"]
+    commit: Digest  # the sender's head
+
+
+Message = Status | Plan | AdminLog | UpdateRefused
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,7 +211,8 @@ ADMIN_LOG = WireFormat(TypeAdapter(AdminLog), terse=True)
 # A message is one byte for its kind, and then its JSON.
 _KINDS: dict[type, tuple[bytes, WireFormat[Any]]] = {
     Status: (b"S", WireFormat(TypeAdapter(Status), terse=True)),
-    Plan: (b"P", WireFormat(TypeAdapter(Plan))),
+    Plan: (b"P", WireFormat(TypeAdapter(Plan), MAX_PLAN_VALUES)),
+    UpdateRefused: (b"R", WireFormat(TypeAdapter(UpdateRefused))),
     AdminLog: (b"C", ADMIN_LOG),
     NewSession: (b"N", WireFormat(TypeAdapter(NewSession))),
 }

@@ -1,6 +1,6 @@
 """What a peer knows of the others: who is connected, what each last said, and who has gone silent.
 
-`PeerTable` holds that, and its `candidates` says which of them may take part in a round. `DonorSelector`
+`PeerTable` holds that, and what we know of our own link. `DonorSelector`
 picks a donor, which is a peer to download a newer head from. Only the state machine changes either, on the
 network thread.
 
@@ -11,6 +11,7 @@ laptop that wakes up times nobody out, and no rule compares two machines' clocks
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
 from peer.errors import PeerFault
 from peer.protocol.commit import Head, Plan, Rules
@@ -22,11 +23,20 @@ MAX_FETCH_FAILURES = 3  # in a row, after which we disregard that donor's head f
 RETRY_SECONDS = 0.5
 
 
+@dataclass
+class OwnLink:
+    """The fields are those of our `Status`."""
+
+    mbps: float | None = None
+    measured_mbps: float | None = None
+    transfer_seconds: float | None = None
+
+
 class PeerTable:
     """The connected peers, with the clock and the rules by which they are timed out."""
 
     def __init__(self, me: str, rules: Rules, clock: float) -> None:
-        self.now = 0.0
+        self.now, self.own = 0.0, OwnLink()
         self.heard_at: dict[str, float] = {}  # has every connected peer
         self.statuses: dict[str, Status] = {}  # the newest of each, once it has sent one
         self.plans: dict[str, Plan] = {}
@@ -36,15 +46,13 @@ class PeerTable:
         self._awaited_until = 0.0
         self._distrusted: dict[str, int] = {}  # the last round in which we ignore each one's bandwidth
 
-    def candidates(self) -> set[str]:
-        """The peers that may take part in a round, this one included: today, every connected peer.
+    def core(self) -> dict[str, Status]:
+        """The connected peers that say that they are in a core, wherever they stand."""
+        return {peer: status for peer, status in self.statuses.items() if status.core}
 
-        `Round` learns of the others only through this, so it is the one place to change if rounds are to be
-        smaller than the swarm. A peer that is left out here is not called, followed or waited for, and does
-        not count towards min_peers. It stays connected, and fetches each commit afterwards. All peers should
-        give the same answer, and keep to it until the next commit.
-        """
-        return {self._me, *self.statuses}
+    def attached(self) -> dict[str, Status]:
+        """Our own edge peers."""
+        return {peer: status for peer, status in self.statuses.items() if status.via == self._me}
 
     def tick(self, clock: float) -> None:
         gap, self._clock = clock - self._clock, clock
@@ -77,7 +85,7 @@ class PeerTable:
         self.heard_at[peer] = self.now
 
     def silent(self, members: tuple[str, ...]) -> list[str]:
-        """The peers to give up on. If most of the last round's members go silent, we may be offline."""
+        """The peers to give up on. If most of those that we work with go silent, we may be offline."""
         since = self.now - self.rules.timeout_seconds
         silent = [peer for peer, heard_at in self.heard_at.items() if heard_at < since]
         if silent:
@@ -148,6 +156,11 @@ class DonorSelector:
             extra = self._failures[peer] - MAX_FETCH_FAILURES
             pause = RETRY_SECONDS if extra < 0 else self._links.rules.timeout_seconds * 2 ** min(extra, 4)
             self._retry_at[peer] = self._links.now + pause
+
+    @property
+    def struggling(self) -> bool:
+        """Whether a donor has failed us, or has been too slow."""
+        return bool(self._failures or self.too_slow)
 
     def forget(self, peer: str) -> None:
         self._failures.pop(peer, None)

@@ -1,8 +1,8 @@
 """How a leader turns the peers' offers into a plan, and how the others check it.
 
 `make_plan` picks the members and the reducers, and `cut_shards` sizes each reducer's shard by its bandwidth.
-`SuspensionList` knows who must sit the round out, for having held up an earlier attempt. `check_plan` is run
-on a plan from another peer, whether that has just led the round or is helping us to catch up.
+`SuspensionList` knows who must leave the core, for having held up an earlier attempt. `check_plan` is run on
+ a plan from another peer, whether that has just led the round or is helping us to catch up.
 
 round.py calls these on the network thread. The functions are pure: their results depend only on their
 arguments.
@@ -10,13 +10,14 @@ arguments.
 
 import hashlib
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from itertools import accumulate
 
 from peer.errors import ANSWER_SOONER, PeerFault, option
 from peer.protocol.commit import (
     MAX_CORPORA,
+    MAX_MEMBERS,
     MAX_PEERS,
     Attempt,
     Commit,
@@ -27,7 +28,7 @@ from peer.protocol.commit import (
     Suspension,
     SuspensionReason,
 )
-from peer.protocol.messages import Offer
+from peer.protocol.messages import Contribution, Offer
 from peer.protocol.orders import AdminLog
 
 USUAL_MBPS = 100.0  # assumed of a peer that states no bandwidth
@@ -49,15 +50,24 @@ def make_plan(
     """The leader's plan, or None if fewer than min_peers have anything to give.
 
     `listeners` has the stated bandwidth of each peer that accepts connections. `orders` is how many of the
-    owner's orders the leader knows.
+    owner's orders the leader knows. The plan names no next core yet.
     """
-    given = {peer: offer.contribution for peer, offer in sorted(offers.items()) if offer.contribution}
+    # A peer's update may be with several core peers, and the plan takes it from one.
+    given: dict[str, tuple[tuple[int, int], Member, Contribution]] = {}
+    for sender, offer in sorted(offers.items()):
+        for member, contribution in _updates_in(sender, offer):
+            penalty = max(suspensions.penalty(sender), suspensions.is_rejected(member.peer)), member.late
+            if member.peer not in given or penalty < given[member.peer][0]:
+                given[member.peer] = penalty, member, contribution
     if len(given) < rules.min_peers:
         return None
     # Members: all in good standing and, if min_peers needs more, those with the lightest suspensions.
-    in_good_standing = sum(not suspensions.excludes(peer) for peer in given)
-    chosen = sorted(sorted(given, key=suspensions.penalty)[: max(in_good_standing, rules.min_peers)])
-    present = {*chosen, *(peer for peer in offers if not suspensions.excludes(peer))}
+    in_good_standing = sum(not penalty[0] for penalty, _, _ in given.values())
+    count = min(max(in_good_standing, rules.min_peers), MAX_MEMBERS)
+    chosen = sorted(sorted(given, key=lambda peer: (given[peer][0], peer))[:count])
+    members, contributions = tuple(given[peer][1] for peer in chosen), [given[peer][2] for peer in chosen]
+    senders = {member.via or member.peer for member in members}
+    present = {*senders, *(peer for peer in offers if not suspensions.excludes(peer))}
 
     # Reducers: those that accept connections, and that every participant reaches.
     cut_off = set()
@@ -72,12 +82,9 @@ def make_plan(
     shards = cut_shards({peer: listeners.get(peer) for peer in reducers}, len(present), rules.chunks)
 
     cursors = dict(parent.plan.cursors)
-    for peer in chosen:
+    for each in contributions:
         # Taken out and put back, so that the corpora unread for longest are the first forgotten.
-        cursors[given[peer].corpus] = max(cursors.pop(given[peer].corpus, 0), given[peer].cursor)
-    members = tuple(
-        Member(peer, given[peer].tokens, given[peer].steps, given[peer].corpus) for peer in chosen
-    )
+        cursors[each.corpus] = max(cursors.pop(each.corpus, 0), each.cursor)
     return Plan(
         round=parent.round + 1,
         parent=parent.id,
@@ -85,15 +92,28 @@ def make_plan(
         owner=parent.plan.owner,
         attempt=attempt,
         members=members,
-        watchers=tuple(sorted(present.union(shard.reducer for shard in shards).difference(chosen))),
+        watchers=tuple(sorted(present.union(shard.reducer for shard in shards).difference(senders))),
         shards=shards,
         cursors=tuple(cursors.items())[-MAX_CORPORA:],
         total_tokens=parent.plan.total_tokens + sum(member.tokens for member in members),
         benched=suspensions.for_commit(),
         spares=tuple(sorted(set(reducers) - {shard.reducer for shard in shards})),
-        last=all(given[peer].spent for peer in chosen),
+        last=all(each.spent for each in contributions),
         orders=orders,
+        retries=max(offer.retries for offer in offers.values()),
     )
+
+
+def _updates_in(sender: str, offer: Offer) -> Iterator[tuple[Member, Contribution]]:
+    if own := offer.contribution:
+        yield Member(sender, own.tokens, own.steps, own.corpus), own
+    for held in offer.held:
+        each, via = held.contribution, None if held.peer == sender else sender
+        yield Member(held.peer, each.tokens, each.steps, each.corpus, via, held.late, held.norm), each
+
+
+def is_offered(member: Member, sender: str, offer: Offer | None) -> bool:
+    return offer is not None and any(member == each for each, _ in _updates_in(sender, offer))
 
 
 def check_plan(plan: Plan, parent: Commit, state: str, rules: Rules, admin_log: AdminLog) -> None:
@@ -108,10 +128,20 @@ def check_plan(plan: Plan, parent: Commit, state: str, rules: Rules, admin_log: 
         "miscounts tokens": any(member.tokens == 0 for member in plan.members)
         or plan.total_tokens != before.total_tokens + sum(member.tokens for member in plan.members),
         "cites orders that it cannot": not before.orders <= plan.orders <= len(admin_log),
-        "has a banned peer": bound and not admin_log.banned_by(plan.orders).isdisjoint(plan.participants),
+        "has a banned peer": bound
+        and not admin_log.banned_by(plan.orders).isdisjoint((*plan.participants, *plan.member_ids)),
         "has too few members": bound and len(plan.members) < rules.min_peers,
         "names a peer twice": len(set(plan.participants)) < len(plan.participants)
-        or len(set(plan.reducers)) < len(plan.reducers),
+        or len(set(plan.reducers)) < len(plan.reducers)
+        or len(plan.by_peer) < len(plan.members),
+        "counts an update twice": any(each.late and each.peer in before.by_peer for each in plan.members),
+        "has too many senders": len(plan.senders) > MAX_PEERS,
+        "lacks the norm of an update in a bundle": any(
+            member.norm is None
+            for sender, group in plan.groups.items()
+            if not plan.sends_alone(sender)
+            for member in group
+        ),
         "suspends a peer for too long": any(
             each.until >= plan.round + MAX_SUSPENSION_ROUNDS for each in plan.benched
         ),
@@ -196,6 +226,9 @@ class SuspensionList:
     def excludes(self, peer: str) -> bool:
         """Whether the peer is suspended, or has had an update rejected in this round."""
         return peer in self or peer in self._rejected
+
+    def is_rejected(self, peer: str) -> bool:
+        return peer in self._rejected
 
     def reason(self, peer: str) -> SuspensionReason | None:
         return self._known[peer].reason if peer in self else None

@@ -1,8 +1,9 @@
-"""One peer's part in one round: close it, agree on a plan, run the all-reduce, and retry if that fails.
+"""A core peer's part in one round: close it, agree on a plan, run the all-reduce, and retry if that fails.
 
 The state machine makes a `Round` for each new head, and advances it at each poll, on the network thread. When
-the time for training is up, the peers choose a leader, and it calls an attempt. Each answers with an offer of
-its update, the leader sends the plan, and the all-reduce begins. commit.py explains these terms.
+the time for training is up and the edge peers' uploads are in, the core peers choose a leader, and it calls
+an attempt. Each answers with an offer of the updates that it holds, the leader sends the plan, and the
+all-reduce begins. commit.py explains these terms. An edge peer's `Round` stays IDLE.
 
                   leader calls              plan names us             every shard is here
         IDLE  ------------------>  CALLED  --------------->  REDUCING  ------------------>  Apply
@@ -17,9 +18,9 @@ When a reducer dies during the all-reduce, its shard is lost, and nobody takes i
 2. They are IDLE again, so `_call_when_due` chooses a leader among those who are left, and it calls the next
    attempt.
 3. The new plan cuts the shards among the survivors, who send the same updates again. Only the dead peer's
-   training is lost.
+   training is lost, since its edge peers upload to another.
 
-The death of a member goes the same way. If the leader dies before it has sent its plan, `_await_plan` leaves
+The death of a sender goes the same way. If the leader dies before it has sent its plan, `_await_plan` leaves
 the attempt. Two rules keep connected peers on one history through all this:
 
 1. A peer that leaves an attempt never applies it.
@@ -33,15 +34,26 @@ again.
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from dht.addresses import short
 from peer.errors import PeerFault, option
-from peer.protocol.actions import Abort, Action, Reduce, Rejected, RoundDelayed, Send, Stop
+from peer.protocol.actions import Abort, Action, Reduce, RoundDelayed, Send
+from peer.protocol.collector import UploadCollector
 from peer.protocol.commit import Attempt, Commit, Plan, Rules, SuspensionReason, Verdict
-from peer.protocol.messages import Contribution, Offer, Phase, Status, Work
+from peer.protocol.messages import EdgeSummary, Nominee, Offer, Phase, Status, Work
 from peer.protocol.orders import AdminLog
 from peer.protocol.peers import PeerTable
-from peer.protocol.planning import SuspensionList, check_plan, explain_suspension, make_plan, salted_hash
+from peer.protocol.planning import (
+    SuspensionList,
+    check_plan,
+    explain_suspension,
+    is_offered,
+    make_plan,
+    salted_hash,
+)
+from peer.protocol.tiers import LinkSpeed, best_nominees, link_speeds, next_core
+from peer.protocol.work import LocalWork
 
 IDLE, CALLED, REDUCING, FETCHING = Phase.IDLE, Phase.CALLED, Phase.REDUCING, Phase.FETCHING
 _HAS_STEP = (Work.STEPPED, Work.DONE)
@@ -60,9 +72,9 @@ class Round:
     def __init__(
         self,
         me: str,
-        mbps: float | None,
         links: PeerTable,
-        work: "LocalWork",
+        work: LocalWork,
+        uploads: UploadCollector,
         parent: Commit,
         state: str,
         emit: Callable[[Action], None],
@@ -78,17 +90,23 @@ class Round:
         self.follows: str | None = None
         self.held_by: str | None = None
         self.rejected = False  # whether we rejected an update in that attempt
+        self.closing = False  # Training is over, and the edge peers should upload.
+        self.edge: EdgeSummary | None = None  # of our own edge peers
         self.doing = "training"
         self._me, self._links = me, links
         self._orders = 0
-        self._mbps, self._work, self._emit = mbps, work, emit
+        self._work, self._uploads, self._emit = work, uploads, emit
         self._candidates: dict[str, Status] = {}  # the other peers that may take part, wherever they stand
         self._peers: dict[str, Status] = {}  # those of them that are at this head
+        self._edges: dict[str, EdgeSummary] = {}  # of those, and our own
         self._closing_since: float | None = None
+        self._collecting_since: float | None = None
+        self._no_call_until = 0.0
+        self._lost: set[str] = set()  # the peers whose connections broke during an all-reduce
         self._awaited: dict[str, float] = {}  # since when we have held the round for each peer that is behind
         self._grace_since: dict[str, float] = {}  # for each peer that was behind: when we last saw it so
         self._syncs = 0  # all-reduces begun in this round
-        self._phase_since = self.progress_at = self._waiting_since = links.now
+        self.phase_since = self.progress_at = self._waiting_since = links.now
         self._waiting_on: object = None
         self.laggard: str | None = None  # who is furthest behind in the all-reduce, as we see it
         self._blames: str | None = None  # the laggard of an attempt that failed, for our next offer
@@ -101,12 +119,18 @@ class Round:
     def _rules(self) -> Rules:
         return self._links.rules
 
-    def advance(self, may_lead: bool, orders: int) -> None:
+    @property
+    def has_edge_peers(self) -> bool:
+        """Whether any core peer has."""
+        return bool(self._edges)
+
+    def sit_out(self) -> None:
+        """In place of `advance`, for an edge peer."""
+        self.can_lead, self.follows, self.held_by, self.edge, self._edges = False, None, None, None, {}
+
+    def advance(self, candidates: dict[str, Status], may_lead: bool, orders: int) -> None:
         """Go as far as the others' statuses and the time allow. A plan of ours would cite `orders` orders."""
-        candidates = self._links.candidates()
-        if self._me not in candidates:
-            return  # We fetch the commit once the others have made it.
-        self._candidates = {peer: s for peer, s in self._links.statuses.items() if peer in candidates}
+        self._candidates = candidates
         self._orders = orders
         plausible = self._counter + _MAX_COUNTER_LEAP  # so that no peer can make our counter overflow
         self._peers = {
@@ -119,6 +143,8 @@ class Round:
             trainers += status.work is not Work.NONE
             if status.benched:
                 self.suspensions.learn(status.benched)
+        self._survey_edge()
+        trainers += sum(edge.trainers for edge in self._edges.values())
         self.can_lead = may_lead and trainers >= self._rules.min_peers
 
         self.held_by = None
@@ -133,6 +159,23 @@ class Round:
             if self.follows == self._me:
                 self._gather_offers()
 
+    def _survey_edge(self) -> None:
+        """Also has our own update measured, if it will travel in a bundle or is late."""
+        uploads, work = self._uploads, self._work
+        # The edge peers of a core peer that has gone will be a moment in coming to the rest of us.
+        present = {self._me, *self._candidates}
+        if any(edge.trainers for peer, edge in self._edges.items() if peer not in present):
+            uploads.expect_arrivals()
+        self.closing |= self.phase is not IDLE or any(status.closing for status in self._peers.values())
+        self.edge = uploads.survey(self._peers.values(), closing=self.closing)
+        edges = {peer: status.edge for peer, status in self._peers.items()} | {self._me: self.edge}
+        self._edges = {peer: edge for peer, edge in edges.items() if edge}
+        if work.update and work.holder != self._me and self._offers_own_as_held():
+            work.upload(self._me)
+
+    def _offers_own_as_held(self) -> bool:
+        return bool(self._uploads.held) or self._work.is_late(self.head)
+
     # Closing the round, and choosing a leader
 
     def _call_when_due(self) -> None:
@@ -141,13 +184,13 @@ class Round:
         if leader in self._peers and self._answer_call(self._peers[leader]):
             return
         eligible = self._eligible()
-        if not self._training_is_over(eligible):
+        if not (self._training_is_over(eligible) and self._uploads_are_in(eligible)):
             self._waiting_on = None
         elif leader is None:
             self.doing = "waiting: no peer that accepts connections can lead"
         elif leader != self._me:
             self._await_call(leader, eligible)
-        elif not self._held_back():
+        elif not self._held_back() and self._links.now >= self._no_call_until:
             newest = [s.attempt.counter for s in self._peers.values() if s.attempt]
             self._enter_attempt(Attempt(1 + max([*newest, self._counter]), self._me))
             self.called = tuple(sorted(eligible.keys() - {self._me}))
@@ -169,16 +212,25 @@ class Round:
         everyone = {peer: status.work for peer, status in self._peers.items()}
         everyone[self._me] = self._work.state
         allowed = {peer: work for peer, work in everyone.items() if not self.suspensions.excludes(peer)}
-        return allowed if sum(w in _HAS_STEP for w in allowed.values()) >= self._rules.min_peers else everyone
+        return allowed if self._ready(allowed) >= self._rules.min_peers else everyone
+
+    def _edges_of(self, eligible: dict[str, Work]) -> list[EdgeSummary]:
+        return [edge for peer, edge in self._edges.items() if peer in eligible]
+
+    def _ready(self, eligible: dict[str, Work]) -> int:
+        """How many of these core peers and their edge peers have a whole step."""
+        core = sum(work in _HAS_STEP for work in eligible.values())
+        return core + sum(edge.ready for edge in self._edges_of(eligible))
 
     def _training_is_over(self, eligible: dict[str, Work]) -> bool:
         """It is, once min_peers have a step, one has finished, and the rest have too or had their grace."""
         now, rules = self._links.now, self._rules
-        ready = sum(work in _HAS_STEP for work in eligible.values())
-        if ready < rules.min_peers or Work.DONE not in eligible.values():
+        ready, edges = self._ready(eligible), self._edges_of(eligible)
+        if ready < rules.min_peers or not (Work.DONE in eligible.values() or any(e.finished for e in edges)):
             self._closing_since = None
             self.doing = "waiting: the others are training"
             if ready < rules.min_peers:
+                self.closing, self._collecting_since = False, None
                 self.doing = (
                     f"waiting: {ready} of {rules.min_peers} peers ready ({option('swarm.min_peers')})"
                 )
@@ -192,10 +244,11 @@ class Round:
             if status.work is not Work.NONE and peer not in eligible and not self.suspensions.excludes(peer)
         }
         late = [*coming, *(peer for peer, work in eligible.items() if work in (Work.STARTED, Work.STEPPED))]
-        self.doing = f"waiting: {len(late)} still training"
+        training = len(late) + sum(edge.training for edge in edges)
+        self.doing = f"waiting: {training} still training"
         behind = [peer for peer, status in coming.items() if self._is_worth_waiting_for(status)]
         self._grace_since.update(dict.fromkeys(behind, now))
-        if late and now - self._closing_since < rules.grace_seconds:
+        if training and now - self._closing_since < rules.grace_seconds:
             return False
         if self._holds_for(behind):
             return False
@@ -204,6 +257,20 @@ class Round:
             self._grace_since[peer] for peer in late if peer in eligible and peer in self._grace_since
         ]
         return all(now - arrival >= rules.grace_seconds for arrival in arrivals)
+
+    def _uploads_are_in(self, eligible: dict[str, Work]) -> bool:
+        """Each core peer decides how long it waits for its edge peers. Only min_peers makes that longer."""
+        now, rules, self.closing = self._links.now, self._rules, True
+        self._collecting_since = now if self._collecting_since is None else self._collecting_since
+        edges = self._edges_of(eligible)
+        updates = sum(work in _HAS_STEP for work in eligible.values()) + sum(edge.held for edge in edges)
+        collecting = [peer for peer, edge in self._edges.items() if edge.collecting and peer in eligible]
+        if now - self._collecting_since > rules.grace_seconds + rules.max_sync_seconds:
+            collecting = []
+        if collecting or updates < rules.min_peers:
+            self.held_by, self.doing = min(collecting, default=self._me), "syncing: collecting uploads"
+            return False
+        return True
 
     def _is_worth_waiting_for(self, status: Status) -> bool:
         """A download can outlast our training. Left out, the peer would need the next download too."""
@@ -222,7 +289,8 @@ class Round:
 
     def _await_call(self, leader: str, eligible: dict[str, Work]) -> None:
         status, rules = self._peers[leader], self._rules
-        if Work.DONE not in (status.work, eligible.get(self._me)):
+        at_the_edge = any(edge and edge.finished for edge in (status.edge, self.edge))
+        if not at_the_edge and Work.DONE not in (status.work, eligible.get(self._me)):
             self._waiting_on = None  # Whoever has finished may be out of the leader's reach.
         elif status.held_by or status.follows != leader or status.phase in _BUSY:
             # The leader's own wait must run out before ours, so that the right peer is suspended.
@@ -278,7 +346,7 @@ class Round:
         return True
 
     def _enter_attempt(self, attempt: Attempt) -> None:
-        self.phase, self.attempt, self._phase_since = CALLED, attempt, self._links.now
+        self.phase, self.attempt, self.phase_since = CALLED, attempt, self._links.now
         self.rejected = False
         # A plan that came before our answer was never checked, and cannot need us.
         self._links.plans.clear()
@@ -289,16 +357,26 @@ class Round:
         assert self.attempt is not None
         if self.offer is not None:
             return
-        if self._work.state is Work.STEPPED:
-            if self._work.ask_to_stop():
-                self._emit(Stop(self._work.job))
+        work, uploads = self._work, self._uploads
+        if work.state is Work.STEPPED and work.update is None:
+            work.stop()
             return
+        if work.update and self._offers_own_as_held() and self._me not in uploads.held:
+            return  # It is being measured.
         # A peer with no whole step trains on, in case a retry comes to need it.
         leader = self._peers.get(self.attempt.leader)
         unreached = [
             p for p in (leader.called if leader else ()) if p != self._me and p not in self._links.heard_at
         ]
-        self.offer = Offer(self._work.contribution, tuple(unreached), self._blames)
+        held = uploads.offer(self._orders)
+        own = work.update.contribution if work.update and self._me not in uploads.held else None
+        reachable = (
+            Nominee(peer, status.steady, status.mbps, status.measured_mbps)
+            for peer, status in self._links.attached().items()
+            if status.listens and status.head
+        )
+        nominees = best_nominees(reachable, self.parent.plan.standby, self._rules.core_peers)
+        self.offer = Offer(own, tuple(unreached), self._blames, held, nominees, self._syncs)
 
     def _gather_offers(self) -> None:
         """As the leader: wait up to one timeout for the called peers' offers, then send the plan."""
@@ -311,7 +389,7 @@ class Round:
         if self.offer:
             offers[self._me] = self.offer
         if missing := sorted({self._me, *called} - offers.keys()):
-            if self._links.now - self._phase_since <= self._rules.timeout_seconds:
+            if self._links.now - self.phase_since <= self._rules.timeout_seconds:
                 self.doing = f"waiting: for {self._name(missing[0])} to stop training"
                 return
             for peer in missing:
@@ -329,14 +407,40 @@ class Round:
             self._orders,
         )
         if plan is None:
+            if self._edges:  # Two core peers may have counted the same upload, and will go on doing so.
+                self._no_call_until = self._links.now + 1
             self.leave_attempt()
             return
+        plan = self._with_next_core(plan, offers, [peer for peer in listeners if peer in offers])
         self._emit(Send(tuple(called), plan))
         self._start_all_reduce(plan)
 
+    def _with_next_core(self, plan: Plan, offers: dict[str, Offer], listeners: list[str]) -> Plan:
+        """A peer gets into the core from the standby list, on which it has made its links with the core."""
+        rules, standby, linked = self._rules, self.parent.plan.standby, self._links.statuses
+        sound = [peer for peer in listeners if peer not in self._lost and peer not in self.suspensions]
+        nominees = [each for offer in offers.values() for each in offer.nominees if each.peer not in offers]
+        ready = [
+            n for n in nominees if n.peer in standby and n.peer in linked and n.peer not in self.suspensions
+        ]
+        size = len(offers) + sum(edge.peers for edge in self._edges.values())
+        core = next_core(self._links_of(sound or [self._me]), ready, size, rules)
+        others = [each for each in nominees if each.peer not in dict(core)]
+        # Those who leave the core have all its links, so they are the first to stand in.
+        leaving = [peer for peer in listeners if peer not in dict(core)]
+        waiting = [
+            *(each.peer for each in best_nominees(others, standby, rules.core_peers)),
+            *sorted(leaving),
+        ]
+        return replace(plan, core=core, standby=tuple(waiting[: rules.core_peers]))
+
+    def _links_of(self, peers: Sequence[str]) -> dict[str, LinkSpeed]:
+        known: dict[str, LinkSpeed] = {**self._candidates, self._me: self._links.own}
+        return {peer: known[peer] for peer in peers if peer in known}
+
     def _speeds(self, *peers: str) -> dict[str, float | None]:
-        stated = {peer: status.mbps for peer, status in self._candidates.items()} | {self._me: self._mbps}
-        return self._links.trusted_mbps({peer: stated.get(peer) for peer in peers}, self.head.round + 1)
+        speeds = link_speeds(self._links_of(peers), self._rules)
+        return self._links.trusted_mbps({peer: speeds.get(peer) for peer in peers}, self.head.round + 1)
 
     def _suspend_slowest(self, offers: dict[str, Offer]) -> None:
         """After a slow attempt, suspend the peer that its reducers blame most, if most of them blame any."""
@@ -367,8 +471,7 @@ class Round:
         """Raise PeerFault if this is the plan that we await, and it cannot be followed."""
         if self.phase is CALLED and plan.attempt == self.attempt and plan.parent == self.head.commit:
             check_plan(plan, self.parent, self.head.state, spec_rules, admin_log)
-            offered = self.offer.contribution.tokens if self.offer and self.offer.contribution else 0
-            if plan.tokens_of(self._me) not in (0, offered):
+            if not all(is_offered(each, self._me, self.offer) for each in plan.groups.get(self._me, ())):
                 raise PeerFault("sent a plan with tokens that we never offered")
 
     # The all-reduce and the commit
@@ -379,7 +482,7 @@ class Round:
             self.leave_attempt()
             return
         self.phase, self.called, self.offer, self.laggard = REDUCING, (), None, None
-        self._phase_since = self.progress_at = self._links.now
+        self.phase_since = self.progress_at = self._links.now
         self._syncs += 1
         self._emit(Reduce(plan))
         self._watch_all_reduce()
@@ -396,15 +499,19 @@ class Round:
         }
         peer, reason = min(bad.items())
         self._give_up(f"{{peer}} was rejected, since {explain_suspension(reason)}", peer)
+        for each in sorted(bad.keys() & self._uploads.held.keys() - {self._me}):
+            self._uploads.refuse(each, bad[each])
         if self._me in suspensions:
-            self._emit(Rejected(suspensions[self._me], self._work.reject()))
+            self._uploads.forget([self._me])
+            self._work.reject(suspensions[self._me])
         return None
 
-    # Failures: a reducer or a member dies, gives up or is too slow
+    # Failures: a reducer or a sender dies, gives up or is too slow
 
     def link_down(self, peer: str) -> None:
         """Give up an all-reduce that needs this peer. Bytes were lost, even if it is back at once."""
         if self.phase is REDUCING and self.plan is not None and peer in self.plan.needed_by(self._me):
+            self._lost.add(peer)
             self._give_up(_LOST, peer)
 
     def _watch_all_reduce(self) -> None:
@@ -412,7 +519,7 @@ class Round:
         assert self.plan is not None
         self.doing = "syncing: averaging" + (f" (attempt {self._syncs})" if self._syncs > 1 else "")
         stalled = (self._links.now - self.progress_at) / self._rules.timeout_seconds
-        overdue = (self._links.now - self._phase_since) / self._rules.max_sync_seconds
+        overdue = (self._links.now - self.phase_since) / self._rules.max_sync_seconds
         if any(peer in self.suspensions for peer in self.plan.senders):
             overdue = 0  # min_peers needs the slow peer, so a retry could be no faster.
         needed = self.plan.needed_by(self._me)
@@ -439,7 +546,7 @@ class Round:
         self.leave_attempt()
 
     def _lay_blame(self, reducers: Sequence[str]) -> None:
-        """Only reducers of equal shards can tell who is slow, so stated bandwidths are the first suspects."""
+        """Only reducers of equal shards can tell who is slow, so the links' speeds are the first suspects."""
         if stating := [peer for peer, mbps in self._speeds(*reducers).items() if mbps]:
             self._links.distrust_mbps(stating, self.head.round + 1)
         elif self._me in reducers:
@@ -458,41 +565,3 @@ class Round:
         if self.phase is REDUCING:
             self._emit(Abort(keep_sending=self.rejected))
         self.phase, self.called, self.offer, self._waiting_on = IDLE, (), None, None
-
-
-class LocalWork:
-    """Our own training, as the protocol sees it. It outlasts a round.
-
-    Each start of a round's training is a job with a new number, so a late report on an old one is harmless.
-    """
-
-    def __init__(self, trains: bool) -> None:
-        self.job = 0
-        self.rejections = 0  # in a row
-        self._trains = trains
-        self.discard()
-
-    def discard(self) -> None:
-        self.job += 1
-        self.running = False
-        self.state = Work.STARTED if self._trains else Work.NONE
-        self.contribution: Contribution | None = None
-        self._stopping = False
-
-    def reject(self) -> int:
-        self.discard()
-        self.rejections += 1
-        return self.rejections
-
-    def stepped(self, job: int) -> None:
-        if job == self.job and self.state is Work.STARTED:
-            self.state = Work.STEPPED
-
-    def stopped(self, job: int, contribution: Contribution) -> None:
-        if job == self.job:
-            self.state, self.contribution = Work.DONE, contribution
-
-    def ask_to_stop(self) -> bool:
-        """True the first time only."""
-        first, self._stopping = not self._stopping, True
-        return first

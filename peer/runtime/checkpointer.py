@@ -9,16 +9,17 @@ training thread calls this module.
 import hashlib
 import json
 import math
+import operator
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
 
 from peer.inner.parameters import FlatParameters
 from peer.outer.codecs import Floats, from_bf16
@@ -45,6 +46,9 @@ class RoundProgress:
     loss_sum: float = 0.0
     seconds: float = 0.0
     tokens: int = 0  # that were learnt
+    # Of earlier rounds. The local weights hold that work, and no update does yet.
+    unsent_steps: Annotated[int, Field(exclude_if=operator.not_)] = 0
+    unsent_tokens: Annotated[int, Field(exclude_if=operator.not_)] = 0
 
 
 class LocalCheckpoint(NamedTuple):

@@ -16,10 +16,14 @@ The caller owns the model, the optimizer and the data, and drives the loop:
 Everything here runs on the training thread. The mean and the outer step happen on other threads, and
 the sync manager reports on them through events, which are handled only between steps. So a round may also
 close early, when the others have finished theirs, and this peer then gives the whole steps that it has.
+
+A commit may come before our update has reached the core. That update stays outstanding, and we train on. The
+steps that we take meanwhile are *unsent*: they stay in the local weights, and go into our next update.
 """
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -29,7 +33,7 @@ from peer.inner.parameters import FlatParameters, Shifts
 from peer.outer.codecs import Floats
 from peer.outer.update import Update, local_shifts
 from peer.protocol.actions import Finish, LeftOut, Rejected, Stop, Train
-from peer.protocol.commit import Commit, Head
+from peer.protocol.commit import MAX_LATE_ROUNDS, Commit, Head
 from peer.protocol.messages import Contribution
 from peer.protocol.planning import explain_suspension
 from peer.report.display import TRAINING
@@ -41,7 +45,6 @@ from peer.sync.manager import StateChanged, UpdateHandle
 from peer.types import Notice
 
 MAX_REJECTIONS = 3
-MAX_LATE_ROUNDS = 2  # Local work is dropped once more commits than this, in a row, have not named us.
 LOSS_SECONDS = 1.0  # between looks at the loss, each of which waits for the device
 
 
@@ -97,11 +100,13 @@ class DiLoCoWorker:
         self.task: Train  # the round under way, as the state machine has asked for it
         self.progress: RoundProgress | None = None  # in that round
         self._stopped_at: float | None = None
-        self._submitted: UpdateHandle | None = None
+        self._submitted: UpdateHandle | None = None  # until a commit has it, or none can
+        self._holds_submitted = False  # whether that update's work is still in the local weights
+        self._unsent = 0, 0  # the steps and tokens in the local weights, between two rounds
         self._has_remainder = False  # whether the round began from other weights than the shared ones
         # The commit that the local weights have yet to follow, with our update if that is in it.
         self._pending_shift: tuple[Commit, Update | None] | None = None
-        self._late_rounds = 0
+        self._late_rounds = 0  # commits in a row that have not named us
         self._losses: list[torch.Tensor] = []  # of steps that the device may still be taking
         self._losses_read_at, self._has_loss = 0.0, False
         self._shown_loss: float | None = None
@@ -114,7 +119,12 @@ class DiLoCoWorker:
             shared = self._replica.snapshot
             if shared is None or shared.commit.id != task.commit.id:
                 return
-            shifts = self._shifts(shared)
+            is_stale = self._late_rounds > MAX_LATE_ROUNDS and not task.outstanding
+            shifts = None if is_stale else self._shifts(shared)
+            self._holds_submitted &= shifts is not None
+            steps, tokens = (0, 0) if shifts is None else self._unshared(with_submitted=not task.outstanding)
+            self._submitted = self._submitted if task.outstanding else None
+            self._late_rounds *= not is_stale
             self.discard_round()  # First, so that weights that a Ctrl-C leaves half shifted are not saved.
             if shifts is not None:
                 self._parameters.rebase(shared.state.weights, shifts)
@@ -124,7 +134,7 @@ class DiLoCoWorker:
             head, tally = shared.head, shared.tally
         self._hooks.on_round_begin(task.commit, head, tally)
         resumed = self.checkpointer.resume_round(head)
-        self.task, self.progress = task, resumed or RoundProgress(head.commit, head.state)
+        self.task, self.progress = task, resumed or _new_round(head, steps, tokens)
         self._has_remainder = shifts is not None or resumed is not None
         self._has_loss = bool(self.progress.loss_sum)
         if self.progress.steps:
@@ -165,31 +175,43 @@ class DiLoCoWorker:
         faults.reached("round closing", self)
         self._read_losses(progress)
         self._stopped_at = time.monotonic()
-        contribution = self._hooks.contribution(max(progress.tokens, progress.steps), progress.steps)
+        steps, tokens = progress.steps + progress.unsent_steps, progress.tokens + progress.unsent_tokens
         with self._replica.lock:
             shared = self._replica.snapshot
             if shared is None or shared.commit.id != progress.commit:
                 return  # The round went ahead without us, and that event is on its way.
-            weights, local = shared.state.weights, self._parameters.reader()
-            update = Update(self._replica.encoding, self._replica.store.spool())
-            self._submitted = self.runtime.sync.submit(self.task.job, contribution, update)
-            try:
-                update.encode(weights, local)
-            except KeyboardInterrupt:  # A script may catch it and go on, so the rest must still be sent.
-                update.encode(weights, local)
-                raise
+            if self.task.outstanding:
+                self.runtime.sync.report_stop(self.task.job)
+            else:
+                own = self._hooks.contribution(progress.tokens, progress.steps)
+                self._submit(shared, replace(own, tokens=max(tokens, steps), steps=steps))
             idle_work = self._hooks.during_sync(shared)
-        faults.reached("update submitted", self, update)
+        if self._submitted and not self.task.outstanding:
+            faults.reached("update submitted", self, self._submitted.update)
         self.show(self.runtime.sync.doing)
         if idle_work:
             idle_work()
         self.checkpointer.save_while_idle()
 
+    def _submit(self, shared: Snapshot, contribution: Contribution) -> None:
+        weights, local = shared.state.weights, self._parameters.reader()
+        update = Update(self._replica.encoding, self._replica.store.spool())
+        self._submitted, self._holds_submitted = (
+            self.runtime.sync.submit(self.task, contribution, update),
+            True,
+        )
+        try:
+            update.encode(weights, local)
+        except KeyboardInterrupt:  # A script may catch it and go on, so the rest must still be sent.
+            update.encode(weights, local)
+            raise
+
     def _on_new_state(self, change: StateChanged) -> None:
         """The outer step has been taken, or the state replaced. The next round rebases onto it."""
         handle, progress = self._submitted, self.progress
-        sent = handle.update if handle and handle.commit else None
-        keeps_remainder = self._keeps_remainder(change, sent)
+        sent = handle.update if handle and handle.commit is change.commit else None
+        unsent = self._unshared(with_submitted=False)
+        keeps_remainder = self._keeps_remainder(change, sent, has_unsent=bool(unsent[0]))
         if change.adopted in ("fork", "rollback"):  # The optimizer knows a model that is no longer ours.
             self.checkpointer.optimizer.reset_state()
         epochs = self._hooks.on_round_end(change.commit)
@@ -200,22 +222,36 @@ class DiLoCoWorker:
         else:
             self.runtime.log_round(change)
         self.discard_round()
-        self._pending_shift = (change.commit, sent) if keeps_remainder else None
+        if keeps_remainder:
+            self._pending_shift, self._unsent = (
+                (change.commit, sent if self._holds_submitted else None),
+                unsent,
+            )
+        if self.runtime.peer_id in change.commit.plan.by_peer:
+            self._submitted = None
         if not change.adopted:
             self._hooks.on_outer_step(change.commit, sent)
 
-    def _keeps_remainder(self, change: StateChanged, sent: Update | None) -> bool:
+    def _keeps_remainder(self, change: StateChanged, sent: Update | None, *, has_unsent: bool) -> bool:
         """Whether the local weights hold work that this commit lacks, and that is still of use."""
-        named = self.runtime.peer_id in change.commit.plan.senders
+        named = self.runtime.peer_id in change.commit.plan.by_peer
         self._late_rounds = 0 if named else self._late_rounds + 1
         progress = self.progress
         if change.adopted or not progress or progress.commit != change.commit.plan.parent:
             return False
-        if self._late_rounds > MAX_LATE_ROUNDS:
-            return False
         if named:  # If it holds an update from before a restart, we cannot tell what is left.
-            return sent is not None and not sent.encoding.update_codec.lossless
+            return sent is not None and (has_unsent or not sent.encoding.update_codec.lossless)
         return bool(progress.steps or self._has_remainder)
+
+    def _unshared(self, *, with_submitted: bool) -> tuple[int, int]:
+        """The steps and tokens in the local weights that are in no commit, and in no update if so asked."""
+        progress, handle = self.progress, self._submitted
+        steps, tokens = self._unsent
+        if progress and not (handle and not self.task.outstanding):
+            steps, tokens = progress.steps + progress.unsent_steps, progress.tokens + progress.unsent_tokens
+        if handle and with_submitted and self._holds_submitted:
+            return steps + handle.contribution.steps, tokens + handle.contribution.tokens
+        return steps, tokens
 
     def _shifts(self, shared: Snapshot) -> Shifts | None:
         """What takes the local weights to this state, or None if they are dropped. Use it under the lock."""
@@ -230,7 +266,7 @@ class DiLoCoWorker:
             if (shared := self._replica.snapshot) is None:
                 return None
             self._parameters.load(shared.state.weights)
-            self._pending_shift, self._has_remainder = None, False
+            self._pending_shift, self._has_remainder, self._holds_submitted = None, False, False
             self._hooks.on_weights_loaded(shared)
             return shared.head
 
@@ -257,7 +293,10 @@ class DiLoCoWorker:
 
     def _on_rejected(self, event: Rejected) -> None:
         self.discard_round()
-        self._late_rounds = MAX_LATE_ROUNDS  # The fault may strike again while we sit out.
+        self._submitted, self._late_rounds = (
+            None,
+            MAX_LATE_ROUNDS,
+        )  # The fault may strike again while we sit out.
         self.checkpointer.optimizer.reset_state()
         self.checkpointer.save_optimizer()
         why = explain_suspension(event.suspension.reason)
@@ -273,14 +312,9 @@ class DiLoCoWorker:
     def flush(self) -> None:
         """The caller has no more steps to take. Share its last ones, and stay until the others have them."""
         runtime, sync, rules = self.runtime, self.runtime.sync, self.runtime.sync.rules
-        progress = self.progress if self.progress and self.progress.steps else None
-        if progress and self.training:
-            self._end_round(progress)
         try:
-            if progress:
-                self._wait_until(
-                    lambda: self.progress is not progress, rules.grace_seconds + rules.timeout_seconds
-                )
+            while self._share_last_steps(rules.grace_seconds + rules.timeout_seconds):
+                pass
             self._wait_until(
                 lambda: runtime.finished or not (sync.behind or runtime.round >= rules.rounds),
                 rules.timeout_seconds,
@@ -289,18 +323,32 @@ class DiLoCoWorker:
         except Failure as failure:  # A Ctrl-C that a script caught has still ended our daemon.
             runtime.report(Notice("failed", f"This peer leaves at once: {failure}."))
             why = "the peer is offline"
-        if progress and self.progress is progress:
+        if self.progress and (steps := self._unshared(with_submitted=True)[0]):
             message = (
-                f"The last {progress.steps} steps could not be shared ({why}). They will be saved, "
+                f"The last {steps} steps could not be shared ({why}). They will be saved, "
                 "and count if this peer is back before the round closes."
             )
             runtime.report(Notice("unshared", message))
 
+    def _share_last_steps(self, seconds: float) -> bool:
+        """Waits for one round. Returns whether that has ended, with some of our steps still to go."""
+        progress = self.progress
+        if not (progress and self._unshared(with_submitted=True)[0]):
+            return False
+        if self.training:
+            self._end_round(progress)
+        self._wait_until(lambda: self.progress is not progress, seconds)
+        if self.progress is progress or not self._unshared(with_submitted=True)[0]:
+            return False
+        self._wait_until(lambda: self.progress is not None or self.runtime.finished, seconds)
+        return True
+
     def _wait_until(self, done: Callable[[], bool], seconds: float) -> None:
-        """An all-reduce has deadlines of its own, so its time is not counted."""
+        """A sync has deadlines of its own, so its time is not counted."""
         deadline, sync = time.monotonic() + seconds, self.runtime.sync
+        latest = deadline + 2 * sync.rules.max_sync_seconds  # for the uploads, and then the all-reduce
         while not done():
-            if sync.syncing:
+            if sync.syncing and time.monotonic() < latest:
                 deadline = time.monotonic() + seconds
             elif time.monotonic() > deadline:
                 return
@@ -315,11 +363,13 @@ class DiLoCoWorker:
 
     def _unfinished(self) -> tuple[RoundProgress, Floats] | None:
         progress, shared = self.progress, self._replica.snapshot
+        steps, tokens = self._unshared(with_submitted=True)
         if progress and (progress.steps or self._has_remainder):
             self._read_losses(progress)
-            return progress, self._parameters.vector()
+            steps, tokens = steps - progress.steps, max(tokens - progress.tokens, 0)
+            return replace(progress, unsent_steps=steps, unsent_tokens=tokens), self._parameters.vector()
         if shared and (shifts := self._shifts(shared)):
-            return RoundProgress(shared.commit.id, shared.state.hash), self._parameters.vector(shifts)
+            return _new_round(shared.head, steps, tokens), self._parameters.vector(shifts)
         return None
 
     # Bookkeeping
@@ -338,7 +388,8 @@ class DiLoCoWorker:
         return progress.seconds / inner.round_seconds if inner.round_seconds else progress.steps / inner.steps
 
     def discard_round(self) -> None:
-        self.progress = self._submitted = self._stopped_at = self._pending_shift = None
+        self.progress = self._stopped_at = self._pending_shift = None
+        self._unsent = 0, 0
         self._losses.clear()
 
     def _read_losses(self, progress: RoundProgress) -> float | None:
@@ -352,3 +403,7 @@ class DiLoCoWorker:
 
     def show(self, doing: str) -> None:
         self.runtime.show(doing, self.fraction, self._shown_loss, self._hooks.spent(self.progress))
+
+
+def _new_round(head: Head, unsent_steps: int, unsent_tokens: int) -> RoundProgress:
+    return RoundProgress(head.commit, head.state, unsent_steps=unsent_steps, unsent_tokens=unsent_tokens)

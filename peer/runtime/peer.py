@@ -223,9 +223,10 @@ class PeerRuntime:
         head = run_id(self._spec), commit.round, commit.id, change.state
         if change.adopted:
             return self.report(Adopted(*head, change.adopted))
-        work = plan.senders, plan.tokens_of(self.peer_id), plan.total_tokens
+        work = plan.member_ids, plan.tokens_of(self.peer_id), plan.total_tokens
         traffic = change.bytes_sent, change.bytes_received
-        self.report(RoundApplied(*head, *work, train_loss, train_seconds, sync_seconds, *traffic, epochs))
+        figures = train_loss, train_seconds, sync_seconds, *traffic, epochs
+        self.report(RoundApplied(*head, *work, *figures, "core" if change.core else "edge", plan.retries + 1))
 
     def show(
         self, doing: str, fraction: float = 0.0, loss: float | None = None, spent: float | None = None

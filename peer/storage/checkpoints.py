@@ -40,7 +40,7 @@ from peer.outer.codecs import Bytes
 from peer.outer.encoding import Encoded, Encoding, leaf, root
 from peer.outer.optimizer import TENSORS, SharedState, state_chunks
 from peer.protocol.commit import NO_GRADIENT, Commit, Head, Plan
-from peer.protocol.messages import WireFormat
+from peer.protocol.messages import MAX_PLAN_VALUES, WireFormat
 from peer.storage.files import (
     DRAFT_PREFIX,
     Damaged,
@@ -85,8 +85,10 @@ class Manifest:
         return Snapshot(self.commit, state, self.lineage, self.tally)
 
 
-MANIFEST = WireFormat(TypeAdapter(Manifest), max_values=2**17)  # room for some 20,000 tensors
-COMMIT = WireFormat(TypeAdapter(Commit))
+MANIFEST = WireFormat(
+    TypeAdapter(Manifest), max_values=2**18
+)  # room for some 20,000 tensors, and a full tally
+COMMIT = WireFormat(TypeAdapter(Commit), MAX_PLAN_VALUES)
 
 
 class Snapshot:

@@ -1,11 +1,12 @@
 """One attempt's all-reduce, pipelined chunk by chunk.
 
-Each member streams every shard of its update to that shard's reducer. As soon as a reducer has a chunk from
-every member, it sends the encoded mean to every participant, and it ends with a digest and the senders'
-norms. If a reducer dies, nothing here notices: the state machine sees its connection end (protocol/round.py),
-and the manager cancels this attempt. It all runs on the network thread, but for averaging and hashing.
+Each sender streams every shard of its update, or of its bundle, to that shard's reducer. As soon as a reducer
+has a chunk from every sender, it sends the encoded mean to every participant, and it ends with a digest and
+the senders' norms. If a reducer dies, nothing here notices: the state machine sees its connection end
+(protocol/round.py), and the manager cancels this attempt. It all runs on the network thread, but for
+averaging and hashing.
 
-A member stays at most a window of chunks ahead of the means that come back, which bounds a reducer's memory.
+A sender stays at most a window of chunks ahead of the means that come back, which bounds a reducer's memory.
 Too small a window leaves a distant link idle. Too large a one overflows a slow link's queue, and each lost
 packet stalls every peer that waits for its chunk. So the size follows the link's stated speed and its round
 trip when idle. Both do worse if measured during the sync: a hiccup would shrink the window, and its own queue
@@ -16,7 +17,7 @@ import asyncio
 import hashlib
 import struct
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -29,6 +30,7 @@ from peer.outer.encoding import Encoded, Writable, leaf, root
 from peer.outer.update import Update
 from peer.protocol.commit import Attempt, Plan
 from peer.protocol.planning import USUAL_MBPS
+from peer.sync.uploads import Chunks, ready_chunk
 
 # The window holds what the link carries in this time.
 ROUND_TRIPS, SPARE_SECONDS = 1.5, 0.05
@@ -93,20 +95,24 @@ class AllReduce:
         mbps: float | None = None,
         round_trips: Mapping[str, float] | None = None,
         store: Writable | None = None,
+        bundle: Sequence[Chunks] = (),
     ) -> None:
-        """Each chunk of the mean is written to `store` once, on any thread. It is in memory by default."""
+        """Each chunk of the mean is written to `store` once, on any thread. It is in memory by default.
+
+        `bundle` has the updates of our group, in the plan's order, unless we send only our own `update`.
+        """
         self.plan, self.tag = plan, tag_of(plan.parent, plan.attempt)
         self._encoding = encoding = aggregator.encoding
-        self._me, self._aggregator, self._update = me, aggregator, update
+        self._me, self._aggregator, self._update, self._bundle = me, aggregator, update, bundle
         self._send, self._on_progress, self._on_done = send, on_progress, on_done
         self._shards = {shard.reducer: range(shard.start, shard.stop) for shard in plan.shards}
         self._own = self._shards.get(me, range(0))
         updates_a_second = (mbps or USUAL_MBPS) * 1e6 / 8 / (sum(encoding.usual_bytes(len(plan.members))) / 2)
         self._windows = {
-            peer: window(updates_a_second * len(shard), (round_trips or {}).get(peer), len(plan.members))
+            peer: window(updates_a_second * len(shard), (round_trips or {}).get(peer), len(plan.senders))
             for peer, shard in self._shards.items()
         }
-        self._norms_format = struct.Struct(f">{len(plan.members)}d")
+        self._norms_format = struct.Struct(f">{len(plan.senders)}d")
         self._mean = store or bytearray(encoding.nbytes)
         self._leaves = [b""] * encoding.chunks
         self._parts: dict[str, deque[Bytes]] = {peer: deque() for peer in plan.senders if peer != me}
@@ -138,9 +144,9 @@ class AllReduce:
         """Raises PeerFault for anything but the very frame that this peer owes us next."""
         if frame.kind == PART and peer in self._parts and self._own:
             self._expect(frame, self._own, self._means[self._me] + len(self._parts[peer]))
-            if len(self._parts[peer]) >= limit(len(self.plan.members)):
+            if len(self._parts[peer]) >= limit(len(self.plan.senders)):
                 raise PeerFault("sent chunks beyond the window")
-            self._encoding.check_update(frame.chunk, frame.payload)
+            self._aggregator.check(self.plan.senders.index(peer), frame.chunk, frame.payload)
             self._parts[peer].append(frame.payload)
             self._wakeups[self._me].set()
         elif frame.kind == MEAN and peer in self._shards:
@@ -241,10 +247,15 @@ class AllReduce:
         faults.reached("chunk sent", kind)
 
     async def _own_chunk(self, chunk: int) -> Bytes:
-        assert self._update is not None, "a member has an update"
-        if not (ready := self._update.request(chunk)).done():
-            await asyncio.wrap_future(ready)
-        return self._update.chunk(chunk)
+        if not self._bundle:
+            assert self._update is not None, "a sender has an update"
+            return await ready_chunk(self._update, chunk)
+        codec = self._aggregator.bundles[self.plan.senders.index(self._me)]
+        return await asyncio.to_thread(
+            lambda: codec.encode(
+                chunk, [each.chunk(chunk) for each in self._bundle], exact=chunk in self._own
+            )
+        )
 
     async def _wait(self, peer: str) -> None:
         self._wakeups[peer].clear()

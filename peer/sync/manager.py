@@ -1,8 +1,9 @@
 """Carries rounds over the network: it drives the state machine, and does what the machine decides.
 
 The machine (protocol/machine.py) makes every decision about rounds, and touches no socket, disk or clock.
-This module tells it what has happened and performs its actions: run an all-reduce, apply a commit, or fetch a
-head from another peer. The training thread `submit`s updates, and hears of the outcome through `SyncEvent`s.
+This module tells it what has happened and performs its actions: upload an update, run an all-reduce, apply a
+commit, or fetch a head from another peer. The training thread `submit`s updates, and hears of the outcome
+through `SyncEvent`s.
 
 It runs on the network thread, but for the methods marked for other threads. The replica is changed only on
 one further thread, which this module owns, so an outer step or a checkpoint never keeps a message waiting.
@@ -12,6 +13,7 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -31,6 +33,8 @@ from peer.protocol import actions
 from peer.protocol.commit import Commit, Plan, Rules
 from peer.protocol.machine import StateMachine
 from peer.protocol.messages import Contribution, Phase, Work
+from peer.protocol.planning import USUAL_MBPS
+from peer.protocol.verdicts import verdict
 from peer.storage.checkpoints import PendingLogEntry, Snapshot
 from peer.storage.folder import AccessStore
 from peer.sync.allreduce import AllReduce, AllReduceResult, Frame, tag_of
@@ -43,6 +47,7 @@ from peer.sync.state_sync import (
     Unavailable,
     rules_of,
 )
+from peer.sync.uploads import UploadRequest, UploadServer, measure, upload
 from peer.types import Notice
 
 TICK_SECONDS = 0.1
@@ -59,6 +64,7 @@ class StateChanged:
     adopted: AdoptReason | None  # None: the commit was applied to its parent
     bytes_sent: int
     bytes_received: int
+    core: bool = False  # whether we were in the core in that round
 
 
 @dataclass(frozen=True)
@@ -84,7 +90,13 @@ class UpdateHandle:
 
     update: Update
     contribution: Contribution
+    round: int  # of the head that it was trained from
     commit: Commit | None = None
+
+    def is_in(self, plan: Plan, me: str) -> bool:
+        """A commit may also name an update that we sent before a restart, and have since added to."""
+        member, ours = plan.by_peer.get(me), (self.contribution.tokens, self.contribution.steps, self.round)
+        return member is not None and (member.tokens, member.steps, plan.round - 1 - member.late) == ours
 
 
 @dataclass
@@ -126,6 +138,8 @@ class SyncManager:
             self._downloaded,
             lambda: machine.admin_log,
         )
+        self._uploads = UploadServer(machine, self._tell, self._replica.encoding, self._replica.store.spool)
+        self._upload: asyncio.Task[None] | None = None  # of our own update
         self._pace = DownloadPace(rules.timeout_seconds)
         self._job: int | None = None  # the number of the training that the machine has asked for
         self._submitted: UpdateHandle | None = None
@@ -145,6 +159,7 @@ class SyncManager:
             self.machine.remember(by_peer(remembered))
         server = StateSyncServer(self._replica, partial(self._on_replica_thread, self._replica.checkpoint))
         await self.network.connections.serve("fetch", server.serve)
+        await self.network.connections.serve("upload", self._uploads.serve)
         await self.network.start(initial_peers, known, remembered)
         self._tasks.spawn(self._keep_time())
 
@@ -169,17 +184,21 @@ class SyncManager:
         """We have a whole step, and so something to give if the round closes."""
         self._loop.call_soon_threadsafe(self._tell, self.machine.stepped, job)
 
-    def submit(self, job: int, contribution: Contribution, update: Update) -> UpdateHandle:
-        """Returns at once, so the caller can encode it. It is sent in every attempt of this round."""
-        handle = UpdateHandle(update, contribution)
+    def submit(self, task: actions.Train, contribution: Contribution, update: Update) -> UpdateHandle:
+        """Returns at once, so the caller can encode it. It is sent until a commit has it, or none can."""
+        handle = UpdateHandle(update, contribution, task.commit.round)
 
         def offer() -> None:
-            if job == self._job:
+            if task.job == self._job:
                 self._submitted = handle
-                self._tell(self.machine.stopped, job, contribution)
+                self._tell(self.machine.stopped, task.job, contribution)
 
         self._loop.call_soon_threadsafe(offer)
         return handle
+
+    def report_stop(self, job: int) -> None:
+        """Training has stopped, but an earlier update is still outstanding."""
+        self._loop.call_soon_threadsafe(self._tell, self.machine.stopped, job, None)
 
     @property
     def rules(self) -> Rules:
@@ -193,7 +212,7 @@ class SyncManager:
     @property
     def peers(self) -> int:
         """Those that hold the model, and ourselves."""
-        return 1 + sum(status.head is not None for status in list(self.machine.links.statuses.values()))
+        return self.machine.swarm_size
 
     @property
     def behind(self) -> int:
@@ -203,17 +222,17 @@ class SyncManager:
 
     @property
     def syncing(self) -> bool:
-        round = self.machine.round
-        return round is not None and round.phase is Phase.REDUCING
+        return self.machine.is_syncing
 
     # Driving the state machine
 
-    def _tell(self, event: Callable[..., None], *args: Any) -> None:
+    def _tell(self, event: Callable[..., Any], *args: Any) -> Any:
         self.machine.tick(time.clock_gettime(_CLOCK))
-        event(*args)
+        answer = event(*args)
         if not self._poll_due:
             self._poll_due = True
             self._loop.call_soon(self._poll)
+        return answer
 
     async def _keep_time(self) -> None:
         while True:
@@ -244,13 +263,17 @@ class SyncManager:
                 self.network.send(peers, message)
             case actions.SaveAdminLog(admin_log):
                 self.network.save_admin_log(admin_log)
-            case actions.Drop(peer):
-                self.network.drop(peer)
+            case actions.Drop(peer, unneeded):
+                self.network.drop(peer, unneeded=unneeded)
             case actions.Train(job):
                 self._job = job
                 self._pace.reset()
                 self.network.connections.time_links()
                 self._emit(action)
+            case actions.Upload():
+                self._cancel_upload()
+                self._took_part = True
+                self._upload = self._tasks.spawn(self._send_update(action))
             case actions.Reduce(plan):
                 self._pace.reset()  # We have caught up, even if we never train.
                 self._took_part = True
@@ -270,12 +293,37 @@ class SyncManager:
             case _:
                 self._emit(action)
 
+    # Our upload
+
+    async def _send_update(self, action: actions.Upload) -> None:
+        if self._submitted is None or self.machine.outstanding != action.update:
+            return
+        peer, update, network = action.peer, self._submitted.update, self.network
+        if peer == self.peer_id:
+            self._tell(self.machine.received, peer, action.update, await measure(update))
+            return
+        request, delivered = UploadRequest(action.update, network.duplicates.session), False
+        with (
+            suppress(NetworkError, PeerFault),
+            await network.connections.dial(peer, "upload", self.rules.timeout_seconds) as channel,
+        ):
+            delivered = await upload(channel, request, update, partial(self.machine.heard, peer))
+        self._tell(self.machine.uploaded, peer, action.update, delivered)
+
+    def _cancel_upload(self) -> None:
+        if self._upload:
+            self._upload.cancel()
+        self._upload = None
+
     # The all-reduce
 
     def _start_all_reduce(self, plan: Plan) -> None:
         assert self.machine.round is not None
         parent, encoding = self.machine.round.parent, self._replica.encoding
-        aggregator = Aggregator(encoding, [member.tokens for member in plan.members])
+        me, own = self.peer_id, self._submitted.update if self._submitted else None
+        is_bundle = me in plan.groups and not plan.sends_alone(me)
+        link, traffic = self.machine.links.own, self._local.node.traffic
+        began, sent, received = time.monotonic(), traffic.sent, traffic.received
 
         def current() -> _Attempt | None:
             """Looked up and not captured, since a cycle would keep the update and the mean in memory."""
@@ -284,22 +332,28 @@ class SyncManager:
         def done(result: AllReduceResult) -> None:
             if attempt := current():
                 attempt.result = result
-                verdict = aggregator.verdict(plan, result.squared_norms, parent)
-                self._tell(self.machine.reduced, plan, result.digest, verdict)
+                self.network.meter.passed(
+                    traffic.sent - sent, traffic.received - received, time.monotonic() - began
+                )
+                self._tell(
+                    self.machine.reduced, plan, result.digest, verdict(plan, result.squared_norms, parent)
+                )
 
         self._end_attempt()
         log_entry, connections = self._replica.store.draft(plan, encoding), self.network.connections
         all_reduce = AllReduce(
-            self.peer_id,
+            me,
             plan,
-            aggregator,
-            self._submitted.update if self._submitted else None,
+            Aggregator.for_plan(encoding, plan),
+            own,
             connections.send_bulk,
             self.machine.progressed,
             done,
-            self._local.settings.bandwidth_mbps,
+            # A measurement is only a lower bound, and too small a window leaves the link idle.
+            link.mbps or max(link.measured_mbps or 0, USUAL_MBPS),
             connections.round_trips(),
             log_entry.mean,
+            self._uploads.updates_of(plan.groups[me], own) if is_bundle else (),
         )
         self._attempt = _Attempt(all_reduce, self._tasks.spawn(all_reduce.run()), log_entry)
 
@@ -347,23 +401,28 @@ class SyncManager:
     def _state_changed(self, adopted: AdoptReason | None) -> None:
         snapshot = self._announce(adopted)
         self._end_attempt()
-        self._submitted = self._job = None
+        self._job = None
         self._state_sync.forget()
         self._tell(self.machine.moved, snapshot.commit, snapshot.state.hash)
+        self._uploads.prune()
+        if self.machine.outstanding is None:
+            self._submitted = None
+            self._cancel_upload()
         self._in_background(self._replica.checkpoint_if_due)
 
     def _announce(self, adopted: AdoptReason | None) -> Snapshot:
         snapshot, traffic = self._replica.snapshot, self._local.node.traffic
         assert snapshot is not None
-        if (handle := self._submitted) and not adopted:
-            # A commit may also name an update that we sent before a restart, and have since added to.
-            ours = self.peer_id, handle.contribution.tokens, handle.contribution.steps
-            if any((each.peer, each.tokens, each.steps) == ours for each in snapshot.commit.plan.members):
-                handle.commit = snapshot.commit
+        if (handle := self._submitted) and not adopted and handle.is_in(snapshot.commit.plan, self.peer_id):
+            handle.commit = snapshot.commit
         sent, received = traffic.sent - self._counted[0], traffic.received - self._counted[1]
         self._counted = traffic.sent, traffic.received
         self.network.status_server.moved(snapshot)
-        self._emit(StateChanged(snapshot.commit, snapshot.state.hash, adopted, sent, received))
+        self._emit(
+            StateChanged(
+                snapshot.commit, snapshot.state.hash, adopted, sent, received, self.machine.tier.core
+            )
+        )
         return snapshot
 
     async def _on_replica_thread(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -397,6 +456,7 @@ class SyncManager:
 
     def _downloaded(self, size: int) -> None:
         self.last_download_at = time.monotonic()
+        self.machine.heard(self._donor)
         self._pace.received(size, self.machine.links.now, self._donor_round(), self._state_sync.round_bytes)
 
     def _donor_round(self) -> int:
@@ -411,5 +471,5 @@ class SyncManager:
         if not report.awaited:
             raise Failure(f"this peer {facts}. Use a faster link, or ask the owner for longer rounds")
         trains = self.machine.status.work is not Work.NONE
-        remedy = "It asks the others to wait for it" if trains else "It keeps trying"
+        remedy = "It asks the core to wait for it" if trains else "It keeps trying"
         self._local.notify(Notice("donor", f"This peer {facts}. {remedy}."))

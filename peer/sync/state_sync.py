@@ -185,7 +185,14 @@ AdoptReason = Literal["join", "behind", "fork", "repair", "rollback"]
 def rules_of(replica: Replica) -> Rules:
     swarm = replica.spec.swarm
     limits = swarm.min_peers, swarm.grace_seconds, swarm.timeout_seconds, swarm.max_sync_seconds
-    return Rules(replica.spec.rounds, replica.encoding.chunks, *limits)
+    update_bytes = replica.encoding.usual_bytes(1)[0]
+    return Rules(
+        replica.spec.rounds,
+        replica.encoding.chunks,
+        *limits,
+        core_peers=swarm.core_peers,
+        update_bytes=update_bytes,
+    )
 
 
 class Unavailable(Exception):

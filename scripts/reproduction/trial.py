@@ -27,7 +27,7 @@ from peer.outer.update import Update
 from peer.protocol.commit import Commit
 from peer.protocol.machine import StateMachine
 from peer.protocol.messages import Work
-from peer.protocol.round import LocalWork
+from peer.protocol.work import LocalWork
 from peer.runtime.export import from_folder
 from peer.runtime.peer import PeerRuntime
 from peer.storage.replica import Replica

@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from peer.outer.aggregate import HALVING_ROUNDS, bad_updates, recent_size
 from peer.protocol.commit import Member, UpdateSize
+from peer.protocol.verdicts import HALVING_ROUNDS, bad_updates, recent_size
 from tests.protocol.samples import CORPUS, ROOT, A, child, peer_id
 from tests.protocol.table import Table
 

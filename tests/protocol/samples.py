@@ -4,10 +4,10 @@ import hashlib
 
 import base58
 
-from peer.outer.aggregate import Aggregator
 from peer.protocol.commit import Attempt, Commit, Member, Plan, Rules, Shard, first_commit
 from peer.protocol.messages import Contribution, Offer
 from peer.protocol.planning import SuspensionList, make_plan
+from peer.protocol.verdicts import verdict
 
 
 def digest(text):
@@ -54,4 +54,4 @@ def child(parent, state=STATE, *, tokens=100, gradient=None, chunks=RULES.chunks
 
 def reduced(machine, plan, gradient, squared_norms):
     """Tells the machine that an all-reduce has ended, with the verdict that the manager would add."""
-    machine.reduced(plan, gradient, Aggregator.verdict(plan, squared_norms, machine.round.parent))
+    machine.reduced(plan, gradient, verdict(plan, squared_norms, machine.round.parent))

@@ -1,7 +1,9 @@
 """The guarantees, checked from outside the state machine as a schedule runs."""
 
 import math
+from itertools import islice
 
+from peer.protocol.commit import MAX_LATE_ROUNDS
 from peer.protocol.machine import NO_ADMIN_LOG
 from tests.simulator.process import digest
 
@@ -22,6 +24,8 @@ class Checks:
         self.admin_log = NO_ADMIN_LOG  # what the owner has really ordered
         self.planned_at, self.made_at = {}, {}
         self.crashes_only = False  # Peers only crash for good, so survivors may neither fork nor lose work.
+        self.edge_faults_only = False  # Only peers that accept no connections have faults.
+        self.updates = {}  # in each commit
         self._by_attempt = {}
         self._corrupted = set()
         self._last_commits = set()
@@ -52,7 +56,9 @@ class Checks:
             (plan.parent, plan.parent_state) == (process.commit.id, process.state),
             "applied a commit to the wrong parent",
         )
-        require(process.status.attempt == plan.attempt, "applied an attempt after answering a later one")
+        require(
+            process.machine.round.attempt == plan.attempt, "applied an attempt after answering a later one"
+        )
         require(process.reduction and process.reduction.plan is plan, "applied an attempt that it had left")
         require(
             len(plan.members) >= self.admin_log.amend(self.rules, plan.orders).min_peers,
@@ -60,11 +66,16 @@ class Checks:
         )
         updates = process.averaged[0]
         require(all(shard == updates for shard in process.averaged), "shards averaged different updates")
+        ancestors = list(islice(self.lineage(process.commit), MAX_LATE_ROUNDS + 3))
+        states = [plan.parent_state, *(each.plan.parent_state for each in ancestors)]
         require(
             [(u.peer, u.tokens, u.trained_from) for u in updates]
-            == [(m.peer, m.tokens, plan.parent_state) for m in plan.members],
+            == [(m.peer, m.tokens, states[m.late]) for m in plan.members],
             "averaged an update that is not the plan's",
         )
+        counted = {work for each in ancestors for u in self.updates.get(each.id, ()) for work in u.work}
+        require(not any(counted & u.work for u in updates), "an update's work is in two commits")
+        self.updates[commit.id] = updates
         require(all(math.isfinite(u.squared_norm) for u in updates), "applied a non-finite update")
         huge, recent = sum(u.squared_norm != 1 for u in updates), process.commit.recent
         if huge and not (recent and recent.log2_norm > 1):  # An earlier one would have set the measure.
@@ -75,6 +86,14 @@ class Checks:
         require(twin == commit.id, "one attempt gave two commits")
         self.commits.setdefault(commit.id, commit)
         self.made_at.setdefault(commit.id, self.world.step)
+
+    def lineage(self, commit):
+        while commit:
+            yield commit
+            commit = self.commits.get(commit.plan.parent)
+
+    def aborting(self, process):
+        require(not self.edge_faults_only, "an edge peer's fault aborted an attempt")
 
     def moving(self, process, commit, state):
         require(state == self.true_state(commit) or state in self._corrupted, "holds a state of no commit")
@@ -107,7 +126,7 @@ class Checks:
     def left_out(self, process):
         """Called as a commit that lacks this peer arrives."""
         full_mesh = all(host.dialable for host in self.world.peers.values())
-        if self.crashes_only and full_mesh and process.update is not None:
+        if self.crashes_only and full_mesh and process.update is not None and process.was_core:
             # Work that was ready well before the plan must be in it.
             waited = self.planned_at[process.commit.plan] - self._done_since[process]
             require(waited < 4 * self.world.max_delay + 10, "a survivor's work was lost")

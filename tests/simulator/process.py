@@ -3,15 +3,17 @@
 import hashlib
 import math
 from dataclasses import dataclass, field
+from itertools import chain
 
 from peer.errors import PeerFault
 from peer.protocol import actions
 from peer.protocol.machine import NO_ADMIN_LOG, StateMachine
-from peer.protocol.messages import Contribution
+from peer.protocol.messages import Contribution, Status
 from tests.protocol.samples import reduced
 from tests.simulator.world import Link
 
 TICK = 10  # steps between polls when nothing happens
+DIAL_STEPS = 20  # until a dial that nobody answers is given up
 LOG_ROUNDS = 3
 CORPUS = "c" * 64
 
@@ -45,6 +47,7 @@ class Update:
     trained_from: str
     tokens: int
     squared_norm: float
+    work: frozenset  # its peer's stretches of training, none of which may count twice
 
 
 @dataclass
@@ -72,10 +75,15 @@ class Process:
             invited=host.admin_log is not None,
         )
         self.links = {}  # peer id -> (link, process)
-        self.commit = self.state = self.status = None
+        self.commit = self.state = None
         self.job = self.update = self.reduction = self.averaged = None
         self.steps_taken = self.fetches = 0
+        self.keeps_work = False  # whether the next round's local weights will have what these do
+        self.holds_update = False  # whether they still have the work of our update
         self.early = []
+        self.unsent = set()  # the training in our local weights that no update holds
+        self.held = {}  # the uploads of our edge peers
+        self.uploading = self.logged_status = None
         self.trap = None  # (condition on an action, fault)
         host.process = self
         if host.disk:
@@ -98,12 +106,21 @@ class Process:
                 fault()
             if not self.alive:
                 return
-            if self.world.trace is not None and getattr(action, "message", None) is not self.status:
-                self.world.log(self.id, action)
+            if self.world.trace is not None:
+                self.log(action)
             if self.frozen:
                 self.backlog.append((HANDLERS[type(action)], (self, action)))
             else:
                 HANDLERS[type(action)](self, action)
+
+    def log(self, action):
+        """A status is logged once, however often it is sent."""
+        message = getattr(action, "message", None)
+        if not isinstance(message, Status):
+            self.world.log(self.id, action)
+        elif self.machine.status != self.logged_status:
+            self.logged_status = self.machine.status
+            self.world.log(self.id, self.logged_status)
 
     # Crashes, freezes and links
 
@@ -125,17 +142,28 @@ class Process:
 
     def on_tick(self):
         self.world.later(TICK, self, self.on_tick)
-        if len(self.links) + 1 < len(self.world.peers):
-            for host in self.world.peers.values():
-                if host.id > self.id and host.id not in self.links and self.world.random.random() < 0.7:
+        tier, named = self.machine.tier, self.commit.plan.core_ids if self.commit else ()
+        for host in self.world.peers.values() if len(self.links) + 1 < len(self.world.peers) else ():
+            if host is not self.host and host.id not in self.links:
+                is_up = host.process is not None and host.process.alive
+                is_core = host.process.machine.tier.core if is_up else host.id in named
+                if tier.wants(host.id, is_core) and self.world.random.random() < 0.7:
                     self.dial(host)
 
     def dial(self, host):
         other = host.process
-        up = other is not None and other.alive and not other.frozen
-        if up and (host.dialable or self.host.dialable) and self.world.passable(self.id, host.id):
+        if other is None or not other.alive or not host.listens:
+            self.machine.unreachable(host.id)
+        elif other.frozen or not host.dialable or not self.world.passable(self.id, host.id):
+            self.world.later(DIAL_STEPS, self, self.machine.unreachable, host.id)
+        else:
+            opener, answerer = sorted((self, other), key=lambda process: process.id)
+            self.world.later(1, opener, opener.open, answerer)
+
+    def open(self, other):
+        if other.id not in self.links:
             link = Link()
-            self.on_open(link, host.id, other)
+            self.on_open(link, other.id, other)
             self.world.send(link, self, other, "control", other.on_open, self)
 
     def on_open(self, link, peer, process):
@@ -163,8 +191,6 @@ class Process:
         self.close(action.peer)
 
     def do_send(self, action):
-        if type(action.message).__name__ == "Status":
-            self.status = action.message
         send, links = self.world.send, self.links
         for peer in action.peers:
             if peer in links:
@@ -193,16 +219,24 @@ class Process:
     def do_train(self, action):
         self.checks.training(self, action)
         self.fetches = 0
-        self.job, self.update, self.steps_taken, self.trained_from = action.job, None, 0, self.state
+        self.holds_update &= self.keeps_work
+        if self.update and not action.outstanding:  # Its work goes into the next.
+            self.unsent |= self.update.work if self.holds_update else set()
+            self.update = None
+        if not self.keeps_work:
+            self.unsent = set()
+        self.job, self.steps_taken, self.stopped, self.keeps_work = action.job, 0, False, False
+        self.trained_from, self.outstanding = self.state, action.outstanding
         self.world.later(self.world.delay(3) + self.host.steps_a_round // 4, self, self.on_step, action.job)
 
     def on_step(self, job):
-        if job != self.job or self.update:
+        if job != self.job or self.stopped:
             return
         if "hung" in self.host.troubles:
             self.world.later(TICK, self, self.on_step, job)
         elif self.steps_taken == 0:
             self.steps_taken = 1
+            self.unsent.add((self.id, self.world.step))
             self.machine.stepped(job)
             self.world.later(self.host.steps_a_round * 3 // 4, self, self.on_step, job)
         else:
@@ -213,20 +247,63 @@ class Process:
         self.world.later(self.world.delay(3), self, self.on_stop, action.job)
 
     def on_stop(self, job):
-        if job != self.job or self.update:
+        if job != self.job or self.stopped:
             return
         if "hung" in self.host.troubles:
             self.world.later(TICK, self, self.on_stop, job)
             return
+        self.stopped = True
+        if self.outstanding:
+            self.machine.stopped(job, None)
+            return
         norm = math.nan if "nan" in self.host.troubles else 1e12 if "huge" in self.host.troubles else 1.0
         tokens = self.steps_taken * (10 + self.world.delay(3))
-        self.update = Update(self.id, self.world.step, self.trained_from, tokens, norm)
+        self.update = Update(
+            self.id, self.world.step, self.trained_from, tokens, norm, frozenset(self.unsent)
+        )
+        self.unsent, self.holds_update = set(), True
         self.checks.worked(self)
         self.machine.stopped(job, Contribution(tokens, self.steps_taken, CORPUS, self.commit.round))
 
     def do_rejected(self, action):
         self.checks.rejected(self, self.update)
         self.job = self.update = None
+        self.keeps_work = False
+
+    # Uploads
+
+    def do_upload(self, action):
+        self.uploading = action
+        if action.peer == self.id:
+            measured = self.id, action.update, self.update.squared_norm
+            self.world.later(self.world.delay(2), self, self.machine.received, *measured)
+        elif action.peer in self.links:
+            pieces = 8 if "slow link" in self.host.troubles else 3 if "big model" in self.host.troubles else 0
+            self.send_piece(*self.links[action.peer], action, self.update, pieces)
+        else:
+            self.machine.uploaded(action.peer, action.update, False)
+
+    def send_piece(self, link, other, action, update, left):
+        if self.uploading is action:
+            self.world.send(link, self, other, "upload", other.on_piece, self, action, update, left)
+
+    def on_piece(self, link, peer, sender, action, update, left):
+        if not self.is_current(link, peer):
+            return
+        machine, answer = self.machine, False
+        if machine.admits(peer, action.update):
+            machine.receiving(peer)
+            if left and peer not in machine.uploads.held:
+                self.world.later(35, sender, sender.send_piece, link, self, action, update, left - 1)
+                return
+            if peer not in machine.uploads.held:
+                self.held[peer] = update
+            answer = machine.received(peer, action.update, update.squared_norm)
+        self.world.send(link, self, sender, "upload", sender.on_answer, action, answer)
+
+    def on_answer(self, link, peer, action, answer):
+        if self.is_current(link, peer) and self.uploading is action:
+            self.machine.uploaded(peer, action.update, answer)
 
     # All-reduce
 
@@ -235,14 +312,16 @@ class Process:
         self.checks.planned_at.setdefault(plan, self.world.step)
         self.reduction = Reduction(plan)
         if self.id in plan.senders:
+            group = tuple(self.held[each.peer] if each.via else self.update for each in plan.groups[self.id])
             for reducer in plan.reducers:
-                self.stream(reducer, plan, "parts", self.update)
+                self.stream(reducer, plan, "parts", group)
         early, self.early = self.early, []
         for link, peer, sent_for, kind, value in early:
             if sent_for is plan and self.is_current(link, peer):
                 self.accept(peer, plan, kind, value)
 
     def do_abort(self, _action):
+        self.checks.aborting(self)
         self.reduction = None
 
     def stream(self, peer, plan, kind, value):
@@ -298,10 +377,11 @@ class Process:
         return self.world.delay(most) + self.host.download_steps
 
     def on_reduced(self, plan, results):
-        self.averaged = [results[reducer] for reducer in plan.reducers]
-        updates = self.averaged[0]
+        groups = results[plan.reducers[0]]
+        self.averaged = [sorted(chain(*results[reducer]), key=lambda u: u.peer) for reducer in plan.reducers]
         gradient = digest([[(update.peer, update.serial) for update in shard] for shard in self.averaged])
-        reduced(self.machine, plan, gradient, [update.squared_norm for update in updates])
+        # The norm of a bundle is that of a mean, which is at most its longest part's.
+        reduced(self.machine, plan, gradient, [max(u.squared_norm for u in group) for group in groups])
 
     # Tasks
 
@@ -319,6 +399,11 @@ class Process:
 
     def move(self, commit, state):
         self.checks.moving(self, commit, state)
+        self.was_core = self.machine.tier.core
+        self.keeps_work = self.job is not None and commit.plan.parent == self.commit.id
+        if self.id in commit.plan.by_peer:
+            self.keeps_work &= self.update in self.checks.updates[commit.id] if commit.round else False
+            self.update = None
         self.commit, self.state, self.job, self.reduction = commit, state, None, None
         self.host.disk[:] = [*self.host.disk[-1:], (commit, state)]
         if self.clock_offset > 500:
@@ -386,6 +471,7 @@ HANDLERS = {
     actions.Drop: Process.do_drop,
     actions.Train: Process.do_train,
     actions.Stop: Process.do_stop,
+    actions.Upload: Process.do_upload,
     actions.Reduce: Process.do_reduce,
     actions.Abort: Process.do_abort,
     actions.Apply: Process.do_apply,

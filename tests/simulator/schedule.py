@@ -1,6 +1,6 @@
 """A seed picks a swarm and its faults. Once they stop, the swarm must settle and commit again."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from peer.protocol import actions
 from peer.protocol.commit import Plan, Rules, first_commit
@@ -27,6 +27,7 @@ MOMENTS = [
     lambda action: isinstance(action, actions.Send) and bool(getattr(action.message, "called", ())),
     publishes(Phase.CALLED),
     lambda action: isinstance(action, actions.Send) and isinstance(action.message, Plan),
+    lambda action: isinstance(action, actions.Upload),
     lambda action: isinstance(action, actions.Reduce),
     publishes(Phase.REDUCING),
     lambda action: isinstance(action, actions.Apply),
@@ -44,6 +45,8 @@ class Outcome:
 
 
 class Schedule:
+    founders = 0.15  # the share of peers that found the run too
+
     def __init__(self, seed, peers=None, trace=None):
         self.world = world = World(seed, trace)
         rng = self.random = world.random
@@ -59,6 +62,7 @@ class Schedule:
             grace_seconds=rng.choice([0.5, 1.5]) + 4 * STEP * world.max_delay,
             timeout_seconds=4.0,
             max_sync_seconds=8.0,
+            core_peers=rng.choice([1, 2, 3, 8, 8]),
         )
         self.checks = Checks(world, self.rules)
         self.faults = 0
@@ -67,7 +71,8 @@ class Schedule:
             host = world.peers[f"p{i:02}"] = Host(f"p{i:02}", steps_a_round=rng.choice([8, 12, 20, 40]))
             if i:
                 host.dialable = rng.random() >= behind_nat
-                host.listens = host.dialable or rng.random() < 0.6  # Some do not know of their NAT.
+                # Some do not know of their NAT yet.
+                host.listens = host.dialable or (rng.random() < 0.6 and not self.crashes_only)
                 host.trains = i < self.rules.min_peers or rng.random() > 0.1
         self.hosts = list(world.peers.values())
         for host in self.hosts if rng.random() < 0.15 else ():  # often longer than training and grace
@@ -78,7 +83,7 @@ class Schedule:
         fault_steps = rng.randrange(40, 200)
         self.found(self.hosts[0])
         for host in self.hosts[1:]:
-            if not self.crashes_only and rng.random() < 0.15:
+            if not self.crashes_only and rng.random() < self.founders:
                 self.found(host)
             else:
                 world.later(
@@ -113,9 +118,15 @@ class Schedule:
             self.world.log(host.id, "starts")
             Process(self.world, host, self.rules, self.checks)
 
+    def victims(self):
+        return self.hosts
+
+    def cut_off_with(self, host, other):
+        return [h.id for h in self.hosts if h is host or (h is not other and self.random.random() < 0.4)]
+
     def arm(self):
         rng = self.random
-        victim = rng.choice(self.hosts).process
+        victim = rng.choice(self.victims()).process
         fault, moment = "crash" if self.crashes_only else rng.choice(FAULTS), rng.choice(MOMENTS)
         if victim is None or not victim.alive:
             return
@@ -144,7 +155,7 @@ class Schedule:
             victim.frozen = True
             world.later(lasts, None, victim.thaw)
         elif fault == "partition":
-            side = [h.id for h in self.hosts if h is host or (h is not other and rng.random() < 0.4)]
+            side = self.cut_off_with(host, other)
             for a, b in [(a, b) for a in side for b in world.peers if b not in side]:
                 self.block(a, b, lasts)
                 self.block(b, a, lasts)
@@ -174,7 +185,9 @@ class Schedule:
             self.world.unblock(*pair)
         for host in self.hosts:
             host.troubles.clear()
+            host.listens = host.dialable  # as a probe tells it
             if host.process:
+                host.process.machine.listens = host.listens
                 host.process.thaw()
         for host in () if self.crashes_only else self.hosts:  # A peer that came back would be no survivor.
             alive = [process.host for process in self.living()]
@@ -199,10 +212,46 @@ class Schedule:
                 agreed = all(
                     p.commit and (p.commit.id, p.state) == (commit.id, living[0].state) for p in living
                 )
-                if agreed and {p.id for p in living if p.host.trains} <= set(commit.plan.senders):
+                if agreed and {p.id for p in living if p.host.trains} <= set(commit.plan.member_ids):
                     return commit.id
         doing = {p.id: (p.commit and p.commit.round, p.machine.doing) for p in self.living()}
         require(False, f"no commit of all peers {SETTLE_SECONDS} s after the faults stopped: {doing}")
+
+
+class EdgeFaults(Schedule):
+    """The core is sound, and the peers that only dial out have every kind of fault."""
+
+    founders = 0
+
+    def __init__(self, seed, peers=None, trace=None):
+        super().__init__(seed, peers, trace)
+        self.crashes_only = False
+        self.rules = self.checks.rules = replace(self.rules, rounds=10**6, min_peers=1)
+        for host in self.hosts[1:]:
+            host.listens = host.dialable = host is not self.hosts[-1] and self.random.random() < 0.4
+        for host in self.hosts:
+            host.download_steps *= not host.listens
+
+    def run(self):
+        self.found(self.hosts[0])
+        for host in self.hosts[1:]:
+            self.start(host)
+        self.settle(since=0)
+        self.checks.edge_faults_only = True
+        for _ in range(self.random.randint(4, 12)):
+            self.world.later(self.world.delay(200), None, self.arm)
+        for _ in range(300):
+            self.world.advance()
+        self.heal()
+        return Outcome(
+            len(self.hosts), self.faults, len(self.checks.made_at), self.settle(since=self.world.step)
+        )
+
+    def victims(self):
+        return [host for host in self.hosts if not host.listens]
+
+    def cut_off_with(self, host, other):
+        return [host.id]
 
 
 def simulate(seed, peers=None, trace=None, kind=Schedule):

@@ -79,7 +79,7 @@ class Steered(Schedule):
         while (commit := self.checks.commits[head]).plan.orders < len(self.admin_log):
             require(self.world.step < since + 1000, "no commit cites the last order")
             head = super().settle(self.world.step)
-        require(self.admin_log.banned.isdisjoint(commit.plan.participants), "a banned peer takes part")
+        require(self.admin_log.banned.isdisjoint(commit.plan.member_ids), "a banned peer takes part")
         if target := self.admin_log.target:
             while commit.round > target.round:
                 require(
@@ -135,5 +135,5 @@ class Rivalled(Schedule):
         admin_log = admin_logs.pop()
         held = {*admin_log.orders, *((each.order, each.signature) for each in admin_log.overruled)}
         require(held == self.signed, "an order was lost without a word")
-        require(self.banned.isdisjoint(self.checks.commits[head].plan.participants), "a ban was lost")
+        require(self.banned.isdisjoint(self.checks.commits[head].plan.member_ids), "a ban was lost")
         return head

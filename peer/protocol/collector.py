@@ -1,0 +1,211 @@
+"""A core peer's side of the uploads: which it holds, which may still count, and whom it waits for.
+
+**An update counts at most once.** It is trained from some head, and may enter one of the MAX_LATE_ROUNDS + 1
+commits that follow, but only if no commit since that head has named its peer. A core peer checks that against
+the last commits that it has seen itself. So it does not matter how many core peers hold copies, and the
+shared state needs no list of what has been taken.
+
+**Nobody waits for one volunteer.** Once training is over, uploads get the grace period, a second, and three
+times the typical peer's transfer time. That is the median over all who train, in both tiers. A peer that is
+known to need longer is not waited for at all, and its update counts a round late.
+
+The state machine owns one `UploadCollector`, on the network thread. It outlasts a round. It knows updates
+only by their descriptions, and sync/uploads.py keeps the bytes.
+"""
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Callable, Collection, Iterable
+from typing import Literal
+
+from peer.protocol.actions import Action, Send
+from peer.protocol.commit import MAX_EDGE_PEERS, MAX_LATE_ROUNDS, Commit, Head, Suspension
+from peer.protocol.messages import EdgeSummary, HeldUpdate, Status, UpdateInfo, UpdateRefused, Work
+from peer.protocol.peers import PeerTable
+from peer.protocol.verdicts import INFINITE, decode_norm, encode_norm, outliers
+from peer.protocol.work import LocalWork
+
+WAIT_FACTOR = 3
+SLACK_SECONDS = 1.0
+MOVING_SECONDS = 2.0  # that the edge peers of a core peer that has gone get to turn up at another
+
+
+class UploadCollector:
+    def __init__(self, me: str, links: PeerTable, work: LocalWork, emit: Callable[[Action], None]) -> None:
+        self.held: dict[str, tuple[UpdateInfo, int]] = {}  # by peer, with its norm. It may have our own.
+        self._me, self._links, self._work, self._emit = me, links, work, emit
+        self._commits: deque[Commit] = deque(maxlen=MAX_LATE_ROUNDS)  # that led to our head, the newest first
+        self._head: Head | None = None
+        self._missed: set[str] = set()  # We waited for them in vain, and will not again until they upload.
+        self._begin_round()
+
+    def _begin_round(self) -> None:
+        self._linked_before = set(self._links.heard_at)
+        self._expected: set[str] = set()
+        self._arrived_at: dict[str, float] = {}  # at this head
+        self._progress_at: dict[str, float] = {}
+        self._closed_at: float | None = None
+        self._open_until = -math.inf
+
+    def moved(self, commit: Commit, head: Head) -> None:
+        if self._head is None or self._head.commit not in (head.commit, head.parent):
+            self._commits.clear()
+        if not self._commits or self._commits[0].id != commit.id:
+            self._commits.appendleft(commit)
+        self._head = head
+        self.held = {
+            peer: each for peer, each in self.held.items() if self.lateness(peer, each[0]) is not None
+        }
+        self._missed &= self._links.heard_at.keys()
+        self._begin_round()
+
+    # Holding updates
+
+    def lateness(self, peer: str, update: UpdateInfo) -> int | None:
+        """How many commits it has missed, or None if it cannot enter the next."""
+        base = update.commit, update.state
+        if self._head and base == (self._head.commit, self._head.state):
+            return 0
+        for late, commit in enumerate(self._commits, 1):
+            if peer in commit.plan.by_peer:
+                break
+            if base == (commit.plan.parent, commit.plan.parent_state):
+                return late
+        return None
+
+    def admits(self, peer: str, update: UpdateInfo) -> bool:
+        """Whether to take this upload. If it can never count, the peer is told."""
+        if self.lateness(peer, update) is None:
+            self._tell(peer, update, "expired")
+            return False
+        return peer in self.held or peer == self._me or len(self.held.keys() - {self._me}) < MAX_EDGE_PEERS
+
+    def progressed(self, peer: str) -> None:
+        self._progress_at[peer] = self._links.now
+
+    def received(self, peer: str, update: UpdateInfo, squared_norm: float) -> bool:
+        """Returns whether it is settled. A peer's first update stands, since we may have offered that."""
+        if not self.admits(peer, update):
+            return False
+        self._missed.discard(peer)
+        if self.held.setdefault(peer, (update, encode_norm(squared_norm)))[1] == INFINITE:
+            self.refuse(peer, "non-finite")
+        return True
+
+    def refuse(self, peer: str, reason: str) -> None:
+        update, _ = self.held.pop(peer)
+        why: Literal["non-finite", "huge"] = "huge" if reason == "huge" else "non-finite"
+        self._missed.add(peer)
+        if peer != self._me:
+            self._tell(peer, update, why)
+        elif update == self._work.update:
+            self._work.reject(Suspension(peer, update.round + 1, 0, 0, why))
+
+    def _tell(self, peer: str, update: UpdateInfo, reason: Literal["non-finite", "huge", "expired"]) -> None:
+        if self._head and peer != self._me:
+            self._emit(Send((peer,), UpdateRefused(update, reason, self._head.commit)))
+
+    def forget(self, peers: Iterable[str]) -> None:
+        for peer in peers:
+            self.held.pop(peer, None)
+
+    def offer(self, orders: int) -> tuple[HeldUpdate, ...]:
+        """The sound updates that we hold. The others are refused."""
+        sizes = {
+            peer: (update.contribution.steps, decode_norm(norm)) for peer, (update, norm) in self.held.items()
+        }
+        for peer, reason in outliers(sizes, self._commits[0], orders, partial=True).items():
+            self.refuse(peer, reason)
+        return tuple(
+            HeldUpdate(peer, update.contribution, self.lateness(peer, update) or 0, norm)
+            for peer, (update, norm) in sorted(self.held.items())
+        )
+
+    # Waiting for uploads
+
+    def expect_arrivals(self) -> None:
+        """Some edge peers have just lost their core peer, and are on their way to another."""
+        self._open_until, self._closed_at = self._links.now + MOVING_SECONDS, None
+
+    def survey(self, core: Collection[Status], *, closing: bool) -> EdgeSummary | None:
+        """`core` has the other core peers at our head. None: we have no edge peers, and expect none."""
+        assert self._head is not None
+        now, head = self._links.now, self._head
+        attached = self._links.attached()
+        held = self.held.keys() - {self._me}
+        moving = now < self._open_until
+        if not (attached or held or moving):
+            return None
+        trainers = {peer: status for peer, status in attached.items() if status.work is not Work.NONE}
+        here = {peer: status.work for peer, status in trainers.items() if status.head == head}
+        times = [math.inf if s.transfer_seconds is None else s.transfer_seconds for s in trainers.values()]
+        median = statistics.median_high(times or [math.inf])
+        allowance = self._allowance(core, [(median, len(times))])
+
+        awaited = {peer for peer, s in trainers.items() if self._is_worth_waiting_for(peer, s, allowance)}
+        # Whoever turns up after the close is too late, unless it was in the last round too.
+        is_open = self._closed_at is None or moving
+        self._expected |= awaited if is_open else awaited & self._commits[0].plan.by_peer.keys()
+        awaited &= self._expected
+        if not closing:
+            self._closed_at = None
+        else:
+            self._closed_at = now if self._closed_at is None else self._closed_at
+            self._missed.update(
+                peer for peer in awaited if self._has_missed(peer, self._closed_at, allowance)
+            )
+            awaited -= self._missed
+        on_time = any(self.held[peer][0].commit == head.commit for peer in held)
+        return EdgeSummary(
+            peers=sum(status.head is not None for status in attached.values()),
+            trainers=len(trainers.keys() | held),
+            ready=len({peer for peer, work in here.items() if work is not Work.STARTED} | held),
+            training=sum(here.get(peer) is not Work.DONE for peer in awaited),
+            held=len(held),
+            finished=on_time or Work.DONE in here.values(),
+            collecting=bool(awaited) or moving,
+            transfer_seconds=None if median == math.inf else median,
+        )
+
+    def _allowance(self, core: Collection[Status], times: list[tuple[float, int]]) -> float:
+        """How long uploads are waited for. `times` has our edge peers' median time, and their number."""
+        rules = self._links.rules
+        if self._work.state is not Work.NONE:
+            times.append((self._links.own.transfer_seconds or 0, 1))
+        for status in core:
+            if status.work is not Work.NONE:
+                times.append((status.transfer_seconds or 0, 1))
+            if edge := status.edge:
+                times.append(
+                    (math.inf if edge.transfer_seconds is None else edge.transfer_seconds, edge.peers)
+                )
+        typical = _weighted_median(times)
+        return rules.grace_seconds + min(SLACK_SECONDS + WAIT_FACTOR * typical, rules.max_sync_seconds)
+
+    def _is_worth_waiting_for(self, peer: str, status: Status, allowance: float) -> bool:
+        assert self._head is not None
+        now = self._links.now
+        if peer in self.held or peer in self._missed or (status.transfer_seconds or 0) > allowance:
+            return False
+        if status.head == self._head:
+            waited = now - self._arrived_at.setdefault(peer, now)
+            has_no_step = status.work is Work.STARTED and waited > self._links.rules.grace_seconds
+            return not (has_no_step and self._closed_at is not None)
+        self._progress_at[peer] = now  # Its download has deadlines of its own.
+        one_behind = status.head is not None and status.head.commit == self._head.parent
+        return status.outpaced or (one_behind and peer in self._linked_before)
+
+    def _has_missed(self, peer: str, closed_at: float, allowance: float) -> bool:
+        now, rules = self._links.now, self._links.rules
+        silence = now - max(closed_at, self._progress_at.get(peer, closed_at))
+        return now - closed_at > allowance or silence > rules.grace_seconds + rules.timeout_seconds
+
+
+def _weighted_median(values: list[tuple[float, int]]) -> float:
+    """The higher one, if there are two."""
+    above = sum(weight for _, weight in values) / 2
+    for value, weight in sorted(values):
+        if (above := above - weight) < 0:
+            return value
+    return 0.0

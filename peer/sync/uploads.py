@@ -1,0 +1,174 @@
+"""Carries an edge peer's update to its core peer, which keeps it on disk until a commit has it.
+
+The edge peer names the update, and the core peer answers with the number of chunks that it has already. So a
+broken upload resumes. Each chunk is checked and acknowledged, and the sender keeps only a window of them in
+flight, so that an upload does not hold up the heartbeats that share its connection.
+
+Whether an upload is taken, and whether it counts, is for the state machine to say (protocol/collector.py).
+All this runs on the network thread, but for decoding and writing.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from pydantic import TypeAdapter
+
+from dht.channel import Channel
+from peer import faults
+from peer.outer.aggregate import squared_norm
+from peer.outer.codecs import Bytes
+from peer.outer.encoding import MAX_CHUNK_BYTES, Encoding, Writable
+from peer.outer.update import Update
+from peer.protocol.commit import MAX_EDGE_PEERS, Member
+from peer.protocol.machine import StateMachine
+from peer.protocol.messages import Session, UpdateInfo, WireFormat
+
+WINDOW_BYTES = 512 * 1024
+MAX_REQUEST_BYTES = 1024
+YES, NO = b"1", b""
+
+
+@dataclass(frozen=True)
+class UploadRequest:
+    update: UpdateInfo
+    session: Session  # An update's serial begins again with each start of its peer.
+
+
+UPLOAD_REQUEST = WireFormat(TypeAdapter(UploadRequest))
+
+
+class Chunks(Protocol):
+    def chunk(self, index: int) -> Bytes: ...
+
+
+async def ready_chunk(update: Update, index: int) -> Bytes:
+    """The training thread may still be encoding it."""
+    if not (ready := update.request(index)).done():
+        await asyncio.wrap_future(ready)
+    return update.chunk(index)
+
+
+async def upload(
+    channel: Channel, request: UploadRequest, update: Update, on_answer: Callable[[], None]
+) -> bool:
+    """Returns whether the core peer has no more need of it. Raises NetworkError or PeerFault."""
+    await channel.send(UPLOAD_REQUEST.encode(request))
+    if (answer := await channel.receive(4)) == NO:
+        return False
+    sizes, in_flight = deque[int](), 0
+
+    async def await_room(limit: int) -> None:
+        nonlocal in_flight
+        while in_flight > limit:
+            await channel.receive(len(YES))
+            in_flight -= sizes.popleft()
+            on_answer()
+
+    for index in range(int.from_bytes(answer), update.encoding.chunks):
+        await await_room(WINDOW_BYTES)
+        await channel.send(chunk := await ready_chunk(update, index))
+        sizes.append(len(chunk))
+        in_flight += len(chunk)
+        faults.reached("chunk uploaded", index)
+    await await_room(0)
+    return await channel.receive(len(YES)) == YES
+
+
+async def measure(update: Update) -> float:
+    """The squared norm of our own update, as a reducer would find it."""
+    await ready_chunk(update, update.encoding.chunks - 1)
+    chunks = range(update.encoding.buffer_chunks.start)
+    return await asyncio.to_thread(lambda: sum(squared_norm(update.decode(chunk)) for chunk in chunks))
+
+
+class ReceivedUpdate:
+    """As much of an upload as has arrived. One stream at a time adds to it, and holds `lock`."""
+
+    def __init__(self, request: UploadRequest, encoding: Encoding, store: Writable) -> None:
+        self.request, self.squared_norm = request, 0.0
+        self.lock = asyncio.Lock()
+        self.channel: Channel | None = None
+        self._encoding, self._store, self._ends = encoding, store, [0]
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def append(self, data: bytes) -> None:
+        """Raises PeerFault, having changed nothing, for bytes that no encoder gives."""
+        values = self._encoding.decode(len(self), data, update=True)
+        if len(self) not in self._encoding.buffer_chunks:
+            self.squared_norm += squared_norm(values)
+        span = slice(self._ends[-1], self._ends[-1] + len(data))
+        self._store[span] = data
+        self._ends.append(span.stop)
+
+    def chunk(self, index: int) -> Bytes:
+        return self._store[self._ends[index] : self._ends[index + 1]]
+
+
+class UploadServer:
+    """The core peer's side. It has the bytes of every upload that the state machine says is held."""
+
+    def __init__(
+        self,
+        machine: StateMachine,
+        tell: Callable[..., Any],
+        encoding: Encoding,
+        spool: Callable[[], Writable],
+    ) -> None:
+        """`tell(event, *args)` gives the machine an event, and returns its answer."""
+        self._machine, self._tell, self._encoding, self._spool = machine, tell, encoding, spool
+        self._arriving: dict[str, ReceivedUpdate] = {}
+        self._held: dict[str, ReceivedUpdate] = {}
+
+    def updates_of(self, members: Sequence[Member], own: Update | None) -> list[Chunks]:
+        updates = [self._held[member.peer] if member.via else own for member in members]
+        return [update for update in updates if update is not None]
+
+    def prune(self) -> None:
+        """Call after each commit. A file is deleted with its last reference."""
+        uploads = self._machine.uploads
+        self._held = {peer: each for peer, each in self._held.items() if peer in uploads.held}
+        self._arriving = {
+            peer: each
+            for peer, each in self._arriving.items()
+            if uploads.lateness(peer, each.request.update) is not None
+        }
+
+    async def serve(self, channel: Channel) -> None:
+        peer, machine = channel.peer, self._machine
+        request = UPLOAD_REQUEST.decode(await channel.receive(MAX_REQUEST_BYTES))
+        if not self._tell(machine.admits, peer, request.update):
+            await channel.send(NO)
+        elif peer in machine.uploads.held:
+            await channel.send(self._encoding.chunks.to_bytes(4))
+            await channel.send(YES)
+        else:
+            update = await self._receive(channel, request)
+            if self._arriving.get(peer) is update:
+                del self._arriving[peer]
+            if peer not in machine.uploads.held:
+                self._held[peer] = update
+            settled = self._tell(machine.received, peer, request.update, update.squared_norm)
+            await channel.send(YES if settled else NO)
+        await channel.wait_for_close()
+
+    async def _receive(self, channel: Channel, request: UploadRequest) -> ReceivedUpdate:
+        peer, update = channel.peer, self._arriving.pop(channel.peer, None)
+        if update is not None and update.channel:
+            update.channel.close()
+        if update is None or update.request != request:
+            update = ReceivedUpdate(request, self._encoding, self._spool())
+        self._arriving[peer], update.channel = update, channel
+        if len(self._arriving) > MAX_EDGE_PEERS:
+            del self._arriving[next(iter(self._arriving))]
+        async with update.lock:
+            await channel.send(len(update).to_bytes(4))
+            while len(update) < self._encoding.chunks:
+                await asyncio.to_thread(update.append, await channel.receive(MAX_CHUNK_BYTES))
+                self._machine.receiving(peer)
+                await channel.send(YES)
+        return update
