@@ -13,7 +13,7 @@ from dataclasses import asdict
 from peer.cli.exits import exit_status, must_finish
 from peer.cli.flags import add_machine_flags, add_spec_flags, machine_settings, new_parser, whole_number
 from peer.errors import BadInput, Failure
-from peer.protocol.commit import MAX_PEERS
+from peer.protocol.commit import MAX_MEMBERS
 from peer.report.display import Display, SafeStream, say
 
 ASSUMED_PEERS = 8
@@ -47,9 +47,15 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--json", action="store_true", help="Print one JSON object instead of text.")
     parser.add_argument(
         "--peers",
-        type=whole_number(1, MAX_PEERS, f"is not a swarm's size. Give 1 to {MAX_PEERS}"),
+        type=whole_number(1, MAX_MEMBERS, f"is not a swarm's size. Give 1 to {MAX_MEMBERS}"),
         metavar="N",
         help=f"Without --initial-peers: how many to reckon with, counting this. Default: {ASSUMED_PEERS}.",
+    )
+    parser.add_argument(
+        "--reachable",
+        type=whole_number(1, MAX_MEMBERS, f"is not a number of peers. Give 1 to {MAX_MEMBERS}"),
+        metavar="K",
+        help="How many of those peers accept connections. The model is then not built, and no step is timed.",
     )
     parser.add_argument(
         "--show-data",
@@ -66,8 +72,16 @@ def build_parser() -> argparse.ArgumentParser:
 def _check(args: argparse.Namespace) -> None:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # As peer.run has it, or steps would seem faster.
     settings = machine_settings(args)
-    if args.peers and settings.initial_peers:
-        raise BadInput("--peers is for a run that has not begun, and a live run's are counted. Drop one")
+    for flag in ("peers", "reachable"):
+        if getattr(args, flag) and settings.initial_peers:
+            raise BadInput(
+                f"--{flag} is for a run that has not begun, and a live run's are counted. Drop one"
+            )
+    peers = args.peers or ASSUMED_PEERS
+    if (args.reachable or 0) > peers:
+        raise BadInput(
+            f"--reachable {args.reachable} is more than the {peers} peers. Lower it, or raise --peers"
+        )
     progress = Display(0, SafeStream(sys.stderr))
     if args.show_data:
         from peer.monitor.data_preview import first_sequences, text_of
@@ -78,7 +92,7 @@ def _check(args: argparse.Namespace) -> None:
     else:
         from peer.monitor import check
 
-        result = check.run_check(args.config, args.set, settings, args.peers or ASSUMED_PEERS, progress)
+        result = check.run_check(args.config, args.set, settings, peers, args.reachable, progress)
         say(json.dumps(asdict(result)) if args.json else check.text_of(result))
         if result.obstacle:
             raise Failure(result.obstacle)

@@ -47,6 +47,9 @@ def exit_status(command: Callable[[], None]) -> int:
     except Failure as failure:
         _print_error(plain(str(failure), keep_newlines=True))
         return failure.exit_status
+    except MemoryError:
+        _print_error("this machine ran out of memory. Use a larger one, or a run with a smaller model")
+        return Failure.exit_status
     except OSError as error:
         cause = error.strerror or str(error) or type(error).__name__
         _print_error(plain(cause if error.filename is None else f"{error.filename}: {cause}"))

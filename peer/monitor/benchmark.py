@@ -9,7 +9,7 @@ import resource
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -23,11 +23,18 @@ from peer.inner.loop import FIRST_TOKENS, InnerLoop
 from peer.inner.parameters import layout_of
 from peer.model.adapters import add_adapters
 from peer.model.build import skeleton
-from peer.model.device import choose_device, machine_bytes, require_room_for_state, set_up_processor, use_bf16
+from peer.model.device import (
+    STATE_BYTES,
+    choose_device,
+    machine_bytes,
+    require_room_for_state,
+    set_up_processor,
+    use_bf16,
+)
 from peer.model.forward import check_trainable
 from peer.outer.aggregate import Aggregator
 from peer.outer.encoding import STATE_CHUNK_VALUES, Encoding
-from peer.outer.optimizer import Rates, SharedState, build_outer_optimizer
+from peer.outer.optimizer import TENSORS, Rates, SharedState, build_outer_optimizer
 from peer.outer.update import Update
 from peer.report.display import Display
 from peer.runtime.assets import ModelLoader, RunAssets
@@ -37,6 +44,8 @@ from peer.storage.checkpoints import size_of
 from peer.types import Layout
 
 TIMED_SECONDS = 3.0  # of training steps
+TIMED_VALUES = 2**23  # of the codec and the outer step
+TRAINING_BYTES = 16  # for each parameter: its weight, its gradient and AdamW's state
 PREVIEWED_SEQUENCES = 3
 
 
@@ -67,27 +76,35 @@ class MachineBenchmark:
     gradient_bytes: int
     codec_seconds: float  # to average an update, which overlaps with its transfer
     outer_seconds: float  # to encode an update, and for the outer step and the state hash
-    training: TrainingSpeed | None  # None with --no-train
+    training: TrainingSpeed | None  # None with --no-train or --reachable
     memory: MemoryUse
 
 
-def benchmark_machine(resolved: ResolvedRun, settings: MachineSettings, display: Display) -> MachineBenchmark:
-    """Raises what `peer.run` would for text that can't be read or a model that doesn't fit."""
+def benchmark_machine(
+    resolved: ResolvedRun, settings: MachineSettings, display: Display, *, build: bool = True
+) -> MachineBenchmark:
+    """Raises what `peer.run` would for text that can't be read or a model that doesn't fit.
+
+    Without `build`, nothing as large as the model is made. No step is then timed, and memory is calculated.
+    """
     spec = resolved.spec
     set_up_processor(settings.threads)
     if not settings.no_train:
         ModelLoader(spec, resolved.folder.frozen, display).require_buildable()
     encoding = Encoding(spec.outer, size_of(_layout(spec)), spec.model.buffer_values)
-    require_room_for_state(encoding.values)
-    trainer = None if settings.no_train else _TimedTrainer(resolved, settings, display)
-    # Held while it trains, as a peer does, so that the peak of memory is a peer's.
-    state = SharedState(np.ones(encoding.values, np.float32), np.ones(encoding.values, np.float32))
-    codec_seconds, outer_seconds, _mean = _time_sync(spec, state, encoding)
-    training = trainer.measure() if trainer else None
-    memory = _memory(trainer.device if trainer else None)
-    return MachineBenchmark(
-        encoding.parameters, encoding.usual_bytes(1)[0], codec_seconds, outer_seconds, training, memory
-    )
+    seconds = _time_sync(spec, encoding.values)
+    if build:
+        require_room_for_state(encoding.values)
+    if build and not settings.no_train:
+        trainer = _TimedTrainer(resolved, settings, display)
+        # Held while it trains, as a peer holds the shared state, so that the peak of memory is a peer's.
+        _state = np.ones((len(TENSORS), encoding.values), np.float32)
+        training, memory = trainer.measure(), _memory(trainer.device)
+    else:
+        each = STATE_BYTES + (0 if settings.no_train else TRAINING_BYTES)
+        training, memory = None, _memory(None)
+        memory = replace(memory, peak_bytes=memory.peak_bytes + each * encoding.values)
+    return MachineBenchmark(encoding.parameters, encoding.usual_bytes(1)[0], *seconds, training, memory)
 
 
 def _layout(spec: RunSpec) -> Layout:
@@ -162,8 +179,10 @@ class _TimedTrainer:
         return time.perf_counter() - began
 
 
-def _time_sync(spec: RunSpec, state: SharedState, encoding: Encoding) -> tuple[float, float, bytearray]:
-    """Returns `codec_seconds`, `outer_seconds` and the mean, which a peer would hold on to."""
+def _time_sync(spec: RunSpec, values: int) -> tuple[float, float]:
+    """Returns `codec_seconds` and `outer_seconds`. A large model is timed in part, and scaled up."""
+    encoding = Encoding(spec.outer, min(values, TIMED_VALUES))
+    state = SharedState(*np.ones((len(TENSORS), encoding.values), np.float32))
     local = torch.from_numpy(np.random.default_rng(0).standard_normal(STATE_CHUNK_VALUES, np.float32))
     aggregator, average = Aggregator(encoding, [1]), bytearray(encoding.nbytes)
 
@@ -174,7 +193,7 @@ def _time_sync(spec: RunSpec, state: SharedState, encoding: Encoding) -> tuple[f
             encoding.put(average, chunk, piece)
 
     step = partial(build_outer_optimizer(spec.outer, encoding).step, state, average, Rates(0.7, 0.9))
-    return _seconds(reduce), _seconds(step), average
+    return _seconds(reduce) * values / encoding.values, _seconds(step) * values / encoding.values
 
 
 def _seconds(work: Callable[[], object]) -> float:

@@ -7,9 +7,11 @@ invitation. It runs on the main thread, and starts a network thread only to ask 
 """
 
 import asyncio
+import statistics
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from rich.filesize import decimal
 
@@ -25,11 +27,16 @@ from peer.monitor.data_preview import scratch_run, short_form
 from peer.monitor.overview import OnlinePeer, Overview
 from peer.monitor.session import open_watcher
 from peer.monitor.text import duration
-from peer.net.handshake import enter
+from peer.net.handshake import enter, run_is_full
 from peer.net.reachability import PEERS_ASKED, can_be_dialled, start_node
+from peer.outer.aggregate import BundleCodec
 from peer.outer.encoding import Encoding
+from peer.protocol.collector import WAIT_FACTOR
+from peer.protocol.commit import MAX_EDGE_PEERS, MAX_MEMBERS, Rules
 from peer.protocol.orders import AdminLog
+from peer.protocol.peers import OwnLink
 from peer.protocol.planning import cut_shards
+from peer.protocol.tiers import next_core
 from peer.report.display import Display, count_peers
 from peer.runtime.launch import ResolvedRun
 
@@ -52,7 +59,8 @@ class ForecastMember:
     trains: bool
     reachable: bool
     step_seconds: float | None = None  # if it is known
-    mbps: float | None = None  # if its user states it
+    mbps: float | None = None  # if it is stated or measured
+    core: bool = False  # in a live run
 
 
 @dataclass(frozen=True)
@@ -61,6 +69,11 @@ class Forecast:
 
     peers: int
     reachable_peers: int
+    core_peers: int
+    tier: Literal["core", "edge"]  # this peer's
+    core_bytes_sent: int  # by the busiest core peer
+    core_bytes_received: int
+    core_disk_bytes: int  # for the uploads that it holds
     bandwidth_mbps: float
     bytes_sent: int
     bytes_received: int
@@ -97,20 +110,31 @@ class CheckResult:
 
 
 def run_check(
-    config: str | None, sets: Sequence[str], settings: MachineSettings, peers: int, display: Display
+    config: str | None,
+    sets: Sequence[str],
+    settings: MachineSettings,
+    peers: int,
+    reachable: int | None,
+    display: Display,
 ) -> CheckResult:
-    """`peers` is the size that is assumed of a run that has not begun."""
+    """`peers` is the size that is assumed of a run that has not begun, and `reachable` of them listen.
+
+    With `reachable`, the forecast is for the organiser, so the model need not fit this machine.
+    """
     with scratch_run(config, sets, settings, display) as (resolved, settings):
         with NetworkThread() as network:
             reach = network.run(_check_reachability(resolved, settings))
             live, spec = (None, resolved.spec) if resolved.founds else network.run(_look(resolved, settings))
-        benchmark = benchmark_machine(resolved, settings, display)
+        benchmark = benchmark_machine(resolved, settings, display, build=reachable is None)
 
     training, stated = benchmark.training, settings.bandwidth_mbps
     step_seconds = training.step_seconds if training else None
-    me = ForecastMember(bool(training), reach.reachable is not False, step_seconds, stated)
-    assumed = ForecastMember(True, True, step_seconds, stated)
-    others = _live_members(live, spec, training) if live else [assumed] * (peers - 1)
+    me = ForecastMember(not settings.no_train, reach.reachable is not False, step_seconds, stated)
+    if live:
+        others = _live_members(live, spec, training)
+    else:
+        listening = (reachable or peers) - me.reachable
+        others = [ForecastMember(True, at < listening, step_seconds, stated) for at in range(peers - 1)]
     mbps, seen_seconds = stated or ASSUMED_MBPS, live.round_seconds if live else None
     predicted = forecast(spec, benchmark, me, others, mbps, seen_seconds)
     buffers = spec.model.buffer_values
@@ -119,7 +143,10 @@ def run_check(
         f"a link of {mbps:g} Mbit/s each way (give yours with --bandwidth-mbps)": not stated,
         f"{peers} peers with this machine's speed and link (change that with --peers)": not live,
         "that this machine can be dialled": reach.reachable is None,
-        "that peer.run gets the same --bandwidth-mbps, which sizes its share": stated and me.reachable,
+        "that it is steady enough to be in the core (see the edge with --client-mode)": not live
+        and predicted.core_peers < peers
+        and predicted.tier == "core",
+        "that it trains on the CPU, with nothing for activations or frozen weights": reachable and me.trains,
     }
     return CheckResult(
         name=spec.name,
@@ -209,6 +236,7 @@ def _live_members(live: Overview, spec: RunSpec, training: TrainingSpeed | None)
             reachable=peer.reachable or peer.peer_id == live.source,  # We dialled that one.
             step_seconds=step_seconds(peer),
             mbps=peer.bandwidth_mbps,
+            core=peer.tier == "core",
         )
         for peer in live.peers
     ]
@@ -217,6 +245,13 @@ def _live_members(live: Overview, spec: RunSpec, training: TrainingSpeed | None)
 def _obstacle(spec: RunSpec, me: ForecastMember, predicted: Forecast, live: Overview | None) -> str | None:
     if live and live.doing == "finished":
         return f"the run {spec.name} is finished. Fetch its model with python -m peer.export"
+    if predicted.peers > MAX_MEMBERS:
+        return str(run_is_full())
+    if predicted.core_peers and predicted.peers > predicted.core_peers * (1 + MAX_EDGE_PEERS):
+        return (
+            f"{predicted.peers:,} peers need a core of {-(-predicted.peers // (1 + MAX_EDGE_PEERS))}, and this "
+            f"one has {predicted.core_peers}. Add peers that accept connections, up to swarm.core_peers"
+        )
     if predicted.link_seconds > spec.swarm.max_sync_seconds:
         return (
             f"at {predicted.bandwidth_mbps:g} Mbit/s a sync takes {duration(predicted.link_seconds)}, and "
@@ -244,22 +279,37 @@ def forecast(
 ) -> Forecast:
     """Works out what a round costs this peer, from its own timings and what is known of the others.
 
-    Shards are cut as a leader would cut them. A peer that states no speed is taken to have a link like ours,
-    of `mbps`, unless `seen_seconds`, the length of a live run's rounds without us, shows how fast they are.
+    The core and its shards are chosen as a leader would. A peer of unknown speed is taken to have a link like
+    ours, of `mbps`, unless `seen_seconds`, the length of a live run's rounds without us, shows how fast they
+    are.
     """
     swarm = [me, *others]
-    sizes = benchmark.gradient_bytes, _mean_bytes(spec, benchmark, swarm)
-    sent, received = _traffic(swarm, *sizes)[0]
+    sizes = _sizes(spec, benchmark, swarm)
+    traffic = _traffic(spec, swarm, sizes)
+    ours, core = traffic[0], [each for each in traffic if each.core]
+    sent, received = ours.sent, ours.received
     fixed = benchmark.outer_seconds + AGREEING_SECONDS * bool(others)
-    link, *their_links = _link_seconds(swarm, sizes, mbps)
-    theirs, before = max(their_links, default=0.0), max(_link_seconds(others, sizes, mbps), default=0.0)
+    link, theirs = _own_link_seconds(me, ours, mbps), _sync_seconds(swarm, traffic, mbps)
+    before = _sync_seconds(others, _traffic(spec, others, sizes), mbps) if others else 0.0
     if seen_seconds and before and (opened := _open_seconds(spec, others)):
         # The rest of a live round is spent on their links, which corrects our guess at those.
         theirs *= max(seen_seconds - opened - fixed, 0) / before
     sync = max(link, theirs, benchmark.codec_seconds) + fixed
     if benchmark.training:  # It evaluates during the sync, and only the excess holds it up.
         sync += max(benchmark.training.evaluation_seconds - sync, 0) / spec.eval.every_rounds
-    known = len(swarm), sum(m.reachable for m in swarm), mbps, int(sent), int(received)
+    busiest = max(core, key=lambda each: each.sent + each.received, default=ours)
+    of_core = int(busiest.sent), int(busiest.received), int(busiest.uploads)
+    tier: Literal["core", "edge"] = "core" if ours.core else "edge"
+    known = (
+        len(swarm),
+        sum(m.reachable for m in swarm),
+        len(core),
+        tier,
+        *of_core,
+        mbps,
+        int(sent),
+        int(received),
+    )
     if (opened := _open_seconds(spec, swarm)) is None:  # No peer's speed is known.
         return Forecast(*known, sync, link)
     seconds, steps, train = opened + sync, 0, 0.0
@@ -271,34 +321,86 @@ def forecast(
     return Forecast(*known, sync, link, seconds, train, steps, share, a_day)
 
 
-def _mean_bytes(spec: RunSpec, benchmark: MachineBenchmark, swarm: list[ForecastMember]) -> float:
-    """As large as an update, unless updates are sparse."""
-    members = max(sum(member.trains for member in swarm), 1)
-    update, mean = Encoding(spec.outer, benchmark.parameters).usual_bytes(members)
-    return benchmark.gradient_bytes * (mean / update)
+class _Sizes(NamedTuple):
+    update: float
+    mean: float
+    largest_bundle: float
 
 
-def _traffic(swarm: list[ForecastMember], update: float, mean: float) -> list[tuple[float, float]]:
-    """The bytes that each member sends and receives in a round, given those of an update and of the mean."""
-    stated = {str(at): member.mbps for at, member in enumerate(swarm) if member.reachable}
-    shards = cut_shards(stated, len(swarm), CHUNKS) if stated else ()
-    shares = {int(shard.reducer): (shard.stop - shard.start) / CHUNKS for shard in shards}
-    trainers, traffic = sum(member.trains for member in swarm), []
-    for at, member in enumerate(swarm):
-        share = shares.get(at, 0.0)
-        # It sends the others their shards of its update, and the mean of its own shard.
-        sent = (1 - share) * member.trains * update + share * (len(swarm) - 1) * mean
-        traffic.append((sent, (1 - share) * mean + share * (trainers - member.trains) * update))
+class _Traffic(NamedTuple):
+    """One peer's bytes in a round, in the order in which they move."""
+
+    core: bool
+    uploads: float  # which an edge peer sends, and a core peer receives
+    sent_to_core: float  # in the all-reduce
+    received_from_core: float
+    means: float  # which a core peer sends, and an edge peer receives
+
+    @property
+    def phases(self) -> tuple[float, float, float]:
+        return self.uploads, max(self.sent_to_core, self.received_from_core), self.means
+
+    @property
+    def sent(self) -> float:
+        return self.sent_to_core + (self.means if self.core else self.uploads)
+
+    @property
+    def received(self) -> float:
+        return self.received_from_core + (self.uploads if self.core else self.means)
+
+
+def _sizes(spec: RunSpec, benchmark: MachineBenchmark, swarm: list[ForecastMember]) -> _Sizes:
+    """The mean is as large as an update, unless updates are sparse."""
+    encoding = Encoding(spec.outer, benchmark.parameters)
+    update, mean = encoding.usual_bytes(max(sum(member.trains for member in swarm), 1))
+    bundle = BundleCodec(encoding, [1]).sum_size(0) * benchmark.parameters / encoding.count(0)
+    return _Sizes(*(benchmark.gradient_bytes * (size / update) for size in (update, mean, bundle)))
+
+
+def _core_of(spec: RunSpec, swarm: list[ForecastMember], update: float) -> dict[int, int]:
+    """Each core peer's share of the edge peers, by its place in `swarm`. A live core keeps its places."""
+    rules = Rules(1, 1, 1, 0, 1, 1, core_peers=spec.swarm.core_peers, update_bytes=int(update))
+    places = sorted(
+        (at for at, each in enumerate(swarm) if each.reachable), key=lambda at: not swarm[at].core
+    )
+    links = {f"{rank:05}": OwnLink(swarm[at].mbps) for rank, at in enumerate(places)}
+    return {places[int(rank)]: share for rank, share in next_core(links, (), len(swarm), rules)}
+
+
+def _traffic(spec: RunSpec, swarm: list[ForecastMember], sizes: _Sizes) -> list[_Traffic]:
+    core = _core_of(spec, swarm, sizes.update)
+    edge = [member for at, member in enumerate(swarm) if at not in core]
+    uploads = {at: sum(m.trains for m in edge) * share / sum(core.values()) for at, share in core.items()}
+    brought = {at: min((uploads[at] + swarm[at].trains) * sizes.update, sizes.largest_bundle) for at in core}
+    shards = cut_shards({str(at): swarm[at].mbps for at in core}, len(core), CHUNKS) if core else ()
+    reduced = {int(shard.reducer): (shard.stop - shard.start) / CHUNKS for shard in shards}
+    traffic = [_Traffic(False, member.trains * sizes.update, 0, 0, sizes.mean) for member in swarm]
+    for at, share in core.items():
+        part = reduced.get(at, 0.0)
+        # It sends the others their shards of what it brings, and the mean of its own shard.
+        sent = (1 - part) * brought[at] + part * (len(core) - 1) * sizes.mean
+        received = (1 - part) * sizes.mean + part * (sum(brought.values()) - brought[at])
+        means = len(edge) * share / sum(core.values()) * sizes.mean
+        traffic[at] = _Traffic(True, uploads[at] * sizes.update, sent, received, means)
     return traffic
 
 
-def _link_seconds(swarm: list[ForecastMember], sizes: tuple[float, float], mbps: float) -> list[float]:
-    """How long each member's link is busy in a sync."""
-    speeds = (min((member.mbps or mbps) * 1e6 / 8, STREAM_BYTES_A_SECOND) for member in swarm)
-    return [
-        WIRE_FACTOR * max(traffic) / speed
-        for traffic, speed in zip(_traffic(swarm, *sizes), speeds, strict=True)
-    ]
+def _phase_seconds(member: ForecastMember, traffic: _Traffic, mbps: float) -> list[float]:
+    speed = min((member.mbps or mbps) * 1e6 / 8, STREAM_BYTES_A_SECOND)
+    return [WIRE_FACTOR * size / speed for size in traffic.phases]
+
+
+def _own_link_seconds(me: ForecastMember, traffic: _Traffic, mbps: float) -> float:
+    return sum(_phase_seconds(me, traffic, mbps))
+
+
+def _sync_seconds(swarm: list[ForecastMember], traffic: list[_Traffic], mbps: float) -> float:
+    """Uploads, the all-reduce and the downloads follow each other. Each takes as long as its slowest link."""
+    seconds = [_phase_seconds(member, own, mbps) for member, own in zip(swarm, traffic, strict=True)]
+    # The core does not wait for an edge peer that is far slower than most.
+    limit = WAIT_FACTOR * statistics.median_high(map(sum, seconds))
+    awaited = [each for each, own in zip(seconds, traffic, strict=True) if own.core or sum(each) <= limit]
+    return sum(map(max, zip(*awaited, strict=True)))
 
 
 def _own_seconds(spec: RunSpec, step_seconds: float) -> float:
@@ -337,7 +439,9 @@ def text_of(result: CheckResult) -> str:
     if training:
         lines += ["", f"Data: {training.text}. Some sequences, as the model sees them:"]
         lines += [line for sequence in training.preview for line in ("", *short_form(sequence))]
-    return "\n".join(lines + ([] if result.obstacle else ["", "This machine can take part."]))
+    fits = measured.memory.peak_bytes <= measured.memory.machine_bytes
+    verdict = "This machine can take part." if fits else "This machine has too little memory for that."
+    return "\n".join(lines + ([] if result.obstacle else ["", verdict]))
 
 
 def _device_facts(training: TrainingSpeed, batch_size: int) -> dict[str, str]:
@@ -364,6 +468,13 @@ def _round_facts(round: Forecast, *, trains: bool) -> dict[str, str]:
         "A round": f"{duration(round.sync_seconds)} of syncing at {round.bandwidth_mbps:g} Mbit/s",
         "Traffic": f"{decimal(round.bytes_sent)} up and {decimal(round.bytes_received)} down a round",
     }
+    if round.core_peers < round.peers:
+        facts["Swarm"] += f". This one is {'in the core' if round.tier == 'core' else 'at the edge'}"
+        facts["The core"] = (
+            f"{count_peers(round.core_peers)}, each with up to {decimal(round.core_bytes_sent)} up and "
+            f"{decimal(round.core_bytes_received)} down a round, and {decimal(round.core_disk_bytes)} of "
+            "uploads on disk"
+        )
     if round.round_seconds and round.bytes_a_day is not None:
         facts["A round"] = f"{duration(round.round_seconds)}, with {facts['A round']}"
         facts["Traffic"] += f", and {decimal(round.bytes_a_day)} in all a day"

@@ -32,10 +32,9 @@ from peer.errors import BadInput, Failure
 from peer.monitor.overview import Overview, without_peers
 from peer.monitor.text import duration, overview_text
 from peer.net.access import Refusal, explain_refusal
-from peer.net.summary import Summary, sync_share, tokens_per_second
+from peer.net.summary import MAX_CREDITS, Summary, sync_share, tokens_per_second
 from peer.report.display import plain
 from peer.storage.history import HistoryRow
-from peer.storage.notes import MAX_ENTRIES
 
 LOST_SECONDS = 5.0  # that an answer may be overdue, which leaves time to turn to another peer
 MAX_COLUMNS = 250  # the points in a chart
@@ -160,7 +159,7 @@ def _has_more_tokens(one: Summary, other: Summary) -> bool:
     """In all, or for any contributor. Along one branch, none of these ever shrinks."""
     if one.head and other.head and one.head.total_tokens > other.head.total_tokens:
         return True
-    if MAX_ENTRIES in (len(one.credits), len(other.credits)):  # A full list drops its smallest.
+    if max(len(one.credits), len(other.credits)) >= MAX_CREDITS:  # A full list drops its smallest.
         return False
     tokens = {each.peer: each.tokens for each in other.credits}
     return any(each.tokens > tokens.get(each.peer, 0) for each in one.credits)

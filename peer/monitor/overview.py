@@ -1,15 +1,15 @@
 """Combines the summaries that peers sent into one `Overview` of a run's progress, peers and contributors.
 
 The first summary gives the run's figures, and the peer that sent it is called the source. Any others add
-peers that the source is not linked with. Nothing here does I/O. `peer.status --json` prints an overview as it
-is, so users' scripts rely on the fields of these classes. Names are as their peers gave them, and text.py
-makes them safe to show.
+the edge peers of other core peers, and peers that are cut off from the source. Nothing here does I/O.
+`peer.status --json` prints an overview as it is, so users' scripts rely on the fields of these classes. Names
+are as their peers gave them, and text.py makes them safe to show.
 """
 
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from dht.addresses import farthest_reaching, peer_id_of, short
 from peer.config.spec import ENDLESS, RunSpec, run_id
@@ -29,11 +29,12 @@ class OnlinePeer:
     tokens_per_second: float | None
     train_loss: float | None
     reachable: bool
-    bandwidth_mbps: float | None  # as stated by its user
+    tier: Literal["core", "edge"]
+    bandwidth_mbps: float | None  # as stated by its user, or else measured
     phase: str
     benched: str | None  # why it is suspended from rounds
     silent_seconds: float | None
-    linked: bool  # with the peer whose view this is
+    linked: bool  # with the peer whose view this is, directly or through the core
     round: int | None
     state_hash: str | None
     agrees: bool | None  # None: its head could not be compared
@@ -96,10 +97,16 @@ def overview_of(
         seen = {each.peer: each for each in summary.peers} | seen
     # A peer that is leaving has closed its links, so those that it does not list are not cut off.
     linked = set(seen) if main.leaving else {each.peer for each in main.peers}
+    for summary in sorted(summaries, key=lambda each: each.peers[0].peer not in linked):
+        if summary.peers[0].peer in linked:
+            linked.update(each.peer for each in summary.peers)
     for summary in summaries:
         if summary.leaving:
             seen.pop(summary.peers[0].peer, None)
-    tokens, total = {each.peer: each.tokens for each in main.credits}, head.total_tokens if head else 0
+    # A summary lists only the largest contributors, and its own peers.
+    on_our_branch = [each for each in summaries if each.head and Mark.of(each.head) in main.marks]
+    credits = {each.peer: each for summary in (*on_our_branch, main) for each in summary.credits}
+    tokens, total = {peer: each.tokens for peer, each in credits.items()}, head.total_tokens if head else 0
     peers = [
         OnlinePeer(
             peer_id=each.peer,
@@ -109,6 +116,7 @@ def overview_of(
             tokens_per_second=each.tokens_per_second,
             train_loss=each.train_loss,
             reachable=each.listens,
+            tier="core" if each.core else "edge",
             bandwidth_mbps=each.mbps,
             phase=each.activity,
             benched=each.benched,
@@ -122,7 +130,7 @@ def overview_of(
     ]
     contributors = [
         Contributor(peer, name or short(peer), count, count / max(total, count, 1), peer in seen)
-        for peer, name, count in sorted(main.credits, key=lambda credit: (-credit.tokens, credit.peer))
+        for peer, name, count in sorted(credits.values(), key=lambda credit: (-credit.tokens, credit.peer))
     ]
     return Overview(
         name=spec.name,
@@ -181,12 +189,13 @@ def _all_agree(peers: Sequence[OnlinePeer]) -> bool | None:
 
 def _doing(main: Summary, peers: Sequence[OnlinePeer]) -> str:
     """What the round waits for. The source's own reason counts only once it has done its part."""
-    source, trainers = main.peers[0], sum(seen.activity != "helping" for seen in main.peers)
+    source, linked = main.peers[0], [peer.phase for peer in peers if peer.linked]
+    trainers = sum(phase != "helping" for phase in linked)
     if main.finished:
         return "finished"
     if main.head and trainers < main.min_peers:
         return f"waiting: {trainers} of the {main.min_peers} training peers that a round needs are online"
-    activities = {seen.activity for seen in main.peers} - {"helping", "catching up"}
+    activities = set(linked) - {"helping", "catching up"}
     if activities == {"starting"}:
         return "starting: no peer has finished a step yet"
     if source.activity in ("starting", "training") or (activities and activities <= {"starting", "training"}):

@@ -1,9 +1,10 @@
 """Follows a run from outside, without joining it. `peer.status` and `peer.check` come in here.
 
 `open_watcher` starts a node under a temporary identity, finds the run behind the given addresses, and gives a
-`Watcher`, which asks the run's peers for summaries and for the history. One peer answers for all that it is
-linked with, and any other can take over from it. `look_once` asks one time. `watch` keeps asking, and feeds
-the live page. All of this runs on the network thread, and no frozen peer may hold it up for long.
+`Watcher`, which asks the run's peers for summaries and for the history. Each core peer answers for its own
+edge peers, and any can take over as the source of the run's figures. `look_once` asks one time. `watch` keeps
+asking, and feeds the live page. All of this runs on the network thread, and no frozen peer may hold it up for
+long.
 """
 
 import asyncio
@@ -170,10 +171,16 @@ class Watcher:
         if not answers:
             self._source = None
             return []
+        asked = set(answers)
+        for _ in range(2):  # An edge peer lists one core peer, which lists the rest.
+            asked.update(core := self._core_to_ask(answers, asked))
+            await self._ask_all(SOURCE_SECONDS, core, answers)
         await self._ask_all(UNLISTED_SECONDS, self._unlisted(answers), answers)
         # Sticking with one source spares us fetching its history again.
         ranked = sorted(
-            answers, key=lambda peer: (_weight(answers[peer]), peer == self._source), reverse=True
+            answers,
+            key=lambda peer: (_weight(answers[peer]), answers[peer].peers[0].core, peer == self._source),
+            reverse=True,
         )
         self._source, self.summaries = ranked[0], [answers[peer] for peer in ranked]
         return self.summaries
@@ -218,6 +225,20 @@ class Watcher:
         # Pages may have shifted as we read them. The next look mends that.
         self.rows = join_pages(self._pages.values())
         return True
+
+    def _core_to_ask(self, answers: dict[str, Summary], asked: set[str]) -> list[str]:
+        """The core peers that know of peers which the answers may not list."""
+        return sorted(
+            {
+                each.peer
+                for summary in answers.values()
+                for each in summary.peers
+                if each.core
+                and each.silent_seconds is None
+                and (each.edge_peers or not summary.peers[0].core)
+            }
+            - asked
+        )
 
     def _unlisted(self, answers: dict[str, Summary]) -> list[str]:
         """Peers to ask directly: those that no answer lists, and any that are far ahead of the answers."""

@@ -221,7 +221,7 @@ def _peer_line(peer: OnlinePeer) -> PeerLine:
         now=now,
         device=plain(peer.device) or UNKNOWN,
         speed=UNKNOWN if peer.tokens_per_second is None else compact(peer.tokens_per_second),
-        reachable="yes" if peer.reachable else "dials out",
+        reachable=("yes, core" if peer.tier == "core" else "yes") if peer.reachable else "dials out",
         model=model,
     )
 

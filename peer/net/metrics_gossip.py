@@ -1,9 +1,9 @@
 """Shares each peer's losses, timings and samples with the others, and sums them up into the run's history.
 
-`MetricsGossip` streams what this peer measures to every peer that it is linked with. Any one peer can then
-answer `peer.status` for all, which covers the peers that nobody can dial, and a frozen peer holds up no
-answer. It costs each link about 100 bytes a round, and as much again for an evaluation. `MetricsAggregator`
-turns the commits and everybody's measures into rows of the history.
+`MetricsGossip` streams what this peer measures to every peer that it is linked with. A core peer can then
+answer `peer.status` for the core and its own edge peers, which covers the peers that nobody can dial, and a
+frozen peer holds up no answer. It costs each link about 100 bytes a round, and as much again for an
+evaluation. `MetricsAggregator` turns the commits and everybody's measures into rows of the history.
 
 The status server owns both, and they run on the network thread. No round waits for them. Nothing checks what
 a peer reports, so training must never depend on it, and what is kept of each peer is bounded.
@@ -11,6 +11,7 @@ a peer reports, so training must never depend on it, and what is kept of each pe
 
 import asyncio
 import math
+import sys
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -148,7 +149,7 @@ class MetricsAggregator:
             if before and short_id(before.commit) not in self.lineage:
                 self.samples = ()
         self.marks.append(Mark.of(head))
-        members = plan.member_ids if head.round else ()
+        members = map(sys.intern, plan.member_ids) if head.round else ()
         tokens = sum(member.tokens for member in plan.members)
         self.history.merge([HistoryRow(head.round, short_id(head.commit), tokens, tuple(sorted(members)))])
         self._sum_up(head.round)

@@ -29,6 +29,7 @@ from peer.errors import PeerFault
 from peer.net.connections import ConnectionManager
 from peer.net.metrics_gossip import Mark, MetricsAggregator, MetricsGossip, PeerProfile
 from peer.net.summary import (
+    MAX_CREDITS,
     MAX_DOING_LENGTH,
     MAX_REQUEST_BYTES,
     STATUS_REQUEST,
@@ -44,10 +45,9 @@ from peer.net.summary import (
     trend_of,
 )
 from peer.protocol.commit import Head, Rules
-from peer.protocol.machine import StateMachine
+from peer.protocol.machine import SMALL_SWARM, StateMachine
 from peer.protocol.messages import Phase, Status, Work
 from peer.protocol.orders import AdminLog
-from peer.protocol.peers import PeerTable
 from peer.storage.checkpoints import Snapshot, short_id
 from peer.storage.history import MAX_FIGURE, MetricsHistory
 from peer.storage.notes import NotesStore
@@ -96,7 +96,7 @@ class StatusServer:
         addresses = tuple(farthest_reaching(node.addresses)[0][: presence.MAX_ADDRESSES // 2])
         profile = PeerProfile(settings.name or "", "", addresses, settings.share_data)
         self._gossip = MetricsGossip(self._me, profile, connections, machine.links, self._aggregator, tasks)
-        self._backfill = HistoryBackfill(connections, machine.links, self._aggregator, replica.notes_store)
+        self._backfill = HistoryBackfill(connections, machine, self._aggregator, replica.notes_store)
         # There are two locks, so that a long download of pages delays no summary.
         self._summary_lock, self._page_lock = asyncio.Lock(), asyncio.Lock()
         self._summary, self._summary_at = b"", 0.0
@@ -205,6 +205,7 @@ class StatusServer:
         statuses = {self._me: machine.status} | machine.links.statuses
         peers = tuple(self._summarise_peer(peer, status, rules) for peer, status in statuses.items())
         names = self._replica.notes_store.notes.names | {each.peer: each.profile.name for each in peers}
+        credited = [peer for rank, peer in enumerate(tokens) if rank < MAX_CREDITS or peer in statuses]
         left = rounds - (head.round if head else 0) if rounds < ENDLESS else math.inf
         return Summary(
             head=head,
@@ -215,7 +216,7 @@ class StatusServer:
             marks=tuple(aggregator.marks),
             trend=trend_of(self._history.rows, left, self._replica.spec.data.max_epochs),
             peers=peers,
-            credits=tuple(ContributorSummary(peer, names.get(peer, ""), tokens[peer]) for peer in tokens),
+            credits=tuple(ContributorSummary(peer, names.get(peer, ""), tokens[peer]) for peer in credited),
             samples=aggregator.samples,
             pages=self._history.index(),
             session=self._session,
@@ -240,7 +241,9 @@ class StatusServer:
             silent_seconds=float(int(silence)) if silence > rules.heartbeat_seconds + 1 else None,
             tokens_per_second=work and rate(work.tokens, work.figures.train_seconds),
             train_loss=work and work.figures.train_loss,
-            mbps=status.mbps,
+            mbps=status.mbps or status.measured_mbps,
+            core=status.core,
+            edge_peers=status.edge.peers if status.edge else 0,
         )
 
 
@@ -260,17 +263,26 @@ def _activity(status: Status) -> Activity:
 
 
 class HistoryBackfill:
-    """Fills the gaps in our history from other peers, and asks ever less often while nothing is missed."""
+    """Fills the gaps in our history from other peers, and asks ever less often while nothing is missed.
+
+    In a large swarm only the core does, since a summary grows with the swarm.
+    """
 
     def __init__(
         self,
         connections: ConnectionManager,
-        links: PeerTable,
+        machine: StateMachine,
         aggregator: MetricsAggregator,
         notes: NotesStore,
     ) -> None:
         self.missed = asyncio.Event()  # Set it when we reach a commit without having taken part in it.
-        self._connections, self._links, self._aggregator, self._notes = connections, links, aggregator, notes
+        self._connections, self._links, self._aggregator, self._notes = (
+            connections,
+            machine.links,
+            aggregator,
+            notes,
+        )
+        self._machine = machine
         self._times_asked = Counter[str]()
 
     async def run(self) -> None:
@@ -279,7 +291,8 @@ class HistoryBackfill:
             if self.missed.is_set():
                 self.missed.clear()
                 pause = FIRST_BACKFILL_PAUSE_SECONDS
-            if (head := self._aggregator.head) and (donor := self._choose_donor()):
+            wanted = self._machine.tier.core or self._machine.swarm_size <= SMALL_SWARM
+            if wanted and (head := self._aggregator.head) and (donor := self._choose_donor()):
                 # The reports on rounds since the last check may still be on their way.
                 lacking, checked_round = list(self._aggregator.history.lacking(checked_round)), head.round
                 if lacking or not has_fetched:  # Even with a whole history, we may lack names and samples.

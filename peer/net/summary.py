@@ -17,15 +17,17 @@ from pydantic import Field, TypeAdapter
 
 from dht.addresses import PeerId, peer_id_of
 from dht.channel import Channel
+from peer.net.connections import MAX_LINKS
 from peer.net.metrics_gossip import KEPT_MARKS, Mark, PeerProfile, Samples
-from peer.protocol.commit import MAX_PEERS, Head, SuspensionReason
+from peer.protocol.commit import Head, SuspensionReason
 from peer.protocol.messages import WireFormat
 from peer.storage.history import MAX_PAGE_BYTES, MAX_PAGES, Figure, HistoryRow, PageEntry, decode_page
-from peer.storage.notes import MAX_ENTRIES, Name
+from peer.storage.notes import Name
 from peer.types import Count
 
 MAX_REQUEST_BYTES = 256
 MAX_SUMMARY_BYTES = 1024 * 1024
+MAX_CREDITS = 1024  # the largest contributors, to whom a summary adds the peers that it lists
 MAX_DOING_LENGTH = 256
 MAX_RATE = 1e18
 TREND_ROUNDS = 10
@@ -54,7 +56,9 @@ class PeerSummary:
     silent_seconds: Figure | None = None  # once it has missed a heartbeat
     tokens_per_second: Rate | None = None  # while it trained, in its last round
     train_loss: Figure | None = None
-    mbps: Annotated[float, Field(ge=1e-3, le=1e6)] | None = None  # as stated by its user
+    mbps: Annotated[float, Field(ge=1e-3, le=1e6)] | None = None  # as stated by its user, or else measured
+    core: bool = False
+    edge_peers: Count = 0  # of a core peer, whose own summary lists them
 
     @property
     def own_addresses(self) -> list[str]:
@@ -102,8 +106,8 @@ class Summary:
         tuple[Mark, ...], Field(max_length=KEPT_MARKS)
     ]  # its newest heads, to compare others' with
     trend: Trend
-    peers: Annotated[tuple[PeerSummary, ...], Field(min_length=1, max_length=MAX_PEERS)]  # itself first
-    credits: Annotated[tuple[ContributorSummary, ...], Field(max_length=MAX_ENTRIES)]
+    peers: Annotated[tuple[PeerSummary, ...], Field(min_length=1, max_length=1 + MAX_LINKS)]  # itself first
+    credits: Annotated[tuple[ContributorSummary, ...], Field(max_length=MAX_CREDITS + 1 + MAX_LINKS)]
     samples: Samples
     pages: Annotated[tuple[PageEntry, ...], Field(max_length=MAX_PAGES)]
     session: Annotated[str, Field(max_length=32)]  # new at each start, like the pages' stamps

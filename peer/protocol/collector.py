@@ -110,6 +110,10 @@ class UploadCollector:
         for peer in peers:
             self.held.pop(peer, None)
 
+    def forget_own_unless(self, outstanding: UpdateInfo | None) -> None:
+        if self._me in self.held and self.held[self._me][0] != outstanding:
+            del self.held[self._me]
+
     def offer(self, orders: int) -> tuple[HeldUpdate, ...]:
         """The sound updates that we hold. The others are refused."""
         sizes = {

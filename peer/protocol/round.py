@@ -162,6 +162,7 @@ class Round:
     def _survey_edge(self) -> None:
         """Also has our own update measured, if it will travel in a bundle or is late."""
         uploads, work = self._uploads, self._work
+        uploads.forget_own_unless(work.update)
         # The edge peers of a core peer that has gone will be a moment in coming to the rest of us.
         present = {self._me, *self._candidates}
         if any(edge.trainers for peer, edge in self._edges.items() if peer not in present):

@@ -44,6 +44,7 @@ class Tier:
         self._shares: dict[str, int] = {}  # of the core peers that our head names
         self._standby: tuple[str, ...] = ()
         self._head: Head | None = None
+        self._listed: set[str] = set()  # those, and any others that we have seen in a core in this round
         self._gone: set[str] = set()  # in this round: they could not be dialled, or are not core after all
         self._was_core = self._stepped_down = self._kept_up = False
         self._rounds_kept_up = 0
@@ -54,10 +55,10 @@ class Tier:
         self._was_core, self.core = self.core, False
         self._shares, self._standby, self._head = dict(plan.core), plan.standby, head
         self._stepped_down = self._kept_up = False
-        self._gone.clear()
+        self._listed, self._gone = {*self._shares, *self._standby} - {self._me}, set()
 
     def unreachable(self, peer: str) -> None:
-        if peer in self._shares or peer in self._standby:
+        if peer in self._listed:
             self._gone.add(peer)
 
     @property
@@ -83,6 +84,7 @@ class Tier:
     ) -> None:
         """`idle` means that we are in no attempt."""
         core = self._links.core()
+        self._listed.update(core)
         for peer in self._shares:
             status = self._links.statuses.get(peer)
             if status and status.head == self._head and status.via:
@@ -112,7 +114,7 @@ class Tier:
 
     def _may_stand_in(self) -> bool:
         """With no core peer in sight. First we try all whom the commit names, so as not to fork."""
-        links, listed = self._links, {*self._shares, *self._standby}
+        links, listed = self._links, self._listed
         if self._was_core and self._is_entitled():
             return True
         self._alone_since = links.now if self._alone_since is None else self._alone_since
@@ -120,11 +122,10 @@ class Tier:
             return False
         if links.now - self._alone_since > links.rules.timeout_seconds:
             return True
-        if listed - self._gone - links.statuses.keys() - {self._me}:
+        if listed - self._gone - links.statuses.keys():
             return False
-        return self._me in listed or not any(
-            links.statuses[p].listens for p in listed & links.statuses.keys()
-        )
+        is_listed = not self._shares or self._me in self._shares or self._me in self._standby
+        return is_listed or not any(links.statuses[p].listens for p in listed & links.statuses.keys())
 
     def _is_surplus(self, core: Mapping[str, Status], suspended: Container[str]) -> bool:
         assert self._head is not None
@@ -159,7 +160,7 @@ class Tier:
         """Whether to dial this peer, which may be in a core according to `is_core`."""
         if self.core:
             return is_core
-        links, listed = len(self._links.heard_at), peer in self._shares or peer in self._standby
+        links, listed = len(self._links.heard_at), peer in self._listed
         if self.via is None:
             return is_core or listed or links < SEEKING_LINKS
         if self._me in self._standby and is_core:

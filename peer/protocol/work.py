@@ -92,17 +92,14 @@ class Uploader:
         self._sending: tuple[str, UpdateInfo] | None = None  # under way, or delivered
         self._delivered = False
         self._timed: tuple[UpdateInfo, float | None] | None = None  # with when it began, until it has arrived
-        self._retry_at = self._round_began = 0.0
+        self._retry_at = self._ask_at = self._round_began = 0.0
 
     @property
     def is_uploading(self) -> bool:
         return self._sending is not None and self._sending[1] == self._work.update and not self._delivered
 
     def moved(self) -> None:
-        """Offer it again, since its holder may have dropped it. If not, no chunk is sent twice."""
         self._round_began = self._links.now
-        if self._delivered:
-            self._sending = None
 
     def link_down(self, peer: str) -> None:
         """It may come back without our update."""
@@ -115,7 +112,8 @@ class Uploader:
         if not delivered:
             self._sending, self._retry_at = None, self._links.now + RETRY_SECONDS
             return
-        self._delivered = True
+        # We ask again now and then, as a rollback may make the holder drop it. No chunk is sent twice.
+        self._delivered, self._ask_at = True, self._links.now + self._links.rules.timeout_seconds
         if self._timed and (began := self._timed[1]) is not None:
             self.upload_seconds, self._timed = self._links.now - began, (update, None)
 
@@ -128,7 +126,10 @@ class Uploader:
                 work.stop()
             return
         is_behind = status.head is None or head.outweighs(status.head)
-        if (self._sending, work.holder) != ((via, update), via) and now >= self._retry_at and not is_behind:
+        is_due = (self._sending, work.holder) != ((via, update), via) or (
+            self._delivered and now >= self._ask_at
+        )
+        if is_due and now >= self._retry_at and not is_behind:
             self._sending, self._delivered = (via, update), False
             if not self._timed or self._timed[0] != update:
                 self._timed = update, now

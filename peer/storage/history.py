@@ -25,7 +25,7 @@ from pydantic import Field, TypeAdapter
 
 from dht.addresses import PeerId
 from peer.errors import PeerFault
-from peer.protocol.commit import MAX_PEERS
+from peer.protocol.commit import MAX_MEMBERS
 from peer.protocol.messages import WireFormat
 from peer.storage.files import DRAFT_PREFIX, replacing
 from peer.types import Count, ShortId
@@ -34,12 +34,14 @@ MAX_ROWS = 2**14  # Beyond that, older rounds are thinned.
 RECENT_ROWS = 1024  # These are never thinned.
 PAGE_ROWS = 128
 MAX_PAGES = MAX_ROWS // PAGE_ROWS
-MAX_PAGE_PEERS = 1024
-MAX_PAGE_BYTES = 256 * 1024
+MAX_PAGE_PEERS = 16_384
+MAX_PAGE_BYTES = 2 * 1024 * 1024
 MAX_FIGURE = 1e9
 
 Figure = Annotated[float, Field(ge=0, le=MAX_FIGURE)]
-_Mask = Annotated[str, Field(pattern=r"^[0-9a-f]{1,256}$")]  # Bit i stands for the page's peer i.
+_Mask = Annotated[
+    str, Field(pattern=r"^[0-9a-f]+$", max_length=MAX_PAGE_PEERS // 4)
+]  # Bit i stands for the page's peer i.
 _round = attrgetter("round")
 
 
@@ -234,7 +236,7 @@ class _Page:
     ]
 
 
-_PAGE = WireFormat(TypeAdapter(_Page))
+_PAGE = WireFormat(TypeAdapter(_Page), max_values=2 * MAX_PAGE_PEERS)
 
 
 def encode_page(rows: Sequence[HistoryRow]) -> bytes:
@@ -258,7 +260,7 @@ def decode_page(data: bytes) -> list[HistoryRow]:
     for mask in {row[3] for row in page.rows}:
         bits = f"{int(mask, 16):b}"[::-1]
         members[mask] = tuple(itertools.compress(peers, map("1".__eq__, bits)))
-        if not bits.count("1") == len(set(members[mask])) <= MAX_PEERS:
+        if not bits.count("1") == len(set(members[mask])) <= MAX_MEMBERS:
             raise PeerFault("sent a round with impossible members")
     rows = [HistoryRow(*row[:3], members[row[3]], *row[4:]) for row in page.rows]
     if any(a.round >= b.round for a, b in itertools.pairwise(rows)):

@@ -25,8 +25,8 @@ from peer.protocol.commit import Plan
 from peer.storage.files import replacing
 from peer.types import Count, Digest, Flag, ShortId
 
-MAX_ENTRIES = 1024  # in a tally. Beyond that, the smallest are forgotten.
-MAX_NAMES = 1024
+MAX_ENTRIES = 16_384  # in a tally. Beyond that, the smallest are forgotten.
+MAX_NAMES = 4096
 MAX_LOSSES = 128
 
 Name = Annotated[str, Field(max_length=64)]

@@ -15,15 +15,26 @@ TOKENS_A_STEP = 10
 
 class Table:
     def __init__(
-        self, *peers, head=ROOT, states=None, dial_out=(), watching=(), linked=True, mbps=None, **rules
+        self,
+        *peers,
+        head=ROOT,
+        states=None,
+        dial_out=(),
+        watching=(),
+        linked=True,
+        mbps=None,
+        dials=False,
+        **rules,
     ):
-        self.rules, self.clock = replace(RULES, **rules), 1000.0
+        self.rules, self.clock, self.dials = replace(RULES, **rules), 1000.0, dials
         self.machines, self.links, self.log = {}, set(), defaultdict(list)
         self.jobs, self.steps, self.reducing, self.last_status = {}, {}, {}, {}
         self.frozen = set()  # do nothing at all
         self.heartbeat_only = set()  # only repeat their last status
         self.unstoppable = set()  # never answer Stop
         self.broken_donors = set()
+        self.slow_uploads = {}  # peers whose uploads a test ends by hand, with the one under way
+        self.norms = {}  # of each peer's updates, as their holder measures them
         self.spent = set()  # have read their text data.max_epochs times
         self.rechecks = {}  # the state hash that a peer finds on its disk
         for peer in peers:
@@ -95,6 +106,7 @@ class Table:
             for peer in self.heartbeat_only:
                 self._send(peer, self.machines, self.last_status[peer])
             each_tick()
+            self._dial()
             self.settle()
 
     def settle(self):
@@ -122,6 +134,32 @@ class Table:
         contribution = Contribution(TOKENS_A_STEP * steps, steps, CORPUS, 0, peer in self.spent)
         self[peer].stopped(self.jobs[peer], contribution)
 
+    def deliver(self, peer):
+        self._upload(peer, self.slow_uploads.pop(peer))
+        self.settle()
+
+    def _upload(self, peer, action):
+        holder, square = self[action.peer], self.norms.get(peer, 1.0) ** 2
+        if action.peer == peer:
+            holder.received(peer, action.update, square)
+        elif action.peer in self._awake():
+            taken = holder.admits(peer, action.update) and holder.received(peer, action.update, square)
+            self[peer].uploaded(action.peer, action.update, taken)
+
+    def _dial(self):
+        """With `dials`, each peer makes the links that its tier wants."""
+        for peer in self._awake() if self.dials else ():
+            for other, machine in self.machines.items():
+                if (
+                    other != peer
+                    and (peer, other) not in self.links
+                    and self[peer].tier.wants(other, machine.tier.core)
+                ):
+                    if other in self._awake() and machine.listens:
+                        self.link(peer, other)
+                    else:
+                        self[peer].unreachable(other)
+
     def _perform(self, peer, action):
         machine = self[peer]
         match action:
@@ -135,6 +173,10 @@ class Table:
                 self.jobs[peer], self.steps[peer] = job, 0
             case actions.Stop() if peer not in self.unstoppable:
                 self._stop(peer)
+            case actions.Upload(holder) if peer in self.slow_uploads and holder != peer:
+                self.slow_uploads[peer] = action
+            case actions.Upload():
+                self._upload(peer, action)
             case actions.Reduce(plan):
                 self.reducing[peer] = plan
             case actions.Abort():

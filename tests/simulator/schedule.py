@@ -204,6 +204,9 @@ class Schedule:
         for _ in range(int(SETTLE_SECONDS / STEP)):
             world.advance()
             living = self.living()
+            # Nobody waits for an edge peer whose every download outlasts a round.
+            keeping_up = [p for p in living if not (p.machine.status.outpaced and p.machine.tier.via)]
+            living = keeping_up if 2 * sum(p.host.trains for p in keeping_up) >= len(living) else living
             if any(host.process and host.process.finished for host in self.hosts):
                 # Whoever was away at the end may lack the peers or the state to go on.
                 if not any(p.commit and p.commit.round == self.rules.rounds for p in living):
