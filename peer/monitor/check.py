@@ -1,17 +1,15 @@
 """What `peer.check` finds out: whether this machine can take part in a run, and what a round will cost it.
 
 `run_check` prepares as `peer.run` would, in a folder that it then deletes. It asks the run's peers to dial
-this machine, looks at the live run if there is one, and times this machine (benchmark.py). `forecast` works
+this machine, looks at the live run if there is one, and times this machine (benchmark.py). forecast.py works
 out a round from all that, and `text_of` puts the result into words. Nothing here joins the run, or uses up an
 invitation. It runs on the main thread, and starts a network thread only to ask the peers.
 """
 
 import asyncio
-import statistics
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
 
 from rich.filesize import decimal
 
@@ -24,67 +22,23 @@ from peer.config.spec import RunSpec, run_id
 from peer.errors import PeerFault
 from peer.monitor.benchmark import MachineBenchmark, MemoryUse, TrainingSpeed, benchmark_machine
 from peer.monitor.data_preview import scratch_run, short_form
+from peer.monitor.forecast import Forecast, ForecastMember, forecast
 from peer.monitor.overview import OnlinePeer, Overview
 from peer.monitor.session import open_watcher
 from peer.monitor.text import duration
 from peer.net.handshake import enter, run_is_full
 from peer.net.reachability import PEERS_ASKED, can_be_dialled, start_node
-from peer.outer.aggregate import BundleCodec
 from peer.outer.encoding import Encoding
-from peer.protocol.collector import WAIT_FACTOR
-from peer.protocol.commit import MAX_EDGE_PEERS, MAX_MEMBERS, Rules
+from peer.protocol.commit import MAX_EDGE_PEERS, MAX_MEMBERS
 from peer.protocol.orders import AdminLog
-from peer.protocol.peers import OwnLink
-from peer.protocol.planning import cut_shards
-from peer.protocol.tiers import next_core
 from peer.report.display import Display, count_peers
 from peer.runtime.launch import ResolvedRun
 
 ASSUMED_MBPS = 20.0
 PROBE_PAUSES_SECONDS = (0, 3, 6)  # A peer dials only a few back at once, and may be busy with others.
 STATE_BYTES_EACH = 8  # For each parameter, a newcomer fetches the weight and the outer momentum.
-WIRE_FACTOR = 1.15  # for TCP's headers and acknowledgements, and the pipeline's start and end
-AGREEING_SECONDS = 0.1  # to close, plan and log a round
-STREAM_BYTES_A_SECOND = 120e6  # what a peer's streams carry on a link that is no limit
-DAY_SECONDS = 86_400
-CHUNKS = 2**20  # so many that rounding to whole ones doesn't show
 
 _REACHABLE = {True: "yes", False: "no", None: "not tested"}
-
-
-@dataclass(frozen=True)
-class ForecastMember:
-    """What the forecast needs to know of one peer."""
-
-    trains: bool
-    reachable: bool
-    step_seconds: float | None = None  # if it is known
-    mbps: float | None = None  # if it is stated or measured
-    core: bool = False  # in a live run
-
-
-@dataclass(frozen=True)
-class Forecast:
-    """One round, as this peer would see it. The fields are those of `predicted` in `peer.check --json`."""
-
-    peers: int
-    reachable_peers: int
-    core_peers: int
-    tier: Literal["core", "edge"]  # this peer's
-    core_bytes_sent: int  # by the busiest core peer
-    core_bytes_received: int
-    core_disk_bytes: int  # for the uploads that it holds
-    bandwidth_mbps: float
-    bytes_sent: int
-    bytes_received: int
-    sync_seconds: float
-    link_seconds: float  # the part of the sync that this peer's own link needs
-    # These are None where no peer's speed is known.
-    round_seconds: float | None = None
-    train_seconds: float | None = None
-    steps: int | None = None  # that this peer finishes before the round closes
-    training_share: float | None = None
-    bytes_a_day: int | None = None  # both ways together
 
 
 @dataclass(frozen=True)
@@ -247,10 +201,10 @@ def _obstacle(spec: RunSpec, me: ForecastMember, predicted: Forecast, live: Over
         return f"the run {spec.name} is finished. Fetch its model with python -m peer.export"
     if predicted.peers > MAX_MEMBERS:
         return str(run_is_full())
-    if predicted.core_peers and predicted.peers > predicted.core_peers * (1 + MAX_EDGE_PEERS):
+    if 0 < predicted.core_peers < (needed := -(-predicted.peers // (1 + MAX_EDGE_PEERS))):
         return (
-            f"{predicted.peers:,} peers need a core of {-(-predicted.peers // (1 + MAX_EDGE_PEERS))}, and this "
-            f"one has {predicted.core_peers}. Add peers that accept connections, up to swarm.core_peers"
+            f"{predicted.peers:,} peers need a core of {needed}, and this one has {predicted.core_peers}. "
+            "Add peers that accept connections, up to swarm.core_peers"
         )
     if predicted.link_seconds > spec.swarm.max_sync_seconds:
         return (
@@ -264,159 +218,6 @@ def _obstacle(spec: RunSpec, me: ForecastMember, predicted: Forecast, live: Over
             f"{duration(predicted.train_seconds or 0)}. Use a faster --device, or help with --no-train"
         )
     return None
-
-
-# The forecast
-
-
-def forecast(
-    spec: RunSpec,
-    benchmark: MachineBenchmark,
-    me: ForecastMember,
-    others: list[ForecastMember],
-    mbps: float,
-    seen_seconds: float | None,
-) -> Forecast:
-    """Works out what a round costs this peer, from its own timings and what is known of the others.
-
-    The core and its shards are chosen as a leader would. A peer of unknown speed is taken to have a link like
-    ours, of `mbps`, unless `seen_seconds`, the length of a live run's rounds without us, shows how fast they
-    are.
-    """
-    swarm = [me, *others]
-    sizes = _sizes(spec, benchmark, swarm)
-    traffic = _traffic(spec, swarm, sizes)
-    ours, core = traffic[0], [each for each in traffic if each.core]
-    sent, received = ours.sent, ours.received
-    fixed = benchmark.outer_seconds + AGREEING_SECONDS * bool(others)
-    link, theirs = _own_link_seconds(me, ours, mbps), _sync_seconds(swarm, traffic, mbps)
-    before = _sync_seconds(others, _traffic(spec, others, sizes), mbps) if others else 0.0
-    if seen_seconds and before and (opened := _open_seconds(spec, others)):
-        # The rest of a live round is spent on their links, which corrects our guess at those.
-        theirs *= max(seen_seconds - opened - fixed, 0) / before
-    sync = max(link, theirs, benchmark.codec_seconds) + fixed
-    if benchmark.training:  # It evaluates during the sync, and only the excess holds it up.
-        sync += max(benchmark.training.evaluation_seconds - sync, 0) / spec.eval.every_rounds
-    busiest = max(core, key=lambda each: each.sent + each.received, default=ours)
-    of_core = int(busiest.sent), int(busiest.received), int(busiest.uploads)
-    tier: Literal["core", "edge"] = "core" if ours.core else "edge"
-    known = (
-        len(swarm),
-        sum(m.reachable for m in swarm),
-        len(core),
-        tier,
-        *of_core,
-        mbps,
-        int(sent),
-        int(received),
-    )
-    if (opened := _open_seconds(spec, swarm)) is None:  # No peer's speed is known.
-        return Forecast(*known, sync, link)
-    seconds, steps, train = opened + sync, 0, 0.0
-    if me.step_seconds:
-        train = min(_own_seconds(spec, me.step_seconds), opened)
-        steps = int(train / me.step_seconds + 1e-6)
-    a_day = int((sent + received) * DAY_SECONDS / seconds)
-    share = steps * (me.step_seconds or 0) / seconds
-    return Forecast(*known, sync, link, seconds, train, steps, share, a_day)
-
-
-class _Sizes(NamedTuple):
-    update: float
-    mean: float
-    largest_bundle: float
-
-
-class _Traffic(NamedTuple):
-    """One peer's bytes in a round, in the order in which they move."""
-
-    core: bool
-    uploads: float  # which an edge peer sends, and a core peer receives
-    sent_to_core: float  # in the all-reduce
-    received_from_core: float
-    means: float  # which a core peer sends, and an edge peer receives
-
-    @property
-    def phases(self) -> tuple[float, float, float]:
-        return self.uploads, max(self.sent_to_core, self.received_from_core), self.means
-
-    @property
-    def sent(self) -> float:
-        return self.sent_to_core + (self.means if self.core else self.uploads)
-
-    @property
-    def received(self) -> float:
-        return self.received_from_core + (self.uploads if self.core else self.means)
-
-
-def _sizes(spec: RunSpec, benchmark: MachineBenchmark, swarm: list[ForecastMember]) -> _Sizes:
-    """The mean is as large as an update, unless updates are sparse."""
-    encoding = Encoding(spec.outer, benchmark.parameters)
-    update, mean = encoding.usual_bytes(max(sum(member.trains for member in swarm), 1))
-    bundle = BundleCodec(encoding, [1]).sum_size(0) * benchmark.parameters / encoding.count(0)
-    return _Sizes(*(benchmark.gradient_bytes * (size / update) for size in (update, mean, bundle)))
-
-
-def _core_of(spec: RunSpec, swarm: list[ForecastMember], update: float) -> dict[int, int]:
-    """Each core peer's share of the edge peers, by its place in `swarm`. A live core keeps its places."""
-    rules = Rules(1, 1, 1, 0, 1, 1, core_peers=spec.swarm.core_peers, update_bytes=int(update))
-    places = sorted(
-        (at for at, each in enumerate(swarm) if each.reachable), key=lambda at: not swarm[at].core
-    )
-    links = {f"{rank:05}": OwnLink(swarm[at].mbps) for rank, at in enumerate(places)}
-    return {places[int(rank)]: share for rank, share in next_core(links, (), len(swarm), rules)}
-
-
-def _traffic(spec: RunSpec, swarm: list[ForecastMember], sizes: _Sizes) -> list[_Traffic]:
-    core = _core_of(spec, swarm, sizes.update)
-    edge = [member for at, member in enumerate(swarm) if at not in core]
-    uploads = {at: sum(m.trains for m in edge) * share / sum(core.values()) for at, share in core.items()}
-    brought = {at: min((uploads[at] + swarm[at].trains) * sizes.update, sizes.largest_bundle) for at in core}
-    shards = cut_shards({str(at): swarm[at].mbps for at in core}, len(core), CHUNKS) if core else ()
-    reduced = {int(shard.reducer): (shard.stop - shard.start) / CHUNKS for shard in shards}
-    traffic = [_Traffic(False, member.trains * sizes.update, 0, 0, sizes.mean) for member in swarm]
-    for at, share in core.items():
-        part = reduced.get(at, 0.0)
-        # It sends the others their shards of what it brings, and the mean of its own shard.
-        sent = (1 - part) * brought[at] + part * (len(core) - 1) * sizes.mean
-        received = (1 - part) * sizes.mean + part * (sum(brought.values()) - brought[at])
-        means = len(edge) * share / sum(core.values()) * sizes.mean
-        traffic[at] = _Traffic(True, uploads[at] * sizes.update, sent, received, means)
-    return traffic
-
-
-def _phase_seconds(member: ForecastMember, traffic: _Traffic, mbps: float) -> list[float]:
-    speed = min((member.mbps or mbps) * 1e6 / 8, STREAM_BYTES_A_SECOND)
-    return [WIRE_FACTOR * size / speed for size in traffic.phases]
-
-
-def _own_link_seconds(me: ForecastMember, traffic: _Traffic, mbps: float) -> float:
-    return sum(_phase_seconds(me, traffic, mbps))
-
-
-def _sync_seconds(swarm: list[ForecastMember], traffic: list[_Traffic], mbps: float) -> float:
-    """Uploads, the all-reduce and the downloads follow each other. Each takes as long as its slowest link."""
-    seconds = [_phase_seconds(member, own, mbps) for member, own in zip(swarm, traffic, strict=True)]
-    # The core does not wait for an edge peer that is far slower than most.
-    limit = WAIT_FACTOR * statistics.median_high(map(sum, seconds))
-    awaited = [each for each, own in zip(seconds, traffic, strict=True) if own.core or sum(each) <= limit]
-    return sum(map(max, zip(*awaited, strict=True)))
-
-
-def _own_seconds(spec: RunSpec, step_seconds: float) -> float:
-    """How long a peer trains if nobody closes the round early."""
-    if limit := spec.inner.round_seconds:
-        return -(-limit // step_seconds) * step_seconds  # The step that crosses the limit is finished.
-    return spec.inner.steps * step_seconds
-
-
-def _open_seconds(spec: RunSpec, swarm: list[ForecastMember]) -> float | None:
-    """How long a round stays open: until all finish or the grace is over, and min_peers have a step."""
-    steps = sorted(member.step_seconds for member in swarm if member.step_seconds)
-    if not steps:
-        return spec.inner.round_seconds
-    finishes = [_own_seconds(spec, seconds) for seconds in steps]
-    return max(min(max(finishes), min(finishes) + spec.swarm.grace_seconds), *steps[: spec.swarm.min_peers])
 
 
 # The report

@@ -5,8 +5,8 @@ which our tier needs a link (protocol/tiers.py), and exchange a Hello with each 
 the other, the one with the lower id opens the link, over a connection that either side may have made. An edge
 peer that has its core peer leaves the DHT alone, and greets each other core peer once.
 
-The handshake is also where we
-learn of a second process that uses this peer's key, which `DuplicateDetector` then proves.
+The handshake is also where we learn of a second process that uses this peer's key, which `DuplicateDetector`
+then proves.
 
 The network service starts discovery, and it runs on the network thread. What others say about third peers is
 only a hint: it takes bounded memory, and never displaces what a peer has told us about itself.

@@ -160,6 +160,10 @@ class FoundRun:
             )
         return spec
 
+    def require_room(self) -> None:
+        if self.hello.full:
+            raise run_is_full()
+
 
 def run_is_full() -> Failure:
     return Failure(f"the run is full: {MAX_MEMBERS:,} peers are online, which is the limit. Try again later")

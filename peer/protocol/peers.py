@@ -1,8 +1,7 @@
 """What a peer knows of the others: who is connected, what each last said, and who has gone silent.
 
-`PeerTable` holds that, and what we know of our own link. `DonorSelector`
-picks a donor, which is a peer to download a newer head from. Only the state machine changes either, on the
-network thread.
+`PeerTable` holds that, and what we know of our own link. `DonorSelector` picks a donor, which is a peer to
+download a newer head from. Only the state machine changes either, on the network thread.
 
 Every deadline runs on `PeerTable.now`, a clock of our own that stands still while our process does. So a
 laptop that wakes up times nobody out, and no rule compares two machines' clocks.

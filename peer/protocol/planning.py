@@ -2,7 +2,7 @@
 
 `make_plan` picks the members and the reducers, and `cut_shards` sizes each reducer's shard by its bandwidth.
 `SuspensionList` knows who must leave the core, for having held up an earlier attempt. `check_plan` is run on
- a plan from another peer, whether that has just led the round or is helping us to catch up.
+a plan from another peer, whether that has just led the round or is helping us to catch up.
 
 round.py calls these on the network thread. The functions are pure: their results depend only on their
 arguments.
@@ -220,8 +220,8 @@ class SuspensionList:
         self._new: dict[str, Suspension] = {}
         self._rejected: dict[str, Suspension] = {}
 
-    def __contains__(self, peer: str) -> bool:
-        return peer in self._known and self._known[peer].until >= self._round
+    def __contains__(self, peer: object) -> bool:
+        return isinstance(peer, str) and peer in self._known and self._known[peer].until >= self._round
 
     def excludes(self, peer: str) -> bool:
         """Whether the peer is suspended, or has had an update rejected in this round."""

@@ -171,6 +171,8 @@ class RunResolver:
             found = search_runs(peers, invitation)
             if run := choose_run(found, self._wanted):
                 spec = run.spec()
+                if not earlier:  # One that was in the run may still hold a place, and its core peer decides.
+                    run.require_room()
                 fix = "Drop --config and --set to join it as it is, or give your own run another name"
                 self._require_agreement(spec, f"the run {spec.name} has another spec", fix)
                 return ResolvedRun(

@@ -223,10 +223,22 @@ class PeerRuntime:
         head = run_id(self._spec), commit.round, commit.id, change.state
         if change.adopted:
             return self.report(Adopted(*head, change.adopted))
-        work = plan.member_ids, plan.tokens_of(self.peer_id), plan.total_tokens
-        traffic = change.bytes_sent, change.bytes_received
-        figures = train_loss, train_seconds, sync_seconds, *traffic, epochs
-        self.report(RoundApplied(*head, *work, *figures, "core" if change.core else "edge", plan.retries + 1))
+        self.report(
+            RoundApplied(
+                *head,
+                members=plan.member_ids,
+                tokens=plan.tokens_of(self.peer_id),
+                total_tokens=plan.total_tokens,
+                train_loss=train_loss,
+                train_seconds=train_seconds,
+                sync_seconds=sync_seconds,
+                bytes_sent=change.bytes_sent,
+                bytes_received=change.bytes_received,
+                epochs=epochs,
+                tier="core" if change.core else "edge",
+                attempts=plan.retries + 1,
+            )
+        )
 
     def show(
         self, doing: str, fraction: float = 0.0, loss: float | None = None, spent: float | None = None

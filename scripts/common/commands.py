@@ -115,8 +115,15 @@ COMMANDS: dict[str, dict[str, list[Any]]] = {
             flag("--first", "The first seed.", default=0),
             flag("--peers", "A fixed swarm size. Default: 2 to 16, by the seed.", type=int),
             flag("--orders", "The owner gives orders, and a member forges some.", action="store_true"),
+            flag("--edge", "Only edge peers have faults, which may abort no attempt.", action="store_true"),
             flag("--jobs", "Processes. Default: one a core.", type=int),
             flag("--replay", "Print all that happens in one schedule.", type=int, metavar="SEED"),
+        ],
+        "simulate-large": [
+            "drills.simulate.large",
+            flag("--peers", "Online at any time.", default=1000),
+            flag("--rounds", "How many.", default=12),
+            flag("--core-trains", "Otherwise the core peers have --no-train.", action="store_true"),
         ],
         "kills": ["drills.loopback.kills"],
         "freezes": ["drills.loopback.freezes"],
@@ -131,6 +138,15 @@ COMMANDS: dict[str, dict[str, list[Any]]] = {
         "split": ["drills.chaos.split"],
         "newcomer": ["drills.chaos.newcomer"],
         "slow-links": ["drills.chaos.slow_links"],
+        "edge-churn": ["drills.tiers.edge_churn"],
+        "open-churn": ["drills.tiers.open_churn"],
+        "one-slow-link": ["drills.tiers.one_slow_link"],
+        "core-kills": ["drills.tiers.core_kills"],
+        "many-peers": [
+            "drills.many_peers.run",
+            flag("--peers", "How many.", default=208),
+            flag("--rounds", "Under churn.", default=20),
+        ],
     },
     "reproduce": {
         "paper": [

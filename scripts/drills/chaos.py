@@ -13,7 +13,7 @@ import statistics
 import tempfile
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
 
@@ -46,8 +46,8 @@ def scenario(function: Callable[..., bool]) -> Callable[..., bool]:
 class Hosts:
     """One run on several hosts, each of which has at most one peer at a time."""
 
-    def __init__(self, lab: Lab, size: int, keys: dict[str, object]) -> None:
-        self.lab, self.all = lab, range(size)
+    def __init__(self, lab: Lab, size: int, keys: dict[str, object], dial_out: Container[int] = ()) -> None:
+        self.lab, self.all, self._dial_out = lab, range(size), dial_out
         self._flags = config_flags("tiny", {"rounds": 100_000} | keys)
         self.peers: dict[int, Peer] = {}
         self.folders: set[Path] = set()
@@ -62,7 +62,8 @@ class Hosts:
         if through:
             join_line = until(lambda: re.search(JOIN_LINE, through.output), "the join line")
             flags = join_line[1].split()
-        peer = self.peers[host] = self.lab.peer(name, *flags, sabotage=planted)
+        mode = ["--client-mode"] * (host in self._dial_out)
+        peer = self.peers[host] = self.lab.peer(name, *flags, *mode, sabotage=planted)
         self.folders.add(peer.folder)
         peer.await_event("start")
         return peer
@@ -102,9 +103,13 @@ def winning_chain(folders: set[Path], head: str) -> list[Event]:
 
 @scenario
 def random_faults(lab: Lab, minutes: int, seed: int) -> bool:
-    """Six peers under random kills, freezes, joins and partitions. Needs root."""
+    """Six peers in two tiers, under random kills, freezes, joins and partitions. Needs root.
+
+    Two of them only dial out, and the core has room for three of the others.
+    """
     keys = {"inner.round_seconds": 4, "inner.decay_rounds": 15 * minutes, "swarm.timeout_seconds": 5}
-    hosts, rng = Hosts(lab, 6, keys | {"eval.every_rounds": 5}), random.Random(seed)
+    hosts = Hosts(lab, 6, keys | {"eval.every_rounds": 5, "swarm.core_peers": 3}, dial_out=(4, 5))
+    rng = random.Random(seed)
     healthy: dict[str, list[list[float]]] = defaultdict(list)  # peer id -> spans of time
     for peer in hosts.start_all(hosts.all):
         healthy[peer.id].append([time.time(), math.inf])

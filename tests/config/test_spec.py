@@ -118,6 +118,7 @@ def test_golden_run_id():
     for section, keys in {
         "inner": ("optimizer", "betas", "schedule"),
         "outer": ("optimizer", "density"),
+        "swarm": ("core_peers",),
     }.items():
         stored[section] = {key: value for key, value in stored[section].items() if key not in keys}
     assert run_id(from_wire(stored)) == "9a25b72f02d3337b7f502a07dc28699b3afdf976dd1d8454be16736e7eac0cc4"

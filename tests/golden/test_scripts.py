@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from peer.config.options import asked_spec, founded_spec
-from peer.config.spec import from_wire, run_id, to_wire
+from peer.config.spec import differences, from_wire, run_id, to_wire
 from peer.inner.parameters import ScriptParameters
 from peer.inner.script import ScriptState
 
@@ -27,7 +27,10 @@ def test_a_scripts_run_id():
         json.loads((HERE / "script.json").read_text()),
     )
     keys = {"parameters": dict(parameters.layout), "frozen_digest": parameters.frozen_digest()}
-    assert to_wire(founded_spec(asked_spec("club", keys, {"inner_steps": 500}))) == pinned["spec"]
+    founded = to_wire(founded_spec(asked_spec("club", keys, {"inner_steps": 500})))
+    assert not differences(from_wire(founded), from_wire(pinned["spec"]))
+    del founded["swarm"]["core_peers"]  # which the pinned spec is older than
+    assert founded == pinned["spec"]
     assert run_id(from_wire(pinned["spec"])) == pinned["run id"]
 
 

@@ -8,14 +8,8 @@ from peer.config.machine import MachineSettings
 from peer.config.options import asked_spec
 from peer.errors import BadInput
 from peer.monitor.benchmark import MachineBenchmark, MemoryUse, benchmark_machine
-from peer.monitor.check import (
-    AGREEING_SECONDS,
-    WIRE_FACTOR,
-    ForecastMember,
-    _round_facts,
-    _with_admin_changes,
-    forecast,
-)
+from peer.monitor.check import _obstacle, _round_facts, _with_admin_changes
+from peer.monitor.forecast import AGREEING_SECONDS, WIRE_FACTOR, ForecastMember, forecast
 from peer.protocol.orders import AdminLog, Order, RuleChanges
 
 GRADIENT, MBPS = 10_000_000, 8  # Ten seconds on the wire.
@@ -37,10 +31,10 @@ def predict(me, others, *sets, seen=None):
     [
         (OPEN, [], 0, 0, 0),
         (OPEN, [OPEN] * 3, 1.5, 1.5, 1.5),
-        (HIDDEN, [CARRIER, HIDDEN, HIDDEN], 1, 1, 3),
-        (CARRIER, [HIDDEN] * 3, 3, 3, 3),
+        (HIDDEN, [CARRIER, HIDDEN, HIDDEN], 1, 1, 3 + 3),  # The downloads follow the uploads.
+        (CARRIER, [HIDDEN] * 3, 3, 3, 3 + 3),
         (CARRIER, [OPEN], 0.5, 1, 1),
-        (replace(OPEN, mbps=MBPS), [replace(OPEN, mbps=10 * MBPS)] * 2, 1, 1, 1),
+        (replace(OPEN, mbps=MBPS), [replace(OPEN, mbps=10 * MBPS)] * 2, 1, 1, 1 + 1),  # at the edge
         (replace(CARRIER, mbps=10 * MBPS), [replace(OPEN, mbps=MBPS)] * 3, 3, 3, 1),
     ],
 )
@@ -51,6 +45,23 @@ def test_traffic_follows_the_shards_and_the_busiest_link_sets_the_time(me, other
     assert round.round_seconds == pytest.approx(seconds)
     assert round.training_share == pytest.approx(100 * me.trains / seconds)
     assert round.bytes_a_day == pytest.approx((sent + received) * GRADIENT * 86_400 / seconds)
+
+
+def test_an_edge_peers_traffic_is_the_same_in_any_swarm_and_the_cores_grows():
+    small, large = (predict(HIDDEN, [CARRIER] * 2 + [HIDDEN] * (edge - 1)) for edge in (20, 400))
+    assert (large.tier, large.core_peers, large.bytes_sent) == ("edge", 2, GRADIENT)
+    assert (small.bytes_sent, small.bytes_received) == (large.bytes_sent, large.bytes_received)
+    assert (small.core_disk_bytes, large.core_disk_bytes) == (10 * GRADIENT, 200 * GRADIENT)
+    assert large.core_bytes_sent == pytest.approx(201 * GRADIENT, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("carriers", "edge", "words"), [(1, 256, None), (1, 257, "need a core of 2"), (8, 2041, "is full")]
+)
+def test_a_swarm_that_its_core_cannot_hold_is_an_obstacle(carriers, edge, words):
+    predicted = predict(HIDDEN, [CARRIER] * carriers + [HIDDEN] * (edge - 1))
+    obstacle = _obstacle(load_spec("tiny", []), HIDDEN, predicted, None)
+    assert words in obstacle if words else obstacle is None
 
 
 def test_a_sparse_mean_is_larger_than_an_update_and_goes_to_whoever_only_dials_out():
@@ -80,7 +91,7 @@ def test_a_round_closes_as_the_protocol_says(step_seconds, sets, steps, open_sec
 def test_a_live_runs_syncs_show_how_fast_its_links_are():
     others = [CARRIER, HIDDEN, HIDDEN]
     fast, slow = (predict(HIDDEN, others, seen=100 + AGREEING_SECONDS + sync) for sync in (1, 200))
-    assert fast.sync_seconds == pytest.approx(10 * WIRE_FACTOR + AGREEING_SECONDS)
+    assert fast.sync_seconds == pytest.approx(20 * WIRE_FACTOR + AGREEING_SECONDS)
     assert slow.sync_seconds == pytest.approx(300 + AGREEING_SECONDS)
 
 

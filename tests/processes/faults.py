@@ -174,6 +174,21 @@ def stall_sync(round, marker):
 
 
 @planted
+def late_upload(round):
+    """An edge peer's update for this round sets out only once the round is over."""
+    held = []
+
+    @inject("action")
+    def _(manager, action):
+        if isinstance(action, actions.Upload) and manager.machine.round.head.round + 1 == round:
+            held.append(action)
+            manager.machine.links.own.transfer_seconds = 1e6  # so that its core peer does not wait
+            return True
+        if isinstance(action, actions.Train) and held:
+            manager._perform(held.pop())
+
+
+@planted
 def interrupt_outer_step(round):
     managers = []
     inject("action")(lambda manager, _: None if managers else managers.append(manager))

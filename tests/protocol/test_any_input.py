@@ -12,9 +12,21 @@ from peer.errors import PeerFault
 from peer.protocol import actions, messages
 from peer.protocol.commit import Attempt, Member, Shard, Suspension
 from peer.protocol.machine import NO_ADMIN_LOG, StateMachine
-from peer.protocol.messages import Contribution, Offer, Phase, Status, Work
+from peer.protocol.messages import (
+    Contribution,
+    EdgeSummary,
+    HeldUpdate,
+    Nominee,
+    Offer,
+    Phase,
+    Status,
+    UpdateInfo,
+    UpdateRefused,
+    Work,
+)
 from peer.protocol.orders import Order, RollbackTarget, RuleChanges
 from peer.protocol.planning import check_plan
+from peer.protocol.verdicts import INFINITE
 from tests.protocol.samples import CORPUS, ROOT, RULES, STATE, A, B, C, child, digest, offer, planned, reduced
 
 LARGEST = 2**63 - 1
@@ -24,6 +36,7 @@ MOVES = ["order"] + (
     ["status"] * 3
     + ["follow"] * 3
     + ["call", "plan", "plan", "done", "step", "tick", "cut", "reduced", "task"]
+    + ["upload", "upload", "uploaded", "refusal"]
 )
 
 
@@ -35,7 +48,8 @@ class Ordeal:
         self.counters = [0, 1, 2, 3, 2**20, LARGEST]
         self.me = random.choice((A, B))
         self.rules = replace(RULES, min_peers=random.choice((1, 2)), rounds=random.choice((1, 100, 100)))
-        self.machine = StateMachine(self.me, self.rules, 0.0, admin_log=replace(NO_ADMIN_LOG, owner=OWNER.id))
+        listens, admin_log = random.random() < 0.8, replace(NO_ADMIN_LOG, owner=OWNER.id)
+        self.machine = StateMachine(self.me, self.rules, 0.0, listens=listens, admin_log=admin_log)
         self.machine.moved(ROOT, STATE)
         self.clock, self.job, self.task, self.seen = 0.0, 0, None, Counter()
 
@@ -60,7 +74,23 @@ class Ordeal:
         given = Contribution(
             self.pick(1, 2**40 - 1), self.pick(1, 2**40 - 1), CORPUS, self.pick(0, 2**62 - 1)
         )
-        return Offer(self.pick(given, given, None), self.some_peers(), self.pick(None, *PEERS))
+        held = [
+            HeldUpdate(peer, given, self.pick(0, 0, 2), self.pick(0, 0x3F80, INFINITE))
+            for peer in self.some_peers()
+        ]
+        nominees = [Nominee(peer, True, self.pick(None, 1e-3, 1e6)) for peer in self.some_peers()]
+        own, blames = self.pick(given, given, None), self.pick(None, *PEERS)
+        return Offer(own, self.some_peers(), blames, tuple(held), tuple(nominees), self.pick(0, 2**40 - 1))
+
+    def update(self):
+        head = self.machine.round.head
+        return UpdateInfo(
+            offer().contribution, self.pick(head.round, LARGEST), self.pick(head.commit, ROOT.id), STATE, 0
+        )
+
+    def edge(self):
+        counts = (self.pick(0, 1, 2**40 - 1) for _ in range(5))
+        return EdgeSummary(*counts, self.pick(True, False), self.pick(True, False), self.pick(None, 0, 1e10))
 
     def status(self):
         head = self.machine.round.head
@@ -77,6 +107,13 @@ class Ordeal:
             self.suspensions(),
             rejected=self.pick(False, False, True),
             outpaced=self.pick(False, False, True),
+            measured_mbps=self.pick(None, 1e-3, 1e6),
+            transfer_seconds=self.pick(None, 0, 1e10),
+            core=self.pick(True, True, False),
+            closing=self.pick(True, False),
+            edge=self.pick(None, self.edge()),
+            swarm_size=self.pick(0, 2**40 - 1),
+            via=self.pick(None, None, *PEERS),
         )
 
     def plan(self, leader):
@@ -105,7 +142,7 @@ class Ordeal:
     def move(self):
         machine, round = self.machine, self.machine.round
         peer = self.pick(*(peer for peer in PEERS if peer != self.me))
-        willing = Status(round.head, Work.DONE, Phase.IDLE, True, follows=self.me)
+        willing = Status(round.head, Work.DONE, Phase.IDLE, True, follows=self.me, core=True)
         match self.pick(*MOVES):
             case "status":
                 self.say(peer, self.status())
@@ -134,6 +171,15 @@ class Ordeal:
                     machine.tick(self.clock)
                     for other in sorted({*PEERS} - {peer}):
                         machine.heard(other)
+            case "upload":
+                sender, update = self.pick((peer, self.update()), (self.me, machine.outstanding))
+                if update and (sender == self.me or machine.admits(sender, update)):
+                    machine.received(sender, update, self.pick(0, 1, 1, 1e70, float("inf")))
+            case "uploaded" if machine.outstanding:
+                machine.uploaded(peer, machine.outstanding, self.pick(True, False))
+            case "refusal":
+                reason = self.pick("huge", "expired")
+                self.say(peer, UpdateRefused(machine.outstanding or self.update(), reason, round.head.commit))
             case "cut":
                 machine.link_down(peer)
             case "reduced" if round.plan:
@@ -141,7 +187,7 @@ class Ordeal:
                     machine,
                     round.plan,
                     digest(0),
-                    [self.pick(0, 1, 1, float("inf")) for _ in round.plan.members],
+                    [self.pick(0, 1, 1, float("inf")) for _ in round.plan.senders],
                 )
             case "task" if self.task:
                 if isinstance(self.task, actions.Apply):

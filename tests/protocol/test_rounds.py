@@ -265,7 +265,7 @@ def test_a_bad_update_is_left_out_and_its_sender_trains_again(norm, reason):
     assert len(table.did(B, Train)) == 2
     assert table.complete().senders == (A, C)
     table.finish(A, B, C)
-    assert table.plan().senders == (A, B, C)
+    assert table.plan().member_ids == (A, B, C)
 
 
 def test_the_others_go_on_sending_until_the_sender_of_a_bad_update_has_seen_it_too():
@@ -307,20 +307,23 @@ def test_rejections_are_counted_until_an_update_is_accepted():
     assert [rejected.times for rejected in table.did(A, Rejected)] == [1, 2, 1]
 
 
-def test_past_max_sync_seconds_the_slowest_sits_out_one_two_then_four_rounds():
-    table, absences = Table(A, B, C), []
+def test_past_max_sync_seconds_the_slowest_leaves_the_core_for_one_two_then_four_rounds_at_least():
+    table, lengths = Table(A, B, C, dials=True), []
     table.finish(A, B, C)
     for _ in range(3):
         table.wait(40, trickle(table, C))
         assert C in table.plan().senders
         table.wait(0.5, trickle(table, C))
-        absences.append(0)
-        while C not in table.plan().participants and absences[-1] < 10:
-            absences[-1] += 1
+        (suspension,) = table.plan().benched
+        lengths.append(suspension.until + 1 - table.plan().round)
+        while C not in (plan := table.plan()).participants:
+            assert plan.round < suspension.until + 10
             table.complete()
+            table.wait(1)
             table.finish(C, A, B)
-    assert absences == [1, 2, 4]
-    assert "held up the sync" in table.did(C, LeftOut)[0].reason
+            assert C in table.plan().member_ids, "its work counts from the edge"
+        assert plan.round > suspension.until
+    assert lengths == [1, 2, 4]
 
 
 def test_a_suspended_peer_takes_part_if_min_peers_needs_it():
@@ -561,5 +564,5 @@ def test_peers_that_were_never_linked_do_not_wait_for_each_other_at_the_end():
     table = Table(A, B, C, dial_out=(B, C), rounds=1)
     table.cut(B, C)
     table.finish(A, B, C)
-    assert table.complete().senders == (A, B, C)
+    assert table.complete().member_ids == (A, B, C)
     assert all(table.did(peer, Finish) for peer in (A, B, C))

@@ -42,7 +42,7 @@ def test_a_stuck_peer_is_suspended_and_not_the_leader_that_waits_for_it(phase):
 
 
 def test_a_follower_waits_for_a_leader_that_is_held_by_a_peer_out_of_its_sight():
-    table = Table(A, B, C, dial_out=(B, C), linked=False)
+    table = Table(A, B, C, linked=False)
     table.link(A, B)
     table.link(A, C)
     stick(table, C, Phase.FETCHING)
@@ -88,7 +88,7 @@ def test_a_slow_sync_runs_to_its_end_when_min_peers_needs_the_slow_peer():
 
 
 def test_a_slow_peer_that_claims_a_fast_link_loses_its_shard_and_no_healthy_peer_is_suspended():
-    table = Table(A, B, C, D, mbps={D: 1000}, rounds=100)
+    table = Table(A, B, C, D, mbps={D: 1000}, rounds=100, dials=True)
     table.finish(A, B, C, D)
     assert table.plan().reducers == (D,)
     table.wait(40.5, trickle(table, D))
@@ -101,6 +101,7 @@ def test_a_slow_peer_that_claims_a_fast_link_loses_its_shard_and_no_healthy_peer
     assert [each.peer for each in table.complete().benched] == [D]
 
     for _ in range(DISTRUST_ROUNDS):
+        table.wait(0.5)
         table.finish(D, A, B, C)
         plan = table.complete()
     assert plan.reducers == (D,)

@@ -47,6 +47,8 @@ def test_every_event_can_be_read_at_once(path, metrics):
     assert records[0] == {"peer_id": "me", "addresses": ["here"], "device": "cpu"}
     assert records[2] == {
         "epochs": None,
+        "tier": "core",
+        "attempts": 1,
         "run_id": "id",
         "round": 1,
         "commit": "c",

@@ -109,9 +109,13 @@ class Process:
             if self.world.trace is not None:
                 self.log(action)
             if self.frozen:
-                self.backlog.append((HANDLERS[type(action)], (self, action)))
+                self.backlog.append((self.perform, (action,)))
             else:
-                HANDLERS[type(action)](self, action)
+                self.perform(action)
+
+    def perform(self, action):
+        if name := HANDLERS[type(action)]:
+            getattr(self, name)(action)
 
     def log(self, action):
         """A status is logged once, however often it is sent."""
@@ -467,21 +471,21 @@ class Process:
 
 
 HANDLERS = {
-    actions.Send: Process.do_send,
-    actions.Drop: Process.do_drop,
-    actions.Train: Process.do_train,
-    actions.Stop: Process.do_stop,
-    actions.Upload: Process.do_upload,
-    actions.Reduce: Process.do_reduce,
-    actions.Abort: Process.do_abort,
-    actions.Apply: Process.do_apply,
-    actions.Fetch: Process.do_fetch,
-    actions.Recheck: Process.do_recheck,
-    actions.Rewind: Process.do_rewind,
-    actions.SaveAdminLog: Process.do_save_admin_log,
-    actions.Rejected: Process.do_rejected,
-    actions.RoundDelayed: lambda *_: None,
-    actions.Outpaced: lambda *_: None,
-    actions.LeftOut: Process.do_left_out,
-    actions.Finish: Process.do_finish,
+    actions.Send: "do_send",
+    actions.Drop: "do_drop",
+    actions.Train: "do_train",
+    actions.Stop: "do_stop",
+    actions.Upload: "do_upload",
+    actions.Reduce: "do_reduce",
+    actions.Abort: "do_abort",
+    actions.Apply: "do_apply",
+    actions.Fetch: "do_fetch",
+    actions.Recheck: "do_recheck",
+    actions.Rewind: "do_rewind",
+    actions.SaveAdminLog: "do_save_admin_log",
+    actions.Rejected: "do_rejected",
+    actions.RoundDelayed: None,
+    actions.Outpaced: None,
+    actions.LeftOut: "do_left_out",
+    actions.Finish: "do_finish",
 }

@@ -2,14 +2,15 @@
 
 import pytest
 
-from peer.outer import aggregate
-from peer.protocol import orders
+from peer.protocol import collector, orders, verdicts
 from peer.protocol.commit import Head
 from peer.protocol.machine import StateMachine
 from peer.protocol.messages import Phase
 from peer.protocol.peers import PeerTable
 from peer.protocol.round import Round
 from tests.simulator import Violation, simulate
+from tests.simulator.large import LargeSwarm
+from tests.simulator.schedule import EdgeFaults
 from tests.simulator.steered import Rivalled, Steered
 
 
@@ -48,6 +49,10 @@ def later_round_wins(self, other):
     return other is None or self.round > other.round
 
 
+def forget_members(self, peer, update, original=collector.UploadCollector.lateness):
+    return original(self, "nobody", update)
+
+
 BROKEN_RULES = {
     "a peer applies an attempt that it left": (Round, "reduced", apply_after_leaving, "an attempt"),
     "peers retry instead of fetching an applied commit": (
@@ -57,7 +62,13 @@ BROKEN_RULES = {
         "no commit of all",
     ),
     "forks are ranked by round": (Head, "outweighs", later_round_wins, "lighter head|no commit of all"),
-    "bad updates are let in": (aggregate, "bad_updates", lambda *_: {}, "non-finite|huge"),
+    "bad updates are let in": (verdicts, "bad_updates", lambda *_: {}, "non-finite|huge"),
+    "a core peer takes an update again": (
+        collector.UploadCollector,
+        "lateness",
+        forget_members,
+        "twice|two commits",
+    ),
     "no round waits for a download": (Round, "_is_worth_waiting_for", lambda *_: False, "no commit of all"),
     "silence is never timed out": (PeerTable, "silent", lambda *_: [], "no commit of all"),
 }
@@ -70,6 +81,16 @@ def test_a_broken_rule_is_caught(rule, monkeypatch):
     with pytest.raises(Violation, match=symptom) as caught:
         list(map(simulate, range(1000)))
     print(caught.value)
+
+
+def test_no_fault_of_an_edge_peer_aborts_an_attempt():
+    assert sum(simulate(seed, kind=EdgeFaults).faults for seed in range(60)) > 200
+
+
+def test_volunteers_on_home_links_come_and_go_and_no_attempt_fails():
+    outcome = LargeSwarm(40).run(rounds=2)
+    assert (outcome.attempts, outcome.commits) == (2, 2)
+    assert outcome.accepted > 0.9
 
 
 def steer(seed):
