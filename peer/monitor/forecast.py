@@ -155,7 +155,9 @@ def _sizes(spec: RunSpec, benchmark: MachineBenchmark, swarm: list[ForecastMembe
     encoding = Encoding(spec.outer, benchmark.parameters)
     update, mean = encoding.usual_bytes(max(sum(member.trains for member in swarm), 1))
     bundle = BundleCodec(encoding, [1]).sum_size(0) * benchmark.parameters / encoding.count(0)
-    return _Sizes(*(benchmark.gradient_bytes * (size / update) for size in (update, mean, bundle)))
+    return _Sizes(
+        *(benchmark.gradient_bytes * (size / update) for size in (update, mean, max(bundle, update)))
+    )
 
 
 def _core_of(spec: RunSpec, swarm: list[ForecastMember], update: float) -> dict[int, int]:

@@ -1,9 +1,10 @@
 """Shares each peer's losses, timings and samples with the others, and sums them up into the run's history.
 
-`MetricsGossip` streams what this peer measures to every peer that it is linked with. A core peer can then
-answer `peer.status` for the core and its own edge peers, which covers the peers that nobody can dial, and a
-frozen peer holds up no answer. It costs each link about 100 bytes a round, and as much again for an
-evaluation. `MetricsAggregator` turns the commits and everybody's measures into rows of the history.
+`MetricsGossip` streams what this peer measures to every peer that it is linked with, and a core peer passes
+its edge peers' measures on to the rest of the core. Any core peer can then answer `peer.status` for the whole
+run, which covers the peers that nobody can dial, and a frozen peer holds up no answer. It costs an edge peer
+about 100 bytes a round, and as much again for an evaluation. `MetricsAggregator` turns the commits and
+everybody's measures into rows of the history.
 
 The status server owns both, and they run on the network thread. No round waits for them. Nothing checks what
 a peer reports, so training must never depend on it, and what is kept of each peer is bounded.
@@ -22,13 +23,14 @@ from typing import Annotated, NamedTuple
 from pydantic import Field, TypeAdapter
 
 from dht import presence
+from dht.addresses import PeerId
 from dht.channel import Channel, FrameTooLarge, NetworkError
 from dht.node import Node
 from dht.thread import TaskSet
 from peer.errors import PeerFault
 from peer.net.connections import ConnectionManager
 from peer.net.handshake import stream
-from peer.protocol.commit import MAX_EDGE_PEERS, Amount, Head
+from peer.protocol.commit import MAX_EDGE_PEERS, MAX_MEMBERS, Amount, Head
 from peer.protocol.messages import WireFormat, Work
 from peer.protocol.peers import PeerTable
 from peer.report.display import plain
@@ -49,6 +51,8 @@ from peer.types import (
 
 KEPT_MEASURES = 128  # of each peer, since they may come before or after the commit
 FIRST_MEASURES = 32  # sent on a new link, since the history that the peer fetches may not have them yet
+KEPT_IN_ALL = 2**16  # In a large swarm, fewer are kept of each peer.
+MAX_RELAYED = 2 * MAX_EDGE_PEERS
 KEPT_MARKS = 32
 MAX_SAMPLES = 16
 MAX_PROMPT, MAX_TEXT = 256, 1024
@@ -108,13 +112,15 @@ class MetricsUpdate:
     profile: PeerProfile | None = None
     measures: Annotated[tuple[Measure, ...], Field(max_length=KEPT_MEASURES)] = ()
     samples: Samples = ()  # for peers that do not train, and so write none
+    relayed: Annotated[tuple[tuple[PeerId, Measure], ...], Field(max_length=MAX_RELAYED)] = ()  # edge peers'
 
     def without(self, sent: "MetricsUpdate") -> "MetricsUpdate":
-        old = set(sent.measures)
+        old = {*sent.measures, *sent.relayed}
         return MetricsUpdate(
             None if self.profile == sent.profile else self.profile,
             tuple(measure for measure in self.measures if measure not in old),
             () if self.samples == sent.samples else self.samples,
+            tuple(each for each in self.relayed if each not in old),
         )
 
 
@@ -187,15 +193,20 @@ class MetricsAggregator:
         return False
 
     def add_measure(self, peer: str, measure: Measure) -> None:
+        self.add_measures([(peer, measure)])
+
+    def add_measures(self, measures: Sequence[tuple[str, Measure]]) -> None:
         """A peer that floods us displaces only its own measures."""
-        theirs = self.measures[peer] = self.measures.pop(peer, {})
-        theirs.pop(measure.commit, None)
-        theirs[measure.commit] = measure
-        if len(theirs) > KEPT_MEASURES:
-            del theirs[next(iter(theirs))]
-        if len(self.measures) > 2 * MAX_EDGE_PEERS:
-            del self.measures[next(iter(self.measures))]
-        self._sum_up(measure.round)
+        for peer, measure in measures:
+            theirs = self.measures[peer] = self.measures.pop(peer, {})
+            theirs.pop(measure.commit, None)
+            theirs[measure.commit] = measure
+            while len(theirs) > min(KEPT_MEASURES, KEPT_IN_ALL // len(self.measures)):
+                del theirs[next(iter(theirs))]
+            if len(self.measures) > MAX_MEMBERS:
+                del self.measures[next(iter(self.measures))]
+        for round in {measure.round for _, measure in measures}:
+            self._sum_up(round)
 
     def add_samples(self, samples: tuple[Sample, ...]) -> None:
         """Keeps those of the newest round, and of two sets for one round the larger."""
@@ -274,6 +285,11 @@ class MetricsGossip:
             self._changed.set()
             self._changed = asyncio.Event()
 
+    def _of_our_edge_peers(self) -> tuple[tuple[str, Measure], ...]:
+        peers = list(self._links.attached())[:MAX_RELAYED]
+        count = min(MAX_RELAYED // max(len(peers), 1), FIRST_MEASURES)
+        return tuple((peer, each) for peer in peers for each in self._aggregator.measures_of(peer)[-count:])
+
     async def _send_updates(self, channel: Channel) -> None:
         peer, aggregator = channel.peer, self._aggregator
         link = self._connections.links.get(peer)
@@ -281,13 +297,17 @@ class MetricsGossip:
         while link and self._connections.links.get(peer) is link:
             changed, status = self._changed, self._links.statuses.get(peer)
             samples = aggregator.samples if status and status.work is Work.NONE else ()
-            current = MetricsUpdate(self.profiles[self._me], aggregator.measures_of(self._me), samples)
+            relayed = self._of_our_edge_peers() if status and status.core else ()
+            current = MetricsUpdate(
+                self.profiles[self._me], aggregator.measures_of(self._me), samples, relayed
+            )
             update, sent = current.without(sent), current
             if update != MetricsUpdate():
                 await channel.send(METRICS_UPDATE.encode(update))
                 await asyncio.sleep(UPDATE_SECONDS)
             with suppress(TimeoutError):
-                async with asyncio.timeout(5):  # The link may have ended.
+                # The link may have ended, or our edge peers may have reported.
+                async with asyncio.timeout(UPDATE_SECONDS if status and status.core else 5):
                     await changed.wait()
 
     async def _follow_links(self) -> None:
@@ -315,14 +335,20 @@ class MetricsGossip:
     def _apply(self, peer: str, update: MetricsUpdate) -> None:
         if update.profile:
             self.profiles[peer] = update.profile
-        for measure in update.measures:
-            self._aggregator.add_measure(peer, measure)
+        linked = self._links.statuses
+        relayed = update.relayed if peer in linked and linked[peer].core else ()
+        self._aggregator.add_measures(
+            [
+                *((peer, measure) for measure in update.measures),
+                *(each for each in relayed if each[0] != self._me and each[0] not in linked),
+            ]
+        )
         self._aggregator.add_samples(update.samples)
 
     # At the end of a run
 
-    async def exchange_last_updates(self, node: Node, run_id: str) -> None:
-        """Trades one more update with each peer that we were linked with, on a stream that needs no link.
+    async def exchange_last_updates(self, node: Node, run_id: str, core: Sequence[str]) -> None:
+        """Trades one more update with the core and our other links, on a stream that needs no link.
 
         The links close as soon as a peer has evaluated a finished run, which is sooner than its next update.
         """
@@ -335,7 +361,7 @@ class MetricsGossip:
                 await self._send_last_update(channel)
                 self._apply(peer, await _receive_update(channel))
 
-        await asyncio.gather(*map(exchange, self._followed))
+        await asyncio.gather(*map(exchange, {*self._followed, *core} - {self._me}))
 
     async def _answer_last_update(self, channel: Channel) -> None:
         if channel.peer in self._aggregator.tally.tokens or channel.peer in self._followed:

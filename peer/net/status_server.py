@@ -118,7 +118,8 @@ class StatusServer:
     async def close(self) -> None:
         """Call it once the tasks have ended. If the run is finished, it may wait for watchers."""
         if self._summarise().finished:
-            await self._gossip.exchange_last_updates(self._node, self._run_id)
+            core = self._machine.round.parent.plan.core_ids if self._machine.round else ()
+            await self._gossip.exchange_last_updates(self._node, self._run_id, core)
             await self._wait_for_watchers()
         await asyncio.to_thread(self._history.save)
 

@@ -96,9 +96,11 @@ class BundleCodec:
                 [_UPDATES, *(piece for each in updates for piece in (len(each).to_bytes(4), each))]
             )
         mean, sent = self._average(chunk, updates)
-        # By its root, which is what the mean is divided by.
-        shares = b"" if sent is None else np.ceil(255 * np.sqrt(sent.clip(0, 1))).astype(np.uint8).tobytes()
-        return _SUM + self._sum_codec(chunk).encode(mean) + shares
+        data = _SUM + self._sum_codec(chunk).encode(mean)
+        if sent is None:
+            return data
+        roots = np.rint(255 * np.sqrt(sent)).clip(sent > 0, 255)  # The mean is divided by the root.
+        return data + roots.astype(np.uint8).tobytes()
 
     def decode(self, chunk: int, data: Bytes) -> tuple[Floats, Floats | None]:
         """The weighted mean and, if the updates are sparse, the share of the tokens behind each value."""

@@ -348,7 +348,7 @@ class StateMachine:
 
     def _settle_tier(self) -> None:
         round, tier = self.round, self.tier
-        had_core_peer = tier.via is not None
+        was_core = tier.core
         tier.catching_up = round is None or self._donors.struggling
         tier.update(
             listens=self.listens,
@@ -358,9 +358,7 @@ class StateMachine:
         )
         if round and not tier.core:
             round.sit_out()
-        elif (
-            round and had_core_peer and round.parent.plan.core and self._me not in round.parent.plan.core_ids
-        ):
+        elif round and not was_core and (named := round.parent.plan.core_ids) and self._me not in named:
             self.uploads.expect_arrivals()  # We stand in for a core that has gone.
 
     def _attend_core_peer(self, via: str) -> None:
@@ -486,7 +484,7 @@ class StateMachine:
         links, work = self.links, self._work
         if self.tier.core:
             candidates = {peer: s for peer, s in links.statuses.items() if self.tier.is_candidate(peer, s)}
-            round.advance(candidates, self.listens and not links.redialling, len(self.admin_log))
+            round.advance(candidates, self.listens and not links.redialling, self.admin_log)
         if links.redialling and not (round.follows or self.tier.via):
             self.doing = "waiting: redialling lost peers"
         else:

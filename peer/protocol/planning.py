@@ -57,6 +57,8 @@ def make_plan(
     for sender, offer in sorted(offers.items()):
         for member, contribution in _updates_in(sender, offer):
             penalty = max(suspensions.penalty(sender), suspensions.is_rejected(member.peer)), member.late
+            if member.late and member.peer in parent.plan.by_peer:
+                continue
             if member.peer not in given or penalty < given[member.peer][0]:
                 given[member.peer] = penalty, member, contribution
     if len(given) < rules.min_peers:
@@ -105,7 +107,7 @@ def make_plan(
 
 
 def _updates_in(sender: str, offer: Offer) -> Iterator[tuple[Member, Contribution]]:
-    if own := offer.contribution:
+    if (own := offer.contribution) and not offer.held:  # In a bundle, it must be among those.
         yield Member(sender, own.tokens, own.steps, own.corpus), own
     for held in offer.held:
         each, via = held.contribution, None if held.peer == sender else sender

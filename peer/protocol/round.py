@@ -94,7 +94,7 @@ class Round:
         self.edge: EdgeSummary | None = None  # of our own edge peers
         self.doing = "training"
         self._me, self._links = me, links
-        self._orders = 0
+        self._orders, self._banned = 0, frozenset[str]()
         self._work, self._uploads, self._emit = work, uploads, emit
         self._candidates: dict[str, Status] = {}  # the other peers that may take part, wherever they stand
         self._peers: dict[str, Status] = {}  # those of them that are at this head
@@ -128,10 +128,9 @@ class Round:
         """In place of `advance`, for an edge peer."""
         self.can_lead, self.follows, self.held_by, self.edge, self._edges = False, None, None, None, {}
 
-    def advance(self, candidates: dict[str, Status], may_lead: bool, orders: int) -> None:
-        """Go as far as the others' statuses and the time allow. A plan of ours would cite `orders` orders."""
-        self._candidates = candidates
-        self._orders = orders
+    def advance(self, candidates: dict[str, Status], may_lead: bool, admin_log: AdminLog) -> None:
+        """Go as far as the others' statuses and the time allow. A plan of ours would cite these orders."""
+        self._candidates, self._orders, self._banned = candidates, len(admin_log), admin_log.banned
         plausible = self._counter + _MAX_COUNTER_LEAP  # so that no peer can make our counter overflow
         self._peers = {
             peer: s
@@ -396,6 +395,8 @@ class Round:
             for peer in missing:
                 self._suspend(peer, "unresponsive")
         self._suspend_slowest(offers)
+        for peer, offer in offers.items():  # It may have been made before a ban.
+            offers[peer] = replace(offer, held=tuple(h for h in offer.held if h.peer not in self._banned))
         listeners = self._speeds(self._me, *(peer for peer, s in called.items() if s.listens))
         plan = make_plan(
             self.parent,

@@ -118,9 +118,7 @@ def report(folders: list[Path], kills: int, last: int) -> bool:
         json.dumps([e["round"], e["state_hash"]]) for f in folders for e in events(f, "round", "adopt")[-1:]
     )
     edge = [e for folder in folders[1::REACHABLE_EVERY] for e in events(folder, "round")[1:] if e["tokens"]]
-    print(
-        f"{kills} kills in {len(rounds) - 1} rounds, of {(rounds[-1]['time'] - rounds[0]['time']) / (len(rounds) - 1):.0f} s each"
-    )
+    print(f"{kills} kills in {len(rounds) - 1} rounds and {rounds[-1]['time'] - rounds[0]['time']:.0f} s")
     print("members: ", *(len(event["members"]) for event in rounds[1:]))
     print("attempts:", *(event["attempts"] for event in rounds[1:]))
     sent, received = (

@@ -61,10 +61,11 @@ def large(peers: int, rounds: int, core_trains: bool) -> bool:
     for size in (16, peers):
         each = LargeSwarm(size, core_trains=core_trains).run(rounds)
         print(
-            f"{size} peers: {each.commits} of {each.attempts} attempts commit, with {each.members:.0f} members, "
-            f"every {each.round_seconds:.0f} s\n  {each.accepted:.1%} of the training is accepted, and "
-            f"volunteers train for {each.training:.0%} of their time\n  an edge peer's control messages take "
-            f"{each.control_bytes:,.0f} bytes a minute",
+            f"{size} peers: {each.commits} of {each.attempts} attempts commit, "
+            f"with {each.members:.0f} members, every {each.round_seconds:.0f} s\n"
+            f"  {each.accepted:.1%} of the training is accepted\n"
+            f"  volunteers train for {each.training:.0%} of their time\n"
+            f"  an edge peer's control messages take {each.control_bytes:,.0f} bytes a minute",
             flush=True,
         )
     return each.commits > 0.95 * each.attempts and each.accepted > 0.9

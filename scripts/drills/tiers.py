@@ -79,9 +79,8 @@ def edge_churn(lab: Lab) -> bool:
     steady = {peer.id for peer in (core, *edge[:-1])}
     ratio = statistics.mean(lengths(churned)) / statistics.mean(lengths(calm))
     whole = sum(steady <= set(event["members"]) for event in churned)
-    print(
-        f"an edge peer's sync took {statistics.median(e['sync_seconds'] for e in edge[0].events('round')):.1f} s"
-    )
+    sync = statistics.median(event["sync_seconds"] for event in edge[0].events("round"))
+    print(f"an edge peer's sync took {sync:.1f} s")
     print(f"rounds took {ratio:.2f} times as long, and {whole} of {len(churned)} had every steady peer")
     return ratio <= 1.3 and whole == len(churned) and all(event["attempts"] == 1 for event in churned)
 
@@ -128,9 +127,7 @@ def one_slow_link(lab: Lab) -> bool:
         sum(e["tokens"] for e in p.events("round") if shared[0]["round"] < e["round"] <= shared[-1]["round"])
         for p in (slow, fast[0])
     )
-    print(
-        f"the others stood still for {standstill(alone):.2f} s a round without it, and {standstill(shared):.2f} s with it"
-    )
+    print(f"the others stood still for {standstill(alone):.2f} s a round, then {standstill(shared):.2f} s")
     print(
         f"it gave {ours / theirs:.0%} of a fast peer's tokens, from the",
         *{e["tier"] for e in slow.events("round")},

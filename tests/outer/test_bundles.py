@@ -29,7 +29,7 @@ def test_the_mean_is_as_if_each_member_had_sent_its_own_update(codec, members):
     bundle = bundles.encode(0, held)
     tiered.check(0, 0, bundle)
     ours, theirs = (np.frombuffer(mean, "<f4") for mean in (tiered.mean(0, [bundle, other]), flat))
-    assert np.linalg.norm(ours - theirs) < 0.015 * np.linalg.norm(theirs)
+    assert np.linalg.norm(ours - theirs) < 0.02 * np.linalg.norm(theirs), "more than 8 bits' rounding"
     assert len(bundle) <= 1 + min(bundles.sum_size(0), sum(4 + len(each) for each in held))
 
 

@@ -96,7 +96,8 @@ def test_status_agrees_with_the_metrics_after_the_founder_has_left_and_with_a_pe
         assert row["tokens"] == sum(event["tokens"] for event in events)
         assert row["reports"] == len(events) or row["round"] > shared, "only the last reports can be missing"
         for key in ("train_loss", "train_seconds", "sync_seconds") if row["reports"] == len(events) else ():
-            assert row[key] == pytest.approx(fmean(event[key] for event in events), rel=1e-4)
+            weights = [event["tokens"] if key == "train_loss" else 1 for event in events]
+            assert row[key] == pytest.approx(fmean([event[key] for event in events], weights), rel=1e-4)
     evaluated = {e["round"]: e["val_loss"] for peer in (founder, hidden) for e in peer.events("eval")}
     assert [rows[n]["val_loss"] for n in (0, 5)] == pytest.approx([evaluated[0], evaluated[5]], rel=1e-4)
     assert run["val_loss"] == pytest.approx(evaluated[run["val_round"]], rel=1e-4)

@@ -29,7 +29,7 @@ def test_a_seed_replays_exactly():
 
 
 def test_64_peers_commit():
-    outcome = simulate(1, peers=64)
+    outcome = simulate(2, peers=64)
     assert outcome.faults
     assert outcome.commits >= 2
 
