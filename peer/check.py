@@ -55,7 +55,14 @@ def build_parser() -> argparse.ArgumentParser:
         "--reachable",
         type=whole_number(1, MAX_MEMBERS, f"is not a number of peers. Give 1 to {MAX_MEMBERS}"),
         metavar="K",
-        help="How many of those peers accept connections. The model is then not built, and no step is timed.",
+        help="How many of those peers accept connections. Unless all do, this is one of the others. "
+        "The model is then not built, and no step is timed.",
+    )
+    parser.add_argument(
+        "--core-mbps",
+        type=whole_number(1, 10**6, "is not a link's speed. Give a whole number of Mbit/s"),
+        metavar="MBPS",
+        help="With --reachable: the speed of those peers' links. Default: that of --bandwidth-mbps.",
     )
     parser.add_argument(
         "--show-data",
@@ -82,6 +89,8 @@ def _check(args: argparse.Namespace) -> None:
         raise BadInput(
             f"--reachable {args.reachable} is more than the {peers} peers. Lower it, or raise --peers"
         )
+    if args.core_mbps and not args.reachable:
+        raise BadInput("--core-mbps is the speed of the peers that --reachable counts. Give that too")
     progress = Display(0, SafeStream(sys.stderr))
     if args.show_data:
         from peer.monitor.data_preview import first_sequences, text_of
@@ -92,7 +101,8 @@ def _check(args: argparse.Namespace) -> None:
     else:
         from peer.monitor import check
 
-        result = check.run_check(args.config, args.set, settings, peers, args.reachable, progress)
+        planned = check.PlannedSwarm(peers, args.reachable, args.core_mbps)
+        result = check.run_check(args.config, args.set, settings, planned, progress)
         say(json.dumps(asdict(result)) if args.json else check.text_of(result))
         if result.obstacle:
             raise Failure(result.obstacle)

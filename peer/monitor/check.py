@@ -10,6 +10,7 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rich.filesize import decimal
 
@@ -63,18 +64,28 @@ class CheckResult:
     assumptions: list[str]
 
 
+class PlannedSwarm(NamedTuple):
+    """What is assumed of a run that has not begun."""
+
+    peers: int
+    reachable: int | None = None  # If given, the forecast is the organiser's, and no model is built.
+    core_mbps: float | None = None  # of the reachable peers
+
+    def others(self, me: ForecastMember) -> list[ForecastMember]:
+        listening = (self.reachable or self.peers) - me.reachable
+        reachable = ForecastMember(True, True, me.step_seconds, self.core_mbps or me.mbps)
+        hidden = ForecastMember(True, False, me.step_seconds, me.mbps)
+        return [reachable if at < listening else hidden for at in range(self.peers - 1)]
+
+
 def run_check(
     config: str | None,
     sets: Sequence[str],
     settings: MachineSettings,
-    peers: int,
-    reachable: int | None,
+    planned: PlannedSwarm,
     display: Display,
 ) -> CheckResult:
-    """`peers` is the size that is assumed of a run that has not begun, and `reachable` of them listen.
-
-    With `reachable`, the forecast is for the organiser, so the model need not fit this machine.
-    """
+    peers, reachable = planned.peers, planned.reachable
     with scratch_run(config, sets, settings, display) as (resolved, settings):
         with NetworkThread() as network:
             reach = network.run(_check_reachability(resolved, settings))
@@ -83,12 +94,9 @@ def run_check(
 
     training, stated = benchmark.training, settings.bandwidth_mbps
     step_seconds = training.step_seconds if training else None
-    me = ForecastMember(not settings.no_train, reach.reachable is not False, step_seconds, stated)
-    if live:
-        others = _live_members(live, spec, training)
-    else:
-        listening = (reachable or peers) - me.reachable
-        others = [ForecastMember(True, at < listening, step_seconds, stated) for at in range(peers - 1)]
+    listens = reach.reachable is not False and reachable in (None, peers)
+    me = ForecastMember(not settings.no_train, listens, step_seconds, stated)
+    others = _live_members(live, spec, training) if live else planned.others(me)
     mbps, seen_seconds = stated or ASSUMED_MBPS, live.round_seconds if live else None
     predicted = forecast(spec, benchmark, me, others, mbps, seen_seconds)
     buffers = spec.model.buffer_values
@@ -96,8 +104,10 @@ def run_check(
     assumptions = {
         f"a link of {mbps:g} Mbit/s each way (give yours with --bandwidth-mbps)": not stated,
         f"{peers} peers with this machine's speed and link (change that with --peers)": not live,
-        "that this machine can be dialled": reach.reachable is None,
-        "that it is steady enough to be in the core (see the edge with --client-mode)": not live
+        "that this machine can be dialled": reach.reachable is None and listens,
+        "that the reachable peers have that link too (give theirs with --core-mbps)": reachable
+        and not (listens or planned.core_mbps),
+        "that it is steady enough to be in the core (see the edge with --reachable)": not live
         and predicted.core_peers < peers
         and predicted.tier == "core",
         "that it trains on the CPU, with nothing for activations or frozen weights": reachable and me.trains,

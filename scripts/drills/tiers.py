@@ -72,7 +72,7 @@ def edge_churn(lab: Lab) -> bool:
     hosts = Hosts(lab, 5, KEYS, dial_out=range(1, 5))
     core, *edge = hosts.start_all(hosts.all)
     for host in hosts.all:
-        namespaces.limit_both_ways(host, 6)
+        namespaces.limit_both_ways(host, 5)
     next_rounds(core, 2)
     show("without churn", calm := next_rounds(core, 5))
     show("with churn", churned := next_rounds(core, 10, churn(hosts, [4], 7)))

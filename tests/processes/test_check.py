@@ -47,3 +47,24 @@ def test_chats_are_shown_with_what_is_learnt_and_a_link_that_is_too_slow_is_refu
     assert "Reachable  not tested" in output
     assert "error: at 0.01 Mbit/s a sync takes" in output
     assert "can take part" not in output
+
+
+def test_an_organiser_gets_a_forecast_for_a_model_that_no_machine_here_could_build(lab):
+    model = spec(
+        model__config__hidden_size=8192,
+        model__config__intermediate_size=2**15,
+        model__config__num_hidden_layers=64,
+    )
+    swarm = [
+        "--peers=200",
+        "--reachable=8",
+        "--core-mbps=10000",
+        "--bandwidth-mbps=1000",
+        "--set=outer.codec=topk",
+    ]
+    output = lab.command("peer.check", *model, *swarm, *HERE, "--host-maddrs", LOOPBACK, "--json").wait()
+    found = json.loads(output.splitlines()[-1])
+    assert found["measured"]["parameters"] > 6e10
+    update, predicted = found["measured"]["gradient_bytes"], found["predicted"]
+    assert (predicted["tier"], predicted["core_peers"], predicted["bytes_sent"]) == ("edge", 8, update)
+    assert predicted["core_disk_bytes"] == 24 * update

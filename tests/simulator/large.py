@@ -6,6 +6,7 @@ share each link equally. The model has a billion parameters in `topk`. Decoding 
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from statistics import median
 
 from peer.config.spec import OuterSpec
 from peer.outer.encoding import Encoding
@@ -46,6 +47,7 @@ class TimedProcess(Process):
         self.machine.links.own.mbps = None
         self.machine.measured(8e-6 * self.up)
         self.began = None  # the training under way
+        self.arrived = self.world.step
 
     def on_tick(self):
         self.world.later(2 if self.steady else 15, self, self.on_tick)
@@ -56,11 +58,9 @@ class TimedProcess(Process):
 
     def do_send(self, action):
         super().do_send(action)
-        at_the_edge = (
-            sum(peer not in self.swarm.core for peer in action.peers) if self.steady else len(action.peers)
-        )
-        if at_the_edge:
-            self.swarm.control_bytes += at_the_edge * len(messages.encode(action.message))
+        size = len(messages.encode(action.message))
+        for peer in action.peers:
+            self.swarm.control_bytes.update({peer: size, self.id: size})
 
     # Training, which is counted in seconds
 
@@ -139,7 +139,7 @@ class LargeOutcome:
     training: float  # the share of the volunteers' time online
     round_seconds: float
     members: float  # in a commit, on average
-    control_bytes: float  # that an edge peer sends and receives in a minute
+    control_bytes: float  # that the median edge peer sends and receives in a minute
 
 
 class LargeSwarm:
@@ -150,7 +150,7 @@ class LargeSwarm:
         self.rules = Rules(10**6, self._encoding.chunks, 1, 60, 120, 1800, update_bytes=self.update_bytes)
         self.checks = Checks(world, self.rules)
         self.checks.edge_faults_only = True
-        self.transfers, self.trained, self.control_bytes = [], {}, 0
+        self.transfers, self.trained, self.control_bytes = [], {}, Counter()
         self.core, self.volunteers = sorted(map(peer_id, range(CORE_PEERS))), peers - CORE_PEERS
         state = digest("initial")
         root = first_commit("0" * 64, state, self.core[0], CORPUS, self.rules.chunks)
@@ -201,6 +201,9 @@ class LargeSwarm:
         chain = list(self.checks.lineage(leader.commit))[:-1]
         accepted = {work for each in chain for update in self.checks.updates[each.id] for work in update.work}
         trained, online = sum(self.trained.values()), self.volunteers * world.step
+        edge = [
+            host.process for host in world.peers.values() if host.process.alive and not host.process.steady
+        ]
         return LargeOutcome(
             attempts=len(self.checks.planned_at),
             commits=len(chain),
@@ -209,5 +212,5 @@ class LargeSwarm:
             / online,
             round_seconds=world.step / rounds,
             members=sum(len(each.plan.members) for each in chain) / rounds,
-            control_bytes=60 * self.control_bytes / online,
+            control_bytes=median(60 * self.control_bytes[p.id] / (world.step + 1 - p.arrived) for p in edge),
         )
