@@ -47,20 +47,26 @@ class LocalReader:
         self._own_start = own_start(peer_id, corpus.units)
         self._taken: list[tuple[int, bool]] = []
         self._at = _Position(order=f"{corpus.digest}/{corpus.seq_len}/{seed}")
+        self._unreported = (
+            0  # the cursor of a round that did not count us, whose steps go into a later update
+        )
 
     def deal(self, deal: Deal | None, key: str) -> None:
         """Start a round under the commit `key`. The same deal under the same key goes on where it was."""
         if (deal, key) != (self._at.deal, self._at.key):
+            self._unreported = 0 if deal else self.cursor
             self._at.deal, self._at.key, self._at.dealt = deal, key, 0
 
     @property
     def cursor(self) -> int:
-        """One past the furthest unit taken under the current deal, or 0.
+        """One past the furthest unit taken under the last deal, or 0.
 
         The next commit's cursor must reach this, so that nobody is dealt a unit that we have begun.
         """
         at = self._at
-        return at.deal.first + (at.dealt - 1) * at.deal.stride + 1 if at.deal and at.dealt else 0
+        return (
+            at.deal.first + (at.dealt - 1) * at.deal.stride + 1 if at.deal and at.dealt else self._unreported
+        )
 
     def read(self, n: int) -> NDArray[np.int64]:
         """The next n sequences. A half-read unit is finished first, whichever deal it came from."""

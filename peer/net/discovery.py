@@ -16,6 +16,7 @@ import asyncio
 import hmac
 import secrets
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -70,6 +71,8 @@ class PeerDiscovery:
         self._node, self._connections, self._access = service.node, service.connections, service.access
         self._contacts: dict[str, Contact] = {}
         self._machine = service.machine
+        self._known: tuple[str, ...] = ()  # the addresses to dial after a restart
+        self._unsaved: deque[tuple[str, str]] = deque()  # the peers that we have just met, with their names
         self._noted: Commit | None = None  # whose core the contacts know of
 
     async def start(
@@ -109,9 +112,17 @@ class PeerDiscovery:
         listed = {*round.parent.plan.core_ids, *round.parent.plan.standby} if round else set()
         return listed - {self._node.peer_id}
 
-    def _remember(self) -> None:
-        known = self._addresses_where(lambda c: c.met or c.core, MAX_PEERS)
-        self._service.write_later(self._local.folder.remember, known_peers=known)
+    def _remember(self, peer: str, name: str) -> None:
+        """Hundreds may greet us at once, and the outer step must not queue behind a write for each."""
+        self._known = self._addresses_where(lambda c: c.met or c.core, MAX_PEERS)
+        self._unsaved.append((peer, name))
+        self._service.write_later(self._save_contacts)
+
+    def _save_contacts(self) -> None:
+        """On the thread that writes. The first of the queued calls does the work of them all."""
+        if names := dict(self._unsaved.popleft() for _ in range(len(self._unsaved))):
+            self._local.folder.remember(known_peers=self._known)
+            self._local.replica.notes_store.name(names)
 
     async def _keep_addresses(self) -> None:
         """An edge peer must know where the rest of the core and its standby are before it needs them."""
@@ -336,8 +347,7 @@ class PeerDiscovery:
         for other in self._contacts.keys() & hello.core:
             self._contacts[other].core = True
         contact.core = peer in hello.core
-        service.write_later(self._local.replica.notes_store.name, {peer: hello.name})
-        self._remember()
+        self._remember(peer, hello.name)
         if we_open and link:
             service.tasks.spawn(self._connections.open(peer))
 

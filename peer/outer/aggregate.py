@@ -100,7 +100,7 @@ class BundleCodec:
         if sent is None:
             return data
         roots = np.rint(255 * np.sqrt(sent)).clip(sent > 0, 255)  # The mean is divided by the root.
-        return data + roots.astype(np.uint8).tobytes()
+        return data + bytes(roots.astype(np.uint8))
 
     def decode(self, chunk: int, data: Bytes) -> tuple[Floats, Floats | None]:
         """The weighted mean and, if the updates are sparse, the share of the tokens behind each value."""
@@ -137,16 +137,16 @@ class BundleCodec:
 
     def _average(self, chunk: int, updates: Iterable[Bytes]) -> tuple[Floats, Floats | None]:
         encoding = self._encoding
-        decoded = (encoding.decode(chunk, each, update=True) for each in updates)
         if chunk in encoding.buffer_chunks:
-            return _mean_of_buffers(list(decoded), self._shares), None
+            return _mean_of_buffers([encoding.decode(chunk, each) for each in updates], self._shares), None
         total = np.zeros(encoding.count(chunk), np.float32)
         sent = np.zeros_like(total) if encoding.update_codec.sparse else None
         with np.errstate(all="ignore"):
-            for values, share in zip(decoded, self._shares, strict=True):
-                total += values * share
+            for update, share in zip(updates, self._shares, strict=True):
+                places, values = encoding.decode_sent(chunk, update)
+                total[places] += values * share
                 if sent is not None:
-                    sent += (values != 0) * share
+                    sent[places] += (values != 0) * share
         return total, sent
 
 

@@ -56,6 +56,10 @@ class Codec(ABC):
         with np.errstate(all="ignore"):
             return self._decode(data, count)
 
+    def decode_sent(self, data: Bytes, count: int) -> "tuple[Indices | slice, Floats]":
+        """The values that the chunk holds, and their places. Any others are zero."""
+        return slice(count), self.decode(data, count)
+
     def encode_update(self, shared: Floats, local: "torch.Tensor") -> bytes:
         """`local` is on the training device."""
         return self.encode(shared - local.cpu().numpy())
@@ -226,10 +230,15 @@ class Sparse(Codec):
         super().check(data, count)
         self._indices(data, count)
 
+    def decode_sent(self, data: Bytes, count: int) -> tuple[Indices, Floats]:
+        self._check_length(data, count)
+        if not (sent := len(indices := self._indices(data, count))):
+            return indices, np.zeros(0, np.float32)
+        return indices, self._dense.decode(data[-self._dense.size(sent) :], sent)
+
     def _decode(self, data: Bytes, count: int) -> Floats:
-        indices, values = self._indices(data, count), np.zeros(count, np.float32)
-        if len(indices):
-            values[indices] = self._dense.decode(data[-self._dense.size(len(indices)) :], len(indices))
+        (indices, sent), values = self.decode_sent(data, count), np.zeros(count, np.float32)
+        values[indices] = sent
         return values
 
     def _size(self, sent: int, count: int) -> int:

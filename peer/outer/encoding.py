@@ -12,7 +12,7 @@ from typing import Protocol
 import numpy as np
 
 from peer.config.spec import OuterSpec
-from peer.outer.codecs import CODECS, Bytes, Codec, Floats
+from peer.outer.codecs import CODECS, Bytes, Codec, Floats, Indices
 
 CHUNK_VALUES = 16_384
 # A chunk costs about 0.2 ms whatever its size, so large models have larger ones where the codec is small.
@@ -82,6 +82,9 @@ class Encoding:
 
     def decode(self, chunk: int, data: Bytes, *, update: bool = False) -> Floats:
         return self.codec_of(chunk, update=update).decode(data, self.count(chunk))
+
+    def decode_sent(self, chunk: int, update: Bytes) -> tuple[Indices | slice, Floats]:
+        return self.codec_of(chunk, update=True).decode_sent(update, self.count(chunk))
 
     def check_update(self, chunk: int, data: Bytes) -> None:
         self.codec_of(chunk, update=True).check(data, self.count(chunk))

@@ -41,7 +41,7 @@ MAX_PEERS = 128  # in one all-reduce
 MAX_MEMBERS = 2048  # in one commit, and online in one run
 MAX_EDGE_PEERS = 256  # of one core peer
 MAX_LATE_ROUNDS = 2  # by which an update may miss its own round, and still count
-MAX_CORPORA = 1024
+MAX_CORPORA = MAX_MEMBERS + 1024  # Each member may have its own.
 NO_GRADIENT = "0" * 64  # in place of the digest of a mean, as in commit 0
 
 Peers = Annotated[tuple[PeerId, ...], Field(max_length=MAX_PEERS)]

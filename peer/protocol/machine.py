@@ -47,6 +47,7 @@ from peer.protocol.tiers import Tier
 from peer.protocol.work import LocalWork, Uploader
 
 REDIAL_SECONDS = 10.0  # that a resumed peer waits before it leaves a finished run: longer than a dial
+NO_ROOM_SECONDS = 600.0
 SMALL_SWARM = 16  # Up to this size, an edge peer is told at once of each peer that comes or goes.
 NO_ADMIN_LOG = AdminLog("0" * 64)
 
@@ -96,7 +97,7 @@ class StateMachine:
         self._status_at = self._brief_status_at = 0.0
         self._told: dict[str, Status] = {}  # which of the two each peer has
         self._co_workers: tuple[str, ...] = ()  # the peers that we exchanged updates with for our head
-        self._fetching_since = 0.0
+        self._fetching_since = self._no_room_until = 0.0
 
     @property
     def status(self) -> Status:
@@ -249,6 +250,10 @@ class StateMachine:
             return False
         return self.uploads.received(peer, update, squared_norm)
 
+    def out_of_room(self) -> None:
+        """We cannot hold our edge peers' uploads, so we stay out of the core for a while."""
+        self._no_room_until = self.links.now + NO_ROOM_SECONDS
+
     def measured(self, mbps: float) -> None:
         """Our link carries this much in its slower direction."""
         self.links.own.measured_mbps = mbps
@@ -351,7 +356,7 @@ class StateMachine:
         was_core = tier.core
         tier.catching_up = round is None or self._donors.struggling
         tier.update(
-            listens=self.listens,
+            listens=self.listens and self.links.now >= self._no_room_until,
             idle=round is None or round.phase is Phase.IDLE,
             suspended=round.suspensions if round else (),
             uploading_to=self._work.holder,
@@ -541,7 +546,7 @@ class StateMachine:
             edge=round.edge,
             swarm_size=self.swarm_size if tier.core else 0,
             via=tier.via,
-            steady=self.listens and tier.steady,
+            steady=self.listens and tier.steady and self.links.now >= self._no_room_until,
         )
 
     def _publish(self, fetching: bool) -> None:

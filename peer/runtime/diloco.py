@@ -106,6 +106,7 @@ class DiLoCoWorker:
         self._has_remainder = False  # whether the round began from other weights than the shared ones
         # The commit that the local weights have yet to follow, with our update if that is in it.
         self._pending_shift: tuple[Commit, Update | None] | None = None
+        self._rebased_on: str | None = None  # the commit that they have followed, if no round has begun on it
         self._late_rounds = 0  # commits in a row that have not named us
         self._losses: list[torch.Tensor] = []  # of steps that the device may still be taking
         self._losses_read_at, self._has_loss = 0.0, False
@@ -122,6 +123,7 @@ class DiLoCoWorker:
             is_stale = self._late_rounds > MAX_LATE_ROUNDS and not task.outstanding
             shifts = None if is_stale else self._shifts(shared)
             self._holds_submitted &= shifts is not None
+            dropped = self._unsent[0] if shifts is None else 0
             steps, tokens = (0, 0) if shifts is None else self._unshared(with_submitted=not task.outstanding)
             self._submitted = self._submitted if task.outstanding else None
             self._late_rounds *= not is_stale
@@ -132,6 +134,8 @@ class DiLoCoWorker:
                 self._parameters.load(shared.state.weights)
             self._hooks.on_weights_loaded(shared)
             head, tally = shared.head, shared.tally
+        if dropped:
+            self._report_dropped(dropped)
         self._hooks.on_round_begin(task.commit, head, tally)
         resumed = self.checkpointer.resume_round(head)
         self.task, self.progress = task, resumed or _new_round(head, steps, tokens)
@@ -223,10 +227,10 @@ class DiLoCoWorker:
             self.runtime.log_round(change)
         self.discard_round()
         if keeps_remainder:
-            self._pending_shift, self._unsent = (
-                (change.commit, sent if self._holds_submitted else None),
-                unsent,
-            )
+            self._pending_shift = change.commit, sent if self._holds_submitted else None
+            self._unsent = unsent
+        elif unsent[0] and not (progress or change.adopted):
+            self._report_dropped(unsent[0])
         if self.runtime.peer_id in change.commit.plan.by_peer:
             self._submitted = None
         if not change.adopted:
@@ -237,11 +241,15 @@ class DiLoCoWorker:
         named = self.runtime.peer_id in change.commit.plan.by_peer
         self._late_rounds = 0 if named else self._late_rounds + 1
         progress = self.progress
-        if change.adopted or not progress or progress.commit != change.commit.plan.parent:
+        if change.adopted or (progress.commit if progress else self._rebased_on) != change.commit.plan.parent:
             return False
         if named:  # If it holds an update from before a restart, we cannot tell what is left.
             return sent is not None and (has_unsent or not sent.encoding.update_codec.lossless)
-        return bool(progress.steps or self._has_remainder)
+        return not progress or bool(progress.steps or self._has_remainder)
+
+    def _report_dropped(self, steps: int) -> None:
+        message = f"{steps} steps that this peer had not sent yet are dropped, since the run has moved on."
+        self.runtime.report(Notice("left-out", message))
 
     def _unshared(self, *, with_submitted: bool) -> tuple[int, int]:
         """The steps and tokens in the local weights that are in no commit, and in no update if so asked."""
@@ -256,9 +264,18 @@ class DiLoCoWorker:
     def _shifts(self, shared: Snapshot) -> Shifts | None:
         """What takes the local weights to this state, or None if they are dropped. Use it under the lock."""
         if self._pending_shift is None or self._pending_shift[0].id != shared.commit.id:
-            return None
+            return () if self._rebased_on == shared.commit.id else None
         change = self._replica.last_change()
         return local_shifts(self._replica.encoding, change, self._pending_shift[1]) if change else None
+
+    def _follow_commit(self) -> None:
+        """While we catch up. Only the newest outer step can be followed, so it must be before the next."""
+        with self._replica.lock:
+            shared, pending, unsent = self._replica.snapshot, self._pending_shift, self._unsent
+            if shared and pending and (shifts := self._shifts(shared)):
+                self.discard_round()  # as in `_begin_round`
+                self._parameters.rebase(shared.state.weights, shifts)
+                self._rebased_on, self._unsent = shared.commit.id, unsent
 
     def load_shared(self) -> Head | None:
         """Put the shared weights in the model, in place of the local ones."""
@@ -266,7 +283,8 @@ class DiLoCoWorker:
             if (shared := self._replica.snapshot) is None:
                 return None
             self._parameters.load(shared.state.weights)
-            self._pending_shift, self._has_remainder, self._holds_submitted = None, False, False
+            self._pending_shift = self._rebased_on = None
+            self._has_remainder = self._holds_submitted = False
             self._hooks.on_weights_loaded(shared)
             return shared.head
 
@@ -289,14 +307,14 @@ class DiLoCoWorker:
                 )
             case Finish() if head := self.load_shared():
                 self._hooks.on_finish(head)
+            case None if self._pending_shift:
+                self._follow_commit()
         return event is not None
 
     def _on_rejected(self, event: Rejected) -> None:
         self.discard_round()
-        self._submitted, self._late_rounds = (
-            None,
-            MAX_LATE_ROUNDS,
-        )  # The fault may strike again while we sit out.
+        self._submitted = None
+        self._late_rounds = MAX_LATE_ROUNDS  # The fault may strike again while we sit out.
         self.checkpointer.optimizer.reset_state()
         self.checkpointer.save_optimizer()
         why = explain_suspension(event.suspension.reason)
@@ -368,7 +386,7 @@ class DiLoCoWorker:
             self._read_losses(progress)
             steps, tokens = steps - progress.steps, max(tokens - progress.tokens, 0)
             return replace(progress, unsent_steps=steps, unsent_tokens=tokens), self._parameters.vector()
-        if shared and (shifts := self._shifts(shared)):
+        if shared and (shifts := self._shifts(shared)) is not None:
             return _new_round(shared.head, steps, tokens), self._parameters.vector(shifts)
         return None
 
@@ -388,7 +406,7 @@ class DiLoCoWorker:
         return progress.seconds / inner.round_seconds if inner.round_seconds else progress.steps / inner.steps
 
     def discard_round(self) -> None:
-        self.progress = self._stopped_at = self._pending_shift = None
+        self.progress = self._stopped_at = self._pending_shift = self._rebased_on = None
         self._unsent = 0, 0
         self._losses.clear()
 

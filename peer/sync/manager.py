@@ -138,7 +138,9 @@ class SyncManager:
             self._downloaded,
             lambda: machine.admin_log,
         )
-        self._uploads = UploadServer(machine, self._tell, self._replica.encoding, self._replica.store.spool)
+        self._uploads = UploadServer(
+            machine, self._tell, self._replica.encoding, self._replica.store.spool, local.notify
+        )
         self._upload: asyncio.Task[None] | None = None  # of our own update
         self._pace = DownloadPace(rules.timeout_seconds)
         self._job: int | None = None  # the number of the training that the machine has asked for

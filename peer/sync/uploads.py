@@ -16,18 +16,21 @@ from typing import Any, Protocol
 
 from pydantic import TypeAdapter
 
-from dht.channel import Channel
+from dht.channel import Channel, NetworkError
 from peer import faults
 from peer.outer.aggregate import squared_norm
 from peer.outer.codecs import Bytes
-from peer.outer.encoding import MAX_CHUNK_BYTES, Encoding, Writable
+from peer.outer.encoding import MAX_CHUNK_BYTES, Encoding
 from peer.outer.update import Update
 from peer.protocol.commit import MAX_EDGE_PEERS, Member
 from peer.protocol.machine import StateMachine
 from peer.protocol.messages import Session, UpdateInfo, WireFormat
+from peer.storage.files import Spool
+from peer.types import Notice
 
 WINDOW_BYTES = 512 * 1024
 MAX_REQUEST_BYTES = 1024
+MAX_BYTES_IN_MEMORY = 2**29  # of uploads, where the disk has no room for them
 YES, NO = b"1", b""
 
 
@@ -87,7 +90,7 @@ async def measure(update: Update) -> float:
 class ReceivedUpdate:
     """As much of an upload as has arrived. One stream at a time adds to it, and holds `lock`."""
 
-    def __init__(self, request: UploadRequest, encoding: Encoding, store: Writable) -> None:
+    def __init__(self, request: UploadRequest, encoding: Encoding, store: Spool) -> None:
         self.request, self.squared_norm = request, 0.0
         self.lock = asyncio.Lock()
         self.channel: Channel | None = None
@@ -96,9 +99,14 @@ class ReceivedUpdate:
     def __len__(self) -> int:
         return len(self._ends) - 1
 
+    @property
+    def bytes_in_memory(self) -> int:
+        """At most."""
+        return self._ends[-1] if self._store.error else 0
+
     def append(self, data: bytes) -> None:
         """Raises PeerFault, having changed nothing, for bytes that no encoder gives."""
-        values = self._encoding.decode(len(self), data, update=True)
+        _, values = self._encoding.decode_sent(len(self), data)
         if len(self) not in self._encoding.buffer_chunks:
             self.squared_norm += squared_norm(values)
         span = slice(self._ends[-1], self._ends[-1] + len(data))
@@ -117,10 +125,12 @@ class UploadServer:
         machine: StateMachine,
         tell: Callable[..., Any],
         encoding: Encoding,
-        spool: Callable[[], Writable],
+        spool: Callable[[], Spool],
+        notify: Callable[[Notice], None],
     ) -> None:
         """`tell(event, *args)` gives the machine an event, and returns its answer."""
         self._machine, self._tell, self._encoding, self._spool = machine, tell, encoding, spool
+        self._notify = notify
         self._arriving: dict[str, ReceivedUpdate] = {}
         self._held: dict[str, ReceivedUpdate] = {}
 
@@ -170,5 +180,21 @@ class UploadServer:
             while len(update) < self._encoding.chunks:
                 await asyncio.to_thread(update.append, await channel.receive(MAX_CHUNK_BYTES))
                 self._machine.receiving(peer)
+                if self._arriving.get(peer) is not update:
+                    raise NetworkError("was too late with the rest of its update")
+                if update.bytes_in_memory:
+                    self._require_room()
                 await channel.send(YES)
         return update
+
+    def _require_room(self) -> None:
+        """Uploads that neither the disk nor our memory can take must go to another core peer."""
+        held = (*self._held.values(), *self._arriving.values())
+        if sum(each.bytes_in_memory for each in held) > MAX_BYTES_IN_MEMORY:
+            self._arriving.clear()
+            self._tell(self._machine.out_of_room)
+            message = (
+                "The disk has no room for other peers' updates, so this peer leaves the core for a while."
+            )
+            self._notify(Notice("disk", message))
+            raise NetworkError("sent more than we have room for")

@@ -41,6 +41,17 @@ def test_every_epoch_is_a_permutation(units):
         assert sorted(unit_at(epoch * units + n, units, DIGEST, 0) for n in range(units)) == [*range(units)]
 
 
+def test_a_round_that_did_not_count_us_keeps_its_cursor_until_one_does():
+    source = reader(Deal(40, 1))
+    take(source, 16)
+    for commit in ("commit 1", "commit 2"):
+        source.deal(None, commit)
+        take(source, 4)
+        assert source.cursor == 44
+    source.deal(Deal(7, 1), "rolled back")
+    assert source.cursor == 0
+
+
 def test_the_order_follows_epoch_digest_and_seed():
     cases = [(0, DIGEST, 0), (100, DIGEST, 0), (0, "cd" * 32, 0), (0, DIGEST, 1)]
     orders = {tuple(unit_at(at + n, 100, digest, seed) for n in range(100)) for at, digest, seed in cases}
@@ -79,7 +90,7 @@ def test_the_cursor_is_one_past_the_furthest_unit_taken():
         assert source.cursor == cursor
     source.deal(None, "commit 1")
     source.read(9)
-    assert source.cursor == 0
+    assert source.cursor == 20, "the steps of that round may yet count"
 
 
 def test_a_half_read_unit_is_finished_under_the_next_deal():

@@ -31,7 +31,7 @@ from peer.runtime import idle
 from peer.runtime.diloco import DiLoCoWorker
 from peer.runtime.idle import SystemLoad
 from peer.sync.allreduce import MEAN, PART
-from peer.sync.state_sync import StateSyncServer
+from peer.sync.state_sync import StateSyncClient, StateSyncServer
 from tests.outer.samples import sent
 
 PHASES = ["train", "close", "plan", "scatter", "gather", "step"]
@@ -186,6 +186,21 @@ def late_upload(round):
             return True
         if isinstance(action, actions.Train) and held:
             manager._perform(held.pop())
+
+
+@planted
+def fall_behind(round):
+    """An edge peer fetches this round's commit only with the next, whose download takes a moment."""
+    managers = []
+    inject("action")(lambda manager, _: None if managers else managers.append(manager))
+    inject("outer step")(lambda _replica, commit: time.sleep(1) if commit.round == round + 1 else None)
+
+    @around(StateSyncClient, "fetch")
+    async def _(fetch, client, channel, donor_round, **options):
+        while donor_round() == round:
+            managers[0].machine.links.own.transfer_seconds = 1e6  # so that its core peer does not wait
+            await asyncio.sleep(0.01)
+        await fetch(client, channel, donor_round, **options)
 
 
 @planted

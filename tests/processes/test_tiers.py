@@ -76,6 +76,21 @@ def test_an_upload_that_misses_its_round_counts_in_the_next_with_the_steps_taken
     assert {event["attempts"] for event in slow.events("round")} == {1}
 
 
+def test_steps_that_are_not_sent_yet_outlast_two_commits_in_a_row(lab):
+    size = ["--start-peers", 2]
+    flags = spec(rounds=8, swarm__grace_seconds=0.5)
+    founder = lab.founder("a", *flags, *size, sabotage=[faults.slow_steps(0.3)])
+    planted = [*counting_steps(lab, "b"), faults.late_upload(3), faults.fall_behind(4)]
+    slow = lab.joiner("b", founder, *size, "--client-mode", sabotage=planted)
+    slow.wait()
+    assert [bool(slow.events("round", round=round)[0]["tokens"]) for round in (3, 4, 5)] == [
+        False,
+        True,
+        False,
+    ]
+    assert_all_counted_once(lab, slow)
+
+
 def limit_peers(count):
     discovery.MAX_MEMBERS = count
 

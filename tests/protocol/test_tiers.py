@@ -7,12 +7,12 @@ from dataclasses import replace
 import pytest
 
 from peer.protocol.actions import Abort, LeftOut, Reduce, Rejected, Stop, Train, Upload
-from peer.protocol.commit import MAX_LATE_ROUNDS
+from peer.protocol.commit import MAX_CORPORA, MAX_LATE_ROUNDS, MAX_MEMBERS
 from peer.protocol.machine import StateMachine
-from peer.protocol.messages import Nominee
+from peer.protocol.messages import MAX_MESSAGE_BYTES, Contribution, HeldUpdate, Nominee, Offer, decode, encode
 from peer.protocol.peers import OwnLink
 from peer.protocol.tiers import PROBATION_ROUNDS, Tier, next_core
-from tests.protocol.samples import ROOT, RULES, STATE, A, B, C, D, E, offer, peer_id, planned
+from tests.protocol.samples import ROOT, RULES, STATE, A, B, C, D, E, digest, offer, peer_id, planned
 from tests.protocol.table import Table
 
 
@@ -194,3 +194,17 @@ def test_edge_peers_spread_over_the_core_by_its_shares():
         tier.moved(plan, ROOT.head(STATE))
         picks[tier._preferred()] += 1
     assert 270 < picks[B] < 330
+
+
+def test_the_plan_of_a_full_run_fits_in_a_message_and_keeps_every_members_cursor():
+    def held(number):
+        return HeldUpdate(peer_id(number), Contribution(10**9, 10**4, digest(number), 10**9), 1, 0x3F80)
+
+    old = tuple((digest(-number), 10**9) for number in range(1, MAX_CORPORA + 1))
+    parent = replace(ROOT, plan=replace(ROOT.plan, cursors=old))
+    groups = {peer_id(-at): map(held, range(5 + at, 5 + MAX_MEMBERS, 8)) for at in range(8)}
+    plan = planned({peer: Offer(None, (), None, tuple(each)) for peer, each in groups.items()}, parent=parent)
+    assert len(plan.members) == MAX_MEMBERS
+    assert {member.corpus for member in plan.members} <= dict(plan.cursors).keys()
+    assert len(data := encode(plan)) < MAX_MESSAGE_BYTES
+    assert decode(data) == plan

@@ -1,6 +1,8 @@
 """Uploads and tests of a link, between two real daemons."""
 
 import asyncio
+import os
+import tempfile
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from types import SimpleNamespace
@@ -15,6 +17,7 @@ from peer.protocol.commit import Member
 from peer.protocol.machine import StateMachine
 from peer.protocol.messages import UpdateInfo
 from peer.protocol.verdicts import decode_norm
+from peer.storage.files import Spool
 from peer.sync import uploads
 from peer.sync.uploads import UploadRequest, UploadServer, upload
 from tests.dht.loopback import PATIENCE, in_loop, nodes
@@ -40,15 +43,22 @@ class Update:
         return b"short" if index == self._spoils else self.whole.chunk(index)
 
 
+def temporary_file():
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
 @asynccontextmanager
-async def core_peer(monkeypatch):
+async def core_peer(monkeypatch, open_file=temporary_file):
     monkeypatch.setattr(uploads, "WINDOW_BYTES", 0)  # so that a chunk that was sent has arrived
     async with nodes(2) as (core, edge):
         machine = StateMachine(core.peer_id, RULES, 0.0)
         machine.moved(ROOT, STATE)
         machine.link_up(edge.peer_id)
         machine.poll()
-        server = UploadServer(machine, lambda event, *args: event(*args), ENCODING, bytearray)
+        server = UploadServer(
+            machine, lambda event, *args: event(*args), ENCODING, lambda: Spool(open_file), print
+        )
 
         async def serve(channel):
             with suppress(PeerFault):
@@ -61,7 +71,9 @@ async def core_peer(monkeypatch):
         await core.serve("/upload", serve, PATIENCE)
         await edge.connect(core.peer_id, core.addresses)
         member = Member(edge.peer_id, 100, 10, CORPUS, core.peer_id)
-        yield SimpleNamespace(send=send, held=machine.uploads.held, server=server, member=member)
+        yield SimpleNamespace(
+            send=send, held=machine.uploads.held, server=server, member=member, machine=machine
+        )
 
 
 @in_loop
@@ -93,6 +105,18 @@ async def test_a_malformed_upload_or_one_from_another_branch_is_not_held(monkeyp
         foreign = replace(REQUEST, update=replace(REQUEST.update, commit=digest("elsewhere")))
         assert not await core.send(refused := Update(), foreign)
     assert (core.held, refused.sent) == ({}, [])
+
+
+@pytest.mark.parametrize("fits", [True, False])
+@in_loop
+async def test_with_a_full_disk_a_core_peer_holds_only_what_fits_in_memory_or_leaves_the_core(
+    monkeypatch, fits
+):
+    monkeypatch.setattr(uploads, "MAX_BYTES_IN_MEMORY", 400_000 if fits else 200_000)
+    async with core_peer(monkeypatch, lambda: os.open(os.devnull, os.O_RDONLY)) as core:
+        delivered = await core.send(Update())
+    core.machine.poll()
+    assert (bool(delivered), bool(core.held), core.machine.tier.core) == (fits, fits, fits)
 
 
 @in_loop
