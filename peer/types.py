@@ -14,6 +14,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+MAX_MEMBERS = 2048  # in one commit, and online in one run
+
 # SHA-256, in hexadecimal.
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 ShortId = Annotated[str, Field(pattern=r"^[0-9a-f]{12}$")]  # how a commit's id begins

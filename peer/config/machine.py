@@ -19,7 +19,7 @@ from dht.addresses import AnnounceAddress, HostAddress, PeerAddress, split_invit
 from peer.config.loading import read_document
 from peer.config.values import Number, Section, Whole, problems, text_check
 from peer.errors import BadInput, option
-from peer.types import is_name
+from peer.types import MAX_MEMBERS, is_name
 
 # Settings that mean nothing to a peer that takes no steps.
 _FOR_TRAINING = (
@@ -111,7 +111,7 @@ class MachineSettings(Section):
     start_peers: Whole = Field(
         default=1,
         ge=1,
-        le=128,
+        le=MAX_MEMBERS,
         description="Take no step until this many peers, this one included, are connected. Default: 1.",
     )
     data: Annotated[tuple[_Pattern, ...], _one_or_many] = Field(

@@ -32,7 +32,7 @@ from peer.config.values import (
     problems,
 )
 from peer.errors import BadInput, Failure, option
-from peer.types import Digest, Packing
+from peer.types import MAX_MEMBERS, Digest, Packing
 
 SPEC_VERSION = 1
 BYTES = "bytes"  # the built-in tokenizer, with one token for each byte
@@ -230,7 +230,7 @@ class SwarmSpec(Section):
     """Who may take part, whom a round waits for, and for how long."""
 
     min_peers: Whole = Field(
-        default=1, ge=1, le=128, description="A round waits until this many peers have a whole step."
+        default=1, ge=1, le=MAX_MEMBERS, description="A round waits until this many peers have a whole step."
     )
     grace_seconds: Number = Field(
         default=2.0, ge=0, le=_MANY, description="How long a round stays open after the first peer finishes."

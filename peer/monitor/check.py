@@ -30,7 +30,8 @@ from peer.monitor.text import duration
 from peer.net.handshake import enter, run_is_full
 from peer.net.reachability import PEERS_ASKED, can_be_dialled, start_node
 from peer.outer.encoding import Encoding
-from peer.protocol.commit import MAX_EDGE_PEERS, MAX_MEMBERS
+from peer.protocol.commit import MAX_EDGE_PEERS
+from peer.types import MAX_MEMBERS
 from peer.protocol.orders import AdminLog
 from peer.report.display import Display, count_peers
 from peer.runtime.launch import ResolvedRun

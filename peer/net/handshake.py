@@ -26,7 +26,8 @@ from dht.thread import any_of
 from peer.config.spec import RunSpec, from_wire, run_id
 from peer.errors import Failure, PeerFault
 from peer.net.access import Refusal, check_credential, explain_refusal
-from peer.protocol.commit import MAX_MEMBERS, MAX_PEERS, Peers
+from peer.protocol.commit import MAX_PEERS, Peers
+from peer.types import MAX_MEMBERS
 from peer.protocol.invitations import Credential, Invitation
 from peer.protocol.messages import VERSION, Session, Uptime, WireFormat
 from peer.protocol.orders import AdminLog

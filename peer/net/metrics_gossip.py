@@ -30,7 +30,8 @@ from dht.thread import TaskSet
 from peer.errors import PeerFault
 from peer.net.connections import ConnectionManager
 from peer.net.handshake import stream
-from peer.protocol.commit import MAX_EDGE_PEERS, MAX_MEMBERS, Amount, Head
+from peer.protocol.commit import MAX_EDGE_PEERS, Amount, Head
+from peer.types import MAX_MEMBERS
 from peer.protocol.messages import WireFormat, Work
 from peer.protocol.peers import PeerTable
 from peer.report.display import plain

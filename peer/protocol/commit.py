@@ -35,10 +35,9 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import Field, TypeAdapter
 
 from dht.addresses import PeerId
-from peer.types import Count, Deal, Digest, Flag
+from peer.types import MAX_MEMBERS, Count, Deal, Digest, Flag
 
 MAX_PEERS = 128  # in one all-reduce
-MAX_MEMBERS = 2048  # in one commit, and online in one run
 MAX_EDGE_PEERS = 256  # of one core peer
 MAX_LATE_ROUNDS = 2  # by which an update may miss its own round, and still count
 MAX_CORPORA = MAX_MEMBERS + 1024  # Each member may have its own.

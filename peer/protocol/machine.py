@@ -37,7 +37,8 @@ from peer.protocol.actions import (
     Train,
 )
 from peer.protocol.collector import UploadCollector
-from peer.protocol.commit import MAX_MEMBERS, Commit, Head, Plan, Rules, Suspension, Verdict
+from peer.protocol.commit import Commit, Head, Plan, Rules, Suspension, Verdict
+from peer.types import MAX_MEMBERS
 from peer.protocol.messages import Contribution, Message, Phase, Status, UpdateInfo, UpdateRefused, Work
 from peer.protocol.orders import AdminLog
 from peer.protocol.peers import DonorSelector, PeerTable

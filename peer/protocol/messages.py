@@ -20,7 +20,6 @@ from dht.addresses import PeerId
 from peer.errors import PeerFault
 from peer.protocol.commit import (
     MAX_EDGE_PEERS,
-    MAX_MEMBERS,
     MAX_PEERS,
     Amount,
     Attempt,
@@ -31,6 +30,7 @@ from peer.protocol.commit import (
     Plan,
     Suspensions,
 )
+from peer.types import MAX_MEMBERS
 from peer.protocol.orders import AdminLog
 from peer.types import Count, Digest, Flag
 

@@ -21,6 +21,7 @@ from pydantic import AfterValidator, Field, TypeAdapter
 from dht.addresses import Key, PeerId, Signature, is_signed
 from peer.errors import PeerFault
 from peer.protocol.commit import MAX_PEERS, Head, Peers, Rules
+from peer.types import MAX_MEMBERS
 from peer.types import Count, Digest
 
 MAX_ORDERS = 400
@@ -35,7 +36,7 @@ class RuleChanges:
 
     rounds: Annotated[int, Field(ge=1, le=_MANY)] | None = None
     lr_scale: Annotated[float, Field(gt=0, le=100)] | None = None
-    min_peers: Annotated[int, Field(ge=1, le=MAX_PEERS)] | None = None
+    min_peers: Annotated[int, Field(ge=1, le=MAX_MEMBERS)] | None = None
     # -0.0 is read as 0.0. It would pass for a known order, being equal, yet not fit that one's signature.
     grace_seconds: Annotated[float, Field(ge=0, le=_MANY), AfterValidator(abs)] | None = None
     timeout_seconds: Annotated[float, Field(ge=1, le=_MANY)] | None = None

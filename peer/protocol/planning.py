@@ -17,7 +17,6 @@ from itertools import accumulate
 from peer.errors import ANSWER_SOONER, PeerFault, option
 from peer.protocol.commit import (
     MAX_CORPORA,
-    MAX_MEMBERS,
     MAX_PEERS,
     Attempt,
     Commit,
@@ -28,6 +27,7 @@ from peer.protocol.commit import (
     Suspension,
     SuspensionReason,
 )
+from peer.types import MAX_MEMBERS
 from peer.protocol.messages import Contribution, Offer
 from peer.protocol.orders import AdminLog
 

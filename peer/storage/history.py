@@ -25,7 +25,8 @@ from pydantic import Field, TypeAdapter
 
 from dht.addresses import PeerId
 from peer.errors import PeerFault
-from peer.protocol.commit import MAX_MEMBERS
+
+from peer.types import MAX_MEMBERS
 from peer.protocol.messages import WireFormat
 from peer.storage.files import DRAFT_PREFIX, replacing
 from peer.types import Count, ShortId

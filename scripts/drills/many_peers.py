@@ -13,7 +13,8 @@ import statistics
 import threading
 import time
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -39,12 +40,21 @@ RUN: dict[str, Any] = {
 }
 
 
+@contextmanager
+def _unless_killed() -> Iterator[None]:
+    try:
+        yield
+    except Failure as failure:
+        if "daemon" not in str(failure):
+            print(f"a peer failed, and starts again: {failure}", flush=True)
+
+
 def take_part(folder: Path, options: dict[str, Any]) -> None:
     """Until the run is over. If its daemon is killed, the peer starts again from its folder."""
     model = torch.nn.Linear(64, 64)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     while True:
-        with suppress(Failure), DiLoCo(model, optimizer, dir=folder, wait=True, **RUN, **options) as diloco:
+        with _unless_killed(), DiLoCo(model, optimizer, dir=folder, wait=True, **RUN, **options) as diloco:
             for _ in diloco.batches(range(10**9)):
                 time.sleep(2)
                 inputs = torch.randn(8, 64)

@@ -184,7 +184,7 @@ def test_a_bad_file_is_named_with_the_cause(load, content, message):
         ("inner.clip_norm=.inf", "Give a finite number"),
         ("inner.round_seconds=.nan", "inner.round_seconds: nan is not allowed"),
         ("outer.momentum=1", "Give a number below 1"),
-        ("swarm.min_peers=129", "Give at most 128"),
+        ("swarm.min_peers=2049", "Give at most 2048"),
         ("swarm.timeout_seconds=0.5", "Give at least 1"),
         ("name=..", "cannot name a run"),
         ("name=a/b", "cannot name a run"),

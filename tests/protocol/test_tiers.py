@@ -7,7 +7,8 @@ from dataclasses import replace
 import pytest
 
 from peer.protocol.actions import Abort, LeftOut, Reduce, Rejected, Stop, Train, Upload
-from peer.protocol.commit import MAX_CORPORA, MAX_LATE_ROUNDS, MAX_MEMBERS
+from peer.protocol.commit import MAX_CORPORA, MAX_LATE_ROUNDS
+from peer.types import MAX_MEMBERS
 from peer.protocol.machine import StateMachine
 from peer.protocol.messages import MAX_MESSAGE_BYTES, Contribution, HeldUpdate, Nominee, Offer, decode, encode
 from peer.protocol.peers import OwnLink
