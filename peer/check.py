@@ -13,9 +13,8 @@ from dataclasses import asdict
 from peer.cli.exits import exit_status, must_finish
 from peer.cli.flags import add_machine_flags, add_spec_flags, machine_settings, new_parser, whole_number
 from peer.errors import BadInput, Failure
-
-from peer.types import MAX_MEMBERS
 from peer.report.display import Display, SafeStream, say
+from peer.types import MAX_MEMBERS
 
 ASSUMED_PEERS = 8
 MAX_SHOWN = 1_000_000

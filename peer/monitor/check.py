@@ -31,10 +31,10 @@ from peer.net.handshake import enter, run_is_full
 from peer.net.reachability import PEERS_ASKED, can_be_dialled, start_node
 from peer.outer.encoding import Encoding
 from peer.protocol.commit import MAX_EDGE_PEERS
-from peer.types import MAX_MEMBERS
 from peer.protocol.orders import AdminLog
 from peer.report.display import Display, count_peers
 from peer.runtime.launch import ResolvedRun
+from peer.types import MAX_MEMBERS
 
 ASSUMED_MBPS = 20.0
 PROBE_PAUSES_SECONDS = (0, 3, 6)  # A peer dials only a few back at once, and may be busy with others.

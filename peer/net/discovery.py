@@ -32,8 +32,8 @@ from peer.errors import BadInput, PeerFault, option
 from peer.net.access import Refusal, explain_refusal, shut_out
 from peer.net.handshake import HELLO, MAX_HELLO_BYTES, MEET, Hello, meet, run_is_full
 from peer.protocol.commit import MAX_EDGE_PEERS, MAX_PEERS, Commit
-from peer.types import MAX_MEMBERS
 from peer.protocol.messages import VERSION, NewSession
+from peer.types import MAX_MEMBERS
 
 if TYPE_CHECKING:
     from peer.net.service import NetworkService

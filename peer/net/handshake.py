@@ -27,12 +27,11 @@ from peer.config.spec import RunSpec, from_wire, run_id
 from peer.errors import Failure, PeerFault
 from peer.net.access import Refusal, check_credential, explain_refusal
 from peer.protocol.commit import MAX_PEERS, Peers
-from peer.types import MAX_MEMBERS
 from peer.protocol.invitations import Credential, Invitation
 from peer.protocol.messages import VERSION, Session, Uptime, WireFormat
 from peer.protocol.orders import AdminLog
 from peer.storage.folder import Seats
-from peer.types import Count, Digest, Flag
+from peer.types import MAX_MEMBERS, Count, Digest, Flag
 
 MEET = "/diloco-peer/meet"
 MAX_HELLO_BYTES = 1024 * 1024

@@ -31,7 +31,6 @@ from peer.errors import PeerFault
 from peer.net.connections import ConnectionManager
 from peer.net.handshake import stream
 from peer.protocol.commit import MAX_EDGE_PEERS, Amount, Head
-from peer.types import MAX_MEMBERS
 from peer.protocol.messages import WireFormat, Work
 from peer.protocol.peers import PeerTable
 from peer.report.display import plain
@@ -39,6 +38,7 @@ from peer.storage.checkpoints import Snapshot, short_id
 from peer.storage.history import MAX_FIGURE, HistoryRow, MetricsHistory, RoundMetrics, on_branch
 from peer.storage.notes import Name, Tally
 from peer.types import (
+    MAX_MEMBERS,
     Adopted,
     Count,
     Digest,

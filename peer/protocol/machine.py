@@ -38,7 +38,6 @@ from peer.protocol.actions import (
 )
 from peer.protocol.collector import UploadCollector
 from peer.protocol.commit import Commit, Head, Plan, Rules, Suspension, Verdict
-from peer.types import MAX_MEMBERS
 from peer.protocol.messages import Contribution, Message, Phase, Status, UpdateInfo, UpdateRefused, Work
 from peer.protocol.orders import AdminLog
 from peer.protocol.peers import DonorSelector, PeerTable
@@ -46,6 +45,7 @@ from peer.protocol.planning import explain_suspension
 from peer.protocol.round import Round
 from peer.protocol.tiers import Tier
 from peer.protocol.work import LocalWork, Uploader
+from peer.types import MAX_MEMBERS
 
 REDIAL_SECONDS = 10.0  # that a resumed peer waits before it leaves a finished run: longer than a dial
 NO_ROOM_SECONDS = 600.0

@@ -30,9 +30,8 @@ from peer.protocol.commit import (
     Plan,
     Suspensions,
 )
-from peer.types import MAX_MEMBERS
 from peer.protocol.orders import AdminLog
-from peer.types import Count, Digest, Flag
+from peer.types import MAX_MEMBERS, Count, Digest, Flag
 
 VERSION = 2
 MAX_MESSAGE_BYTES = 1024 * 1024

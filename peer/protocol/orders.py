@@ -20,9 +20,8 @@ from pydantic import AfterValidator, Field, TypeAdapter
 
 from dht.addresses import Key, PeerId, Signature, is_signed
 from peer.errors import PeerFault
-from peer.protocol.commit import MAX_PEERS, Head, Peers, Rules
-from peer.types import MAX_MEMBERS
-from peer.types import Count, Digest
+from peer.protocol.commit import Head, Peers, Rules
+from peer.types import MAX_MEMBERS, Count, Digest
 
 MAX_ORDERS = 400
 MAX_OVERRULED = 32

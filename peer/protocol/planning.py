@@ -27,9 +27,9 @@ from peer.protocol.commit import (
     Suspension,
     SuspensionReason,
 )
-from peer.types import MAX_MEMBERS
 from peer.protocol.messages import Contribution, Offer
 from peer.protocol.orders import AdminLog
+from peer.types import MAX_MEMBERS
 
 USUAL_MBPS = 100.0  # assumed of a peer that states no bandwidth
 MAX_STRIKES = 7

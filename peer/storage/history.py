@@ -25,11 +25,9 @@ from pydantic import Field, TypeAdapter
 
 from dht.addresses import PeerId
 from peer.errors import PeerFault
-
-from peer.types import MAX_MEMBERS
 from peer.protocol.messages import WireFormat
 from peer.storage.files import DRAFT_PREFIX, replacing
-from peer.types import Count, ShortId
+from peer.types import MAX_MEMBERS, Count, ShortId
 
 MAX_ROWS = 2**14  # Beyond that, older rounds are thinned.
 RECENT_ROWS = 1024  # These are never thinned.

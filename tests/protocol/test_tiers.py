@@ -8,11 +8,11 @@ import pytest
 
 from peer.protocol.actions import Abort, LeftOut, Reduce, Rejected, Stop, Train, Upload
 from peer.protocol.commit import MAX_CORPORA, MAX_LATE_ROUNDS
-from peer.types import MAX_MEMBERS
 from peer.protocol.machine import StateMachine
 from peer.protocol.messages import MAX_MESSAGE_BYTES, Contribution, HeldUpdate, Nominee, Offer, decode, encode
 from peer.protocol.peers import OwnLink
 from peer.protocol.tiers import PROBATION_ROUNDS, Tier, next_core
+from peer.types import MAX_MEMBERS
 from tests.protocol.samples import ROOT, RULES, STATE, A, B, C, D, E, digest, offer, peer_id, planned
 from tests.protocol.table import Table
 
