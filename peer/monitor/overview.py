@@ -73,6 +73,7 @@ class Overview:
     doing: str
     hashes_agree: bool | None
     peers: list[OnlinePeer]
+    unlisted_peers: int  # that are online too, but whose core peers did not answer
     contributors: list[Contributor]
     samples: tuple[Sample, ...]
     private: bool  # It takes an invitation. That is a secret, so no field holds it.
@@ -98,7 +99,7 @@ def overview_of(
     # A peer that is leaving has closed its links, so those that it does not list are not cut off.
     linked = set(seen) if main.leaving else {each.peer for each in main.peers}
     for summary in sorted(summaries, key=lambda each: each.peers[0].peer not in linked):
-        if summary.peers[0].peer in linked:
+        if any(each.peer in linked for each in summary.peers):
             linked.update(each.peer for each in summary.peers)
     for summary in summaries:
         if summary.leaving:
@@ -132,6 +133,9 @@ def overview_of(
         Contributor(peer, name or short(peer), count, count / max(total, count, 1), peer in seen)
         for peer, name, count in sorted(credits.values(), key=lambda credit: (-credit.tokens, credit.peer))
     ]
+    unanswered = {each.peer for each in seen.values() if each.core} - {
+        each.peers[0].peer for each in summaries
+    }
     return Overview(
         name=spec.name,
         run_id=run_id(spec),
@@ -146,6 +150,7 @@ def overview_of(
         doing=_doing(main, peers),
         hashes_agree=_all_agree(peers) if head else None,
         peers=peers,
+        unlisted_peers=max(main.swarm_size - len(peers), 0) if unanswered else 0,
         contributors=contributors,
         samples=main.samples,
         private=private,
@@ -157,7 +162,11 @@ def overview_of(
 def without_peers(run: Overview) -> Overview:
     """What still holds once no peer answers."""
     return replace(
-        run, peers=[], contributors=[replace(c, online=False) for c in run.contributors], join=None
+        run,
+        peers=[],
+        unlisted_peers=0,
+        contributors=[replace(c, online=False) for c in run.contributors],
+        join=None,
     )
 
 

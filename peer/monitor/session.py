@@ -174,7 +174,7 @@ class Watcher:
         asked = set(answers)
         for _ in range(2):  # An edge peer lists one core peer, which lists the rest.
             asked.update(core := self._core_to_ask(answers, asked))
-            await self._ask_all(SOURCE_SECONDS, core, answers)
+            await self._ask_all(DIAL_SECONDS, core, answers)
         await self._ask_all(UNLISTED_SECONDS, self._unlisted(answers), answers)
         # Sticking with one source spares us fetching its history again.
         ranked = sorted(

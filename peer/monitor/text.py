@@ -199,6 +199,9 @@ def _hashes(run: Overview) -> Line:
         return Line(f"Hashes differ: another model is held by {who}. Peers that meet settle on one.", "bad")
     if run.hashes_agree is None and (cut_off := sum(not peer.linked for peer in run.peers)):
         return Line(f"The run may have split: no link with {count_peers(cut_off)} at another round.", "warn")
+    if run.unlisted_peers:
+        unseen = f"{run.unlisted_peers:,} more are online, whose core peers did not answer in time"
+        return Line(f"The peers listed here hold the same model ({run.state_hash[:12]}). {unseen}.", "warn")
     late = sum(peer.agrees is None and peer.phase == "catching up" for peer in run.peers)
     but = f", but for {late} still catching up" if late else ""
     return Line(f"All hashes agree: the peers hold the same model ({run.state_hash[:12]}){but}.", "good")

@@ -223,6 +223,7 @@ class StatusServer:
             session=self._session,
             rollback=_rollback(machine.admin_log, head),
             leaving=self._leaving,
+            swarm_size=machine.swarm_size,
         )
 
     def _summarise_peer(self, peer: str, status: Status, rules: Rules) -> PeerSummary:

@@ -113,6 +113,7 @@ class Summary:
     session: Annotated[str, Field(max_length=32)]  # new at each start, like the pages' stamps
     rollback: Rollback | None = None  # once the head obeys it
     leaving: bool = False  # The run is finished, and this peer stays only until its watchers have read this.
+    swarm_size: Count = 0  # with the peers that it is not linked with
 
     @property
     def finished(self) -> bool:

@@ -55,9 +55,10 @@ def take_part(folder: Path, options: dict[str, Any]) -> None:
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     while True:
         with _unless_killed(), DiLoCo(model, optimizer, dir=folder, wait=True, **RUN, **options) as diloco:
+            generator = torch.Generator().manual_seed(diloco.seed)
             for _ in diloco.batches(range(10**9)):
                 time.sleep(2)
-                inputs = torch.randn(8, 64)
+                inputs = torch.randn(8, 64, generator=generator)
                 optimizer.zero_grad()
                 (model(inputs) - inputs).square().mean().backward()
                 optimizer.step()
@@ -84,7 +85,7 @@ def events(folder: Path, *kinds: str) -> list[dict[str, Any]]:
 
 
 def run(peers: int, rounds: int) -> bool:
-    """Hundreds of real peers, one of which is killed every 5 s. Needs about 60 MB for each.
+    """Hundreds of real peers, one of which is killed every 5 s. Needs about 90 MB for each.
 
     One in eight accepts connections. Any but the founder may be killed, and starts again 3 s later.
     """

@@ -23,7 +23,7 @@ from peer.protocol.messages import Phase, Status, Work
 from peer.storage.history import HistoryRow, RoundMetrics
 from tests.golden.samples import ADDRESS, MARK, SUMMARY
 from tests.processes.faults import NASTY_NAME, NASTY_NAME_AS_SHOWN
-from tests.protocol.samples import STATE, A, B, digest
+from tests.protocol.samples import STATE, A, B, C, digest
 from tests.report.test_names import any_name
 from tests.storage.samples import wire_spec
 
@@ -83,6 +83,15 @@ def test_the_join_command_of_a_private_run_asks_for_an_invitation(capsys, access
     assert run.join == f"python -m peer.run --initial-peers {ADDRESS}" + " --invite YOUR_INVITATION" * private
     text.show(overview_text(run))
     assert run.private == ("The run is private" in capsys.readouterr().out) == private
+
+
+def test_edge_peers_are_listed_by_their_core_peer_or_else_counted():
+    cores = replace(SOURCE, core=True), replace(OTHER, core=True, edge_peers=1)
+    theirs = replace(SUMMARY, peers=(cores[1], cores[0], replace(OTHER, peer=C)))
+    whole, part = (overview(*cores, more=more, swarm_size=3) for more in ([theirs], []))
+    assert [(peer.tier, peer.linked) for peer in whole.peers if peer.peer_id == C] == [("edge", True)]
+    assert (whole.unlisted_peers, part.unlisted_peers) == (0, 1)
+    assert "1 more are online" in text._hashes(part).text
 
 
 def test_a_scripts_run_has_no_end_and_is_joined_from_the_script():
