@@ -88,7 +88,7 @@ class Node:
                 auto_nat=False,
                 startup_timeout=60,
             )
-        except P2PDaemonError as error:
+        except (P2PDaemonError, ConnectionError, EOFError) as error:
             raise DaemonError(str(error).removeprefix("Daemon failed to start: ")) from None
         # No caches: a cached list of presence records hides the peers that came since.
         dht = await DHTNode.create(

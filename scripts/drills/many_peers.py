@@ -21,6 +21,7 @@ from typing import Any
 import psutil
 import torch
 
+from dht.channel import DaemonError
 from peer import DiLoCo, Failure
 from peer.report.metrics import read_metrics
 from scripts.common.swarms import new_lab
@@ -44,6 +45,8 @@ RUN: dict[str, Any] = {
 def _unless_killed() -> Iterator[None]:
     try:
         yield
+    except DaemonError:
+        pass
     except Failure as failure:
         if "daemon" not in str(failure):
             print(f"a peer failed, and starts again: {failure}", flush=True)
@@ -64,6 +67,7 @@ def take_part(folder: Path, options: dict[str, Any]) -> None:
                 optimizer.step()
                 diloco.step(8)
             return
+        options.pop("start_peers", None)
         time.sleep(3)
 
 
