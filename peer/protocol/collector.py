@@ -28,6 +28,7 @@ from peer.protocol.work import LocalWork
 
 WAIT_FACTOR = 3
 SLACK_SECONDS = 1.0
+MISSED_ROUNDS = 8  # in which we do not wait for a peer that we have waited for in vain
 MOVING_SECONDS = 2.0  # that the edge peers of a core peer that has gone get to turn up at another
 
 
@@ -37,7 +38,8 @@ class UploadCollector:
         self._me, self._links, self._work, self._emit = me, links, work, emit
         self._commits: deque[Commit] = deque(maxlen=MAX_LATE_ROUNDS)  # that led to our head, the newest first
         self._head: Head | None = None
-        self._missed: set[str] = set()  # We waited for them in vain, and will not again until they upload.
+        # Each peer that we waited for in vain, with the round from which we will again, or once it uploads.
+        self._missed: dict[str, int] = {}
         self._begin_round()
 
     def _begin_round(self) -> None:
@@ -57,7 +59,11 @@ class UploadCollector:
         self.held = {
             peer: each for peer, each in self.held.items() if self.lateness(peer, each[0]) is not None
         }
-        self._missed &= self._links.heard_at.keys()
+        self._missed = {
+            peer: until
+            for peer, until in self._missed.items()
+            if peer in self._links.heard_at and head.round < until
+        }
         self._begin_round()
 
     # Holding updates
@@ -88,7 +94,7 @@ class UploadCollector:
         """Returns whether it is settled. A peer's first update stands, since we may have offered that."""
         if not self.admits(peer, update):
             return False
-        self._missed.discard(peer)
+        self._missed.pop(peer, None)
         if self.held.setdefault(peer, (update, encode_norm(squared_norm)))[1] == INFINITE:
             self.refuse(peer, "non-finite")
         return True
@@ -96,7 +102,7 @@ class UploadCollector:
     def refuse(self, peer: str, reason: str) -> None:
         update, _ = self.held.pop(peer)
         why: Literal["non-finite", "huge"] = "huge" if reason == "huge" else "non-finite"
-        self._missed.add(peer)
+        self._missed[peer] = update.round + MISSED_ROUNDS
         if peer != self._me:
             self._tell(peer, update, why)
         elif update == self._work.update:
@@ -156,10 +162,9 @@ class UploadCollector:
             self._closed_at = None
         else:
             self._closed_at = now if self._closed_at is None else self._closed_at
-            self._missed.update(
-                peer for peer in awaited if self._has_missed(peer, self._closed_at, allowance)
-            )
-            awaited -= self._missed
+            missed = {peer for peer in awaited if self._has_missed(peer, self._closed_at, allowance)}
+            self._missed.update(dict.fromkeys(missed, head.round + MISSED_ROUNDS))
+            awaited -= missed
         on_time = any(self.held[peer][0].commit == head.commit for peer in held)
         return EdgeSummary(
             peers=sum(status.head is not None for status in attached.values()),
@@ -197,8 +202,8 @@ class UploadCollector:
             has_no_step = status.work is Work.STARTED and waited > self._links.rules.grace_seconds
             return not (has_no_step and self._closed_at is not None)
         self._progress_at[peer] = now  # Its download has deadlines of its own.
-        one_behind = status.head is not None and status.head.commit == self._head.parent
-        return status.outpaced or (one_behind and peer in self._linked_before)
+        behind = self._head.round - status.head.round if status.head else math.inf
+        return status.outpaced or (0 < behind <= MAX_LATE_ROUNDS + 1 and peer in self._linked_before)
 
     def _has_missed(self, peer: str, closed_at: float, allowance: float) -> bool:
         now, rules = self._links.now, self._links.rules

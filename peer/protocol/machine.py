@@ -206,10 +206,7 @@ class StateMachine:
         self.links.set_rules(admin_log.in_force(self._spec_rules, self.round.head if self.round else None))
         # Passed on first, since obeying an order may end this peer.
         self._actions += [Send(tuple(self.links.heard_at), admin_log), SaveAdminLog(admin_log)]
-        if self.round and any(peer in admin_log.banned for peer in self.uploads.held):
-            self.uploads.forget(admin_log.banned)
-            if self.round.phase is Phase.CALLED:  # We may have offered those updates.
-                self.round.leave_attempt()
+        self.uploads.forget(admin_log.banned)
         for peer in sorted(admin_log.banned & self.links.heard_at.keys()):
             self._drop(peer)
 

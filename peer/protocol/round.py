@@ -147,6 +147,8 @@ class Round:
         self.can_lead = may_lead and trainers >= self._rules.min_peers
 
         self.held_by = None
+        if self.offer and not self._can_deliver(self.offer):
+            self.leave_attempt()
         if self.phase is REDUCING:
             self._watch_all_reduce()
         elif self.phase is CALLED and self.follows != self._me:
@@ -377,6 +379,11 @@ class Round:
         )
         nominees = best_nominees(reachable, self.parent.plan.standby, self._rules.core_peers)
         self.offer = Offer(own, tuple(unreached), self._blames, held, nominees, self._syncs)
+
+    def _can_deliver(self, offer: Offer) -> bool:
+        """A ban or a rejection may have taken an update from us since we offered it."""
+        has_own = self._work.update is not None or not offer.contribution
+        return has_own and all(each.peer in self._uploads.held for each in offer.held)
 
     def _gather_offers(self) -> None:
         """As the leader: wait up to one timeout for the called peers' offers, then send the plan."""

@@ -30,6 +30,7 @@ PROBATION_ROUNDS = 3  # that an edge peer must keep up for, before it may join t
 PROBATION_TRANSFERS = 10  # It must also have been online for as long as this many of its own syncs take.
 CATCH_UP_LINKS = 4  # of an edge peer that needs a choice of donors
 SEEKING_LINKS = 16  # of a peer that has no core peer in sight
+VISIT_TIMEOUTS = 10  # between an edge peer's visits to other core peers
 SLOW_FACTOR = 4  # A link this many times slower than the core's usual one stays at the edge.
 NOTICEABLE_SECONDS = 0.5  # If an update takes less on a link, that link's speed does not matter.
 MAX_SHARE = 64
@@ -49,6 +50,8 @@ class Tier:
         self._was_core = self._stepped_down = self._kept_up = False
         self._rounds_kept_up = 0
         self._alone_since: float | None = None
+        self._visiting: str | None = None
+        self._visits, self._visited_at = 0, 0.0
 
     def moved(self, plan: Plan, head: Head) -> None:
         self._rounds_kept_up = 0 if self.core else self._rounds_kept_up + self._kept_up
@@ -60,6 +63,8 @@ class Tier:
     def unreachable(self, peer: str) -> None:
         if peer in self._listed:
             self._gone.add(peer)
+        if peer == self._visiting:
+            self._visiting = None
 
     @property
     def steady(self) -> bool:
@@ -96,6 +101,7 @@ class Tier:
         if self.core or core:
             self._alone_since = None
         self._choose_core_peer({} if self.core else core, uploading_to)
+        self._plan_visit()
 
     def _is_entitled(self) -> bool:
         if not self._shares or self._me in self._shares:
@@ -156,6 +162,16 @@ class Tier:
     def _preferred(self) -> str | None:
         return min(self._shares.keys() - self._gone - {self._me}, key=self._rank, default=None)
 
+    def _plan_visit(self) -> None:
+        """Our core peer may be banned or cut off, and not tell us. A brief link with another shows it."""
+        links = self._links
+        if self._visiting in links.statuses:
+            self._visiting = None
+        if self.via and links.now - self._visited_at >= VISIT_TIMEOUTS * links.rules.timeout_seconds:
+            self._visits, self._visited_at = self._visits + 1, links.now
+            if others := sorted((self._shares.keys() - {self._me, self.via}) or self._listed - {self.via}):
+                self._visiting = others[(salted_hash(self._me, "")[0] + self._visits) % len(others)]
+
     def wants(self, peer: str, is_core: bool) -> bool:
         """Whether to dial this peer, which may be in a core according to `is_core`."""
         if self.core:
@@ -165,7 +181,7 @@ class Tier:
             return is_core or listed or links < SEEKING_LINKS
         if self._me in self._standby and is_core:
             return True
-        return peer == self._preferred() or (self.catching_up and links < CATCH_UP_LINKS)
+        return peer in (self._preferred(), self._visiting) or (self.catching_up and links < CATCH_UP_LINKS)
 
     def unneeded(self, donor: str | None, is_behind: Callable[[Head | None], bool]) -> list[str]:
         """The links that an edge peer should close: those that neither side has a use for."""

@@ -11,7 +11,7 @@ from peer.protocol.commit import MAX_CORPORA, MAX_LATE_ROUNDS
 from peer.protocol.machine import StateMachine
 from peer.protocol.messages import MAX_MESSAGE_BYTES, Contribution, HeldUpdate, Nominee, Offer, decode, encode
 from peer.protocol.peers import OwnLink
-from peer.protocol.tiers import PROBATION_ROUNDS, Tier, next_core
+from peer.protocol.tiers import PROBATION_ROUNDS, VISIT_TIMEOUTS, Tier, next_core
 from peer.types import MAX_MEMBERS
 from tests.protocol.samples import ROOT, RULES, STATE, A, B, C, D, E, digest, offer, peer_id, planned
 from tests.protocol.table import Table
@@ -209,3 +209,14 @@ def test_the_plan_of_a_full_run_fits_in_a_message_and_keeps_every_members_cursor
     assert {member.corpus for member in plan.members} <= dict(plan.cursors).keys()
     assert len(data := encode(plan)) < MAX_MESSAGE_BYTES
     assert decode(data) == plan
+
+
+def test_an_edge_peer_hears_of_a_branch_that_its_core_peer_is_cut_off_from():
+    table = swarm([A, B], [C])
+    ours = table[C].tier.via
+    (other,) = {A, B} - {ours}
+    table.cut(A, B)
+    table[ours].tier.wants = table[other].tier.wants = lambda *_: False
+    play(table, other)
+    table.wait(VISIT_TIMEOUTS * table.rules.timeout_seconds)
+    assert table.head(C) == table.head(ours) == table.head(other)

@@ -160,6 +160,9 @@ class Process:
             self.machine.unreachable(host.id)
         elif other.frozen or not host.dialable or not self.world.passable(self.id, host.id):
             self.world.later(DIAL_STEPS, self, self.machine.unreachable, host.id)
+        elif self.id in other.machine.admin_log.banned:  # The Hello that refuses us has the orders.
+            self.world.later(1, self, self.machine.ordered, other.machine.admin_log)
+            self.world.later(1, self, self.machine.unreachable, host.id)
         else:
             opener, answerer = sorted((self, other), key=lambda process: process.id)
             self.world.later(1, opener, opener.open, answerer)
