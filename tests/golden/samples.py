@@ -8,8 +8,18 @@ from dht.presence import Presence
 from peer.net.handshake import Hello
 from peer.net.metrics_gossip import Mark, Measure, MetricsUpdate, PeerProfile, Sample
 from peer.net.summary import ContributorSummary, PeerSummary, Summary, Trend
-from peer.protocol.commit import Attempt, Commit, Member, Plan, Shard, Suspension
-from peer.protocol.messages import Contribution, Offer, Phase, Status, Work
+from peer.protocol.commit import Attempt, Commit, CorePeer, Member, Plan, Shard, Suspension
+from peer.protocol.messages import (
+    Contribution,
+    EdgeSummary,
+    HeldUpdate,
+    Nominee,
+    Offer,
+    Phase,
+    Status,
+    UpdateInfo,
+    Work,
+)
 from peer.storage.checkpoints import Manifest
 from peer.storage.history import HistoryRow, PageEntry, RoundMetrics
 from peer.storage.notes import Loss, Notes, Tally
@@ -62,6 +72,31 @@ LAST_STATUS = replace(
     head=TALLIED_MANIFEST.commit.head(STATE),
     offer=replace(OFFER, contribution=replace(OFFER.contribution, spent=True)),
 )
+TIERED_COMMIT = replace(
+    COMMIT,
+    plan=replace(
+        PLAN,
+        members=(Member(A, 25600, 25, CORPUS, norm=0x3F80), Member(D, 3072, 3, CORPUS, A, 1, 0x3F00)),
+        watchers=(B, C),
+        core=(CorePeer(A, 1), CorePeer(B, 4)),
+        standby=(C,),
+        retries=1,
+    ),
+)
+CORE_STATUS = replace(
+    STATUS,
+    offer=Offer(
+        None, (), None, (HeldUpdate(D, OFFER.contribution, 1, 0x3F00),), (Nominee(C, True, None, 90.0),), 1
+    ),
+    measured_mbps=940.0,
+    transfer_seconds=12.5,
+    core=True,
+    closing=True,
+    edge=EdgeSummary(5, 4, 3, 1, 2, True, True, 30.5),
+    swarm_size=40,
+)
+EDGE_STATUS = replace(FIRST_STATUS, via=A, steady=True)
+UPDATE = UpdateInfo(OFFER.contribution, 7, COMMIT.id, STATE, 9)
 REQUESTS = (EntryRequest(7, COMMIT.id, STATE), ManifestRequest(COMMIT.id, True), ChunksRequest(3))
 PRESENCE = Presence(peer=A, group=digest("run"), addresses=(ADDRESS,))
 

@@ -22,7 +22,7 @@ from peer.net.file_transfer import FILE_REQUEST, LISTING, FileListing, FileReque
 from peer.net.handshake import HELLO, MEET, stream
 from peer.net.metrics_gossip import METRICS_UPDATE
 from peer.net.summary import STATUS_REQUEST, SUMMARY, Rollback, StatusRequest
-from peer.outer.aggregate import Aggregator
+from peer.outer.aggregate import Aggregator, BundleCodec
 from peer.outer.codecs import CODECS
 from peer.outer.optimizer import SharedState, outer_rates
 from peer.protocol import messages
@@ -32,6 +32,7 @@ from peer.storage.folder import PeerFolder, SavedSettings
 from peer.storage.history import MetricsHistory, decode_page, encode_page
 from peer.sync.allreduce import AllReduce
 from peer.sync.state_sync import REQUEST
+from peer.sync.uploads import UPLOAD_REQUEST, UploadRequest
 from tests.dht.loopback import in_loop
 from tests.golden import samples
 from tests.outer.samples import encoding_of, joined, nesterov_step, update_of
@@ -46,6 +47,11 @@ MESSAGES = {
     "first-status": (messages, samples.FIRST_STATUS),
     "plan": (messages, samples.PLAN),
     "commit": (COMMIT, samples.COMMIT),
+    "tiered-commit": (COMMIT, samples.TIERED_COMMIT),
+    "core-status": (messages, samples.CORE_STATUS),
+    "edge-status": (messages, samples.EDGE_STATUS),
+    "refusal": (messages, messages.UpdateRefused(samples.UPDATE, "expired", samples.COMMIT.id)),
+    "upload-request": (UPLOAD_REQUEST, UploadRequest(samples.UPDATE, "0123456789abcdef")),
     "card": (HELLO, samples.HELLO),
     "manifest": (MANIFEST, samples.MANIFEST),
     "tallied-manifest": (MANIFEST, samples.TALLIED_MANIFEST),
@@ -164,6 +170,17 @@ def test_state_hash():
 @pytest.mark.parametrize("codec", CODECS)
 def test_codec_bytes(codec):
     assert CODECS[codec].encode(samples.VALUES) == (HERE / f"{codec}.bin").read_bytes()
+
+
+def bundle(members):
+    encoding = encoding_of("topk", len(samples.VALUES))
+    updates = [encoding.update_codec.encode(np.roll(samples.VALUES, at)) for at in range(members)]
+    return BundleCodec(encoding, range(1, members + 1)).encode(0, updates)
+
+
+@pytest.mark.parametrize(("members", "form"), [(2, "updates"), (40, "sum")])
+def test_the_bytes_of_a_bundle(members, form):
+    assert bundle(members) == (HERE / f"bundle-{form}.bin").read_bytes()
 
 
 def test_the_bytes_of_a_sparse_mean():
