@@ -87,6 +87,8 @@ def run_check(
     display: Display,
 ) -> CheckResult:
     peers, reachable = planned.peers, planned.reachable
+    if reachable:  # Founding would try the model out to choose this, which changes no forecast.
+        sets = [*sets, "data.packing=padded"]
     with scratch_run(config, sets, settings, display) as (resolved, settings):
         with NetworkThread() as network:
             reach = network.run(_check_reachability(resolved, settings))

@@ -281,7 +281,8 @@ def test_a_sync_knows_its_round_trips_and_logs_the_mean_as_it_arrives(lab):
 def test_a_slow_link_carries_only_its_own_gradient(lab):
     flags = spec(rounds=3, model__config__hidden_size=256, outer__codec="fp32", swarm__min_peers=4)
     founder = lab.founder("a", *flags, "--bandwidth-mbps", 20)
-    peers = [founder, *(lab.joiner(name, founder) for name in "bcd")]
+    # Stated, since a test of the link would count among the bytes. The founder is fast enough for the core.
+    peers = [founder, *(lab.joiner(name, founder, "--bandwidth-mbps", 70) for name in "bcd")]
     for peer in peers:
         peer.wait()
     gradient = 4 * sum(

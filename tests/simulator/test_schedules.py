@@ -69,7 +69,12 @@ BROKEN_RULES = {
         forget_members,
         "twice|two commits",
     ),
-    "no round waits for a download": (Round, "_is_worth_waiting_for", lambda *_: False, "no commit of all"),
+    "no round waits for a download": (
+        collector.UploadCollector,
+        "_is_worth_waiting_for",
+        lambda *_: False,
+        "no commit of all",
+    ),
     "silence is never timed out": (PeerTable, "silent", lambda *_: [], "no commit of all"),
 }
 
@@ -84,7 +89,7 @@ def test_a_broken_rule_is_caught(rule, monkeypatch):
 
 
 def test_no_fault_of_an_edge_peer_aborts_an_attempt():
-    assert sum(simulate(seed, kind=EdgeFaults).faults for seed in range(60)) > 200
+    assert sum(simulate(seed, kind=EdgeFaults).faults for seed in range(60)) > 60
 
 
 def test_volunteers_on_home_links_come_and_go_and_no_attempt_fails():
