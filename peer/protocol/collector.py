@@ -138,13 +138,13 @@ class UploadCollector:
         """Some edge peers have just lost their core peer, and are on their way to another."""
         self._open_until, self._closed_at = self._links.now + MOVING_SECONDS, None
 
-    def survey(self, core: Collection[Status], *, closing: bool) -> EdgeSummary | None:
+    def survey(self, core: Collection[Status], *, closing: bool, moving: bool) -> EdgeSummary | None:
         """`core` has the other core peers at our head. None: we have no edge peers, and expect none."""
         assert self._head is not None
         now, head = self._links.now, self._head
         attached = self._links.attached()
         held = self.held.keys() - {self._me}
-        moving = now < self._open_until
+        moving |= now < self._open_until
         if not (attached or held or moving):
             return None
         trainers = {peer: status for peer, status in attached.items() if status.work is not Work.NONE}

@@ -127,6 +127,25 @@ def test_the_edge_peers_of_a_dead_core_peer_upload_to_another():
     assert len({upload.update for upload in table.did(C, Upload)}) == 2, "one in each round"
 
 
+@pytest.mark.parametrize("committed", [False, True])
+def test_edge_peers_that_are_slow_to_find_another_core_peer_get_a_grace(committed):
+    table = swarm([A, B], [C])
+    victim = table[C].tier.via
+    (survivor,) = {A, B} - {victim}
+    table.finish(A, B, C)
+    if committed:
+        table.frozen.add(victim)
+        table.complete(only=[survivor])
+    table.dials = False
+    table.kill(victim)
+    if committed:
+        table.finish(survivor)
+    table.wait(4)
+    assert survivor not in table.reducing
+    table.wait(1.5)
+    assert table.plan().member_ids == (survivor,)
+
+
 def test_an_update_that_two_core_peers_hold_counts_once():
     table = swarm([A, B], [C])
     table.finish(C)
