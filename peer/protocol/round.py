@@ -109,6 +109,7 @@ class Round:
         self._awaited: dict[str, float] = {}  # since when we have held the round for each peer that is behind
         self._grace_since: dict[str, float] = {}  # for each peer that was behind: when we last saw it so
         self._syncs = 0  # all-reduces begun in this round
+        self._job = work.job  # our training, as the last of them began
         self.phase_since = self.progress_at = self._waiting_since = links.now
         self._waiting_on: object = None
         self.laggard: str | None = None  # who is furthest behind in the all-reduce, as we see it
@@ -508,7 +509,7 @@ class Round:
             return
         self.phase, self.called, self.offer, self.laggard = REDUCING, (), None, None
         self.phase_since = self.progress_at = self._links.now
-        self._syncs += 1
+        self._syncs, self._job = self._syncs + 1, self._work.job
         self._emit(Reduce(plan))
         self._watch_all_reduce()
 
@@ -526,7 +527,7 @@ class Round:
         self._give_up(f"{{peer}} was rejected, since {explain_suspension(reason)}", peer)
         for each in sorted(bad.keys() & self._uploads.held.keys() - {self._me}):
             self._uploads.refuse(each, bad[each])
-        if self._me in suspensions:
+        if self._me in suspensions and self._work.job == self._job:  # unless rejected already
             self._uploads.forget([self._me])
             self._work.reject(suspensions[self._me])
         return None

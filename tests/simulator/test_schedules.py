@@ -21,6 +21,10 @@ def test_schedules_keep_the_guarantees(first):
     assert all(outcome.commits for outcome in outcomes)
 
 
+def test_a_bad_update_that_is_measured_during_its_all_reduce_is_rejected_once():
+    assert simulate(36298).commits
+
+
 def test_a_seed_replays_exactly():
     first, second = [], []
     assert simulate(7, peers=6, trace=first) == simulate(7, peers=6, trace=second)
