@@ -47,9 +47,8 @@ class LocalReader:
         self._own_start = own_start(peer_id, corpus.units)
         self._taken: list[tuple[int, bool]] = []
         self._at = _Position(order=f"{corpus.digest}/{corpus.seq_len}/{seed}")
-        self._unreported = (
-            0  # the cursor of a round that did not count us, whose steps go into a later update
-        )
+        # The cursor of a round that did not count us, whose steps go into a later update.
+        self._unreported = 0
 
     def deal(self, deal: Deal | None, key: str) -> None:
         """Start a round under the commit `key`. The same deal under the same key goes on where it was."""

@@ -24,6 +24,7 @@ from peer.inner.parameters import layout_of
 from peer.model.adapters import add_adapters
 from peer.model.build import skeleton
 from peer.model.device import (
+    CPU_TRAINING_BYTES,
     STATE_BYTES,
     choose_device,
     machine_bytes,
@@ -45,7 +46,6 @@ from peer.types import Layout
 
 TIMED_SECONDS = 3.0  # of training steps
 TIMED_VALUES = 2**23  # of the codec and the outer step
-TRAINING_BYTES = 16  # for each parameter: its weight, its gradient and AdamW's state
 PREVIEWED_SEQUENCES = 3
 
 
@@ -101,7 +101,7 @@ def benchmark_machine(
         _state = np.ones((len(TENSORS), encoding.values), np.float32)
         training, memory = trainer.measure(), _memory(trainer.device)
     else:
-        each = STATE_BYTES + (0 if settings.no_train else TRAINING_BYTES)
+        each = STATE_BYTES if settings.no_train else CPU_TRAINING_BYTES
         training, memory = None, _memory(None)
         memory = replace(memory, peak_bytes=memory.peak_bytes + each * encoding.values)
     return MachineBenchmark(encoding.parameters, encoding.usual_bytes(1)[0], *seconds, training, memory)

@@ -349,12 +349,16 @@ class StateMachine:
         self.link_down(peer)
         self._actions.append(Drop(peer, unneeded))
 
+    @property
+    def _may_be_core(self) -> bool:
+        return self.listens and self.links.now >= self._no_room_until
+
     def _settle_tier(self) -> None:
         round, tier = self.round, self.tier
         was_core = tier.core
         tier.catching_up = round is None or self._donors.struggling
         tier.update(
-            listens=self.listens and self.links.now >= self._no_room_until,
+            listens=self._may_be_core,
             idle=round is None or round.phase is Phase.IDLE,
             suspended=round.suspensions if round else (),
             uploading_to=self._work.holder,
@@ -544,7 +548,7 @@ class StateMachine:
             edge=round.edge,
             swarm_size=self.swarm_size if tier.core else 0,
             via=tier.via,
-            steady=self.listens and tier.steady and self.links.now >= self._no_room_until,
+            steady=self._may_be_core and tier.steady,
         )
 
     def _publish(self, fetching: bool) -> None:
