@@ -39,6 +39,7 @@ from peer.storage.checkpoints import (
 )
 from peer.storage.files import Damaged
 from peer.storage.replica import Replica
+from peer.sync.download_queue import DownloadQueue
 from peer.types import Count, Digest
 
 WINDOW_ROUNDS = 8
@@ -80,7 +81,7 @@ MAX_MANIFEST_BYTES = 4 * 1024 * 1024
 
 @dataclass(frozen=True)
 class EntryRequest:
-    """Answered by the commit that follows this head, then its mean a chunk a frame."""
+    """Answered by the commit that follows this head, then its mean in chunks that we acknowledge."""
 
     round: Count
     commit: Digest
@@ -107,7 +108,8 @@ class ChunksRequest:
 
 Request = EntryRequest | ManifestRequest | ChunksRequest
 REQUEST = WireFormat[Request](TypeAdapter(Annotated[Request, Field(discriminator="kind")]))
-NOT_HERE = b""
+NOT_HERE = RECEIVED = b""
+UNQUEUED_CHUNKS = 2  # of a mean, which are sent at once
 
 
 class StateSyncServer:
@@ -115,6 +117,7 @@ class StateSyncServer:
 
     def __init__(self, replica: Replica, checkpoint_head: Callable[[], Awaitable[None]]) -> None:
         self._replica, self._checkpoint_head = replica, checkpoint_head
+        self._queue = DownloadQueue()
 
     async def serve(self, channel: Channel) -> None:
         """Until the other side closes. Trouble with our disk ends this stream, and nothing else."""
@@ -139,9 +142,34 @@ class StateSyncServer:
             await channel.send(NOT_HERE)
             return
         await channel.send(COMMIT.encode(entry[0]))
-        pieces = iter(self._replica.encoding.pieces(entry[1]))
-        while piece := await asyncio.to_thread(next, pieces, None):
-            await channel.send(piece)
+        await self._send_mean(channel, entry[1])
+
+    async def _send_mean(self, channel: Channel, mean: Encoded) -> None:
+        """Until it is this peer's turn, it gets only enough chunks to keep the stream alive."""
+        encoding, sizes = self._replica.encoding, asyncio.Queue[int]()
+
+        async def send(turn: asyncio.Event) -> None:
+            for chunk in range(encoding.chunks):
+                if chunk >= UNQUEUED_CHUNKS and not turn.is_set():
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(turn.wait(), channel.timeout / 4)
+                piece = await asyncio.to_thread(encoding.piece, mean, chunk)
+                await channel.send(piece)
+                sizes.put_nowait(len(piece))
+
+        async def count_acknowledgements() -> None:
+            for _ in range(encoding.chunks):
+                size = await sizes.get()
+                await channel.receive(len(RECEIVED))
+                self._queue.acknowledged(size)
+
+        with self._queue.place() as turn:
+            tasks = asyncio.create_task(send(turn)), asyncio.create_task(count_acknowledgements())
+            try:
+                await asyncio.gather(*tasks)
+            finally:
+                for task in tasks:
+                    task.cancel()
 
     async def _send_checkpoint(self, channel: Channel, request: ManifestRequest) -> None:
         wanted = request.wanted
@@ -313,6 +341,7 @@ class StateSyncClient:
         for chunk in range(encoding.chunks):
             span = encoding.byte_span(chunk)
             piece = await channel.receive(span.stop - span.start)
+            await channel.send(RECEIVED)
             size += len(piece)
             self._on_bytes(len(piece))
             await asyncio.to_thread(_keep_mean, encoding, mean, chunk, piece)

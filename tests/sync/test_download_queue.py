@@ -1,0 +1,53 @@
+"""A donor's uplink, shared equally among the downloads whose turn it is, on a simulated clock."""
+
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import pytest
+
+from peer.sync import download_queue
+
+CHUNKS, TICK = 1000, 0.01
+
+
+@pytest.fixture
+def finish_times(monkeypatch):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(download_queue, "time", clock)
+
+    def run(uplink, downlinks):
+        """Speeds are in chunks a second."""
+        queue, ends = download_queue.DownloadQueue(), []
+        downloads = [SimpleNamespace(speed=speed, got=0.0, stack=ExitStack()) for speed in downlinks]
+        for each in downloads:
+            each.turn = each.stack.enter_context(queue.place())
+        while downloads:
+            clock.now += TICK
+            served, left = sorted((d for d in downloads if d.turn.is_set()), key=lambda d: d.speed), uplink
+            for at, each in enumerate(served):
+                speed = min(each.speed, left / (len(served) - at))
+                before, each.got, left = each.got, each.got + speed * TICK, left - speed
+                for _ in range(int(each.got) - int(before)):
+                    queue.acknowledged(1)
+                if each.got >= CHUNKS:
+                    each.stack.close()
+                    downloads.remove(each)
+                    ends.append(clock.now)
+        return ends
+
+    return run
+
+
+def test_where_the_donor_is_the_limit_most_peers_are_done_long_before_the_last(finish_times):
+    ends = finish_times(100, [100] * 16)
+    assert ends[-1] < 1.01 * 160
+    assert ends[7] < 0.55 * 160
+
+
+def test_where_the_peers_are_the_limit_nobody_waits_for_long(finish_times):
+    assert finish_times(10_000, [50] * 32)[-1] < 1.1 * 20
+
+
+def test_slow_peers_at_the_front_do_not_keep_the_link_idle(finish_times):
+    ends = finish_times(100, [5, 5, 100, 100, 100, 100])
+    assert ends[3] < 60
