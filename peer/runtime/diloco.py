@@ -41,7 +41,7 @@ from peer.runtime.checkpointer import LocalCheckpointer, RoundProgress
 from peer.runtime.peer import NO_CORPUS, PeerRuntime
 from peer.storage.checkpoints import Snapshot
 from peer.storage.notes import Tally
-from peer.sync.manager import StateChanged, UpdateHandle
+from peer.sync.manager import RebaseDue, StateChanged, UpdateHandle
 from peer.types import Notice
 
 MAX_REJECTIONS = 3
@@ -307,8 +307,9 @@ class DiLoCoWorker:
                 )
             case Finish() if head := self.load_shared():
                 self._hooks.on_finish(head)
-            case None if self._pending_shift:
+            case RebaseDue(done):
                 self._follow_commit()
+                done.set_result(None)
         return event is not None
 
     def _on_rejected(self, event: Rejected) -> None:

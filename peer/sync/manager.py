@@ -12,7 +12,7 @@ one further thread, which this module owns, so an outer step or a checkpoint nev
 import asyncio
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -51,6 +51,7 @@ from peer.sync.uploads import UploadRequest, UploadServer, measure, upload
 from peer.types import Notice
 
 TICK_SECONDS = 0.1
+REBASE_SECONDS = 5.0  # for which a download waits for the training thread
 # Linux's monotonic clock stops while a laptop sleeps, which would hide the sleep from us.
 _CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 
@@ -68,6 +69,13 @@ class StateChanged:
 
 
 @dataclass(frozen=True)
+class RebaseDue:
+    """Another commit is about to be applied, and the local weights can follow only the newest."""
+
+    done: Future[None]
+
+
+@dataclass(frozen=True)
 class Crashed:
     error: BaseException
 
@@ -80,6 +88,7 @@ SyncEvent = (
     | actions.LeftOut
     | actions.Finish
     | StateChanged
+    | RebaseDue
     | Crashed
 )
 
@@ -133,7 +142,7 @@ class SyncManager:
         self._state_sync = StateSyncClient(
             self._replica,
             rules,
-            self._on_replica_thread,
+            self._after_rebase,
             self._state_changed,
             self._downloaded,
             lambda: machine.admin_log,
@@ -150,6 +159,7 @@ class SyncManager:
         self._poll_due = self._halted = self._closed = self._took_part = False
         self._counted = (0, 0)  # the bytes sent and received up to the last change of state
         self._donor = ""
+        self._rebase: RebaseDue | None = None
         self.last_download_at = time.monotonic()
 
     async def start(
@@ -455,6 +465,15 @@ class SyncManager:
         except (NetworkError, PeerFault, Unavailable) as error:
             self._pace.reset()
             network.warn("donor", f"Could not catch up from {network.label(donor)}: {error}.")
+
+    async def _after_rebase(self, function: Callable[..., Any], *args: Any) -> Any:
+        """A training thread that has taken a step has rebased. One that is away is not asked again."""
+        is_away = self._rebase is not None and not self._rebase.done.done()
+        if self.machine.round and self.machine.status.work is Work.STARTED and not is_away:
+            self._rebase = RebaseDue(Future())
+            self._emit(self._rebase)
+            await asyncio.wait([asyncio.wrap_future(self._rebase.done)], timeout=REBASE_SECONDS)
+        return await self._on_replica_thread(function, *args)
 
     def _downloaded(self, size: int) -> None:
         self.last_download_at = time.monotonic()

@@ -190,10 +190,9 @@ def late_upload(round):
 
 @planted
 def fall_behind(round):
-    """An edge peer fetches this round's commit only with the next, whose download takes a moment."""
+    """An edge peer fetches this round's commit only with the next."""
     managers = []
     inject("action")(lambda manager, _: None if managers else managers.append(manager))
-    inject("outer step")(lambda _replica, commit: time.sleep(1) if commit.round == round + 1 else None)
 
     @around(StateSyncClient, "fetch")
     async def _(fetch, client, channel, donor_round, **options):
