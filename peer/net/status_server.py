@@ -45,9 +45,10 @@ from peer.net.summary import (
     trend_of,
 )
 from peer.protocol.commit import Head, Rules
-from peer.protocol.machine import SMALL_SWARM, StateMachine
+from peer.protocol.machine import StateMachine
 from peer.protocol.messages import Phase, Status, Work
 from peer.protocol.orders import AdminLog
+from peer.protocol.peers import SMALL_SWARM
 from peer.storage.checkpoints import Snapshot, short_id
 from peer.storage.history import MAX_FIGURE, MetricsHistory
 from peer.storage.notes import NotesStore

@@ -16,13 +16,15 @@ only by their descriptions, and sync/uploads.py keeps the bytes.
 import math
 import statistics
 from collections import deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
 from typing import Literal
 
 from peer.protocol.actions import Action, Send
 from peer.protocol.commit import MAX_EDGE_PEERS, MAX_LATE_ROUNDS, Commit, Head, Suspension
 from peer.protocol.messages import EdgeSummary, HeldUpdate, Status, UpdateInfo, UpdateRefused, Work
 from peer.protocol.peers import PeerTable
+from peer.protocol.tiers import core_peer_rank
 from peer.protocol.verdicts import INFINITE, decode_norm, encode_norm, outliers
 from peer.protocol.work import LocalWork
 
@@ -48,7 +50,10 @@ class UploadCollector:
         self._arrived_at: dict[str, float] = {}  # at this head
         self._progress_at: dict[str, float] = {}
         self._closed_at: float | None = None
-        self._open_until = -math.inf
+        self._open_until = self._moving_until = -math.inf
+        members = self._commits[0].plan.members if self._commits else ()
+        self._holders = {each.via for each in members if each.via}  # the core peers that have edge peers
+        self._moving: set[str] = set()  # those of a core peer that has gone, which should come to us
 
     def moved(self, commit: Commit, head: Head) -> None:
         if self._head is None or self._head.commit not in (head.commit, head.parent):
@@ -138,20 +143,45 @@ class UploadCollector:
         """Some edge peers have just lost their core peer, and are on their way to another."""
         self._open_until, self._closed_at = self._links.now + MOVING_SECONDS, None
 
-    def survey(self, core: Collection[Status], *, closing: bool, moving: bool) -> EdgeSummary | None:
-        """`core` has the other core peers at our head. None: we have no edge peers, and expect none."""
+    def _edge_peers_are_moving(self, candidates: Collection[str], core: Mapping[str, Status]) -> bool:
+        """All those of a lost core peer get a moment. The last round's members get a grace besides."""
+        now, present = self._links.now, {self._me, *candidates}
+        if lost := self._holders - present:
+            self.expect_arrivals()
+            plan, self._moving_until = (
+                self._commits[0].plan,
+                self._open_until + self._links.rules.grace_seconds,
+            )
+            shares = dict(plan.core)
+            for peer in (each.peer for each in plan.members if each.via in lost):
+                if min(present, key=partial(core_peer_rank, peer, shares)) == self._me:
+                    self._moving.add(peer)
+            self._holders -= lost
+        self._holders.update(peer for peer, status in core.items() if status.edge and status.edge.trainers)
+        if self._moving:
+            statuses = self._links.statuses
+            self._moving -= {peer for peer, s in statuses.items() if s.via == self._me} | present
+        return now < self._open_until or (bool(self._moving) and now < self._moving_until)
+
+    def survey(
+        self, candidates: Collection[str], core: Mapping[str, Status], *, closing: bool
+    ) -> EdgeSummary | None:
+        """None: we have no edge peers, and expect none.
+
+        `candidates` are the other core peers, and `core` has those of them that are at our head.
+        """
         assert self._head is not None
         now, head = self._links.now, self._head
         attached = self._links.attached()
         held = self.held.keys() - {self._me}
-        moving |= now < self._open_until
+        moving = self._edge_peers_are_moving(candidates, core)
         if not (attached or held or moving):
             return None
         trainers = {peer: status for peer, status in attached.items() if status.work is not Work.NONE}
         here = {peer: status.work for peer, status in trainers.items() if status.head == head}
         times = [math.inf if s.transfer_seconds is None else s.transfer_seconds for s in trainers.values()]
         median = statistics.median_high(times or [math.inf])
-        allowance = self._allowance(core, [(median, len(times))])
+        allowance = self._allowance(core.values(), [(median, len(times))])
 
         awaited = {peer for peer, s in trainers.items() if self._is_worth_waiting_for(peer, s, allowance)}
         # Whoever turns up after the close is too late, unless it was in the last round too.

@@ -40,7 +40,7 @@ from peer.protocol.collector import UploadCollector
 from peer.protocol.commit import Commit, Head, Plan, Rules, Suspension, Verdict
 from peer.protocol.messages import Contribution, Message, Phase, Status, UpdateInfo, UpdateRefused, Work
 from peer.protocol.orders import AdminLog
-from peer.protocol.peers import DonorSelector, PeerTable
+from peer.protocol.peers import DonorSelector, PeerTable, StatusPublisher
 from peer.protocol.planning import explain_suspension
 from peer.protocol.round import Round
 from peer.protocol.tiers import Tier
@@ -49,7 +49,6 @@ from peer.types import MAX_MEMBERS
 
 REDIAL_SECONDS = 10.0  # that a resumed peer waits before it leaves a finished run: longer than a dial
 NO_ROOM_SECONDS = 600.0
-SMALL_SWARM = 16  # Up to this size, an edge peer is told at once of each peer that comes or goes.
 NO_ADMIN_LOG = AdminLog("0" * 64)
 
 
@@ -93,17 +92,14 @@ class StateMachine:
         self._partners: set[str] = set()  # in the all-reduce that made our head, if we were in it
         self._have_last_round = {me}
         self._finished = False
-        self._status: Status | None = None
-        self._brief_status: Status | None = None  # what we last told edge peers
-        self._status_at = self._brief_status_at = 0.0
-        self._told: dict[str, Status] = {}  # which of the two each peer has
+        self._publisher = StatusPublisher(self.links)
         self._co_workers: tuple[str, ...] = ()  # the peers that we exchanged updates with for our head
         self._fetching_since = self._no_room_until = 0.0
 
     @property
     def status(self) -> Status:
         """What we last told the others."""
-        return self._status or Status(None, self._work.state, Phase.FETCHING, self.listens)
+        return self._publisher.status or Status(None, self._work.state, Phase.FETCHING, self.listens)
 
     @property
     def rules(self) -> Rules:
@@ -156,7 +152,7 @@ class StateMachine:
         self.links.remove(peer)
         self._donors.forget(peer)
         self._uploader.link_down(peer)
-        self._told.pop(peer, None)
+        self._publisher.link_down(peer)
         if self.round and not self._task:
             self.round.link_down(peer)
 
@@ -340,7 +336,7 @@ class StateMachine:
         fetching = self._decide() if self._task is None else not isinstance(self._task, Apply)
         if self.tier.via:
             self._attend_core_peer(self.tier.via)
-        self._publish(fetching)
+        self._actions += self._publisher.publish(self._own_status(fetching))
         actions = self._actions.copy()
         self._actions.clear()
         return actions
@@ -550,36 +546,3 @@ class StateMachine:
             via=tier.via,
             steady=self._may_be_core and tier.steady,
         )
-
-    def _publish(self, fetching: bool) -> None:
-        """Tell each peer our status if it has not heard this one, or if a heartbeat is due."""
-        status, now, statuses = self._own_status(fetching), self.links.now, self.links.statuses
-        heartbeat = self.rules.heartbeat_seconds
-        if self._status is None or status != self._status or now - self._status_at >= heartbeat:
-            self._status, self._status_at = status, now
-        at_the_edge = {peer for peer, theirs in statuses.items() if theirs.via}
-        if at_the_edge and self._brief_status_is_due(brief := status.for_edge_peers()):
-            self._brief_status, self._brief_status_at = brief, now
-        for current, is_brief in ((self._status, False), (self._brief_status, True)):
-            peers = tuple(
-                peer
-                for peer in self.links.heard_at
-                if (peer in at_the_edge) == is_brief and self._told.get(peer) is not current
-            )
-            if peers and current:
-                self._told.update(dict.fromkeys(peers, current))
-                self._actions.append(Send(peers, current))
-
-    def _brief_status_is_due(self, new: Status) -> bool:
-        """In a large swarm, a new size waits for the next heartbeat. Not in round 1, for --start-peers."""
-        old, age = self._brief_status, self.links.now - self._brief_status_at
-        if (
-            old is None
-            or age >= self.rules.heartbeat_seconds
-            or replace(new, swarm_size=old.swarm_size) != old
-        ):
-            return True
-        is_urgent = new.swarm_size <= SMALL_SWARM or (
-            new.head is not None and new.head.round == 0 and age >= 1
-        )
-        return new != old and is_urgent

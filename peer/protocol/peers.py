@@ -1,7 +1,8 @@
 """What a peer knows of the others: who is connected, what each last said, and who has gone silent.
 
-`PeerTable` holds that, and what we know of our own link. `DonorSelector` picks a donor, which is a peer to
-download a newer head from. Only the state machine changes either, on the network thread.
+`PeerTable` holds that, and what we know of our own link. `StatusPublisher` tells them of us in turn.
+`DonorSelector` picks a donor, which is a peer to download a newer head from. Only the state machine changes
+these, on the network thread.
 
 Every deadline runs on `PeerTable.now`, a clock of our own that stands still while our process does. So a
 laptop that wakes up times nobody out, and no rule compares two machines' clocks.
@@ -10,9 +11,10 @@ laptop that wakes up times nobody out, and no rule compares two machines' clocks
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from peer.errors import PeerFault
+from peer.protocol.actions import Send
 from peer.protocol.commit import Head, Plan, Rules
 from peer.protocol.messages import Status
 from peer.protocol.planning import salted_hash
@@ -20,6 +22,7 @@ from peer.protocol.planning import salted_hash
 DISTRUST_ROUNDS = 32  # for which a stated bandwidth is ignored, once it may have held up an all-reduce
 MAX_FETCH_FAILURES = 3  # in a row, after which we disregard that donor's head for a while
 RETRY_SECONDS = 0.5
+SMALL_SWARM = 16  # Up to this size, an edge peer is told at once of each peer that comes or goes.
 
 
 @dataclass
@@ -116,6 +119,56 @@ class PeerTable:
         if self.now >= self._awaited_until:
             return False
         return 2 * (1 + len(self._awaited & self.statuses.keys())) <= len(self._awaited)
+
+
+class StatusPublisher:
+    """Tells each peer our status if it has not heard this one, or if a heartbeat is due.
+
+    Only core peers get all of it. The others get a brief form, which does not grow with the swarm.
+    """
+
+    def __init__(self, links: PeerTable) -> None:
+        self.status: Status | None = None
+        self._links = links
+        self._brief: Status | None = None
+        self._brief_of: Status | None = None  # the status that `_brief` was last compared with
+        self._status_at = self._brief_at = 0.0
+        self._told: dict[str, Status] = {}  # which of the two each peer has
+
+    def link_down(self, peer: str) -> None:
+        self._told.pop(peer, None)
+
+    def publish(self, status: Status) -> list[Send]:
+        links, now = self._links, self._links.now
+        if (
+            self.status is None
+            or status != self.status
+            or now - self._status_at >= links.rules.heartbeat_seconds
+        ):
+            self.status, self._status_at = status, now
+        core = links.core()
+        if len(core) < len(links.heard_at):
+            self._renew_brief(self.status)
+        sends = []
+        for current, is_full in ((self.status, True), (self._brief, False)):
+            peers = [p for p in links.heard_at if (p in core) == is_full and self._told.get(p) is not current]
+            if peers and current:
+                self._told.update(dict.fromkeys(peers, current))
+                sends.append(Send(tuple(peers), current))
+        return sends
+
+    def _renew_brief(self, status: Status) -> None:
+        """In a large swarm, a new size waits for the next heartbeat. Not in round 1, for --start-peers."""
+        old, age = self._brief, self._links.now - self._brief_at
+        if old is not None and age < self._links.rules.heartbeat_seconds:
+            is_starting = status.head is not None and status.head.round == 0 and age >= 1
+            size = status.swarm_size if status.swarm_size <= SMALL_SWARM or is_starting else old.swarm_size
+            is_known, self._brief_of = status is self._brief_of, status
+            if size == old.swarm_size and (
+                is_known or replace(status.for_edge_peers(), swarm_size=size) == old
+            ):
+                return
+        self._brief, self._brief_of, self._brief_at = status.for_edge_peers(), status, self._links.now
 
 
 class DonorSelector:

@@ -39,7 +39,7 @@ from dataclasses import replace
 from dht.addresses import short
 from peer.errors import PeerFault, option
 from peer.protocol.actions import Abort, Action, Reduce, RoundDelayed, Send
-from peer.protocol.collector import MOVING_SECONDS, UploadCollector
+from peer.protocol.collector import UploadCollector
 from peer.protocol.commit import Attempt, Commit, Plan, Rules, SuspensionReason, Verdict
 from peer.protocol.messages import EdgeSummary, Nominee, Offer, Phase, Status, Work
 from peer.protocol.orders import AdminLog
@@ -99,9 +99,6 @@ class Round:
         self._candidates: dict[str, Status] = {}  # the other peers that may take part, wherever they stand
         self._peers: dict[str, Status] = {}  # those of them that are at this head
         self._edges: dict[str, EdgeSummary] = {}  # of those, and our own
-        # How many edge peers train at each core peer, as far as we last knew.
-        self._edge_sizes = dict(Counter(member.via for member in parent.plan.members if member.via))
-        self._moving = 0, 0.0  # how many there were when a core peer went, and until when we wait for them
         self._closing_since: float | None = None
         self._collecting_since: float | None = None
         self._no_call_until = 0.0
@@ -168,29 +165,12 @@ class Round:
         """Also has our own update measured, if it will travel in a bundle or is late."""
         uploads, work = self._uploads, self._work
         uploads.forget_own_unless(work.update)
-        moving = self._edge_peers_are_moving()
         self.closing |= self.phase is not IDLE or any(status.closing for status in self._peers.values())
-        self.edge = uploads.survey(self._peers.values(), closing=self.closing, moving=moving)
+        self.edge = uploads.survey(self._candidates.keys(), self._peers, closing=self.closing)
         edges = {peer: status.edge for peer, status in self._peers.items()} | {self._me: self.edge}
         self._edges = {peer: edge for peer, edge in edges.items() if edge}
         if work.update and work.holder != self._me and self._offers_own_as_held():
             work.upload(self._me)
-
-    def _edge_peers_are_moving(self) -> bool:
-        """Those of a core peer that has gone get a moment to come to us, and a grace while any is missing."""
-        present, now = {self._me, *self._candidates}, self._links.now
-        self._edge_sizes.update({peer: edge.trainers for peer, edge in self._edges.items()})
-        if any(size for peer, size in self._edge_sizes.items() if peer not in present):
-            self._uploads.expect_arrivals()
-            self._moving = sum(self._edge_sizes.values()), now + MOVING_SECONDS + self._rules.grace_seconds
-        self._edge_sizes = {peer: size for peer, size in self._edge_sizes.items() if peer in present}
-        expected, until = self._moving
-        here = sum(edge.trainers for peer, edge in self._edges.items() if peer in present)
-        members = self.parent.plan.by_peer
-        here += sum(bool(members[peer].via) for peer in present if peer in members)  # now in the core
-        if here >= expected:
-            self._moving = 0, 0.0
-        return here < expected and now < until
 
     def _offers_own_as_held(self) -> bool:
         return bool(self._uploads.held) or self._work.is_late(self.head)

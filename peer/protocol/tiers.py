@@ -154,8 +154,7 @@ class Tier:
         self._kept_up |= self.via is not None and core[self.via].head == self._head
 
     def _rank(self, peer: str) -> tuple[bool, float]:
-        """Rendezvous hashing, so that a change of the core moves few edge peers."""
-        return peer not in self._shares, _distance(self._me, peer) / self._shares.get(peer, 1)
+        return core_peer_rank(self._me, self._shares, peer)
 
     # Links
 
@@ -199,6 +198,11 @@ class Tier:
         level = [peer for peer in spare if statuses[peer].head == self._head and not self.catching_up]
         others = sorted(set(spare) - set(level), key=lambda peer: salted_hash(self._me, peer))
         return level + others[CATCH_UP_LINKS - 1 :]
+
+
+def core_peer_rank(edge_peer: str, shares: Mapping[str, int], core_peer: str) -> tuple[bool, float]:
+    """It attaches to the lowest. This is rendezvous hashing, so a change of the core moves few edge peers."""
+    return core_peer not in shares, _distance(edge_peer, core_peer) / shares.get(core_peer, 1)
 
 
 @lru_cache(maxsize=4096)

@@ -146,6 +146,20 @@ def test_edge_peers_that_are_slow_to_find_another_core_peer_get_a_grace(committe
     assert table.plan().member_ids == (survivor,)
 
 
+def test_an_edge_peer_that_moves_before_its_core_peer_is_missed_is_not_waited_for_again():
+    table = swarm([A, B], [C], grace_seconds=7)
+    victim = table[C].tier.via
+    (survivor,) = {A, B} - {victim}
+    table.finish(A, B, C)
+    table.frozen.add(victim)
+    table.cut(C, victim)
+    table.wait(1)
+    assert table[C].tier.via == survivor
+    table.kill(victim)
+    table.wait(3)
+    assert set(table.plan().member_ids) == {survivor, C}
+
+
 def test_an_update_that_two_core_peers_hold_counts_once():
     table = swarm([A, B], [C])
     table.finish(C)

@@ -47,7 +47,7 @@ class TimedProcess(Process):
         self.machine.links.own.mbps = None
         self.machine.measured(8e-6 * self.up)
         self.began = None  # the training under way
-        self.arrived = self.world.step
+        self.arrived = self.world.step  # when it got the model
 
     def on_tick(self):
         self.world.later(2 if self.steady else 15, self, self.on_tick)
@@ -60,7 +60,8 @@ class TimedProcess(Process):
         super().do_send(action)
         size = len(messages.encode(action.message))
         for peer in action.peers:
-            self.swarm.control_bytes.update({peer: size, self.id: size})
+            ends = self, self.world.peers[peer].process
+            self.swarm.control_bytes.update({each.id: size for each in ends if each.commit})
 
     # Training, which is counted in seconds
 
@@ -82,6 +83,7 @@ class TimedProcess(Process):
 
     def move(self, commit, state):
         self.end_training()
+        self.arrived = self.arrived if self.commit else self.world.step
         super().move(commit, state)
 
     def kill(self, silently=False):
@@ -139,7 +141,7 @@ class LargeOutcome:
     training: float  # the share of the volunteers' time online
     round_seconds: float
     members: float  # in a commit, on average
-    control_bytes: float  # that the median edge peer sends and receives in a minute
+    control_bytes: float  # that the median edge peer sends and receives in a minute, once it has the model
 
 
 class LargeSwarm:
@@ -201,9 +203,8 @@ class LargeSwarm:
         chain = list(self.checks.lineage(leader.commit))[:-1]
         accepted = {work for each in chain for update in self.checks.updates[each.id] for work in update.work}
         trained, online = sum(self.trained.values()), self.volunteers * world.step
-        edge = [
-            host.process for host in world.peers.values() if host.process.alive and not host.process.steady
-        ]
+        processes = [host.process for host in world.peers.values()]
+        edge = [each for each in processes if each.alive and each.commit and not each.steady]
         return LargeOutcome(
             attempts=len(self.checks.planned_at),
             commits=len(chain),
