@@ -23,7 +23,7 @@ from peer.config.spec import RunSpec, run_id
 from peer.errors import PeerFault
 from peer.monitor.benchmark import MachineBenchmark, MemoryUse, TrainingSpeed, benchmark_machine
 from peer.monitor.data_preview import scratch_run, short_form
-from peer.monitor.forecast import Forecast, ForecastMember, forecast
+from peer.monitor.forecast import ForecastMember, RoundForecast, forecast
 from peer.monitor.overview import OnlinePeer, Overview
 from peer.monitor.session import open_watcher
 from peer.monitor.text import duration
@@ -59,7 +59,7 @@ class CheckResult:
     reach: Reachability
     batch_size: int
     measured: MachineBenchmark
-    predicted: Forecast
+    predicted: RoundForecast
     joining_bytes: int
     joining_mbps: float | None  # a slower download falls further behind with each round
     assumptions: list[str]
@@ -209,7 +209,9 @@ def _live_members(live: Overview, spec: RunSpec, training: TrainingSpeed | None)
     ]
 
 
-def _obstacle(spec: RunSpec, me: ForecastMember, predicted: Forecast, live: Overview | None) -> str | None:
+def _obstacle(
+    spec: RunSpec, me: ForecastMember, predicted: RoundForecast, live: Overview | None
+) -> str | None:
     if live and live.doing == "finished":
         return f"the run {spec.name} is finished. Fetch its model with python -m peer.export"
     if predicted.peers > MAX_MEMBERS:
@@ -276,7 +278,7 @@ def _memory(memory: MemoryUse) -> str:
     return text
 
 
-def _round_facts(round: Forecast, *, trains: bool) -> dict[str, str]:
+def _round_facts(round: RoundForecast, *, trains: bool) -> dict[str, str]:
     facts = {
         "Swarm": f"{count_peers(round.peers)} with this one, of which {round.reachable_peers} can be dialled",
         "A round": f"{duration(round.sync_seconds)} of syncing at {round.bandwidth_mbps:g} Mbit/s",

@@ -38,7 +38,7 @@ class ForecastMember:
 
 
 @dataclass(frozen=True)
-class Forecast:
+class RoundForecast:
     """One round, as this peer would see it. The fields are those of `predicted` in `peer.check --json`."""
 
     peers: int
@@ -68,7 +68,7 @@ def forecast(
     others: list[ForecastMember],
     mbps: float,
     seen_seconds: float | None,
-) -> Forecast:
+) -> RoundForecast:
     """Works out what a round costs this peer, from its own timings and what is known of the others.
 
     The core and its shards are chosen as a leader would. A peer of unknown speed is taken to have a link like
@@ -90,7 +90,7 @@ def forecast(
     if benchmark.training:  # It evaluates during the sync, and only the excess holds it up.
         sync += max(benchmark.training.evaluation_seconds - sync, 0) / spec.eval.every_rounds
     busiest = max(core, key=lambda each: each.sent + each.received, default=ours)
-    known = Forecast(
+    known = RoundForecast(
         peers=len(swarm),
         reachable_peers=sum(member.reachable for member in swarm),
         core_peers=len(core),

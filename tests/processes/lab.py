@@ -31,6 +31,7 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 PATIENCE = 240  # only to end a hang, so far beyond what a busy machine needs
 TESTING = "PYTEST_VERSION" in os.environ  # Scripts measure peers, so theirs take no short cuts.
+NEVER = 3600  # seconds, for a limit that a test must not run into
 ENDLESS = 10_000  # rounds
 PAUSE_SECONDS = 0.5  # well within a round's default grace
 

@@ -3,7 +3,6 @@
 import csv
 import gzip
 import json
-import math
 import shutil
 from collections import Counter
 
@@ -31,15 +30,21 @@ def own_cache(lab, name):
     return {"environment": {"XDG_CACHE_HOME": str(lab.root / f"cache-{name}")}}
 
 
-def units_of(folder, kind, until_round=math.inf):
+def units_of(folder, kind, rounds=None):
     events = [event for event in read_metrics(folder / "metrics.jsonl") if event["event"] == "data"]
     return [
         unit
         for event in events
-        if event["round"] <= until_round
+        if rounds is None or event["round"] in rounds
         for run in event[kind]
         for unit in range(*run)
     ]
+
+
+def dealt_and_counted(peers):
+    """No commit records what a peer began in a round that it missed or left, so that may be dealt again."""
+    counted = {peer: {event["round"] for event in peer.events("round") if event["tokens"]} for peer in peers}
+    return [unit for peer in peers for unit in units_of(peer.folder, "dealt", counted[peer])]
 
 
 def test_files_as_people_save_them_train_to_the_same_bits(lab, text):
@@ -157,11 +162,11 @@ def test_a_swarm_streams_a_pinned_data_set_through_an_outage(lab, dataset):
         until(lambda: all("waiting: for data" in peer.output for peer in peers), "the buffers to run dry")
         hub.fault = None
         together(peers, after=founder.round + 5)
+        until(lambda: len(dealt_and_counted(peers)) > 2, "more units")
         for peer in peers:
             peer.leave()
-    # No commit records what a peer took in the round that it left, so the other may be dealt that again.
-    dealt = [unit for peer in peers for unit in units_of(peer.folder, "dealt", until_round=peer.round)]
-    assert len(set(dealt)) == len(dealt) > 2
+    dealt = dealt_and_counted(peers)
+    assert len(set(dealt)) == len(dealt)
     assert {e["val_loss"] for peer in peers for e in peer.events("eval", round=0)} == {
         founder.events("eval")[0]["val_loss"]
     }

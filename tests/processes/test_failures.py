@@ -15,9 +15,7 @@ from peer.storage.checkpoints import CheckpointStore, PendingLogEntry
 from peer.storage.folder import PeerFolder
 from peer.storage.history import MetricsHistory
 from tests.processes import faults
-from tests.processes.lab import assert_one_history, spec, struck, together, until
-
-NEVER = 3600
+from tests.processes.lab import NEVER, assert_one_history, spec, struck, together, until
 
 
 @pytest.fixture(autouse=True)

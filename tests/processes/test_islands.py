@@ -16,10 +16,18 @@ from peer.storage.checkpoints import CheckpointStore
 from peer.storage.folder import PeerFolder
 from tests.model.folders import save_model
 from tests.processes import faults
-from tests.processes.lab import LOOPBACK, REPOSITORY, assert_one_history, is_running, spec, together, until
+from tests.processes.lab import (
+    LOOPBACK,
+    NEVER,
+    REPOSITORY,
+    assert_one_history,
+    is_running,
+    spec,
+    together,
+    until,
+)
 from tests.processes.test_finetuning import tuning, write
 
-NEVER = 3600
 HOST = ["--host-maddrs", LOOPBACK]
 EXACT = {"outer__codec": "fp32", "outer__lr": 1, "outer__momentum": 0}
 

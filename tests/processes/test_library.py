@@ -7,9 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.processes.lab import LOOPBACK, assert_one_history, together
-
-NEVER = 3600
+from tests.processes.lab import LOOPBACK, NEVER, assert_one_history, together
 
 
 def weights_of(script):

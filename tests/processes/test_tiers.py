@@ -7,9 +7,8 @@ import pytest
 
 from peer.net import discovery
 from tests.processes import faults
-from tests.processes.lab import assert_one_history, spec, struck, together
+from tests.processes.lab import NEVER, assert_one_history, spec, struck, together
 
-NEVER = 3600
 TOKENS_A_STEP = 4 * 32
 
 

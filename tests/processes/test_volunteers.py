@@ -2,10 +2,8 @@
 
 from tests.model.folders import save_model
 from tests.processes import faults
-from tests.processes.lab import assert_one_history, spec, together, until
+from tests.processes.lab import NEVER, assert_one_history, spec, together, until
 from tests.processes.test_finetuning import tuning, write
-
-NEVER = 3600
 
 
 def test_peers_that_do_not_train_found_carry_and_outlast_a_run(lab):
