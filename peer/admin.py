@@ -49,12 +49,13 @@ def build_parser() -> argparse.ArgumentParser:
         "that the run's addresses carry.",
     )
     close = action("close", "Make an open run private. All but the owner then need the new address.")
+    finish = action("finish", "Let the run end by data.max_epochs without the text of absent peers.")
     change = action("set", f"Change any of {', '.join(KEYS)}.")
     change.add_argument("changes", nargs="+", metavar="KEY=VALUE", help="Such as inner.lr_scale=0.5.")
     back = action("rollback", "Take every peer back to an earlier round.")
     back.add_argument("--round", type=int, metavar="N", help="Without it, list the rounds that can be had.")
     back.add_argument("--commit", metavar="ID", help="For a round of a branch that was set aside.")
-    for each in (ban, close, change, back):
+    for each in (ban, close, finish, change, back):
         # Given before the action, this flag would take the action's name for one more address.
         each.add_argument("--initial-peers", dest="later_peers", nargs="+", help=argparse.SUPPRESS)
     action("orders", "List the orders that this folder holds.")
@@ -123,6 +124,8 @@ def _admin(args: argparse.Namespace) -> None:
             _shut_out(owner, lambda: owner.ban(args.peer))
         case "close":
             _shut_out(owner, owner.close)
+        case "finish":
+            owner.give(owner.finish)
         case "set":
             owner.give(lambda: Order(changes))
         case "rollback" if args.round is None:

@@ -110,6 +110,7 @@ class RoundApplied:
     epochs: float | None = None  # of this peer's text, in a run with data.max_epochs
     tier: Literal["core", "edge"] = "core"  # this peer's, in that round
     attempts: int = 1  # the all-reduces that the round took
+    merged: str | None = None  # the head of the lost branch, if this commit took one in instead of updates
 
 
 @dataclass(frozen=True)

@@ -112,7 +112,8 @@ class MachineSettings(Section):
         default=1,
         ge=1,
         le=MAX_MEMBERS,
-        description="Take no step until this many peers, this one included, are connected. Default: 1.",
+        description="Take no step, and leave no finished run, until this many peers are connected, this one "
+        "included. Default: 1.",
     )
     data: Annotated[tuple[_Pattern, ...], _one_or_many] = Field(
         default=(), description="This peer's own text: files, folders or globs. Default: the run's data."

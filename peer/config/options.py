@@ -7,7 +7,7 @@ words.
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, SupportsFloat, TypedDict
 
 from pydantic import ValidationError
 
@@ -53,6 +53,7 @@ class Options(TypedDict, total=False):
 
     quiet: bool
     on_round: Callable[[Any], object] | None  # takes a `peer.RoundResult`
+    val_loss: Callable[[], SupportsFloat] | None
 
 
 # Any other option is the machine setting of the same name.
@@ -85,6 +86,8 @@ def settings_of(options: Mapping[str, Any]) -> MachineSettings:
     keys.pop("quiet", None)
     if not callable(keys.pop("on_round", print)):
         raise BadInput("on_round is not callable. Give a function that takes one RoundResult")
+    if not callable(keys.pop("val_loss", print)):
+        raise BadInput("val_loss is not callable. Give a function that returns the model's validation loss")
     keys["name"] = keys.pop("peer_name", None)
     return load_machine(None, keys)
 

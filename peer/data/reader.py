@@ -152,6 +152,11 @@ class DataLoader:
         self.log()
         self._round, self._waiting_since = parent.round + 1, 0.0
         corpus, reader, spec, limit = self.corpus, self.reader, self._spec, self._spec.data.max_epochs
+        if parent.plan.merge and parent.plan.parent == self._dealt_by:  # It deals nothing, so we read on.
+            self._dealt_by = parent.id
+            if isinstance(self.epoch_budget, LocalEpochBudget):
+                self.epoch_budget.taken = tally.steps.get(corpus.digest, 0)
+            return
         deal = parent.deal(self._me, corpus.digest)
         if isinstance(reader, StreamReader):
             cursor = dict(parent.plan.cursors).get(corpus.digest, 0)
@@ -244,7 +249,7 @@ class LocalEpochBudget:
         self._corpus, self._first = corpus.digest, parent.round == 0
         self._an_epoch = corpus.trained / spec.inner.batch_size  # in steps, like the next two
         self._limit = spec.data.max_epochs * self._an_epoch
-        self._taken = tally.steps.get(corpus.digest, 0)
+        self.taken = tally.steps.get(corpus.digest, 0)
         readers = {each.peer for each in parent.plan.members if each.corpus == corpus.digest}
         self._readers = len(readers | {me})
 
@@ -253,12 +258,13 @@ class LocalEpochBudget:
 
         No commit says who reads what before the first, so until then all the `peers` count as readers.
         """
-        return (self._taken + steps * (peers if self._first else self._readers)) / self._limit
+        return (self.taken + steps * (peers if self._first else self._readers)) / self._limit
 
     def epochs_at(self, commit: Commit) -> float:
         """The epochs that have been read at the commit that ends the round."""
         steps = sum(each.steps for each in commit.plan.members if each.corpus == self._corpus)
-        return (self._taken + steps) / self._an_epoch
+        steps += dict(commit.plan.merge.steps).get(self._corpus, 0) if commit.plan.merge else 0
+        return (self.taken + steps) / self._an_epoch
 
 
 class StreamEpochBudget:

@@ -216,6 +216,25 @@ class ScriptParameters(FlatParameters):
         self.load(shared)
         self.load_remainder(local)
 
+    @contextmanager
+    def holding(self, flat: NDArray[np.float32]) -> Iterator[None]:
+        """The model has these weights meanwhile, in evaluation mode. It then gets back its own, exactly."""
+        self._await_steps()
+        modes = {module: module.training for module in self._model.modules()}
+        buffers = [each for each in persistent_buffers(self._model).values() if 0 not in each.stride()]
+        saved = [(each, each.detach().to("cpu", copy=True)) for each in (*self._tensors, *buffers)]
+        try:
+            for index, tensor in enumerate(self._tensors):
+                tensor.detach().copy_(self._piece(flat, index).view(tensor.shape))
+            self.buffers.load(flat[self._offsets[-1] :])
+            self._model.eval()
+            yield
+        finally:
+            for each, values in saved:
+                each.detach().copy_(values)
+            for module, training in modes.items():
+                module.training = training
+
     def return_remainder(self) -> None:
         """Call after each step. A remainder that stayed aside would be learnt again, and then count twice."""
         if self._remainder_is_due and self._remainder is not None:

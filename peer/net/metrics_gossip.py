@@ -156,8 +156,8 @@ class MetricsAggregator:
             if before and short_id(before.commit) not in self.lineage:
                 self.samples = ()
         self.marks.append(Mark.of(head))
-        members = map(sys.intern, plan.member_ids) if head.round else ()
-        tokens = sum(member.tokens for member in plan.members)
+        members = map(sys.intern, plan.credits) if head.round else ()
+        tokens = sum(plan.credits.values())
         self.history.merge([HistoryRow(head.round, short_id(head.commit), tokens, tuple(sorted(members)))])
         self._sum_up(head.round)
 

@@ -1,4 +1,9 @@
-"""Where the mean is taken: the token-weighted mean of the members' updates, a chunk at a time.
+"""Where the mean is taken: the weighted mean of the members' updates, a chunk at a time.
+
+Among the readers of one corpus, an update is weighed by its tokens. It also grows with its steps, so a peer
+with a tenth of the steps has a hundredth of the influence. That suits one corpus, where a short update is
+mostly noise, but a slow peer's own text would never be learnt. So between corpora, updates are also divided
+by their steps, as in FedNova (arXiv 2007.07481). A corpus's influence is then in proportion to its tokens.
 
 Each reducer averages its own shard with an `Aggregator`, and notes every sender's norm on the way, from which
 protocol/verdicts.py judges the updates. A core peer that holds its edge peers' updates sends them as one
@@ -6,6 +11,7 @@ protocol/verdicts.py judges the updates. A core peer that holds its edge peers' 
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Self
 
@@ -14,28 +20,44 @@ import numpy as np
 from peer.errors import PeerFault
 from peer.outer.codecs import CODECS, Bytes, Codec, Floats
 from peer.outer.encoding import Encoding
-from peer.protocol.commit import Plan
+from peer.protocol.commit import Member, Plan
 
 _UPDATES, _SUM = b"u", b"s"  # the first byte of a bundle's chunk
+
+
+def member_weights(members: Sequence[Member]) -> dict[str, float]:
+    """In tokens, which they equal on one corpus. No corpus counts for more than all the round's tokens."""
+    tokens, token_steps = Counter[str](), Counter[str]()
+    for each in members:
+        tokens[each.corpus] += each.tokens
+        token_steps[each.corpus] += each.tokens * max(each.steps, 1)
+    usual_steps = token_steps.total() / tokens.total()
+    factors = {
+        corpus: min(usual_steps / (token_steps[corpus] / count), tokens.total() / count)
+        for corpus, count in tokens.items()
+    }
+    return {each.peer: each.tokens * factors[each.corpus] for each in members}
 
 
 class Aggregator:
     """For one all-reduce. It may move between threads, but only one may use `mean` at a time."""
 
-    def __init__(self, encoding: Encoding, tokens: Sequence[int]) -> None:
-        """`tokens` are each sender's."""
+    def __init__(self, encoding: Encoding, weights: Sequence[float], scale: float = 1.0) -> None:
+        """`weights` are each sender's, in any unit. The parameters' mean is multiplied by `scale`."""
         self.encoding = encoding
-        self._shares = _shares_of(tokens)
+        self._shares, self._scale = _shares_of(weights), np.float32(scale)
         self.bundles: dict[int, BundleCodec] = {}  # by sender, for those that bring others' updates
-        self.squared_norms = [0.0] * len(tokens)  # of each sender's chunks so far
+        self.squared_norms = [0.0] * len(weights)  # of each sender's chunks so far
 
     @classmethod
     def for_plan(cls, encoding: Encoding, plan: Plan) -> Self:
-        tokens = [[member.tokens for member in group] for group in plan.groups.values()]
-        aggregator = cls(encoding, list(map(sum, tokens)))
+        by_peer = member_weights(plan.members)
+        weights = [[by_peer[member.peer] for member in group] for group in plan.groups.values()]
+        scale = sum(by_peer.values()) / sum(member.tokens for member in plan.members)
+        aggregator = cls(encoding, list(map(sum, weights)), scale)
         for at, sender in enumerate(plan.senders):
             if not plan.sends_alone(sender):
-                aggregator.bundles[at] = BundleCodec(encoding, tokens[at])
+                aggregator.bundles[at] = BundleCodec(encoding, weights[at])
         return aggregator
 
     def check(self, sender: int, chunk: int, part: Bytes) -> None:
@@ -71,6 +93,8 @@ class Aggregator:
                 self.squared_norms[sender] += square
             if sparse:
                 total /= np.sqrt(np.where(sent_by > 0, sent_by, 1))
+            if self._scale != 1:
+                total *= self._scale
         return self.encoding.codec.encode(total)
 
     def _decode(self, sender: int, chunk: int, part: Bytes) -> tuple[Floats, Floats | None]:
@@ -86,8 +110,8 @@ class BundleCodec:
     8 bits or more and, if they are sparse, a byte for each value that says what share of them sent it.
     """
 
-    def __init__(self, encoding: Encoding, tokens: Sequence[int]) -> None:
-        self._encoding, self._shares = encoding, _shares_of(tokens)
+    def __init__(self, encoding: Encoding, weights: Sequence[float]) -> None:
+        self._encoding, self._shares = encoding, _shares_of(weights)
 
     def encode(self, chunk: int, updates: Sequence[Bytes], *, exact: bool = False) -> bytes:
         """`exact` is for a chunk that its sender reduces itself, whose length does not matter."""
@@ -103,7 +127,7 @@ class BundleCodec:
         return data + bytes(roots.astype(np.uint8))
 
     def decode(self, chunk: int, data: Bytes) -> tuple[Floats, Floats | None]:
-        """The weighted mean and, if the updates are sparse, the share of the tokens behind each value."""
+        """The weighted mean and, if the updates are sparse, the share of the weight behind each value."""
         if data[:1] == _UPDATES:
             return self._average(chunk, self._updates_in(data))
         codec, count, body = self._sum_codec(chunk), self._encoding.count(chunk), memoryview(data)[1:]
@@ -157,9 +181,9 @@ def squared_norm(values: Floats) -> float:
     return square if math.isfinite(square) else math.inf
 
 
-def _shares_of(tokens: Sequence[int]) -> list[np.float32]:
-    total = sum(tokens)
-    return [np.float32(count / total) for count in tokens]
+def _shares_of(weights: Sequence[float]) -> list[np.float32]:
+    total = sum(weights)
+    return [np.float32(weight / total) for weight in weights]
 
 
 def _mean_of_buffers(parts: Sequence[Floats], shares: Sequence[np.float32]) -> Floats:

@@ -6,13 +6,14 @@ from the run's spec, and is the same on all peers. It is immutable, so any threa
 
 import hashlib
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cached_property, partial
 from typing import Protocol
 
 import numpy as np
 
 from peer.config.spec import OuterSpec
 from peer.outer.codecs import CODECS, Bytes, Codec, Floats, Indices
+from peer.protocol.commit import Commit
 
 CHUNK_VALUES = 16_384
 # A chunk costs about 0.2 ms whatever its size, so large models have larger ones where the codec is small.
@@ -57,6 +58,18 @@ class Encoding:
         first = -(-self.parameters // self._chunk_values)
         self.buffer_chunks = range(first, first + -(-buffers // CHUNK_VALUES))
         self.chunks, self.nbytes = self.buffer_chunks.stop, self._parameter_bytes + _FP32.size(buffers)
+
+    @cached_property
+    def for_merges(self) -> "Encoding":
+        """Nobody sends later what a merge's codec has left out, so that has at least 8 bits."""
+        least, codec = CODECS["int8"], self.update_codec
+        if codec is self.codec and not codec.sparse and codec.size(1024) >= least.size(1024):
+            return self
+        return Encoding(OuterSpec(codec="int8"), self.values, self.values - self.parameters)
+
+    def of(self, commit: Commit) -> "Encoding":
+        """That of this commit's log entry."""
+        return self.for_merges if commit.plan.merge else self
 
     def value_span(self, chunk: int) -> slice:
         if chunk in self.buffer_chunks:

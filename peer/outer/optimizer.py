@@ -127,6 +127,19 @@ class Nesterov(OuterOptimizer):
         return descent
 
 
+class MergeStep(OuterOptimizer):
+    """Takes a merge's gradient as it is, and leaves the momentum alone."""
+
+    def rates(self, commit: Commit) -> Rates:
+        return Rates(1.0, 0.0)
+
+    def accumulate(self, momentum: Floats, gradient: Floats, rates: Rates) -> None:
+        pass
+
+    def descent(self, momentum: Floats, gradient: Floats, rates: Rates) -> Floats:
+        return gradient.copy()
+
+
 OUTER_OPTIMIZERS: dict[str, type[OuterOptimizer]] = {"nesterov": Nesterov}
 
 

@@ -11,7 +11,7 @@ until it hears `task_ended`. A `Report` needs no answer.
 from dataclasses import dataclass
 
 from peer.protocol.commit import Commit, Plan, Suspension
-from peer.protocol.messages import Message, UpdateInfo
+from peer.protocol.messages import MergeOffer, Message, UpdateInfo
 from peer.protocol.orders import AdminLog, RollbackTarget
 
 
@@ -72,8 +72,24 @@ class Abort:
 
 
 @dataclass(frozen=True, slots=True)
+class PrepareMerge:
+    """Compare a lost branch of ours with the shared state. Answer with `merges.prepared`."""
+
+    job: int
+    declined: str | None  # First give up the branch with this head, since merging it would do harm.
+
+
+@dataclass(frozen=True, slots=True)
+class CheckMerge:
+    """Fetch this peer's merge, which may be ours, and try it on our text. Answer with `merges.checked`."""
+
+    peer: str
+    offer: MergeOffer
+
+
+@dataclass(frozen=True, slots=True)
 class Apply:
-    """Take the outer step with the mean just received. Answer with `moved`, then `task_ended`."""
+    """Take the step with the mean or the merge just received. Answer with `moved`, then `task_ended`."""
 
     commit: Commit
 
@@ -147,4 +163,18 @@ class Finish:
 
 Task = Apply | Fetch | Recheck | Rewind
 Report = RoundDelayed | Rejected | LeftOut | Outpaced
-Action = Send | Drop | Train | Stop | Upload | Reduce | Abort | Task | SaveAdminLog | Report | Finish
+Action = (
+    Send
+    | Drop
+    | Train
+    | Stop
+    | Upload
+    | Reduce
+    | Abort
+    | PrepareMerge
+    | CheckMerge
+    | Task
+    | SaveAdminLog
+    | Report
+    | Finish
+)

@@ -12,6 +12,7 @@ In each round, peers train apart, average their updates in an all-reduce, and ta
     call      The leader's word that an attempt begins, so that the others stop training.
     offer     A peer's answer to a call: the steps and tokens of the update that it has.
     member    A peer whose update is in the mean.
+    merge     A commit with no members, which takes in the work of a branch that lost a fork (merges.py).
     core      The few reachable peers that run the all-reduce. Each commit names those of the next round.
     edge      Every other peer. It uploads its update to one core peer, and fetches the commit afterwards.
     sender    A core peer that brings updates to the all-reduce: its own, its edge peers', or both.
@@ -50,6 +51,9 @@ SuspensionReason = Literal["slow", "unresponsive", "non-finite", "huge"]
 Lateness = Annotated[int, Field(ge=0, le=MAX_LATE_ROUNDS)]
 Norm = Annotated[int, Field(ge=0, le=0x7F80)]  # the bits of a bf16, since an id hashes no float
 _IF_ANY = Field(exclude_if=operator.not_)
+ByCorpus = Annotated[tuple[tuple[Digest, Count], ...], Field(max_length=MAX_CORPORA)]
+# The corpora of which under half of data.max_epochs is read, each with the peer that last read it.
+Unread = Annotated[tuple[tuple[Digest, PeerId], ...], Field(max_length=MAX_PEERS)]
 
 
 @dataclass(frozen=True, slots=True, order=True)
@@ -63,7 +67,7 @@ class Attempt:
 @dataclass(frozen=True, slots=True)
 class Member:
     peer: PeerId
-    tokens: Amount  # its weight in the mean
+    tokens: Amount
     steps: Amount
     corpus: Digest  # of the text that it trained on
     via: Annotated[PeerId | None, _IF_ANY] = None  # the core peer that holds its update, unless it does
@@ -100,6 +104,15 @@ class Suspension:
 Suspensions = Annotated[tuple[Suspension, ...], Field(max_length=MAX_PEERS)]
 
 
+@dataclass(frozen=True, slots=True)
+class Merge:
+    """The work of a lost branch that the run lacked: tokens by peer, and steps by corpus."""
+
+    head: Digest  # that branch's last commit
+    tokens: Annotated[tuple[tuple[PeerId, Amount], ...], Field(min_length=1, max_length=MAX_MEMBERS)]
+    steps: Annotated[tuple[tuple[Digest, Amount], ...], Field(max_length=MAX_MEMBERS)]
+
+
 @dataclass(frozen=True)
 class Plan:
     """Written by the leader with `make_plan`, and checked by all who follow it with `check_plan`."""
@@ -109,21 +122,23 @@ class Plan:
     parent_state: Digest  # commit 0 has the initial state's hash here
     owner: PeerId
     attempt: Attempt
-    members: Annotated[tuple[Member, ...], Field(min_length=1, max_length=MAX_MEMBERS)]
+    members: Annotated[tuple[Member, ...], Field(max_length=MAX_MEMBERS)]
     watchers: Peers
     shards: Annotated[tuple[Shard, ...], Field(min_length=1, max_length=MAX_PEERS)]
-    # For each corpus, how far the run has read it.
-    cursors: Annotated[tuple[tuple[Digest, Count], ...], Field(max_length=MAX_CORPORA)]
+    cursors: ByCorpus  # how far the run has read each
     total_tokens: Count  # of this round and all before it
     benched: Suspensions  # with those that have lately ended, whose strikes still count
     # Peers that all could reach, but that got no shard. They take their turn at leading, like the reducers.
     spares: Annotated[Peers, Field(exclude_if=operator.not_)] = ()
-    last: Flag = False  # every member's text is spent, so the run ends here
+    last: Flag = False  # every member's text is spent, and none is unread, so the run ends here
     orders: Annotated[Count, Field(exclude_if=operator.not_)] = 0  # how many orders its leader knew
     # The core of the next round. Commit 0 and those of protocol 1 name none, so any reachable peer may be it.
     core: Annotated[tuple[CorePeer, ...], Field(max_length=MAX_PEERS), _IF_ANY] = ()
     standby: Annotated[Peers, _IF_ANY] = ()  # the reachable edge peers that are next in line for the core
     retries: Annotated[Count, _IF_ANY] = 0  # the all-reduces of this round that had failed before
+    unread: Annotated[Unread, _IF_ANY] = ()
+    waits: Flag = False  # The run would end here, but for the unread corpora.
+    merge: Annotated[Merge | None, _IF_ANY] = None
 
     @cached_property
     def member_ids(self) -> tuple[str, ...]:
@@ -165,8 +180,13 @@ class Plan:
     def by_peer(self) -> dict[str, Member]:
         return {member.peer: member for member in self.members}
 
+    @cached_property
+    def credits(self) -> dict[str, int]:
+        """The tokens that this commit adds, by the peer that trained on them."""
+        return dict(self.merge.tokens) if self.merge else {each.peer: each.tokens for each in self.members}
+
     def tokens_of(self, peer: str) -> int:
-        return self.by_peer[peer].tokens if peer in self.by_peer else 0
+        return self.credits.get(peer, 0)
 
 
 @dataclass(frozen=True, slots=True, order=True)

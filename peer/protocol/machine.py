@@ -13,6 +13,8 @@ Each poll settles our tier and our links (tiers.py), and then does the first of 
 4. Settle a dispute, in which peers at the same commit have different state hashes.
 5. If the run is over, stay until the others have its last round.
 6. Play our part in the round: as a core peer (round.py), or as an edge peer (work.py).
+
+Beside the last two, it deals with any branch that has lost a fork (merges.py).
 """
 
 from collections import Counter
@@ -38,8 +40,18 @@ from peer.protocol.actions import (
 )
 from peer.protocol.collector import UploadCollector
 from peer.protocol.commit import Commit, Head, Plan, Rules, Suspension, Verdict
-from peer.protocol.messages import Contribution, Message, Phase, Status, UpdateInfo, UpdateRefused, Work
-from peer.protocol.orders import AdminLog
+from peer.protocol.merges import MergeCoordinator
+from peer.protocol.messages import (
+    Contribution,
+    MergeRefused,
+    Message,
+    Phase,
+    Status,
+    UpdateInfo,
+    UpdateRefused,
+    Work,
+)
+from peer.protocol.orders import NO_ADMIN_LOG, AdminLog
 from peer.protocol.peers import DonorSelector, PeerTable, StatusPublisher
 from peer.protocol.planning import explain_suspension
 from peer.protocol.round import Round
@@ -49,7 +61,6 @@ from peer.types import MAX_MEMBERS
 
 REDIAL_SECONDS = 10.0  # that a resumed peer waits before it leaves a finished run: longer than a dial
 NO_ROOM_SECONDS = 600.0
-NO_ADMIN_LOG = AdminLog("0" * 64)
 
 
 class StateMachine:
@@ -69,6 +80,7 @@ class StateMachine:
         mbps: float | None = None,
         admin_log: AdminLog = NO_ADMIN_LOG,
         invited: bool = False,
+        start_peers: int = 1,
     ) -> None:
         """`invited` means that an invitation has named the owner for good. Otherwise round 1 settles that."""
         self.admin_log, self._invited = admin_log, invited
@@ -82,6 +94,8 @@ class StateMachine:
         self.tier = Tier(me, self.links)
         self.uploads = UploadCollector(me, self.links, self._work, self._actions.append)
         self._uploader = Uploader(self.links, self._work)
+        self.merges = MergeCoordinator(me, self.links, self._actions.append)
+        self._start_peers = start_peers  # that a finished run waits for, until they have been there once
         self._donors = DonorSelector(me, self.links)
         self._task: Task | None = None
         self._task_moved = False  # The running task has got somewhere, so its donor has not failed.
@@ -118,6 +132,16 @@ class StateMachine:
         return self.round is not None and (self.round.phase is Phase.REDUCING or self.status.closing)
 
     @property
+    def awaited_readers(self) -> list[str]:
+        """The peers whose unread text is all that keeps the run from ending."""
+        plan = self.round.parent.plan if self.round else None
+        return (
+            [peer for _, peer in plan.unread if not self.admin_log.excuses(peer)]
+            if plan and plan.waits
+            else []
+        )
+
+    @property
     def swarm_size(self) -> int:
         """The peers that have a model, in both tiers, with ourselves in any case."""
         statuses = list(self.links.statuses.values())  # Other threads may ask.
@@ -152,6 +176,7 @@ class StateMachine:
         self.links.remove(peer)
         self._donors.forget(peer)
         self._uploader.link_down(peer)
+        self.merges.link_down(peer)
         self._publisher.link_down(peer)
         if self.round and not self._task:
             self.round.link_down(peer)
@@ -168,6 +193,8 @@ class StateMachine:
             return self.ordered(message)
         if isinstance(message, UpdateRefused):
             return self._refused(peer, message)
+        if isinstance(message, MergeRefused):
+            return self.merges.refused(message) if peer == self.tier.via else None
         if self.round and isinstance(message, Plan):
             self.round.check(message, self._spec_rules, self.admin_log)
         self.links.receive(peer, message)
@@ -277,7 +304,7 @@ class StateMachine:
             self._actions.append(SaveAdminLog(self.admin_log))
         was_training, had_step = self._work.running, self._work.state is not Work.STARTED
         self._work.moved(self._me, before.head if before else None, commit)
-        if before and commit.plan.parent == before.parent.id:
+        if before and commit.plan.parent == before.parent.id and not commit.plan.merge:
             self._time_transfer(before)
             if was_training and self._me not in commit.plan.by_peer and self._work.update is None:
                 self._actions.append(LeftOut(commit.round, self._why_left_out(commit.plan, had_step)))
@@ -295,6 +322,8 @@ class StateMachine:
         self.tier.moved(commit.plan, self.round.head)
         self.uploads.moved(commit, self.round.head)
         self._uploader.moved()
+        self.merges.moved(commit)
+        self._finished = False
         self.links.set_rules(self.admin_log.in_force(self._spec_rules, self.round.head))
         # Our head may stand now and be void later, as when we follow a peer that has not heard of the
         # rollback. We must then look on disk again.
@@ -333,6 +362,8 @@ class StateMachine:
         for peer in self.links.silent((self.tier.via,) if self.tier.via else self._co_workers):
             self._drop(peer)
         self._settle_tier()
+        if self._start_peers > 1 and self.swarm_size >= self._start_peers:
+            self._start_peers = 1
         fetching = self._decide() if self._task is None else not isinstance(self._task, Apply)
         if self.tier.via:
             self._attend_core_peer(self.tier.via)
@@ -406,6 +437,7 @@ class StateMachine:
             return True
         self._outpaced = False
         self._donors.too_slow.clear()
+        self.merges.advance(self.admin_log, core=self.tier.core)
         if self.rules.ends_at(round.head):
             self._linger(round)
         else:
@@ -471,23 +503,37 @@ class StateMachine:
 
     def _linger(self, round: Round) -> None:
         """The run is over. Stay until the others have its last round, but not for ever."""
-        behind = {peer: s.phase for peer, s in self.links.statuses.items() if s.head != round.head}
-        busy = any(phase in (Phase.REDUCING, Phase.FETCHING) for phase in behind.values())
-        limit = self.rules.wait_limit(busy=busy) if behind else self.rules.timeout_seconds
+        statuses = self.links.statuses
+        merging = self.merges.is_busy or any(status.merging for status in statuses.values())
+        if self.tier.core and (merging or round.phase is not Phase.IDLE):
+            self._advance_in_core(round)
+        behind = {peer: s.phase for peer, s in statuses.items() if s.head != round.head}
+        busy = merging or any(phase in (Phase.REDUCING, Phase.FETCHING) for phase in behind.values())
+        limit = self.rules.wait_limit(busy=busy) if behind or busy else self.rules.timeout_seconds
         # A participant whose link broke just now would otherwise end the run on a commit of its own.
         lacking = behind.keys() | (self._partners - self._have_last_round)
-        self.doing = f"waiting: {len(lacking)} still lack the last round"
+        self.doing = "merging a branch" if merging else f"waiting: {len(lacking)} still lack the last round"
         if self.links.redialling and self.links.now < REDIAL_SECONDS:
             return  # We have just resumed, and the owner may have lengthened the run.
-        if not self._finished and (not lacking or self.links.now - self._settled_at > limit):
+        if self._start_peers > 1:
+            self._settled_at = self.links.now
+            return  # They may bring a branch that has finished the run too.
+        is_overdue = self.links.now - self._settled_at > limit
+        if not (self._finished or self._task) and (is_overdue or not (lacking or merging)):
             self._finished = True
             self._actions.append(Finish())
+
+    def _advance_in_core(self, round: Round) -> None:
+        links = self.links
+        candidates = {peer: s for peer, s in links.statuses.items() if self.tier.is_candidate(peer, s)}
+        may_lead = self.listens and not links.redialling
+        if merge := round.advance(candidates, may_lead, self.admin_log, self.merges.ready):
+            self._begin(Apply(merge))
 
     def _play(self, round: Round) -> None:
         links, work = self.links, self._work
         if self.tier.core:
-            candidates = {peer: s for peer, s in links.statuses.items() if self.tier.is_candidate(peer, s)}
-            round.advance(candidates, self.listens and not links.redialling, self.admin_log)
+            self._advance_in_core(round)
         if links.redialling and not (round.follows or self.tier.via):
             self.doing = "waiting: redialling lost peers"
         else:
@@ -540,6 +586,9 @@ class StateMachine:
             measured_mbps=own.measured_mbps,
             transfer_seconds=own.transfer_seconds,
             core=tier.core,
+            merging=self.merges.is_busy,
+            leads_merge=round.merge is not None,
+            merge=self.merges.offer if tier.via else None,
             closing=round.closing and round.has_edge_peers,
             edge=round.edge,
             swarm_size=self.swarm_size if tier.core else 0,

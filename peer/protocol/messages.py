@@ -1,10 +1,10 @@
 """What peers tell each other about rounds, and how that is encoded.
 
-There are four messages. Every peer sends its `Status` to all that it is connected to, whenever that changes
+There are five messages. Every peer sends its `Status` to all that it is connected to, whenever that changes
 and as a heartbeat. A leader sends its `Plan` to the peers that it has called. Anyone passes on the owner's
-`AdminLog`. A core peer sends an `UpdateRefused` to an edge peer whose update will never count. A status says
-how things are rather than what happened. So only the newest from each peer matters, no message needs an
-answer or a retry, and a new connection needs no history.
+`AdminLog`. A core peer sends an `UpdateRefused` or a `MergeRefused` to an edge peer whose update or merge
+will never count. A status says how things are rather than what happened. So only the newest from each peer
+matters, no message needs an answer or a retry, and a new connection needs no history.
 
 The network thread calls `encode` and `decode`. The bytes come from other machines, so every field is bounded.
 Field names are part of the wire format, which tests/golden pins.
@@ -35,7 +35,7 @@ from peer.types import MAX_MEMBERS, Count, Digest, Flag
 
 VERSION = 2
 MAX_MESSAGE_BYTES = 1024 * 1024
-MAX_PLAN_VALUES = 16 * MAX_MEMBERS
+MAX_PLAN_VALUES = 18 * MAX_MEMBERS
 
 T = TypeVar("T")
 Session = Annotated[str, Field(max_length=32)]  # new at each start of a peer
@@ -72,6 +72,7 @@ class Contribution:
     corpus: Digest
     cursor: Annotated[int, Field(ge=0, lt=2**62)]  # one past the furthest unit of text that it read
     spent: Flag = False  # with this, its text has been read data.max_epochs times
+    unread: Flag = False  # even with this, it has been read under half as often
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,6 +133,15 @@ class EdgeSummary:
 
 
 @dataclass(frozen=True, slots=True)
+class MergeOffer:
+    """A peer has a lost branch to merge. Its core peer fetches the rest."""
+
+    head: Head  # of that branch
+    base: Digest  # the commit that it was compared with
+    gradient: Digest  # of the encoded step towards it
+
+
+@dataclass(frozen=True, slots=True)
 class Status:
     """All that the others need to know of a peer. Its call or its offer is a part of this."""
 
@@ -153,13 +163,16 @@ class Status:
     measured_mbps: Mbps | None = None  # the slower direction of its link
     transfer_seconds: Seconds | None = None  # for its last update and mean. None: it has sent no update yet.
     core: bool = False
+    merging: bool = False  # It prepares, offers or checks a merge, so a finished run is not over yet.
     # Of a core peer:
     closing: bool = False  # Training is over, so its edge peers should upload.
     edge: EdgeSummary | None = None
     swarm_size: Amount = 0  # the peers that have a model, in both tiers
+    leads_merge: bool = False  # It has a merge to commit, so it is the leader.
     # Of an edge peer:
     via: PeerId | None = None  # its core peer
     steady: bool = False  # It has been there for long enough to join the core.
+    merge: MergeOffer | None = None
 
     def for_edge_peers(self) -> "Status":
         """Without the parts that grow with the swarm."""
@@ -173,7 +186,13 @@ class UpdateRefused:
     commit: Digest  # the sender's head
 
 
-Message = Status | Plan | AdminLog | UpdateRefused
+@dataclass(frozen=True, slots=True)
+class MergeRefused:
+    offer: MergeOffer
+    reason: Literal["worse", "stale"]  # A stale one may be prepared again.
+
+
+Message = Status | Plan | AdminLog | UpdateRefused | MergeRefused
 
 
 @dataclass(frozen=True, slots=True)
@@ -212,6 +231,7 @@ _KINDS: dict[type, tuple[bytes, WireFormat[Any]]] = {
     Status: (b"S", WireFormat(TypeAdapter(Status), terse=True)),
     Plan: (b"P", WireFormat(TypeAdapter(Plan), MAX_PLAN_VALUES)),
     UpdateRefused: (b"R", WireFormat(TypeAdapter(UpdateRefused))),
+    MergeRefused: (b"M", WireFormat(TypeAdapter(MergeRefused))),
     AdminLog: (b"C", ADMIN_LOG),
     NewSession: (b"N", WireFormat(TypeAdapter(NewSession))),
 }

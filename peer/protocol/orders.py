@@ -58,12 +58,14 @@ class Order:
     ban: Peers = ()  # the keys of peers, and of invitations
     rollback: RollbackTarget | None = None
     close: Annotated[bool, Field(exclude_if=operator.not_)] = False  # From now on, it takes an invitation.
+    finish: Annotated[bool, Field(exclude_if=operator.not_)] = False  # The run waits for no unread text.
 
     def __str__(self) -> str:
         parts = [f"set {key} to {value:g}" for key, value in (self.changes or RuleChanges()).given().items()]
         parts += ["ban " + ", ".join(key[-6:] for key in self.ban)] if self.ban else []
         parts += [f"go back to round {self.rollback.round}"] if self.rollback else []
         parts += ["close the run to all but the invited"] if self.close else []
+        parts += ["finish without waiting for unread text"] if self.finish else []
         return ", ".join(parts)
 
 
@@ -167,6 +169,10 @@ class AdminLog:
         """Like a ban, this holds even if its order is overruled."""
         return any(each.order.close for each in self._all_signed)
 
+    def excuses(self, peer: str) -> bool:
+        """Whether the run may end without the text that this peer has left unread."""
+        return peer in self.banned or any(order.finish for order, _ in self.orders)
+
     def banned_by(self, cited: int) -> frozenset[str]:
         return frozenset(key for order, _ in self.orders[:cited] for key in order.ban)
 
@@ -215,3 +221,6 @@ class AdminLog:
         if head.orders > len(self) or self.voids(head):
             return False
         return other is None or self.voids(other) or head.outweighs(other)
+
+
+NO_ADMIN_LOG = AdminLog("0" * 64)

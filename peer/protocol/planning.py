@@ -26,9 +26,10 @@ from peer.protocol.commit import (
     Shard,
     Suspension,
     SuspensionReason,
+    Unread,
 )
 from peer.protocol.messages import Contribution, Offer
-from peer.protocol.orders import AdminLog
+from peer.protocol.orders import NO_ADMIN_LOG, AdminLog
 from peer.types import MAX_MEMBERS
 
 USUAL_MBPS = 100.0  # assumed of a peer that states no bandwidth
@@ -45,12 +46,11 @@ def make_plan(
     listeners: Mapping[str, float | None],
     suspensions: "SuspensionList",
     rules: Rules,
-    orders: int = 0,
+    admin_log: AdminLog = NO_ADMIN_LOG,
 ) -> Plan | None:
     """The leader's plan, or None if fewer than min_peers have anything to give.
 
-    `listeners` has the stated bandwidth of each peer that accepts connections. `orders` is how many of the
-    owner's orders the leader knows. The plan names no next core yet.
+    `listeners` has the stated bandwidth of each peer that accepts connections. No next core is named yet.
     """
     # A peer's update may be with several core peers, and the plan takes it from one.
     given: dict[str, tuple[tuple[int, int], Member, Contribution]] = {}
@@ -87,6 +87,8 @@ def make_plan(
     for each in contributions:
         # Taken out and put back, so that the corpora unread for longest are the first forgotten.
         cursors[each.corpus] = max(cursors.pop(each.corpus, 0), each.cursor)
+    unread = _unread(parent.plan, dict(zip(chosen, contributions, strict=True)), admin_log)
+    is_spent = all(each.spent for each in contributions)
     return Plan(
         round=parent.round + 1,
         parent=parent.id,
@@ -100,10 +102,21 @@ def make_plan(
         total_tokens=parent.plan.total_tokens + sum(member.tokens for member in members),
         benched=suspensions.for_commit(),
         spares=tuple(sorted(set(reducers) - {shard.reducer for shard in shards})),
-        last=all(each.spent for each in contributions),
-        orders=orders,
+        last=is_spent and not unread,
+        orders=len(admin_log),
         retries=max(offer.retries for offer in offers.values()),
+        unread=unread,
+        waits=is_spent and bool(unread),
     )
+
+
+def _unread(before: Plan, given: Mapping[str, Contribution], admin_log: AdminLog) -> Unread:
+    """A peer that has changed to another text takes its old one off the list."""
+    unread = {corpus: peer for corpus, peer in before.unread if peer not in given}
+    unread |= {each.corpus: peer for peer, each in given.items() if each.unread}
+    read = {each.corpus for each in given.values() if not each.unread}
+    awaited = (each for each in unread.items() if each[0] not in read and not admin_log.excuses(each[1]))
+    return tuple(awaited)[:MAX_PEERS]
 
 
 def _updates_in(sender: str, offer: Offer) -> Iterator[tuple[Member, Contribution]]:
@@ -127,15 +140,16 @@ def check_plan(plan: Plan, parent: Commit, state: str, rules: Rules, admin_log: 
     flaws = {
         "does not follow its parent": (plan.round, plan.parent, plan.parent_state, plan.owner)
         != (before.round + 1, parent.id, state, before.owner),
-        "miscounts tokens": any(member.tokens == 0 for member in plan.members)
-        or plan.total_tokens != before.total_tokens + sum(member.tokens for member in plan.members),
+        "is both a round and a merge, or neither": bool(plan.members) == bool(plan.merge),
         "cites orders that it cannot": not before.orders <= plan.orders <= len(admin_log),
         "has a banned peer": bound
-        and not admin_log.banned_by(plan.orders).isdisjoint((*plan.participants, *plan.member_ids)),
-        "has too few members": bound and len(plan.members) < rules.min_peers,
+        and not admin_log.banned_by(plan.orders).isdisjoint((*plan.participants, *plan.credits)),
+        "has too few members": bound and 0 < len(plan.members) < rules.min_peers,
         "names a peer twice": len(set(plan.participants)) < len(plan.participants)
         or len(set(plan.reducers)) < len(plan.reducers)
         or len(plan.by_peer) < len(plan.members),
+        "miscounts tokens": not all(plan.credits.values())
+        or plan.total_tokens != before.total_tokens + sum(plan.credits.values()),
         "counts an update twice": any(each.late and each.peer in before.by_peer for each in plan.members),
         "has too many senders": len(plan.senders) > MAX_PEERS,
         "lacks the norm of an update in a bundle": any(

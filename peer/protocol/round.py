@@ -30,6 +30,9 @@ the attempt. Two rules keep connected peers on one history through all this:
 So no new attempt begins while any peer might still finish the old one. A peer that did finish it, having had
 the reducer's last bytes in time, now has a head with more tokens, which the others fetch instead of trying
 again.
+
+A core peer that has a merge to commit (merges.py) is everybody's leader. It calls at once, the others answer
+without stopping their training, and it then applies that commit alone.
 """
 
 from collections import Counter
@@ -41,8 +44,9 @@ from peer.errors import PeerFault, option
 from peer.protocol.actions import Abort, Action, Reduce, RoundDelayed, Send
 from peer.protocol.collector import UploadCollector
 from peer.protocol.commit import Attempt, Commit, Plan, Rules, SuspensionReason, Verdict
+from peer.protocol.merges import CheckedMerge, merge_commit
 from peer.protocol.messages import EdgeSummary, Nominee, Offer, Phase, Status, Work
-from peer.protocol.orders import AdminLog
+from peer.protocol.orders import NO_ADMIN_LOG, AdminLog
 from peer.protocol.peers import PeerTable
 from peer.protocol.planning import (
     SuspensionList,
@@ -94,7 +98,8 @@ class Round:
         self.edge: EdgeSummary | None = None  # of our own edge peers
         self.doing = "training"
         self._me, self._links = me, links
-        self._orders, self._banned = 0, frozenset[str]()
+        self._admin_log = NO_ADMIN_LOG
+        self.merge: CheckedMerge | None = None
         self._work, self._uploads, self._emit = work, uploads, emit
         self._candidates: dict[str, Status] = {}  # the other peers that may take part, wherever they stand
         self._peers: dict[str, Status] = {}  # those of them that are at this head
@@ -128,10 +133,15 @@ class Round:
     def sit_out(self) -> None:
         """In place of `advance`, for an edge peer."""
         self.can_lead, self.follows, self.held_by, self.edge, self._edges = False, None, None, None, {}
+        self.merge = None
 
-    def advance(self, candidates: dict[str, Status], may_lead: bool, admin_log: AdminLog) -> None:
-        """Go as far as the others' statuses and the time allow. A plan of ours would cite these orders."""
-        self._candidates, self._orders, self._banned = candidates, len(admin_log), admin_log.banned
+    def advance(
+        self, candidates: dict[str, Status], may_lead: bool, admin_log: AdminLog, merge: CheckedMerge | None
+    ) -> Commit | None:
+        """Go as far as the others' statuses and the time allow. Returns any merge to apply now."""
+        if self.merge and not merge and self.follows == self._me:
+            self.leave_attempt()  # The answers to our call may have no updates.
+        self._candidates, self._admin_log, self.merge = candidates, admin_log, merge
         plausible = self._counter + _MAX_COUNTER_LEAP  # so that no peer can make our counter overflow
         self._peers = {
             peer: s
@@ -159,13 +169,18 @@ class Round:
         if self.phase is CALLED:
             self._make_offer()
             if self.follows == self._me:
-                self._gather_offers()
+                return self._gather_offers()
+        return None
+
+    def _leads_merge(self, peer: str | None) -> bool:
+        return bool(self.merge) if peer == self._me else peer in self._peers and self._peers[peer].leads_merge
 
     def _survey_edge(self) -> None:
         """Also has our own update measured, if it will travel in a bundle or is late."""
         uploads, work = self._uploads, self._work
         uploads.forget_own_unless(work.update)
-        self.closing |= self.phase is not IDLE or any(status.closing for status in self._peers.values())
+        is_syncing = self.phase is not IDLE and not self._leads_merge(self.follows)
+        self.closing |= is_syncing or any(status.closing for status in self._peers.values())
         self.edge = uploads.survey(self._candidates.keys(), self._peers, closing=self.closing)
         edges = {peer: status.edge for peer, status in self._peers.items()} | {self._me: self.edge}
         self._edges = {peer: edge for peer, edge in edges.items() if edge}
@@ -183,7 +198,8 @@ class Round:
         if leader in self._peers and self._answer_call(self._peers[leader]):
             return
         eligible = self._eligible()
-        if not (self._training_is_over(eligible) and self._uploads_are_in(eligible)):
+        is_due = self._training_is_over(eligible) and self._uploads_are_in(eligible)
+        if not (is_due or (self.merge and leader == self._me)):
             self._waiting_on = None
         elif leader is None:
             self.doing = "waiting: no peer that accepts connections can lead"
@@ -201,8 +217,9 @@ class Round:
             able.append(self._me)
         reached = {*self.parent.plan.reducers, *self.parent.plan.spares}
 
-        def rank(peer: str) -> tuple[bool, bool, bytes]:
-            return peer in self.suspensions, peer not in reached, salted_hash(self.head.commit, peer)
+        def rank(peer: str) -> tuple[bool, bool, bool, bytes]:
+            order = salted_hash(self.head.commit, peer)
+            return peer in self.suspensions, not self._leads_merge(peer), peer not in reached, order
 
         return min(able, key=rank, default=None)
 
@@ -356,6 +373,9 @@ class Round:
         assert self.attempt is not None
         if self.offer is not None:
             return
+        if self._leads_merge(self.attempt.leader):
+            self.offer = Offer(None, (), None)
+            return
         work, uploads = self._work, self._uploads
         if work.state is Work.STEPPED and work.update is None:
             work.stop()
@@ -367,7 +387,7 @@ class Round:
         unreached = [
             p for p in (leader.called if leader else ()) if p != self._me and p not in self._links.heard_at
         ]
-        held = uploads.offer(self._orders)
+        held = uploads.offer(len(self._admin_log))
         own = work.update.contribution if work.update and self._me not in uploads.held else None
         reachable = (
             Nominee(peer, status.steady, status.mbps, status.measured_mbps)
@@ -382,25 +402,35 @@ class Round:
         has_own = self._work.update is not None or not offer.contribution
         return has_own and all(each.peer in self._uploads.held for each in offer.held)
 
-    def _gather_offers(self) -> None:
-        """As the leader: wait up to one timeout for the called peers' offers, then send the plan."""
+    def _gather_offers(self) -> Commit | None:
+        """As the leader: wait up to one timeout for the called peers' answers, and then go ahead."""
         assert self.attempt is not None
         called = {peer: self._peers[peer] for peer in self.called if peer in self._peers}
         if not self.can_lead or self._held_back() or any(map(self._has_left, called.values())):
             self.leave_attempt()
-            return
+            return None
         offers = {peer: s.offer for peer, s in called.items() if s.offer and s.attempt == self.attempt}
         if self.offer:
             offers[self._me] = self.offer
         if missing := sorted({self._me, *called} - offers.keys()):
             if self._links.now - self.phase_since <= self._rules.timeout_seconds:
                 self.doing = f"waiting: for {self._name(missing[0])} to stop training"
-                return
+                return None
             for peer in missing:
                 self._suspend(peer, "unresponsive")
+        if not self.merge:
+            self._send_plan(called, offers)
+            return None
+        self.phase, self.called, self.offer = REDUCING, (), None
+        benched = self.suspensions.for_commit()
+        return merge_commit(self.parent, self.head, self.attempt, self.merge, benched, self._admin_log)
+
+    def _send_plan(self, called: dict[str, Status], offers: dict[str, Offer]) -> None:
+        assert self.attempt is not None
+        banned = self._admin_log.banned
         self._suspend_slowest(offers)
         for peer, offer in offers.items():  # It may have been made before a ban.
-            offers[peer] = replace(offer, held=tuple(h for h in offer.held if h.peer not in self._banned))
+            offers[peer] = replace(offer, held=tuple(h for h in offer.held if h.peer not in banned))
         listeners = self._speeds(self._me, *(peer for peer, s in called.items() if s.listens))
         plan = make_plan(
             self.parent,
@@ -410,7 +440,7 @@ class Round:
             listeners,
             self.suspensions,
             self._rules,
-            self._orders,
+            self._admin_log,
         )
         if plan is None:
             if self._edges:  # Two core peers may have counted the same upload, and will go on doing so.
@@ -477,6 +507,8 @@ class Round:
         """Raise PeerFault if this is the plan that we await, and it cannot be followed."""
         if self.phase is CALLED and plan.attempt == self.attempt and plan.parent == self.head.commit:
             check_plan(plan, self.parent, self.head.state, spec_rules, admin_log)
+            if plan.merge:
+                raise PeerFault("sent a merge as a round's plan")
             if not all(is_offered(each, self._me, self.offer) for each in plan.groups.get(self._me, ())):
                 raise PeerFault("sent a plan with tokens that we never offered")
 

@@ -252,6 +252,8 @@ def _describe(event: Event, rounds: int) -> str | None:
             return None
         case Adopted():
             return plain(f"{_ADOPTED[event.reason]} at round {event.round} (run id {event.run_id[:12]})")
+        case RoundApplied() if event.merged:
+            return merge_line(event)
         case RoundApplied():
             loss = "no step taken here" if event.train_loss is None else f"loss {event.train_loss:.3f}"
             place = _out_of(rounds) if event.epochs is None else f", epoch {event.epochs:.2f}"
@@ -278,3 +280,10 @@ def _out_of(rounds: int) -> str:
 
 def count_peers(peers: int) -> str:
     return "1 peer" if peers == 1 else f"{peers} peers"
+
+
+def merge_line(event: RoundApplied) -> str:
+    return (
+        f"round {event.round}: merged what {count_peers(len(event.members))} had trained on another branch, "
+        f"{event.total_tokens:,} tokens"
+    )

@@ -87,6 +87,13 @@ class RunOwner:
             raise BadInput(f"the run {self.spec.name} takes an invitation already")
         return Order(close=True)
 
+    def finish(self) -> Order:
+        if not self.spec.data.max_epochs:
+            raise BadInput(
+                "this run has no data.max_epochs, so it waits for no text. To end it, set its rounds"
+            )
+        return Order(finish=True)
+
     def invite(self, name: str, days: float | None, uses: int) -> Invitation:
         """Signs an invitation. No peer need be told, since each can check the signature."""
         if not self._is_private:

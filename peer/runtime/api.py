@@ -47,7 +47,7 @@ from peer.outer.codecs import Floats
 from peer.outer.update import Update
 from peer.protocol.commit import Commit, Head
 from peer.protocol.messages import Contribution
-from peer.report.display import Display, SafeStream, count_peers
+from peer.report.display import Display, SafeStream, count_peers, merge_line
 from peer.runtime.checkpointer import LocalCheckpointer
 from peer.runtime.diloco import DiLoCoWorker, RoundHooks
 from peer.runtime.launch import RunResolver
@@ -70,7 +70,9 @@ class ScriptDisplay(Display):
         self._quiet = quiet
 
     def show(self, event: Event) -> None:
-        if isinstance(event, RoundApplied):
+        if isinstance(event, RoundApplied) and event.merged:
+            self.say(merge_line(event))
+        elif isinstance(event, RoundApplied):
             loss = "" if event.train_loss is None else f", loss {event.train_loss:.3f}"
             self.say(
                 f"round {event.round}: {count_peers(len(event.members))}{loss}, "
@@ -104,9 +106,11 @@ class RoundResult:
 class ScriptHooks(RoundHooks):
     advice = "Check the script's learning rate and data, and this machine's hardware"
 
-    def __init__(self, me: str, work: WorkDigest, *, reports_rounds: bool) -> None:
-        self._me, self._work = me, work
-        self.unreported: deque[tuple[Commit, Update | None]] = deque(maxlen=None if reports_rounds else 0)
+    def __init__(self, me: str, work: WorkDigest, parameters: ScriptParameters, options: Options) -> None:
+        self._me, self._work, self._parameters, self._val_loss = me, work, parameters, options.get("val_loss")
+        self.unreported: deque[tuple[Commit, Update | None]] = deque(
+            maxlen=None if options.get("on_round") else 0
+        )
         self.position = 0  # of the shared weights
 
     def on_weights_loaded(self, shared: Snapshot) -> None:
@@ -122,6 +126,12 @@ class ScriptHooks(RoundHooks):
                 "nothing to the run. Give each peer its own data, or shuffle with a seed of its own, as with "
                 "torch.manual_seed(diloco.seed) inside the block, or a stream's shuffle(seed=...)"
             )
+
+    def loss_with(self, weights: Floats) -> float | None:
+        if self._val_loss is None:
+            return None
+        with self._parameters.holding(weights), torch.no_grad():
+            return float(self._val_loss())
 
     def on_outer_step(self, commit: Commit, sent: Update | None) -> None:
         self.unreported.append((commit, sent))
@@ -315,12 +325,8 @@ class DiLoCo:
                     self._model, self._optimizers, runtime.report, dict(parameters.buffers.layout)
                 )
                 checkpointer = LocalCheckpointer(resolved.folder, state, parameters, runtime.report)
-                self._hooks, self._rate = (
-                    ScriptHooks(
-                        runtime.peer_id, self._work, reports_rounds=bool(self._options.get("on_round"))
-                    ),
-                    RateScaler(self._optimizers),
-                )
+                self._hooks = ScriptHooks(runtime.peer_id, self._work, parameters, self._options)
+                self._rate = RateScaler(self._optimizers)
                 worker = DiLoCoWorker(runtime, parameters, checkpointer, self._hooks)
                 with runtime.join(lambda: self._save(worker, parameters, state)):
                     self._entered = worker

@@ -32,16 +32,17 @@ from peer.errors import Failure
 from peer.inner.parameters import FlatParameters, Shifts
 from peer.outer.codecs import Floats
 from peer.outer.update import Update, local_shifts
-from peer.protocol.actions import Finish, LeftOut, Rejected, Stop, Train
+from peer.protocol.actions import Finish, LeftOut, PrepareMerge, Rejected, Stop, Train
 from peer.protocol.commit import MAX_LATE_ROUNDS, Commit, Head
 from peer.protocol.messages import Contribution
 from peer.protocol.planning import explain_suspension
 from peer.report.display import TRAINING
 from peer.runtime.checkpointer import LocalCheckpointer, RoundProgress
+from peer.runtime.merging import BranchMerger
 from peer.runtime.peer import NO_CORPUS, PeerRuntime
 from peer.storage.checkpoints import Snapshot
 from peer.storage.notes import Tally
-from peer.sync.manager import RebaseDue, StateChanged, UpdateHandle
+from peer.sync.manager import MergeArrived, RebaseDue, StateChanged, UpdateHandle
 from peer.types import Notice
 
 MAX_REJECTIONS = 3
@@ -74,6 +75,10 @@ class RoundHooks:
         """Called under the replica's lock. What it returns runs without that, during the sync."""
         return None
 
+    def loss_with(self, weights: Floats) -> float | None:
+        """The validation loss of other weights, by which a merge is checked. The local ones must stay."""
+        return None
+
     def on_round_end(self, commit: Commit) -> float | None:
         """The state has changed. Returns the epochs of this peer's text that the run has been through."""
         return None
@@ -97,6 +102,8 @@ class DiLoCoWorker:
     ) -> None:
         self.runtime, self.checkpointer = runtime, checkpointer
         self._parameters, self._hooks, self._replica = parameters, hooks, runtime.replica
+        self._merger = BranchMerger(self._replica, hooks.loss_with, runtime.report)
+        self._awaited: list[str] = []  # while we hold a round open for these peers' unread text
         self.task: Train  # the round under way, as the state machine has asked for it
         self.progress: RoundProgress | None = None  # in that round
         self._stopped_at: float | None = None
@@ -148,7 +155,9 @@ class DiLoCoWorker:
         """Waits until a step is due, through any sync. None: the run is over, or we must leave."""
         runtime = self.runtime
         while not (runtime.finished or runtime.leaving.is_set()):
-            reason = runtime.wait_reason() or (self._hooks.wait_reason() if self.training else None)
+            if self._awaited and self.progress and self.training:
+                self._after_step(self.progress, first=False)
+            reason = runtime.wait_reason() or (self._wait_reason() if self.training else None)
             due = self.training and reason is None
             self.show(TRAINING if due else reason or runtime.sync.doing)
             if not self._handle_event(wait=not due) and due:
@@ -169,10 +178,27 @@ class DiLoCoWorker:
         self._after_step(progress, first=progress.steps == 1)
 
     def _after_step(self, progress: RoundProgress, *, first: bool) -> None:
-        if max(self.fraction, self._hooks.spent(progress) or 0) >= 1:
+        is_spent = (self._hooks.spent(progress) or 0) >= 1
+        # More rounds would only repeat our text. So we give our step once another peer closes the round.
+        self._await_readers(self.runtime.sync.machine.awaited_readers if is_spent else [])
+        if (is_spent or self.fraction >= 1) and not self._awaited:
             self._end_round(progress)
         elif first:
             self.runtime.sync.report_step(self.task.job)
+
+    def _await_readers(self, peers: list[str]) -> None:
+        if peers and peers != self._awaited:
+            message = (
+                f"The run waits for {self.runtime.names_of(peers)}, whose text is mostly unread. To end it "
+                "without that, its owner gives: python -m peer.admin --dir FOLDER finish"
+            )
+            self.runtime.report(Notice("unread", message))
+        self._awaited = peers
+
+    def _wait_reason(self) -> str | None:
+        if self._awaited:
+            return f"waiting: for {self.runtime.names_of(self._awaited)} to read their text"
+        return self._hooks.wait_reason()
 
     def _end_round(self, progress: RoundProgress) -> None:
         """Offer the difference between the shared weights and ours, and encode it while it is being sent."""
@@ -233,13 +259,13 @@ class DiLoCoWorker:
             self._report_dropped(unsent[0])
         if self.runtime.peer_id in change.commit.plan.by_peer:
             self._submitted = None
-        if not change.adopted:
+        if not (change.adopted or change.commit.plan.merge):
             self._hooks.on_outer_step(change.commit, sent)
 
     def _keeps_remainder(self, change: StateChanged, sent: Update | None, *, has_unsent: bool) -> bool:
         """Whether the local weights hold work that this commit lacks, and that is still of use."""
         named = self.runtime.peer_id in change.commit.plan.by_peer
-        self._late_rounds = 0 if named else self._late_rounds + 1
+        self._late_rounds = 0 if named else self._late_rounds + (change.commit.plan.merge is None)
         progress = self.progress
         if change.adopted or (progress.commit if progress else self._rebased_on) != change.commit.plan.parent:
             return False
@@ -307,6 +333,13 @@ class DiLoCoWorker:
                 )
             case Finish() if head := self.load_shared():
                 self._hooks.on_finish(head)
+            case PrepareMerge(job, declined):
+                self.show("preparing a merge")
+                sync = self.runtime.sync
+                sync.offer_merge(job, self._merger.prepare(sync.machine.admin_log, declined))
+            case MergeArrived(_, merge):
+                self.show("checking a merge")
+                self.runtime.sync.report_merge_loss(event, self._merger.check(merge.gradient))
             case RebaseDue(done):
                 self._follow_commit()
                 done.set_result(None)
@@ -408,7 +441,7 @@ class DiLoCoWorker:
 
     def discard_round(self) -> None:
         self.progress = self._stopped_at = self._pending_shift = self._rebased_on = None
-        self._unsent = 0, 0
+        self._unsent, self._awaited = (0, 0), []
         self._losses.clear()
 
     def _read_losses(self, progress: RoundProgress) -> float | None:

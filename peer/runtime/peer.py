@@ -10,13 +10,13 @@ import shlex
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dht.addresses import by_peer, peer_id_of
+from dht.addresses import by_peer, peer_id_of, short
 from dht.node import Node
 from dht.thread import NetworkThread
 from peer import faults
@@ -226,7 +226,7 @@ class PeerRuntime:
         self.report(
             RoundApplied(
                 *head,
-                members=plan.member_ids,
+                members=tuple(plan.credits),
                 tokens=plan.tokens_of(self.peer_id),
                 total_tokens=plan.total_tokens,
                 train_loss=train_loss,
@@ -237,8 +237,14 @@ class PeerRuntime:
                 epochs=epochs,
                 tier="core" if change.core else "edge",
                 attempts=plan.retries + 1,
+                merged=plan.merge.head if plan.merge else None,
             )
         )
+
+    def names_of(self, peers: Sequence[str]) -> str:
+        names = self.replica.notes_store.notes.names
+        labels = [f"{names[peer]} ({short(peer)})" if names.get(peer) else short(peer) for peer in peers[:3]]
+        return ", ".join(labels) + (f" and {len(peers) - 3} more" if len(peers) > 3 else "")
 
     def show(
         self, doing: str, fraction: float = 0.0, loss: float | None = None, spent: float | None = None

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from peer.inner.island import Island
 
 SAMPLE_TOKENS = 64
+MOSTLY_READ = 0.5  # of data.max_epochs. The run does not end by that limit while a corpus is below this.
 
 
 class SampleGenerator:
@@ -161,8 +162,9 @@ class Trainer(RoundHooks):
 
     def contribution(self, tokens: int, steps: int) -> Contribution:
         loader = self._loader
-        spent = loader.epoch_budget is not None and loader.epoch_budget.spent(steps) >= 1
-        return Contribution(tokens, steps, loader.corpus.digest, loader.reader.cursor, spent)
+        spent = loader.epoch_budget.spent(steps) if loader.epoch_budget else None
+        flags = (False, False) if spent is None else (spent >= 1, spent < MOSTLY_READ)
+        return Contribution(tokens, steps, loader.corpus.digest, loader.reader.cursor, *flags)
 
     def on_round_end(self, commit: Commit) -> float | None:
         self._loader.log()
@@ -184,6 +186,10 @@ class Trainer(RoundHooks):
             copies.clear()
 
         return evaluate
+
+    def loss_with(self, weights: Floats) -> float:
+        with self._parameters.replaced_by(self._parameters.copy_of(weights)):
+            return self._inner.evaluate(self._validation.sequences)
 
     def on_finish(self, head: Head) -> None:
         self._evaluate_now(head)

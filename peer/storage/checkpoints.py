@@ -36,8 +36,8 @@ import numpy as np
 from pydantic import Field, TypeAdapter
 
 from peer.config.spec import RunSpec, to_wire
-from peer.outer.codecs import Bytes
-from peer.outer.encoding import Encoded, Encoding, leaf, root
+from peer.outer.codecs import Bytes, Floats
+from peer.outer.encoding import STATE_CHUNK_VALUES, Encoded, Encoding, leaf, root
 from peer.outer.optimizer import TENSORS, SharedState, state_chunks
 from peer.protocol.commit import NO_GRADIENT, Commit, Head, Plan
 from peer.protocol.messages import MAX_PLAN_VALUES, WireFormat
@@ -58,6 +58,7 @@ LINEAGE_ROUNDS = 4096
 # A peer that is fast enough to catch up downloads a checkpoint within one interval, so three are enough.
 KEPT_CHECKPOINTS = 3
 ROLLBACK = "rollback"  # the subfolder for the rounds that an owner went back to
+UNMERGED = "unmerged"  # an empty file in the folder of a lost head, until that is merged or declined
 GRADIENT = "gradient"  # the name of a log entry's one tensor
 _SPARE_BYTES = 96  # in the header, for what a commit adds to its plan besides the digest
 
@@ -116,6 +117,12 @@ class Snapshot:
             return short_id(earlier.commit.id) in self.lineage
         return self.commit.plan.owner == earlier.commit.plan.owner and self.tally.covers(earlier.tally)
 
+    def shares_an_ancestor(self, other: Manifest) -> bool:
+        """Beyond the lineages' reach, one founder's branches are taken to."""
+        is_cut = LINEAGE_ROUNDS in (len(self.lineage), len(other.lineage))
+        same_founder = self.commit.plan.owner == other.commit.plan.owner
+        return same_founder and (is_cut or not set(self.lineage).isdisjoint(other.lineage))
+
     def record(self, commit: Commit) -> None:
         """This commit's outer step has just been taken."""
         self.commit, self.lineage = commit, (*self.lineage, short_id(commit.id))[-LINEAGE_ROUNDS:]
@@ -153,6 +160,9 @@ class Checkpoint:
                 opened = OpenCheckpoint(manifest, _leaves(manifest, file), raw)
             yield opened
 
+    def give_up_merging(self) -> None:
+        (self.path.parents[1] / UNMERGED).unlink(missing_ok=True)
+
     def load(self) -> tuple[Manifest, Snapshot]:
         with self.open() as (manifest, file), parsing():
             tensors = [file.get_tensor(name) for name in TENSORS]
@@ -183,6 +193,11 @@ class CheckpointStore:
         """The heads that lost a fork or were rolled back, and the rounds that an owner went back to."""
         folders = self.root / ROLLBACK, *sorted(self.root.glob("forks/*"))
         return [checkpoint for folder in folders for checkpoint in CheckpointStore(folder).checkpoints()]
+
+    def unmerged(self) -> list[Checkpoint]:
+        """The heads that lost a fork, and that this peer has yet to offer as a merge. Newest first."""
+        folders = (CheckpointStore(mark.parent) for mark in self.root.glob(f"forks/*/{UNMERGED}"))
+        return sorted((each for folder in folders for each in folder.checkpoints()), reverse=True)
 
     def ever_used(self) -> bool:
         return any(self._checkpoints.glob("round-*")) or any(self._log.glob("round-*"))
@@ -236,6 +251,7 @@ class CheckpointStore:
                 )
         except FileNotFoundError:
             return None
+        encoding = encoding.of(commit)
         if size != encoding.nbytes or encoding.digest(mean) != commit.gradient:
             raise Damaged("its contents fail their digest")
         return commit, mean
@@ -312,12 +328,18 @@ class OpenCheckpoint:
         self._offsets = tensor_offsets(file)
 
     def chunks(self, first: int) -> Iterator[Bytes]:
-        for (name, span), expected in zip(self._chunks[first:], self.leaves[first:], strict=True):
+        for at in range(first, len(self._chunks)):
+            name, span = self._chunks[at]
             self._file.seek(self._offsets.get(name, 0) + 4 * span.start)
             chunk = self._file.read(4 * (span.stop - span.start))
-            if leaf(chunk) != expected:
+            if leaf(chunk) != self.leaves[at]:
                 raise Damaged("its contents fail their hash")
             yield chunk
+
+    def weights(self, span: slice) -> Floats:
+        first, last = span.start // STATE_CHUNK_VALUES, (span.stop - 1) // STATE_CHUNK_VALUES
+        data = b"".join(itertools.islice(self.chunks(first), last + 1 - first))
+        return np.frombuffer(data, "<f4")[span.start - first * STATE_CHUNK_VALUES :][: span.stop - span.start]
 
 
 def _leaves(manifest: Manifest, file: Any) -> list[bytes]:

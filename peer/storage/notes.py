@@ -47,10 +47,16 @@ class Tally:
 
     def after(self, plan: Plan) -> "Tally":
         tokens, steps = Counter(self.tokens), Counter(self.steps)
+        tokens.update(plan.credits)
         for member in plan.members:
-            tokens[member.peer] += member.tokens
             steps[member.corpus] += member.steps
+        if plan.merge:
+            steps.update(dict(plan.merge.steps))
         return Tally(_largest(tokens), _largest(steps))
+
+    def beyond(self, other: "Tally") -> "Tally":
+        """What each peer and corpus has here, over what it has there."""
+        return Tally(Counter(self.tokens) - Counter(other.tokens), Counter(self.steps) - Counter(other.steps))
 
     def covers(self, other: "Tally") -> bool:
         """Whether everybody has at least as many tokens here as there."""

@@ -23,10 +23,11 @@ from peer.config.spec import RunSpec
 from peer.errors import Failure
 from peer.outer.codecs import Floats
 from peer.outer.encoding import Encoded, Encoding
-from peer.outer.optimizer import build_outer_optimizer
+from peer.outer.optimizer import MergeStep, OuterOptimizer, build_outer_optimizer
 from peer.protocol.commit import Commit, Head
 from peer.storage.checkpoints import (
     KEPT_CHECKPOINTS,
+    UNMERGED,
     Checkpoint,
     CheckpointStore,
     PendingLogEntry,
@@ -57,6 +58,7 @@ class Replica:
         self.spec, self.layout = spec, layout
         self.encoding = Encoding(spec.outer, size_of(layout), spec.model.buffer_values)
         self._optimizer = build_outer_optimizer(spec.outer, self.encoding)
+        self._merge_step = MergeStep(spec.outer, self.encoding.for_merges)
         self.store = CheckpointStore(root)
         self.notes_store = NotesStore(root, read_only=read_only)
         self.lock = threading.Lock()
@@ -127,14 +129,18 @@ class Replica:
     def advance(self, snapshot: Snapshot, commit: Commit, mean: Encoded) -> None:
         """Take a commit's outer step, on our own snapshot or on one that is being built beside it."""
         assert snapshot.is_parent_of(commit)
-        self._optimizer.step(snapshot.state, mean, self._optimizer.rates(commit))
+        optimizer = self._optimizer_of(commit)
+        optimizer.step(snapshot.state, mean, optimizer.rates(commit))
         snapshot.record(commit)
+
+    def _optimizer_of(self, commit: Commit) -> OuterOptimizer:
+        return self._merge_step if commit.plan.merge else self._optimizer
 
     def apply(self, commit: Commit, mean: Encoded, draft: PendingLogEntry | None = None) -> None:
         """Log the round, then take its outer step with the encoded mean."""
         faults.reached("outer step", self, commit)
         with self._writing():
-            self.store.append(commit, mean, self.encoding, draft)
+            self.store.append(commit, mean, self.encoding.of(commit), draft)
         with self.lock:
             assert self.snapshot is not None
             self._saved, self._newest = False, (commit, mean)
@@ -149,7 +155,8 @@ class Replica:
         if not (self.snapshot and self._newest):
             return None
         commit, mean = self._newest
-        return partial(self._optimizer.last_change, self.snapshot.state, mean, self._optimizer.rates(commit))
+        optimizer = self._optimizer_of(commit)
+        return partial(optimizer.last_change, self.snapshot.state, mean, optimizer.rates(commit))
 
     def adopt(self, snapshot: Snapshot, *, ordered: bool = False) -> bool:
         """Replace the state. Returns whether that left our branch, whose head is then kept under forks/.
@@ -175,6 +182,8 @@ class Replica:
         folder = self.store.root / "forks" / f"round-{loser.commit.round:06}-{short_id(loser.commit.id)}"
         try:
             CheckpointStore(folder).write_checkpoint(loser.manifest(self.spec, self.layout), loser.state)
+            if not ordered:
+                (folder / UNMERGED).touch()
         except OSError as error:
             raise Failure(
                 f"the run has moved to another branch, and ours cannot be set aside in {folder}: {error}. "

@@ -32,12 +32,14 @@ from peer.outer.update import Update
 from peer.protocol import actions
 from peer.protocol.commit import Commit, Plan, Rules
 from peer.protocol.machine import StateMachine
+from peer.protocol.merges import LossChange
 from peer.protocol.messages import Contribution, Phase, Work
 from peer.protocol.planning import USUAL_MBPS
 from peer.protocol.verdicts import verdict
 from peer.storage.checkpoints import PendingLogEntry, Snapshot
 from peer.storage.folder import AccessStore
 from peer.sync.allreduce import AllReduce, AllReduceResult, Frame, tag_of
+from peer.sync.merges import MergeTransfer, PreparedMerge
 from peer.sync.state_sync import (
     AdoptReason,
     DownloadPace,
@@ -76,6 +78,14 @@ class RebaseDue:
 
 
 @dataclass(frozen=True)
+class MergeArrived:
+    """Another peer's merge, to be tried on our validation text. Answer with `report_merge_loss`."""
+
+    check: actions.CheckMerge
+    merge: PreparedMerge
+
+
+@dataclass(frozen=True)
 class Crashed:
     error: BaseException
 
@@ -89,6 +99,8 @@ SyncEvent = (
     | actions.Finish
     | StateChanged
     | RebaseDue
+    | actions.PrepareMerge
+    | MergeArrived
     | Crashed
 )
 
@@ -133,6 +145,7 @@ class SyncManager:
             mbps=settings.bandwidth_mbps,
             admin_log=stored_admin_log(store, run_id(self._replica.spec), local.invitation),
             invited=local.invitation is not None,
+            start_peers=settings.start_peers,
         )
         self._tasks = TaskSet(self._crash)
         self._replica_thread = ThreadPoolExecutor(1, "replica")  # the one thread that changes the replica
@@ -150,6 +163,7 @@ class SyncManager:
         self._uploads = UploadServer(
             machine, self._tell, self._replica.encoding, self._replica.store.spool, local.notify
         )
+        self._merges = MergeTransfer(self._replica)
         self._upload: asyncio.Task[None] | None = None  # of our own update
         self._pace = DownloadPace(rules.timeout_seconds)
         self._job: int | None = None  # the number of the training that the machine has asked for
@@ -169,9 +183,11 @@ class SyncManager:
         if snapshot := self._replica.snapshot:
             self.machine.moved(snapshot.commit, snapshot.state.hash)
             self.machine.remember(by_peer(remembered))
+            self._look_for_lost_branches()
         server = StateSyncServer(self._replica, partial(self._on_replica_thread, self._replica.checkpoint))
         await self.network.connections.serve("fetch", server.serve)
         await self.network.connections.serve("upload", self._uploads.serve)
+        await self.network.connections.serve("merge", self._merges.serve)
         await self.network.start(initial_peers, known, remembered)
         self._tasks.spawn(self._keep_time())
 
@@ -211,6 +227,18 @@ class SyncManager:
     def report_stop(self, job: int) -> None:
         """Training has stopped, but an earlier update is still outstanding."""
         self._loop.call_soon_threadsafe(self._tell, self.machine.stopped, job, None)
+
+    def offer_merge(self, job: int, merge: PreparedMerge | None) -> None:
+        def offer() -> None:
+            self._tell(self.machine.merges.prepared, job, merge and merge.offer)
+            if merge and self.machine.merges.offer is merge.offer:
+                self._merges.own = merge
+
+        self._loop.call_soon_threadsafe(offer)
+
+    def report_merge_loss(self, arrived: MergeArrived, loss: LossChange | None) -> None:
+        answer = self.machine.merges.checked, arrived.check, arrived.merge.proposal, loss
+        self._loop.call_soon_threadsafe(self._tell, *answer)
 
     @property
     def rules(self) -> Rules:
@@ -294,6 +322,8 @@ class SyncManager:
                 if self._attempt and not keep_sending:
                     self._attempt.task.cancel()
                 self._end_attempt()
+            case actions.CheckMerge():
+                self._tasks.spawn(self._check_merge(action))
             case actions.RoundDelayed(round, sync, cause, peer):
                 who = "this peer" if peer == self.peer_id else f"peer {self.network.label(peer or '')}"
                 what = f"Attempt {sync} to sync round {round} failed" if sync else f"Round {round}"
@@ -326,6 +356,30 @@ class SyncManager:
         if self._upload:
             self._upload.cancel()
         self._upload = None
+
+    # Merges
+
+    def _look_for_lost_branches(self) -> None:
+        if not self._local.settings.no_train and self._replica.store.unmerged():
+            self.machine.merges.branch_lost()
+
+    async def _check_merge(self, check: actions.CheckMerge) -> None:
+        peer, merges, merge = check.peer, self.machine.merges, None
+        if peer == self.peer_id:
+            merge = self._merges.own
+        else:
+            with (
+                suppress(NetworkError, PeerFault),
+                await self.network.connections.dial(peer, "merge", self.rules.timeout_seconds) as channel,
+            ):
+                merge = await self._merges.fetch(channel, check.offer, lambda _: self.machine.heard(peer))
+        if check is not merges.taken:
+            return
+        self._merges.taken = merge
+        if merge and peer != self.peer_id and not self._local.settings.no_train:
+            self._emit(MergeArrived(check, merge))
+        else:
+            self._tell(merges.checked, check, merge and merge.proposal, None)
 
     # The all-reduce
 
@@ -396,6 +450,10 @@ class SyncManager:
 
     async def _change_state(self, task: actions.Task) -> None:
         match task:
+            case actions.Apply(commit) if commit.plan.merge:
+                assert self._merges.taken
+                await self._after_rebase(self._replica.apply, commit, self._merges.taken.gradient)
+                self._state_changed(None)
             case actions.Apply(commit):
                 assert self._attempt
                 assert self._attempt.result
@@ -417,6 +475,12 @@ class SyncManager:
         self._state_sync.forget()
         self._tell(self.machine.moved, snapshot.commit, snapshot.state.hash)
         self._uploads.prune()
+        if adopted:
+            self._look_for_lost_branches()
+        if self.machine.merges.taken is None:
+            self._merges.taken = None
+        if self.machine.merges.offer is None:
+            self._merges.own = None
         if self.machine.outstanding is None:
             self._submitted = None
             self._cancel_upload()

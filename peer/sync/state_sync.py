@@ -22,7 +22,7 @@ from dht.channel import Channel
 from peer.config.spec import to_wire
 from peer.errors import PeerFault
 from peer.outer.codecs import Bytes, Floats
-from peer.outer.encoding import Encoded, Encoding, Writable, leaf, root
+from peer.outer.encoding import Encoded, leaf, root
 from peer.outer.optimizer import TENSORS, SharedState, state_chunks
 from peer.protocol.commit import Commit, Rules
 from peer.protocol.messages import MAX_MESSAGE_BYTES, WireFormat
@@ -30,6 +30,7 @@ from peer.protocol.orders import AdminLog, RollbackTarget
 from peer.protocol.planning import check_plan
 from peer.storage.checkpoints import (
     COMMIT,
+    LINEAGE_ROUNDS,
     MANIFEST,
     Manifest,
     OpenCheckpoint,
@@ -39,7 +40,7 @@ from peer.storage.checkpoints import (
 )
 from peer.storage.files import Damaged
 from peer.storage.replica import Replica
-from peer.sync.download_queue import DownloadQueue
+from peer.sync.mean_transfer import DownloadQueue, receive_mean
 from peer.types import Count, Digest
 
 WINDOW_ROUNDS = 8
@@ -108,8 +109,7 @@ class ChunksRequest:
 
 Request = EntryRequest | ManifestRequest | ChunksRequest
 REQUEST = WireFormat[Request](TypeAdapter(Annotated[Request, Field(discriminator="kind")]))
-NOT_HERE = RECEIVED = b""
-UNQUEUED_CHUNKS = 2  # of a mean, which are sent at once
+NOT_HERE = b""
 
 
 class StateSyncServer:
@@ -142,34 +142,7 @@ class StateSyncServer:
             await channel.send(NOT_HERE)
             return
         await channel.send(COMMIT.encode(entry[0]))
-        await self._send_mean(channel, entry[1])
-
-    async def _send_mean(self, channel: Channel, mean: Encoded) -> None:
-        """Until it is this peer's turn, it gets only enough chunks to keep the stream alive."""
-        encoding, sizes = self._replica.encoding, asyncio.Queue[int]()
-
-        async def send(turn: asyncio.Event) -> None:
-            for chunk in range(encoding.chunks):
-                if chunk >= UNQUEUED_CHUNKS and not turn.is_set():
-                    with suppress(TimeoutError):
-                        await asyncio.wait_for(turn.wait(), channel.timeout / 4)
-                piece = await asyncio.to_thread(encoding.piece, mean, chunk)
-                await channel.send(piece)
-                sizes.put_nowait(len(piece))
-
-        async def count_acknowledgements() -> None:
-            for _ in range(encoding.chunks):
-                size = await sizes.get()
-                await channel.receive(len(RECEIVED))
-                self._queue.acknowledged(size)
-
-        with self._queue.place() as turn:
-            tasks = asyncio.create_task(send(turn)), asyncio.create_task(count_acknowledgements())
-            try:
-                await asyncio.gather(*tasks)
-            finally:
-                for task in tasks:
-                    task.cancel()
+        await self._queue.send_mean(channel, self._replica.encoding.of(entry[0]), entry[1])
 
     async def _send_checkpoint(self, channel: Channel, request: ManifestRequest) -> None:
         wanted = request.wanted
@@ -331,23 +304,15 @@ class StateSyncClient:
         return data
 
     async def _entry(self, channel: Channel, parent: Snapshot) -> tuple[Commit, Encoded] | None:
-        head, encoding = parent.head, self._replica.encoding
+        head = parent.head
         await channel.send(REQUEST.encode(EntryRequest(head.round, head.commit, head.state)))
         if (reply := await channel.receive(MAX_MESSAGE_BYTES)) == NOT_HERE:
             return None
         commit = COMMIT.decode(reply)
         check_plan(commit.plan, parent.commit, head.state, self._rules, self._admin_log())
-        mean, size = self._replica.store.spool(), 0
-        for chunk in range(encoding.chunks):
-            span = encoding.byte_span(chunk)
-            piece = await channel.receive(span.stop - span.start)
-            await channel.send(RECEIVED)
-            size += len(piece)
-            self._on_bytes(len(piece))
-            await asyncio.to_thread(_keep_mean, encoding, mean, chunk, piece)
-        if await asyncio.to_thread(encoding.digest, mean) != commit.gradient:
-            raise PeerFault("sent a gradient that fails its digest")
-        self.round_bytes = size
+        mean, encoding = self._replica.store.spool(), self._replica.encoding.of(commit)
+        size = await receive_mean(channel, encoding, mean, commit.gradient, self._on_bytes)
+        self.round_bytes = self.round_bytes if commit.plan.merge else size
         return commit, mean
 
     async def _stage_checkpoint(self, channel: Channel, *, at_head: bool) -> None:
@@ -397,7 +362,8 @@ class StateSyncClient:
             )
         if commit.plan.orders > len(admin_log := self._admin_log()):
             raise Unavailable("it follows orders that we have not seen")
-        if manifest.lineage[-1] != short_id(commit.id) or commit.round > admin_log.most_rounds(self._rules):
+        last_round = admin_log.most_rounds(self._rules) + (LINEAGE_ROUNDS if commit.plan.merge else 0)
+        if manifest.lineage[-1] != short_id(commit.id) or commit.round > last_round:
             raise PeerFault("sent a manifest that contradicts itself")
         if commit.plan.total_tokens >= 2**62 or not manifest.tally.fits(commit.plan):
             # Later commits could not count on from there.
@@ -413,12 +379,6 @@ class StateSyncClient:
                     state = checkpoint.load()[1].state
                     return state if state.hash == manifest.state else None
         return None
-
-
-def _keep_mean(encoding: Encoding, mean: Writable, chunk: int, piece: bytes) -> None:
-    if not encoding.is_finite(chunk, piece):
-        raise PeerFault("sent a gradient that is not finite")
-    encoding.put(mean, chunk, piece)
 
 
 def _checked_chunk(data: bytes, expected: bytes, parameters: int) -> Floats:

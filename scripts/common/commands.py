@@ -116,6 +116,7 @@ COMMANDS: dict[str, dict[str, list[Any]]] = {
             flag("--peers", "A fixed swarm size. Default: 2 to 16, by the seed.", type=int),
             flag("--orders", "The owner gives orders, and a member forges some.", action="store_true"),
             flag("--edge", "Only edge peers have faults, which may abort no attempt.", action="store_true"),
+            flag("--forks", "Long partitions, whose branches must be merged.", action="store_true"),
             flag("--jobs", "Processes. Default: one a core.", type=int),
             flag("--replay", "Print all that happens in one schedule.", type=int, metavar="SEED"),
         ],
@@ -157,6 +158,7 @@ COMMANDS: dict[str, dict[str, list[Any]]] = {
             REPORT_ONLY,
             flag("--count-bytes", argparse.SUPPRESS, action="store_true"),
         ],
+        "friends": ["reproduction.friends.run", OUT, DOCS, ONLY],
         "grids": ["reproduction.grids.run", OUT, DOCS, ONLY, FAST, REPORT_ONLY],
         "sweep": [
             "reproduction.sweep.sweep",

@@ -7,8 +7,8 @@ from multiprocessing import Pool
 
 from tests.simulator import Violation, simulate
 from tests.simulator.large import LargeSwarm
-from tests.simulator.schedule import EdgeFaults, Outcome, Schedule
-from tests.simulator.steered import Steered
+from tests.simulator.schedule import EdgeFaults, Forks, Outcome, Schedule
+from tests.simulator.steered import Steered, SteeredForks
 
 
 def attempt(
@@ -21,13 +21,22 @@ def attempt(
 
 
 def run(
-    seeds: int, first: int, peers: int | None, orders: bool, edge: bool, jobs: int | None, replay: int | None
+    seeds: int,
+    first: int,
+    peers: int | None,
+    orders: bool,
+    edge: bool,
+    forks: bool,
+    jobs: int | None,
+    replay: int | None,
 ) -> bool:
     """The protocol under many simulated fault schedules, with no real peers.
 
     It fails if a schedule breaks one of the protocol's invariants. --replay then traces that schedule.
     """
     kind = Steered if orders else EdgeFaults if edge else Schedule
+    if forks:
+        kind = SteeredForks if orders else Forks
     if replay is not None:
         trace: list[str] = []
         outcome = attempt(replay, peers, kind, trace)
@@ -43,11 +52,11 @@ def run(
                 totals["violations"] += 1
             else:
                 sizes[outcome.peers] += 1
-                totals.update(faults=outcome.faults, commits=outcome.commits)
+                totals.update(faults=outcome.faults, commits=outcome.commits, merges=outcome.merges)
     print(f"schedules by swarm size: {dict(sorted(sizes.items()))}")
     print(
         f"{seeds} schedules, {totals['faults']} faults, {totals['commits']} commits, "
-        f"{totals['violations']} violations, {time.monotonic() - began:.0f} s"
+        f"{totals['merges']} merges, {totals['violations']} violations, {time.monotonic() - began:.0f} s"
     )
     return totals["violations"] == 0
 

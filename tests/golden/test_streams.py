@@ -11,7 +11,7 @@ from dht.channel import NetworkError
 from dht.node import Node
 from peer import DiLoCo
 from peer.net.file_transfer import FileServer, digest_of
-from peer.protocol.machine import NO_ADMIN_LOG
+from peer.protocol.orders import NO_ADMIN_LOG
 from peer.sync.state_sync import StateSyncClient, StateSyncServer, rules_of
 from tests.dht.loopback import LOOPBACK, in_loop
 from tests.storage.samples import Stored

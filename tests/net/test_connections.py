@@ -8,7 +8,7 @@ from dht.thread import TaskSet
 from peer.net import connections
 from peer.net.access import AccessControl
 from peer.net.connections import ConnectionManager
-from peer.protocol.machine import NO_ADMIN_LOG
+from peer.protocol.orders import NO_ADMIN_LOG
 from tests.dht.loopback import PATIENCE, in_loop, nodes
 
 

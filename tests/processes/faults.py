@@ -26,10 +26,14 @@ from peer.inner.loop import InnerLoop
 from peer.outer.optimizer import state_chunks
 from peer.protocol import actions, messages
 from peer.protocol.commit import Plan
+from peer.protocol.machine import StateMachine
+from peer.protocol.merges import LossChange
 from peer.protocol.messages import Phase
 from peer.runtime import idle
 from peer.runtime.diloco import DiLoCoWorker
 from peer.runtime.idle import SystemLoad
+from peer.runtime.merging import BranchMerger
+from peer.runtime.trainer import Trainer
 from peer.sync.allreduce import MEAN, PART
 from peer.sync.state_sync import StateSyncClient, StateSyncServer
 from tests.outer.samples import sent
@@ -446,3 +450,41 @@ def enter_namespace(name):
     with open(f"/run/netns/{name}") as namespace:
         if ctypes.CDLL(None).setns(namespace.fileno(), 0):
             raise OSError(f"cannot enter the network namespace {name}")
+
+
+@planted
+def close_early(steps):
+    """As a slow machine would, the peer has only this many steps when each round closes."""
+
+    @around(DiLoCoWorker, "record_step")
+    def _(record_step, worker, *args):
+        record_step(worker, *args)
+        if worker.training and worker.progress.steps == steps:
+            worker._end_round(worker.progress)
+
+
+@planted
+def impatient():
+    """A resumed peer goes on alone at once, and does not first look for those that it remembers."""
+    StateMachine.remember = lambda *_: None
+
+
+@planted
+def take_no_step():
+    """The peer does everything but train, so the only commits are merges."""
+    Trainer.wait_reason = lambda _: "waiting: for the test"
+
+
+@planted
+def find_merges_harmful():
+    """Those of other peers."""
+    BranchMerger.check = lambda *_: LossChange(1.0, 100.0)
+
+
+@planted
+def leave_once_counted():
+    @inject("step")
+    def _(worker):
+        if worker.runtime.peer_id in worker.task.commit.plan.by_peer:
+            os.kill(os.getpid(), signal.SIGTERM)
+            worker.runtime.leaving.wait()

@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import save_file
 
 from peer import DiLoCo
+from peer.protocol.machine import StateMachine
 from peer.runtime.checkpointer import LocalStore
 
 
@@ -61,6 +62,19 @@ def drift(pace, steps, tokens=1, dies=False, **options):
     if dies:  # with no `with` to tell the peer, as under the Trainer
         sys.exit(3)
     diloco.__exit__(None, None, None)
+    return model
+
+
+def apart(pace, steps, tokens=1, **options):
+    """Like `drift`, but it waits for no peer that it remembers, and finds the weights best at 40."""
+    model, StateMachine.remember = torch.nn.Linear(200, 200, bias=False), lambda *_: None
+    torch.nn.init.zeros_(model.weight)
+    options |= {"inner_steps": 4, "codec": "fp32", "outer_lr": 1, "outer_momentum": 0}
+    options["val_loss"] = lambda: (model.weight - 40).abs().mean()
+    with DiLoCo(model, torch.optim.SGD(model.parameters()), name="apart", **options) as diloco:
+        for _ in diloco.batches(range(steps)):
+            model.weight.data += pace
+            diloco.step(tokens)
     return model
 
 

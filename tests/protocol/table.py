@@ -35,7 +35,9 @@ class Table:
         self.broken_donors = set()
         self.slow_uploads = {}  # peers whose uploads a test ends by hand, with the one under way
         self.norms = {}  # of each peer's updates, as their holder measures them
+        self.corpora = {}  # of the peers that have their own text
         self.spent = set()  # have read their text data.max_epochs times
+        self.unread = set()  # have read under half of that
         self.rechecks = {}  # the state hash that a peer finds on its disk
         for peer in peers:
             listens, trains = peer not in dial_out, peer not in watching
@@ -131,7 +133,14 @@ class Table:
 
     def _stop(self, peer):
         steps = self.steps[peer]
-        contribution = Contribution(TOKENS_A_STEP * steps, steps, CORPUS, 0, peer in self.spent)
+        contribution = Contribution(
+            TOKENS_A_STEP * steps,
+            steps,
+            self.corpora.get(peer, CORPUS),
+            0,
+            peer in self.spent,
+            peer in self.unread,
+        )
         self[peer].stopped(self.jobs[peer], contribution)
 
     def deliver(self, peer):

@@ -11,7 +11,7 @@ from dht.addresses import Key
 from peer.errors import PeerFault
 from peer.protocol import actions, messages
 from peer.protocol.commit import Attempt, Member, Shard, Suspension
-from peer.protocol.machine import NO_ADMIN_LOG, StateMachine
+from peer.protocol.machine import StateMachine
 from peer.protocol.messages import (
     Contribution,
     EdgeSummary,
@@ -24,7 +24,7 @@ from peer.protocol.messages import (
     UpdateRefused,
     Work,
 )
-from peer.protocol.orders import Order, RollbackTarget, RuleChanges
+from peer.protocol.orders import NO_ADMIN_LOG, Order, RollbackTarget, RuleChanges
 from peer.protocol.planning import check_plan
 from peer.protocol.verdicts import INFINITE
 from tests.protocol.samples import CORPUS, ROOT, RULES, STATE, A, B, C, child, digest, offer, planned, reduced

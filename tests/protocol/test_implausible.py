@@ -9,8 +9,8 @@ from peer.errors import PeerFault
 from peer.protocol import messages
 from peer.protocol.actions import Reduce, Rejected
 from peer.protocol.commit import Attempt, Shard, Suspension
-from peer.protocol.machine import NO_ADMIN_LOG
 from peer.protocol.messages import Phase, Status, Work
+from peer.protocol.orders import NO_ADMIN_LOG
 from peer.protocol.planning import check_plan
 from tests.protocol.samples import ROOT, RULES, STATE, A, B, C, D, offer, planned
 from tests.protocol.table import Table

@@ -5,7 +5,7 @@ import pytest
 from peer.errors import PeerFault
 from peer.protocol import messages
 from peer.protocol.commit import MAX_CORPORA, MAX_PEERS, Commit, Member, Shard, Suspension
-from peer.protocol.machine import NO_ADMIN_LOG
+from peer.protocol.orders import NO_ADMIN_LOG
 from peer.protocol.planning import SuspensionList, check_plan
 from peer.types import Deal
 from tests.protocol.samples import (

@@ -1,10 +1,12 @@
 """The guarantees, checked from outside the state machine as a schedule runs."""
 
 import math
-from itertools import islice
+from itertools import islice, takewhile
 
 from peer.protocol.commit import MAX_LATE_ROUNDS
-from peer.protocol.machine import NO_ADMIN_LOG
+from peer.protocol.orders import NO_ADMIN_LOG
+from peer.protocol.planning import check_plan
+from peer.storage.notes import Tally
 from tests.simulator.process import digest
 
 
@@ -26,7 +28,7 @@ class Checks:
         self.crashes_only = False  # Peers only crash for good, so survivors may neither fork nor lose work.
         self.edge_faults_only = False  # Only peers that accept no connections have faults.
         self.updates = {}  # in each commit
-        self._by_attempt = {}
+        self._by_attempt, self._tallies = {}, {}
         self._corrupted = set()
         self._last_commits = set()
         self._done_since = {}
@@ -59,6 +61,42 @@ class Checks:
         require(
             process.machine.round.attempt == plan.attempt, "applied an attempt after answering a later one"
         )
+        if plan.merge:
+            self._merging(process, commit)
+        else:
+            self._averaging(process, commit)
+        self.commits.setdefault(commit.id, commit)
+        self.made_at.setdefault(commit.id, self.world.step)
+
+    def tally(self, commit):
+        unknown = list(takewhile(lambda each: each.id not in self._tallies, self.lineage(commit)))
+        for each in reversed(unknown):
+            self._tallies[each.id] = self._tallies.get(each.plan.parent, Tally()).after(each.plan)
+        return self._tallies[commit.id]
+
+    def _merging(self, process, commit):
+        plan, lost, admin_log = commit.plan, self.commits[commit.plan.merge.head], process.machine.admin_log
+        check_plan(plan, process.commit, process.state, self.rules, admin_log)
+        require(not admin_log.voids(lost.head("")), "merged a head that a rollback had voided")
+        require(lost.id >= "2", "merged a head that does harm")
+        taken, own = self._heads_in(process.commit), self.tally(lost).tokens
+        require(lost.id not in taken, "merged a head twice")
+        updates = {update for each in self._heads_in(lost) | taken for update in self.updates.get(each, ())}
+        for peer, tokens in self.tally(process.commit).after(plan).tokens.items():
+            trained = sum(update.tokens for update in updates if update.peer == peer)
+            require(own.get(peer, 0) <= tokens <= trained, "a merge miscounted a peer's tokens")
+
+    def _heads_in(self, commit):
+        """The ids of its ancestors, along merges too, and its own."""
+        found, due = set(), [commit.id]
+        while due:
+            if (each := self.commits.get(due.pop())) and each.id not in found:
+                found.add(each.id)
+                due += [each.plan.parent, each.plan.merge and each.plan.merge.head]
+        return found
+
+    def _averaging(self, process, commit):
+        plan = commit.plan
         require(process.reduction and process.reduction.plan is plan, "applied an attempt that it had left")
         require(
             len(plan.members) >= self.admin_log.amend(self.rules, plan.orders).min_peers,
@@ -84,8 +122,6 @@ class Checks:
             require(not outnumbered and not unlike_before, "applied a huge update")
         twin = self._by_attempt.setdefault(id(plan), (plan, commit.id))[1]
         require(twin == commit.id, "one attempt gave two commits")
-        self.commits.setdefault(commit.id, commit)
-        self.made_at.setdefault(commit.id, self.world.step)
 
     def lineage(self, commit):
         while commit:
@@ -114,7 +150,7 @@ class Checks:
         return commit.id == ancestor.id
 
     def finishing(self, process):
-        require(process.commit.round == self.rules.rounds, "finished before the last round")
+        require(process.commit.round >= self.rules.rounds, "finished before the last round")
         self._last_commits.add(process.commit.id)
         require(
             not self.crashes_only or len(self._last_commits) == 1, "survivors finished on different commits"

@@ -7,8 +7,11 @@ from itertools import chain
 
 from peer.errors import PeerFault
 from peer.protocol import actions
-from peer.protocol.machine import NO_ADMIN_LOG, StateMachine
-from peer.protocol.messages import Contribution, Status
+from peer.protocol.commit import Merge
+from peer.protocol.machine import StateMachine
+from peer.protocol.merges import LossChange, MergeProposal
+from peer.protocol.messages import Contribution, MergeOffer, Status
+from peer.protocol.orders import NO_ADMIN_LOG
 from tests.protocol.samples import reduced
 from tests.simulator.world import Link
 
@@ -34,6 +37,7 @@ class Host:
     download_steps: int = 0  # that a mean or a log entry takes to reach it, with or without faults
     disk: list = field(default_factory=list)  # (commit, state)
     kept: dict = field(default_factory=dict)  # the rounds that it could go back to, by commit
+    unmerged: list = field(default_factory=list)  # the heads that it has lost, as (commit, state)
     admin_log: object = None
     remembered: set = field(default_factory=set)
     troubles: set = field(default_factory=set)
@@ -83,6 +87,7 @@ class Process:
         self.early = []
         self.unsent = set()  # the training in our local weights that no update holds
         self.held = {}  # the uploads of our edge peers
+        self.proposals = {}  # of the merges that we have offered
         self.uploading = self.logged_status = None
         self.trap = None  # (condition on an action, fault)
         host.process = self
@@ -90,6 +95,7 @@ class Process:
             self.commit, self.state = host.disk[-1]
             self.machine.moved(self.commit, self.state)
             self.machine.remember(sorted(host.remembered))
+            self.look_for_lost_branches()
         world.later(1, self, self.on_tick)
 
     def poll(self):
@@ -390,6 +396,44 @@ class Process:
         # The norm of a bundle is that of a mean, which is at most its longest part's.
         reduced(self.machine, plan, gradient, [max(u.squared_norm for u in group) for group in groups])
 
+    # Merges
+
+    def look_for_lost_branches(self):
+        if self.host.unmerged and self.host.trains:
+            self.machine.merges.branch_lost()
+
+    def do_prepare_merge(self, action):
+        self.world.later(self.world.delay(8), self, self.on_prepare_merge, action)
+
+    def on_prepare_merge(self, action):
+        """A head whose id begins with 0 or 1 would do harm."""
+        unmerged, admin_log, offer = self.host.unmerged, self.machine.admin_log, None
+        while unmerged and not offer:
+            commit, state = unmerged[-1]
+            head, lacking = (
+                commit.head(state),
+                self.checks.tally(commit).beyond(self.checks.tally(self.commit)),
+            )
+            is_barred = admin_log.voids(head) or admin_log.banned & lacking.tokens.keys()
+            is_rival = commit.plan.owner != self.commit.plan.owner
+            if commit.id == action.declined or is_barred or is_rival or not lacking.tokens:
+                unmerged.pop()
+                continue
+            offer = MergeOffer(head, self.commit.id, digest("towards", commit.id, self.commit.id))
+            merge = Merge(commit.id, tuple(sorted(lacking.tokens.items())), ())
+            self.proposals[offer] = MergeProposal(
+                merge, (), (), 0.5, LossChange(2, 3 if commit.id < "2" else 1)
+            )
+        self.machine.merges.prepared(action.job, offer)
+
+    def do_check_merge(self, action):
+        self.world.later(self.download_delay(12), self, self.on_check_merge, action)
+
+    def on_check_merge(self, action):
+        source = self if action.peer == self.id else self.links.get(action.peer, (None, None))[1]
+        is_there = source and source.alive and self.world.passable(self.id, source.id)
+        self.machine.merges.checked(action, source.proposals.get(action.offer) if is_there else None, None)
+
     # Tasks
 
     def do_apply(self, action):
@@ -411,11 +455,17 @@ class Process:
         if self.id in commit.plan.by_peer:
             self.keeps_work &= self.update in self.checks.updates[commit.id] if commit.round else False
             self.update = None
+        before = self.commit
+        is_lost = before and before.round and not self.checks.descends(commit, before)
+        if is_lost and not self.machine.admin_log.voids(before.head(self.state)):
+            self.host.unmerged.append((before, self.state))
         self.commit, self.state, self.job, self.reduction = commit, state, None, None
         self.host.disk[:] = [*self.host.disk[-1:], (commit, state)]
         if self.clock_offset > 500:
             self.host.kept.setdefault(commit.id, (commit, self.checks.true_state(commit)))
         self.machine.moved(commit, state)
+        if is_lost:
+            self.look_for_lost_branches()
 
     def do_fetch(self, action):
         self.world.later(self.world.delay(2 * self.world.max_delay), self, self.on_ask_donor, action)
@@ -481,6 +531,8 @@ HANDLERS = {
     actions.Upload: "do_upload",
     actions.Reduce: "do_reduce",
     actions.Abort: "do_abort",
+    actions.PrepareMerge: "do_prepare_merge",
+    actions.CheckMerge: "do_check_merge",
     actions.Apply: "do_apply",
     actions.Fetch: "do_fetch",
     actions.Recheck: "do_recheck",

@@ -33,6 +33,7 @@ MOMENTS = [
     lambda action: isinstance(action, actions.Apply),
     publishes(Phase.IDLE),
     lambda action: isinstance(action, actions.Fetch),
+    lambda action: isinstance(action, actions.PrepareMerge | actions.CheckMerge),
 ]
 
 
@@ -42,10 +43,12 @@ class Outcome:
     faults: int
     commits: int
     head: str
+    merges: int = 0
 
 
 class Schedule:
     founders = 0.15  # the share of peers that found the run too
+    fault_steps = 40, 200
 
     def __init__(self, seed, peers=None, trace=None):
         self.world = world = World(seed, trace)
@@ -80,7 +83,7 @@ class Schedule:
 
     def run(self):
         world, rng = self.world, self.random
-        fault_steps = rng.randrange(40, 200)
+        fault_steps = rng.randrange(*self.fault_steps)
         self.found(self.hosts[0])
         for host in self.hosts[1:]:
             if not self.crashes_only and rng.random() < self.founders:
@@ -104,7 +107,8 @@ class Schedule:
             world.advance()
         self.heal()
         head = self.settle(since=world.step)
-        return Outcome(len(self.hosts), self.faults, len(self.checks.made_at), head)
+        merges = sum(commit.plan.merge is not None for commit in self.checks.commits.values())
+        return Outcome(len(self.hosts), self.faults, len(self.checks.made_at), head, merges)
 
     def found(self, host):
         state = digest("initial", host.id)
@@ -199,7 +203,7 @@ class Schedule:
         return [host.process for host in self.hosts if host.process and host.process.alive]
 
     def settle(self, since):
-        """Run until all hold one commit, made after `since`, that has every trainer as a member."""
+        """Run until all hold one commit, made after `since`, with every trainer in it and no merge due."""
         world = self.world
         for _ in range(int(SETTLE_SECONDS / STEP)):
             world.advance()
@@ -209,13 +213,14 @@ class Schedule:
             living = keeping_up if 2 * sum(p.host.trains for p in keeping_up) >= len(living) else living
             if any(host.process and host.process.finished for host in self.hosts):
                 # Whoever was away at the end may lack the peers or the state to go on.
-                if not any(p.commit and p.commit.round == self.rules.rounds for p in living):
+                if not any(p.commit and p.commit.round >= self.rules.rounds for p in living):
                     return "finished"
             elif living and (commit := living[0].commit) and self.checks.made_at.get(commit.id, -1) > since:
                 agreed = all(
                     p.commit and (p.commit.id, p.state) == (commit.id, living[0].state) for p in living
                 )
-                if agreed and {p.id for p in living if p.host.trains} <= set(commit.plan.member_ids):
+                trainers = [p.host for p in living if p.host.trains]
+                if agreed and all(h.id in commit.plan.by_peer and not h.unmerged for h in trainers):
                     return commit.id
         doing = {p.id: (p.commit and p.commit.round, p.machine.doing) for p in self.living()}
         require(False, f"no commit of all peers {SETTLE_SECONDS} s after the faults stopped: {doing}")
@@ -255,6 +260,28 @@ class EdgeFaults(Schedule):
 
     def cut_off_with(self, host, other):
         return [host.id]
+
+
+class Forks(Schedule):
+    """Partitions that last for many rounds, among peers that can all go on alone, beside the usual faults."""
+
+    founders, fault_steps = 0, (300, 500)
+
+    def __init__(self, seed, peers=None, trace=None):
+        super().__init__(seed, peers, trace)
+        self.crashes_only = False
+        self.rules = self.checks.rules = replace(self.rules, min_peers=1)
+        for host in self.hosts[:3]:
+            host.listens = host.dialable = host.trains = True
+        for _ in range(3):
+            self.world.later(20 + self.world.delay(60), None, self.split)
+
+    def split(self):
+        side = [host.id for host in self.hosts if self.random.random() < 0.5]
+        lasts = 120 + self.world.delay(200)
+        for a, b in [(a, b) for a in side for b in self.world.peers if b not in side] * self.injecting_faults:
+            self.block(a, b, lasts)
+            self.block(b, a, lasts)
 
 
 def simulate(seed, peers=None, trace=None, kind=Schedule):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from dht.addresses import Key
 from peer.protocol.orders import AdminLog, Order, RollbackTarget, RuleChanges
 from tests.simulator.checks import require
-from tests.simulator.schedule import Schedule
+from tests.simulator.schedule import Forks, Schedule
 
 OWNER, FORGER = Key(b"o" * 32), Key(b"f" * 32)
 RUN = "0" * 64
@@ -21,7 +21,7 @@ class Steered(Schedule):
         for host in self.hosts:
             host.admin_log = self.admin_log
         for _ in range(self.random.randint(1, 5)):
-            self.world.later(self.world.delay(200), None, self.order)
+            self.world.later(self.world.delay(self.fault_steps[1]), None, self.order)
             self.world.later(self.world.delay(200), None, self.forge)
 
     def order(self):
@@ -88,6 +88,10 @@ class Steered(Schedule):
                 commit = self.checks.commits[commit.plan.parent]
             require(commit.id == target.commit, "the run did not go on from where the owner said")
         return head
+
+
+class SteeredForks(Steered, Forks):
+    """The owner also rolls back and bans while branches await their merges."""
 
 
 class Rivalled(Schedule):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from peer.protocol import collector, orders, verdicts
+from peer.protocol import collector, merges, orders, verdicts
 from peer.protocol.commit import Head
 from peer.protocol.machine import StateMachine
 from peer.protocol.messages import Phase
@@ -10,8 +10,8 @@ from peer.protocol.peers import PeerTable
 from peer.protocol.round import Round
 from tests.simulator import Violation, simulate
 from tests.simulator.large import LargeSwarm
-from tests.simulator.schedule import EdgeFaults
-from tests.simulator.steered import Rivalled, Steered
+from tests.simulator.schedule import EdgeFaults, Forks
+from tests.simulator.steered import Rivalled, Steered, SteeredForks
 
 
 @pytest.mark.parametrize("first", range(0, 600, 100))
@@ -126,3 +126,30 @@ def test_broken_orders_are_caught(rule, monkeypatch):
     monkeypatch.setattr(*patch)
     with pytest.raises(Violation, match=symptom):
         list(map(steer, range(200)))
+
+
+@pytest.mark.parametrize("kind", [Forks, SteeredForks])
+def test_lost_branches_are_merged_once_and_merging_ends(kind):
+    assert sum(simulate(seed, kind=kind).merges for seed in range(50)) > 10
+
+
+def never_stale(self, commit):
+    self._bases.append(commit.id)
+
+
+def never_answer(self, *_):
+    pass
+
+
+BROKEN_MERGES = {
+    "an offer outlasts a merge": ("moved", never_stale, "twice|miscounted"),
+    "a declined peer is not told": ("_refuse", never_answer, "no commit of all"),
+}
+
+
+@pytest.mark.parametrize("rule", BROKEN_MERGES)
+def test_broken_merges_are_caught(rule, monkeypatch):
+    *patch, symptom = BROKEN_MERGES[rule]
+    monkeypatch.setattr(merges.MergeCoordinator, *patch)
+    with pytest.raises(Violation, match=symptom):
+        [simulate(seed, kind=Forks) for seed in range(200)]

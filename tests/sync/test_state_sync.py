@@ -14,8 +14,7 @@ from peer.errors import PeerFault
 from peer.outer.encoding import STATE_CHUNK_VALUES
 from peer.outer.optimizer import SharedState
 from peer.protocol.commit import Member
-from peer.protocol.machine import NO_ADMIN_LOG
-from peer.protocol.orders import AdminLog, Order, RuleChanges
+from peer.protocol.orders import NO_ADMIN_LOG, AdminLog, Order, RuleChanges
 from peer.storage.checkpoints import Snapshot
 from peer.storage.notes import Tally
 from peer.sync.state_sync import (

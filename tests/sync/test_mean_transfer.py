@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from peer.sync import download_queue
+from peer.sync import mean_transfer
 
 CHUNKS, TICK = 1000, 0.01
 
@@ -13,11 +13,11 @@ CHUNKS, TICK = 1000, 0.01
 @pytest.fixture
 def finish_times(monkeypatch):
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(download_queue, "time", clock)
+    monkeypatch.setattr(mean_transfer, "time", clock)
 
     def run(uplink, downlinks):
         """Speeds are in chunks a second."""
-        queue, ends = download_queue.DownloadQueue(), []
+        queue, ends = mean_transfer.DownloadQueue(), []
         downloads = [SimpleNamespace(speed=speed, got=0.0, stack=ExitStack()) for speed in downlinks]
         for each in downloads:
             each.turn = each.stack.enter_context(queue.place())
@@ -45,7 +45,7 @@ def test_where_the_donor_is_the_limit_most_peers_are_done_long_before_the_last(f
 
 
 def test_where_the_peers_are_the_limit_nobody_waits_for_long(finish_times):
-    assert finish_times(10_000, [50] * 32)[-1] < 1.1 * 20
+    assert finish_times(10_000, [50] * 32)[-1] < 20 + 2.5, "five doublings"
 
 
 def test_slow_peers_at_the_front_do_not_keep_the_link_idle(finish_times):
