@@ -8,11 +8,13 @@ from dht.presence import Presence
 from peer.net.handshake import Hello
 from peer.net.metrics_gossip import Mark, Measure, MetricsUpdate, PeerProfile, Sample
 from peer.net.summary import ContributorSummary, PeerSummary, Summary, Trend
-from peer.protocol.commit import Attempt, Commit, CorePeer, Member, Plan, Shard, Suspension
+from peer.protocol.commit import Attempt, Commit, CorePeer, Member, Merge, Plan, Shard, Suspension
+from peer.protocol.merges import LossChange, MergeProposal
 from peer.protocol.messages import (
     Contribution,
     EdgeSummary,
     HeldUpdate,
+    MergeOffer,
     Nominee,
     Offer,
     Phase,
@@ -96,6 +98,11 @@ CORE_STATUS = replace(
     swarm_size=40,
 )
 EDGE_STATUS = replace(FIRST_STATUS, via=A, steady=True)
+MERGE = Merge(digest("lost"), ((A, 512), (D, 64)), ((CORPUS, 5),))
+MERGE_COMMIT = replace(COMMIT, plan=replace(PLAN, members=(), unread=((CORPUS, D),), waits=True, merge=MERGE))
+MERGE_OFFER = MergeOffer(COMMIT.head(STATE), PLAN.parent, digest("gradient"))
+MERGING_STATUS = replace(EDGE_STATUS, merging=True, leads_merge=True, merge=MERGE_OFFER)
+PROPOSAL = MergeProposal(MERGE, ((CORPUS, 41),), ((CORPUS, D),), 0.25, LossChange(3.5, 2.75))
 UPDATE = UpdateInfo(OFFER.contribution, 7, COMMIT.id, STATE, 9)
 REQUESTS = (EntryRequest(7, COMMIT.id, STATE), ManifestRequest(COMMIT.id, True), ChunksRequest(3))
 PRESENCE = Presence(peer=A, group=digest("run"), addresses=(ADDRESS,))

@@ -31,6 +31,7 @@ from peer.storage.checkpoints import COMMIT, MANIFEST
 from peer.storage.folder import PeerFolder, SavedSettings
 from peer.storage.history import MetricsHistory, decode_page, encode_page
 from peer.sync.allreduce import AllReduce
+from peer.sync.merges import PROPOSAL
 from peer.sync.state_sync import REQUEST
 from peer.sync.uploads import UPLOAD_REQUEST, UploadRequest
 from tests.dht.loopback import in_loop
@@ -52,6 +53,10 @@ MESSAGES = {
     "edge-status": (messages, samples.EDGE_STATUS),
     "refusal": (messages, messages.UpdateRefused(samples.UPDATE, "expired", samples.COMMIT.id)),
     "upload-request": (UPLOAD_REQUEST, UploadRequest(samples.UPDATE, "0123456789abcdef")),
+    "merge-commit": (COMMIT, samples.MERGE_COMMIT),
+    "merging-status": (messages, samples.MERGING_STATUS),
+    "merge-proposal": (PROPOSAL, samples.PROPOSAL),
+    "merge-refusal": (messages, messages.MergeRefused(samples.MERGE_OFFER, "worse")),
     "card": (HELLO, samples.HELLO),
     "manifest": (MANIFEST, samples.MANIFEST),
     "tallied-manifest": (MANIFEST, samples.TALLIED_MANIFEST),

@@ -18,6 +18,7 @@ from peer.net.summary import STATUS_REQUEST, SUMMARY, StatusRequest
 from peer.protocol import messages
 from peer.storage.checkpoints import COMMIT, MANIFEST
 from peer.storage.history import decode_page, encode_page
+from peer.sync.merges import PROPOSAL
 from peer.sync.state_sync import REQUEST
 from tests.golden import samples
 from tests.storage.samples import wire_spec
@@ -50,6 +51,7 @@ DECODERS = {
     "status": (through(messages), messages.encode(samples.STATUS)),
     "plan": (through(messages), messages.encode(samples.PLAN)),
     "commit": (through(COMMIT), COMMIT.encode(samples.COMMIT)),
+    "merge proposal": (through(PROPOSAL), PROPOSAL.encode(samples.PROPOSAL)),
     "hello": (through(HELLO), HELLO.encode(samples.HELLO)),
     "manifest": (through(MANIFEST), MANIFEST.encode(samples.MANIFEST)),
     **{

@@ -10,12 +10,15 @@ from hypothesis import strategies as st
 from dht.addresses import Key
 from peer.errors import PeerFault
 from peer.protocol import actions, messages
-from peer.protocol.commit import Attempt, Member, Shard, Suspension
+from peer.protocol.commit import Attempt, Member, Merge, Shard, Suspension
 from peer.protocol.machine import StateMachine
+from peer.protocol.merges import MergeProposal
 from peer.protocol.messages import (
     Contribution,
     EdgeSummary,
     HeldUpdate,
+    MergeOffer,
+    MergeRefused,
     Nominee,
     Offer,
     Phase,
@@ -36,7 +39,7 @@ MOVES = ["order"] + (
     ["status"] * 3
     + ["follow"] * 3
     + ["call", "plan", "plan", "done", "step", "tick", "cut", "reduced", "task"]
-    + ["upload", "upload", "uploaded", "refusal"]
+    + ["upload", "upload", "uploaded", "refusal", "lost", "merge", "merge"]
 )
 
 
@@ -52,6 +55,7 @@ class Ordeal:
         self.machine = StateMachine(self.me, self.rules, 0.0, listens=listens, admin_log=admin_log)
         self.machine.moved(ROOT, STATE)
         self.clock, self.job, self.task, self.seen = 0.0, 0, None, Counter()
+        self.merge_job = 0
 
     def pick(self, *choices):
         return self.random.choice(choices)
@@ -114,7 +118,26 @@ class Ordeal:
             edge=self.pick(None, self.edge()),
             swarm_size=self.pick(0, 2**40 - 1),
             via=self.pick(None, None, *PEERS),
+            merging=self.pick(False, True),
+            leads_merge=self.pick(False, False, False, True),
+            merge=self.pick(None, self.merge_offer(self.pick(head, forged))),
         )
+
+    def merge_offer(self, lost):
+        return MergeOffer(lost, self.pick(self.machine.round.head.commit, digest(1)), digest(2))
+
+    def answer_merge(self, peer):
+        merges, head = self.machine.merges, self.machine.round.head
+        if merges.taken:
+            tokens = ((self.pick(*PEERS), self.pick(1, 2**40 - 1)),)
+            proposal = MergeProposal(
+                Merge(head.commit, tokens, ()), ((CORPUS, LARGEST),), ((CORPUS, peer),), 1, None
+            )
+            merges.checked(merges.taken, self.pick(proposal, proposal, None), None)
+        elif merges.offer:
+            self.say(peer, MergeRefused(merges.offer, self.pick("worse", "stale")))
+        else:
+            merges.prepared(self.merge_job, self.pick(None, self.merge_offer(head)))
 
     def plan(self, leader):
         round = self.machine.round
@@ -180,6 +203,10 @@ class Ordeal:
             case "refusal":
                 reason = self.pick("huge", "expired")
                 self.say(peer, UpdateRefused(machine.outstanding or self.update(), reason, round.head.commit))
+            case "lost" if self.random.random() < 0.2:
+                machine.merges.branch_lost()
+            case "merge":
+                self.answer_merge(peer)
             case "cut":
                 machine.link_down(peer)
             case "reduced" if round.plan:
@@ -208,6 +235,8 @@ class Ordeal:
                 check_plan(action.plan, self.machine.round.parent, STATE, self.rules, self.machine.admin_log)
             elif isinstance(action, actions.Train):
                 self.job = action.job
+            elif isinstance(action, actions.PrepareMerge):
+                self.merge_job = action.job
             elif isinstance(action, actions.Task):
                 assert self.task is None, "one task at a time"
                 self.task = action
