@@ -97,7 +97,8 @@ class DataSpec(Section):
         default=None,
         gt=0,
         le=10**6,
-        description="If set, the run ends once every member's text has been read this many times.",
+        description="If set, the run ends once every member's text has been read this many times, and no "
+        "absent peer's is mostly unread.",
     )
 
     @model_validator(mode="after")
