@@ -15,6 +15,7 @@ from dht.addresses import farthest_reaching, peer_id_of, short
 from peer.config.spec import ENDLESS, RunSpec, run_id
 from peer.net.metrics_gossip import Mark, Sample
 from peer.net.summary import PeerSummary, Summary
+from peer.protocol.machine import UNREAD
 from peer.storage.history import HistoryRow
 
 JOIN_PEERS = 2  # the addresses in the command to join with
@@ -207,14 +208,18 @@ def _doing(main: Summary, peers: Sequence[OnlinePeer]) -> str:
     activities = set(linked) - {"helping", "catching up"}
     if activities == {"starting"}:
         return "starting: no peer has finished a step yet"
-    if source.activity in ("starting", "training") or (activities and activities <= {"starting", "training"}):
+    is_training = source.activity in ("starting", "training") or (
+        activities and activities <= {"starting", "training"}
+    )
+    if is_training and not main.doing.endswith(UNREAD):
         return "training"
     if main.doing.endswith("still training"):
         late = [p.name for p in peers if p.linked and p.phase in ("starting", "training", "catching up")]
         more = f" and {len(late) - 3} more" if late[3:] else ""
         return f"waiting: for {', '.join(late[:3])}{more} to finish training" if late else "training"
     # The source calls peers by their short ids, and we know their names.
-    names = {short(peer.peer_id): peer.name for peer in peers}
+    names = {short(each.peer): each.name for each in main.credits if each.name}
+    names |= {short(peer.peer_id): peer.name for peer in peers}
     return re.sub(r"(?:(?<=for )|(?<=from ))\w{6}\b", lambda match: names.get(match[0], match[0]), main.doing)
 
 

@@ -128,16 +128,17 @@ class Nesterov(OuterOptimizer):
 
 
 class MergeStep(OuterOptimizer):
-    """Takes a merge's gradient as it is, and leaves the momentum alone."""
+    """Takes a merge's gradient, or a half or a quarter of it, and leaves the momentum alone."""
 
     def rates(self, commit: Commit) -> Rates:
-        return Rates(1.0, 0.0)
+        assert commit.plan.merge is not None
+        return Rates(1 / (1 << commit.plan.merge.halvings), 0.0)
 
     def accumulate(self, momentum: Floats, gradient: Floats, rates: Rates) -> None:
         pass
 
     def descent(self, momentum: Floats, gradient: Floats, rates: Rates) -> Floats:
-        return gradient.copy()
+        return gradient * np.float32(rates.lr)
 
 
 OUTER_OPTIMIZERS: dict[str, type[OuterOptimizer]] = {"nesterov": Nesterov}

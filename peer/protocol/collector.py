@@ -32,6 +32,7 @@ WAIT_FACTOR = 3
 SLACK_SECONDS = 1.0
 MISSED_ROUNDS = 8  # in which we do not wait for a peer that we have waited for in vain
 MOVING_SECONDS = 2.0  # that the edge peers of a core peer that has gone get to turn up at another
+HANDOVER_SECONDS = 0.5  # in which another core peer will say that one of our edge peers has come to it
 
 
 class UploadCollector:
@@ -42,16 +43,17 @@ class UploadCollector:
         self._head: Head | None = None
         # Each peer that we waited for in vain, with the round from which we will again, or once it uploads.
         self._missed: dict[str, int] = {}
+        self._attached: Collection[str] = ()  # our edge peers, at the last survey
         self._begin_round()
 
     def _begin_round(self) -> None:
-        self._linked_before = set(self._links.heard_at)
         self._expected: set[str] = set()
         self._arrived_at: dict[str, float] = {}  # at this head
         self._progress_at: dict[str, float] = {}
         self._closed_at: float | None = None
         self._open_until = self._moving_until = -math.inf
         members = self._commits[0].plan.members if self._commits else ()
+        self._known = {*self._links.heard_at, *(each.peer for each in members)}  # from before this round
         self._holders = {each.via for each in members if each.via}  # the core peers that have edge peers
         self._moving: set[str] = set()  # those of a core peer that has gone, which should come to us
 
@@ -143,24 +145,28 @@ class UploadCollector:
         """Some edge peers have just lost their core peer, and are on their way to another."""
         self._open_until, self._closed_at = self._links.now + MOVING_SECONDS, None
 
-    def _edge_peers_are_moving(self, candidates: Collection[str], core: Mapping[str, Status]) -> bool:
+    def _edge_peers_are_moving(
+        self, attached: Collection[str], candidates: Collection[str], core: Mapping[str, Status]
+    ) -> bool:
         """All those of a lost core peer get a moment. The last round's members get a grace besides."""
-        now, present = self._links.now, {self._me, *candidates}
+        now, present, plan = self._links.now, {self._me, *candidates}, self._commits[0].plan
+
+        def belongs_here(peer: str) -> bool:
+            return min(present, key=partial(core_peer_rank, peer, dict(plan.core))) == self._me
+
+        if any(not (peer in attached or peer in present or belongs_here(peer)) for peer in self._attached):
+            self._open_until = max(self._open_until, now + HANDOVER_SECONDS)
+        self._attached = attached
         if lost := self._holders - present:
             self.expect_arrivals()
-            plan, self._moving_until = (
-                self._commits[0].plan,
-                self._open_until + self._links.rules.grace_seconds,
+            self._moving_until = self._open_until + self._links.rules.grace_seconds
+            self._moving.update(
+                each.peer for each in plan.members if each.via in lost and belongs_here(each.peer)
             )
-            shares = dict(plan.core)
-            for peer in (each.peer for each in plan.members if each.via in lost):
-                if min(present, key=partial(core_peer_rank, peer, shares)) == self._me:
-                    self._moving.add(peer)
             self._holders -= lost
         self._holders.update(peer for peer, status in core.items() if status.edge and status.edge.trainers)
         if self._moving:
-            statuses = self._links.statuses
-            self._moving -= {peer for peer, s in statuses.items() if s.via == self._me} | present
+            self._moving -= {*attached, *present}
         return now < self._open_until or (bool(self._moving) and now < self._moving_until)
 
     def survey(
@@ -174,7 +180,7 @@ class UploadCollector:
         now, head = self._links.now, self._head
         attached = self._links.attached()
         held = self.held.keys() - {self._me}
-        moving = self._edge_peers_are_moving(candidates, core)
+        moving = self._edge_peers_are_moving(attached.keys(), candidates, core)
         if not (attached or held or moving):
             return None
         trainers = {peer: status for peer, status in attached.items() if status.work is not Work.NONE}
@@ -233,7 +239,7 @@ class UploadCollector:
             return not (has_no_step and self._closed_at is not None)
         self._progress_at[peer] = now  # Its download has deadlines of its own.
         behind = self._head.round - status.head.round if status.head else math.inf
-        return status.outpaced or (0 < behind <= MAX_LATE_ROUNDS + 1 and peer in self._linked_before)
+        return status.outpaced or (0 < behind <= MAX_LATE_ROUNDS + 1 and peer in self._known)
 
     def _has_missed(self, peer: str, closed_at: float, allowance: float) -> bool:
         now, rules = self._links.now, self._links.rules

@@ -41,6 +41,7 @@ from peer.types import MAX_MEMBERS, Count, Deal, Digest, Flag
 MAX_PEERS = 128  # in one all-reduce
 MAX_EDGE_PEERS = 256  # of one core peer
 MAX_LATE_ROUNDS = 2  # by which an update may miss its own round, and still count
+MAX_HALVINGS = 2  # of a merge's step
 MAX_CORPORA = MAX_MEMBERS + 1024  # Each member may have its own.
 NO_GRADIENT = "0" * 64  # in place of the digest of a mean, as in commit 0
 
@@ -111,6 +112,7 @@ class Merge:
     head: Digest  # that branch's last commit
     tokens: Annotated[tuple[tuple[PeerId, Amount], ...], Field(min_length=1, max_length=MAX_MEMBERS)]
     steps: Annotated[tuple[tuple[Digest, Amount], ...], Field(max_length=MAX_MEMBERS)]
+    halvings: Annotated[int, Field(ge=0, le=MAX_HALVINGS), _IF_ANY] = 0  # of its step, lest that do harm
 
 
 @dataclass(frozen=True)

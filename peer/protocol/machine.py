@@ -54,13 +54,14 @@ from peer.protocol.messages import (
 from peer.protocol.orders import NO_ADMIN_LOG, AdminLog
 from peer.protocol.peers import DonorSelector, PeerTable, StatusPublisher
 from peer.protocol.planning import explain_suspension
-from peer.protocol.round import Round
+from peer.protocol.round import OTHERS_TRAIN, Round
 from peer.protocol.tiers import Tier
 from peer.protocol.work import LocalWork, Uploader
 from peer.types import MAX_MEMBERS
 
 REDIAL_SECONDS = 10.0  # that a resumed peer waits before it leaves a finished run: longer than a dial
 NO_ROOM_SECONDS = 600.0
+UNREAD = "to read their text"
 
 
 class StateMachine:
@@ -133,13 +134,10 @@ class StateMachine:
 
     @property
     def awaited_readers(self) -> list[str]:
-        """The peers whose unread text is all that keeps the run from ending."""
+        """The peers whose unread text is all that keeps the run from ending, unless we are one."""
         plan = self.round.parent.plan if self.round else None
-        return (
-            [peer for _, peer in plan.unread if not self.admin_log.excuses(peer)]
-            if plan and plan.waits
-            else []
-        )
+        readers = [peer for _, peer in plan.unread] if plan and plan.waits else []
+        return [] if self._me in readers else [peer for peer in readers if not self.admin_log.excuses(peer)]
 
     @property
     def swarm_size(self) -> int:
@@ -538,7 +536,11 @@ class StateMachine:
             self.doing = "waiting: redialling lost peers"
         else:
             self.doing = round.doing if self.tier.core else self._doing_at_the_edge()
-        if not work.running and work.state is not Work.NONE:
+        if (readers := self.awaited_readers) and self.doing == OTHERS_TRAIN:
+            self.doing = f"waiting: for {short(readers[0])} {UNREAD}"
+        if not work.running and self.merges.holds_up_training:
+            self.doing = "merging a branch"
+        elif not work.running and work.state is not Work.NONE:
             work.running = True
             self._actions.append(Train(work.job, round.parent, self.rules.lr_scale, work.update is not None))
 
@@ -551,7 +553,7 @@ class StateMachine:
             ready = f"{self.swarm_size} of {self.rules.min_peers} peers ready"
             return f"waiting: {ready} ({option('swarm.min_peers')})"
         closing = self.links.statuses[via].closing
-        return "syncing: the core is averaging" if closing else "waiting: the others are training"
+        return "syncing: the core is averaging" if closing else OTHERS_TRAIN
 
     def _why_left_out(self, plan: Plan, had_step: bool) -> str:
         for suspension in plan.benched:

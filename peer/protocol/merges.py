@@ -2,8 +2,9 @@
 
 A peer that loses a fork keeps its old head. It works out a step from the shared weights towards that head, by
 the head's share of the tokens since the fork, and offers it in its status. Its core peer fetches the step and
-tries it on its own text. Unless the step does harm, that core peer leads the next attempt, and commits the
-step alone. Everybody else fetches that commit like any other, and keeps the steps of the round under way.
+tries it on its own text. A step that would do harm is halved, and in the end declined. Otherwise that core
+peer leads the next attempt, and commits the step alone. Everybody else fetches that commit like any other,
+and keeps the steps of the round under way.
 
 **A head is merged at most once.** A merge credits each peer with the tokens that it has on the lost branch
 beyond those that it has here. Afterwards the run lacks nothing of that head, or of any head before it, so no
@@ -23,6 +24,7 @@ from pydantic import Field
 from peer.protocol.actions import Action, CheckMerge, PrepareMerge, Send
 from peer.protocol.commit import (
     MAX_CORPORA,
+    MAX_HALVINGS,
     MAX_PEERS,
     Attempt,
     ByCorpus,
@@ -46,10 +48,10 @@ Loss = Annotated[float, Field(ge=-MAX_LOSS, le=MAX_LOSS)]
 
 
 class LossChange(NamedTuple):
-    """On one peer's validation text."""
+    """On one peer's validation text. `after` is for the whole step, and then for each halving."""
 
     before: Loss
-    after: Loss
+    after: Annotated[tuple[Loss, ...], Field(min_length=MAX_HALVINGS + 1, max_length=MAX_HALVINGS + 1)]
 
 
 @dataclass(frozen=True)
@@ -59,19 +61,21 @@ class MergeProposal:
     merge: Merge
     cursors: ByCorpus  # of the corpora that the lost branch has read more of
     unread: Unread  # among those
+    spent: bool  # whether that branch's last members had read all their text
     share: Annotated[float, Field(gt=0, le=1)]  # the lost branch's, of the tokens since the fork
     loss: LossChange | None  # None: its peer cannot evaluate, and has found the branches close
 
-    def is_harmless(self, ours: LossChange | None) -> bool:
-        """By the loss on both sides' text, since either alone would refuse what the other has learnt."""
+    def harmless_merge(self, ours: LossChange | None) -> Merge | None:
+        """The longest, by the loss on both texts. Either alone would refuse what the other has learnt."""
         if (theirs := self.loss) is None:
-            return True
-        pairs = zip(theirs, ours or theirs, strict=True)
-        before, after = (self.share * lost + (1 - self.share) * won for lost, won in pairs)
-        return after <= before + TOLERANCE * abs(before) and MAX_LOSS not in (
-            theirs.after,
-            ours and ours.after,
-        )
+            return None if ours and ours.after[0] == MAX_LOSS else replace(self.merge, halvings=0)
+        ours = ours or theirs
+        before = self.share * theirs.before + (1 - self.share) * ours.before
+        for halvings, (lost, won) in enumerate(zip(theirs.after, ours.after, strict=True)):
+            after = self.share * lost + (1 - self.share) * won
+            if after <= before + TOLERANCE * abs(before) and MAX_LOSS not in (lost, won):
+                return replace(self.merge, halvings=halvings)
+        return None
 
 
 class CheckedMerge(NamedTuple):
@@ -86,6 +90,7 @@ class MergeCoordinator:
         # Our own lost branches
         self.offer: MergeOffer | None = None
         self._has_lost = self._preparing = False
+        self._lost_at = 0.0
         self._job, self._admin_log = 0, NO_ADMIN_LOG
         self._harmful: str | None = None  # a head of ours that has been declined
         # As a core peer
@@ -99,11 +104,16 @@ class MergeCoordinator:
     def is_busy(self) -> bool:
         return self._has_lost or self.taken is not None
 
+    @property
+    def holds_up_training(self) -> bool:
+        """Our new tokens on this branch would pass for those of the lost one. But we do not wait for ever."""
+        return self._has_lost and self._links.now - self._lost_at < self._links.rules.wait_limit(busy=True)
+
     # Events
 
     def branch_lost(self) -> None:
         """We have set a head aside, now or before a restart."""
-        self._has_lost = True
+        self._has_lost, self._lost_at = True, self._links.now
         self._prepare_anew()
 
     def moved(self, commit: Commit) -> None:
@@ -130,8 +140,8 @@ class MergeCoordinator:
         """`proposal` is None if it did not arrive, and `loss` if we cannot evaluate."""
         if check is not self.taken:
             return
-        if proposal and proposal.is_harmless(loss):
-            self.ready = CheckedMerge(check.offer, proposal)
+        if proposal and (merge := proposal.harmless_merge(loss)):
+            self.ready = CheckedMerge(check.offer, replace(proposal, merge=merge))
             return
         self.taken = None
         if proposal:
@@ -195,7 +205,7 @@ def merge_commit(
     benched: tuple[Suspension, ...],
     admin_log: AdminLog,
 ) -> Commit:
-    """The core stays as it is. A finished run goes on if the lost branch has left its text unread."""
+    """The core stays as it is. A finished run goes on if the lost branch has text left to read."""
     before, proposal, leader = parent.plan, checked.proposal, attempt.leader
     cursors = dict(before.cursors)
     for corpus, cursor in proposal.cursors:
@@ -203,7 +213,7 @@ def merge_commit(
     read_further = dict(proposal.cursors)
     unread = [*(each for each in before.unread if each[0] not in read_further), *proposal.unread]
     unread = [each for each in unread if not admin_log.excuses(each[1])][:MAX_PEERS]
-    is_spent = before.last or before.waits
+    is_spent = (before.last or before.waits) and proposal.spent
     plan = replace(
         before,
         round=before.round + 1,

@@ -149,7 +149,8 @@ def check_plan(plan: Plan, parent: Commit, state: str, rules: Rules, admin_log: 
         or len(set(plan.reducers)) < len(plan.reducers)
         or len(plan.by_peer) < len(plan.members),
         "miscounts tokens": not all(plan.credits.values())
-        or plan.total_tokens != before.total_tokens + sum(plan.credits.values()),
+        or plan.total_tokens != before.total_tokens + sum(plan.credits.values())
+        or bool(plan.merge and sum(steps for _, steps in plan.merge.steps) > sum(plan.credits.values())),
         "counts an update twice": any(each.late and each.peer in before.by_peer for each in plan.members),
         "has too many senders": len(plan.senders) > MAX_PEERS,
         "lacks the norm of an update in a bundle": any(

@@ -63,6 +63,7 @@ IDLE, CALLED, REDUCING, FETCHING = Phase.IDLE, Phase.CALLED, Phase.REDUCING, Pha
 _HAS_STEP = (Work.STEPPED, Work.DONE)
 _BUSY = (REDUCING, FETCHING)
 _MAX_COUNTER_LEAP = 2**20
+OTHERS_TRAIN = "waiting: the others are training"
 _LOST = "the connection with {peer} was lost"
 
 
@@ -244,7 +245,7 @@ class Round:
         ready, edges = self._ready(eligible), self._edges_of(eligible)
         if ready < rules.min_peers or not (Work.DONE in eligible.values() or any(e.finished for e in edges)):
             self._closing_since = None
-            self.doing = "waiting: the others are training"
+            self.doing = OTHERS_TRAIN
             if ready < rules.min_peers:
                 self.closing, self._collecting_since = False, None
                 self.doing = (

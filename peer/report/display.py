@@ -284,6 +284,6 @@ def count_peers(peers: int) -> str:
 
 def merge_line(event: RoundApplied) -> str:
     return (
-        f"round {event.round}: merged what {count_peers(len(event.members))} had trained on another branch, "
-        f"{event.total_tokens:,} tokens"
+        f"round {event.round}: merged what {count_peers(len(event.members))} had trained on another branch. "
+        f"The run now has {event.total_tokens:,} tokens"
     )

@@ -92,6 +92,10 @@ class RunOwner:
             raise BadInput(
                 "this run has no data.max_epochs, so it waits for no text. To end it, set its rounds"
             )
+        if self.admin_log.changes(len(self.admin_log)).get("min_peers", self.spec.swarm.min_peers) > 1:
+            self._say(
+                "The last round still needs swarm.min_peers. If too few are left, give: set swarm.min_peers=1"
+            )
         return Order(finish=True)
 
     def invite(self, name: str, days: float | None, uses: int) -> Invitation:

@@ -245,7 +245,9 @@ class DiLoCoWorker:
         if change.adopted in ("fork", "rollback"):  # The optimizer knows a model that is no longer ours.
             self.checkpointer.optimizer.reset_state()
         epochs = self._hooks.on_round_end(change.commit)
-        if progress:
+        if change.commit.plan.merge and not change.adopted:  # Our steps were no part of it.
+            self.runtime.log_round(change, epochs=epochs)
+        elif progress:
             loss = self._read_losses(progress)
             synced = time.monotonic() - self._stopped_at if self._stopped_at else 0.0
             self.runtime.log_round(change, loss, progress.seconds, synced, epochs)

@@ -17,7 +17,7 @@ import numpy as np
 from peer.outer.aggregate import squared_norm
 from peer.outer.codecs import Floats
 from peer.outer.encoding import Encoded
-from peer.protocol.commit import Commit, Merge
+from peer.protocol.commit import MAX_HALVINGS, Commit, Merge
 from peer.protocol.merges import MAX_LOSS, LossChange, MergeProposal
 from peer.protocol.messages import MergeOffer
 from peer.protocol.orders import AdminLog
@@ -94,10 +94,14 @@ class BranchMerger:
         loss = self._loss_change(weights, gradient)
         if loss is None and not _are_near(distance, base, manifest.commit):
             raise Declined(UNCHECKED)
+        # No tally may have more steps than tokens, and a script's corpus may have changed its name.
+        most = max(sum(lacking.steps.values()), tokens)
+        steps = tuple(sorted((corpus, count * tokens // most) for corpus, count in lacking.steps.items()))
         proposal = MergeProposal(
-            Merge(head.commit, tuple(sorted(lacking.tokens.items())), tuple(sorted(lacking.steps.items()))),
+            Merge(head.commit, tuple(sorted(lacking.tokens.items())), steps),
             cursors=tuple(each for each in plan.cursors if each[0] in lacking.steps),
             unread=tuple(each for each in plan.unread if each[0] in lacking.steps),
+            spent=plan.last or plan.waits,
             share=share,
             loss=loss,
         )
@@ -129,18 +133,24 @@ class BranchMerger:
         return self._loss_change(weights, gradient)
 
     def _loss_change(self, weights: Floats, gradient: Encoded) -> LossChange | None:
-        """Takes the step in `weights`."""
+        """Leaves other values in `weights`."""
         if (before := self._loss_with(weights)) is None:
             return None
-        for chunk in range(self._encoding.chunks):
-            part, values = (
-                weights[self._encoding.value_span(chunk)],
-                self._encoding.decode_mean(gradient, chunk),
-            )
-            is_buffer = chunk in self._encoding.buffer_chunks
-            np.copyto(part, values if is_buffer else part - values, where=~np.isnan(values))
-        after = self._loss_with(weights)
-        return None if after is None else LossChange(_bounded(before), _bounded(after))
+        after, taken = [], 0.0
+        for halvings in range(MAX_HALVINGS + 1):
+            self._step(weights, gradient, 0.5**halvings - taken)
+            loss, taken = self._loss_with(weights), 0.5**halvings
+            after.append(MAX_LOSS if loss is None else _bounded(loss))
+        return LossChange(_bounded(before), tuple(after))
+
+    def _step(self, weights: Floats, gradient: Encoded, rate: float) -> None:
+        encoding = self._encoding
+        for chunk in range(encoding.chunks):
+            part, values = weights[encoding.value_span(chunk)], encoding.decode_mean(gradient, chunk)
+            if chunk in encoding.buffer_chunks:
+                np.copyto(part, values, where=~np.isnan(values))
+            else:
+                part -= values * np.float32(rate)
 
 
 def _bounded(loss: float) -> float:

@@ -223,6 +223,12 @@ class PeerRuntime:
         head = run_id(self._spec), commit.round, commit.id, change.state
         if change.adopted:
             return self.report(Adopted(*head, change.adopted))
+        if plan.merge and plan.merge.halvings and self.peer_id in plan.credits:
+            message = (
+                "The branches have drifted far apart, so ours is merged at only "
+                f"1/{2**plan.merge.halvings} of its weight. More would raise the validation loss."
+            )
+            self.report(Notice("merge", message))
         self.report(
             RoundApplied(
                 *head,

@@ -144,6 +144,10 @@ class NotesStore:
                 losses = tuple(each for each in losses if each != dropped)
             self._save(replace(self.notes, losses=losses, trained_on=not held_out), best)
 
+    def forget_best(self) -> None:
+        with self._lock:
+            self._save(self.notes, None)
+
     def keep_only(self, lineage: tuple[str, ...]) -> None:
         """After a fork, forget the rounds of the branch that lost."""
         with self._lock:

@@ -144,6 +144,9 @@ class Replica:
         with self.lock:
             assert self.snapshot is not None
             self._saved, self._newest = False, (commit, mean)
+            if commit.plan.merge:  # No earlier round is the best, since it lacks what others have trained.
+                self._nominee = None
+                self.notes_store.forget_best()
             try:
                 self.advance(self.snapshot, commit, mean)
             except BaseException:

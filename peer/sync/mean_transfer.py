@@ -5,14 +5,14 @@ all would get it at the end, and the link's other direction would stand idle unt
 last gets it no later, and the others are training or uploading meanwhile.
 
 Nobody knows how many it takes, since the peers' own links may be the limit. So the queue begins with one, and
-now and then tries twice as many. It keeps those if the acknowledged bytes then come clearly faster.
+doubles that unless the acknowledged bytes keep to the highest rate so far. A rate far above that means that
+more peers helped, and one far below it that a slow peer is in the way. At worst, all are served at once.
 
 Each server owns one `DownloadQueue`. All this runs on the network thread, but for reading and checking.
 """
 
 import asyncio
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -24,17 +24,13 @@ RECEIVED = b""
 UNQUEUED_CHUNKS = 2  # of a mean, which are sent at once
 MIN_SECONDS, MAX_SECONDS = 0.25, 3.0  # over which the rate is measured
 ENOUGH_CHUNKS = 24  # for a measurement that ends before MAX_SECONDS
-CLEAR_GAIN = 1.3
-REST = 2  # measurements, after a try that gained nothing
-MIN_WINDOW_BYTES, MAX_WINDOW_BYTES = 96 * 1024, 16 * 1024 * 1024  # unacknowledged by one peer
-WINDOW_SECONDS = 0.5
+STEADY_RATES = 0.6, 1.4  # as parts of the highest so far
 
 
 class DownloadQueue:
     def __init__(self) -> None:
         self._turns: list[asyncio.Event] = []  # in the order of asking. The first `_limit` are set.
-        self._limit, self._rate = 1, 0.0
-        self._trying, self._rest = False, 0
+        self._limit, self._best_rate = 1, 0.0
         self._begin_measurement(0.0)
 
     def _begin_measurement(self, now: float) -> None:
@@ -42,36 +38,36 @@ class DownloadQueue:
 
     async def send_mean(self, channel: Channel, encoding: Encoding, mean: Encoded) -> None:
         """Until it is this peer's turn, it gets only enough chunks to keep the stream alive."""
-        unacknowledged = deque[int]()
+        sizes = asyncio.Queue[int]()
 
-        async def await_room(limit: float) -> None:
-            while sum(unacknowledged) > limit:
-                await channel.receive(len(RECEIVED))
-                self.acknowledged(unacknowledged.popleft())
-
-        with self.place() as turn:
+        async def send(turn: asyncio.Event) -> None:
             for chunk in range(encoding.chunks):
-                if not turn.is_set() and chunk >= UNQUEUED_CHUNKS:
-                    await await_room(0)
+                if chunk >= UNQUEUED_CHUNKS and not turn.is_set():
                     with suppress(TimeoutError):
                         await asyncio.wait_for(turn.wait(), channel.timeout / 4)
-                await await_room(self._window)
-                await channel.send(piece := await asyncio.to_thread(encoding.piece, mean, chunk))
-                unacknowledged.append(len(piece))
-            await await_room(0)
+                piece = await asyncio.to_thread(encoding.piece, mean, chunk)
+                await channel.send(piece)
+                sizes.put_nowait(len(piece))
 
-    @property
-    def _window(self) -> float:
-        """What waits in the network's buffers is out of the queue's hands."""
-        if len(self._turns) == 1:
-            return MAX_WINDOW_BYTES
-        return min(max(MIN_WINDOW_BYTES, self._rate * WINDOW_SECONDS), MAX_WINDOW_BYTES)
+        async def count_acknowledgements() -> None:
+            for _ in range(encoding.chunks):
+                size = await sizes.get()
+                await channel.receive(len(RECEIVED))
+                self.acknowledged(size)
+
+        with self.place() as turn:
+            tasks = asyncio.create_task(send(turn)), asyncio.create_task(count_acknowledgements())
+            try:
+                await asyncio.gather(*tasks)
+            finally:
+                for task in tasks:
+                    task.cancel()
 
     @contextmanager
     def place(self) -> Iterator[asyncio.Event]:
         """The event is set once it is this download's turn."""
         if not self._turns:
-            self._limit, self._rate, self._trying, self._rest = 1, 0.0, False, 1
+            self._limit, self._best_rate = 1, 0.0
             self._begin_measurement(time.monotonic())
         self._turns.append(turn := asyncio.Event())
         self._admit()
@@ -87,21 +83,16 @@ class DownloadQueue:
         now = time.monotonic()
         if now - self._since < (MIN_SECONDS if self._chunks >= ENOUGH_CHUNKS else MAX_SECONDS):
             return
-        rate = self._bytes / (now - self._since)
-        if self._trying and rate < CLEAR_GAIN * self._rate:
-            self._limit, self._rest = self._limit // 2, REST
-        self._trying = not self._rest and self._limit < len(self._turns)
-        self._limit *= 2 if self._trying else 1
-        self._rate, self._rest = rate, max(self._rest - 1, 0)
+        rate, (low, high) = self._bytes / (now - self._since), STEADY_RATES
+        if not low * self._best_rate <= rate <= high * self._best_rate:
+            self._limit = max(self._limit, min(2 * self._limit, len(self._turns)))
+            self._admit()
+        self._best_rate = max(self._best_rate, rate)
         self._begin_measurement(now)
-        self._admit()
 
     def _admit(self) -> None:
-        for at, turn in enumerate(self._turns):
-            if at < self._limit:
-                turn.set()
-            else:
-                turn.clear()
+        for turn in self._turns[: self._limit]:
+            turn.set()
 
 
 async def receive_mean(

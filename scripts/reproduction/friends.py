@@ -94,7 +94,7 @@ def _verdict(loser: Peer) -> dict[str, object]:
     def merges() -> list[dict[str, object]]:
         return [event for event in loser.events("round") if event["merged"]]
 
-    return until(lambda: merges() or loser.events("notice", kind="merge"), "a verdict")[0]
+    return until(lambda: loser.events("notice", kind="merge") or merges(), "a verdict")[0]
 
 
 def _branches(texts: Texts, names: Sequence[str], shared: int, apart: Sequence[int]) -> None:

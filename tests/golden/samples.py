@@ -98,11 +98,13 @@ CORE_STATUS = replace(
     swarm_size=40,
 )
 EDGE_STATUS = replace(FIRST_STATUS, via=A, steady=True)
-MERGE = Merge(digest("lost"), ((A, 512), (D, 64)), ((CORPUS, 5),))
+MERGE = Merge(digest("lost"), ((A, 512), (D, 64)), ((CORPUS, 5),), 1)
 MERGE_COMMIT = replace(COMMIT, plan=replace(PLAN, members=(), unread=((CORPUS, D),), waits=True, merge=MERGE))
 MERGE_OFFER = MergeOffer(COMMIT.head(STATE), PLAN.parent, digest("gradient"))
 MERGING_STATUS = replace(EDGE_STATUS, merging=True, leads_merge=True, merge=MERGE_OFFER)
-PROPOSAL = MergeProposal(MERGE, ((CORPUS, 41),), ((CORPUS, D),), 0.25, LossChange(3.5, 2.75))
+PROPOSAL = MergeProposal(
+    MERGE, ((CORPUS, 41),), ((CORPUS, D),), True, 0.25, LossChange(3.5, (4.0, 2.75, 3.0))
+)
 UPDATE = UpdateInfo(OFFER.contribution, 7, COMMIT.id, STATE, 9)
 REQUESTS = (EntryRequest(7, COMMIT.id, STATE), ManifestRequest(COMMIT.id, True), ChunksRequest(3))
 PRESENCE = Presence(peer=A, group=digest("run"), addresses=(ADDRESS,))

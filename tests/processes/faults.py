@@ -478,7 +478,7 @@ def take_no_step():
 @planted
 def find_merges_harmful():
     """Those of other peers."""
-    BranchMerger.check = lambda *_: LossChange(1.0, 100.0)
+    BranchMerger.check = lambda *_: LossChange(1.0, (100.0,) * 3)
 
 
 @planted

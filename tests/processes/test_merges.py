@@ -69,7 +69,10 @@ def test_two_sides_that_each_finished_the_run_are_merged_unless_that_does_harm(l
 
 @pytest.mark.parametrize("comes_back", [False, True])
 def test_a_fine_tune_waits_for_a_friends_unread_text_until_the_owner_lets_it_end(lab, comes_back):
-    flags, both = spec(data__max_epochs=1, swarm__grace_seconds=1), ["--start-peers", 2]
+    flags, both = (
+        spec(data__max_epochs=1, swarm__grace_seconds=2 if comes_back else NEVER),
+        ["--start-peers", 2],
+    )
     ann = lab.founder("ann", *flags, *text_of(lab, "ann", 80), *both)
     theirs = [*text_of(lab, "bo", 250), "--name", "bo"]
     bo = lab.joiner("bo", ann, *theirs, *both, sabotage=[faults.leave_once_counted()])
@@ -79,8 +82,12 @@ def test_a_fine_tune_waits_for_a_friends_unread_text_until_the_owner_lets_it_end
     waiting_at = ann.round
     if comes_back:
         (bo := lab.peer("bo", *theirs)).wait()
-        assert bo.events("round")[-1]["epochs"] >= 0.5
+        assert bo.events("round")[-1]["epochs"] >= 1
     else:
+        assert (
+            "waiting: for bo to read their text"
+            in lab.command("peer.status", "--initial-peers", ann.address, "--json").wait()
+        )
         lab.command("peer.admin", "--dir", ann.folder, "finish").wait()
     ann.wait()
     assert comes_back or ann.round == waiting_at + 1

@@ -131,7 +131,7 @@ class Ordeal:
         if merges.taken:
             tokens = ((self.pick(*PEERS), self.pick(1, 2**40 - 1)),)
             proposal = MergeProposal(
-                Merge(head.commit, tokens, ()), ((CORPUS, LARGEST),), ((CORPUS, peer),), 1, None
+                Merge(head.commit, tokens, ()), ((CORPUS, LARGEST),), ((CORPUS, peer),), True, 1, None
             )
             merges.checked(merges.taken, self.pick(proposal, proposal, None), None)
         elif merges.offer:

@@ -6,7 +6,7 @@ import pytest
 
 from dht.addresses import Key
 from peer.errors import PeerFault
-from peer.protocol.actions import CheckMerge, Finish, PrepareMerge, Stop, Upload
+from peer.protocol.actions import CheckMerge, Finish, PrepareMerge, Stop, Train, Upload
 from peer.protocol.commit import Merge
 from peer.protocol.merges import MAX_LOSS, LossChange, MergeProposal
 from peer.protocol.messages import MergeOffer
@@ -16,7 +16,9 @@ from tests.protocol.samples import ROOT, RULES, STATE, A, B, C, D, child, digest
 from tests.protocol.test_tiers import play, swarm
 
 LOST = child(ROOT, tokens=70).head(STATE)
-PROPOSAL = MergeProposal(Merge(LOST.commit, ((C, 50), (D, 20)), ()), (), (), 0.25, LossChange(4.0, 3.0))
+PROPOSAL = MergeProposal(
+    Merge(LOST.commit, ((C, 50), (D, 20)), ()), (), (), True, 0.25, LossChange(4.0, (3.0,) * 3)
+)
 OWNER = Key(b"o" * 32)
 
 
@@ -35,6 +37,10 @@ def check(table, holder, loss=None, proposal=PROPOSAL):
     table.wait(1)
 
 
+def at_any_length(before, after):
+    return LossChange(before, (after,) * 3)
+
+
 def order(table, given):
     admin_log = AdminLog("0" * 64, OWNER.id).with_order(given, OWNER)
     for machine in table.machines.values():
@@ -50,6 +56,7 @@ def test_a_merge_is_committed_at_once_and_stops_nobodys_training(merger):
     for peer in table.machines:
         table.step(peer)
     check(table, offer(table, merger))
+    table[merger].merges.prepared(table.did(merger, PrepareMerge)[-1].job, None)
     (commit,) = {table[peer].round.parent for peer in table.machines}
     assert (commit.plan.credits, commit.plan.members, commit.plan.core) == (
         {C: 50, D: 20},
@@ -85,14 +92,22 @@ def test_of_two_offers_of_one_head_only_the_first_is_committed():
 )
 def test_a_merge_is_judged_by_the_loss_on_both_sides_text(theirs, ours, harmless):
     table = swarm([A], [C])
-    check(table, offer(table, C), ours and LossChange(*ours), replace(PROPOSAL, loss=LossChange(*theirs)))
+    check(
+        table, offer(table, C), ours and at_any_length(*ours), replace(PROPOSAL, loss=at_any_length(*theirs))
+    )
     assert table.head(C).round == 1 + harmless
     assert table.did(C, PrepareMerge)[-1].declined == (None if harmless else LOST.commit)
 
 
+def test_a_step_that_would_do_harm_is_halved():
+    table = swarm([A], [C])
+    check(table, offer(table, C), LossChange(2, (3, 2.3, 2)))
+    assert table[C].round.parent.plan.merge.halvings == 1
+
+
 def test_a_declined_head_is_not_fetched_again_from_another_peer():
     table = swarm([A], [B, C])
-    check(table, offer(table, B), LossChange(2, 9))
+    check(table, offer(table, B), at_any_length(2, 9))
     offer(table, C)
     assert (len(table.did(A, CheckMerge)), table.did(C, PrepareMerge)[-1].declined) == (1, LOST.commit)
 
@@ -173,3 +188,31 @@ def test_a_merge_reopens_a_finished_run_if_the_lost_branch_left_its_text_unread(
     corpus = digest("C's")
     check(table, A, proposal=replace(PROPOSAL, cursors=((corpus, 9),), unread=((corpus, C),)))
     assert (table.head(A).last, table[A].awaited_readers) == (False, [C])
+
+
+@pytest.mark.parametrize("spent", [False, True])
+def test_a_merge_ends_the_run_only_if_both_branches_had_read_their_text(spent):
+    table = swarm([A], [C])
+    offer(table, C)
+    table.spent = {A, C}
+    play(table, A, C)
+    check(table, A, proposal=replace(PROPOSAL, spent=spent))
+    assert (table.head(A).round, table.head(A).last) == (3, spent)
+
+
+def test_a_peer_never_waits_for_its_own_old_text():
+    table = after_a_friend_has_left(unread=True)
+    play(table, A)
+    table[B].moved(table[A].round.parent, table.head(A).state)
+    assert table[B].awaited_readers == []
+
+
+def test_a_peer_does_not_train_until_its_merge_is_settled_or_long_overdue():
+    table = swarm([A], [C])
+    offer(table, C)
+    play(table, A, C)
+    rounds = len(table.did(C, Train))
+    table.wait(RULES.wait_limit(busy=True) - 5)
+    assert len(table.did(C, Train)) == rounds == 2
+    table.wait(5)
+    assert len(table.did(C, Train)) == 3

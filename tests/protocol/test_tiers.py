@@ -160,6 +160,24 @@ def test_an_edge_peer_that_moves_before_its_core_peer_is_missed_is_not_waited_fo
     assert set(table.plan().member_ids) == {survivor, C}
 
 
+@pytest.mark.parametrize("behind", [False, True])
+def test_an_edge_peer_that_moves_to_a_better_core_peer_is_waited_for(behind):
+    table = swarm([A, B], [C])
+    better = table[C].tier.via
+    (other,) = {A, B} - {better}
+    table.dials = False
+    table.cut(C, better)
+    table.link(C, other)
+    table.broken_donors = {A, B} if behind else set()
+    play(table, A, B, C)
+    table.cut(C, other)
+    table.finish(A, B)
+    assert not table.reducing
+    table.link(C, better)
+    table.wait(1)
+    assert not table.reducing
+
+
 def test_an_update_that_two_core_peers_hold_counts_once():
     table = swarm([A, B], [C])
     table.finish(C)

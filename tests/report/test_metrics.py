@@ -49,6 +49,7 @@ def test_every_event_can_be_read_at_once(path, metrics):
         "epochs": None,
         "tier": "core",
         "attempts": 1,
+        "merged": None,
         "run_id": "id",
         "round": 1,
         "commit": "c",

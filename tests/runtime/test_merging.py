@@ -16,10 +16,10 @@ from tests.storage.samples import Stored, flip
 VALUES = 70_000  # more than one chunk of the state
 
 
-def train(replica, tokens, **changes):
+def train(replica, tokens, steps=1, corpus=None, **changes):
     """One round, with these tokens by peer."""
     commit, gradient = replica.next_entry(sum(tokens.values()))
-    members = tuple(Member(peer, count, 1, digest(peer)) for peer, count in tokens.items())
+    members = tuple(Member(peer, count, steps, digest(corpus or peer)) for peer, count in tokens.items())
     replica.apply(replace(commit, plan=replace(commit.plan, members=members), **changes), gradient)
     return replica
 
@@ -39,24 +39,25 @@ def merger_of(replica, loss=lambda weights: float(np.square(weights).mean())):
     return BranchMerger(replica, loss, replica.notices.append)
 
 
-def commit_to(replica, merge):
-    shared, checked = replica.snapshot, CheckedMerge(merge.offer, merge.proposal)
+def commit_to(replica, merge, halvings):
+    proposal = replace(merge.proposal, merge=replace(merge.proposal.merge, halvings=halvings))
+    shared, checked = replica.snapshot, CheckedMerge(merge.offer, proposal)
     replica.apply(
         merge_commit(shared.commit, shared.head, Attempt(1, A), checked, (), NO_ADMIN_LOG), merge.gradient
     )
 
 
-@pytest.mark.parametrize("codec", ["fp32", "int8", "int2", "topk"])
-def test_a_merge_moves_the_weights_by_the_share_that_the_run_lacked_and_replays(fork, codec):
+@pytest.mark.parametrize(("codec", "halvings"), [("fp32", 0), ("int8", 2), ("int2", 1), ("topk", 0)])
+def test_a_merge_moves_the_weights_by_the_share_that_the_run_lacked_and_replays(fork, codec, halvings):
     replica, lost = fork({A: 100, C: 40}, {B: 300, C: 40}, codec)
     won, momentum = (each.copy() for each in replica.snapshot.state.tensors.values())
     merge = merger_of(replica).prepare(NO_ADMIN_LOG, None)
     assert merge.proposal.loss == merger_of(replica).check(merge.gradient)
-    commit_to(replica, merge)
+    commit_to(replica, merge, halvings)
 
-    state, moved = replica.snapshot.state, (lost - won) / 4
+    state, moved = replica.snapshot.state, (lost - won) / 4 / 2**halvings
     assert np.linalg.norm(state.weights - won - moved) < 0.01 * np.linalg.norm(moved)
-    assert merge.proposal.loss.after == float(np.square(state.weights).mean())
+    assert merge.proposal.loss.after[halvings] == pytest.approx(np.square(state.weights).mean(), rel=1e-5)
     assert np.array_equal(state.momentum, momentum)
     assert replica.snapshot.tally.tokens == {A: 107, B: 307, C: 40}
     assert replica.snapshot.tally.steps[digest(A)] == 2
@@ -96,3 +97,19 @@ def test_a_head_that_is_not_merged_is_kept_and_the_user_is_told_why(fork, cause)
 def test_without_a_loss_a_branch_is_merged_if_it_is_as_near_as_a_few_rounds(fork):
     replica, _ = fork({A: 100}, {B: 300}, recent=UpdateSize(8, 1))
     assert merger_of(replica, lambda _: None).prepare(NO_ADMIN_LOG, None).proposal.loss is None
+
+
+def test_a_merge_never_credits_more_steps_than_tokens(fork):
+    replica, _ = fork({A: 100}, {A: 90, B: 300}, steps=100, corpus="a script's old name")
+    commit_to(replica, merger_of(replica).prepare(NO_ADMIN_LOG, None), 0)
+    assert replica.snapshot.commit.plan.merge.steps == ((digest("a script's old name"), 10),)
+
+
+def test_no_round_before_a_merge_is_the_best(fork):
+    replica, _ = fork({A: 100}, {B: 300})
+    for loss in (1.0, 2.0):
+        replica.nominate(head := replica.snapshot.head)
+        replica.measured(head, loss, "text")
+        if merge := merger_of(replica).prepare(NO_ADMIN_LOG, None):
+            commit_to(replica, merge, 0)
+    assert replica.notes_store.best.loss.round == 3

@@ -422,7 +422,7 @@ class Process:
             offer = MergeOffer(head, self.commit.id, digest("towards", commit.id, self.commit.id))
             merge = Merge(commit.id, tuple(sorted(lacking.tokens.items())), ())
             self.proposals[offer] = MergeProposal(
-                merge, (), (), 0.5, LossChange(2, 3 if commit.id < "2" else 1)
+                merge, (), (), False, 0.5, LossChange(2, (3, 3, 3 if commit.id < "2" else 1))
             )
         self.machine.merges.prepared(action.job, offer)
 

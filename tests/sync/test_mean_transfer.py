@@ -1,11 +1,16 @@
 """A donor's uplink, shared equally among the downloads whose turn it is, on a simulated clock."""
 
+import asyncio
 from contextlib import ExitStack
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
+from peer.outer.encoding import CHUNK_VALUES
 from peer.sync import mean_transfer
+from tests.dht.loopback import in_loop
+from tests.outer.samples import encoded, encoding_of
 
 CHUNKS, TICK = 1000, 0.01
 
@@ -45,9 +50,32 @@ def test_where_the_donor_is_the_limit_most_peers_are_done_long_before_the_last(f
 
 
 def test_where_the_peers_are_the_limit_nobody_waits_for_long(finish_times):
-    assert finish_times(10_000, [50] * 32)[-1] < 20 + 2.5, "five doublings"
+    assert finish_times(10_000, [50] * 32)[-1] < 1.1 * 20
 
 
 def test_slow_peers_at_the_front_do_not_keep_the_link_idle(finish_times):
     ends = finish_times(100, [5, 5, 100, 100, 100, 100])
     assert ends[3] < 60
+
+
+@in_loop
+async def test_a_peer_that_waits_gets_only_enough_to_keep_its_stream_alive(monkeypatch):
+    monkeypatch.setattr(mean_transfer, "MAX_SECONDS", 3600)
+    encoding = encoding_of("int8", 6 * CHUNK_VALUES)
+    mean, queue = encoded(encoding, np.ones(encoding.values, np.float32)), mean_transfer.DownloadQueue()
+
+    async def send(timeout):
+        frames = []
+
+        async def record(frame):
+            frames.append(bytes(frame))
+
+        channel = SimpleNamespace(timeout=timeout, send=record, receive=lambda _: asyncio.sleep(0))
+        return frames, asyncio.create_task(queue.send_mean(channel, encoding, mean))
+
+    with queue.place():  # a download that is ahead of both
+        (waiting, patient), (kept_alive, impatient) = await send(3600), await send(0.1)
+        await impatient
+        assert len(waiting) == mean_transfer.UNQUEUED_CHUNKS
+    await patient
+    assert b"".join(waiting) == b"".join(kept_alive) == bytes(mean)

@@ -2,8 +2,7 @@
 
 import json
 from collections import Counter
-from functools import partial
-from types import SimpleNamespace
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,11 +11,12 @@ from peer.config.spec import RunSpec
 from peer.data import stream_corpus
 from peer.data.corpus import own_start, unit_at
 from peer.data.reader import DataLoader
-from peer.protocol.commit import Commit, Member
+from peer.protocol.commit import Member
 from peer.storage.notes import Tally
 from peer.types import Deal
 from tests.data.streams.hub import FINEWEB, document, json_lines
 from tests.data.streams.test_reader import packed, rows_in, take
+from tests.protocol.samples import ROOT
 
 PEERS = 32
 
@@ -42,12 +42,13 @@ def each_way(name, first, second):
 def simulate(corpus, reader, joining, rounds):
     """Each peer's documents in each batch. `joining` peers come in each round, and are members after it."""
     spec, loaders, batches = RunSpec.model_construct(), {}, []
-    cursor, tally = 0, Tally()
+    cursor, tally, commit = 0, Tally(), ROOT
     for round in range(rounds):
         members = tuple(Member(name, 128, 1, corpus.digest) for name in sorted(loaders))
-        plan = SimpleNamespace(members=members, cursors=((corpus.digest, cursor),), parent=str(round - 1))
-        commit, tally = SimpleNamespace(id=str(round), round=round, plan=plan), tally.after(plan)
-        commit.deal = partial(Commit.deal, commit)
+        plan = replace(
+            commit.plan, round=round, parent=commit.id, members=members, cursors=((corpus.digest, cursor),)
+        )
+        commit, tally = replace(commit, plan=plan), tally.after(plan)
         for number in range(len(loaders), min(PEERS, len(loaders) + joining)):
             name = f"peer {number * 13 % PEERS:02}"  # Ids say nothing of who came first.
             loaders[name] = DataLoader(name, spec, corpus, reader(corpus, name, None), lambda event: None)
