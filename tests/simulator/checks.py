@@ -76,7 +76,8 @@ class Checks:
 
     def _merging(self, process, commit):
         plan, lost, admin_log = commit.plan, self.commits[commit.plan.merge.head], process.machine.admin_log
-        check_plan(plan, process.commit, process.state, self.rules, admin_log)
+        if process.id not in admin_log.banned:  # A real peer exits on hearing that.
+            check_plan(plan, process.commit, process.state, self.rules, admin_log)
         require(not admin_log.voids(lost.head("")), "merged a head that a rollback had voided")
         require(lost.id >= "2", "merged a head that does harm")
         taken, own = self._heads_in(process.commit), self.tally(lost).tokens
