@@ -27,6 +27,7 @@ from tests.processes.lab import (
     until,
 )
 from tests.processes.test_finetuning import tuning, write
+from tests.processes.test_merges import train_in_turns
 
 HOST = ["--host-maddrs", LOOPBACK]
 EXACT = {"outer__codec": "fp32", "outer__lr": 1, "outer__momentum": 0}
@@ -200,3 +201,15 @@ def test_under_torchrun_no_process_is_left_behind(lab, number):
     until(lambda: not any(map(is_running, family)), "every process to end", 10)
     reason = read_metrics(folder / "metrics.jsonl")[-1]["reason"]
     assert reason.startswith("failed: rank 1" if number == signal.SIGKILL else "interrupted"), log.read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shard", [[], ["--shard"]])
+def test_an_island_merges_its_lost_branch_and_goes_on_at_the_edge(lab, shard):
+    own = train_in_turns(lab, spec(swarm__grace_seconds=NEVER), {"ann": 4, "bo": 9})
+    bo = lab.peer("bo", *own["bo"], "--start-peers=2")
+    island = lab.island("ann", 2, *own["ann"], *shard, "--client-mode", "--initial-peers", bo.address)
+    merge = bo.await_event("round", lambda event: event["merged"])
+    assert merge["members"] == [island.id]
+    together([bo, island], after=merge["round"] + 2)
+    assert {event["tier"] for event in island.events("round")} == {"edge"}
