@@ -10,6 +10,9 @@ and keeps the steps of the round under way.
 beyond those that it has here. Afterwards the run lacks nothing of that head, or of any head before it, so no
 peer offers one again. An offer that was prepared before another merge is stale, and is prepared anew.
 
+**Its work counts once.** An update of the lost branch may still be on its way to this one. So an offer is
+also stale if a peer that it credits has been a member since, and a merge ends that peer's outstanding work.
+
 The state machine owns one `MergeCoordinator`, on the network thread. It outlasts a round, and knows merges
 only by their descriptions: runtime/merging.py does the arithmetic, and sync/merges.py carries the bytes.
 """
@@ -86,7 +89,8 @@ class CheckedMerge(NamedTuple):
 class MergeCoordinator:
     def __init__(self, me: str, links: PeerTable, emit: Callable[[Action], None]) -> None:
         self._me, self._links, self._emit = me, links, emit
-        self._bases: deque[str] = deque(maxlen=MAX_AGE_ROUNDS)  # the commits that no merge has followed
+        self._bases: dict[str, int] = {}  # the commits that no merge has followed, with their rounds
+        self._member_in: dict[str, int] = {}  # the last of those rounds that each peer was a member of
         # Our own lost branches
         self.offer: MergeOffer | None = None
         self._has_lost = self._preparing = False
@@ -117,11 +121,15 @@ class MergeCoordinator:
         self._prepare_anew()
 
     def moved(self, commit: Commit) -> None:
-        if commit.plan.merge or not self._bases or commit.plan.parent != self._bases[-1]:
-            self._bases.clear()
+        if commit.plan.merge or commit.plan.parent != next(reversed(self._bases), None):
+            self._bases, self._member_in = {}, {}
             self.taken = self.ready = None
             self._prepare_anew()
-        self._bases.append(commit.id)
+        self._bases[commit.id] = commit.round
+        self._member_in.update(dict.fromkeys(commit.plan.member_ids, commit.round))
+        if len(self._bases) > MAX_AGE_ROUNDS:
+            oldest = self._bases.pop(next(iter(self._bases)))
+            self._member_in = {peer: round for peer, round in self._member_in.items() if round > oldest}
 
     def link_down(self, peer: str) -> None:
         self._refused.pop(peer, None)
@@ -172,7 +180,11 @@ class MergeCoordinator:
     def _is_allowed(self, offer: MergeOffer, admin_log: AdminLog) -> bool:
         if offer.base not in self._bases or not admin_log.prefers(offer.head, None):
             return False
-        return not (self.ready and admin_log.banned.intersection(dict(self.ready.proposal.merge.tokens)))
+        credited, since = (
+            dict(self.ready.proposal.merge.tokens if self.ready else ()),
+            self._bases[offer.base],
+        )
+        return not any(peer in admin_log.banned or self._member_in.get(peer, 0) > since for peer in credited)
 
     def _take_next(self, admin_log: AdminLog) -> None:
         offers = {self._me: self.offer} if self.offer else {}

@@ -57,7 +57,7 @@ def make_plan(
     for sender, offer in sorted(offers.items()):
         for member, contribution in _updates_in(sender, offer):
             penalty = max(suspensions.penalty(sender), suspensions.is_rejected(member.peer)), member.late
-            if member.late and member.peer in parent.plan.by_peer:
+            if member.late and member.peer in parent.plan.credits:
                 continue
             if member.peer not in given or penalty < given[member.peer][0]:
                 given[member.peer] = penalty, member, contribution
@@ -151,7 +151,7 @@ def check_plan(plan: Plan, parent: Commit, state: str, rules: Rules, admin_log: 
         "miscounts tokens": not all(plan.credits.values())
         or plan.total_tokens != before.total_tokens + sum(plan.credits.values())
         or bool(plan.merge and sum(steps for _, steps in plan.merge.steps) > sum(plan.credits.values())),
-        "counts an update twice": any(each.late and each.peer in before.by_peer for each in plan.members),
+        "counts an update twice": any(each.late and each.peer in before.credits for each in plan.members),
         "has too many senders": len(plan.senders) > MAX_PEERS,
         "lacks the norm of an update in a bundle": any(
             member.norm is None

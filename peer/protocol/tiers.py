@@ -173,8 +173,10 @@ class Tier:
 
     def wants(self, peer: str, is_core: bool) -> bool:
         """Whether to dial this peer, which may be in a core according to `is_core`."""
-        if self.core:
-            return is_core
+        if self.core:  # Until a commit names the core, a peer that we last saw outside it may have entered.
+            return is_core or (
+                not self._shares and len(self._links.core()) + 1 < self._links.rules.core_peers
+            )
         links, listed = len(self._links.heard_at), peer in self._listed
         if self.via is None:
             return is_core or listed or links < SEEKING_LINKS

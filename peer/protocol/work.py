@@ -44,7 +44,7 @@ class LocalWork:
         if me in plan.by_peer:
             self.rejections = 0
         follows = before is not None and (plan.parent, plan.parent_state) == (before.commit, before.state)
-        missed = follows and me not in plan.by_peer
+        missed = follows and me not in plan.credits
         if missed and update and self.holder and commit.round - update.round <= MAX_LATE_ROUNDS:
             self._restart()
         else:

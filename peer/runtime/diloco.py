@@ -259,14 +259,14 @@ class DiLoCoWorker:
             self._unsent = unsent
         elif unsent[0] and not (progress or change.adopted):
             self._report_dropped(unsent[0])
-        if self.runtime.peer_id in change.commit.plan.by_peer:
+        if self.runtime.peer_id in change.commit.plan.credits:
             self._submitted = None
         if not (change.adopted or change.commit.plan.merge):
             self._hooks.on_outer_step(change.commit, sent)
 
     def _keeps_remainder(self, change: StateChanged, sent: Update | None, *, has_unsent: bool) -> bool:
         """Whether the local weights hold work that this commit lacks, and that is still of use."""
-        named = self.runtime.peer_id in change.commit.plan.by_peer
+        named = self.runtime.peer_id in change.commit.plan.credits
         self._late_rounds = 0 if named else self._late_rounds + (change.commit.plan.merge is None)
         progress = self.progress
         if change.adopted or (progress.commit if progress else self._rebased_on) != change.commit.plan.parent:

@@ -39,7 +39,7 @@ from peer.protocol.verdicts import verdict
 from peer.storage.checkpoints import PendingLogEntry, Snapshot
 from peer.storage.folder import AccessStore
 from peer.sync.allreduce import AllReduce, AllReduceResult, Frame, tag_of
-from peer.sync.merges import MergeTransfer, PreparedMerge
+from peer.sync.merges import MergeArrived, MergeTransfer, PreparedMerge
 from peer.sync.state_sync import (
     AdoptReason,
     DownloadPace,
@@ -75,14 +75,6 @@ class RebaseDue:
     """Another commit is about to be applied, and the local weights can follow only the newest."""
 
     done: Future[None]
-
-
-@dataclass(frozen=True)
-class MergeArrived:
-    """Another peer's merge, to be tried on our validation text. Answer with `report_merge_loss`."""
-
-    check: actions.CheckMerge
-    merge: PreparedMerge
 
 
 @dataclass(frozen=True)
@@ -163,7 +155,7 @@ class SyncManager:
         self._uploads = UploadServer(
             machine, self._tell, self._replica.encoding, self._replica.store.spool, local.notify
         )
-        self._merges = MergeTransfer(self._replica)
+        self._merges = MergeTransfer(self.network, emit)
         self._upload: asyncio.Task[None] | None = None  # of our own update
         self._pace = DownloadPace(rules.timeout_seconds)
         self._job: int | None = None  # the number of the training that the machine has asked for
@@ -183,7 +175,7 @@ class SyncManager:
         if snapshot := self._replica.snapshot:
             self.machine.moved(snapshot.commit, snapshot.state.hash)
             self.machine.remember(by_peer(remembered))
-            self._look_for_lost_branches()
+            self._merges.look_for_lost_branches()
         server = StateSyncServer(self._replica, partial(self._on_replica_thread, self._replica.checkpoint))
         await self.network.connections.serve("fetch", server.serve)
         await self.network.connections.serve("upload", self._uploads.serve)
@@ -229,12 +221,7 @@ class SyncManager:
         self._loop.call_soon_threadsafe(self._tell, self.machine.stopped, job, None)
 
     def offer_merge(self, job: int, merge: PreparedMerge | None) -> None:
-        def offer() -> None:
-            self._tell(self.machine.merges.prepared, job, merge and merge.offer)
-            if merge and self.machine.merges.offer is merge.offer:
-                self._merges.own = merge
-
-        self._loop.call_soon_threadsafe(offer)
+        self._loop.call_soon_threadsafe(self._merges.offer, job, merge)
 
     def report_merge_loss(self, arrived: MergeArrived, loss: LossChange | None) -> None:
         answer = self.machine.merges.checked, arrived.check, arrived.merge.proposal, loss
@@ -323,7 +310,7 @@ class SyncManager:
                     self._attempt.task.cancel()
                 self._end_attempt()
             case actions.CheckMerge():
-                self._tasks.spawn(self._check_merge(action))
+                self._tasks.spawn(self._merges.check(action))
             case actions.RoundDelayed(round, sync, cause, peer):
                 who = "this peer" if peer == self.peer_id else f"peer {self.network.label(peer or '')}"
                 what = f"Attempt {sync} to sync round {round} failed" if sync else f"Round {round}"
@@ -356,30 +343,6 @@ class SyncManager:
         if self._upload:
             self._upload.cancel()
         self._upload = None
-
-    # Merges
-
-    def _look_for_lost_branches(self) -> None:
-        if not self._local.settings.no_train and self._replica.store.unmerged():
-            self.machine.merges.branch_lost()
-
-    async def _check_merge(self, check: actions.CheckMerge) -> None:
-        peer, merges, merge = check.peer, self.machine.merges, None
-        if peer == self.peer_id:
-            merge = self._merges.own
-        else:
-            with (
-                suppress(NetworkError, PeerFault),
-                await self.network.connections.dial(peer, "merge", self.rules.timeout_seconds) as channel,
-            ):
-                merge = await self._merges.fetch(channel, check.offer, lambda _: self.machine.heard(peer))
-        if check is not merges.taken:
-            return
-        self._merges.taken = merge
-        if merge and peer != self.peer_id and not self._local.settings.no_train:
-            self._emit(MergeArrived(check, merge))
-        else:
-            self._tell(merges.checked, check, merge and merge.proposal, None)
 
     # The all-reduce
 
@@ -475,12 +438,9 @@ class SyncManager:
         self._state_sync.forget()
         self._tell(self.machine.moved, snapshot.commit, snapshot.state.hash)
         self._uploads.prune()
+        self._merges.prune()
         if adopted:
-            self._look_for_lost_branches()
-        if self.machine.merges.taken is None:
-            self._merges.taken = None
-        if self.machine.merges.offer is None:
-            self._merges.own = None
+            self._merges.look_for_lost_branches()
         if self.machine.outstanding is None:
             self._submitted = None
             self._cancel_upload()

@@ -12,7 +12,7 @@ from peer.protocol.merges import MAX_LOSS, LossChange, MergeProposal
 from peer.protocol.messages import MergeOffer
 from peer.protocol.orders import NO_ADMIN_LOG, AdminLog, Order, RollbackTarget
 from peer.protocol.planning import check_plan
-from tests.protocol.samples import ROOT, RULES, STATE, A, B, C, D, child, digest
+from tests.protocol.samples import ROOT, RULES, STATE, A, B, C, D, E, child, digest
 from tests.protocol.test_tiers import play, swarm
 
 LOST = child(ROOT, tokens=70).head(STATE)
@@ -128,7 +128,7 @@ def test_an_order_that_comes_during_the_check_stops_the_merge(kind):
 def test_a_finished_run_stays_for_a_merge():
     table = swarm([A], [C], rounds=2)
     offer(table, C)
-    play(table, A, C)
+    play(table, A)
     table.wait(20)
     assert not table.did(A, Finish) + table.did(C, Finish)
     check(table, A)
@@ -183,8 +183,8 @@ def test_a_text_that_its_peer_has_replaced_is_not_waited_for():
 def test_a_merge_reopens_a_finished_run_if_the_lost_branch_left_its_text_unread():
     table = swarm([A], [C])
     offer(table, C)
-    table.spent = {A, C}
-    assert play(table, A, C).last
+    table.spent = {A}
+    assert play(table, A).last
     corpus = digest("C's")
     check(table, A, proposal=replace(PROPOSAL, cursors=((corpus, 9),), unread=((corpus, C),)))
     assert (table.head(A).last, table[A].awaited_readers) == (False, [C])
@@ -194,8 +194,8 @@ def test_a_merge_reopens_a_finished_run_if_the_lost_branch_left_its_text_unread(
 def test_a_merge_ends_the_run_only_if_both_branches_had_read_their_text(spent):
     table = swarm([A], [C])
     offer(table, C)
-    table.spent = {A, C}
-    play(table, A, C)
+    table.spent = {A}
+    play(table, A)
     check(table, A, proposal=replace(PROPOSAL, spent=spent))
     assert (table.head(A).round, table.head(A).last) == (3, spent)
 
@@ -216,3 +216,18 @@ def test_a_peer_does_not_train_until_its_merge_is_settled_or_long_overdue():
     assert len(table.did(C, Train)) == rounds == 2
     table.wait(5)
     assert len(table.did(C, Train)) == 3
+
+
+def test_an_offer_is_stale_once_a_peer_that_it_credits_has_been_a_member():
+    table = swarm([A], [B, C])
+    offer(table, B)
+    play(table, A, B, C)
+    check(table, A)
+    assert (table.head(A).round, len(table.did(B, PrepareMerge))) == (2, 2)
+
+
+def test_a_merge_ends_the_outstanding_update_of_a_peer_that_it_credits():
+    table = swarm([A], [B, C, E])
+    table.finish(C, E)
+    check(table, offer(table, B))
+    assert (table[A].uploads.held.keys(), table[C].outstanding) == ({E}, None)

@@ -214,6 +214,15 @@ def test_a_newcomer_counts_at_once_and_joins_the_core_once_it_is_steady():
     assert [C in plan.participants for plan in plans] == [False] * (PROBATION_ROUNDS + 1) + [True]
 
 
+def test_two_peers_that_enter_the_first_core_unknown_to_each_other_still_link():
+    table = Table(A, B, C, linked=False)
+    table.link(A, B)
+    table.settle()
+    assert table[B].tier.wants(C, is_core=False)
+    play(table, A, B)
+    assert not table[B].tier.wants(C, is_core=False)
+
+
 def test_the_core_has_at_most_core_peers():
     table = Table(A, B, C, D, E, dials=True, core_peers=2)
     for _ in range(6):

@@ -115,6 +115,9 @@ class Checks:
         counted = {work for each in ancestors for u in self.updates.get(each.id, ()) for work in u.work}
         require(not any(counted & u.work for u in updates), "an update's work is in two commits")
         self.updates[commit.id] = updates
+        for merge in filter(None, (each.plan.merge for each in ancestors)):
+            merged = {u for u in self.updates.get(merge.head, ()) if u.peer in dict(merge.tokens)}
+            require(merged.isdisjoint(updates), "an update counted after its branch was merged")
         require(all(math.isfinite(u.squared_norm) for u in updates), "applied a non-finite update")
         huge, recent = sum(u.squared_norm != 1 for u in updates), process.commit.recent
         if huge and not (recent and recent.log2_norm > 1):  # An earlier one would have set the measure.

@@ -452,8 +452,8 @@ class Process:
         self.checks.moving(self, commit, state)
         self.was_core = self.machine.tier.core
         self.keeps_work = self.job is not None and commit.plan.parent == self.commit.id
-        if self.id in commit.plan.by_peer:
-            self.keeps_work &= self.update in self.checks.updates[commit.id] if commit.round else False
+        if self.id in commit.plan.credits:
+            self.keeps_work &= self.update in self.checks.updates.get(commit.id, ())
             self.update = None
         before = self.commit
         is_lost = before and before.round and not self.checks.descends(commit, before)

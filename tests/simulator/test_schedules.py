@@ -134,7 +134,7 @@ def test_lost_branches_are_merged_once_and_merging_ends(kind):
 
 
 def never_stale(self, commit):
-    self._bases.append(commit.id)
+    self._bases[commit.id] = commit.round
 
 
 def never_answer(self, *_):
