@@ -16,6 +16,7 @@ COMMANDS = {
     "run": "found, join or resume a run",
     "status": "show a run without joining it, here or as a live web page",
     "export": "write the model as a Hugging Face folder",
+    "merge": "join models that were tuned apart into a mixture of experts",
     "check": "see whether this machine can take part, and at what cost",
     "admin": "steer a run as its owner",
 }

@@ -3,6 +3,7 @@
 build.py makes a model from a run's config, pretrained.py and files.py bring in a pretrained one, and
 adapters.py adds LoRA. forward.py turns sequences into the model's inputs, and generates text. export.py and
 export_files.py write the result for other programs. device.py chooses where it all runs.
+merge.py joins models that were tuned apart, which experts.py reads and mixture.py routes between.
 
 Import this package before transformers, because of the setting below. This file must not load transformers
 itself, since the library (`from peer import DiLoCo`) imports it.

@@ -157,7 +157,7 @@ def resolve_model_config(
             nearest = unknown_key(values["model_type"], CAUSAL_TYPES).removeprefix("unknown key")
             raise BadInput(f"model.config: unknown model_type{nearest} If it is a new one, {_UPGRADE}.")
         kind = _config_class(values["model_type"])
-        declared = _declared_keys(kind)
+        declared = declared_keys(kind)
 
         from_tokenizer = {
             "vocab_size": len(tokenizer),
@@ -246,16 +246,16 @@ def _check_keys(
         if alias != key and alias in values and key in values and values[alias] != values[key]:
             raise BadInput(f"{section}: {alias} and {key} are two names for one key. Keep one of them.")
     for key in _unknown_keys(kind, values):
-        known = (f"{section}.{name}" for name in _declared_keys(kind) if not name.startswith("_"))
+        known = (f"{section}.{name}" for name in declared_keys(kind) if not name.startswith("_"))
         raise BadInput(unknown_key(f"{section}.{key}", known))
     for key, part in kind.sub_configs.items():
         if isinstance(values.get(key), dict):
-            set_by_parent = set(kind().to_dict().get(key) or ()) - _declared_keys(part)
+            set_by_parent = set(kind().to_dict().get(key) or ()) - declared_keys(part)
             own = {name: value for name, value in values[key].items() if name not in set_by_parent}
             _check_keys(part, own, f"{section}.{key}")
 
 
-def _declared_keys(kind: type[PreTrainedConfig]) -> set[str]:
+def declared_keys(kind: type[PreTrainedConfig]) -> set[str]:
     keys = {field.name for field in dataclasses.fields(kind)}
     if "rope_parameters" in keys:
         keys |= _ROPE_KEYS
@@ -264,7 +264,7 @@ def _declared_keys(kind: type[PreTrainedConfig]) -> set[str]:
 
 def _unknown_keys(kind: type[PreTrainedConfig], values: Mapping[str, Any]) -> list[str]:
     """The keys that this kind of config neither declares, derives from others, nor converts."""
-    declared = _declared_keys(kind)
+    declared = declared_keys(kind)
     base = {key: value for key, value in values.items() if key in declared}
     derived = _make_config(kind, base).to_dict()
     generation = vars(GenerationConfig())  # dropped without a trace

@@ -15,8 +15,8 @@ import os
 import re
 import shutil
 import textwrap
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -137,7 +137,7 @@ class TensorExport:
         tensors, start = {}, 0
         for name, shape in self.spec.model.layout:
             values = torch.tensor(state.weights[start : (start := start + math.prod(shape))]).reshape(shape)
-            tensors[name] = values if name in self.spec.model.buffers else _cast(name, values, dtype)
+            tensors[name] = values if name in self.spec.model.buffers else cast_tensor(name, values, dtype)
         try:
             with replacing(folder / WEIGHTS) as draft:
                 draft.touch()
@@ -165,10 +165,10 @@ def _cast_model(model: torch.nn.Module, dtype: str) -> None:
     exact = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
     for name, parameter in model.named_parameters():
         if not any(part in name for part in exact):
-            parameter.data = _cast(name, parameter.data, dtype)
+            parameter.data = cast_tensor(name, parameter.data, dtype)
 
 
-def _cast(name: str, tensor: torch.Tensor, dtype: str) -> torch.Tensor:
+def cast_tensor(name: str, tensor: torch.Tensor, dtype: str) -> torch.Tensor:
     """The tensor in that type. A value that would become infinite is refused."""
     result = tensor.to(DTYPES[dtype])
     if result is not tensor and (result.isinf() & tensor.isfinite()).any():
@@ -183,8 +183,8 @@ def _cast(name: str, tensor: torch.Tensor, dtype: str) -> torch.Tensor:
 # Writing the folder
 
 
-def check_export_folder(folder: Path) -> None:
-    """Refuse a place that an export can't or mustn't be written to."""
+def check_export_folder(folder: Path, *, replace: bool = True) -> None:
+    """Refuse a place that an export can't or mustn't be written to. It may `replace` an earlier one."""
     try:
         nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
         if not nearest.is_dir():
@@ -194,7 +194,10 @@ def check_export_folder(folder: Path) -> None:
         names = set(os.listdir(folder)) if nearest == folder else set()
     except OSError as error:
         raise BadInput(f"Can't export to {folder}: {error.strerror}. Name another folder.") from error
-    if names - {_STAGING, ".DS_Store"} and _MANIFEST not in names:
+    names -= {_STAGING, ".DS_Store"}
+    if names and not replace:
+        raise BadInput(f"{folder} is not empty. Name a new or empty folder.")
+    if names and _MANIFEST not in names:
         raise BadInput(f"{folder} holds files that are not an earlier export. Name a new or empty folder.")
 
 
@@ -210,11 +213,7 @@ def export_model(
     `finish` may edit the files before they are moved into place. A card, Modelfile or licence that the user
     wrote or edited stays, and ours goes beside it. The result has the names of both.
     """
-    check_export_folder(folder)
-    existed, staging, new = folder.exists(), folder / _STAGING, folder / _STAGING / "new"
-    shutil.rmtree(staging, ignore_errors=True)  # left by an export that was killed
-    try:
-        new.mkdir(parents=True)
+    with staged(folder) as new:
         with quiet():
             if isinstance(model, PreTrainedModel):
                 model.save_pretrained(new)
@@ -229,8 +228,19 @@ def export_model(
                 folder
             ):
                 alternates[path.name] = path.replace(path.with_stem(f"{path.stem}.new")).name
+    return alternates
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """Yields a hidden folder, whose files are moved into `folder` unless the block fails."""
+    check_export_folder(folder)
+    existed, staging = folder.exists(), folder / _STAGING
+    shutil.rmtree(staging, ignore_errors=True)  # left by an export that was killed
+    try:
+        (staging / "new").mkdir(parents=True)
+        yield staging / "new"
         _publish(staging, folder)
-        return alternates
     except (OSError, SafetensorError) as error:
         raise Failure(f"Can't export to {folder}: {error}. Make room, or name another folder.") from error
     finally:
@@ -323,7 +333,7 @@ def model_card(
         header["datasets"] = [spec.data.dataset]
     parts = [
         f"---\n{yaml.safe_dump(header)}---",
-        f"# {_escaped(spec.name)}",
+        f"# {escape_markdown(spec.name)}",
         f"{'An adapter' if adapter else 'A language model'} {origin} by diloco-peer, in {history.round:,} "
         f"rounds on {history.total_tokens:,} tokens."
         + " The licence of the model that it started from applies to it."
@@ -358,7 +368,7 @@ def _contributor_section(history: TrainingRecord) -> str:
         count = len(history.tokens)
         return f"{count:,} peer{'s' * (count != 1)} contributed. The run is private, so this card names none."
     ranked = sorted(history.tokens.items(), key=lambda item: (-item[1], item[0]))
-    rows = [(_escaped(history.names.get(peer, "")), f"`{peer}`", tokens) for peer, tokens in ranked]
+    rows = [(escape_markdown(history.names.get(peer, "")), f"`{peer}`", tokens) for peer, tokens in ranked]
     if rest := history.total_tokens - sum(history.tokens.values()):
         rows.append(("others", "", rest))
     return "| Name | Peer id | Tokens | Share |\n|---|---|---|---|" + "".join(
@@ -381,6 +391,6 @@ def _without_nulls(value: object) -> object:
     return {key: _without_nulls(each) for key, each in value.items() if each is not None}
 
 
-def _escaped(text: str) -> str:
+def escape_markdown(text: str) -> str:
     """A name is a stranger's text, and must not become a link, a tag or a table's next cell."""
     return re.sub(r"[\\`*_\[\]<>|&~:@$#!]|(?<=www)\.", r"\\\g<0>", plain(text))

@@ -52,7 +52,7 @@ _SAMPLING = {
 _PLACEHOLDER = re.compile(r"Placeholder(\d)Text")
 
 # Each of the usual normalizers and pre-tokenizers treats some of this in its own way.
-_PROBE = "It's 12345  o'clock:\n\n\tcafe\u0301 (the END).\n\n1.  2 \ufb01 HE'S a_b"
+PROBE = "It's 12345  o'clock:\n\n\tcafe\u0301 (the END).\n\n1.  2 \ufb01 HE'S a_b"
 
 # Beside some model types, such as qwen2, transformers 5 keeps only the vocabulary of tokenizer.json, and
 # splits text in that family's way. In tokenizer_config.json, this key makes it read the whole file. It does
@@ -171,11 +171,11 @@ class ExportFiles:
 
     def _gives_the_runs_ids(self, folder: Path, files: Files) -> bool:
         def behaviour(tokenizer: Any) -> object:
-            text = f"{_PROBE}{tokenizer.eos_token}{_PROBE}"
+            text = f"{PROBE}{tokenizer.eos_token}{PROBE}"
             ids = tokenizer.encode(text, add_special_tokens=False)
             start = tokenizer.encode("a")[:1]
             splitter = tokenizer.backend_tokenizer.pre_tokenizer  # A small vocabulary hides what it does.
-            words = splitter and splitter.pre_tokenize_str(_PROBE)
+            words = splitter and splitter.pre_tokenize_str(PROBE)
             vocabulary = tokenizer.get_vocab().items() - unused
             return vocabulary, tokenizer.bos_token, tokenizer.eos_token, ids, start, words
 

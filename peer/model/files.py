@@ -41,6 +41,7 @@ Progress = Callable[[str, int, int], None]  # a label, bytes done, bytes in all
 MAX_PACKED_BYTES = 128 << 20  # The largest tokenizers take about a third of this.
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 GENERATION = "generation_config.json"
 TOKENIZER, TOKENIZER_CONFIG, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 SENTENCEPIECE = "tokenizer.model"
@@ -72,7 +73,7 @@ class ModelFiles:
     progress: Progress | None = None  # instead of the Hub's own bar
 
     def config_text(self) -> str:
-        if (self.folder / "adapter_config.json").exists():
+        if (self.folder / ADAPTER_CONFIG).exists():
             raise BadInput(
                 f"{self.name} holds an adapter, and not a whole model. Export the run again without "
                 "--adapter, or merge the adapter into its base."

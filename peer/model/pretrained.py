@@ -79,7 +79,7 @@ MIN_CHANCE_TO_END = 0.2
 def pin_pretrained(spec: RunSpec) -> tuple[ModelSpec, bytes | None]:
     """The spec's final `model` section, and the tokenizer's bundle. The weights are fetched last."""
     asked, files = spec.model, _find_files(spec.model)
-    config = _read_config(files)
+    config = read_config(files)
     if asked.config and asked.config != config:
         raise BadInput(
             "model.config and model.pretrained are both given, and a pretrained model brings its own config. "
@@ -133,7 +133,7 @@ def _find_files(asked: ModelSpec) -> ModelFiles:
     return on_hub(name, asked.revision or "main")
 
 
-def _read_config(files: ModelFiles) -> dict[str, Any]:
+def read_config(files: ModelFiles) -> dict[str, Any]:
     """The model's portable config, unless it is of a kind that peers can't train."""
     text = files.config_text()
     try:

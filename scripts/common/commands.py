@@ -87,6 +87,14 @@ COMMANDS: dict[str, dict[str, list[Any]]] = {
             flag("case", "Default: both.", nargs="?", choices=["lora", "full"]),
         ],
         "special-tokens": ["checks.finetune.special_tokens"],
+        "experts": [
+            "checks.experts.three_experts",
+            flag("--out", "Where the models and their losses are kept.", default=Path("runs/experts")),
+            DOCS,
+            flag(
+                "--german", "Quotations, as for fortune.", default=Path("/usr/share/games/fortunes/de/zitate")
+            ),
+        ],
         "templates": [
             "checks.templates.check",
             flag("folder", "It has .jinja files.", type=Path),

@@ -21,6 +21,7 @@ _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 FAMILIES = {
     "llama": _GROUPED | {"tie_word_embeddings": True},
     "gpt2": _SIZES,
+    "mistral": _GROUPED,
     "qwen2": _GROUPED | {"head_dim": 8},  # which its config does not declare
     "qwen3": _GROUPED | {"head_dim": 8},
     "mixtral": _GROUPED | {"num_local_experts": 4},
