@@ -223,7 +223,7 @@ def _with_adapter(base: PreTrainedModel, expert: Expert) -> PreTrainedModel:
     try:
         config = LoraConfig.from_pretrained(str(expert.folder))
         adapted: Any = get_peft_model(base, config)
-        report = set_peft_model_state_dict(adapted, load_file(expert.folder / ADAPTER_WEIGHTS))
+        report: Any = set_peft_model_state_dict(adapted, load_file(expert.folder / ADAPTER_WEIGHTS))
         with evaluating(adapted):
             before = adapted(input_ids=probe).logits
         merged: PreTrainedModel = adapted.merge_and_unload()

@@ -58,7 +58,7 @@ def mixture_config(dense: Mapping[str, Any], experts: int) -> dict[str, Any]:
         )
     form = FORMS[kind]
     dense_keys, keys = (declared_keys(CONFIG_MAPPING[each]) for each in (kind, form.model_type))
-    lacking = [key for key in ("attention_bias", "mlp_bias") if key in dense_keys - keys and dense.get(key)]
+    lacking = [key for key in sorted(dense_keys - keys) if key.endswith("_bias") and dense.get(key)]
     if set(dense.get("layer_types") or ()) - {"full_attention"}:
         lacking.append("sliding_attention among its layer_types")
     if lacking:

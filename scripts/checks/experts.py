@@ -56,7 +56,7 @@ def three_experts(out: Path, docs: Path, german: Path) -> bool:
 
     The texts are Python's source, its manual and German quotations, which Debian has in python3.11-doc and
     fortunes-de. On held-out text, the mixture must beat the base on each kind, and the plain average over all
-    three. It downloads 270 MB, needs 8 GB of disk, and takes about 25 minutes on one core.
+    three. It downloads 270 MB, and takes about 30 CPU minutes.
     """
     for path, package in ((docs / "_sources", "python3.11-doc"), (german, "fortunes-de")):
         if not path.exists():
