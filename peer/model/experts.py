@@ -50,7 +50,7 @@ _FREE_KEYS = ("use_cache", "_token_id", "dropout", "pdrop", "initializer_range",
 
 # The cosine between two models' weights is near 1 if they share a base, and near 0 if they don't.
 MIN_SIMILARITY = 0.3
-CLOSE_SIMILARITY = 0.99
+CLOSE_SIMILARITY = 0.999  # SmolLM2-135M and its instruct version have 0.997.
 _COMPARED_MATRICES = 16
 
 _ONE_BASE = "Merge only models that were tuned from one base"
@@ -271,7 +271,7 @@ def check_one_base(checkpoints: Sequence[Checkpoint], display: Display) -> None:
         if similarity < CLOSE_SIMILARITY:
             display.say(
                 f"warning: the weights of {pair} are far apart (their cosine similarity is "
-                f"{similarity:.3f}). Check that they have one base, and try the result before you rely on it"
+                f"{similarity:.4f}). Check that they have one base, and try the result before you rely on it"
             )
 
 

@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+import signal
 
 import pytest
 import torch
@@ -249,6 +250,13 @@ def test_an_earlier_result_is_never_replaced(two, here, capsys):
     assert command.main([*TWO, "--method=average", "--out=out"]) == 2
     assert "out is not empty" in capsys.readouterr().err
     assert files_of(here / "out") == before
+
+
+def test_an_interrupted_merge_fails_and_leaves_nothing(two, here, monkeypatch):
+    monkeypatch.setattr(merging, "SHARD_BYTES", 1)  # Some are written by then.
+    monkeypatch.setattr(mixture, "fit_router", lambda *_: signal.raise_signal(signal.SIGINT))
+    assert command.main([*TWO, "--out=out"]) == 1
+    assert not (here / "out").exists()
 
 
 def edit_weights(path, change):
