@@ -227,6 +227,31 @@ class CheckpointStore:
 
         return Spool(open_file)
 
+    def partial_mean(self) -> tuple[str, int] | None:
+        """The digest of a mean whose download broke off, and how many of its bytes we have."""
+        with suppress(OSError):
+            for path in self._log.glob("*.part"):
+                if re.fullmatch("[0-9a-f]{64}", path.stem):
+                    return path.stem, path.stat().st_size
+        return None
+
+    def mean_download(self, digest: str) -> Spool:
+        """To be filled in order. It outlasts a restart, until `drop_partial_means`."""
+
+        def open_file() -> int:
+            self._log.mkdir(parents=True, exist_ok=True)
+            return os.open(self._log / f"{digest}.part", os.O_RDWR | os.O_CREAT, 0o600)
+
+        self.drop_partial_means(but=digest)
+        return Spool(open_file)
+
+    def drop_partial_means(self, but: str = "") -> None:
+        """Their spools can still be read."""
+        with suppress(OSError):
+            for path in self._log.glob("*.part"):
+                if path.stem != but:
+                    path.unlink()
+
     def append(
         self, commit: Commit, mean: Encoded, encoding: Encoding, draft: "PendingLogEntry | None"
     ) -> None:

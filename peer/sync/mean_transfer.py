@@ -36,13 +36,13 @@ class DownloadQueue:
     def _begin_measurement(self, now: float) -> None:
         self._since, self._bytes, self._chunks = now, 0, 0
 
-    async def send_mean(self, channel: Channel, encoding: Encoding, mean: Encoded) -> None:
+    async def send_mean(self, channel: Channel, encoding: Encoding, mean: Encoded, first: int = 0) -> None:
         """Until it is this peer's turn, it gets only enough chunks to keep the stream alive."""
         sizes = asyncio.Queue[int]()
 
         async def send(turn: asyncio.Event) -> None:
-            for chunk in range(encoding.chunks):
-                if chunk >= UNQUEUED_CHUNKS and not turn.is_set():
+            for chunk in range(first, encoding.chunks):
+                if chunk >= first + UNQUEUED_CHUNKS and not turn.is_set():
                     with suppress(TimeoutError):
                         await asyncio.wait_for(turn.wait(), channel.timeout / 4)
                 piece = await asyncio.to_thread(encoding.piece, mean, chunk)
@@ -50,7 +50,7 @@ class DownloadQueue:
                 sizes.put_nowait(len(piece))
 
         async def count_acknowledgements() -> None:
-            for _ in range(encoding.chunks):
+            for _ in range(first, encoding.chunks):
                 size = await sizes.get()
                 await channel.receive(len(RECEIVED))
                 self.acknowledged(size)
@@ -96,11 +96,16 @@ class DownloadQueue:
 
 
 async def receive_mean(
-    channel: Channel, encoding: Encoding, mean: Writable, digest: str, on_bytes: Callable[[int], None]
+    channel: Channel,
+    encoding: Encoding,
+    mean: Writable,
+    digest: str,
+    on_bytes: Callable[[int], None],
+    first: int = 0,
 ) -> int:
-    """Acknowledges each chunk, and returns their size in all."""
+    """Acknowledges each chunk from `first` on, and returns their size in all."""
     size = 0
-    for chunk in range(encoding.chunks):
+    for chunk in range(first, encoding.chunks):
         span = encoding.byte_span(chunk)
         piece = await channel.receive(span.stop - span.start)
         await channel.send(RECEIVED)

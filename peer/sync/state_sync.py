@@ -2,13 +2,15 @@
 
 The client replays the donor's log if that reaches back to its own head, and otherwise downloads a checkpoint
 first. A checkpoint is downloaded beside our own state, and adopted only once it outweighs that. What has
-arrived is kept when a donor fails, and the next donor goes on from there. The server reads only from disk, so
-serving never holds up a round.
+arrived is kept when a donor fails, and the next donor goes on from there. Part of a log entry also outlasts a
+restart. The server reads only from disk, so serving never holds up a round.
 
 Both run on the network thread. Reading, hashing and changing the state are handed to other threads.
 """
 
 import asyncio
+import operator
+from bisect import bisect_right
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -22,7 +24,7 @@ from dht.channel import Channel
 from peer.config.spec import to_wire
 from peer.errors import PeerFault
 from peer.outer.codecs import Bytes, Floats
-from peer.outer.encoding import Encoded, leaf, root
+from peer.outer.encoding import Encoded, Encoding, leaf, root
 from peer.outer.optimizer import TENSORS, SharedState, state_chunks
 from peer.protocol.commit import Commit, Rules
 from peer.protocol.messages import MAX_MESSAGE_BYTES, WireFormat
@@ -88,6 +90,13 @@ class EntryRequest:
     commit: Digest
     state: Digest
     kind: Literal["entry"] = "entry"
+    # The digest of a mean whose download broke off, and how many of its bytes we have.
+    partial: Annotated[tuple[Digest, Count] | None, Field(exclude_if=operator.not_)] = None
+
+    def first_chunk(self, commit: Commit, encoding: Encoding) -> int:
+        digest, size = self.partial or (None, 0)
+        size = size if digest == commit.gradient else 0
+        return bisect_right(range(encoding.chunks), size, key=lambda chunk: encoding.byte_span(chunk).stop)
 
 
 @dataclass(frozen=True)
@@ -142,7 +151,8 @@ class StateSyncServer:
             await channel.send(NOT_HERE)
             return
         await channel.send(COMMIT.encode(entry[0]))
-        await self._queue.send_mean(channel, self._replica.encoding.of(entry[0]), entry[1])
+        encoding = self._replica.encoding.of(entry[0])
+        await self._queue.send_mean(channel, encoding, entry[1], request.first_chunk(entry[0], encoding))
 
     async def _send_checkpoint(self, channel: Channel, request: ManifestRequest) -> None:
         wanted = request.wanted
@@ -304,15 +314,23 @@ class StateSyncClient:
         return data
 
     async def _entry(self, channel: Channel, parent: Snapshot) -> tuple[Commit, Encoded] | None:
-        head = parent.head
-        await channel.send(REQUEST.encode(EntryRequest(head.round, head.commit, head.state)))
+        head, store = parent.head, self._replica.store
+        request = EntryRequest(head.round, head.commit, head.state, partial=store.partial_mean())
+        await channel.send(REQUEST.encode(request))
         if (reply := await channel.receive(MAX_MESSAGE_BYTES)) == NOT_HERE:
             return None
         commit = COMMIT.decode(reply)
         check_plan(commit.plan, parent.commit, head.state, self._rules, self._admin_log())
-        mean, encoding = self._replica.store.spool(), self._replica.encoding.of(commit)
-        size = await receive_mean(channel, encoding, mean, commit.gradient, self._on_bytes)
-        self.round_bytes = self.round_bytes if commit.plan.merge else size
+        mean, encoding = store.mean_download(commit.gradient), self._replica.encoding.of(commit)
+        first = request.first_chunk(commit, encoding)
+        try:
+            size = await receive_mean(channel, encoding, mean, commit.gradient, self._on_bytes, first)
+        except PeerFault:  # The fault may lie in the part that we had.
+            store.drop_partial_means()
+            raise
+        store.drop_partial_means()
+        if not (first or commit.plan.merge):
+            self.round_bytes = size
         return commit, mean
 
     async def _stage_checkpoint(self, channel: Channel, *, at_head: bool) -> None:

@@ -347,3 +347,23 @@ async def test_a_newcomer_gets_the_tally_and_the_names_but_no_impossible_tally(n
         await taker.fetch(donor)
     newcomer = taker.replica.restarted()
     assert (newcomer.snapshot.tally.tokens, newcomer.notes_store.notes.names) == ({A: 1000}, {A: "Ann"})
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+@in_loop
+async def test_a_log_entry_resumes_after_a_restart(new, damaged):
+    donor, ours = new().found().train(1), new().found()
+    kept = donor.encoding.byte_span(2).stop
+    async with network() as taking:
+        taker = taking(ours)
+        with pytest.raises(NetworkError):
+            await taker.fetch(donor, at=5, how=taker.hang_up_after(kept))
+        taker = taking(ours.restarted())
+        if damaged:
+            flip(next(ours.store.root.glob("log/*.part")), 2000)
+            with pytest.raises(PeerFault, match="digest"):
+                await taker.fetch(donor)
+            taker.bytes = kept = 0
+        await taker.fetch(donor)
+    assert (taker.replica.restarted().head, taker.bytes) == (donor.head, donor.encoding.nbytes - kept)
+    assert not list(ours.store.root.glob("log/*.part"))
