@@ -139,7 +139,8 @@ def random_faults(lab: Lab, minutes: int, seed: int) -> bool:
         (peer, event)
         for before, event in itertools.pairwise(chain)
         for peer, spans in healthy.items()
-        if any(start <= before["time"] and event["time"] <= stop for start, stop in spans)
+        if not event["merged"]
+        and any(start <= before["time"] and event["time"] <= stop for start, stop in spans)
     ]
     missed = [(peer[-6:], event["round"]) for peer, event in due if peer not in event["members"]]
     share = 1 - len(missed) / len(due)
@@ -152,6 +153,7 @@ def random_faults(lab: Lab, minutes: int, seed: int) -> bool:
     print(f"faults: {counts.total()} {dict(counts)}")
     print(f"all {len(peers)} peers at round {last['round']}, state {last['state_hash'][:12]}")
     print(f"adoptions: {dict(Counter(r['reason'] for r in records if r['event'] == 'adopt'))}")
+    print(f"merges: {sum(bool(event['merged']) for event in chain)}")
     print(f"healthy peers were members in {share:.1%} of {len(due)} peer-rounds; missed: {missed}")
     print("validation loss in each fifth of the run:", *(f"{loss:.3f}" for loss in fifths))
     print_resources(lab.root / "readings")
