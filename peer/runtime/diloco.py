@@ -42,7 +42,8 @@ from peer.runtime.merging import BranchMerger
 from peer.runtime.peer import NO_CORPUS, PeerRuntime
 from peer.storage.checkpoints import Snapshot
 from peer.storage.notes import Tally
-from peer.sync.manager import MergeArrived, RebaseDue, StateChanged, UpdateHandle
+from peer.sync.manager import RebaseDue, StateChanged, UpdateHandle
+from peer.sync.merges import MergeArrived
 from peer.types import Notice
 
 MAX_REJECTIONS = 3
