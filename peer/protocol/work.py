@@ -15,6 +15,8 @@ from peer.protocol.commit import MAX_LATE_ROUNDS, Commit, Head, Suspension
 from peer.protocol.messages import Contribution, UpdateInfo, Work
 from peer.protocol.peers import RETRY_SECONDS, PeerTable
 
+FORGETTING_ROUNDS = 8  # after which the time of our last upload says nothing
+
 
 class LocalWork:
     """Each start of a round's training is a new job, so a late report on an old one is harmless."""
@@ -90,7 +92,7 @@ class Uploader:
         self.upload_seconds: float | None = None  # of our last update
         self._links, self._work = links, work
         self._sending: tuple[str, UpdateInfo] | None = None  # under way, or delivered
-        self._delivered = False
+        self._delivered, self._rounds_without_upload = False, 0
         self._timed: tuple[UpdateInfo, float | None] | None = None  # with when it began, until it has arrived
         self._retry_at = self._ask_at = self._round_began = 0.0
 
@@ -99,7 +101,11 @@ class Uploader:
         return self._sending is not None and self._sending[1] == self._work.update and not self._delivered
 
     def moved(self) -> None:
+        """A peer that seems slow is not waited for, and so may get no chance to show that it no longer is."""
         self._round_began = self._links.now
+        self._rounds_without_upload = 0 if self._work.update else self._rounds_without_upload + 1
+        if self.upload_seconds and self._rounds_without_upload > FORGETTING_ROUNDS:
+            self.upload_seconds = 0.0
 
     def link_down(self, peer: str) -> None:
         """It may come back without our update."""
@@ -116,6 +122,7 @@ class Uploader:
         self._delivered, self._ask_at = True, self._links.now + self._links.rules.timeout_seconds
         if self._timed and (began := self._timed[1]) is not None:
             self.upload_seconds, self._timed = self._links.now - began, (update, None)
+            self._rounds_without_upload = 0
 
     def advance(self, via: str, head: Head) -> None:
         work, now, status = self._work, self._links.now, self._links.statuses[via]

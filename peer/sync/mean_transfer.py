@@ -22,8 +22,8 @@ from peer.outer.encoding import Encoded, Encoding, Writable
 
 RECEIVED = b""
 UNQUEUED_CHUNKS = 2  # of a mean, which are sent at once
-MIN_SECONDS, MAX_SECONDS = 0.25, 3.0  # over which the rate is measured
-ENOUGH_CHUNKS = 24  # for a measurement that ends before MAX_SECONDS
+MIN_SECONDS, MAX_SECONDS = 0.25, 8.0  # over which the rate is measured
+ENOUGH_CHUNKS = 64  # for a measurement that ends before MAX_SECONDS
 STEADY_RATES = 0.6, 1.4  # as parts of the highest so far
 
 

@@ -25,6 +25,11 @@ def test_a_bad_update_that_is_measured_during_its_all_reduce_is_rejected_once():
     assert simulate(36298).commits
 
 
+@pytest.mark.parametrize("seed", [20781, 29045])
+def test_one_slow_upload_does_not_keep_a_peer_out_for_ever(seed):
+    assert simulate(seed).commits
+
+
 def test_a_seed_replays_exactly():
     first, second = [], []
     assert simulate(7, peers=6, trace=first) == simulate(7, peers=6, trace=second)

@@ -12,7 +12,7 @@ from peer.sync import mean_transfer
 from tests.dht.loopback import in_loop
 from tests.outer.samples import encoded, encoding_of
 
-CHUNKS, TICK = 1000, 0.01
+CHUNKS, TICK = 4000, 0.01
 
 
 @pytest.fixture
@@ -45,17 +45,17 @@ def finish_times(monkeypatch):
 
 def test_where_the_donor_is_the_limit_most_peers_are_done_long_before_the_last(finish_times):
     ends = finish_times(100, [100] * 16)
-    assert ends[-1] < 1.01 * 160
-    assert ends[7] < 0.55 * 160
+    assert ends[-1] < 1.01 * 640
+    assert ends[7] < 0.55 * 640
 
 
 def test_where_the_peers_are_the_limit_nobody_waits_for_long(finish_times):
-    assert finish_times(10_000, [50] * 32)[-1] < 1.1 * 20
+    assert finish_times(10_000, [50] * 32)[-1] < 1.05 * 80
 
 
 def test_slow_peers_at_the_front_do_not_keep_the_link_idle(finish_times):
     ends = finish_times(100, [5, 5, 100, 100, 100, 100])
-    assert ends[3] < 60
+    assert ends[3] < 1.25 * 160
 
 
 @in_loop
