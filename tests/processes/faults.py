@@ -470,21 +470,15 @@ def impatient():
 
 
 @planted
-def take_no_step():
-    """The peer does everything but train, so the only commits are merges."""
-    Trainer.wait_reason = lambda _: "waiting: for the test"
+def take_no_step(after_round=0):
+    """The peer does everything but train, so it can be stopped at a known round, or make only merges."""
+
+    @around(Trainer, "wait_reason")
+    def _(wait_reason, trainer):
+        return "waiting: for the test" if trainer._runtime.round >= after_round else wait_reason(trainer)
 
 
 @planted
 def find_merges_harmful():
     """Those of other peers."""
     BranchMerger.check = lambda *_: LossChange(1.0, (100.0,) * 3)
-
-
-@planted
-def leave_once_counted():
-    @inject("step")
-    def _(worker):
-        if worker.runtime.peer_id in worker.task.commit.plan.by_peer:
-            os.kill(os.getpid(), signal.SIGTERM)
-            worker.runtime.leaving.wait()

@@ -26,9 +26,11 @@ def leaving_after(round):
 def train_in_turns(lab, flags, last_rounds):
     """After a first round together. Returns each one's flags."""
     own, both = {name: text_of(lab, name) for name in last_rounds}, ["--start-peers", 2]
-    ann = lab.founder("ann", *flags, *own["ann"], *both, sabotage=[leaving_after(1)])
-    lab.joiner("bo", ann, *own["bo"], *both, sabotage=[leaving_after(1)]).wait()
-    ann.wait()
+    ann = lab.founder("ann", *flags, *own["ann"], *both, sabotage=[faults.take_no_step(1)])
+    bo = lab.joiner("bo", ann, *own["bo"], *both, sabotage=[faults.take_no_step(1)])
+    together([ann, bo])
+    for peer in (ann, bo):
+        peer.leave()
     for name, last in last_rounds.items():
         lab.hurry()
         lab.peer(name, *own[name], sabotage=[faults.impatient(), leaving_after(last)]).wait()
@@ -70,13 +72,14 @@ def test_two_sides_that_each_finished_the_run_are_merged_unless_that_does_harm(l
 @pytest.mark.parametrize("comes_back", [False, True])
 def test_a_fine_tune_waits_for_a_friends_unread_text_until_the_owner_lets_it_end(lab, comes_back):
     flags, both = (
-        spec(data__max_epochs=1, swarm__grace_seconds=2 if comes_back else NEVER),
+        spec(data__max_epochs=1, swarm__grace_seconds=5 if comes_back else NEVER),
         ["--start-peers", 2],
     )
     ann = lab.founder("ann", *flags, *text_of(lab, "ann", 80), *both)
     theirs = [*text_of(lab, "bo", 250), "--name", "bo"]
-    bo = lab.joiner("bo", ann, *theirs, *both, sabotage=[faults.leave_once_counted()])
-    bo.wait()
+    bo = lab.joiner("bo", ann, *theirs, *both, sabotage=[faults.take_no_step(1)])
+    together([ann, bo])
+    bo.leave()
     lab.hurry()
     assert f"bo ({bo.id[-6:]})" in ann.await_event("notice", kind="unread")["message"]
     waiting_at = ann.round
