@@ -215,15 +215,24 @@ class Schedule:
                 # Whoever was away at the end may lack the peers or the state to go on.
                 if not any(p.commit and p.commit.round >= self.rules.rounds for p in living):
                     return "finished"
-            elif living and (commit := living[0].commit) and self.checks.made_at.get(commit.id, -1) > since:
-                agreed = all(
-                    p.commit and (p.commit.id, p.state) == (commit.id, living[0].state) for p in living
-                )
-                trainers = [p.host for p in living if p.host.trains]
-                if agreed and all(h.id in commit.plan.by_peer and not h.unmerged for h in trainers):
-                    return commit.id
+            elif commit := self.common_commit(living, since):
+                return commit.id
         doing = {p.id: (p.commit and p.commit.round, p.machine.doing) for p in self.living()}
         require(False, f"no commit of all peers {SETTLE_SECONDS} s after the faults stopped: {doing}")
+
+    def common_commit(self, living, since):
+        """No round waits for an edge peer that does not train, so it may get each commit a round late."""
+        trainers, made_at = [p for p in living if p.host.trains], self.checks.made_at
+        first = next(iter(trainers or living), None)
+        if not (first and (commit := first.commit) and made_at.get(commit.id, -1) > since):
+            return None
+        for each in living:
+            heads = [(commit.id, first.state)]
+            if not each.host.trains and each.machine.tier.via and made_at.get(commit.plan.parent, -1) > since:
+                heads.append((commit.plan.parent, commit.plan.parent_state))
+            if not each.commit or (each.commit.id, each.state) not in heads:
+                return None
+        return commit if all(p.id in commit.plan.by_peer and not p.host.unmerged for p in trainers) else None
 
 
 class EdgeFaults(Schedule):
