@@ -510,6 +510,7 @@ class StateMachine:
         limit = self.rules.wait_limit(busy=busy) if behind or busy else self.rules.timeout_seconds
         # A participant whose link broke just now would otherwise end the run on a commit of its own.
         lacking = behind.keys() | (self._partners - self._have_last_round)
+        lacking |= self.links.heard_at.keys() - statuses.keys()  # So would one that has only just linked.
         self.doing = "merging a branch" if merging else f"waiting: {len(lacking)} still lack the last round"
         if self.links.redialling and self.links.now < REDIAL_SECONDS:
             return  # We have just resumed, and the owner may have lengthened the run.

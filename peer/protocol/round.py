@@ -538,7 +538,9 @@ class Round:
         }
         peer, reason = min(bad.items())
         self._give_up(f"{{peer}} was rejected, since {explain_suspension(reason)}", peer)
-        for each in sorted(bad.keys() & self._uploads.held.keys() - {self._me}):
+        # A peer that reached this verdict before us may have uploaded a new update since.
+        ours = {member.peer for member in plan.members if member.via == self._me}
+        for each in sorted(bad.keys() & ours & self._uploads.held.keys()):
             self._uploads.refuse(each, bad[each])
         if self._me in suspensions and self._work.job == self._job:  # unless rejected already
             self._uploads.forget([self._me])

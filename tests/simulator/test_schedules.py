@@ -30,6 +30,14 @@ def test_one_slow_upload_does_not_keep_a_peer_out_for_ever(seed):
     assert simulate(seed).commits
 
 
+def test_a_late_verdict_spares_the_update_that_replaced_a_bad_one():
+    assert simulate(80115).commits
+
+
+def test_a_finished_peer_stays_for_one_that_has_only_just_linked():
+    assert simulate(82426).commits
+
+
 def test_a_seed_replays_exactly():
     first, second = [], []
     assert simulate(7, peers=6, trace=first) == simulate(7, peers=6, trace=second)
