@@ -26,7 +26,6 @@ from pydantic import Field
 
 from peer.protocol.actions import Action, CheckMerge, PrepareMerge, Send
 from peer.protocol.commit import (
-    MAX_CORPORA,
     MAX_HALVINGS,
     MAX_PEERS,
     Attempt,
@@ -41,6 +40,8 @@ from peer.protocol.commit import (
 from peer.protocol.messages import MergeOffer, MergeRefused
 from peer.protocol.orders import NO_ADMIN_LOG, AdminLog
 from peer.protocol.peers import PeerTable
+from peer.protocol.planning import advance_cursors
+from peer.protocol.verdicts import inherited_size
 
 MAX_AGE_ROUNDS = 256  # of an offer, from the commit that it was prepared at
 MAX_DECLINED = 64  # heads that a core peer remembers, since many peers may have lost the same one
@@ -219,9 +220,6 @@ def merge_commit(
 ) -> Commit:
     """The core stays as it is. A finished run goes on if the lost branch has text left to read."""
     before, proposal, leader = parent.plan, checked.proposal, attempt.leader
-    cursors = dict(before.cursors)
-    for corpus, cursor in proposal.cursors:
-        cursors[corpus] = max(cursors.pop(corpus, 0), cursor)
     read_further = dict(proposal.cursors)
     unread = [*(each for each in before.unread if each[0] not in read_further), *proposal.unread]
     unread = [each for each in unread if not admin_log.excuses(each[1])][:MAX_PEERS]
@@ -235,7 +233,7 @@ def merge_commit(
         members=(),
         watchers=(leader,),
         shards=(Shard(leader, 0, before.shards[-1].stop),),
-        cursors=tuple(cursors.items())[-MAX_CORPORA:],
+        cursors=advance_cursors(before, proposal.cursors),
         total_tokens=before.total_tokens + sum(tokens for _, tokens in proposal.merge.tokens),
         benched=benched,
         spares=(),
@@ -246,4 +244,4 @@ def merge_commit(
         waits=is_spent and bool(unread),
         merge=proposal.merge,
     )
-    return Commit(plan, checked.offer.gradient, parent.recent if plan.orders == before.orders else None)
+    return Commit(plan, checked.offer.gradient, inherited_size(parent, plan.orders))

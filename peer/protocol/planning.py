@@ -19,6 +19,7 @@ from peer.protocol.commit import (
     MAX_CORPORA,
     MAX_PEERS,
     Attempt,
+    ByCorpus,
     Commit,
     Member,
     Plan,
@@ -83,10 +84,6 @@ def make_plan(
     reducers = sorted(preferred, key=lambda peer: salted_hash(parent.id, peer))
     shards = cut_shards({peer: listeners.get(peer) for peer in reducers}, len(present), rules.chunks)
 
-    cursors = dict(parent.plan.cursors)
-    for each in contributions:
-        # Taken out and put back, so that the corpora unread for longest are the first forgotten.
-        cursors[each.corpus] = max(cursors.pop(each.corpus, 0), each.cursor)
     unread = _unread(parent.plan, dict(zip(chosen, contributions, strict=True)), admin_log)
     is_spent = all(each.spent for each in contributions)
     return Plan(
@@ -98,7 +95,7 @@ def make_plan(
         members=members,
         watchers=tuple(sorted(present.union(shard.reducer for shard in shards).difference(senders))),
         shards=shards,
-        cursors=tuple(cursors.items())[-MAX_CORPORA:],
+        cursors=advance_cursors(parent.plan, ((each.corpus, each.cursor) for each in contributions)),
         total_tokens=parent.plan.total_tokens + sum(member.tokens for member in members),
         benched=suspensions.for_commit(),
         spares=tuple(sorted(set(reducers) - {shard.reducer for shard in shards})),
@@ -108,6 +105,14 @@ def make_plan(
         unread=unread,
         waits=is_spent and bool(unread),
     )
+
+
+def advance_cursors(before: Plan, reached: Iterable[tuple[str, int]]) -> ByCorpus:
+    cursors = dict(before.cursors)
+    for corpus, cursor in reached:
+        # Taken out and put back, so that the corpora unread for longest are the first forgotten.
+        cursors[corpus] = max(cursors.pop(corpus, 0), cursor)
+    return tuple(cursors.items())[-MAX_CORPORA:]
 
 
 def _unread(before: Plan, given: Mapping[str, Contribution], admin_log: AdminLog) -> Unread:

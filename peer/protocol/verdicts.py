@@ -63,7 +63,7 @@ def outliers(
 
     If they are only a part of the round's, most of them may be broken, so recent rounds always count.
     """
-    recent = _inherited(parent, orders)
+    recent = inherited_size(parent, orders)
     moved = sorted((size, peer) for peer, size in sizes.items() if 0 < size[1] < math.inf)
     compared = moved[:: max(len(moved) // MAX_COMPARED, 1)]
     bad: dict[str, SuspensionReason] = {}
@@ -89,7 +89,7 @@ def recent_size(plan: Plan, squared_norms: Sequence[float], parent: Commit) -> U
         most = max(steps for steps, _ in moved)
         norm = statistics.median_low(norm for steps, norm in moved if _MAX_STEPS_RATIO * steps >= most)
         sizes.append(UpdateSize(math.frexp(norm)[1], most))
-    if old := _inherited(parent, plan.orders):
+    if old := inherited_size(parent, plan.orders):
         halves = bool(sizes) and plan.round % HALVING_ROUNDS == 0
         sizes.append(UpdateSize(old.log2_norm - halves, old.steps))
     return max(sizes, default=None)
@@ -108,7 +108,7 @@ def _sizes(plan: Plan, squared_norms: Sequence[float]) -> Sizes:
     return sizes
 
 
-def _inherited(parent: Commit, orders: int) -> UpdateSize | None:
+def inherited_size(parent: Commit, orders: int) -> UpdateSize | None:
     """The owner may have changed the learning rate, so rounds before its last order don't count."""
     return parent.recent if orders == parent.plan.orders else None
 

@@ -34,6 +34,7 @@ from peer.outer.codecs import Floats
 from peer.outer.update import Update, local_shifts
 from peer.protocol.actions import Finish, LeftOut, PrepareMerge, Rejected, Stop, Train
 from peer.protocol.commit import MAX_LATE_ROUNDS, Commit, Head
+from peer.protocol.machine import UNREAD
 from peer.protocol.messages import Contribution
 from peer.protocol.planning import explain_suspension
 from peer.report.display import TRAINING
@@ -198,7 +199,7 @@ class DiLoCoWorker:
 
     def _wait_reason(self) -> str | None:
         if self._awaited:
-            return f"waiting: for {self.runtime.names_of(self._awaited)} to read their text"
+            return f"waiting: for {self.runtime.names_of(self._awaited)} {UNREAD}"
         return self._hooks.wait_reason()
 
     def _end_round(self, progress: RoundProgress) -> None:

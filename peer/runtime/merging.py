@@ -32,7 +32,7 @@ HARMFUL = "the branches have drifted too far apart, and merging them would raise
 UNCHECKED = "the branches are far apart, and this script gives no val_loss to check a merge by"
 
 
-class Declined(Exception):
+class MergeDeclined(Exception):
     """The message says why a branch is not merged."""
 
 
@@ -52,11 +52,11 @@ class BranchMerger:
                 continue
             try:
                 if declined and declined.startswith(checkpoint.commit):
-                    raise Declined(HARMFUL)
+                    raise MergeDeclined(HARMFUL)
                 with checkpoint.open_chunks() as lost:
                     if merge := self._merge_of(lost, admin_log):
                         return merge
-            except (Declined, Damaged, OSError) as reason:
+            except (MergeDeclined, Damaged, OSError) as reason:
                 where = checkpoint.path.parents[1]
                 message = (
                     f"Our round {checkpoint.round} is not merged into the run: {reason}. It stays in {where}."
@@ -73,7 +73,7 @@ class BranchMerger:
         head = manifest.commit.head(manifest.state)
         with self._replica.lock:
             if (shared := self._replica.snapshot) is None:
-                raise Declined("this peer has no model")
+                raise MergeDeclined("this peer has no model")
             base, lacking, won = (
                 shared.commit,
                 manifest.tally.beyond(shared.tally),
@@ -82,18 +82,20 @@ class BranchMerger:
             if not lacking.tokens:
                 return None
             if not shared.shares_an_ancestor(manifest):
-                raise Declined("it began from another founder's weights")
+                raise MergeDeclined("it began from another founder's weights")
             weights = shared.state.weights.copy()
         if admin_log.voids(head) or not admin_log.banned.isdisjoint(lacking.tokens):
-            raise Declined("the owner has rolled the run back since, or has banned a peer that trained it")
+            raise MergeDeclined(
+                "the owner has rolled the run back since, or has banned a peer that trained it"
+            )
         if max(len(lacking.tokens), len(lacking.steps)) > MAX_MEMBERS:
-            raise Declined(f"it has the work of over {MAX_MEMBERS:,} peers")
+            raise MergeDeclined(f"it has the work of over {MAX_MEMBERS:,} peers")
         tokens = sum(lacking.tokens.values())
         share = tokens / (tokens + sum(won.tokens.values()))
         gradient, distance = self._step_towards(lost, weights, share)
         loss = self._loss_change(weights, gradient)
         if loss is None and not _are_near(distance, base, manifest.commit):
-            raise Declined(UNCHECKED)
+            raise MergeDeclined(UNCHECKED)
         # No tally may have more steps than tokens, and a script's corpus may have changed its name.
         most = max(sum(lacking.steps.values()), tokens)
         steps = tuple(sorted((corpus, count * tokens // most) for corpus, count in lacking.steps.items()))
@@ -121,7 +123,7 @@ class BranchMerger:
                     square += squared_norm(difference)
             encoding.put(gradient, chunk, encoding.codec_of(chunk).encode(values))
         if not math.isfinite(square):
-            raise Declined(HARMFUL)
+            raise MergeDeclined(HARMFUL)
         return gradient, math.sqrt(square)
 
     def check(self, gradient: Encoded) -> LossChange | None:
