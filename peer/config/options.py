@@ -28,6 +28,7 @@ class Options(TypedDict, total=False):
     outer_optimizer: str | None
     codec: str | None
     density: float | None
+    overlap: bool | Literal["auto"] | None
     min_peers: int | None
     core_peers: int | None
     grace_seconds: float | None
@@ -66,6 +67,7 @@ _SPEC_KEYS = {
     "outer_optimizer": "outer.optimizer",
     "codec": "outer.codec",
     "density": "outer.density",
+    "overlap": "outer.overlap",
     "min_peers": "swarm.min_peers",
     "core_peers": "swarm.core_peers",
     "grace_seconds": "swarm.grace_seconds",

@@ -190,6 +190,18 @@ class OuterSpec(Section):
         le=0.25,
         description="For topk: the share of an update's values that is sent.",
     )
+    overlap: bool | Literal["auto"] = Field(
+        default="auto",
+        description="Whether peers train on while a sync is under way. auto: only as far as that pays. "
+        "true: for up to a whole round. false: never, so a run with the same peers repeats exactly.",
+    )
+
+    @field_validator("overlap", mode="before")
+    @classmethod
+    def _check_overlap(cls, overlap: object) -> object:
+        if not (isinstance(overlap, bool) or overlap == "auto"):
+            raise ValueError(f"{overlap!r:.80} is not allowed. Give auto, or true or false without quotes")
+        return overlap
 
     # These names are those in the two tables, so that a new codec or optimizer is a change to one file.
 

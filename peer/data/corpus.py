@@ -105,6 +105,9 @@ class Corpus:
         added = self._added[index :: self.units]
         return np.concatenate([common, self._at(added)]) if len(added) else common
 
+    def unit_length(self, index: int) -> int:
+        return len(range(index, self._common, self.units)) + len(self._added[index :: self.units])
+
     def first(self, count: int) -> NDArray[np.int64]:
         """That many of the sequences that are trained on, in the order of the text."""
         return self._trained_at(np.arange(min(count, self._common)))

@@ -6,13 +6,14 @@ no two read the same text. As a round begins the trainer calls `DataLoader.deal`
 rounds and restarts. Everything here runs on the training thread.
 """
 
+import operator
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from peer.config.spec import RunSpec
 from peer.data.corpus import Corpus, own_start, unit_at
@@ -36,6 +37,7 @@ class _Position(BaseModel, extra="forbid"):
     undealt: Count = 0  # units ever taken under no deal
     unit: Count | None = None  # the number of the half-read unit
     offset: Count = 0  # the sequences already read from it
+    reserved: list[Count] = Field(default=[], exclude_if=operator.not_)  # dealt and taken, but not begun
 
 
 class LocalReader:
@@ -67,16 +69,26 @@ class LocalReader:
             at.deal.first + (at.dealt - 1) * at.deal.stride + 1 if at.deal and at.dealt else self._unreported
         )
 
+    def reserve(self, n: int) -> None:
+        """Call before reporting `cursor`, if up to n more sequences will be read before the next deal."""
+        at = self._at
+        units = at.reserved if at.unit is None else [at.unit, *at.reserved]
+        n -= sum(self._corpus.unit_length(self._index(unit)) for unit in units) - at.offset
+        while at.deal and n > 0:
+            at.reserved.append(self._take_unit())
+            n -= self._corpus.unit_length(self._index(at.reserved[-1]))
+
     def read(self, n: int) -> NDArray[np.int64]:
-        """The next n sequences. A half-read unit is finished first, whichever deal it came from."""
+        """The next n sequences. Half-read and reserved units come first, whichever deal they are from."""
         at, corpus = self._at, self._corpus
         batch = np.empty((n, corpus.seq_len), np.int64)
         filled = 0
         while filled < n:
             if at.unit is None:
-                at.unit, at.offset = self._take_unit(), 0
-                self._taken.append((at.unit, at.deal is not None))
-            unit = corpus.unit(unit_at(at.unit, corpus.units, corpus.digest, self._seed))
+                dealt = bool(at.reserved or at.deal)
+                at.unit, at.offset = at.reserved.pop(0) if at.reserved else self._take_unit(), 0
+                self._taken.append((at.unit, dealt))
+            unit = corpus.unit(self._index(at.unit))
             sequences = unit[at.offset : at.offset + n - filled]
             batch[filled : filled + len(sequences)] = sequences
             filled += len(sequences)
@@ -117,6 +129,9 @@ class LocalReader:
     def close(self) -> None:
         pass
 
+    def _index(self, unit: int) -> int:
+        return unit_at(unit, self._corpus.units, self._corpus.digest, self._seed)
+
     def _take_unit(self) -> int:
         at = self._at
         if at.deal is None:
@@ -153,6 +168,7 @@ class DataLoader:
         self._round, self._waiting_since = parent.round + 1, 0.0
         corpus, reader, spec, limit = self.corpus, self.reader, self._spec, self._spec.data.max_epochs
         if parent.plan.merge and parent.plan.parent == self._dealt_by:  # It deals nothing, so we read on.
+            reader.reserve(0)
             self._dealt_by = parent.id
             if isinstance(self.epoch_budget, LocalEpochBudget):
                 self.epoch_budget.taken = tally.steps.get(corpus.digest, 0)

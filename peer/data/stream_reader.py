@@ -6,8 +6,8 @@ downloads and tokenizes them on a thread of its own, a bounded way ahead of trai
 A unit may last for hours, so two peers must not begin the same one. Commits deal the members different units.
 A newcomer has no deal yet: it enters a random unit at a random place, and leaves it once it is dealt.
 
-Units are begun only inside `waiting` and `read`, never by the prefetch thread. So none is begun between
-reporting `cursor` and the next deal, when no commit would cover it.
+Units are begun only inside `waiting` and `read`, never by the prefetch thread. A peer that trains on after
+reporting `cursor` calls `reserve` first. So no unit is begun before the next deal that no commit would cover.
 """
 
 import atexit
@@ -39,6 +39,7 @@ MAX_KEPT_FILES = 4
 CLOSE_SECONDS = 2.0
 MAX_SKIPS_COUNTED = 100_000  # records that were left out
 _DOWNLOADING = "waiting: for data (downloading)"
+_UNDEALT = "syncing: the next commit deals this peer more text"
 
 
 class PrefetchTask(NamedTuple):
@@ -94,6 +95,7 @@ class StreamReader:
         order = f"{corpus.digest}/{corpus.source.tokenizer.digest}/{seed}"
         self._at = _StreamPosition(order=order, parts=self._parts)
         self._deal: Deal | None = None
+        self._is_cursor_fixed = False
         self._renumbered = False  # If so, the first deal may count files, and says nothing of their parts.
         self._taken: list[tuple[int, bool]] = []
         self._last_read: _LastRead | None = None
@@ -105,7 +107,7 @@ class StreamReader:
         The undealt unit that is being read ends soon, but not at once. A peer that ran dry could miss this
         round, and then no commit would keep others from the unit that it begins.
         """
-        self._deal, at = deal, self._at
+        self._deal, self._is_cursor_fixed, at = deal, False, self._at
         settled = at.whole, at.leaving and at.leaving[0]
         limits = {unit: 0 for unit in at.units if self._is_undealt(unit) and unit not in settled}
         if deal and limits:
@@ -129,6 +131,10 @@ class StreamReader:
             room = max(0, MAX_KEPT_FILES * self._parts - len(self._at.kept))
             self._at.kept += passed[:room]
 
+    def reserve(self, n: int) -> None:
+        """Units are too large to take in advance. So while n is above 0, we wait if ours run out."""
+        self._is_cursor_fixed = n > 0
+
     def _is_undealt(self, unit: int) -> bool:
         return 0 <= unit - self._own_start < self._at.undealt
 
@@ -150,16 +156,16 @@ class StreamReader:
         return at.units[0] / self._corpus.units
 
     def waiting(self, n: int) -> str | None:
-        """Why `read(n)` would block, or None, within 0.1 s. Raises Failure if waiting can't help.
-
-        Like `read` it may begin a unit, so call neither between reporting `cursor` and the next deal.
-        """
+        """Why `read(n)` would block, or None, within 0.1 s. Raises Failure if waiting can't help."""
         needed, prefetcher = n * self._corpus.seq_len, self._prefetcher
         ahead = max(MIN_BATCHES_AHEAD * needed, min(self._at.tokens // 8, MAX_TOKENS_AHEAD))
         deadline = time.monotonic() + WAIT_SECONDS
         while True:
-            if prefetcher.want(ahead):
+            is_dry = prefetcher.want(ahead)
+            if is_dry and not (self._is_cursor_fixed and self._deal and not self._at.kept):
                 prefetcher.add(self._task(self._begin_unit(), FilePosition()))
+            elif is_dry and not prefetcher.has(needed, 0):
+                return _UNDEALT
             if prefetcher.has(needed, deadline - time.monotonic()):
                 return None
             if prefetcher.error:

@@ -11,6 +11,10 @@ When the round's commit arrives, the peer goes on from
 where `sent` is its decoded update if the commit names it, and otherwise zero. So the *remainder*, which is
 whatever the swarm has not heard yet, stays in the local weights and goes out with a later update. That is
 error feedback with no buffer for the error. If the codec is lossless, it is the paper's `local = shared`.
+
+The same rule keeps the steps that a peer takes while its update travels. That *overlap* saves time, but the
+later the mean comes, the less it helps. `overlap_share` weighs the two, by the measurements in
+docs/results.md.
 """
 
 from collections import deque
@@ -20,15 +24,19 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from peer.config.spec import OuterSpec
 from peer.outer.codecs import Bytes, Floats
 from peer.outer.encoding import Encoding, Writable
 
 if TYPE_CHECKING:
     import torch
 
+SHORT_SYNC_SECONDS = 1.0
+MAX_OVERLAP = 0.5
+
 
 class Update:
-    """Each chunk is written once, by `encode`. Any thread may ask for one, before that or after."""
+    """Each chunk is written once, by `encode` or `fill`. Any thread may ask for one, before that or after."""
 
     def __init__(self, encoding: Encoding, store: Writable | None = None) -> None:
         """The chunks are appended to `store`, which must be empty. By default they stay in memory."""
@@ -60,14 +68,18 @@ class Update:
             return codec.encode_update(shared[span], local)
 
         with np.errstate(all="ignore"):
-            for following, future in enumerate(self._chunks):
-                while not future.done():
-                    chunk = self._wanted.popleft() if self._wanted else following
-                    if not self._chunks[chunk].done():
-                        encoded = encode_chunk(chunk)
-                        span = slice(self._stored, self._stored + len(encoded))
-                        self._store[span], self._stored = encoded, span.stop
-                        self._chunks[chunk].set_result(span)
+            return self.fill(encode_chunk)
+
+    def fill(self, encode_chunk: Callable[[int], Bytes]) -> Self:
+        """Writes each chunk that is not ready yet, and first those that have been asked for."""
+        for following, future in enumerate(self._chunks):
+            while not future.done():
+                chunk = self._wanted.popleft() if self._wanted else following
+                if not self._chunks[chunk].done():
+                    encoded = encode_chunk(chunk)
+                    span = slice(self._stored, self._stored + len(encoded))
+                    self._store[span], self._stored = encoded, span.stop
+                    self._chunks[chunk].set_result(span)
         return self
 
     def decode(self, chunk: int) -> Floats:
@@ -87,3 +99,10 @@ def local_shifts(
         if sent:
             shift += sent.decode(chunk)
         yield encoding.value_span(chunk), shift
+
+
+def overlap_share(outer: OuterSpec, peers: int, train_seconds: float, sync_seconds: float) -> float:
+    """How many steps a peer may take during a sync, as a share of those that it took in the round."""
+    if outer.overlap != "auto":
+        return float(outer.overlap)
+    return MAX_OVERLAP if peers > 1 and SHORT_SYNC_SECONDS <= sync_seconds <= train_seconds else 0.0

@@ -136,7 +136,7 @@ class ScriptHooks(RoundHooks):
     def on_outer_step(self, commit: Commit, sent: Update | None) -> None:
         self.unreported.append((commit, sent))
 
-    def contribution(self, tokens: int, steps: int) -> Contribution:
+    def contribution(self, tokens: int, steps: int, overlap_steps: int) -> Contribution:
         return Contribution(
             tokens, steps, self._work.value or NO_CORPUS, min(self.position + steps, _MAX_CURSOR)
         )

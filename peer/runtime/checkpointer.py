@@ -2,8 +2,10 @@
 
 That is the inner optimizer's state, the peer's place in the data, and its local weights, which hold the steps
 of a round that it left halfway and the remainder of earlier ones. They go in `inner.safetensors` and
-`position.json`. The shared weights are not here: storage/replica.py writes their checkpoints. Only the
-training thread calls this module.
+`position.json`. A peer that leaves having trained on during a sync also keeps its update, in
+`update.safetensors`. If a commit has that by the time that the peer is back, it can then tell which of its
+work is left. The shared weights are not here: storage/replica.py writes their checkpoints. Only the training
+thread calls this module.
 """
 
 import hashlib
@@ -23,8 +25,9 @@ from pydantic import Field, TypeAdapter
 
 from peer.inner.parameters import FlatParameters
 from peer.outer.codecs import Floats, from_bf16
+from peer.outer.update import Update
 from peer.protocol.commit import Head
-from peer.protocol.messages import WireFormat
+from peer.protocol.messages import Contribution, WireFormat
 from peer.storage.files import Damaged, parsing, read_tensors, write_tensors
 from peer.storage.folder import PeerFolder
 from peer.types import Notice
@@ -50,6 +53,47 @@ class RoundProgress:
     unsent_steps: Annotated[int, Field(exclude_if=operator.not_)] = 0
     unsent_tokens: Annotated[int, Field(exclude_if=operator.not_)] = 0
 
+    @property
+    def all_steps(self) -> int:
+        return self.steps + self.unsent_steps
+
+    @property
+    def all_tokens(self) -> int:
+        return self.tokens + self.unsent_tokens
+
+    @property
+    def moment(self) -> tuple[str, int, float]:
+        return self.commit, self.steps, self.seconds
+
+    def since(self, earlier: "RoundProgress") -> "RoundProgress":
+        return RoundProgress(
+            self.commit,
+            self.state,
+            self.steps - earlier.steps,
+            self.loss_sum - earlier.loss_sum,
+            self.seconds - earlier.seconds,
+            self.tokens - earlier.tokens,
+        )
+
+    def with_unsent(self, steps: int, tokens: int) -> "RoundProgress":
+        return replace(
+            self, unsent_steps=self.unsent_steps + steps, unsent_tokens=self.unsent_tokens + tokens
+        )
+
+    def storable(self) -> "RoundProgress":
+        """JSON cannot hold a loss that is not finite, and the loss is only shown."""
+        return self if math.isfinite(self.loss_sum) else replace(self, loss_sum=0.0)
+
+
+@dataclass(frozen=True)
+class SavedUpdate:
+    """Heads `update.safetensors`."""
+
+    closed: RoundProgress  # when the update was made
+    left: tuple[str, int, float]  # the `moment` of the progress in `inner.safetensors`
+    contribution: Contribution
+    digest: str
+
 
 class LocalCheckpoint(NamedTuple):
     optimizer: Arrays
@@ -66,17 +110,17 @@ class _Header:
 
 
 _HEADER = WireFormat(TypeAdapter(_Header))
+_SAVED_UPDATE = WireFormat(TypeAdapter(SavedUpdate))
 
 
 class LocalStore:
     def __init__(self, folder: PeerFolder) -> None:
         self._folder = folder
-        self.path = folder.path / "inner.safetensors"
+        self.path, self.update_path = folder.path / "inner.safetensors", folder.path / "update.safetensors"
 
     def save(self, saved: LocalCheckpoint) -> None:
         progress, weights = saved.unfinished or (None, None)
-        if progress and not math.isfinite(progress.loss_sum):  # JSON cannot hold it, and it is only shown.
-            progress = replace(progress, loss_sum=0.0)
+        progress = progress and progress.storable()
         residue_at, residual = saved.residual or ("", None)
         extras = {_WEIGHTS: weights, _RESIDUAL: residual}
         tensors = {
@@ -99,6 +143,28 @@ class LocalStore:
             tensors, unfinished, None if residual is None else (header.residue_at, residual)
         )
 
+    def save_update(
+        self, closed: RoundProgress, left: RoundProgress, contribution: Contribution, update: Update
+    ) -> None:
+        data, ends = bytearray(), []
+        for index in range(update.encoding.chunks):
+            data += update.chunk(index)
+            ends.append(len(data))
+        tensors: Arrays = {"chunks": np.frombuffer(data, np.uint8), "ends": np.array(ends, np.int64)}
+        header = SavedUpdate(closed.storable(), left.moment, contribution, _digest(tensors))
+        write_tensors(self.update_path, _SAVED_UPDATE.encode(header), tensors)
+
+    def load_update(self, update: Update) -> SavedUpdate:
+        """Fills `update`. Raises Damaged or OSError."""
+        with read_tensors(self.update_path) as (encoded, file), parsing():
+            header = _SAVED_UPDATE.decode(encoded)
+            tensors = {name: file.get_tensor(name) for name in ("chunks", "ends")}
+        if _digest(tensors) != header.digest:
+            raise Damaged("its contents fail their digest")
+        chunks = np.split(tensors["chunks"], tensors["ends"])
+        update.fill(lambda index: chunks[index].data)
+        return header
+
     def save_position(self, position: object) -> None:
         self._folder.write("position.json", json.dumps(position), durable=False)
 
@@ -120,7 +186,7 @@ Unfinished = Callable[
     [], tuple[RoundProgress, Floats] | None
 ]  # gives any round that has local weights to keep
 MIN_SECONDS_APART = 5.0
-MAX_SHARE_OF_TIME = 0.02
+MAX_SHARE_OF_TIME = 0.005
 
 
 class Stateful(Protocol):
@@ -184,8 +250,22 @@ class LocalCheckpointer:
             self._parameters.load_remainder(local)
         return progress
 
-    def save_while_idle(self) -> None:
-        """Called as a sync begins, when the optimizer stands still and this thread would only wait."""
+    def resume_update(self, progress: RoundProgress, update: Update) -> SavedUpdate | None:
+        """If we left with this progress during a sync, `update` becomes the one that was on its way."""
+        try:
+            saved = self._store.load_update(update)
+        except (Damaged, OSError):  # The round's steps then make a new update.
+            return None
+        return saved if saved.left == progress.moment else None
+
+    def save_update(
+        self, closed: RoundProgress, left: RoundProgress, contribution: Contribution, update: Update
+    ) -> None:
+        with suppress(OSError):
+            self._store.save_update(closed, left, contribution, update)
+
+    def save_at_sync(self) -> None:
+        """The optimizer's state is saved so seldom that training hardly waits for it."""
         if time.monotonic() >= self._due_at:
             self.save_optimizer()
         else:
@@ -208,6 +288,8 @@ class LocalCheckpointer:
                 kept = LocalCheckpoint({}, local) if (local := unfinished()) else self._unresumed
                 state = {name: tensor.numpy() for name, tensor in self.optimizer.state_dict().items()}
                 self._store.save(kept._replace(optimizer=state))
+                if not kept.unfinished:
+                    self._store.update_path.unlink(missing_ok=True)
             if self._reader:
                 self._store.save_position(self._reader.position())
             self._failing = False

@@ -4,6 +4,7 @@
         take up to H steps of the inner optimizer       next_step and record_step, in the caller's loop
         update = encode(shared - local)                 _end_round
         mean = all-reduce of everybody's updates        sync/allreduce.py and outer/aggregate.py
+        meanwhile, take the next round's first steps    _overlaps, as far as that pays
         shared = outer step(shared, mean)               outer/optimizer.py
         local = shared - what is not sent yet           _begin_round, by the rule in outer/update.py
 
@@ -16,6 +17,9 @@ The caller owns the model, the optimizer and the data, and drives the loop:
 Everything here runs on the training thread. The mean and the outer step happen on other threads, and
 the sync manager reports on them through events, which are handled only between steps. So a round may also
 close early, when the others have finished theirs, and this peer then gives the whole steps that it has.
+
+Steps that overlap the sync are added to the same `progress`, and `_closed` remembers where the round ended.
+The difference becomes the next round's progress, so each update still holds H steps.
 
 A commit may come before our update has reached the core. That update stays outstanding, and we train on. The
 steps that we take meanwhile are *unsent*: they stay in the local weights, and go into our next update.
@@ -31,7 +35,7 @@ from peer import faults
 from peer.errors import Failure
 from peer.inner.parameters import FlatParameters, Shifts
 from peer.outer.codecs import Floats
-from peer.outer.update import Update, local_shifts
+from peer.outer.update import Update, local_shifts, overlap_share
 from peer.protocol.actions import Finish, LeftOut, PrepareMerge, Rejected, Stop, Train
 from peer.protocol.commit import MAX_LATE_ROUNDS, Commit, Head
 from peer.protocol.machine import UNREAD
@@ -49,6 +53,7 @@ from peer.types import Notice
 
 MAX_REJECTIONS = 3
 LOSS_SECONDS = 1.0  # between looks at the loss, each of which waits for the device
+NO_PROGRESS = RoundProgress("", "")
 
 
 class RoundHooks:
@@ -70,7 +75,8 @@ class RoundHooks:
         """The part of data.max_epochs that is used up, in a run that has such a limit."""
         return None
 
-    def contribution(self, tokens: int, steps: int) -> Contribution:
+    def contribution(self, tokens: int, steps: int, overlap_steps: int) -> Contribution:
+        """Up to `overlap_steps` more may follow before the next round begins."""
         return Contribution(tokens, steps, NO_CORPUS, 0)
 
     def during_sync(self, shared: Snapshot) -> Callable[[], None] | None:
@@ -108,10 +114,11 @@ class DiLoCoWorker:
         self._awaited: list[str] = []  # while we hold a round open for these peers' unread text
         self.task: Train  # the round under way, as the state machine has asked for it
         self.progress: RoundProgress | None = None  # in that round
-        self._stopped_at: float | None = None
+        self._closed: RoundProgress | None = None  # a copy of that, from when the round's training ended
+        self._closed_at, self._overlap_steps = 0.0, 0  # when that was, and how many steps may follow
         self._submitted: UpdateHandle | None = None  # until a commit has it, or none can
         self._holds_submitted = False  # whether that update's work is still in the local weights
-        self._unsent = 0, 0  # the steps and tokens in the local weights, between two rounds
+        self._carried = NO_PROGRESS  # the work in the local weights, between two rounds
         self._has_remainder = False  # whether the round began from other weights than the shared ones
         # The commit that the local weights have yet to follow, with our update if that is in it.
         self._pending_shift: tuple[Commit, Update | None] | None = None
@@ -132,8 +139,8 @@ class DiLoCoWorker:
             is_stale = self._late_rounds > MAX_LATE_ROUNDS and not task.outstanding
             shifts = None if is_stale else self._shifts(shared)
             self._holds_submitted &= shifts is not None
-            dropped = self._unsent[0] if shifts is None else 0
-            steps, tokens = (0, 0) if shifts is None else self._unshared(with_submitted=not task.outstanding)
+            dropped = self._carried.all_steps if shifts is None else 0
+            kept = NO_PROGRESS if shifts is None else self._unshared(with_submitted=not task.outstanding)
             self._submitted = self._submitted if task.outstanding else None
             self._late_rounds *= not is_stale
             self.discard_round()  # First, so that weights that a Ctrl-C leaves half shifted are not saved.
@@ -147,10 +154,10 @@ class DiLoCoWorker:
             self._report_dropped(dropped)
         self._hooks.on_round_begin(task.commit, head, tally)
         resumed = self.checkpointer.resume_round(head)
-        self.task, self.progress = task, resumed or _new_round(head, steps, tokens)
+        self.task, self.progress = task, resumed or _new_round(head, kept)
         self._has_remainder = shifts is not None or resumed is not None
         self._has_loss = bool(self.progress.loss_sum)
-        if self.progress.steps:
+        if self.progress.steps and not (resumed and self._resume_sync(resumed)):
             self._after_step(self.progress, first=True)
 
     def next_step(self) -> RoundProgress | None:
@@ -176,8 +183,10 @@ class DiLoCoWorker:
         self._has_loss = loss is not None
         self._losses += [] if loss is None else [loss]
         if time.monotonic() - self._losses_read_at > LOSS_SECONDS:
-            self._shown_loss = self._read_losses(progress)
-        self._after_step(progress, first=progress.steps == 1)
+            self._read_losses(progress)
+            self._shown_loss = self._mean_loss(progress)
+        if not self._closed:
+            self._after_step(progress, first=progress.steps == 1)
 
     def _after_step(self, progress: RoundProgress, *, first: bool) -> None:
         is_spent = (self._hooks.spent(progress) or 0) >= 1
@@ -206,8 +215,7 @@ class DiLoCoWorker:
         """Offer the difference between the shared weights and ours, and encode it while it is being sent."""
         faults.reached("round closing", self)
         self._read_losses(progress)
-        self._stopped_at = time.monotonic()
-        steps, tokens = progress.steps + progress.unsent_steps, progress.tokens + progress.unsent_tokens
+        self._closed, self._closed_at = replace(progress), time.monotonic()
         with self._replica.lock:
             shared = self._replica.snapshot
             if shared is None or shared.commit.id != progress.commit:
@@ -215,52 +223,66 @@ class DiLoCoWorker:
             if self.task.outstanding:
                 self.runtime.sync.report_stop(self.task.job)
             else:
-                own = self._hooks.contribution(progress.tokens, progress.steps)
-                self._submit(shared, replace(own, tokens=max(tokens, steps), steps=steps))
+                self._submit(shared, progress)
             idle_work = self._hooks.during_sync(shared)
         if self._submitted and not self.task.outstanding:
             faults.reached("update submitted", self, self._submitted.update)
         self.show(self.runtime.sync.doing)
         if idle_work:
             idle_work()
-        self.checkpointer.save_while_idle()
+        self.checkpointer.save_at_sync()
 
-    def _submit(self, shared: Snapshot, contribution: Contribution) -> None:
-        weights, local = shared.state.weights, self._parameters.reader()
-        update = Update(self._replica.encoding, self._replica.store.spool())
-        self._submitted, self._holds_submitted = (
-            self.runtime.sync.submit(self.task, contribution, update),
-            True,
-        )
+    def _submit(self, shared: Snapshot, progress: RoundProgress) -> None:
+        sync, weights, local = self.runtime.sync, shared.state.weights, self._parameters.reader()
+        if shared.commit.round + 1 < sync.rules.rounds:
+            outer = self._replica.spec.outer
+            share = overlap_share(outer, sync.peers, progress.seconds, sync.last_sync_seconds)
+            self._overlap_steps = int(share * progress.steps)
+        own = self._hooks.contribution(progress.tokens, progress.steps, self._overlap_steps)
+        own = replace(own, tokens=max(progress.all_tokens, progress.all_steps), steps=progress.all_steps)
+        update = self._new_update()
+        self._submitted, self._holds_submitted = sync.submit(self.task, own, update), True
         try:
             update.encode(weights, local)
         except KeyboardInterrupt:  # A script may catch it and go on, so the rest must still be sent.
             update.encode(weights, local)
             raise
 
+    def _new_update(self) -> Update:
+        return Update(self._replica.encoding, self._replica.store.spool())
+
+    def _overlaps(self, progress: RoundProgress, closed: RoundProgress) -> bool:
+        """Whether to take another step while the sync is under way."""
+        is_within = progress.steps - closed.steps < self._overlap_steps
+        return is_within and (self._hooks.spent(progress) or 0) < 1
+
     def _on_new_state(self, change: StateChanged) -> None:
         """The outer step has been taken, or the state replaced. The next round rebases onto it."""
         handle, progress = self._submitted, self.progress
         sent = handle.update if handle and handle.commit is change.commit else None
+        if progress:
+            self._read_losses(progress)
         unsent = self._unshared(with_submitted=False)
-        keeps_remainder = self._keeps_remainder(change, sent, has_unsent=bool(unsent[0]))
+        keeps_remainder = self._keeps_remainder(change, sent, has_unsent=bool(unsent.all_steps))
         if change.adopted in ("fork", "rollback"):  # The optimizer knows a model that is no longer ours.
             self.checkpointer.optimizer.reset_state()
         epochs = self._hooks.on_round_end(change.commit)
         if change.commit.plan.merge and not change.adopted:  # Our steps were no part of it.
             self.runtime.log_round(change, epochs=epochs)
         elif progress:
-            loss = self._read_losses(progress)
-            synced = time.monotonic() - self._stopped_at if self._stopped_at else 0.0
-            self.runtime.log_round(change, loss, progress.seconds, synced, epochs)
+            closed = self._closed or progress
+            waited = (
+                time.monotonic() - self._closed_at - progress.since(closed).seconds if self._closed else 0.0
+            )
+            self.runtime.log_round(change, self._mean_loss(closed), closed.seconds, max(waited, 0.0), epochs)
         else:
             self.runtime.log_round(change)
         self.discard_round()
         if keeps_remainder:
             self._pending_shift = change.commit, sent if self._holds_submitted else None
-            self._unsent = unsent
-        elif unsent[0] and not (progress or change.adopted):
-            self._report_dropped(unsent[0])
+            self._carried = unsent
+        elif unsent.all_steps and not (progress or change.adopted):
+            self._report_dropped(unsent.all_steps)
         if self.runtime.peer_id in change.commit.plan.credits:
             self._submitted = None
         if not (change.adopted or change.commit.plan.merge):
@@ -281,15 +303,19 @@ class DiLoCoWorker:
         message = f"{steps} steps that this peer had not sent yet are dropped, since the run has moved on."
         self.runtime.report(Notice("left-out", message))
 
-    def _unshared(self, *, with_submitted: bool) -> tuple[int, int]:
-        """The steps and tokens in the local weights that are in no commit, and in no update if so asked."""
-        progress, handle = self.progress, self._submitted
-        steps, tokens = self._unsent
-        if progress and not (handle and not self.task.outstanding):
-            steps, tokens = progress.steps + progress.unsent_steps, progress.tokens + progress.unsent_tokens
+    def _unshared(self, *, with_submitted: bool) -> RoundProgress:
+        """The work in the local weights that is in no commit, and in no update if so asked.
+
+        It is given as the next round would begin: overlapped steps are that round's, and the rest are unsent.
+        """
+        progress, handle, work = self.progress, self._submitted, self._carried
+        if progress:
+            work = progress.since(closed := self._closed or progress)
+            if not handle or self.task.outstanding:
+                work = work.with_unsent(closed.all_steps, closed.all_tokens)
         if handle and with_submitted and self._holds_submitted:
-            return steps + handle.contribution.steps, tokens + handle.contribution.tokens
-        return steps, tokens
+            return work.with_unsent(handle.contribution.steps, handle.contribution.tokens)
+        return work
 
     def _shifts(self, shared: Snapshot) -> Shifts | None:
         """What takes the local weights to this state, or None if they are dropped. Use it under the lock."""
@@ -301,11 +327,11 @@ class DiLoCoWorker:
     def _follow_commit(self) -> None:
         """While we catch up. Only the newest outer step can be followed, so it must be before the next."""
         with self._replica.lock:
-            shared, pending, unsent = self._replica.snapshot, self._pending_shift, self._unsent
+            shared, pending, carried = self._replica.snapshot, self._pending_shift, self._carried
             if shared and pending and (shifts := self._shifts(shared)):
                 self.discard_round()  # as in `_begin_round`
                 self._parameters.rebase(shared.state.weights, shifts)
-                self._rebased_on, self._unsent = shared.commit.id, unsent
+                self._rebased_on, self._carried = shared.commit.id, carried
 
     def load_shared(self) -> Head | None:
         """Put the shared weights in the model, in place of the local ones."""
@@ -325,7 +351,7 @@ class DiLoCoWorker:
         match event := self.runtime.next_event(wait=wait):
             case Train():
                 self._begin_round(event)
-            case Stop(job) if self.progress and self.training and job == self.task.job:
+            case Stop(job) if self.progress and not self._closed and job == self.task.job:
                 self._end_round(self.progress)
             case StateChanged():
                 self._on_new_state(event)
@@ -379,7 +405,7 @@ class DiLoCoWorker:
         except Failure as failure:  # A Ctrl-C that a script caught has still ended our daemon.
             runtime.report(Notice("failed", f"This peer leaves at once: {failure}."))
             why = "the peer is offline"
-        if self.progress and (steps := self._unshared(with_submitted=True)[0]):
+        if self.progress and (steps := self._unshared(with_submitted=True).all_steps):
             message = (
                 f"The last {steps} steps could not be shared ({why}). They will be saved, "
                 "and count if this peer is back before the round closes."
@@ -389,12 +415,12 @@ class DiLoCoWorker:
     def _share_last_steps(self, seconds: float) -> bool:
         """Waits for one round. Returns whether that has ended, with some of our steps still to go."""
         progress = self.progress
-        if not (progress and self._unshared(with_submitted=True)[0]):
+        if not (progress and self._unshared(with_submitted=True).all_steps):
             return False
-        if self.training:
+        if not self._closed:
             self._end_round(progress)
         self._wait_until(lambda: self.progress is not progress, seconds)
-        if self.progress is progress or not self._unshared(with_submitted=True)[0]:
+        if self.progress is progress or not self._unshared(with_submitted=True).all_steps:
             return False
         self._wait_until(lambda: self.progress is not None or self.runtime.finished, seconds)
         return True
@@ -415,25 +441,40 @@ class DiLoCoWorker:
         """Once the network is closed, keep what only this peer has. Returns whether that worked."""
         for change in self.runtime.last_changes():
             self._on_new_state(change)
+        progress, closed, handle = self.progress, self._closed, self._submitted
+        if progress and closed and handle and progress.steps > closed.steps:
+            self._read_losses(progress)
+            self.checkpointer.save_update(closed, progress, handle.contribution, handle.update)
         return self.checkpointer.save_on_leaving(self._unfinished)
 
     def _unfinished(self) -> tuple[RoundProgress, Floats] | None:
-        progress, shared = self.progress, self._replica.snapshot
-        steps, tokens = self._unshared(with_submitted=True)
+        progress, shared, work = self.progress, self._replica.snapshot, self._unshared(with_submitted=True)
         if progress and (progress.steps or self._has_remainder):
             self._read_losses(progress)
-            steps, tokens = steps - progress.steps, max(tokens - progress.tokens, 0)
+            steps, tokens = work.all_steps - progress.steps, max(work.all_tokens - progress.tokens, 0)
             return replace(progress, unsent_steps=steps, unsent_tokens=tokens), self._parameters.vector()
         if shared and (shifts := self._shifts(shared)) is not None:
-            return _new_round(shared.head, steps, tokens), self._parameters.vector(shifts)
+            return _new_round(shared.head, work), self._parameters.vector(shifts)
         return None
+
+    def _resume_sync(self, progress: RoundProgress) -> bool:
+        """Returns whether we left during an overlapped sync. A core peer may still hold that update."""
+        if saved := self.checkpointer.resume_update(progress, update := self._new_update()):
+            self._closed, self._closed_at = (
+                saved.closed,
+                time.monotonic() - progress.since(saved.closed).seconds,
+            )
+            self._submitted = self.runtime.sync.submit(self.task, saved.contribution, update)
+            self._holds_submitted = True
+        return saved is not None
 
     # Bookkeeping
 
     @property
     def training(self) -> bool:
         """Whether a step would count now."""
-        return self.progress is not None and self._stopped_at is None
+        progress, closed = self.progress, self._closed
+        return progress is not None and (closed is None or self._overlaps(progress, closed))
 
     @property
     def fraction(self) -> float:
@@ -444,22 +485,25 @@ class DiLoCoWorker:
         return progress.seconds / inner.round_seconds if inner.round_seconds else progress.steps / inner.steps
 
     def discard_round(self) -> None:
-        self.progress = self._stopped_at = self._pending_shift = self._rebased_on = None
-        self._unsent, self._awaited = (0, 0), []
+        self.progress = self._closed = self._pending_shift = self._rebased_on = None
+        self._carried, self._overlap_steps, self._awaited = NO_PROGRESS, 0, []
         self._losses.clear()
 
-    def _read_losses(self, progress: RoundProgress) -> float | None:
-        """Waits for the device, which counts as training. Returns the round's mean loss so far."""
-        began = time.monotonic()
-        progress.loss_sum += sum(loss.item() for loss in self._losses)
-        self._losses.clear()
-        self._losses_read_at = time.monotonic()
-        progress.seconds += self._losses_read_at - began
+    def _read_losses(self, progress: RoundProgress) -> None:
+        """Waits for the device, which counts as training."""
+        if self._losses:
+            began = time.monotonic()
+            progress.loss_sum += sum(loss.item() for loss in self._losses)
+            self._losses.clear()
+            self._losses_read_at = time.monotonic()
+            progress.seconds += self._losses_read_at - began
+
+    def _mean_loss(self, progress: RoundProgress) -> float | None:
         return progress.loss_sum / progress.steps if progress.steps and self._has_loss else None
 
     def show(self, doing: str) -> None:
         self.runtime.show(doing, self.fraction, self._shown_loss, self._hooks.spent(self.progress))
 
 
-def _new_round(head: Head, unsent_steps: int, unsent_tokens: int) -> RoundProgress:
-    return RoundProgress(head.commit, head.state, unsent_steps=unsent_steps, unsent_tokens=unsent_tokens)
+def _new_round(head: Head, work: RoundProgress) -> RoundProgress:
+    return replace(work, commit=head.commit, state=head.state)

@@ -1,9 +1,9 @@
 """`peer.run`'s own training loop: builds the model, steps on the text that it is dealt, and evaluates.
 
-`Trainer` holds a `DiLoCoWorker`, which turns those steps into rounds. Evaluation happens during a sync, when
-training stands still anyway. With --no-train, `ModelHolder` takes the trainer's place. Their constructors
-raise any error in the user's input, before anything in the peer's folder is changed. Both run on the main
-thread.
+`Trainer` holds a `DiLoCoWorker`, which turns those steps into rounds. Evaluation happens as a sync begins, so
+that the network is busy meanwhile. With --no-train, `ModelHolder` takes the trainer's place. Their
+constructors raise any error in the user's input, before anything in the peer's folder is changed. Both run on
+the main thread.
 """
 
 import time
@@ -160,8 +160,9 @@ class Trainer(RoundHooks):
             self._spent = budget.spent(progress.steps, peers)
         return self._spent
 
-    def contribution(self, tokens: int, steps: int) -> Contribution:
+    def contribution(self, tokens: int, steps: int, overlap_steps: int) -> Contribution:
         loader = self._loader
+        loader.reader.reserve(overlap_steps * self._runtime.run.spec.inner.batch_size)
         spent = loader.epoch_budget.spent(steps) if loader.epoch_budget else None
         flags = (False, False) if spent is None else (spent >= 1, spent < MOSTLY_READ)
         return Contribution(tokens, steps, loader.corpus.digest, loader.reader.cursor, *flags)

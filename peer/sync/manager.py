@@ -167,6 +167,8 @@ class SyncManager:
         self._donor = ""
         self._rebase: RebaseDue | None = None
         self.last_download_at = time.monotonic()
+        self.last_sync_seconds = 0.0  # from the close of the last round, or our upload, to its outer step
+        self._syncing_since: float | None = None
 
     async def start(
         self, initial_peers: Sequence[str], known: Sequence[str], remembered: Sequence[str]
@@ -276,6 +278,8 @@ class SyncManager:
                     if not faults.reached("action", self, action):
                         self._perform(action)
                         faults.reached("action done", self, action)
+                if self._syncing_since is None and self.machine.is_syncing:
+                    self._syncing_since = time.monotonic()
         except Exception as error:
             self._crash(error)
         self._polled.set()
@@ -432,6 +436,8 @@ class SyncManager:
         self._tell(self.machine.task_ended)
 
     def _state_changed(self, adopted: AdoptReason | None) -> None:
+        if self._syncing_since is not None:
+            self.last_sync_seconds, self._syncing_since = time.monotonic() - self._syncing_since, None
         snapshot = self._announce(adopted)
         self._end_attempt()
         self._job = None

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import median, quantiles
 from typing import Any
 
 import torch
@@ -90,7 +90,7 @@ def run(
 def measurements(torchft: Path) -> dict[str, Measurement]:
     planned: dict[str, Measurement] = {}
     for name, case in sync.CASES.items():
-        for system in sync.SYSTEMS:
+        for system in case.systems:
             planned[f"sync, {name}, {system}"] = partial(sync.measure_time, case, system, torchft=torchft)
     for name, load in inner.WORKLOADS.items():
         if load.device == "cpu" or torch.cuda.is_available():
@@ -102,8 +102,7 @@ def measurements(torchft: Path) -> dict[str, Measurement]:
 
 
 def conditions() -> dict[str, object]:
-    congestion = Path("/proc/sys/net/ipv4/tcp_congestion_control").read_text().strip()
-    return {"congestion control": congestion, "cores": os.cpu_count(), "torch": torch.__version__}
+    return {"cores": os.cpu_count(), "torch": torch.__version__}
 
 
 def take(name: str, out: Path) -> None:
@@ -113,7 +112,9 @@ def take(name: str, out: Path) -> None:
         if name.startswith("sync"):
             command = [*namespaces.ISOLATED, *command]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
-    outcome = f"failed:\n{done.stderr[-3000:]}" if done.returncode else (out / f"{name}.json").read_text()
+    outcome = (
+        f"failed:\n{done.stderr[-3000:]}" if done.returncode else (out / f"{name}.json").read_text()[:200]
+    )
     print(f"{name}: {outcome}", flush=True)
 
 
@@ -137,6 +138,12 @@ def _sync_table(results: Results) -> Iterator[str]:
             if found and found.get("wrong"):
                 cells[-1] += f" ({found['wrong']} wrong)"
         yield _row(name, f"{case.wire_seconds('fp32'):.2f}", *cells)
+    yield from ("", *_head("Added to a ping, ms", "Median", "95th percentile", "Most"))
+    for name, found in sorted(results.items()):
+        if pings := found.get("ping_ms"):
+            idle = sync.CASES[name.split(", ")[1]].round_trip_ms
+            figures = median(pings), quantiles(pings, n=20)[-1], max(pings)
+            yield _row(name, *(f"{each - idle:.0f}" for each in figures))
 
 
 def _inner_table(results: Results) -> Iterator[str]:

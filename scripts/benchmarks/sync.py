@@ -21,10 +21,10 @@ from scripts.benchmarks.rivals import RIVALS
 from scripts.benchmarks.stopwatch import LAPS, WARM_UPS, Stopwatch, StopwatchClient
 from scripts.common import namespaces
 from scripts.common.swarms import parameters, peer_on_host, run_flags
-from tests.processes.faults import around
+from tests.processes.faults import around, enter_namespace
 from tests.processes.lab import REPOSITORY, Lab, assert_one_history, together
 
-OURS = ("fp32", "int8", "int4")
+OURS = ("fp32", "int8", "int4", "int2")
 SYSTEMS = (*OURS, *RIVALS)
 # Beside the environment, since hivemind and these need different releases of protobuf.
 TORCHFT = ["opentelemetry-exporter-otlp-proto-http==1.39.1", "importlib-metadata==8.7.0"]
@@ -33,16 +33,35 @@ MEMORY_SIZES = (15, 50)  # millions of parameters
 
 @dataclass(frozen=True)
 class SyncCase:
-    mbps: tuple[int, ...] = (100,) * 4  # of each peer's link, each way
+    mbps: tuple[int, ...] = (100,) * 4  # of each core peer's link, each way
     millions: int = 25
     round_trip_ms: int = 0
+    edge_mbps: tuple[tuple[int, int], ...] = ()  # of each edge peer's link: up, and down
+    # As in many homes: Cubic, a router that queues a second of data, and no --bandwidth-mbps.
+    household: bool = False
+
+    @property
+    def links(self) -> list[tuple[int, int]]:
+        return [*((mbps, mbps) for mbps in self.mbps), *self.edge_mbps]
+
+    @property
+    def systems(self) -> tuple[str, ...]:
+        """The rivals have no edge peers."""
+        return OURS if self.edge_mbps else SYSTEMS
 
     def wire_seconds(self, codec: str) -> float:
-        """The best that any all-reduce can do: the slowest link moves one gradient, and all 2(n - 1)."""
+        """The best that any all-reduce can do: the slowest link moves one gradient, and all 2(n - 1).
+
+        With edge peers, it is their uploads and then their downloads, on their own links or the core's.
+        """
         megabits = CODECS[codec].size(parameters(self.millions)) * 8 / 1e6
+        if self.edge_mbps:
+            core = sum(self.mbps) / len(self.edge_mbps)
+            return sum(megabits / min(core, *speeds) for speeds in zip(*self.edge_mbps, strict=True))
         return megabits * max(1 / min(self.mbps), 2 * (len(self.mbps) - 1) / sum(self.mbps))
 
 
+HOME_LINK = 20, 200
 CASES = {
     "base": SyncCase(),
     "2 peers": SyncCase(mbps=(100,) * 2),
@@ -51,6 +70,10 @@ CASES = {
     "150 ms": SyncCase(round_trip_ms=150),
     "20 Mbit": SyncCase(mbps=(20,) * 4),
     "one slow peer": SyncCase(mbps=(100, 100, 100, 20)),
+    "star": SyncCase(mbps=(100,), edge_mbps=((100, 100),) * 3),
+    "edge": SyncCase(mbps=(1000,) * 2, edge_mbps=(HOME_LINK,), round_trip_ms=150),
+    "household at the edge": SyncCase((1000,) * 2, round_trip_ms=30, edge_mbps=(HOME_LINK,), household=True),
+    "household in the core": SyncCase((20,) * 4, millions=5, round_trip_ms=30, household=True),
 }
 
 
@@ -63,16 +86,19 @@ def install_torchft(folder: Path) -> None:
 
 def measure_time(case: SyncCase, system: str, root: Path, torchft: Path) -> dict[str, object]:
     namespaces.isolate()
-    delayed = partial(namespaces.delayed_pair, seconds=case.round_trip_ms / 2000)
-    connect = delayed if case.round_trip_ms else namespaces.veth
-    hosts = [namespaces.add_host(host, connect) for host in range(len(case.mbps))]
-    stopwatch = Stopwatch(root / "stopwatch")
+    hosts = add_hosts(case)
+    stopwatch, pings = Stopwatch(root / "stopwatch"), root / "pings"
 
     def shape(lap: int) -> None:
-        if not lap:  # Not sooner, so that joining takes no time.
-            for host, mbps in enumerate(case.mbps):
-                namespaces.limit_both_ways(host, mbps)
+        if not (lap or case.household):  # Not sooner, so that joining takes no time.
+            limit_links(case)
+        if lap == WARM_UPS and case.household:
+            target = namespaces.address(0)
+            ping = ["ip", "netns", "exec", hosts[-1], "stdbuf", "-oL", "ping", "-i", "0.05", target]
+            subprocess.Popen(ping, stdout=pings.open("w"))
 
+    if case.household:  # Its peers measure their links as they join.
+        limit_links(case)
     if system in RIVALS:
         rivals = [_start_rival(case, system, rank, stopwatch, torchft) for rank in range(len(hosts))]
         stopwatch.accept(len(hosts), lambda: _check([rival.poll() for rival in rivals]))
@@ -83,13 +109,10 @@ def measure_time(case: SyncCase, system: str, root: Path, torchft: Path) -> dict
         return {"seconds": seconds, "wrong": len(list(root.glob("wrong-*")))}
 
     with Lab(root) as lab:
-        for host, mbps in enumerate(case.mbps):
-            flags = ["--data", little_text(root), "--start-peers", len(hosts), "--bandwidth-mbps", mbps]
-            if host:
-                flags += ["--initial-peers", lab.commands[0].address]
-            else:
-                flags += run_flags(case.millions, outer__codec=system)
-            peer_on_host(lab, host, *flags, planted=(partial(time_syncs, stopwatch.path),))
+        run = run_flags(case.millions, outer__codec=system, outer__overlap="false")
+        start_peers(
+            lab, case, run, "--data", little_text(root), planted=(partial(time_syncs, stopwatch.path),)
+        )
         stopwatch.accept(len(hosts), lambda: _check([peer.status for peer in lab.commands]))
         seconds = stopwatch.laps(shape)[WARM_UPS:]
         assert_one_history(lab.commands)
@@ -97,7 +120,34 @@ def measure_time(case: SyncCase, system: str, root: Path, torchft: Path) -> dict
             members = [len(event["members"]) for event in peer.events("round")]
             assert members == [len(hosts)] * (WARM_UPS + LAPS), peer.output
             assert f"{parameters(case.millions):,} parameters" in peer.output
-        return {"seconds": seconds}
+        times = re.findall(r"time=([\d.]+)", pings.read_text()) if case.household else []
+        return {"seconds": seconds, "ping_ms": list(map(float, times))}
+
+
+def add_hosts(case: SyncCase) -> list[str]:
+    delayed = partial(namespaces.delayed_pair, seconds=case.round_trip_ms / 2000)
+    connect = delayed if case.round_trip_ms else namespaces.veth
+    hosts = [namespaces.add_host(host, connect) for host in range(len(case.links))]
+    for host in range(len(hosts)):
+        namespaces.use_congestion_control(host, "cubic" if case.household else "bbr")
+    return hosts
+
+
+def limit_links(case: SyncCase) -> None:
+    queue_ms = 1000 if case.household else 50
+    for host, (up, down) in enumerate(case.links):
+        namespaces.limit_upload(host, up, queue_ms)
+        namespaces.limit_download(host, down, queue_ms)
+
+
+def start_peers(lab: Lab, case: SyncCase, run: list[str], *common: object, planted: tuple[Any, ...]) -> None:
+    for host, (up, _) in enumerate(case.links):
+        flags = [*common, "--start-peers", len(case.links)]
+        flags += ["--initial-peers", lab.commands[0].address] if host else run
+        if host >= len(case.mbps):
+            lab.peer(f"h{host}", *flags, "--client-mode", sabotage=[enter_namespace(f"h{host}"), *planted])
+        else:
+            peer_on_host(lab, host, *flags, *["--bandwidth-mbps", up] * (not case.household), planted=planted)
 
 
 def _start_rival(
@@ -122,7 +172,7 @@ def measure_memory(millions: int, codec: str, root: Path) -> dict[str, object]:
     text = ["--data", little_text(root)]
     flags, planted = [*text, "--start-peers", 2], [partial(time_syncs, stopwatch.path)]
     with Lab(root) as lab:
-        run = run_flags(millions, outer__codec=codec, eval__every_rounds=7)
+        run = run_flags(millions, outer__codec=codec, eval__every_rounds=7, outer__overlap="false")
         founder = lab.founder(
             "a", *flags, *run, sabotage=[*planted, partial(note_peak, root / "peak-founder")]
         )

@@ -19,7 +19,7 @@ from contextlib import suppress
 
 _INSIDE = "DILOCO_PEER_ISOLATED"
 ISOLATED = ["unshare", "-nmpf", "--kill-child", "--mount-proc", "env", f"{_INSIDE}=1"]
-_LIMIT = "tc qdisc add dev {} root tbf rate {}mbit burst 128kb latency 50ms"
+_LIMIT = "tc qdisc add dev {} root tbf rate {}mbit burst 128kb latency {}ms"
 _ROUTER = """
 table ip router {
     chain leaving { type nat hook postrouting priority srcnat; oifname eth0 masquerade; }
@@ -82,13 +82,22 @@ def heal(hosts: Iterable[int]) -> None:
     run(*(f"ip netns exec h{host} nft flush chain ip cuts input" for host in hosts))
 
 
-def limit_download(host: int, mbps: float) -> None:
-    run(_LIMIT.format(f"v{host}", mbps))
+def limit_download(host: int, mbps: float, queue_ms: int = 50) -> None:
+    run(_LIMIT.format(f"v{host}", mbps, queue_ms))
+
+
+def limit_upload(host: int, mbps: float, queue_ms: int = 50) -> None:
+    run(f"ip netns exec h{host} " + _LIMIT.format("eth0", mbps, queue_ms))
 
 
 def limit_both_ways(host: int, mbps: float) -> None:
     limit_download(host, mbps)
-    run(f"ip netns exec h{host} " + _LIMIT.format("eth0", mbps))
+    limit_upload(host, mbps)
+
+
+def use_congestion_control(host: int, name: str) -> None:
+    setting = f"echo {name} >/proc/sys/net/ipv4/tcp_congestion_control"
+    subprocess.run(["ip", "netns", "exec", f"h{host}", "sh", "-c", setting], check=True)
 
 
 def add_home(router: int) -> str:

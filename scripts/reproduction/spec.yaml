@@ -18,6 +18,8 @@ inner:
   batch_size: 4
   lr: 3.0e-3
   warmup_steps: 100
+outer:
+  overlap: false  # so that a trial repeats exactly
 swarm:
   # All peers share two cores, so none is left out for being slow.
   grace_seconds: 600

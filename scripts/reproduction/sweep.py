@@ -33,11 +33,52 @@ from peer.outer.update import Update, local_shifts
 from scripts.reproduction.trial import SPEC, Texts, held_out_loss, prepare_texts
 
 GROUP = 8  # peers in one batched pass
-SWEEP_KEYS = {"peers": 8, "steps": 5040}  # beside those of the spec. `steps` is for each peer, in all.
+# Beside the keys of the spec. `steps` is for each peer, in all, and `late` of them pass during a sync. With
+# `fragments`, the model is synced in that many parts, each at its own time in the round (Streaming DiLoCo).
+SWEEP_KEYS = {"peers": 8, "steps": 5040, "late": 0, "fragments": 1}
+
+
+class SimulatedSync:
+    """Syncs the model, or one fragment of it. `local` has a row for each peer."""
+
+    def __init__(self, spec: RunSpec, local: Tensor) -> None:
+        self._spec, self._local, self._encoding = spec, local, Encoding(spec.outer, local.shape[1])
+        self._outer = build_outer_optimizer(spec.outer, self._encoding)
+        self.shared = SharedState(local[0].numpy().copy(), np.zeros(local.shape[1], np.float32))
+        self.update_bytes = self.mean_bytes = self.round = 0  # The bytes are one peer's, over all rounds.
+        self._updates: list[Update] = []
+
+    def send(self) -> None:
+        self._updates = [
+            Update(self._encoding).encode(self.shared.weights, lambda start, stop, own=own: own[start:stop])
+            for own in self._local
+        ]
+
+    def receive(self, *, overlapped: bool) -> None:
+        encoding, updates, tokens = self._encoding, self._updates, [1] * len(self._local)
+        if not updates:
+            return
+        self._updates, self.round = [], self.round + 1
+        aggregator, mean = Aggregator(encoding, tokens), bytearray(encoding.nbytes)
+        for chunk in range(encoding.chunks):
+            parts = [update.chunk(chunk) for update in updates]
+            piece = aggregator.mean(chunk, parts)
+            encoding.put(mean, chunk, piece)
+            self.update_bytes += sum(map(len, parts)) / len(parts)
+            self.mean_bytes += len(piece)
+        rates = outer_rates(self._spec.outer, self.round, tokens)
+        self._outer.step(self.shared, mean, rates)
+        change = partial(self._outer.last_change, self.shared, mean, rates)
+        for own, update in zip(self._local.numpy(), updates, strict=True):
+            if encoding.update_codec.lossless and not overlapped:
+                own[:] = self.shared.weights
+            else:
+                for span, shift in local_shifts(encoding, change, update):
+                    own[span] += shift
 
 
 class SimulatedSwarm:
-    def __init__(self, spec: RunSpec, peers: int, *, fast: bool) -> None:
+    def __init__(self, spec: RunSpec, peers: int, *, fast: bool, fragments: int = 1) -> None:
         bf16 = fast and torch.cpu._is_avx512_bf16_supported()
         self._spec, self._peers, self._dtype = spec, peers, torch.bfloat16 if bf16 else torch.float32
         torch.manual_seed(spec.seed)
@@ -45,12 +86,8 @@ class SimulatedSwarm:
         self.model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
         self._named = trained_parameters(self.model)
         initial = torch.cat([each.detach().flatten() for each in self._named.values()])
-        self.shared = SharedState(initial.numpy(), np.zeros(len(initial), np.float32))
-        self._encoding = Encoding(spec.outer, len(initial))
-        self._outer = build_outer_optimizer(spec.outer, self._encoding)
-        self.update_bytes = self.mean_bytes = 0  # of one peer, over all rounds
-
         self._local = initial.repeat(peers, 1)
+        self.syncs = [SimulatedSync(spec, part) for part in self._local.tensor_split(fragments, dim=1)]
         self._gradients = torch.zeros_like(self._local)
         self._groups = [
             (self._parts(weights), list(self._parts(gradients).values()))
@@ -96,54 +133,42 @@ class SimulatedSwarm:
         )
         self._inner.step(rate)
 
-    def sync(self, round: int) -> None:
-        encoding, tokens = self._encoding, [1] * self._peers
-        updates = [
-            Update(encoding).encode(self.shared.weights, lambda start, stop, own=own: own[start:stop])
-            for own in self._local
-        ]
-        aggregator, mean = Aggregator(encoding, tokens), bytearray(encoding.nbytes)
-        for chunk in range(encoding.chunks):
-            parts = [update.chunk(chunk) for update in updates]
-            piece = aggregator.mean(chunk, parts)
-            encoding.put(mean, chunk, piece)
-            self.update_bytes += sum(map(len, parts)) / self._peers
-            self.mean_bytes += len(piece)
-        rates = outer_rates(self._spec.outer, round, tokens)
-        self._outer.step(self.shared, mean, rates)
-        change = partial(self._outer.last_change, self.shared, mean, rates)
-        for own, update in zip(self._local.numpy(), updates, strict=True):
-            if encoding.update_codec.lossless:
-                own[:] = self.shared.weights
-            else:
-                for span, shift in local_shifts(encoding, change, update):
-                    own[span] += shift
-
     def shared_model(self) -> torch.nn.Module:
-        self.model.load_state_dict(self._parts(torch.from_numpy(self.shared.weights)), strict=False)
+        weights = np.concatenate([sync.shared.weights for sync in self.syncs])
+        self.model.load_state_dict(self._parts(torch.from_numpy(weights)), strict=False)
         return self.model
 
 
 def simulate(setting: dict[str, Any], texts: Texts, *, fast: bool) -> dict[str, Any]:
     """Trains with one setting, and returns its loss and the encoded bytes of a round."""
     began, keys = time.process_time(), SWEEP_KEYS | setting
-    peers, steps = (int(keys.pop(key)) for key in SWEEP_KEYS)
+    peers, steps, late, fragments = (int(keys.pop(key)) for key in SWEEP_KEYS)
     spec = load_spec(str(SPEC), [f"{key}={value}" for key, value in keys.items()])
     h, length = spec.inner.steps, spec.data.seq_len
-    swarm, rounds = SimulatedSwarm(spec, peers, fast=fast), steps // h
+    swarm, rounds = SimulatedSwarm(spec, peers, fast=fast, fragments=fragments), steps // h
     text = torch.frombuffer(bytearray(texts.train["manual"].read_bytes()), dtype=torch.uint8)
     sequences = text[: len(text) // length * length].view(-1, length)
     batches = _batches(sequences, (peers, spec.inner.batch_size), spec.seed)
-    for round in range(rounds):
-        for step in range(h):
-            swarm.inner_step(next(batches), learning_rate(spec.inner, rounds, round, step / h))
-        swarm.sync(round + 1)
+    for step in range(rounds * h):
+        swarm.inner_step(next(batches), learning_rate(spec.inner, rounds, step // h, step % h / h))
+        for at, sync in enumerate(swarm.syncs):
+            position = step + 1 + at * h // fragments  # in this fragment's own rounds
+            if late and (position - late) % h == 0:
+                sync.receive(overlapped=True)
+            if position % h == 0 and step + 1 < rounds * h:
+                sync.send()
+                if not late:
+                    sync.receive(overlapped=False)
+    for sync in swarm.syncs:
+        sync.receive(overlapped=True)
+        sync.send()
+        sync.receive(overlapped=False)
     return {
         "loss": held_out_loss(swarm.shared_model(), texts.held_out["manual"]),
         "h": h,
-        "parameters": len(swarm.shared.weights),
-        "update_bytes": int(swarm.update_bytes / rounds),
-        "mean_bytes": swarm.mean_bytes // rounds,
+        "parameters": swarm.model.num_parameters(),
+        "update_bytes": int(sum(sync.update_bytes for sync in swarm.syncs) / rounds),
+        "mean_bytes": sum(sync.mean_bytes for sync in swarm.syncs) // rounds,
         "seconds": int(time.process_time() - began),
     }
 

@@ -52,6 +52,20 @@ def test_a_round_that_did_not_count_us_keeps_its_cursor_until_one_does():
     assert source.cursor == 0
 
 
+def test_reserved_text_is_behind_the_cursor_and_is_read_first_whatever_the_next_deal():
+    plain, source = reader(Deal(0, 2)), reader(Deal(0, 2))
+    assert take(source, 6) == take(plain, 6)
+    source.reserve(9)
+    source.reserve(9)
+    assert source.cursor == 7  # 15 sequences take units 0, 2, 4 and 6.
+    assert take(source, 3) == take(plain, 3)
+    assert source.cursor == 7
+    resumed = reader()
+    resumed.restore(json.loads(json.dumps(source.position())))
+    resumed.deal(Deal(7, 1), "commit 1")
+    assert take(resumed, 11) == take(plain, 7) + take(reader(Deal(7, 1)), 4)
+
+
 def test_the_order_follows_epoch_digest_and_seed():
     cases = [(0, DIGEST, 0), (100, DIGEST, 0), (0, "cd" * 32, 0), (0, DIGEST, 1)]
     orders = {tuple(unit_at(at + n, 100, digest, seed) for n in range(100)) for at, digest, seed in cases}

@@ -11,7 +11,7 @@ from peer.outer.aggregate import Aggregator
 from peer.outer.codecs import CODECS
 from peer.outer.encoding import CHUNK_VALUES
 from peer.outer.optimizer import Nesterov, Rates, SharedState
-from peer.outer.update import Update, local_shifts
+from peer.outer.update import Update, local_shifts, overlap_share
 from tests.outer.samples import chunks_of, encoding_of, joined, sent, update_of
 from tests.storage.samples import numbers
 
@@ -79,3 +79,18 @@ def test_a_chunk_that_is_asked_for_is_encoded_first_and_each_only_once():
         )
     assert read == [2, 0, 1]
     assert asked.done()
+
+
+@pytest.mark.parametrize(
+    ("overlap", "peers", "sync_seconds", "share"),
+    [
+        ("auto", 4, 20, 0.5),
+        ("auto", 1, 20, 0),  # alone
+        ("auto", 4, 0.9, 0),  # short
+        ("auto", 4, 120, 0),  # longer than the round's training
+        (True, 1, 0, 1),
+        (False, 4, 20, 0),
+    ],
+)
+def test_auto_overlaps_only_where_that_pays(overlap, peers, sync_seconds, share):
+    assert overlap_share(OuterSpec(overlap=overlap), peers, 100, sync_seconds) == share

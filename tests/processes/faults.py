@@ -459,8 +459,64 @@ def close_early(steps):
     @around(DiLoCoWorker, "record_step")
     def _(record_step, worker, *args):
         record_step(worker, *args)
-        if worker.training and worker.progress.steps == steps:
+        if not worker._closed and worker.progress.steps == steps:
             worker._end_round(worker.progress)
+
+
+@planted
+def overlap_by(steps):
+    """With outer.overlap, each outer step waits for this many steps of the next round, and no more follow."""
+    workers = []
+
+    def taken(worker):
+        progress, closed = worker.progress, worker._closed
+        return progress.steps - closed.steps if progress and closed else 0
+
+    @inject("step")
+    def _(worker):
+        workers[:] = [worker]
+
+    @around(DiLoCoWorker, "_overlaps")
+    def _(overlaps, worker, *args):
+        return overlaps(worker, *args) and taken(worker) < steps
+
+    @inject("outer step")
+    def _(_replica, _commit):
+        while (
+            workers and workers[0]._closed and workers[0].training and not workers[0].runtime.leaving.is_set()
+        ):
+            time.sleep(0.01)
+
+
+@planted
+def pause_at_outer_step(round, switch):
+    """Until `switch` exists. It makes that name with .reached."""
+
+    @inject("outer step")
+    def _(_replica, commit):
+        if commit.round == round:
+            switch.with_suffix(".reached").touch()
+            while not switch.exists():
+                time.sleep(0.01)
+
+
+@planted
+def break_attempt(round, steps):
+    """The peer sends nothing in its first all-reduce of this round, and cuts its links after these steps."""
+    workers, broken = [], []
+    inject("step")(lambda worker: None if workers else workers.append(worker))
+
+    async def cut(connections):
+        while workers[0].progress.steps < steps:
+            await asyncio.sleep(0.01)
+        for peer in list(connections.links):
+            connections.drop(peer)
+
+    @inject("action")
+    def _(manager, action):
+        if isinstance(action, actions.Reduce) and action.plan.round == round and not broken:
+            broken.append(asyncio.create_task(cut(manager.network.connections)))
+            return True
 
 
 @planted

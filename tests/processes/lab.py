@@ -280,9 +280,9 @@ class Lab(contextlib.AbstractContextManager):
         peers[0].ranks, peers[0].store = peers[1:], store
         return peers[0]
 
-    def script(self, name, function, **options):
+    def script(self, name, function, sabotage=(), **options):
         """A peer that is one of the functions in scripts.py."""
-        return self.peer(name, json.dumps(options), script=function)
+        return self.peer(name, json.dumps(options), script=function, sabotage=sabotage)
 
     def using(self, hub, name):
         """Options for a peer with caches of its own, and a stand-in for the Hub."""

@@ -1,5 +1,6 @@
 """Users' scripts, for the lab to run as `main([NAME, FOLDER, OPTIONS])`. Each saves its model's weights."""
 
+import itertools
 import json
 import os
 import signal
@@ -98,3 +99,34 @@ def terminated(number, block, **options):
             if step == 5:
                 LocalStore.save = save_under_fire
                 os.killpg(0, number)
+
+
+def counter(slot, halt=None, **options):
+    """Each step adds 1 to this peer's own weight, so a mean shows how many steps each update held.
+
+    It writes a line of JSON for each step and round. `halt` is a round, a step in it, and a file: the script
+    stands still there until the file exists, having made that name with .reached.
+    """
+    model, log = torch.nn.ParameterDict({"a": torch.zeros(3)}), options["dir"].with_suffix(".jsonl")
+
+    def note(**facts):
+        with log.open("a") as file:
+            print(json.dumps(facts), file=file)
+
+    def on_round(result):
+        note(tokens=result.tokens, mean=result.mean["a"].tolist())
+
+    options |= {"codec": "fp32", "outer_lr": 1, "outer_momentum": 0, "on_round": on_round}
+    with DiLoCo(model, torch.optim.SGD(model.parameters()), name="counter", **options) as diloco:
+        for _ in diloco.batches(itertools.count()):
+            before = diloco.round
+            model["a"].data[slot] += 1
+            note(step=diloco.position)
+            diloco.step()
+            if diloco.round != before:
+                note(round=diloco.round, weights=model["a"].tolist())
+            if halt and not diloco.finished and [diloco.round + 1, diloco._worker.progress.steps] == halt[:2]:
+                Path(halt[2]).with_suffix(".reached").touch()
+                while not Path(halt[2]).exists():
+                    time.sleep(0.01)
+    return model

@@ -72,6 +72,18 @@ def trained():
     return packed(0, ROWS)[HELD_OUT:]
 
 
+def test_once_its_cursor_is_reported_a_reader_begins_no_unit_until_the_next_deal(hub, from_hub, reader):
+    hub.add_c4(4, ROWS)
+    source = reader(from_hub())
+    take(source, 8)
+    source.reserve(8)
+    assert reason_with("next commit", source)
+    assert source.cursor == 1
+    source.deal(Deal(2, 1), "commit 1")
+    take(source, 8)
+    assert source.cursor == 3
+
+
 @pytest.mark.parametrize("rows", [30, 200])  # The held-out text is several files, or part of one.
 def test_epochs_give_all_but_the_held_out_text_in_order(hub, from_hub, reader, tmp_path, rows):
     hub.add_c4(6, rows)
