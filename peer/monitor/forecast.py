@@ -13,6 +13,7 @@ from peer.config.spec import RunSpec
 from peer.monitor.benchmark import MachineBenchmark
 from peer.outer.aggregate import BundleCodec
 from peer.outer.encoding import Encoding
+from peer.outer.update import overlap_share
 from peer.protocol.collector import WAIT_FACTOR
 from peer.protocol.commit import Rules
 from peer.protocol.peers import OwnLink
@@ -110,6 +111,7 @@ def forecast(
     if me.step_seconds:
         train = min(_own_seconds(spec, me.step_seconds), opened)
         steps = int(train / me.step_seconds + 1e-6)
+    seconds -= min(sync, opened * overlap_share(spec.outer, len(swarm), opened, sync))
     a_day = int((sent + received) * DAY_SECONDS / seconds)
     share = steps * (me.step_seconds or 0) / seconds
     return replace(

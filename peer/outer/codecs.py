@@ -28,6 +28,9 @@ if TYPE_CHECKING:
     import torch  # Commands that only read a folder should not wait for it to load.
 
 _SMALLEST_NORMAL = np.float32(2.0**-126)  # numpy 2.2's finfo warns while denormals are flushed.
+# For each byte, its bits from the top: as masks of 16 bits, and as the signs of bf16 values.
+_BIT_MASKS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1) * np.uint16(0xFFFF)
+_SIGN_BITS = _BIT_MASKS & 0x8000
 
 Floats = NDArray[np.float32]
 Indices = NDArray[np.intp]
@@ -71,6 +74,10 @@ class Codec(ABC):
     def check(self, data: Bytes, count: int) -> None:
         """Raises whatever `decode` would, in less time."""
         self._check_length(data, count)
+
+    def is_finite(self, data: Bytes, count: int) -> bool:
+        """Whether all the values are. Raises whatever `decode` would."""
+        return bool(np.isfinite(self.decode(data, count)).all())
 
     def usual_size(self, count: int, share: float) -> int:
         """For forecasts: the bytes that `count` values take if this share of them is not zero."""
@@ -188,11 +195,18 @@ class Int2(Codec):
         blocks = -(-count // self.BLOCK)
         small, large = np.frombuffer(data, "<u2", 2 * blocks).reshape(-1, 2, 1).transpose(1, 0, 2)
         planes = np.frombuffer(data, np.uint8, offset=4 * blocks).reshape(2, -(-count // 8))
-        is_large, sign = (
-            np.unpackbits(plane, count=blocks * self.BLOCK).astype(np.uint16).reshape(-1, self.BLOCK)
-            for plane in planes
-        )
-        return from_bf16(small ^ is_large * (small ^ large) ^ sign << 15).reshape(-1)[:count]
+        if short_by := blocks * self.BLOCK // 8 - planes.shape[1]:
+            planes = np.pad(planes, ((0, 0), (0, short_by)))
+        bits = _BIT_MASKS.take(planes[0], axis=0).reshape(-1, self.BLOCK)
+        bits &= small ^ large
+        bits ^= small
+        bits ^= _SIGN_BITS.take(planes[1], axis=0).reshape(-1, self.BLOCK)
+        return from_bf16(bits).reshape(-1)[:count]
+
+    def is_finite(self, data: Bytes, count: int) -> bool:
+        self._check_length(data, count)
+        sizes = from_bf16(np.frombuffer(data, "<u2", 2 * -(-count // self.BLOCK)))
+        return bool(np.isfinite(sizes).all()) or super().is_finite(data, count)
 
 
 class Sparse(Codec):
@@ -368,7 +382,9 @@ def to_bf16(values: Floats) -> NDArray[np.uint16]:
 
 
 def from_bf16(bits: NDArray[np.uint16]) -> Floats:
-    return (bits.astype(np.uint32) << 16).view(np.float32)
+    wide = bits.astype(np.uint32)
+    wide <<= 16
+    return wide.view(np.float32)
 
 
 def _in_blocks(values: Floats, block: int) -> Floats:

@@ -9,8 +9,6 @@ from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 from typing import Protocol
 
-import numpy as np
-
 from peer.config.spec import OuterSpec
 from peer.outer.codecs import CODECS, Bytes, Codec, Floats, Indices
 from peer.protocol.commit import Commit
@@ -104,8 +102,7 @@ class Encoding:
 
     def is_finite(self, chunk: int, data: Bytes) -> bool:
         """Buffers always pass, since a mask may hold -inf."""
-        values = self.decode(chunk, data)
-        return chunk in self.buffer_chunks or bool(np.isfinite(values).all())
+        return self.codec_of(chunk).is_finite(data, self.count(chunk)) or chunk in self.buffer_chunks
 
     def piece(self, mean: Encoded, chunk: int) -> memoryview:
         """One chunk of the encoded mean, as it is sent."""

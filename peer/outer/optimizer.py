@@ -15,7 +15,8 @@ an example.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -25,7 +26,7 @@ import numpy as np
 from peer.config.spec import OuterSpec
 from peer.outer.codecs import Floats
 from peer.outer.encoding import STATE_CHUNK_VALUES, Encoded, Encoding, leaf, root
-from peer.protocol.commit import Commit
+from peer.protocol.commit import Plan
 
 MAX_THREADS = 8
 TENSORS = ("weights", "momentum")
@@ -59,6 +60,10 @@ class SharedState:
     def hash(self) -> str:
         return root(self.leaves)
 
+    def chunk_at(self, start: int) -> tuple[Floats, Floats]:
+        span = slice(start, start + STATE_CHUNK_VALUES)
+        return self.weights[span], self.momentum[span]
+
 
 class OuterOptimizer(ABC):
     """A step depends only on the state, the commit and its mean, so replaying the log is exact.
@@ -79,11 +84,16 @@ class OuterOptimizer(ABC):
     def descent(self, momentum: Floats, gradient: Floats, rates: Rates) -> Floats:
         """What is subtracted from the weights, as a new array. `momentum` is what `accumulate` left."""
 
-    def rates(self, commit: Commit) -> Rates:
-        return outer_rates(self._spec, commit.round, [member.tokens for member in commit.plan.members])
+    def rates(self, plan: Plan) -> Rates:
+        return outer_rates(self._spec, plan.round, [member.tokens for member in plan.members])
 
-    def step(self, state: SharedState, mean: Encoded, rates: Rates) -> None:
-        """Buffers become their mean, unless it is NaN. A step could make a variance negative."""
+    def step(
+        self, state: SharedState, mean: Encoded, rates: Rates, hashed: Mapping[int, list[bytes]] | None = None
+    ) -> None:
+        """`hashed` has what `hashes_after` gave for some of the state's chunks, by where they start.
+
+        Buffers become their mean, unless it is NaN. A step could make a variance negative.
+        """
         import torch  # Commands that only read a folder should not wait for it to load.
 
         encoding = self._encoding
@@ -91,26 +101,73 @@ class OuterOptimizer(ABC):
             values = encoding.decode_mean(mean, chunk)
             np.copyto(state.weights[encoding.value_span(chunk)], values, where=~np.isnan(values))
 
-        def step_and_hash(start: int) -> list[bytes]:
-            whole = slice(start, start + STATE_CHUNK_VALUES)
-            with _denormals_kept(), np.errstate(all="ignore"):
-                for chunk in encoding.chunks_in(whole):
-                    span, gradient = encoding.value_span(chunk), encoding.decode_mean(mean, chunk)
-                    self.accumulate(state.momentum[span], gradient, rates)
-                    state.weights[span] -= self.descent(state.momentum[span], gradient, rates)
-            return [leaf(tensor[whole].data) for tensor in state.tensors.values()]
+        def step_and_hash(starts: range) -> dict[int, list[bytes]]:
+            hashes = {}
+            with _denormals_kept():
+                for start in starts:
+                    tensors = state.chunk_at(start)
+                    self._step_chunk(*tensors, start, mean, rates)
+                    hashes[start] = (hashed or {}).get(start) or [leaf(each.data) for each in tensors]
+            return hashes
 
-        # Training waits for this, so its cores are free.
-        with ThreadPoolExecutor(min(torch.get_num_threads(), MAX_THREADS), "outer step") as pool:
-            hashes = list(pool.map(step_and_hash, range(0, len(state.weights), STATE_CHUNK_VALUES)))
-        state.leaves = [each for of_tensor in zip(*hashes, strict=True) for each in of_tensor]
+        starts, threads = (
+            range(0, len(state.weights), STATE_CHUNK_VALUES),
+            min(torch.get_num_threads(), MAX_THREADS),
+        )
+        with ThreadPoolExecutor(threads, "outer step") as pool:
+            hashes = ChainMap(*pool.map(step_and_hash, (starts[at::threads] for at in range(threads))))
+        state.leaves = [hashes[start][tensor] for tensor in range(len(TENSORS)) for start in starts]
 
-    def last_change(self, state: SharedState, mean: Encoded, rates: Rates, chunk: int) -> Floats:
-        """How `step` has just moved a chunk of the weights. Computing it again saves keeping the old ones."""
+    def hashes_after(self, state: SharedState, start: int, mean: Encoded, rates: Rates) -> list[bytes]:
+        """Those that the step will give the state's chunk which starts there. It must hold no buffers."""
+        copies = [each.copy() for each in state.chunk_at(start)]
+        with _denormals_kept():
+            self._step_chunk(copies[0], copies[1], start, mean, rates)
+        return [leaf(each.data) for each in copies]
+
+    def _step_chunk(self, weights: Floats, momentum: Floats, start: int, mean: Encoded, rates: Rates) -> None:
+        for chunk in self._encoding.chunks_in(slice(start, start + STATE_CHUNK_VALUES)):
+            gradient, at = (
+                self._encoding.decode_mean(mean, chunk),
+                self._encoding.value_span(chunk).start - start,
+            )
+            span = slice(at, at + len(gradient))
+            self.accumulate(momentum[span], gradient, rates)
+            weights[span] -= self.descent(momentum[span], gradient, rates)
+
+    def last_descent(self, state: SharedState, mean: Encoded, rates: Rates, chunk: int) -> Floats:
+        """What `step` has just taken off a chunk of the weights. Computing it again saves keeping the old."""
         momentum = state.momentum[self._encoding.value_span(chunk)]
         with np.errstate(all="ignore"):
-            descent = self.descent(momentum, self._encoding.decode_mean(mean, chunk), rates)
-        return np.negative(descent, out=descent)
+            return self.descent(momentum, self._encoding.decode_mean(mean, chunk), rates)
+
+
+class EarlyHashes:
+    """Hashes the next state while its mean is still arriving, which leaves only the arithmetic for the step.
+
+    It works on copies of single chunks, so an attempt that fails has changed nothing. If the step then gives
+    other bits, as on a broken machine, the next round's hash shows it, and no checkpoint of them loads.
+    """
+
+    def __init__(
+        self, optimizer: OuterOptimizer, encoding: Encoding, state: SharedState, plan: Plan, mean: Encoded
+    ) -> None:
+        self.hashed: dict[int, list[bytes]] = {}
+        self.missing = encoding.chunks  # of the mean, as its receiver counts them
+        self._optimizer, self._encoding, self._added = optimizer, encoding, set[int]()
+        self._state, self._plan, self._mean, self._rates = state, plan, mean, optimizer.rates(plan)
+
+    def is_of(self, state: SharedState, plan: Plan, mean: Encoded) -> bool:
+        return state is self._state and mean is self._mean and plan == self._plan
+
+    def add(self, chunk: int) -> None:
+        """This chunk of the mean has arrived."""
+        encoding = self._encoding
+        self._added.add(chunk)
+        start = encoding.value_span(chunk).start // STATE_CHUNK_VALUES * STATE_CHUNK_VALUES
+        whole = slice(start, start + STATE_CHUNK_VALUES)
+        if whole.stop <= encoding.parameters and self._added.issuperset(encoding.chunks_in(whole)):
+            self.hashed[start] = self._optimizer.hashes_after(self._state, start, self._mean, self._rates)
 
 
 class Nesterov(OuterOptimizer):
@@ -123,16 +180,17 @@ class Nesterov(OuterOptimizer):
     def descent(self, momentum: Floats, gradient: Floats, rates: Rates) -> Floats:
         descent = momentum * np.float32(rates.momentum)
         descent += gradient
-        descent *= np.float32(rates.lr)
+        if rates.lr != 1:
+            descent *= np.float32(rates.lr)
         return descent
 
 
 class MergeStep(OuterOptimizer):
     """Takes a merge's gradient, or a half or a quarter of it, and leaves the momentum alone."""
 
-    def rates(self, commit: Commit) -> Rates:
-        assert commit.plan.merge is not None
-        return Rates(1 / (1 << commit.plan.merge.halvings), 0.0)
+    def rates(self, plan: Plan) -> Rates:
+        assert plan.merge is not None
+        return Rates(1 / (1 << plan.merge.halvings), 0.0)
 
     def accumulate(self, momentum: Floats, gradient: Floats, rates: Rates) -> None:
         pass
@@ -155,11 +213,11 @@ def _denormals_kept() -> Iterator[None]:
 
     with np.errstate(all="ignore"):
         was_flushing = not (np.array([1e-30], np.float32) * np.float32(1e-10)).view(np.uint32)[0]
-    torch.set_flush_denormal(False)
-    try:
-        yield
-    finally:
-        torch.set_flush_denormal(was_flushing)
+        torch.set_flush_denormal(False)
+        try:
+            yield
+        finally:
+            torch.set_flush_denormal(was_flushing)
 
 
 def effective_peers(tokens: Sequence[int]) -> float:

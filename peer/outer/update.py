@@ -88,17 +88,15 @@ class Update:
 
 
 def local_shifts(
-    encoding: Encoding, shared_change: Callable[[int], Floats], sent: Update | None
+    encoding: Encoding, descent: Callable[[int], Floats], sent: Update | None
 ) -> Iterator[tuple[slice, Floats]]:
     """What the rule adds to the local weights, a chunk of the parameters at a time.
 
-    `shared_change` gives a chunk of new_shared - old_shared, as an array of its own.
+    `descent` gives a chunk of old_shared - new_shared, as an array of its own.
     """
     for chunk in range(encoding.buffer_chunks.start):
-        shift = shared_change(chunk)
-        if sent:
-            shift += sent.decode(chunk)
-        yield encoding.value_span(chunk), shift
+        shift = descent(chunk)
+        yield encoding.value_span(chunk), np.subtract(sent.decode(chunk) if sent else 0, shift, out=shift)
 
 
 def overlap_share(outer: OuterSpec, peers: int, train_seconds: float, sync_seconds: float) -> float:

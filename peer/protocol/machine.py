@@ -193,8 +193,8 @@ class StateMachine:
             return self._refused(peer, message)
         if isinstance(message, MergeRefused):
             return self.merges.refused(message) if peer == self.tier.via else None
-        if self.round and isinstance(message, Plan):
-            self.round.check(message, self._spec_rules, self.admin_log)
+        if self.round and isinstance(message, Plan) and peer in self.links.statuses:
+            self.round.receive(peer, message, self._spec_rules, self.admin_log)
         self.links.receive(peer, message)
         head = message.head if isinstance(message, Status) else None
         if head and self.admin_log.in_force(self._spec_rules, head).ends_at(head):

@@ -108,7 +108,7 @@ class Nominee:
 
 @dataclass(frozen=True, slots=True)
 class Offer:
-    """A peer's answer to a leader's call."""
+    """A peer's answer to a leader's call. In a status that has no attempt, it is a standing offer."""
 
     contribution: Contribution | None  # None: it has no whole step, or its update is among `held`
     unreached: Peers  # called peers that it has no connection with

@@ -31,6 +31,10 @@ So no new attempt begins while any peer might still finish the old one. A peer t
 the reducer's last bytes in time, now has a head with more tokens, which the others fetch instead of trying
 again.
 
+A call and its answers take a round trip, which most rounds save. Where there are no edge peers, a peer that
+has finished training makes a *standing offer* for the round's first attempt. If all have, the leader's plan
+is its call. A peer that cannot take up such a plan says that it has left that attempt.
+
 A core peer that has a merge to commit (merges.py) is everybody's leader. It calls at once, the others answer
 without stopping their training, and it then applies that commit alone.
 """
@@ -134,7 +138,8 @@ class Round:
     def sit_out(self) -> None:
         """In place of `advance`, for an edge peer."""
         self.can_lead, self.follows, self.held_by, self.edge, self._edges = False, None, None, None, {}
-        self.merge = None
+        self.merge = self.offer = None
+        self._decline_plans()
 
     def advance(
         self, candidates: dict[str, Status], may_lead: bool, admin_log: AdminLog, merge: CheckedMerge | None
@@ -165,12 +170,15 @@ class Round:
             self._watch_all_reduce()
         elif self.phase is CALLED and self.follows != self._me:
             self._await_plan()
-        if self.phase is IDLE:
+        if was_idle := self.phase is IDLE:
+            self._decline_plans()
             self._call_when_due()
-        if self.phase is CALLED:
+        if self.phase is IDLE:
+            self._make_standing_offer()
+        elif self.phase is CALLED:
             self._make_offer()
             if self.follows == self._me:
-                return self._gather_offers()
+                return self._gather_offers(is_new_call=was_idle)
         return None
 
     def _leads_merge(self, peer: str | None) -> bool:
@@ -364,7 +372,7 @@ class Round:
 
     def _enter_attempt(self, attempt: Attempt) -> None:
         self.phase, self.attempt, self.phase_since = CALLED, attempt, self._links.now
-        self.rejected = False
+        self.rejected, self.offer = False, None
         # A plan that came before our answer was never checked, and cannot need us.
         self._links.plans.clear()
         self.doing = "syncing: agreeing on a plan"
@@ -398,12 +406,37 @@ class Round:
         nominees = best_nominees(reachable, self.parent.plan.standby, self._rules.core_peers)
         self.offer = Offer(own, tuple(unreached), self._blames, held, nominees, self._syncs)
 
+    def _make_standing_offer(self) -> None:
+        update, named = self._work.update, self.parent.plan.core_ids
+        if self.offer or self.attempt or self._edges or not update or self._offers_own_as_held():
+            return
+        if self._me in named and all(peer == self._me or peer in self._links.heard_at for peer in named):
+            self.offer = Offer(update.contribution, (), None)
+
+    def _standing_offers(self, called: dict[str, Status]) -> dict[str, Offer]:
+        """All the called peers', or none. Each of them is linked with the whole core that we were named."""
+        offers = {peer: s.offer for peer, s in called.items() if s.offer and s.attempt is None}
+        is_plain = self._counter == 1 and self.offer and not (self._edges or self.merge)
+        return offers if is_plain and offers.keys() == called.keys() else {}
+
+    def may_be_planned(self) -> list[Attempt]:
+        """The attempts whose plans would begin an all-reduce here."""
+        if self.phase is CALLED and self.attempt:
+            return [self.attempt]
+        return [Attempt(1, peer) for peer in self._peers] if self.phase is IDLE and self.offer else []
+
+    def _decline_plans(self) -> None:
+        """Their leaders went by a standing offer that we no longer make, and must not wait for us."""
+        for plan in self._links.plans.values():
+            if plan.parent == self.head.commit and plan.attempt.counter == 1:
+                self.attempt, self.offer = max(plan.attempt, self.attempt or plan.attempt), None
+
     def _can_deliver(self, offer: Offer) -> bool:
         """A ban or a rejection may have taken an update from us since we offered it."""
         has_own = self._work.update is not None or not offer.contribution
         return has_own and all(each.peer in self._uploads.held for each in offer.held)
 
-    def _gather_offers(self) -> Commit | None:
+    def _gather_offers(self, *, is_new_call: bool) -> Commit | None:
         """As the leader: wait up to one timeout for the called peers' answers, and then go ahead."""
         assert self.attempt is not None
         called = {peer: self._peers[peer] for peer in self.called if peer in self._peers}
@@ -411,6 +444,8 @@ class Round:
             self.leave_attempt()
             return None
         offers = {peer: s.offer for peer, s in called.items() if s.offer and s.attempt == self.attempt}
+        if is_new_call:  # Later, a peer may have answered it with another offer.
+            offers |= self._standing_offers(called)
         if self.offer:
             offers[self._me] = self.offer
         if missing := sorted({self._me, *called} - offers.keys()):
@@ -504,14 +539,19 @@ class Round:
         else:
             self._wait_for(leader, "to send the plan", self._rules.wait_limit(busy=False))
 
-    def check(self, plan: Plan, spec_rules: Rules, admin_log: AdminLog) -> None:
-        """Raise PeerFault if this is the plan that we await, and it cannot be followed."""
-        if self.phase is CALLED and plan.attempt == self.attempt and plan.parent == self.head.commit:
+    def receive(self, leader: str, plan: Plan, spec_rules: Rules, admin_log: AdminLog) -> None:
+        """Raises PeerFault, having changed nothing, if we await this plan and it cannot be followed."""
+        if plan.attempt.leader != leader or plan.parent != self.head.commit:
+            return
+        if plan.attempt in self.may_be_planned():
             check_plan(plan, self.parent, self.head.state, spec_rules, admin_log)
             if plan.merge:
                 raise PeerFault("sent a merge as a round's plan")
             if not all(is_offered(each, self._me, self.offer) for each in plan.groups.get(self._me, ())):
                 raise PeerFault("sent a plan with tokens that we never offered")
+            if self.phase is IDLE:
+                self.phase, self.attempt, self.follows = CALLED, plan.attempt, leader
+                self.phase_since = self._links.now
 
     # The all-reduce and the commit
 
@@ -567,7 +607,10 @@ class Round:
         if lost := needed - self._links.heard_at.keys():
             self._give_up(_LOST, min(lost))
             return
-        left = [peer for peer in needed & self._peers.keys() if self._has_left(self._peers[peer])]
+        statuses = {
+            peer: s for peer, s in self._links.statuses.items() if peer in needed and s.head == self.head
+        }
+        left = [peer for peer, status in statuses.items() if self._has_left(status)]
         if max(stalled, overdue) <= 1 and not left:
             return
         # One peer's deadline ends the attempt for all, so those that were close to theirs vote too.

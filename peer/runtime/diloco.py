@@ -321,8 +321,8 @@ class DiLoCoWorker:
         """What takes the local weights to this state, or None if they are dropped. Use it under the lock."""
         if self._pending_shift is None or self._pending_shift[0].id != shared.commit.id:
             return () if self._rebased_on == shared.commit.id else None
-        change = self._replica.last_change()
-        return local_shifts(self._replica.encoding, change, self._pending_shift[1]) if change else None
+        descent = self._replica.last_descent()
+        return local_shifts(self._replica.encoding, descent, self._pending_shift[1]) if descent else None
 
     def _follow_commit(self) -> None:
         """While we catch up. Only the newest outer step can be followed, so it must be before the next."""

@@ -23,8 +23,8 @@ from peer.config.spec import RunSpec
 from peer.errors import Failure
 from peer.outer.codecs import Floats
 from peer.outer.encoding import Encoded, Encoding
-from peer.outer.optimizer import MergeStep, OuterOptimizer, build_outer_optimizer
-from peer.protocol.commit import Commit, Head
+from peer.outer.optimizer import EarlyHashes, MergeStep, OuterOptimizer, build_outer_optimizer
+from peer.protocol.commit import Commit, Head, Plan
 from peer.storage.checkpoints import (
     KEPT_CHECKPOINTS,
     UNMERGED,
@@ -70,6 +70,7 @@ class Replica:
         self._saved = False  # whether the head has a checkpoint
         self._disk_failing = False
         self._newest: tuple[Commit, Encoded] | None = None  # the head, if `apply` led to it
+        self._early: EarlyHashes | None = None
 
     # Reading from disk
 
@@ -129,12 +130,34 @@ class Replica:
     def advance(self, snapshot: Snapshot, commit: Commit, mean: Encoded) -> None:
         """Take a commit's outer step, on our own snapshot or on one that is being built beside it."""
         assert snapshot.is_parent_of(commit)
-        optimizer = self._optimizer_of(commit)
-        optimizer.step(snapshot.state, mean, optimizer.rates(commit))
+        optimizer, early = self._optimizer_of(commit.plan), self._early
+        self._early = None
+        hashed = early.hashed if early and early.is_of(snapshot.state, commit.plan, mean) else None
+        optimizer.step(snapshot.state, mean, optimizer.rates(commit.plan), hashed)
         snapshot.record(commit)
 
-    def _optimizer_of(self, commit: Commit) -> OuterOptimizer:
-        return self._merge_step if commit.plan.merge else self._optimizer
+    def _optimizer_of(self, plan: Plan) -> OuterOptimizer:
+        return self._merge_step if plan.merge else self._optimizer
+
+    def hash_early(
+        self, plan: Plan, mean: Encoded, in_background: Callable[[Callable[[], None]], None]
+    ) -> Callable[[int], None]:
+        """Returns what to call as each chunk of this mean arrives. Any thread may, while no change runs."""
+        snapshot, self._early = self.snapshot, None
+        if plan.merge or not snapshot or snapshot.state.hash != plan.parent_state:
+            return lambda chunk: None
+        early = self._early = EarlyHashes(self._optimizer, self.encoding, snapshot.state, plan, mean)
+
+        def add(chunk: int) -> None:
+            # Once the mean is whole, the step is next. That hashes what is left, on more threads.
+            if early is self._early and early.missing:
+                early.add(chunk)
+
+        def arrived(chunk: int) -> None:
+            early.missing -= 1
+            in_background(partial(add, chunk))
+
+        return arrived
 
     def apply(self, commit: Commit, mean: Encoded, draft: PendingLogEntry | None = None) -> None:
         """Log the round, then take its outer step with the encoded mean."""
@@ -153,13 +176,13 @@ class Replica:
                 self.snapshot = None  # Half a step must be neither checkpointed nor served.
                 raise
 
-    def last_change(self) -> Callable[[int], Floats] | None:
-        """Gives each chunk of what `apply` has just added to the weights. Use it under the lock."""
+    def last_descent(self) -> Callable[[int], Floats] | None:
+        """Gives each chunk of what `apply` has just taken off the weights. Use it under the lock."""
         if not (self.snapshot and self._newest):
             return None
         commit, mean = self._newest
-        optimizer = self._optimizer_of(commit)
-        return partial(optimizer.last_change, self.snapshot.state, mean, optimizer.rates(commit))
+        optimizer = self._optimizer_of(commit.plan)
+        return partial(optimizer.last_descent, self.snapshot.state, mean, optimizer.rates(commit.plan))
 
     def adopt(self, snapshot: Snapshot, *, ordered: bool = False) -> bool:
         """Replace the state. Returns whether that left our branch, whose head is then kept under forks/.
@@ -171,7 +194,7 @@ class Replica:
         if old and forked and old.commit.round > 0:
             self._set_aside(old, ordered)
         with self.lock:
-            self.snapshot, self._saved, self._newest = snapshot, False, None
+            self.snapshot, self._saved, self._newest, self._early = snapshot, False, None, None
             if forked:
                 self._nominee = None
                 self.notes_store.keep_only(snapshot.lineage)

@@ -8,9 +8,9 @@ averaging and hashing.
 
 A sender stays at most a window of chunks ahead of the means that come back, which bounds a reducer's memory.
 Too small a window leaves a distant link idle. Too large a one overflows a slow link's queue, and each lost
-packet stalls every peer that waits for its chunk. So the size follows the link's stated speed and its round
-trip when idle. Both do worse if measured during the sync: a hiccup would shrink the window, and its own queue
-widen it.
+packet stalls every peer that waits for its chunk. So the size follows the link's speed and its round trip,
+as they were known before. A window that adapts during the sync, as an upload's does, lets the streams drift
+out of step, and was slower.
 """
 
 import asyncio
@@ -96,8 +96,9 @@ class AllReduce:
         round_trips: Mapping[str, float] | None = None,
         store: Writable | None = None,
         bundle: Sequence[Chunks] = (),
+        on_mean: Callable[[int], None] = lambda chunk: None,
     ) -> None:
-        """Each chunk of the mean is written to `store` once, on any thread. It is in memory by default.
+        """Each chunk of the mean is written once to `store`, or else to memory, and `on_mean` is then told.
 
         `bundle` has the updates of our group, in the plan's order, unless we send only our own `update`.
         """
@@ -105,6 +106,7 @@ class AllReduce:
         self._encoding = encoding = aggregator.encoding
         self._me, self._aggregator, self._update, self._bundle = me, aggregator, update, bundle
         self._send, self._on_progress, self._on_done = send, on_progress, on_done
+        self._on_mean = on_mean
         self._shards = {shard.reducer: range(shard.start, shard.stop) for shard in plan.shards}
         self._own = self._shards.get(me, range(0))
         updates_a_second = (mbps or USUAL_MBPS) * 1e6 / 8 / (sum(encoding.usual_bytes(len(plan.members))) / 2)
@@ -176,6 +178,7 @@ class AllReduce:
     def _count_mean(self, reducer: str, chunk: int, digest: bytes) -> None:
         self._leaves[chunk] = digest
         self._means[reducer] += 1
+        self._on_mean(chunk)
         self._wakeups[reducer].set()
 
     def _accept_end(self, reducer: str, payload: Bytes) -> None:

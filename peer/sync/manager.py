@@ -13,13 +13,13 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from dht.addresses import by_peer
-from dht.channel import NetworkError
+from dht.channel import Channel, NetworkError
 from dht.thread import TaskSet
 from peer import faults
 from peer.config.spec import run_id
@@ -33,13 +33,13 @@ from peer.protocol import actions
 from peer.protocol.commit import Commit, Plan, Rules
 from peer.protocol.machine import StateMachine
 from peer.protocol.merges import LossChange
-from peer.protocol.messages import Contribution, Phase, Work
-from peer.protocol.planning import USUAL_MBPS
+from peer.protocol.messages import Contribution, Work
 from peer.protocol.verdicts import verdict
 from peer.storage.checkpoints import PendingLogEntry, Snapshot
 from peer.storage.folder import AccessStore
 from peer.sync.allreduce import AllReduce, AllReduceResult, Frame, tag_of
 from peer.sync.merges import MergeArrived, MergeTransfer, PreparedMerge
+from peer.sync.send_window import SendWindow
 from peer.sync.state_sync import (
     AdoptReason,
     DownloadPace,
@@ -151,12 +151,15 @@ class SyncManager:
             self._state_changed,
             self._downloaded,
             lambda: machine.admin_log,
+            self._queue_job,
         )
         self._uploads = UploadServer(
             machine, self._tell, self._replica.encoding, self._replica.store.spool, local.notify
         )
         self._merges = MergeTransfer(self.network, emit)
         self._upload: asyncio.Task[None] | None = None  # of our own update
+        self._upload_window = "", SendWindow()  # with the peer whose path it has measured
+        self._idle_fetch: Channel | None = None  # to our core peer, since a fresh stream starts slowly
         self._pace = DownloadPace(rules.timeout_seconds)
         self._job: int | None = None  # the number of the training that the machine has asked for
         self._submitted: UpdateHandle | None = None
@@ -178,7 +181,8 @@ class SyncManager:
             self.machine.moved(snapshot.commit, snapshot.state.hash)
             self.machine.remember(by_peer(remembered))
             self._merges.look_for_lost_branches()
-        server = StateSyncServer(self._replica, partial(self._on_replica_thread, self._replica.checkpoint))
+        checkpoint = partial(self._on_replica_thread, self._replica.checkpoint)
+        server = StateSyncServer(self._replica, checkpoint, self.network.connections.links)
         await self.network.connections.serve("fetch", server.serve)
         await self.network.connections.serve("upload", self._uploads.serve)
         await self.network.connections.serve("merge", self._merges.serve)
@@ -335,12 +339,15 @@ class SyncManager:
         if peer == self.peer_id:
             self._tell(self.machine.received, peer, action.update, await measure(update))
             return
+        if self._upload_window[0] != peer:
+            self._upload_window = peer, SendWindow()
         request, delivered = UploadRequest(action.update, network.duplicates.session), False
         with (
             suppress(NetworkError, PeerFault),
             await network.connections.dial(peer, "upload", self.rules.timeout_seconds) as channel,
         ):
-            delivered = await upload(channel, request, update, partial(self.machine.heard, peer))
+            heard = partial(self.machine.heard, peer)
+            delivered = await upload(channel, request, update, self._upload_window[1], heard)
         self._tell(self.machine.uploaded, peer, action.update, delivered)
 
     def _cancel_upload(self) -> None:
@@ -382,11 +389,11 @@ class SyncManager:
             connections.send_bulk,
             self.machine.progressed,
             done,
-            # A measurement is only a lower bound, and too small a window leaves the link idle.
-            link.mbps or max(link.measured_mbps or 0, USUAL_MBPS),
+            link.mbps or link.measured_mbps,
             connections.round_trips(),
             log_entry.mean,
             self._uploads.updates_of(plan.groups[me], own) if is_bundle else (),
+            self._replica.hash_early(plan, log_entry.mean, self._queue_job),
         )
         self._attempt = _Attempt(all_reduce, self._tasks.spawn(all_reduce.run()), log_entry)
 
@@ -409,9 +416,9 @@ class SyncManager:
 
     def _awaits_plan(self, tag: bytes) -> bool:
         round = self.machine.round
-        if round is None or round.attempt is None or round.phase is not Phase.CALLED or self._halted:
+        if round is None or self._halted:
             return False
-        return tag == tag_of(round.head.commit, round.attempt)
+        return any(tag == tag_of(round.head.commit, attempt) for attempt in round.may_be_planned())
 
     # Changing the shared state
 
@@ -470,6 +477,11 @@ class SyncManager:
     async def _on_replica_thread(self, function: Callable[..., Any], *args: Any) -> Any:
         return await self._loop.run_in_executor(self._replica_thread, function, *args)
 
+    def _queue_job(self, job: Callable[[], None]) -> None:
+        """For work that only saves time later, so nobody waits for it."""
+        if not self._closed:
+            self._replica_thread.submit(job)
+
     def _in_background(self, function: Callable[[], Any]) -> None:
         """A write that is still queued when we close is not cancelled, but waited for."""
         if self._closed:  # A peer may still greet us while we leave.
@@ -482,8 +494,12 @@ class SyncManager:
     async def _fetch(self, donor: str, repair: bool) -> None:
         self._donor, network = donor, self.network
         try:
-            with await network.connections.dial(donor, "fetch", self.rules.timeout_seconds) as channel:
+            with ExitStack() as stack:
+                channel = stack.enter_context(await self._fetch_stream(donor))
                 await self._state_sync.fetch(channel, self._donor_round, repair=repair)
+                if donor == self.machine.tier.via:
+                    self._idle_fetch = channel
+                    stack.pop_all()
         except TooSlow as slow:
             self._pace.reset()
             network.warn("donor", f"The download from {network.label(donor)} is slower than the run moves.")
@@ -495,6 +511,14 @@ class SyncManager:
         except (NetworkError, PeerFault, Unavailable) as error:
             self._pace.reset()
             network.warn("donor", f"Could not catch up from {network.label(donor)}: {error}.")
+
+    async def _fetch_stream(self, donor: str) -> Channel:
+        idle, self._idle_fetch = self._idle_fetch, None
+        if idle and idle.peer == donor and not idle.closed:
+            return idle
+        if idle:
+            idle.close()
+        return await self.network.connections.dial(donor, "fetch", self.rules.timeout_seconds)
 
     async def _after_rebase(self, function: Callable[..., Any], *args: Any) -> Any:
         """A training thread that has taken a step has rebased. One that is away is not asked again."""

@@ -16,11 +16,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from dht.channel import Channel
+from dht.channel import Bytes, Channel
 from peer.errors import PeerFault
+from peer.sync.send_window import ACKNOWLEDGED, SendWindow
 from peer.outer.encoding import Encoded, Encoding, Writable
 
-RECEIVED = b""
 UNQUEUED_CHUNKS = 2  # of a mean, which are sent at once
 MIN_SECONDS, MAX_SECONDS = 0.25, 8.0  # over which the rate is measured
 ENOUGH_CHUNKS = 64  # for a measurement that ends before MAX_SECONDS
@@ -36,32 +36,19 @@ class DownloadQueue:
     def _begin_measurement(self, now: float) -> None:
         self._since, self._bytes, self._chunks = now, 0, 0
 
-    async def send_mean(self, channel: Channel, encoding: Encoding, mean: Encoded, first: int = 0) -> None:
+    async def send_mean(
+        self, channel: Channel, window: SendWindow, encoding: Encoding, mean: Encoded, first: int = 0
+    ) -> None:
         """Until it is this peer's turn, it gets only enough chunks to keep the stream alive."""
-        sizes = asyncio.Queue[int]()
 
-        async def send(turn: asyncio.Event) -> None:
-            for chunk in range(first, encoding.chunks):
-                if chunk >= first + UNQUEUED_CHUNKS and not turn.is_set():
-                    with suppress(TimeoutError):
-                        await asyncio.wait_for(turn.wait(), channel.timeout / 4)
-                piece = await asyncio.to_thread(encoding.piece, mean, chunk)
-                await channel.send(piece)
-                sizes.put_nowait(len(piece))
-
-        async def count_acknowledgements() -> None:
-            for _ in range(first, encoding.chunks):
-                size = await sizes.get()
-                await channel.receive(len(RECEIVED))
-                self.acknowledged(size)
+        async def read(chunk: int) -> Bytes:
+            if chunk >= first + UNQUEUED_CHUNKS and not turn.is_set():
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(turn.wait(), channel.timeout / 4)
+            return await asyncio.to_thread(encoding.piece, mean, chunk)
 
         with self.place() as turn:
-            tasks = asyncio.create_task(send(turn)), asyncio.create_task(count_acknowledgements())
-            try:
-                await asyncio.gather(*tasks)
-            finally:
-                for task in tasks:
-                    task.cancel()
+            await window.send_chunks(channel, range(first, encoding.chunks), read, self.acknowledged)
 
     @contextmanager
     def place(self) -> Iterator[asyncio.Event]:
@@ -102,16 +89,18 @@ async def receive_mean(
     digest: str,
     on_bytes: Callable[[int], None],
     first: int = 0,
+    on_chunk: Callable[[int], None] = lambda chunk: None,
 ) -> int:
     """Acknowledges each chunk from `first` on, and returns their size in all."""
     size = 0
     for chunk in range(first, encoding.chunks):
         span = encoding.byte_span(chunk)
         piece = await channel.receive(span.stop - span.start)
-        await channel.send(RECEIVED)
+        await channel.send(ACKNOWLEDGED)
         size += len(piece)
         on_bytes(len(piece))
         await asyncio.to_thread(_keep_mean, encoding, mean, chunk, piece)
+        on_chunk(chunk)
     if await asyncio.to_thread(encoding.digest, mean) != digest:
         raise PeerFault("sent a gradient that fails its digest")
     return size

@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 
 from dht.channel import Channel, NetworkError
 from peer.errors import PeerFault
+from peer.sync.send_window import SendWindow
 from peer.net.service import NetworkService
 from peer.outer.encoding import Encoded
 from peer.protocol.actions import CheckMerge
@@ -78,7 +79,7 @@ class MergeTransfer:
         wanted = await channel.receive(DIGEST_BYTES)
         if (own := self._own) and wanted == own.offer.gradient.encode():
             await channel.send(PROPOSAL.encode(own.proposal))
-            await self._queue.send_mean(channel, self._encoding, own.gradient)
+            await self._queue.send_mean(channel, SendWindow(), self._encoding, own.gradient)
         else:
             await channel.send(NOT_HERE)
         await channel.wait_for_close()

@@ -11,7 +11,7 @@ Both run on the network thread. Reading, hashing and changing the state are hand
 import asyncio
 import operator
 from bisect import bisect_right
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,6 +23,7 @@ from pydantic import Field, TypeAdapter
 from dht.channel import Channel
 from peer.config.spec import to_wire
 from peer.errors import PeerFault
+from peer.sync.send_window import SendWindow
 from peer.outer.codecs import Bytes, Floats
 from peer.outer.encoding import Encoded, Encoding, leaf, root
 from peer.outer.optimizer import TENSORS, SharedState, state_chunks
@@ -124,23 +125,27 @@ NOT_HERE = b""
 class StateSyncServer:
     """The donor's side. `checkpoint_head` saves our head, for a peer whose own state is wrong."""
 
-    def __init__(self, replica: Replica, checkpoint_head: Callable[[], Awaitable[None]]) -> None:
-        self._replica, self._checkpoint_head = replica, checkpoint_head
+    def __init__(
+        self, replica: Replica, checkpoint_head: Callable[[], Awaitable[None]], linked: Container[str] = ()
+    ) -> None:
+        """The peers in `linked` may keep a stream open between rounds, since a fresh one starts slowly."""
+        self._replica, self._checkpoint_head, self._linked = replica, checkpoint_head, linked
         self._queue = DownloadQueue()
 
     async def serve(self, channel: Channel) -> None:
         """Until the other side closes. Trouble with our disk ends this stream, and nothing else."""
+        window = SendWindow()
         with suppress(Damaged, OSError):
             while True:
-                request = await _next_request(channel)
+                request = await _next_request(channel, may_idle=channel.peer in self._linked)
                 if isinstance(request, EntryRequest):
-                    await self._send_entry(channel, request)
+                    await self._send_entry(channel, window, request)
                 elif isinstance(request, ManifestRequest):
                     await self._send_checkpoint(channel, request)
                 else:
                     raise PeerFault("asked for chunks out of turn")
 
-    async def _send_entry(self, channel: Channel, request: EntryRequest) -> None:
+    async def _send_entry(self, channel: Channel, window: SendWindow, request: EntryRequest) -> None:
         entry = None
         with suppress(Damaged):
             entry = await asyncio.to_thread(self._replica.entry_after, request.round)
@@ -152,7 +157,8 @@ class StateSyncServer:
             return
         await channel.send(COMMIT.encode(entry[0]))
         encoding = self._replica.encoding.of(entry[0])
-        await self._queue.send_mean(channel, encoding, entry[1], request.first_chunk(entry[0], encoding))
+        first = request.first_chunk(entry[0], encoding)
+        await self._queue.send_mean(channel, window, encoding, entry[1], first)
 
     async def _send_checkpoint(self, channel: Channel, request: ManifestRequest) -> None:
         wanted = request.wanted
@@ -186,8 +192,8 @@ class StateSyncServer:
         await channel.send(chunk)
 
 
-async def _next_request(channel: Channel) -> Request:
-    return REQUEST.decode(await channel.receive(MAX_REQUEST_BYTES))
+async def _next_request(channel: Channel, *, may_idle: bool = False) -> Request:
+    return REQUEST.decode(await channel.receive(MAX_REQUEST_BYTES, may_idle=may_idle))
 
 
 AdoptReason = Literal["join", "behind", "fork", "repair", "rollback"]
@@ -228,8 +234,10 @@ class StateSyncClient:
         on_move: Callable[[AdoptReason | None], None],
         on_bytes: Callable[[int], None],
         admin_log: Callable[[], AdminLog],
+        in_background: Callable[[Callable[[], None]], None] = lambda job: None,
     ) -> None:
-        """`rules` are the spec's own."""
+        """`rules` are the spec's own. `in_background` queues a job for the replica's thread."""
+        self._in_background = in_background
         self.adopting: AdoptReason | None = None  # why the state is being replaced just now
         self._replica, self._rules, self._on_replica_thread = replica, rules, on_replica_thread
         self._on_move, self._on_bytes, self._admin_log = on_move, on_bytes, admin_log
@@ -323,8 +331,11 @@ class StateSyncClient:
         check_plan(commit.plan, parent.commit, head.state, self._rules, self._admin_log())
         mean, encoding = store.mean_download(commit.gradient), self._replica.encoding.of(commit)
         first = request.first_chunk(commit, encoding)
+        on_chunk = self._replica.hash_early(commit.plan, mean, self._in_background)
         try:
-            size = await receive_mean(channel, encoding, mean, commit.gradient, self._on_bytes, first)
+            size = await receive_mean(
+                channel, encoding, mean, commit.gradient, self._on_bytes, first, on_chunk
+            )
         except PeerFault:  # The fault may lie in the part that we had.
             store.drop_partial_means()
             raise

@@ -1,15 +1,14 @@
 """Carries an edge peer's update to its core peer, which keeps it on disk until a commit has it.
 
 The edge peer names the update, and the core peer answers with the number of chunks that it has already. So a
-broken upload resumes. Each chunk is checked and acknowledged, and the sender keeps only a window of them in
-flight, so that an upload does not hold up the heartbeats that share its connection.
+broken upload resumes. Each chunk is checked and acknowledged, so that the sender can keep the link's queue
+short (send_window.py).
 
 Whether an upload is taken, and whether it counts, is for the state machine to say (protocol/collector.py).
 All this runs on the network thread, but for decoding and writing.
 """
 
 import asyncio
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -18,6 +17,7 @@ from pydantic import TypeAdapter
 
 from dht.channel import Channel, NetworkError
 from peer import faults
+from peer.sync.send_window import ACKNOWLEDGED, SendWindow
 from peer.outer.aggregate import squared_norm
 from peer.outer.codecs import Bytes
 from peer.outer.encoding import MAX_CHUNK_BYTES, Encoding
@@ -28,7 +28,6 @@ from peer.protocol.messages import Session, UpdateInfo, WireFormat
 from peer.storage.files import Spool
 from peer.types import Notice
 
-WINDOW_BYTES = 512 * 1024
 MAX_REQUEST_BYTES = 1024
 MAX_BYTES_IN_MEMORY = 2**29  # of uploads, where the disk has no room for them
 YES, NO = b"1", b""
@@ -55,28 +54,24 @@ async def ready_chunk(update: Update, index: int) -> Bytes:
 
 
 async def upload(
-    channel: Channel, request: UploadRequest, update: Update, on_answer: Callable[[], None]
+    channel: Channel,
+    request: UploadRequest,
+    update: Update,
+    window: SendWindow,
+    on_answer: Callable[[], None],
 ) -> bool:
     """Returns whether the core peer has no more need of it. Raises NetworkError or PeerFault."""
     await channel.send(UPLOAD_REQUEST.encode(request))
     if (answer := await channel.receive(4)) == NO:
         return False
-    sizes, in_flight = deque[int](), 0
 
-    async def await_room(limit: int) -> None:
-        nonlocal in_flight
-        while in_flight > limit:
-            await channel.receive(len(YES))
-            in_flight -= sizes.popleft()
-            on_answer()
-
-    for index in range(int.from_bytes(answer), update.encoding.chunks):
-        await await_room(WINDOW_BYTES)
-        await channel.send(chunk := await ready_chunk(update, index))
-        sizes.append(len(chunk))
-        in_flight += len(chunk)
+    async def read(index: int) -> Bytes:
+        chunk = await ready_chunk(update, index)
         faults.reached("chunk uploaded", index)
-    await await_room(0)
+        return chunk
+
+    missing = range(int.from_bytes(answer), update.encoding.chunks)
+    await window.send_chunks(channel, missing, read, lambda _: on_answer())
     return await channel.receive(len(YES)) == YES
 
 
@@ -184,7 +179,7 @@ class UploadServer:
                     raise NetworkError("was too late with the rest of its update")
                 if update.bytes_in_memory:
                     self._require_room()
-                await channel.send(YES)
+                await channel.send(ACKNOWLEDGED)
         return update
 
     def _require_room(self) -> None:

@@ -1,12 +1,15 @@
-"""One process of another system's all-reduce: hivemind's averager, gloo or torchft's DiLoCo.
+"""One process of another system's all-reduce: hivemind's averager, gloo, torchft's DiLoCo or plain TCP.
 
 sync.py starts one in each host. Each has an interpreter of its own, since they need different libraries.
 """
 
 import argparse
 import os
+import socket
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -91,7 +94,32 @@ def torchft(values: torch.Tensor, args: argparse.Namespace) -> tuple[torch.Tenso
     return model[0].data, lambda: (inner.zero_grad(), inner.step())
 
 
+def plain_tcp(values: torch.Tensor, args: argparse.Namespace) -> tuple[None, Sync]:
+    """Only the bytes of an all-reduce in int8, all at once. It shows what TCP makes of these links."""
+    size, server = (
+        2 * int(len(values) * 65 / 64) // args.peers,
+        socket.create_server((address(args.rank), 29520)),
+    )
+    links = [_connect(address(rank), 29520) for rank in range(args.rank)]
+    links += [server.accept()[0] for _ in range(args.rank + 1, args.peers)]
+    data, pool = bytes(size), ThreadPoolExecutor(2 * len(links))
+
+    def sync() -> None:
+        sending = [pool.submit(link.sendall, data) for link in links]
+        wait(sending + [pool.submit(link.recv, size, socket.MSG_WAITALL) for link in links])
+
+    return None, sync
+
+
+def _connect(host: str, port: int) -> socket.socket:
+    while True:
+        with suppress(ConnectionRefusedError):
+            return socket.create_connection((host, port))
+        time.sleep(0.1)
+
+
 RIVALS = {
+    "plain TCP": plain_tcp,
     "averager fp32": partial(averager, fp16=False),
     "averager fp16": partial(averager, fp16=True),
     "gloo": gloo,
@@ -110,11 +138,12 @@ def main() -> None:
     values, sync = RIVALS[args.rival](torch.empty(args.parameters), args)
     client = StopwatchClient(args.stopwatch)
     for lap in range(WARM_UPS + LAPS):
-        values.fill_(args.rank + lap)
+        if values is not None:
+            values.fill_(args.rank + lap)
         client.wait()
         sync()
         client.wait()
-        if (values - (args.peers - 1) / 2 - lap).abs().max() > 0.01:
+        if values is not None and (values - (args.peers - 1) / 2 - lap).abs().max() > 0.01:
             args.stopwatch.with_name(f"wrong-{lap}").touch()
     os._exit(0)  # Some rivals hang on the way out, once their partners have gone.
 

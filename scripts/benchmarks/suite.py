@@ -1,4 +1,4 @@
-"""Runs the sync, inner-loop and memory benchmarks, and prints the tables of docs/performance.md.
+"""Runs the sync, overlap, inner-loop and memory benchmarks, and prints the tables of docs/performance.md.
 
 Each measurement runs in a process of its own, which is this command again with `--measure`. Its figures go
 into a file as it ends, so the same command goes on from where it was stopped.
@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import median, quantiles
 from typing import Any
@@ -20,7 +21,7 @@ from typing import Any
 import torch
 
 from peer.outer.codecs import CODECS
-from scripts.benchmarks import inner, sync
+from scripts.benchmarks import inner, overlap, sync
 from scripts.common import namespaces
 from scripts.common.swarms import parameters
 
@@ -35,6 +36,15 @@ def run_sync(**options: Any) -> bool:
     The same command goes on from the measurements in --out. After changing the code, give another.
     """
     return run(["sync"], **options)
+
+
+def run_overlap(**options: Any) -> bool:
+    """The share of the time spent training, and the loss, with overlap and without. Needs root.
+
+    It also needs Debian's python3.11-doc. The steps are paced, so --jobs 3 fits two cores.
+    The same command goes on from the measurements in --out. After changing the code, give another.
+    """
+    return run(["overlap"], **options)
 
 
 def run_inner(**options: Any) -> bool:
@@ -54,11 +64,11 @@ def run_memory(**options: Any) -> bool:
 
 
 def run_all(**options: Any) -> bool:
-    """sync, inner and memory. Needs root, and takes some hours.
+    """sync, overlap, inner and memory. Needs root, and takes some hours.
 
     The same command goes on from the measurements in --out. After changing the code, give another.
     """
-    return run(["sync", "inner", "memory"], **options)
+    return run(["sync", "overlap", "inner", "memory"], **options)
 
 
 def run(
@@ -81,7 +91,7 @@ def run(
     with ThreadPoolExecutor(jobs) as pool:
         list(pool.map(partial(take, out=out), missing()))
     results = {path.stem: json.loads(path.read_bytes()) for path in out.glob("*.json")}
-    tables = {"sync": _sync_table, "inner": _inner_table, "memory": _memory_table}
+    tables = {"sync": _sync_table, "overlap": _overlap_table, "inner": _inner_table, "memory": _memory_table}
     for kind in kinds:
         print("", *tables[kind](results), sep="\n")
     return not missing()
@@ -92,12 +102,15 @@ def measurements(torchft: Path) -> dict[str, Measurement]:
     for name, case in sync.CASES.items():
         for system in case.systems:
             planned[f"sync, {name}, {system}"] = partial(sync.measure_time, case, system, torchft=torchft)
+    for name, paced in overlap.CASES.items():
+        for seed, setting in product(range(paced.seeds), overlap.SETTINGS):
+            planned[f"overlap, {name}, {setting}, {seed}"] = partial(overlap.measure, paced, setting, seed)
     for name, load in inner.WORKLOADS.items():
         if load.device == "cpu" or torch.cuda.is_available():
             planned[f"inner, {name}"] = partial(inner.measure, load)
-    for codec in CODECS:
-        for millions in sync.MEMORY_SIZES:
-            planned[f"memory, {millions}M, {codec}"] = partial(sync.measure_memory, millions, codec)
+    for codec, setting, millions in product(CODECS, ("false", "true"), sync.MEMORY_SIZES):
+        name = f"memory, {millions}M, {codec}, overlap {setting}"
+        planned[name] = partial(sync.measure_memory, millions, codec, setting)
     return planned
 
 
@@ -109,7 +122,7 @@ def take(name: str, out: Path) -> None:
     """In a process of its own. A sync's namespaces take all that it started with them."""
     with tempfile.TemporaryDirectory() as scratch:
         command = [sys.executable, *sys.argv, "--measure", name, "--scratch", scratch]
-        if name.startswith("sync"):
+        if name.startswith(("sync", "overlap")):
             command = [*namespaces.ISOLATED, *command]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
     outcome = (
@@ -146,6 +159,14 @@ def _sync_table(results: Results) -> Iterator[str]:
             yield _row(name, *(f"{each - idle:.0f}" for each in figures))
 
 
+def _overlap_table(results: Results) -> Iterator[str]:
+    yield from _head("Case", "Time spent training", "Waiting in a round, s", "The whole run, s", "Loss")
+    for name, found in sorted(results.items()):
+        if name.startswith("overlap"):
+            times = f"{found['share']:.1%}", f"{found['sync_seconds']:.2f}", f"{found['seconds']:.0f}"
+            yield _row(name.partition(", ")[2], *times, f"{found['loss']:.3f}" if found["loss"] else "")
+
+
 def _inner_table(results: Results) -> Iterator[str]:
     yield from _head("Tokens a second", "Peer", "Bare loop", "Ratio", "Range")
     for load in inner.WORKLOADS:
@@ -158,13 +179,13 @@ def _inner_table(results: Results) -> Iterator[str]:
 
 def _memory_table(results: Results) -> Iterator[str]:
     sizes = (f"{millions}M" for millions in sync.MEMORY_SIZES)
-    yield from _head("Peak and sync", *sizes, "Bytes a parameter")
-    for codec in CODECS:
-        found = [results.get(f"memory, {millions}M, {codec}") for millions in sync.MEMORY_SIZES]
+    yield from _head("Peak, GB", *sizes, "Bytes a parameter")
+    for codec, setting in product(CODECS, ("false", "true")):
+        found = [results.get(f"memory, {size}M, {codec}, overlap {setting}") for size in sync.MEMORY_SIZES]
         if all(found):
             peaks = [max(each["peaks"]) for each in found]
-            cells = (f"{max(each['peaks']) / 1e9:.2f} GB, {median(each['seconds']):.2f} s" for each in found)
+            cells = (f"{peak / 1e9:.2f}" for peak in peaks)
             slope = (peaks[-1] - peaks[0]) / (
                 parameters(sync.MEMORY_SIZES[-1]) - parameters(sync.MEMORY_SIZES[0])
             )
-            yield _row(codec, *cells, f"{slope:.1f}")
+            yield _row(f"{codec}, overlap {setting}", *cells, f"{slope:.1f}")

@@ -33,7 +33,7 @@ MEMORY_SIZES = (15, 50)  # millions of parameters
 
 @dataclass(frozen=True)
 class SyncCase:
-    mbps: tuple[int, ...] = (100,) * 4  # of each core peer's link, each way
+    mbps: tuple[float, ...] = (100,) * 4  # of each core peer's link, each way
     millions: int = 25
     round_trip_ms: int = 0
     edge_mbps: tuple[tuple[int, int], ...] = ()  # of each edge peer's link: up, and down
@@ -71,7 +71,8 @@ CASES = {
     "20 Mbit": SyncCase(mbps=(20,) * 4),
     "one slow peer": SyncCase(mbps=(100, 100, 100, 20)),
     "star": SyncCase(mbps=(100,), edge_mbps=((100, 100),) * 3),
-    "edge": SyncCase(mbps=(1000,) * 2, edge_mbps=(HOME_LINK,), round_trip_ms=150),
+    "edge": SyncCase(mbps=(1000,), edge_mbps=(HOME_LINK,), round_trip_ms=150),
+    "edge of a distant core": SyncCase(mbps=(1000,) * 2, edge_mbps=(HOME_LINK,), round_trip_ms=150),
     "household at the edge": SyncCase((1000,) * 2, round_trip_ms=30, edge_mbps=(HOME_LINK,), household=True),
     "household in the core": SyncCase((20,) * 4, millions=5, round_trip_ms=30, household=True),
 }
@@ -166,20 +167,17 @@ def _check(statuses: list[int | None]) -> None:
         raise RuntimeError(f"a process ended before the benchmark began: {statuses}")
 
 
-def measure_memory(millions: int, codec: str, root: Path) -> dict[str, object]:
+def measure_memory(millions: int, codec: str, overlap: str, root: Path) -> dict[str, object]:
     """Two peers sync on loopback, and serve a newcomer. Then the founder leaves, and resumes."""
-    stopwatch = Stopwatch(root / "stopwatch")
     text = ["--data", little_text(root)]
-    flags, planted = [*text, "--start-peers", 2], [partial(time_syncs, stopwatch.path)]
+    flags = [*text, "--start-peers", 2]
     with Lab(root) as lab:
-        run = run_flags(millions, outer__codec=codec, eval__every_rounds=7, outer__overlap="false")
-        founder = lab.founder(
-            "a", *flags, *run, sabotage=[*planted, partial(note_peak, root / "peak-founder")]
+        run = run_flags(
+            millions, outer__codec=codec, eval__every_rounds=7, outer__overlap=overlap, inner__steps=2
         )
-        peers = [founder, lab.joiner("b", founder, *flags, sabotage=planted)]
-        stopwatch.accept(2, lambda: None)
-        seconds = stopwatch.laps(lambda _: None)[WARM_UPS:]
-        stopwatch.disconnect()
+        founder = lab.founder("a", *flags, *run, sabotage=[partial(note_peak, root / "peak-founder")])
+        peers = [founder, lab.joiner("b", founder, *flags)]
+        together(peers, after=5)
         peers.append(lab.joiner("newcomer", founder, *text))
         together(peers)
         peaks = [peak_bytes(peer.pid) for peer in peers[1:]]
@@ -188,7 +186,7 @@ def measure_memory(millions: int, codec: str, root: Path) -> dict[str, object]:
         together(peers)
         peers[0].leave()
         peaks += [int((root / f"peak-{name}").read_text()) for name in ("founder", "resumed")]
-        return {"seconds": seconds, "peaks": peaks}
+        return {"peaks": peaks}
 
 
 def note_peak(path: Path) -> None:

@@ -55,6 +55,7 @@ SUITE = [
 COMMANDS: dict[str, dict[str, list[Any]]] = {
     "benchmark": {
         "sync": ["benchmarks.suite.run_sync", *SUITE],
+        "overlap": ["benchmarks.suite.run_overlap", *SUITE],
         "inner": ["benchmarks.suite.run_inner", *SUITE],
         "memory": ["benchmarks.suite.run_memory", *SUITE],
         "codecs": ["benchmarks.codecs.speeds"],

@@ -19,7 +19,7 @@ from contextlib import suppress
 
 _INSIDE = "DILOCO_PEER_ISOLATED"
 ISOLATED = ["unshare", "-nmpf", "--kill-child", "--mount-proc", "env", f"{_INSIDE}=1"]
-_LIMIT = "tc qdisc add dev {} root tbf rate {}mbit burst 128kb latency {}ms"
+_LIMIT = "tc qdisc add dev {} root tbf rate {}mbit burst {}kb latency {}ms"
 _ROUTER = """
 table ip router {
     chain leaving { type nat hook postrouting priority srcnat; oifname eth0 masquerade; }
@@ -82,12 +82,12 @@ def heal(hosts: Iterable[int]) -> None:
     run(*(f"ip netns exec h{host} nft flush chain ip cuts input" for host in hosts))
 
 
-def limit_download(host: int, mbps: float, queue_ms: int = 50) -> None:
-    run(_LIMIT.format(f"v{host}", mbps, queue_ms))
+def limit_download(host: int, mbps: float, queue_ms: int = 50, burst_kb: int = 128) -> None:
+    run(_LIMIT.format(f"v{host}", mbps, burst_kb, queue_ms))
 
 
-def limit_upload(host: int, mbps: float, queue_ms: int = 50) -> None:
-    run(f"ip netns exec h{host} " + _LIMIT.format("eth0", mbps, queue_ms))
+def limit_upload(host: int, mbps: float, queue_ms: int = 50, burst_kb: int = 128) -> None:
+    run(f"ip netns exec h{host} " + _LIMIT.format("eth0", mbps, burst_kb, queue_ms))
 
 
 def limit_both_ways(host: int, mbps: float) -> None:
@@ -96,8 +96,7 @@ def limit_both_ways(host: int, mbps: float) -> None:
 
 
 def use_congestion_control(host: int, name: str) -> None:
-    setting = f"echo {name} >/proc/sys/net/ipv4/tcp_congestion_control"
-    subprocess.run(["ip", "netns", "exec", f"h{host}", "sh", "-c", setting], check=True)
+    run(f"ip netns exec h{host} ip route replace 10.77.0.0/24 dev eth0 congctl {name}")
 
 
 def add_home(router: int) -> str:

@@ -16,7 +16,7 @@ from tests.processes import lab as lab_module
 from tests.processes.lab import Lab, Peer, spec
 
 WIDTH, INNER_WIDTH = 256, 740
-LAYERS = {5: 6, 15: 18, 25: 30, 50: 60, 150: 180}  # by millions of parameters
+LAYERS = {1: 1, 5: 6, 15: 18, 25: 30, 50: 60, 150: 180}  # by millions of parameters
 
 
 @contextmanager

@@ -63,6 +63,17 @@ GRIDS = {
         for codec in reversed(CODECS)
         for optimizer in OPTIMIZERS
     ],
+    "overlap": [
+        f"peers=4 inner.optimizer={optimizer} seed={seed} {each}"
+        for optimizer in OPTIMIZERS
+        for each in (
+            "steps=1920 inner.steps=60",
+            *(f"steps=2400 inner.steps=60 late={late}" for late in (0, 12, 30, 60)),
+            *(f"steps=2400 inner.steps=60 fragments=4 late={late}" for late in (3, 15)),
+            "steps=2400 inner.steps=15 outer.codec=int2 late=3",
+        )
+        for seed in (0, 1)
+    ],
     "larger": [
         *(
             f"{LARGER} {each}"

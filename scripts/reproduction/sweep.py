@@ -68,12 +68,12 @@ class SimulatedSync:
             self.mean_bytes += len(piece)
         rates = outer_rates(self._spec.outer, self.round, tokens)
         self._outer.step(self.shared, mean, rates)
-        change = partial(self._outer.last_change, self.shared, mean, rates)
+        descent = partial(self._outer.last_descent, self.shared, mean, rates)
         for own, update in zip(self._local.numpy(), updates, strict=True):
             if encoding.update_codec.lossless and not overlapped:
                 own[:] = self.shared.weights
             else:
-                for span, shift in local_shifts(encoding, change, update):
+                for span, shift in local_shifts(encoding, descent, update):
                     own[span] += shift
 
 

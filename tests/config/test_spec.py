@@ -117,7 +117,7 @@ def test_golden_run_id():
     stored["data"] = {key: stored["data"][key] for key in ("source", "text_field", "seq_len")}
     for section, keys in {
         "inner": ("optimizer", "betas", "schedule"),
-        "outer": ("optimizer", "density"),
+        "outer": ("optimizer", "density", "overlap"),
         "swarm": ("core_peers",),
     }.items():
         stored[section] = {key: value for key, value in stored[section].items() if key not in keys}

@@ -10,11 +10,13 @@ from dht.addresses import Key
 from dht.identity import signing_key
 from peer.data import reader as local
 from peer.data import stream_reader
+from peer.outer.update import Update
 from peer.report.metrics import MetricsTail
 from peer.runtime.checkpointer import LocalStore, RoundProgress
 from peer.storage.folder import PeerFolder, SavedSettings
 from peer.storage.notes import Best, Loss, Notes, NotesStore
 from peer.types import Adopted, DataRead, Evaluated, Notice, RoundApplied, SampleGenerated, Started, Stopped
+from tests.outer.samples import encoding_of
 
 HERE = Path(__file__).parent / "v1"
 PINNED = HERE / "keepsakes"
@@ -76,3 +78,10 @@ def test_metrics(tmp_path):
     tail = MetricsTail(tmp_path / "metrics.jsonl")
     shutil.copy(PINNED / "metrics.jsonl", tmp_path)
     assert list(tail.read()) == EVENTS
+
+
+def test_the_update_of_an_overlapped_sync(folder):
+    update = Update(encoding_of("int8", 3))
+    saved = LocalStore(folder).load_update(update)
+    assert (saved.closed, saved.left, saved.contribution.steps) == (EFFORT, ("c", 2, 1.25), 2)
+    assert update.decode(0).tolist() == [127, 0, -1]

@@ -28,10 +28,12 @@ class Replay:
             speaker, form, frame = line.split(" ", 2)
             self.left.append((speaker, bytes.fromhex(frame) if form == "hex" else json.loads(frame).encode()))
 
+    peer = "recorded"
+
     async def send(self, *parts):
         assert (self._role, b"".join(parts)) == self.left.pop(0)
 
-    async def receive(self, max_bytes):
+    async def receive(self, max_bytes, may_idle=False):
         if not self.left:
             raise NetworkError("closed the connection")
         speaker, frame = self.left.pop(0)

@@ -21,8 +21,8 @@ OPEN, HIDDEN, CARRIER = (
 )
 
 
-def predict(me, others, *sets, seen=None):
-    spec = load_spec("tiny", ["inner.steps=100", "swarm.grace_seconds=5", *sets])
+def predict(me, others, *sets, seen=None, overlap="false"):
+    spec = load_spec("tiny", ["inner.steps=100", "swarm.grace_seconds=5", f"outer.overlap={overlap}", *sets])
     return forecast(spec, OURS, me, others, MBPS, seen)
 
 
@@ -86,6 +86,12 @@ def test_a_round_closes_as_the_protocol_says(step_seconds, sets, steps, open_sec
     round = predict(replace(OPEN, step_seconds=step_seconds), [OPEN], *sets)
     assert round.steps == steps
     assert round.round_seconds - round.sync_seconds == pytest.approx(open_seconds)
+
+
+def test_overlap_hides_a_sync_unless_that_outlasts_the_training():
+    assert predict(OPEN, [OPEN] * 3, overlap="auto").training_share == pytest.approx(1)
+    short = "inner.round_seconds=10"
+    assert predict(OPEN, [OPEN] * 3, short, overlap="auto") == predict(OPEN, [OPEN] * 3, short)
 
 
 def test_a_live_runs_syncs_show_how_fast_its_links_are():

@@ -40,8 +40,8 @@ def take_round(encoding, state, locals, rates, members):
     mean = joined(encoding, (aggregator.mean(*each) for each in enumerate(parts)))
     outer.step(state, mean, rates)
     for peer, own in enumerate(locals):
-        change = partial(outer.last_change, state, mean, rates)
-        for span, shift in local_shifts(encoding, change, updates[peer] if peer < members else None):
+        descent = partial(outer.last_descent, state, mean, rates)
+        for span, shift in local_shifts(encoding, descent, updates[peer] if peer < members else None):
             own[span] += shift
     return updates
 

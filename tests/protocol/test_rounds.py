@@ -27,6 +27,7 @@ from peer.protocol.actions import (
 )
 from peer.protocol.commit import Commit, Member, UpdateSize
 from peer.protocol.machine import StateMachine
+from peer.protocol.messages import Phase
 from peer.protocol.planning import explain_suspension
 from tests.protocol.samples import CORPUS, ROOT, STATE, A, B, C, D, child, digest, offer, planned, reduced
 from tests.protocol.table import Table
@@ -566,3 +567,32 @@ def test_peers_that_were_never_linked_do_not_wait_for_each_other_at_the_end():
     table.finish(A, B, C)
     assert table.complete().member_ids == (A, B, C)
     assert all(table.did(peer, Finish) for peer in (A, B, C))
+
+
+def second_round(*peers):
+    table = reducing(*peers)
+    table.complete()
+    leader = table[A].round.follows
+    return table, leader, [peer for peer in peers if peer != leader]
+
+
+def test_where_all_have_finished_the_plan_is_the_call():
+    table, leader, others = second_round(A, B, C)
+    table.log.clear()
+    table.finish(*others, leader)
+    statuses = [getattr(action, "message", None) for actions in table.log.values() for action in actions]
+    assert Phase.CALLED not in {getattr(status, "phase", None) for status in statuses}
+    assert table.complete().member_ids == (A, B, C)
+    assert rounds(table) == [2, 2, 2]
+
+
+def test_a_peer_that_has_withdrawn_its_standing_offer_costs_a_retry_and_no_timeout():
+    table, leader, (steady, fickle) = second_round(A, B, C)
+    table.finish(steady, fickle)
+    table[fickle].round.leave_attempt()  # The leader hears of that only after its plan.
+    table[leader].stopped(table.jobs[leader], offer().contribution)
+    for action in table[leader].poll():
+        table._perform(leader, action)
+    assert fickle in table.reducing[leader].participants
+    table.wait(3)
+    assert table.plan().attempt.counter == 2

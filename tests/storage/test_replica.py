@@ -4,6 +4,7 @@ import pytest
 
 from peer.errors import Failure
 from peer.outer.codecs import CODECS
+from peer.outer.encoding import leaf
 from peer.outer.optimizer import OuterOptimizer, SharedState
 from peer.storage import files
 from peer.storage.files import Damaged
@@ -185,3 +186,22 @@ def test_a_later_format_asks_for_an_upgrade_and_is_left_alone(tmp_path, monkeypa
     with pytest.raises(Failure, match="Upgrade"):
         replica.restarted()
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("codec", ["fp32", "int2"])
+def test_hashing_while_the_mean_arrives_changes_nothing_and_leaves_the_step_less_to_do(
+    tmp_path, codec, monkeypatch
+):
+    replica = Stored(tmp_path, codec, values=3 * 65_536 + 100).found().train(1)
+    before, hashed = replica.head, []
+    for tokens in (7, 8):  # The first attempt fails.
+        commit, mean = replica.next_entry(tokens)
+        arrived = replica.hash_early(commit.plan, mean, lambda job: job())
+        for chunk in reversed(range(replica.encoding.chunks)):
+            arrived(chunk)
+    assert replica.head == before
+    with monkeypatch.context() as patch:
+        patch.setattr("peer.outer.optimizer.leaf", lambda data: hashed.append(None) or leaf(data))
+        replica.apply(commit, mean)
+    assert len(hashed) == 2 * 2  # The first chunk came last, and the last is short.
+    assert replica.snapshot.head == replica.head == replica.restarted().head

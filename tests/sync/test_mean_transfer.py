@@ -9,6 +9,7 @@ import pytest
 
 from peer.outer.encoding import CHUNK_VALUES
 from peer.sync import mean_transfer
+from peer.sync.send_window import SendWindow
 from tests.dht.loopback import in_loop
 from tests.outer.samples import encoded, encoding_of
 
@@ -71,7 +72,7 @@ async def test_a_peer_that_waits_gets_only_enough_to_keep_its_stream_alive(monke
             frames.append(bytes(frame))
 
         channel = SimpleNamespace(timeout=timeout, send=record, receive=lambda _: asyncio.sleep(0))
-        return frames, asyncio.create_task(queue.send_mean(channel, encoding, mean))
+        return frames, asyncio.create_task(queue.send_mean(channel, SendWindow(), encoding, mean))
 
     with queue.place():  # a download that is ahead of both
         (waiting, patient), (kept_alive, impatient) = await send(3600), await send(0.1)

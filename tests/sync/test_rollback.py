@@ -17,7 +17,7 @@ def end(inbox, outbox):
     async def send(data):
         outbox.put_nowait(bytes(data))
 
-    return SimpleNamespace(send=send, receive=lambda *_, **__: inbox.get())
+    return SimpleNamespace(peer="other", send=send, receive=lambda *_, **__: inbox.get())
 
 
 @in_loop

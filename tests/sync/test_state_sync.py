@@ -43,7 +43,7 @@ class Tampering:
 
     def __init__(self, channel, at=None, how=None):
         self.receive, self._channel, self._left, self._how = channel.receive, channel, at, how
-        self.timeout = channel.timeout
+        self.timeout, self.peer = channel.timeout, channel.peer
 
     async def send(self, data):
         if self._left is not None:

@@ -19,6 +19,7 @@ from peer.protocol.messages import UpdateInfo
 from peer.protocol.verdicts import decode_norm
 from peer.storage.files import Spool
 from peer.sync import uploads
+from peer.sync.send_window import SendWindow
 from peer.sync.uploads import UploadRequest, UploadServer, upload
 from tests.dht.loopback import PATIENCE, in_loop, nodes
 from tests.outer.samples import chunks_of, encoding_of, update_of
@@ -50,7 +51,8 @@ def temporary_file():
 
 @asynccontextmanager
 async def core_peer(monkeypatch, open_file=temporary_file):
-    monkeypatch.setattr(uploads, "WINDOW_BYTES", 0)  # so that a chunk that was sent has arrived
+    one_at_a_time = property(lambda window: not window._sent)
+    monkeypatch.setattr(SendWindow, "has_room", one_at_a_time)  # so that a chunk that was sent has arrived
     async with nodes(2) as (core, edge):
         machine = StateMachine(core.peer_id, RULES, 0.0)
         machine.moved(ROOT, STATE)
@@ -66,7 +68,7 @@ async def core_peer(monkeypatch, open_file=temporary_file):
 
         async def send(update, request=REQUEST):
             with suppress(NetworkError), await edge.open(core.peer_id, "/upload", PATIENCE) as channel:
-                return await upload(channel, request, update, lambda: None)
+                return await upload(channel, request, update, SendWindow(), lambda: None)
 
         await core.serve("/upload", serve, PATIENCE)
         await edge.connect(core.peer_id, core.addresses)
