@@ -47,7 +47,7 @@ def scaled(preset_millions: int, round_seconds: float, codec: str, millions: int
 
 CASES = {
     # The run with overlap has as many more rounds as fit in the same time.
-    "a fifth of a round": OverlapCase(4, 1.4, 6, 60, {"auto": 35, "false": 30}, seeds=3),
+    "a fifth of a round": OverlapCase(4, 1.4, 6, 60, {"auto": 37, "false": 30}, seeds=3),
     "longer than a round": OverlapCase(4, 0.4, 3, 60, dict.fromkeys(SETTINGS, 12)),
     "community": scaled(70, 900, "int4", millions=5),
     "paper": scaled(150, 4720, "fp32", millions=1),
