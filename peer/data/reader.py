@@ -54,9 +54,12 @@ class LocalReader:
 
     def deal(self, deal: Deal | None, key: str) -> None:
         """Start a round under the commit `key`. The same deal under the same key goes on where it was."""
-        if (deal, key) != (self._at.deal, self._at.key):
+        if self.is_new_deal(deal, key):
             self._unreported = 0 if deal else self.cursor
             self._at.deal, self._at.key, self._at.dealt = deal, key, 0
+
+    def is_new_deal(self, deal: Deal | None, key: str) -> bool:
+        return (deal, key) != (self._at.deal, self._at.key)
 
     @property
     def cursor(self) -> int:
@@ -77,6 +80,10 @@ class LocalReader:
         while at.deal and n > 0:
             at.reserved.append(self._take_unit())
             n -= self._corpus.unit_length(self._index(at.reserved[-1]))
+
+    def release_from(self, cursor: int) -> None:
+        """The run has not moved past these reserved units, as after a rollback, and so deals them again."""
+        self._at.reserved = [unit for unit in self._at.reserved if unit < cursor]
 
     def read(self, n: int) -> NDArray[np.int64]:
         """The next n sequences. Half-read and reserved units come first, whichever deal they are from."""
@@ -173,9 +180,10 @@ class DataLoader:
             if isinstance(self.epoch_budget, LocalEpochBudget):
                 self.epoch_budget.taken = tally.steps.get(corpus.digest, 0)
             return
-        deal = parent.deal(self._me, corpus.digest)
+        deal, cursor = parent.deal(self._me, corpus.digest), dict(parent.plan.cursors).get(corpus.digest, 0)
+        if isinstance(reader, LocalReader) and reader.is_new_deal(deal, parent.id):
+            reader.release_from(cursor)
         if isinstance(reader, StreamReader):
-            cursor = dict(parent.plan.cursors).get(corpus.digest, 0)
             deal = deal and self._newest_first(parent, tally, cursor)
             if parent.plan.parent == self._dealt_by:
                 reader.keep_passed(cursor)

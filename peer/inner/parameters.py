@@ -172,6 +172,7 @@ class ScriptParameters(FlatParameters):
         """Append these buffers to the vector. A peer learns which they are from the run's spec."""
         self.buffers = SharedBuffers(self._model, layout)
         self._loaded_buffers: NDArray[np.float32] | None = None
+        self._local_buffers: NDArray[np.float32] | None = None  # from before the round, until its first step
         self.size = self._offsets[-1] + self.buffers.size
 
     def frozen_digest(self) -> str | None:
@@ -203,13 +204,13 @@ class ScriptParameters(FlatParameters):
                 self._lay_out_state(tensor)
         self._loaded_buffers = flat[self._offsets[-1] :].copy()
         self.buffers.load(self._loaded_buffers)
-        self._remainder, self._remainder_is_due = None, False
+        self._remainder, self._remainder_is_due, self._local_buffers = None, False, None
         if self._is_rounded():  # What is lost would pass for progress, and undo every small outer step.
             self._set_aside(flat)
 
     def load_remainder(self, local: NDArray[np.float32]) -> None:
         self._set_aside(local)
-        self._remainder_is_due = True
+        self._remainder_is_due, self._local_buffers = True, local[self._offsets[-1] :].copy()
 
     def rebase(self, shared: NDArray[np.float32], shifts: Shifts) -> None:
         local = self.vector(shifts)
@@ -237,6 +238,7 @@ class ScriptParameters(FlatParameters):
 
     def return_remainder(self) -> None:
         """Call after each step. A remainder that stayed aside would be learnt again, and then count twice."""
+        self._local_buffers = None
         if self._remainder_is_due and self._remainder is not None:
             self._await_steps()
             for index, tensor in enumerate(self._tensors):
@@ -258,7 +260,7 @@ class ScriptParameters(FlatParameters):
         """A span must be all parameters or all buffers."""
         self._await_steps()
         end, read_model, remainder = self._offsets[-1], super().reader(), self._remainder
-        buffers = torch.from_numpy(self.buffers.read(self._loaded_buffers))
+        buffers = torch.from_numpy(self._read_buffers())
 
         def read(start: int, stop: int) -> torch.Tensor:
             if start >= end:
@@ -273,7 +275,11 @@ class ScriptParameters(FlatParameters):
         flat = self.read(0, self._offsets[-1])
         if self._remainder is not None:
             flat += self._remainder
-        return np.concatenate([flat, self.buffers.read(self._loaded_buffers)]) if self.buffers.size else flat
+        return np.concatenate([flat, self._read_buffers()]) if self.buffers.size else flat
+
+    def _read_buffers(self) -> NDArray[np.float32]:
+        """If a whole round has overlapped the last sync, the buffers in the model have seen none of it."""
+        return self.buffers.read(self._loaded_buffers) if self._local_buffers is None else self._local_buffers
 
     def _await_steps(self) -> None:
         self._look_up()

@@ -187,8 +187,14 @@ class ConnectionManager:
         if link is None or not self._is_current(link):
             channel.close()
             raise NetworkError("is gone")
-        link.channels = {channel, *(other for other in link.channels if not other.closed)}
+        self.add_to_link(channel)
         return channel
+
+    def add_to_link(self, channel: Channel) -> bool:
+        """Returns whether we have a link with its peer. If so, the stream is closed when that ends."""
+        if link := self.links.get(channel.peer):
+            link.channels = {channel, *(other for other in link.channels if not other.closed)}
+        return link is not None
 
     # Round-trip times, from which the all-reduce chooses how much to keep in flight
 

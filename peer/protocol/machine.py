@@ -363,6 +363,8 @@ class StateMachine:
         if self._start_peers > 1 and self.swarm_size >= self._start_peers:
             self._start_peers = 1
         fetching = self._decide() if self._task is None else not isinstance(self._task, Apply)
+        if fetching and self.round:
+            self.round.decline_plans()
         if self.tier.via:
             self._attend_core_peer(self.tier.via)
         self._actions += self._publisher.publish(self._own_status(fetching))

@@ -139,7 +139,7 @@ class Round:
         """In place of `advance`, for an edge peer."""
         self.can_lead, self.follows, self.held_by, self.edge, self._edges = False, None, None, None, {}
         self.merge = self.offer = None
-        self._decline_plans()
+        self.decline_plans()
 
     def advance(
         self, candidates: dict[str, Status], may_lead: bool, admin_log: AdminLog, merge: CheckedMerge | None
@@ -171,7 +171,7 @@ class Round:
         elif self.phase is CALLED and self.follows != self._me:
             self._await_plan()
         if was_idle := self.phase is IDLE:
-            self._decline_plans()
+            self.decline_plans()
             self._call_when_due()
         if self.phase is IDLE:
             self._make_standing_offer()
@@ -425,7 +425,7 @@ class Round:
             return [self.attempt]
         return [Attempt(1, peer) for peer in self._peers] if self.phase is IDLE and self.offer else []
 
-    def _decline_plans(self) -> None:
+    def decline_plans(self) -> None:
         """Their leaders went by a standing offer that we no longer make, and must not wait for us."""
         for plan in self._links.plans.values():
             if plan.parent == self.head.commit and plan.attempt.counter == 1:

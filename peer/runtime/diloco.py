@@ -281,8 +281,8 @@ class DiLoCoWorker:
         if keeps_remainder:
             self._pending_shift = change.commit, sent if self._holds_submitted else None
             self._carried = unsent
-        elif unsent.all_steps and not (progress or change.adopted):
-            self._report_dropped(unsent.all_steps)
+        elif not change.adopted and (dropped := unsent.steps if progress else unsent.all_steps):
+            self._report_dropped(dropped)
         if self.runtime.peer_id in change.commit.plan.credits:
             self._submitted = None
         if not (change.adopted or change.commit.plan.merge):

@@ -140,11 +140,20 @@ class Replica:
         return self._merge_step if plan.merge else self._optimizer
 
     def hash_early(
-        self, plan: Plan, mean: Encoded, in_background: Callable[[Callable[[], None]], None]
+        self, plan: Plan, mean: Encoded, rounds: int, in_background: Callable[[Callable[[], None]], None]
     ) -> Callable[[int], None]:
-        """Returns what to call as each chunk of this mean arrives. Any thread may, while no change runs."""
+        """Returns what to call as each chunk of this mean arrives. Any thread may, while no change runs.
+
+        The last of the run's `rounds` is hashed after its step, since no later one would expose a wrong step.
+        """
         snapshot, self._early = self.snapshot, None
-        if plan.merge or not snapshot or snapshot.state.hash != plan.parent_state:
+        if (
+            plan.merge
+            or plan.last
+            or plan.round >= rounds
+            or not snapshot
+            or snapshot.state.hash != plan.parent_state
+        ):
             return lambda chunk: None
         early = self._early = EarlyHashes(self._optimizer, self.encoding, snapshot.state, plan, mean)
 

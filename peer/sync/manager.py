@@ -182,7 +182,7 @@ class SyncManager:
             self.machine.remember(by_peer(remembered))
             self._merges.look_for_lost_branches()
         checkpoint = partial(self._on_replica_thread, self._replica.checkpoint)
-        server = StateSyncServer(self._replica, checkpoint, self.network.connections.links)
+        server = StateSyncServer(self._replica, checkpoint, self.network.connections.add_to_link)
         await self.network.connections.serve("fetch", server.serve)
         await self.network.connections.serve("upload", self._uploads.serve)
         await self.network.connections.serve("merge", self._merges.serve)
@@ -393,7 +393,7 @@ class SyncManager:
             connections.round_trips(),
             log_entry.mean,
             self._uploads.updates_of(plan.groups[me], own) if is_bundle else (),
-            self._replica.hash_early(plan, log_entry.mean, self._queue_job),
+            self._replica.hash_early(plan, log_entry.mean, self.rules.rounds, self._queue_job),
         )
         self._attempt = _Attempt(all_reduce, self._tasks.spawn(all_reduce.run()), log_entry)
 

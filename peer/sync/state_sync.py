@@ -11,7 +11,7 @@ Both run on the network thread. Reading, hashing and changing the state are hand
 import asyncio
 import operator
 from bisect import bisect_right
-from collections.abc import Awaitable, Callable, Container
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,7 +23,6 @@ from pydantic import Field, TypeAdapter
 from dht.channel import Channel
 from peer.config.spec import to_wire
 from peer.errors import PeerFault
-from peer.sync.send_window import SendWindow
 from peer.outer.codecs import Bytes, Floats
 from peer.outer.encoding import Encoded, Encoding, leaf, root
 from peer.outer.optimizer import TENSORS, SharedState, state_chunks
@@ -44,6 +43,7 @@ from peer.storage.checkpoints import (
 from peer.storage.files import Damaged
 from peer.storage.replica import Replica
 from peer.sync.mean_transfer import DownloadQueue, receive_mean
+from peer.sync.send_window import SendWindow
 from peer.types import Count, Digest
 
 WINDOW_ROUNDS = 8
@@ -126,10 +126,13 @@ class StateSyncServer:
     """The donor's side. `checkpoint_head` saves our head, for a peer whose own state is wrong."""
 
     def __init__(
-        self, replica: Replica, checkpoint_head: Callable[[], Awaitable[None]], linked: Container[str] = ()
+        self,
+        replica: Replica,
+        checkpoint_head: Callable[[], Awaitable[None]],
+        joins_link: Callable[[Channel], bool] = lambda channel: False,
     ) -> None:
-        """The peers in `linked` may keep a stream open between rounds, since a fresh one starts slowly."""
-        self._replica, self._checkpoint_head, self._linked = replica, checkpoint_head, linked
+        """A stream that `joins_link` may stay open between rounds, since a fresh one starts slowly."""
+        self._replica, self._checkpoint_head, self._joins_link = replica, checkpoint_head, joins_link
         self._queue = DownloadQueue()
 
     async def serve(self, channel: Channel) -> None:
@@ -137,7 +140,7 @@ class StateSyncServer:
         window = SendWindow()
         with suppress(Damaged, OSError):
             while True:
-                request = await _next_request(channel, may_idle=channel.peer in self._linked)
+                request = await _next_request(channel, may_idle=self._joins_link(channel))
                 if isinstance(request, EntryRequest):
                     await self._send_entry(channel, window, request)
                 elif isinstance(request, ManifestRequest):
@@ -331,7 +334,8 @@ class StateSyncClient:
         check_plan(commit.plan, parent.commit, head.state, self._rules, self._admin_log())
         mean, encoding = store.mean_download(commit.gradient), self._replica.encoding.of(commit)
         first = request.first_chunk(commit, encoding)
-        on_chunk = self._replica.hash_early(commit.plan, mean, self._in_background)
+        rounds = self._admin_log().amend(self._rules, commit.plan.orders).rounds
+        on_chunk = self._replica.hash_early(commit.plan, mean, rounds, self._in_background)
         try:
             size = await receive_mean(
                 channel, encoding, mean, commit.gradient, self._on_bytes, first, on_chunk

@@ -66,6 +66,14 @@ def test_reserved_text_is_behind_the_cursor_and_is_read_first_whatever_the_next_
     assert take(resumed, 11) == take(plain, 7) + take(reader(Deal(7, 1)), 4)
 
 
+def test_reserved_text_that_the_run_deals_again_is_given_up():
+    source = reader(Deal(0, 2))
+    source.reserve(12)
+    source.release_from(3)
+    source.deal(Deal(3, 1), "another branch")
+    assert take(source, 12) == take(reader(Deal(0, 2)), 8) + take(reader(Deal(3, 1)), 4)
+
+
 def test_the_order_follows_epoch_digest_and_seed():
     cases = [(0, DIGEST, 0), (100, DIGEST, 0), (0, "cd" * 32, 0), (0, DIGEST, 1)]
     orders = {tuple(unit_at(at + n, 100, digest, seed) for n in range(100)) for at, digest, seed in cases}

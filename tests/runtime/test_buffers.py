@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from peer import BadInput, export
-from peer.inner.parameters import SharedBuffers
+from peer.inner.parameters import ScriptParameters, SharedBuffers, shareable_buffers
 from peer.outer.aggregate import Aggregator
 from peer.outer.codecs import CODECS
 from peer.outer.encoding import CHUNK_VALUES, STATE_CHUNK_VALUES
@@ -137,3 +137,17 @@ def test_a_buffer_may_be_replaced_or_resized_but_a_joiner_must_have_it(tmp_path)
     model = with_scale(torch.zeros(1).expand(2))
     with peer(tmp_path / "a", model):
         assert model.scale.tolist() == [3, 4]
+
+
+def test_a_round_whose_steps_all_overlapped_the_last_sync_sends_the_buffers_that_they_left():
+    model = nn.BatchNorm1d(2)
+    parameters = ScriptParameters(model, [])
+    parameters.share_buffers(tuple(shareable_buffers(model).items()))
+    shared = parameters.vector()
+    model(torch.arange(8.0).view(4, 2))
+    learnt = parameters.vector()[4:].tolist()
+    parameters.rebase(shared, ())
+    assert model.running_mean.tolist() == [0, 0]
+    assert parameters.reader()(4, 8).tolist() == learnt != shared[4:].tolist()
+    parameters.return_remainder()
+    assert parameters.reader()(4, 8).tolist() == shared[4:].tolist()

@@ -196,7 +196,7 @@ def test_hashing_while_the_mean_arrives_changes_nothing_and_leaves_the_step_less
     before, hashed = replica.head, []
     for tokens in (7, 8):  # The first attempt fails.
         commit, mean = replica.next_entry(tokens)
-        arrived = replica.hash_early(commit.plan, mean, lambda job: job())
+        arrived = replica.hash_early(commit.plan, mean, 100, lambda job: job())
         for chunk in reversed(range(replica.encoding.chunks)):
             arrived(chunk)
     assert replica.head == before
@@ -205,3 +205,20 @@ def test_hashing_while_the_mean_arrives_changes_nothing_and_leaves_the_step_less
         replica.apply(commit, mean)
     assert len(hashed) == 2 * 2  # The first chunk came last, and the last is short.
     assert replica.snapshot.head == replica.head == replica.restarted().head
+
+
+@pytest.mark.parametrize(
+    ("rounds", "hashed_tokens"), [(100, 8), (2, 7)], ids=["another attempt", "last round"]
+)
+def test_a_state_is_hashed_whole_where_early_hashes_would_not_do(
+    tmp_path, rounds, hashed_tokens, monkeypatch
+):
+    replica, hashed = Stored(tmp_path, "int8", values=3 * 65_536 + 100).found().train(1), []
+    entries = {tokens: replica.next_entry(tokens) for tokens in (7, 8)}
+    commit, mean = entries[hashed_tokens]
+    arrived = replica.hash_early(commit.plan, mean, rounds, lambda job: job())
+    for chunk in range(replica.encoding.chunks):
+        arrived(chunk)
+    monkeypatch.setattr("peer.outer.optimizer.leaf", lambda data: hashed.append(None) or leaf(data))
+    replica.apply(*entries[7])
+    assert len(hashed) == 2 * 4
