@@ -70,7 +70,6 @@ GRIDS = {
             "steps=1920 inner.steps=60",
             *(f"steps=2400 inner.steps=60 late={late}" for late in (0, 12, 30, 60)),
             *(f"steps=2400 inner.steps=60 fragments=4 late={late}" for late in (3, 15)),
-            "steps=2400 inner.steps=15 outer.codec=int2 late=3",
         )
         for seed in (0, 1)
     ],
