@@ -30,5 +30,6 @@ outer:
   momentum: auto
   codec: int4
 swarm:
+  access: public  # Anyone may join and take the model. Remove this line for a run on your own text.
   grace_seconds: 10
   timeout_seconds: 60

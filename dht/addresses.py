@@ -22,7 +22,7 @@ from pydantic import AfterValidator, Field
 _ADDRESS = re.compile(
     r"/(?P<kind>ip4|ip6|dns|dns4|dns6)/(?P<host>[^/]{1,253})/tcp/(?P<port>[0-9]{1,5})(?:/p2p/(?P<id>[^/]+))?"
 )
-_INVITE = "/invite/"
+_INVITE, _OWNER = "/invite/", "/owner/"
 _HOST_NAME = re.compile(r"[A-Za-z0-9_]([A-Za-z0-9_.-]*[A-Za-z0-9])?")
 _ID_PREFIX = b"\x00\x24\x08\x01\x12\x20"  # an identity multihash of libp2p's PublicKey protobuf
 # What we tell the user about an address of each scope, from the widest to the narrowest.
@@ -123,7 +123,17 @@ def with_invitation(address: str, token: str) -> str:
 def split_invitation(text: str) -> tuple[str, str | None]:
     """The address proper, and the invitation that may follow it. That is a secret, so split it off first."""
     address, found, token = text.partition(_INVITE)
-    return address, token if found else None
+    return address.partition(_OWNER)[0], token if found else None
+
+
+def with_owner(address: str, owner: str) -> str:
+    return f"{address}{_OWNER}{owner}"
+
+
+def owner_in(text: str) -> str | None:
+    """The owner's id, in which a public run's address ends. It has not been validated."""
+    _, found, owner = text.partition(_INVITE)[0].partition(_OWNER)
+    return owner if found else None
 
 
 def without_id(address: str) -> str:

@@ -48,14 +48,20 @@ def build_parser() -> argparse.ArgumentParser:
         help=f"Its id, the end of that, its name or its invitation's. `{ADDRESS}` replaces the invitation "
         "that the run's addresses carry.",
     )
-    close = action("close", "Make an open run private. All but the owner then need the new address.")
+    close = action(
+        "close", "Make an open or public run private. All who have no invitation then need the new address."
+    )
+    promote = action("promote", "In a public run, let a volunteer into the core, as if it were invited.")
+    demote = action("demote", "In a public run, make a promoted or invited peer a volunteer.")
+    for each in (promote, demote):
+        each.add_argument("peer", metavar="PEER", help="Its whole id.")
     finish = action("finish", "Let the run end by data.max_epochs without the text of absent peers.")
     change = action("set", f"Change any of {', '.join(KEYS)}.")
     change.add_argument("changes", nargs="+", metavar="KEY=VALUE", help="Such as inner.lr_scale=0.5.")
     back = action("rollback", "Take every peer back to an earlier round.")
     back.add_argument("--round", type=int, metavar="N", help="Without it, list the rounds that can be had.")
     back.add_argument("--commit", metavar="ID", help="For a round of a branch that was set aside.")
-    for each in (ban, close, finish, change, back):
+    for each in (ban, close, promote, demote, finish, change, back):
         # Given before the action, this flag would take the action's name for one more address.
         each.add_argument("--initial-peers", dest="later_peers", nargs="+", help=argparse.SUPPRESS)
     action("orders", "List the orders that this folder holds.")
@@ -90,10 +96,12 @@ def _invite(owner: RunOwner, name: str, days: float | None, uses: int) -> None:
         raise BadInput(f"--uses must be from 1 to {MAX_USES}, and --days above 0 and at most {MAX_DAYS}")
     print(owner.invite(name, days, uses))
     lasts = "" if days is None else f" for {days:g} days"
-    advice = (
-        f"This lets {uses} peer{'s' * (uses > 1)} take part{lasts}, and whoever holds it download the model. "
-        "Send it in private, to be given as --invite."
+    lets = (
+        f"run the rounds{lasts}, with the power to spoil the model"
+        if owner.is_public
+        else f"take part{lasts}, and whoever holds it download the model"
     )
+    advice = f"This lets {uses} peer{'s' * (uses > 1)} {lets}. Send it in private, to be given as --invite."
     print(advice, file=sys.stderr)
 
 
@@ -124,6 +132,10 @@ def _admin(args: argparse.Namespace) -> None:
             _shut_out(owner, lambda: owner.ban(args.peer))
         case "close":
             _shut_out(owner, owner.close)
+        case "promote":
+            owner.give(lambda: owner.promote(args.peer))
+        case "demote":
+            owner.give(lambda: owner.demote(args.peer))
         case "finish":
             owner.give(owner.finish)
         case "set":

@@ -68,7 +68,9 @@ def _export(args: argparse.Namespace) -> None:
     trained = (
         from_folder(settings.dir, say, args.round, **options)
         if settings.dir
-        else from_swarm(settings.initial_peers, settings.run, say, invitation=invitation, **options)
+        else from_swarm(
+            settings.initial_peers, settings.run, say, invitation=invitation, owner=settings.owner, **options
+        )
     )
     trained.export(out, say, args.dtype)
     history = trained.history

@@ -40,7 +40,7 @@ def _train(args: argparse.Namespace) -> None:
     settings = machine_settings(args)
     root = (settings.dir or _new_folder()).absolute()
     stored = PeerFolder(root / "peer-0").spec()
-    spec = load_spec(args.config, args.set)
+    spec = load_spec(args.config, args.set, own_data=bool(args.data))
     spec = stored if stored and args.config is None else spec
     if not spec.swarm.min_peers <= args.peers <= MAX_PEERS:
         raise BadInput(f"--peers must be from {spec.swarm.min_peers} (swarm.min_peers) to {MAX_PEERS}")

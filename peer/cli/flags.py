@@ -19,6 +19,7 @@ from peer.report.display import plain
 
 _METAVARS = {
     "dir": "FOLDER",
+    "owner": "ID",
     "initial_peers": "ADDR",
     "host_maddrs": "ADDR",
     "announce_maddrs": "ADDR",

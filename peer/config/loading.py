@@ -29,7 +29,7 @@ FINETUNE_PRESET = "finetune"
 # For each released form of a preset that has changed since, the values that differ from today's.
 _EARLIER_PRESETS: dict[str, list[dict[str, object]]] = {
     "tiny": [{"inner.optimizer": "adamw"}],
-    "community": [{"inner.optimizer": "adamw", "outer.codec": "int8"}],
+    "community": [{"inner.optimizer": "adamw", "outer.codec": "int8", "swarm.access": "open"}],
 }
 
 # These stay as they are written, even if they look like numbers or dates.
@@ -64,8 +64,11 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def load_spec(config: str | RunSpec | None, sets: Sequence[str]) -> RunSpec:
-    """`config` is a preset's name, a file's path, a spec to start from, or None for the default preset."""
+def load_spec(config: str | RunSpec | None, sets: Sequence[str], *, own_data: bool = False) -> RunSpec:
+    """`config` is a preset's name, a file's path, a spec to start from, or None for the default preset.
+
+    A preset's `swarm.access` is meant for its own text and model, and is left out if the user changes those.
+    """
     if isinstance(config, RunSpec):
         return override(config, sets)
     config, known = _default_preset(sets) if config is None else config, presets()
@@ -75,6 +78,11 @@ def load_spec(config: str | RunSpec | None, sets: Sequence[str]) -> RunSpec:
             f"Give the path of a YAML file, or one of: {', '.join(known)}"
         )
     document = read_document(known.get(config, config), _TEXT_KEYS)
+    changes = _read_sets(sets)
+    if config in known and (
+        own_data or changes.get("data.source") == "local" or changes.get("model.pretrained")
+    ):
+        document.keys.get("swarm", {}).pop("access", None)
     return _build(document.keys, sets, document.place)
 
 

@@ -15,7 +15,7 @@ from typing import Annotated, Literal, Self
 import webencodings
 from pydantic import BeforeValidator, Field, StrictBool, StrictStr, ValidationError, model_validator
 
-from dht.addresses import AnnounceAddress, HostAddress, PeerAddress, split_invitation
+from dht.addresses import AnnounceAddress, HostAddress, PeerAddress, PeerId, owner_in, split_invitation
 from peer.config.loading import read_document
 from peer.config.values import Number, Section, Whole, problems, text_check
 from peer.errors import BadInput, option
@@ -34,7 +34,7 @@ _FOR_TRAINING = (
     "shard",
 )
 # In a file, these stay as they are written, even if they look like numbers or dates.
-_TEXT_KEYS = ("dir", "run", "identity_path", "data", "eval_data", "encoding", "name", "invite")
+_TEXT_KEYS = ("dir", "run", "owner", "identity_path", "data", "eval_data", "encoding", "name", "invite")
 _DEVICE = re.compile(r"cpu|mps|cuda(:(0|[1-9][0-9]?))?")
 
 
@@ -73,7 +73,8 @@ class MachineSettings(Section):
     initial_peers: Annotated[tuple[PeerAddress, ...], _one_or_many] = Field(
         default=(),
         description="Peers to reach the run through, each as /ip4/HOST/tcp/PORT/p2p/ID. "
-        "An address that ends in /invite/TOKEN also gives --invite TOKEN.",
+        "An address that ends in /invite/TOKEN also gives --invite TOKEN, and one that ends in /owner/ID "
+        "gives --owner ID.",
     )
     run: _Label | None = Field(
         default=None, description="The name or id of the run, if the initial peers know several."
@@ -81,6 +82,11 @@ class MachineSettings(Section):
     invite: Annotated[StrictStr, Field(min_length=1, max_length=8192)] | None = Field(
         default=None,
         description="An invitation to the run, or a file that holds one.",
+    )
+    owner: PeerId | None = Field(
+        default=None,
+        description="The id of a public run's owner, which every head is checked against. "
+        "Default: the first that this peer sees.",
     )
     host_maddrs: Annotated[tuple[HostAddress, ...], _one_or_many] = Field(
         default=(),
@@ -177,8 +183,8 @@ class MachineSettings(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _take_invitation(cls, keys: dict[str, object]) -> dict[str, object]:
-        """Moves an address's invitation to `invite`, since addresses are stored, printed and passed on."""
+    def _split_addresses(cls, keys: dict[str, object]) -> dict[str, object]:
+        """Takes the invitation or the owner off each address, since those are stored and passed on."""
         given = _listed(keys.get("initial_peers"))
         if not isinstance(given, list | tuple):
             return keys
@@ -187,6 +193,11 @@ class MachineSettings(Section):
         if keys.get("invite") is None:
             # The last one counts, since a new address may be added to the command that has the old one.
             keys["invite"] = next((token for _, token in reversed(parts) if token), None)
+        if keys.get("owner") is None:
+            owners = [
+                owner for each in given if isinstance(each, str) and (owner := owner_in(each)) is not None
+            ]
+            keys["owner"] = owners[-1] if owners else None
         return keys
 
     @model_validator(mode="after")

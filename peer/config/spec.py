@@ -260,11 +260,12 @@ class SwarmSpec(Section):
         le=32,
         description="The most peers in the core, which runs the all-reduce. Each takes up to 256 others.",
     )
-    access: Literal["open", "invite"] = Field(
+    access: Literal["open", "invite", "public"] = Field(
         default="open",
         description="Who may join, look and export. open: whoever has the address. "
-        "invite: whom the owner invites. Left out, a run on your own text or model is private, and the "
-        "address that it prints carries the invitation.",
+        "invite: whom the owner invites. public: anyone, but only invited peers run the rounds, and they "
+        "check the others' work. Left out, a run on your own text or model is private, and the address that "
+        "it prints carries the invitation.",
     )
 
 
@@ -323,6 +324,15 @@ class RunSpec(Section):
     def _check_step(self) -> Self:
         if self.inner.batch_size * self.data.seq_len > MAX_STEP_TOKENS:
             raise ValueError(f"inner.batch_size times data.seq_len is over {MAX_STEP_TOKENS:,}. Lower one")
+        return self
+
+    @model_validator(mode="after")
+    def _check_public(self) -> Self:
+        if self.swarm.access == "public" and self.model.parameters:
+            raise ValueError(
+                "a script's run cannot be public, since its peers cannot check each other's work. "
+                f"Set {option('swarm.access')} to invite or open"
+            )
         return self
 
 

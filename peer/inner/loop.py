@@ -134,6 +134,29 @@ class InnerLoop:
                 sequences, lambda passes: sum(mean(part) * share for part, share in passes)
             )
 
+    def gradient(self, sequences: NDArray[np.int64], places: NDArray[np.intp]) -> NDArray[np.float32]:
+        """Of the loss, at these places of the flat vector, which must be in order."""
+
+        def backward(passes: Passes) -> None:
+            self._drop_gradients()  # This may be a second try.
+            for tokens, weight in passes:
+                with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bf16):
+                    loss = self._plain_loss(tokens) * weight
+                torch.autograd.backward(loss)
+
+        sample, start = np.zeros(len(places), np.float32), 0
+        try:
+            with quiet():
+                self._in_passes(sequences, backward)
+            for parameter in self._parameters.values():
+                part = slice(*np.searchsorted(places, (start, start + parameter.numel())))
+                if parameter.grad is not None:
+                    sample[part] = parameter.grad.reshape(-1)[places[part] - start].cpu().numpy()
+                start += parameter.numel()
+        finally:
+            self._drop_gradients()
+        return sample
+
     def write(self, tokens: Sequence[int], max_tokens: int, ends: Sequence[int]) -> list[int]:
         """The model's likeliest continuation of `tokens`, up to one of the tokens in `ends`."""
         return generate_greedily(self._model, list(tokens), max_tokens, ends)

@@ -11,11 +11,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
-from dht.addresses import farthest_reaching, peer_id_of, short
+from dht.addresses import farthest_reaching, peer_id_of, short, with_owner
 from peer.config.spec import ENDLESS, RunSpec, run_id
 from peer.net.metrics_gossip import Mark, Sample
-from peer.net.summary import PeerSummary, Summary
-from peer.protocol.machine import UNREAD
+from peer.net.summary import PeerSummary, Standing, Summary
+from peer.protocol.machine import NO_INVITED_PEER, UNREAD
 from peer.storage.history import HistoryRow
 
 JOIN_PEERS = 2  # the addresses in the command to join with
@@ -39,6 +39,7 @@ class OnlinePeer:
     round: int | None
     state_hash: str | None
     agrees: bool | None  # None: its head could not be compared
+    standing: Standing | None = None  # in a public run
 
 
 @dataclass(frozen=True)
@@ -88,10 +89,11 @@ def overview_of(
     dialled: Callable[[str], Sequence[str]],
     *,
     closed: bool = False,
+    owner: str | None = None,
 ) -> Overview:
     """`dialled` gives the addresses that we know for a peer, the one that worked first.
 
-    `closed` means that the owner has made an open run private.
+    `closed` means that the owner has made an open run private. `owner` is that of a public run.
     """
     main, head, private = summaries[0], summaries[0].head, closed or spec.swarm.access == "invite"
     seen: dict[str, PeerSummary] = {}
@@ -127,6 +129,7 @@ def overview_of(
             round=each.mark.round if each.mark else None,
             state_hash=each.mark.state if each.mark else None,
             agrees=_agrees(each.mark, main.marks),
+            standing=each.standing,
         )
         for each in sorted(seen.values(), key=lambda each: (-tokens.get(each.peer, 0), each.peer))
     ]
@@ -155,7 +158,7 @@ def overview_of(
         contributors=contributors,
         samples=main.samples,
         private=private,
-        join=_join_command(spec, [seen[peer.peer_id] for peer in peers], dialled, private=private),
+        join=_join_command(spec, [seen[peer.peer_id] for peer in peers], dialled, owner, private=private),
         source=main.peers[0].peer,
     )
 
@@ -192,7 +195,7 @@ def _agrees(mark: Mark | None, ours: Sequence[Mark]) -> bool | None:
 
 def _all_agree(peers: Sequence[OnlinePeer]) -> bool | None:
     """A linked peer that is merely ahead or behind raises no doubt. One that is cut off may be on a fork."""
-    if any(peer.agrees is False for peer in peers):
+    if any(peer.agrees is False and peer.standing != "unproven" for peer in peers):
         return False
     return None if any(not p.linked and p.state_hash and p.agrees is None for p in peers) else True
 
@@ -203,6 +206,8 @@ def _doing(main: Summary, peers: Sequence[OnlinePeer]) -> str:
     trainers = sum(phase != "helping" for phase in linked)
     if main.finished:
         return "finished"
+    if main.doing == NO_INVITED_PEER:
+        return main.doing
     if main.head and trainers < main.min_peers:
         return f"waiting: {trainers} of the {main.min_peers} training peers that a round needs are online"
     activities = set(linked) - {"helping", "catching up"}
@@ -224,12 +229,17 @@ def _doing(main: Summary, peers: Sequence[OnlinePeer]) -> str:
 
 
 def _join_command(
-    spec: RunSpec, online: Sequence[PeerSummary], dialled: Callable[[str], Sequence[str]], *, private: bool
+    spec: RunSpec,
+    online: Sequence[PeerSummary],
+    dialled: Callable[[str], Sequence[str]],
+    owner: str | None,
+    *,
+    private: bool,
 ) -> str | None:
     addresses = [
         address
         for seen in online
-        if seen.listens and seen.silent_seconds is None
+        if seen.listens and seen.silent_seconds is None and seen.standing in (None, "invited")
         for address in (*dialled(seen.peer)[:1], *seen.own_addresses)
     ]
     firsts: dict[str, str] = {}
@@ -237,7 +247,7 @@ def _join_command(
         firsts.setdefault(peer_id_of(address), address)
     if not firsts:
         return None
-    initial = list(firsts.values())[:JOIN_PEERS]
+    initial = [with_owner(each, owner) if owner else each for each in firsts.values()][:JOIN_PEERS]
     if spec.model.parameters:  # Only the run's script can train its model.
         return f"initial_peers={initial}" + ", invite='YOUR_INVITATION'" * private
     needs_data = spec.data.source == "local" and not any(seen.profile.shares_data for seen in online)

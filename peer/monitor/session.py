@@ -24,7 +24,7 @@ from peer.errors import Failure, PeerFault
 from peer.monitor.dashboard import BranchChanges, Dashboard, PageServer
 from peer.monitor.overview import Overview, overview_of
 from peer.net.access import Refusal, given_invitation
-from peer.net.handshake import FoundRun, Hello, RunSearch, enter, meet, stream
+from peer.net.handshake import FoundRun, Hello, RunSearch, enter, meet, shows_invitation, stream
 from peer.net.summary import Summary, ask_page, ask_summary
 from peer.protocol.commit import MAX_PEERS
 from peer.protocol.invitations import Invitation
@@ -60,7 +60,7 @@ async def open_watcher(settings: MachineSettings, *, watching: bool = False) -> 
     invitation = given_invitation(settings.invite)
     node = await Node.start()
     try:
-        run = await RunFinder(node, settings.run, invitation).find(settings.initial_peers)
+        run = await RunFinder(node, settings.run, invitation).find(settings.initial_peers, settings.owner)
         watcher = Watcher(node, run, settings.initial_peers, invitation, watching=watching)
         if not await watcher.look():
             name = watcher.spec.name
@@ -81,9 +81,11 @@ class RunFinder:
         self._answered: set[str] = set()
         self._runs: dict[str, FoundRun] = {}
 
-    async def find(self, initial_peers: Sequence[str]) -> FoundRun:
+    async def find(self, initial_peers: Sequence[str], owner: str | None = None) -> FoundRun:
         await any_of((self._try(peer, own) for peer, own in by_peer(initial_peers).items()), GRACE_SECONDS)
-        found = RunSearch(self._answered, list(self._runs.values()))
+        for core in [run.unasked_core() for run in self._runs.values() if run.is_public]:
+            await any_of((self._greet(peer, own, direct=False) for peer, own in core.items()), GRACE_SECONDS)
+        found = RunSearch(self._answered, list(self._runs.values())).vetted(owner, initial_peers)
         if run := choose_run(found, self._wanted):
             return run
         raise no_run(found, initial_peers, self._wanted)
@@ -128,6 +130,7 @@ class RunFinder:
 @dataclass
 class _KnownPeer:
     addresses: tuple[str, ...] = ()
+    is_invited: bool = False  # to a public run
     failures: int = 0  # in a row
     failed_at: float = float("-inf")
 
@@ -146,7 +149,8 @@ class Watcher:
     ) -> None:
         """If `watching`, the peers that we ask wait for us at the end of the run, until `release`."""
         self.node, self.spec = node, run.spec()
-        self.admin_log = run.admin_log or AdminLog(run.id)  # as it was when we came
+        self.admin_log = run.admin_log or AdminLog(run.id, run.owner)  # as it was when we came
+        self._public_owner = None if self.admin_log.closed else run.owner
         self.summaries: list[Summary] = []  # from the last look that got an answer
         self.rows: Sequence[HistoryRow] = ()  # They are replaced whole, so any thread may read them.
         self._run_id, self._initial_peers = run.id, initial_peers
@@ -158,7 +162,13 @@ class Watcher:
         self._learn([*run.addresses, *run.hello.known])
 
     def overview(self) -> Overview:
-        return overview_of(self.spec, self.summaries, self._addresses_of, closed=self.admin_log.closed)
+        return overview_of(
+            self.spec,
+            self.summaries,
+            self._addresses_of,
+            closed=self.admin_log.closed,
+            owner=self._public_owner,
+        )
 
     async def look(self) -> list[Summary]:
         """The best peer's view, then those of any peers that it does not cover. Empty if nobody answers."""
@@ -176,6 +186,8 @@ class Watcher:
             asked.update(core := self._core_to_ask(answers, asked))
             await self._ask_all(DIAL_SECONDS, core, answers)
         await self._ask_all(UNLISTED_SECONDS, self._unlisted(answers), answers)
+        # A volunteer could report anything.
+        answers = {peer: each for peer, each in answers.items() if self._is_invited(peer)} or answers
         # Sticking with one source spares us fetching its history again.
         ranked = sorted(
             answers,
@@ -262,6 +274,10 @@ class Watcher:
         known = self._known.get(peer, _KnownPeer())
         known.failures, known.failed_at = known.failures + 1, time.monotonic()  # We may be cancelled.
         with suppress(NetworkError, PeerFault), await self._open(peer, DIAL_SECONDS) as channel:
+            if self._public_owner and not known.is_invited:
+                hello = await meet(self.node, peer, known.addresses, Hello(), self._invitation)
+                self.admin_log = self.admin_log.updated_by(hello.charter or self.admin_log)
+                known.is_invited = shows_invitation(hello, peer, self.admin_log)
             summary = await ask_summary(channel, watching=self._watching)
             if summary.peers[0].peer == peer:
                 answers[peer], known.failures, known.failed_at = summary, 0, float("-inf")
@@ -272,6 +288,9 @@ class Watcher:
     async def _open(self, peer: str, timeout: float) -> Channel:
         await enter(self.node, peer, self._addresses_of(peer), self._invitation)
         return await self.node.open(peer, stream(self._run_id, "status"), timeout)
+
+    def _is_invited(self, peer: str) -> bool:
+        return peer in self._known and self._known[peer].is_invited
 
     def _addresses_of(self, peer: str) -> tuple[str, ...]:
         return self._known[peer].addresses if peer in self._known else ()

@@ -65,6 +65,7 @@ class PeerLine:
     speed: str
     reachable: str
     model: Line
+    standing: Line  # empty, unless the run is public
 
 
 @dataclass(frozen=True)
@@ -226,6 +227,7 @@ def _peer_line(peer: OnlinePeer) -> PeerLine:
         speed=UNKNOWN if peer.tokens_per_second is None else compact(peer.tokens_per_second),
         reachable=("yes, core" if peer.tier == "core" else "yes") if peer.reachable else "dials out",
         model=model,
+        standing=Line(peer.standing or "", "warn" if peer.standing == "unproven" else "good"),
     )
 
 
@@ -281,10 +283,17 @@ def _peer_table(peers: list[PeerLine]) -> Table:
         Column("Tokens/s", justify="right", no_wrap=True),
         Column("Reachable", no_wrap=True),
         "Model",
+        *["Standing"] * (is_public := any(peer.standing.text for peer in peers)),
     )
     for peer in peers:
         figures = map(Text, (peer.device, peer.speed, peer.reachable))
-        table.add_row(_name(peer.name, peer.id), _line(peer.now), *figures, _line(peer.model))
+        table.add_row(
+            _name(peer.name, peer.id),
+            _line(peer.now),
+            *figures,
+            _line(peer.model),
+            *[_line(peer.standing)] * is_public,
+        )
     return table
 
 

@@ -3,7 +3,8 @@
 A run is open to all but the banned, or else it takes an invitation that its owner has signed (see
 protocol/invitations.py). An invitation's permit may limit how many peers use it, and each such use is a
 "seat". The owner bans peers and closes the run with signed orders, whose list is the admin log
-(protocol/orders.py).
+(protocol/orders.py). A public run admits all but the banned too, and an invitation there makes a peer more
+than a volunteer.
 
 `AccessControl` enforces all this for a running peer, on the network thread. The functions after it choose an
 invitation from the command line and the peer's folder, and commands call them as they start. This module must
@@ -20,7 +21,7 @@ from typing import TYPE_CHECKING, Literal
 
 import webencodings
 
-from dht.addresses import Key, with_invitation
+from dht.addresses import Key, with_invitation, with_owner
 from dht.channel import IdentityError
 from dht.identity import ensure_identity, signing_key
 from peer.config.spec import RunSpec, run_id
@@ -77,16 +78,18 @@ class AccessControl:
         admin_log: Callable[[], AdminLog],
         seats: Seats = (),
         on_seats: Callable[[Seats], None] = lambda _: None,
+        *,
+        public: bool = False,
     ) -> None:
         """`invitation` is our own. Without one the run is open until it is closed, and only bans count.
 
         `admin_log` returns the orders now in force. `on_seats` is told when the seats change, and must not
         block.
         """
-        self.invitation, self.seats = invitation, seats
+        self.invitation, self.seats, self._public = invitation, seats, public
         self.admin_log, self._on_seats = admin_log, on_seats
         # The oldest of each are forgotten, and must show their credentials again.
-        self._visitors, self._members = OrderedDict[str, Permit](), OrderedDict[str, Permit]()
+        self._visitors, self._members = OrderedDict[str, Credential](), OrderedDict[str, Credential]()
         self._reported_orders = admin_log().orders
         self._reported_conflict: str | None = None  # Reported at each start, as the owner may have missed it.
 
@@ -94,11 +97,12 @@ class AccessControl:
 
     def meet(self, peer: str, shown: Credential | None, *, member: bool) -> Refusal | None:
         """A member takes part in the run, and so takes a seat. A visitor only looks or downloads."""
-        if self.invitation is None:
-            return self.refusal(peer)
-        if shown is None:
-            return self._uninvited
-        ours, permit = self.invitation.permit, shown.permit
+        if shown is None or not (self.invitation or self._public):
+            if self._public:
+                self._members.pop(peer, None)
+            return self._check_permit(peer, None)
+        ours = self.invitation.permit if self.invitation else self.admin_log()
+        permit = shown.permit
         if refusal := check_credential(shown, peer, ours.run_id, ours.owner) or self._check_permit(
             peer, permit
         ):
@@ -109,19 +113,33 @@ class AccessControl:
                 return "used up"
             self.learn(((permit.key, peer),))
         admitted = self._members if member else self._visitors
-        admitted[peer] = permit
+        admitted[peer] = shown
         admitted.move_to_end(peer)
         if len(admitted) > MAX_ADMITTED:
             admitted.popitem(last=False)
         return None
 
     def refusal(self, peer: str, *, member: bool = False) -> Refusal | None:
-        permit = self._members.get(peer) or (None if member else self._visitors.get(peer))
-        return self._check_permit(peer, permit)
+        shown = self._members.get(peer) or (None if member else self._visitors.get(peer))
+        return self._check_permit(peer, shown.permit if shown else None)
+
+    def credential_of(self, peer: str) -> Credential | None:
+        """The one that this member was admitted with."""
+        return self._members.get(peer)
+
+    def is_invited(self, peer: str) -> bool:
+        """False for a public run's volunteers, and for any peer there that has not been met."""
+        return not self._public or self.admin_log().invites(peer, has_invitation=peer in self._members)
 
     @property
     def _uninvited(self) -> Refusal | None:
-        return "closed" if self.admin_log().closed else "uninvited" if self.invitation else None
+        return (
+            "closed"
+            if self.admin_log().closed
+            else "uninvited"
+            if self.invitation and not self._public
+            else None
+        )
 
     def _check_permit(self, peer: str, permit: Permit | None) -> Refusal | None:
         """The checks whose outcome can change with time, for a genuine permit or for having none."""
@@ -232,40 +250,45 @@ def check_invitation(invitation: Invitation | None, spec: RunSpec, owner: str | 
 def is_private(spec: RunSpec, folder: Path) -> bool:
     """Whether the run takes an invitation, as far as this folder knows."""
     store = AccessStore(folder)
-    return spec.swarm.access == "invite" or bool(store.invitation()) or store.admin_log(run_id(spec)).closed
+    is_invited = spec.swarm.access == "invite" or (spec.swarm.access == "open" and store.invitation())
+    return bool(is_invited) or store.admin_log(run_id(spec)).closed
 
 
 def stored_invitation(spec: RunSpec, folder: Path, identity: Path) -> Invitation | None:
     """The one that the folder keeps. An owner who lacks it, as after a restore, invites itself again."""
-    if not is_private(spec, folder):
+    if spec.swarm.access == "open" and not is_private(spec, folder):
         return None
     store = AccessStore(folder)
     if kept := store.invitation():
         return kept
     owner = store.admin_log(run_id(spec)).owner
     is_owners = owner and identity.exists() and owner_key(identity).id == owner
-    return issue_for_owner(owner_key(identity), run_id(spec)) if is_owners else None
+    return _owners_invitation(spec, identity) if is_owners else None
+
+
+def _owners_invitation(spec: RunSpec, identity: Path) -> Invitation:
+    return issue_for_owner(owner_key(identity), run_id(spec), public=spec.swarm.access == "public")
 
 
 def member_invitation(
     spec: RunSpec, folder: Path, given: Invitation | None, identity: Path, *, me: str, founds: bool
 ) -> Invitation | None:
-    """The one that this peer takes part with, which is saved in its folder. None in an open run.
+    """The one that this peer takes part with, which is saved in its folder. None if it needs none.
 
     A founder invites itself, so that every peer of a private run has one to show.
     """
-    if given is None and not is_private(spec, folder):
-        return None
-    owns = given.permit.owner == me if given else founds and spec.swarm.access == "invite"
+    owns = given.permit.owner == me if given else founds and spec.swarm.access != "open"
     if given and owns and given.permit.uses is None:
         invite_by_address(spec, folder, identity)  # A restored folder may not know that it does.
         given = None  # The owner must outlast a ban of the address's invitation.
     # With --when-idle, a founder's invitation is made after the run was resolved, so look in the folder.
     invitation = given or stored_invitation(spec, folder, identity)
     if invitation is None and not owns:
+        if not is_private(spec, folder):
+            return None
         refusal = explain_refusal("uninvited" if spec.swarm.access == "invite" else "closed")
         raise BadInput(f"this peer cannot take part in the run {spec.name}: {refusal}")
-    invitation = invitation or issue_for_owner(owner_key(identity), run_id(spec))
+    invitation = invitation or _owners_invitation(spec, identity)
     AccessStore(folder).save_invitation(invitation)
     return invitation
 
@@ -289,6 +312,10 @@ def address_invitation(spec: RunSpec, folder: Path, identity: Path, me: str) -> 
     return None
 
 
-def shareable_addresses(addresses: Sequence[str], carried: Invitation | None) -> tuple[str, ...]:
-    """The addresses as we print them for others, each followed by the invitation that it carries."""
-    return tuple(with_invitation(each, str(carried)) if carried else each for each in addresses)
+def shareable_addresses(
+    addresses: Sequence[str], carried: Invitation | None, owner: str | None = None
+) -> tuple[str, ...]:
+    """As we print them for others: each ends in the invitation that it carries, or a public run's owner."""
+    if carried:
+        return tuple(with_invitation(each, str(carried)) for each in addresses)
+    return tuple(with_owner(each, owner) if owner else each for each in addresses)

@@ -19,7 +19,7 @@ from peer.errors import PeerFault
 from peer.net.handshake import stream
 from peer.outer.encoding import MAX_CHUNK_BYTES
 from peer.protocol import messages
-from peer.protocol.commit import MAX_EDGE_PEERS
+from peer.protocol.commit import MAX_EDGE_PEERS, MAX_UNPROVEN
 
 if TYPE_CHECKING:
     from peer.net.service import NetworkService
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 MAX_FRAME_BYTES = 2 * MAX_CHUNK_BYTES + 64  # with room for a bundle, and the all-reduce's header
 MAX_LINKS = MAX_EDGE_PEERS + 64  # with room for the core, and for peers on their way to another
 FAULT_PAUSE_SECONDS = 5.0  # long enough for the retry to go ahead without the peer
+MAX_UNPROVEN_STREAMS = 2 * MAX_UNPROVEN  # of one kind, which leaves the node room for trusted peers'
+INVITED_ONLY = ("bulk", "merge")  # kinds of stream
 TIMED_PINGS = 5  # of each link. The quickest counts, since the others may have stood in a queue.
 
 
@@ -66,9 +68,16 @@ class ConnectionManager:
         A peer's fault only ends its stream. Any other exception is our own bug, and stops this peer.
         """
 
+        unproven: set[Channel] = set()
+
         async def supervised(channel: Channel) -> None:
-            if self._access.refusal(channel.peer):
+            peer = channel.peer
+            if self._access.refusal(peer) or (purpose in INVITED_ONLY and not self._access.is_invited(peer)):
                 return
+            if not self._is_trusted(peer):
+                if len(unproven) >= MAX_UNPROVEN_STREAMS:
+                    return
+                unproven.add(channel)
             channel.timeout = self._timeout
             self._served.add(channel)
             try:
@@ -79,6 +88,7 @@ class ConnectionManager:
                 self._tasks.on_crash(error)
             finally:
                 self._served.discard(channel)
+                unproven.discard(channel)
 
         await self._node.serve(stream(self._run_id, purpose), supervised, self._timeout)
 
@@ -107,9 +117,18 @@ class ConnectionManager:
     def _may_link(self, peer: str) -> bool:
         now = time.monotonic()
         self._refused_until = {p: until for p, until in self._refused_until.items() if until > now}
-        room = peer in self.links or len(self.links) < MAX_LINKS
+        room = peer in self.links or (len(self.links) < MAX_LINKS and self.has_room_for(peer))
         allowed = peer not in self._refused_until and not self._access.refusal(peer, member=True)
         return room and allowed and not (self._closed or faults.reached("connect", peer))
+
+    def has_room_for(self, peer: str) -> bool:
+        """In a public run, volunteers link only with invited peers, which take only so many unproven ones."""
+        if not self._service.machine.is_invited:
+            return self._access.is_invited(peer)
+        return self._is_trusted(peer) or sum(not self._is_trusted(each) for each in self.links) < MAX_UNPROVEN
+
+    def _is_trusted(self, peer: str) -> bool:
+        return self._access.is_invited(peer) or peer in self._service.machine.links.proven
 
     async def _run_link(self, control: Channel) -> None:
         """Either side's end of a new control stream. It replaces any older link to that peer."""
@@ -118,7 +137,7 @@ class ConnectionManager:
             return
         self.drop(peer)
         link = self.links[peer] = Link(control)
-        self._service.tell(self._service.machine.link_up, peer)
+        self._service.tell(self._service.machine.link_up, peer, self._access.credential_of(peer) is not None)
         self._tasks.spawn(self._ping(link))
         await self._read(link, control, messages.MAX_MESSAGE_BYTES, self._service.on_message)
 
@@ -230,8 +249,11 @@ class ConnectionManager:
 
     def close_refused(self) -> None:
         """End the links and streams that access control would no longer let in."""
-        for peer in [peer for peer in self.links if self._access.refusal(peer, member=True)]:
-            self.drop(peer)
+        for peer in list(self.links):
+            # A link may come up just before the Hello that shows its peer's invitation.
+            is_mistaken = self._access.is_invited(peer) != self._service.machine.links.is_invited(peer)
+            if is_mistaken or self._access.refusal(peer, member=True):
+                self.drop(peer)
         for channel in self._served:
             if self._access.refusal(channel.peer):
                 channel.close()

@@ -218,11 +218,13 @@ class PeerDiscovery:
             met = self._is_member(theirs) and not (
                 self._admit(peer, theirs) or theirs.refusal or theirs.copied
             )
-            if met and theirs.full:
+            if met and theirs.full and self._access.is_invited(peer):
                 raise run_is_full()
             if met:
-                self._on_met(peer, theirs, link=not theirs.busy)
-                met = not theirs.busy
+                met = not theirs.busy and self._connections.has_room_for(peer)
+                failures = contact.failures
+                self._on_met(peer, theirs, link=met)
+                contact.failures = failures * (not self._access.is_invited(peer))
             elif theirs.refusal and self._is_member(theirs):
                 self._on_refused(peer, theirs.refusal)
         except (NetworkError, PeerFault):
@@ -236,7 +238,8 @@ class PeerDiscovery:
 
     def _on_refused(self, peer: str, refusal: Refusal) -> None:
         # In a private run it is a proven member who says so. Going on alone would only make a fork.
-        if self._access.invitation and refusal == "used up" and not self._service.machine.links.heard_at:
+        is_proven = self._access.invitation and self._access.is_invited(peer)
+        if is_proven and refusal == "used up" and not self._service.machine.links.heard_at:
             raise shut_out(refusal)
         self._service.warn("refused", f"Peer {self.label(peer)} refuses us: {explain_refusal(refusal)}.")
 
@@ -271,8 +274,12 @@ class PeerDiscovery:
         if restarted and self._is_member(theirs) and peer in self._connections.links:  # Or it is a copy.
             proof = await self._service.duplicates.ask(peer, theirs)
         links = self._connections.links
-        has_place = peer in links or peer in theirs.core or peer in self._listed()
-        busy = not has_place and len(links) >= MAX_EDGE_PEERS + self._machine.rules.core_peers
+        is_core = peer in self._listed() or (peer in theirs.core and self._access.is_invited(peer))
+        has_place, is_crowded = (
+            peer in links or is_core,
+            len(links) >= MAX_EDGE_PEERS + self._machine.rules.core_peers,
+        )
+        busy = not has_place and (is_crowded or not self._connections.has_room_for(peer))
         # Only a peer that is not in the run yet is turned away.
         full = is_full and not (has_place or theirs.total_tokens)
         return replace(self._full_hello(), copied=proof, busy=busy, full=full)
@@ -306,6 +313,7 @@ class PeerDiscovery:
             known=known,
             charter=access.admin_log(),
             seats=access.seats,
+            signed=self._service.signatures.own,
             core=tuple(dict.fromkeys(core))[:MAX_PEERS],
         )
 
@@ -333,11 +341,13 @@ class PeerDiscovery:
                     f"apart. To go over to it, join it with a new {option('--dir')}."
                 )
                 self._service.warn("owner", message)
+        self._service.signatures.met(peer, hello.signed)
         return self._access.meet(peer, hello.shown, member=self._is_member(hello))
 
     def _on_met(self, peer: str, hello: Hello, *, link: bool) -> None:
         """Each side has admitted the other. Note what it said, and open the link if that falls to us."""
-        self._access.learn(hello.seats)
+        is_invited = self._access.is_invited(peer)
+        self._access.learn(hello.seats if is_invited else ())
         service, contact, we_open = self._service, self._contact(peer), self._node.peer_id < peer
         if we_open and contact.is_new_session(hello):
             self._connections.drop(peer)  # It has restarted, and we still hold a link to its old process.
@@ -347,7 +357,7 @@ class PeerDiscovery:
         self._learn(hello.known)
         for other in self._contacts.keys() & hello.core:
             self._contacts[other].core = True
-        contact.core = peer in hello.core
+        contact.core = is_invited and peer in hello.core
         self._remember(peer, hello.name)
         if we_open and link:
             service.tasks.spawn(self._connections.open(peer))

@@ -14,6 +14,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter
@@ -24,12 +25,13 @@ from dht.channel import NetworkError
 from dht.node import DIAL_SECONDS, STRAGGLER_SECONDS, Node
 from dht.thread import any_of
 from peer.config.spec import RunSpec, from_wire, run_id
-from peer.errors import Failure, PeerFault
+from peer.errors import BadInput, Failure, PeerFault, option
 from peer.net.access import Refusal, check_credential, explain_refusal
 from peer.protocol.commit import MAX_PEERS, Peers
 from peer.protocol.invitations import Credential, Invitation
 from peer.protocol.messages import VERSION, Session, Uptime, WireFormat
 from peer.protocol.orders import AdminLog
+from peer.protocol.signed_heads import SignedHead
 from peer.storage.folder import Seats
 from peer.types import MAX_MEMBERS, Count, Digest, Flag
 
@@ -69,6 +71,7 @@ class Hello:
     core: Annotated[Peers, _IF_ANY] = ()  # the core peers that it knows of, which may include itself
     busy: Flag = False  # It has no room for another edge peer.
     full: Flag = False  # The run has no room for another peer.
+    signed: Annotated[SignedHead | None, _IF_ANY] = None  # its head, if it is a volunteer in a public run
 
 
 HELLO = WireFormat(TypeAdapter(Hello), max_values=2**15)
@@ -79,7 +82,7 @@ async def meet(
 ) -> Hello:
     """Dial the peer, send our Hello, and return its answer. Raises NetworkError or PeerFault.
 
-    If we have an invitation, whoever answers for its run must show one too.
+    If we have an invitation, whoever answers for its run must show one too, unless that run is public.
     """
     if invitation:
         hello = replace(hello, shown=invitation.credential_for(node.peer_id))
@@ -87,7 +90,12 @@ async def meet(
     with await node.open(peer, MEET, DIAL_SECONDS) as channel:
         await channel.send(HELLO.encode(hello))
         theirs = HELLO.decode(await channel.receive(MAX_HELLO_BYTES))
-    if invitation and (theirs.protocol, theirs.run_id) == (VERSION, invitation.permit.run_id):
+    is_volunteer = invitation and invitation.permit.public and theirs.shown is None
+    if (
+        invitation
+        and not is_volunteer
+        and (theirs.protocol, theirs.run_id) == (VERSION, invitation.permit.run_id)
+    ):
         flaw = check_credential(theirs.shown, peer, invitation.permit.run_id, invitation.permit.owner)
         if flaw and not flaw == theirs.refusal == "other run":
             raise PeerFault("has no invitation to the run")
@@ -113,6 +121,9 @@ class FoundRun:
     direct: bool = False  # an initial peer is itself in this run
     answers: list[tuple[Hello, Sequence[str]]] = field(default_factory=list)  # with each peer's addresses
     admin_log: AdminLog | None = None  # the most orders that any of them could prove
+    # Of a public run, once it is `vetted`:
+    owner: str | None = None
+    only_volunteers: bool = False  # have answered
 
     def heard(self, hello: Hello, addresses: Sequence[str]) -> None:
         """Add an answer. The peer with the most orders knows best whether we are welcome."""
@@ -123,6 +134,61 @@ class FoundRun:
         self.hello = max(
             self.hello, hello, key=lambda c: (not c.refusal or c.refusal == "banned", len(c.charter or ()))
         )
+
+    @property
+    def is_public(self) -> bool:
+        return any(map(self._has_public_spec, (hello for hello, _ in self.answers)))
+
+    def _has_public_spec(self, hello: Hello) -> bool:
+        with suppress(Failure):
+            return (spec := from_wire(hello.spec)).swarm.access == "public" and run_id(spec) == self.id
+        return False
+
+    def unasked_core(self) -> dict[str, Sequence[str]]:
+        """The addresses of core peers that the answers name, unless one of those has answered."""
+        core = {peer for hello, _ in self.answers for peer in hello.core}
+        if any(hello.shown and peer_id_of(own[0]) in core for hello, own in self.answers):
+            return {}
+        known = by_peer([address for hello, _ in self.answers for address in hello.known])
+        return dict(islice(((peer, own) for peer, own in known.items() if peer in core), _MAX_ASKED_PEERS))
+
+    def vetted(self, owner: str | None, initial_peers: Sequence[str]) -> "FoundRun":
+        """In a public run anyone may answer, so only the invited peers' answers count, if there are any.
+
+        Without `owner`, the first is taken on trust, and the initial peers are asked first.
+        """
+        if not self.is_public:
+            if owner and self.direct and self.hello.protocol == VERSION and not self.hello.refusal:
+                raise BadInput(
+                    f"the peer at this address is in the run {self.name}, which is no public run of {owner}. "
+                    "Ask that owner for another address"
+                )
+            return self
+        initial = by_peer(initial_peers)
+        answers = sorted(self.answers, key=lambda answer: peer_id_of(answer[1][0]) not in initial)
+        owners = [
+            (peer, hello.shown.permit.owner)
+            for hello, addresses in answers
+            if hello.shown and hello.shown.is_genuine(peer := peer_id_of(addresses[0]))
+        ]
+        owner = owner or next((each for _, each in owners), None)
+        admin_log = AdminLog(self.id, owner)
+        for hello, _ in answers if owner else ():
+            with suppress(PeerFault):
+                admin_log = admin_log.updated_by(hello.charter or admin_log)
+        invited = [each for each in answers if shows_invitation(each[0], peer_id_of(each[1][0]), admin_log)]
+        if not invited and (
+            rival := next((each for peer, each in owners if peer in initial and each != owner), None)
+        ):
+            raise BadInput(
+                f"the run {self.name} at this address belongs to {rival}, and not to {owner}. Ask its owner "
+                f"for the address, and give another {option('--dir')} if this one has that of another owner"
+            )
+        counted = invited or [each for each in answers if self._has_public_spec(each[0])]
+        run = FoundRun(self.id, counted[0][0], self.direct, owner=owner, only_volunteers=not invited)
+        for hello, addresses in counted:
+            run.heard(hello if invited else replace(hello, refusal=None, full=False), addresses)
+        return replace(run, admin_log=admin_log, hello=run.hello if invited else run.answers[0][0])
 
     @property
     def addresses(self) -> list[str]:
@@ -165,6 +231,12 @@ class FoundRun:
             raise run_is_full()
 
 
+def shows_invitation(hello: Hello, peer: str, admin_log: AdminLog) -> bool:
+    """In a public run: whether this peer is invited, or promoted, by the owner of these orders."""
+    has_invitation = hello.shown is not None and hello.shown.admits(peer, admin_log, time.time())
+    return admin_log.invites(peer, has_invitation=has_invitation)
+
+
 def run_is_full() -> Failure:
     return Failure(f"the run is full: {MAX_MEMBERS:,} peers are online, which is the limit. Try again later")
 
@@ -174,8 +246,16 @@ class RunSearch:
     answered: set[str]  # initial peers' ids
     runs: list[FoundRun]
 
+    def vetted(self, owner: str | None, initial_peers: Sequence[str]) -> "RunSearch":
+        """Anyone can list a run in the DHT. So if we know the owner, others' runs are left out."""
+        runs = [run.vetted(owner, initial_peers) for run in self.runs]
+        owned = [run for run in runs if run.direct or (run.owner and not run.only_volunteers)]
+        return RunSearch(self.answered, owned if owner else runs)
 
-async def survey(initial_peers: Sequence[str], invitation: Invitation | None = None) -> RunSearch:
+
+async def survey(
+    initial_peers: Sequence[str], invitation: Invitation | None = None, owner: str | None = None
+) -> RunSearch:
     """The runs with a live peer behind these addresses. A temporary identity asks, and leaves no trace."""
     async with await Node.start() as node:
         answered = await node.join(initial_peers)
@@ -203,4 +283,6 @@ async def survey(initial_peers: Sequence[str], invitation: Invitation | None = N
             *(visit(peer, own) for peer, own in by_peer(initial_peers).items() if peer in answered),
             *(visit_any(group) for group in list(groups.values())[:_MAX_ASKED_RUNS]),
         )
-        return RunSearch(answered, list(runs.values()))
+        for run in [run for run in runs.values() if run.direct and run.is_public]:
+            await visit_any(run.unasked_core())  # Among many volunteers, we may have met no invited peer.
+        return RunSearch(answered, list(runs.values())).vetted(owner, initial_peers)

@@ -66,7 +66,8 @@ class LinkMeter:
             self._keep("", 8e-6 * sent / seconds, 8e-6 * received / seconds)
 
     def _keep(self, peer: str, up: float, down: float) -> None:
-        self._samples[peer] = Sample(up, down, time.monotonic())
+        if not peer or self._machine.links.is_invited(peer):
+            self._samples[peer] = Sample(up, down, time.monotonic())
 
     async def _ask(self, peer: str) -> None:
         self._busy, pause = True, 5.0

@@ -336,6 +336,8 @@ class MetricsGossip:
     def _apply(self, peer: str, update: MetricsUpdate) -> None:
         if update.profile:
             self.profiles[peer] = update.profile
+        if not self._links.is_trusted(peer):  # Any new key could otherwise set the run's curve.
+            return
         linked = self._links.statuses
         relayed = update.relayed if peer in linked and linked[peer].core else ()
         self._aggregator.add_measures(

@@ -62,7 +62,11 @@ class ReachabilityCheck:
         probed_at, listener_seen_at, reported, warned = -RECHECK_SECONDS, time.monotonic(), None, False
         while True:
             await asyncio.sleep(0.5)
-            now, statuses = time.monotonic(), machine.links.statuses
+            # One word from a stranger must not take this peer out of the core.
+            statuses = {
+                peer: s for peer, s in machine.links.statuses.items() if machine.links.is_invited(peer)
+            }
+            now = time.monotonic()
             anyone_listens = machine.listens or any(status.listens for status in statuses.values())
             if anyone_listens:
                 listener_seen_at, warned = now, False
@@ -186,12 +190,13 @@ def how_to_join(
     needs_data: bool,
     private: bool,
     in_script: bool = False,
+    owner: str | None = None,
 ) -> str:
     """What others give to join through this peer, and where it will work."""
     addresses, reach = farthest_reaching(own, option)
     if not addresses:
         return f"{reach} Others join through a peer that does."
-    shared, needs_invitation = shareable_addresses(addresses, carried), private and not carried
+    shared, needs_invitation = shareable_addresses(addresses, carried, owner), private and not carried
     if in_script:
         command = f"initial_peers={list(shared)}" + ", invite=THEIR_INVITATION" * needs_invitation
     else:

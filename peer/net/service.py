@@ -1,12 +1,13 @@
 """Everything that a peer does on the network besides rounds, wired together.
 
-    discovery.py       finds the run's other peers, and exchanges a Hello (handshake.py) with each
-    access.py          decides whether a peer may take part
-    connections.py     keeps a link to each peer that may, and carries its messages
-    reachability.py    finds out whether others can dial us
-    link_speed.py      measures our link
-    file_transfer.py   serves the tokenizer, the base model and shared text to newcomers
-    status_server.py   answers monitors
+    discovery.py        finds the run's other peers, and exchanges a Hello (handshake.py) with each
+    access.py           decides whether a peer may take part
+    head_signatures.py  signs our head in a public run, or keeps its signature
+    connections.py      keeps a link to each peer that may, and carries its messages
+    reachability.py     finds out whether others can dial us
+    link_speed.py       measures our link
+    file_transfer.py    serves the tokenizer, the base model and shared text to newcomers
+    status_server.py    answers monitors
 
 The sync manager owns one `NetworkService`, and all of it runs on the network thread. The parts reach each
 other through the service. Control messages go to the state machine through `tell`, and all-reduce data goes
@@ -31,6 +32,7 @@ from peer.net.access import AccessControl
 from peer.net.connections import ConnectionManager
 from peer.net.discovery import DuplicateDetector, PeerDiscovery
 from peer.net.file_transfer import FileServer
+from peer.net.head_signatures import HeadSignatures
 from peer.net.link_speed import LinkMeter
 from peer.net.reachability import ReachabilityCheck
 from peer.net.status_server import StatusServer
@@ -79,7 +81,14 @@ class NetworkService:
         self.node, self.run_id, self._in_background = local.node, run_id(local.replica.spec), in_background
         store = AccessStore(local.folder.path)
         save_seats = partial(self.write_later, store.save_seats)
-        self.access = AccessControl(local.invitation, lambda: machine.admin_log, store.seats(), save_seats)
+        self.access = AccessControl(
+            local.invitation,
+            lambda: machine.admin_log,
+            store.seats(),
+            save_seats,
+            public=machine.rules.public,
+        )
+        self.signatures = HeadSignatures(self)
         self.connections = ConnectionManager(self, machine.rules.timeout_seconds)
         self.duplicates = DuplicateDetector(local.identity, lambda peer, message: self.send([peer], message))
         self.discovery, self.meter = PeerDiscovery(self), LinkMeter(self)
@@ -114,6 +123,7 @@ class NetworkService:
             await asyncio.sleep(ACCESS_CHECK_SECONDS)
             self.access.check_own_access(self.local)
             self.connections.close_refused()
+            self.signatures.tell_machine()
 
     async def _watch_daemon(self) -> None:
         status = await self.node.wait_for_exit()

@@ -38,6 +38,7 @@ from peer.net.summary import (
     ContributorSummary,
     PeerSummary,
     Rollback,
+    Standing,
     Summary,
     ask_page,
     ask_summary,
@@ -48,7 +49,7 @@ from peer.protocol.commit import Head, Rules
 from peer.protocol.machine import StateMachine
 from peer.protocol.messages import Phase, Status, Work
 from peer.protocol.orders import AdminLog
-from peer.protocol.peers import SMALL_SWARM
+from peer.protocol.peers import SMALL_SWARM, PeerTable
 from peer.storage.checkpoints import Snapshot, short_id
 from peer.storage.history import MAX_FIGURE, MetricsHistory
 from peer.storage.notes import NotesStore
@@ -247,6 +248,7 @@ class StatusServer:
             mbps=status.mbps or status.measured_mbps,
             core=status.core,
             edge_peers=status.edge.peers if status.edge else 0,
+            standing=_standing(links, peer) if rules.public else None,
         )
 
 
@@ -255,6 +257,10 @@ def _rollback(admin_log: AdminLog, head: Head | None) -> Rollback | None:
     if admin_log.target is None or head is None or admin_log.voids(head):
         return None
     return Rollback(sum(order.rollback is not None for order, _ in admin_log.orders), admin_log.target.round)
+
+
+def _standing(links: PeerTable, peer: str) -> Standing:
+    return "invited" if links.is_invited(peer) else "proven" if peer in links.proven else "unproven"
 
 
 def _activity(status: Status) -> Activity:
@@ -316,7 +322,9 @@ class HistoryBackfill:
         on_our_branch = [
             peer
             for peer, status in statuses.items()
-            if status.head and (short_id(status.head.commit) in ours or short_id(status.head.parent) in ours)
+            if self._links.is_invited(peer)
+            and status.head
+            and (short_id(status.head.commit) in ours or short_id(status.head.parent) in ours)
         ]
         return min(on_our_branch, key=lambda peer: (asked[peer], -tokens.get(peer, 0)), default=None)
 

@@ -34,6 +34,7 @@ TREND_ROUNDS = 10
 STALL_FACTOR = 3  # A round that takes this many times the usual has stalled.
 
 Activity = Literal["starting", "training", "waiting", "syncing", "catching up", "helping"]
+Standing = Literal["invited", "proven", "unproven"]
 Rate = Annotated[float, Field(ge=0, le=MAX_RATE)]
 
 
@@ -59,6 +60,7 @@ class PeerSummary:
     mbps: Annotated[float, Field(ge=1e-3, le=1e6)] | None = None  # as stated by its user, or else measured
     core: bool = False
     edge_peers: Count = 0  # of a core peer, whose own summary lists them
+    standing: Standing | None = None  # in a public run
 
     @property
     def own_addresses(self) -> list[str]:

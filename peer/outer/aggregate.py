@@ -21,22 +21,27 @@ from peer.errors import PeerFault
 from peer.outer.codecs import CODECS, Bytes, Codec, Floats
 from peer.outer.encoding import Encoding
 from peer.protocol.commit import Member, Plan
+from peer.protocol.limits import clip_factor
 
 _UPDATES, _SUM = b"u", b"s"  # the first byte of a bundle's chunk
 
 
 def member_weights(members: Sequence[Member]) -> dict[str, float]:
-    """In tokens, which they equal on one corpus. No corpus counts for more than all the round's tokens."""
+    """In tokens, which they equal on one corpus. No corpus counts for more than all the round's tokens.
+
+    An unproven volunteer has its weight from the plan.
+    """
     tokens, token_steps = Counter[str](), Counter[str]()
     for each in members:
-        tokens[each.corpus] += each.tokens
-        token_steps[each.corpus] += each.tokens * max(each.steps, 1)
-    usual_steps = token_steps.total() / tokens.total()
+        if each.weight is None:
+            tokens[each.corpus] += each.tokens
+            token_steps[each.corpus] += each.tokens * max(each.steps, 1)
+    usual_steps = token_steps.total() / max(tokens.total(), 1)
     factors = {
         corpus: min(usual_steps / (token_steps[corpus] / count), tokens.total() / count)
         for corpus, count in tokens.items()
     }
-    return {each.peer: each.tokens * factors[each.corpus] for each in members}
+    return {each.peer: each.weight or each.tokens * factors[each.corpus] for each in members}
 
 
 class Aggregator:
@@ -47,17 +52,20 @@ class Aggregator:
         self.encoding = encoding
         self._shares, self._scale = _shares_of(weights), np.float32(scale)
         self.bundles: dict[int, BundleCodec] = {}  # by sender, for those that bring others' updates
+        self.clips = [np.float32(1)] * len(weights)  # the factor on each update that travels alone
         self.squared_norms = [0.0] * len(weights)  # of each sender's chunks so far
 
     @classmethod
     def for_plan(cls, encoding: Encoding, plan: Plan) -> Self:
         by_peer = member_weights(plan.members)
         weights = [[by_peer[member.peer] for member in group] for group in plan.groups.values()]
-        scale = sum(by_peer.values()) / sum(member.tokens for member in plan.members)
+        scale = sum(by_peer.values()) / sum(member.counted_tokens for member in plan.members)
         aggregator = cls(encoding, list(map(sum, weights)), scale)
-        for at, sender in enumerate(plan.senders):
-            if not plan.sends_alone(sender):
-                aggregator.bundles[at] = BundleCodec(encoding, weights[at])
+        for at, (sender, group) in enumerate(plan.groups.items()):
+            if plan.sends_alone(sender):
+                aggregator.clips[at] = np.float32(clip_factor(group[0]))
+            else:
+                aggregator.bundles[at] = BundleCodec(encoding, weights[at], list(map(clip_factor, group)))
         return aggregator
 
     def check(self, sender: int, chunk: int, part: Bytes) -> None:
@@ -87,7 +95,7 @@ class Aggregator:
             for sender, ((values, sent), share) in enumerate(zip(decoded, self._shares, strict=True)):
                 square = squared_norm(values)
                 if math.isfinite(square):
-                    total += values * share
+                    total += values * (share * self.clips[sender])
                     if sparse:
                         sent_by += (values != 0 if sent is None else sent) * share
                 self.squared_norms[sender] += square
@@ -110,8 +118,10 @@ class BundleCodec:
     8 bits or more and, if they are sparse, a byte for each value that says what share of them sent it.
     """
 
-    def __init__(self, encoding: Encoding, weights: Sequence[float]) -> None:
+    def __init__(self, encoding: Encoding, weights: Sequence[float], clips: Sequence[float] = ()) -> None:
+        """`clips` scale the updates, but not their shares, by which a sparse mean is divided."""
         self._encoding, self._shares = encoding, _shares_of(weights)
+        self._clips = np.array(clips or [1] * len(weights), np.float32)
 
     def encode(self, chunk: int, updates: Sequence[Bytes], *, exact: bool = False) -> bytes:
         """`exact` is for a chunk that its sender reduces itself, whose length does not matter."""
@@ -166,9 +176,9 @@ class BundleCodec:
         total = np.zeros(encoding.count(chunk), np.float32)
         sent = np.zeros_like(total) if encoding.update_codec.sparse else None
         with np.errstate(all="ignore"):
-            for update, share in zip(updates, self._shares, strict=True):
+            for update, share, clip in zip(updates, self._shares, self._clips, strict=True):
                 places, values = encoding.decode_sent(chunk, update)
-                total[places] += values * share
+                total[places] += values * (share * clip)
                 if sent is not None:
                     sent[places] += (values != 0) * share
         return total, sent

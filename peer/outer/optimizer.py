@@ -85,7 +85,7 @@ class OuterOptimizer(ABC):
         """What is subtracted from the weights, as a new array. `momentum` is what `accumulate` left."""
 
     def rates(self, plan: Plan) -> Rates:
-        return outer_rates(self._spec, plan.round, [member.tokens for member in plan.members])
+        return outer_rates(self._spec, plan.round, [member.counted_tokens for member in plan.members])
 
     def step(
         self, state: SharedState, mean: Encoded, rates: Rates, hashed: Mapping[int, list[bytes]] | None = None

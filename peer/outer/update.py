@@ -20,19 +20,24 @@ docs/results.md.
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from functools import partial
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from peer.config.spec import OuterSpec
+from peer.outer.aggregate import squared_norm
 from peer.outer.codecs import Bytes, Floats
 from peer.outer.encoding import Encoding, Writable
 
 if TYPE_CHECKING:
     import torch
 
+    Reader = Callable[[int, int], torch.Tensor]
+
 SHORT_SYNC_SECONDS = 1.0
 MAX_OVERLAP = 0.5
+SAMPLED_CHUNKS = 16
 
 
 class Update:
@@ -56,19 +61,10 @@ class Update:
         """Waits until it is ready."""
         return self._store[self._chunks[index].result()]
 
-    def encode(self, shared: Floats, read_local: "Callable[[int, int], torch.Tensor]") -> Self:
+    def encode(self, shared: Floats, read_local: "Reader") -> Self:
         """`read_local` gives a span of the local weights, on their device."""
-        encoding = self.encoding
-
-        def encode_chunk(chunk: int) -> bytes:
-            span, codec = encoding.value_span(chunk), encoding.codec_of(chunk, update=True)
-            local = read_local(span.start, span.stop)
-            if chunk in encoding.buffer_chunks:
-                return codec.encode(local.cpu().numpy())
-            return codec.encode_update(shared[span], local)
-
         with np.errstate(all="ignore"):
-            return self.fill(encode_chunk)
+            return self.fill(partial(_encode_chunk, self.encoding, shared, read_local))
 
     def fill(self, encode_chunk: Callable[[int], Bytes]) -> Self:
         """Writes each chunk that is not ready yet, and first those that have been asked for."""
@@ -85,6 +81,24 @@ class Update:
     def decode(self, chunk: int) -> Floats:
         """What the reducer of this chunk saw."""
         return self.encoding.decode(chunk, self.chunk(chunk), update=True)
+
+
+def _encode_chunk(encoding: Encoding, shared: Floats, read_local: "Reader", chunk: int) -> bytes:
+    span, codec = encoding.value_span(chunk), encoding.codec_of(chunk, update=True)
+    local = read_local(span.start, span.stop)
+    if chunk in encoding.buffer_chunks:
+        return codec.encode(local.cpu().numpy())
+    return codec.encode_update(shared[span], local)
+
+
+def estimate_squared_norm(encoding: Encoding, shared: Floats, read_local: "Reader") -> float:
+    """Of the update, from chunks that are spread over it. The leader needs this before all is encoded."""
+    chunks = range(encoding.buffer_chunks.start)
+    sample = chunks[:: -(-len(chunks) // SAMPLED_CHUNKS)]
+    with np.errstate(all="ignore"):
+        encoded = ((chunk, _encode_chunk(encoding, shared, read_local, chunk)) for chunk in sample)
+        square = sum(squared_norm(encoding.decode_sent(*each)[1]) for each in encoded)
+    return square * encoding.parameters / sum(map(encoding.count, sample))
 
 
 def local_shifts(

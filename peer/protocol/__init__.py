@@ -11,7 +11,10 @@ Start with commit.py, which explains the terms. Then read on in this order:
     collector.py     the uploads that a core peer holds, and how long it waits for them
     planning.py      how a leader picks members and reducers, and who is suspended
     verdicts.py      which updates are rejected
+    limits.py        how claims are capped and updates are clipped
+    standings.py     how a volunteer in a public run becomes proven
     peers.py         who is connected, and whom to download from
     orders.py        how a run's owner changes its rules, bans a peer or rolls it back
     invitations.py   how a peer proves that it was invited
+    signed_heads.py  how a volunteer proves that an invited peer held its head
 """

@@ -100,6 +100,7 @@ class Fetch:
 
     donor: str
     repair: bool  # the donor is at our own commit, and its state hash has won a dispute with ours
+    signed: bool = False  # The donor is a volunteer, so take only the head whose signature it has shown.
 
 
 @dataclass(frozen=True, slots=True)

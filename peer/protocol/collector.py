@@ -9,6 +9,9 @@ shared state needs no list of what has been taken.
 times the typical peer's transfer time. That is the median over all who train, in both tiers. A peer that is
 known to need longer is not waited for at all, and its update counts a round late.
 
+**A volunteer's word counts for little.** In a public run its update is held only if it passes a spot check
+(standings.py). How long a round lasts, and how long uploads get, follows from the invited and proven peers.
+
 The state machine owns one `UploadCollector`, on the network thread. It outlasts a round. It knows updates
 only by their descriptions, and sync/uploads.py keeps the bytes.
 """
@@ -17,15 +20,26 @@ import math
 import statistics
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Literal
 
 from peer.protocol.actions import Action, Send
-from peer.protocol.commit import MAX_EDGE_PEERS, MAX_LATE_ROUNDS, Commit, Head, Suspension
-from peer.protocol.messages import EdgeSummary, HeldUpdate, Status, UpdateInfo, UpdateRefused, Work
+from peer.protocol.commit import MAX_EDGE_PEERS, MAX_LATE_ROUNDS, MAX_UNPROVEN, Commit, Head, Suspension
+from peer.protocol.messages import (
+    MAX_CHECKED,
+    EdgeSummary,
+    HeldUpdate,
+    RefusalReason,
+    Status,
+    UpdateInfo,
+    UpdateRefused,
+    Work,
+)
 from peer.protocol.peers import PeerTable
+from peer.protocol.standings import Outcome, points_after, refusal
 from peer.protocol.tiers import core_peer_rank
-from peer.protocol.verdicts import INFINITE, decode_norm, encode_norm, outliers
+from peer.protocol.verdicts import INFINITE, MAX_GROWTH, decode_norm, encode_norm, growth_limit, outliers
 from peer.protocol.work import LocalWork
 
 WAIT_FACTOR = 3
@@ -33,11 +47,13 @@ SLACK_SECONDS = 1.0
 MISSED_ROUNDS = 8  # in which we do not wait for a peer that we have waited for in vain
 MOVING_SECONDS = 2.0  # that the edge peers of a core peer that has gone get to turn up at another
 HANDOVER_SECONDS = 0.5  # in which another core peer will say that one of our edge peers has come to it
+VOLUNTEER_NORMS = 2.0**-30, 2.0**40  # Beyond these, the squares of a bundle could underflow or overflow.
 
 
 class UploadCollector:
     def __init__(self, me: str, links: PeerTable, work: LocalWork, emit: Callable[[Action], None]) -> None:
         self.held: dict[str, tuple[UpdateInfo, int]] = {}  # by peer, with its norm. It may have our own.
+        self.points: dict[str, int] = {}  # of the volunteers that are held, or were refused in this round
         self._me, self._links, self._work, self._emit = me, links, work, emit
         self._commits: deque[Commit] = deque(maxlen=MAX_LATE_ROUNDS)  # that led to our head, the newest first
         self._head: Head | None = None
@@ -51,6 +67,7 @@ class UploadCollector:
         self._arrived_at: dict[str, float] = {}  # at this head
         self._progress_at: dict[str, float] = {}
         self._closed_at: float | None = None
+        self._began_at, self._first_done_at = self._links.now, math.inf
         self._open_until = self._moving_until = -math.inf
         members = self._commits[0].plan.members if self._commits else ()
         self._known = {*self._links.heard_at, *(each.peer for each in members)}  # from before this round
@@ -66,12 +83,20 @@ class UploadCollector:
         self.held = {
             peer: each for peer, each in self.held.items() if self.lateness(peer, each[0]) is not None
         }
+        self.points = {peer: points for peer, points in self.points.items() if peer in self.held}
         self._missed = {
             peer: until
             for peer, until in self._missed.items()
             if peer in self._links.heard_at and head.round < until
         }
         self._begin_round()
+
+    def link_down(self, peer: str) -> None:
+        """New keys may come without end, so only an unproven peer's update and points outlast its link."""
+        if not self._links.is_trusted(peer):
+            self._expected.discard(peer)
+            for by_peer in (self._arrived_at, self._progress_at, self._missed):
+                by_peer.pop(peer, None)
 
     # Holding updates
 
@@ -92,19 +117,50 @@ class UploadCollector:
         if self.lateness(peer, update) is None:
             self._tell(peer, update, "expired")
             return False
-        return peer in self.held or peer == self._me or len(self.held.keys() - {self._me}) < MAX_EDGE_PEERS
+        if peer in self.held or peer == self._me:
+            return True
+        is_trusted = self._links.is_trusted
+        has_room = is_trusted(peer) or sum(not is_trusted(each) for each in self.held) < MAX_UNPROVEN
+        return has_room and len(self.held.keys() - {self._me}) < MAX_EDGE_PEERS
 
     def progressed(self, peer: str) -> None:
-        self._progress_at[peer] = self._links.now
+        if peer in self._links.heard_at:
+            self._progress_at[peer] = self._links.now
 
-    def received(self, peer: str, update: UpdateInfo, squared_norm: float) -> bool:
+    def received(self, peer: str, update: UpdateInfo, squared_norm: float, outcome: Outcome) -> bool:
         """Returns whether it is settled. A peer's first update stands, since we may have offered that."""
         if not self.admits(peer, update):
             return False
         self._missed.pop(peer, None)
-        if self.held.setdefault(peer, (update, encode_norm(squared_norm)))[1] == INFINITE:
+        norm = encode_norm(squared_norm)
+        is_checked = peer in self.held or peer == self._me or self._links.is_invited(peer)
+        if not is_checked and (reason := self._judge(peer, update, decode_norm(norm), outcome)):
+            self._tell(peer, update, reason)
+            if self._head and peer in self._links.heard_at:
+                self._missed[peer] = self._head.round + 1
+        elif self.held.setdefault(peer, (update, norm))[1] == INFINITE:
             self.refuse(peer, "non-finite")
         return True
+
+    def _judge(self, peer: str, update: UpdateInfo, norm: float, outcome: Outcome) -> RefusalReason | None:
+        """Changes this volunteer's points, and returns why its update is not taken."""
+        parent, most = self._commits[0], VOLUNTEER_NORMS[1]
+        if recent := parent.recent:
+            steps = update.contribution.steps
+            most = min(most, growth_limit(steps, recent.steps, 2.0**recent.log2_norm, MAX_GROWTH))
+        if not math.isfinite(norm):
+            outcome = "non-finite"
+        elif norm < VOLUNTEER_NORMS[0]:
+            outcome = "empty"
+        elif norm > most:
+            outcome = "huge"
+        before = self.points.pop(peer, parent.plan.points.get(peer, 0))
+        if len(self.points) >= MAX_CHECKED:
+            del self.points[
+                min((each for each in self.points if each not in self.held), key=self._links.is_trusted)
+            ]
+        self.points[peer] = points_after(before, outcome)
+        return refusal(before, outcome)
 
     def refuse(self, peer: str, reason: str) -> None:
         update, _ = self.held.pop(peer)
@@ -115,22 +171,25 @@ class UploadCollector:
         elif update == self._work.update:
             self._work.reject(Suspension(peer, update.round + 1, 0, 0, why))
 
-    def _tell(self, peer: str, update: UpdateInfo, reason: Literal["non-finite", "huge", "expired"]) -> None:
+    def _tell(self, peer: str, update: UpdateInfo, reason: RefusalReason) -> None:
         if self._head and peer != self._me:
             self._emit(Send((peer,), UpdateRefused(update, reason, self._head.commit)))
 
     def forget(self, peers: Iterable[str]) -> None:
         for peer in peers:
             self.held.pop(peer, None)
+            self.points.pop(peer, None)
 
     def forget_own_unless(self, outstanding: UpdateInfo | None) -> None:
         if self._me in self.held and self.held[self._me][0] != outstanding:
             del self.held[self._me]
 
     def offer(self, orders: int) -> tuple[HeldUpdate, ...]:
-        """The sound updates that we hold. The others are refused."""
+        """The sound updates that we hold. The others are refused. Volunteers' were judged on arrival."""
         sizes = {
-            peer: (update.contribution.steps, decode_norm(norm)) for peer, (update, norm) in self.held.items()
+            peer: (update.contribution.steps, decode_norm(norm))
+            for peer, (update, norm) in self.held.items()
+            if peer not in self.points
         }
         for peer, reason in outliers(sizes, self._commits[0], orders, partial=True).items():
             self.refuse(peer, reason)
@@ -156,7 +215,7 @@ class UploadCollector:
 
         if any(not (peer in attached or peer in present or belongs_here(peer)) for peer in self._attached):
             self._open_until = max(self._open_until, now + HANDOVER_SECONDS)
-        self._attached = attached
+        self._attached = list(filter(self._links.is_trusted, attached))
         if lost := self._holders - present:
             self.expect_arrivals()
             self._moving_until = self._open_until + self._links.rules.grace_seconds
@@ -185,8 +244,9 @@ class UploadCollector:
             return None
         trainers = {peer: status for peer, status in attached.items() if status.work is not Work.NONE}
         here = {peer: status.work for peer, status in trainers.items() if status.head == head}
-        times = [math.inf if s.transfer_seconds is None else s.transfer_seconds for s in trainers.values()]
-        median = statistics.median_high(times or [math.inf])
+        trusted = [status for peer, status in trainers.items() if self._links.is_trusted(peer)]
+        times = [math.inf if each.transfer_seconds is None else each.transfer_seconds for each in trusted]
+        median = statistics.median_high(times or [0.0 if self._links.rules.public else math.inf])
         allowance = self._allowance(core.values(), [(median, len(times))])
 
         awaited = {peer for peer, s in trainers.items() if self._is_worth_waiting_for(peer, s, allowance)}
@@ -201,17 +261,46 @@ class UploadCollector:
             missed = {peer for peer in awaited if self._has_missed(peer, self._closed_at, allowance)}
             self._missed.update(dict.fromkeys(missed, head.round + MISSED_ROUNDS))
             awaited -= missed
-        on_time = any(self.held[peer][0].commit == head.commit for peer in held)
-        return EdgeSummary(
+        done = {peer for peer in held if self.held[peer][0].commit == head.commit}
+        done.update(peer for peer, work in here.items() if work is Work.DONE)
+        summary = EdgeSummary(
             peers=sum(status.head is not None for status in attached.values()),
             trainers=len(trainers.keys() | held),
             ready=len({peer for peer, work in here.items() if work is not Work.STARTED} | held),
             training=sum(here.get(peer) is not Work.DONE for peer in awaited),
             held=len(held),
-            finished=on_time or Work.DONE in here.values(),
+            finished=any(map(self._links.is_invited, done)),
             collecting=bool(awaited) or moving,
             transfer_seconds=None if median == math.inf else median,
         )
+        return (
+            self._with_volunteers(summary, trainers.keys() | done, done, core)
+            if self._links.rules.public
+            else summary
+        )
+
+    def _with_volunteers(
+        self, summary: EdgeSummary, trainers: set[str], done: set[str], core: Mapping[str, Status]
+    ) -> EdgeSummary:
+        """No one volunteer may close a round, so it takes most of the trusted trainers of the whole run.
+
+        Where there are none, or they do not finish, an update that has passed its check will do.
+        """
+        links, rules = self._links, self._links.rules
+        own = replace(
+            summary,
+            trusted=sum(map(links.is_trusted, trainers)),
+            trusted_done=sum(map(links.is_trusted, done)),
+        )
+        edges = [own, *(status.edge for status in core.values() if status.edge)]
+        works = [self._work.state, *(status.work for status in core.values())]
+        trusted = sum(edge.trusted for edge in edges) + sum(work is not Work.NONE for work in works)
+        if done & self.held.keys():
+            self._first_done_at = min(self._first_done_at, links.now)
+        due_at = self._began_at + rules.round_seconds if rules.round_seconds else self._first_done_at
+        is_overdue = own.held > 0 and links.now >= due_at + (rules.max_sync_seconds if trusted else 0)
+        most_are_done = 2 * sum(edge.trusted_done for edge in edges) > trusted
+        return replace(own, finished=own.finished or most_are_done or is_overdue)
 
     def _allowance(self, core: Collection[Status], times: list[tuple[float, int]]) -> float:
         """How long uploads are waited for. `times` has our edge peers' median time, and their number."""

@@ -19,6 +19,7 @@ In each round, peers train apart, average their updates in an all-reduce, and ta
     watcher   A core peer that brings none, but receives the mean. Senders and watchers are the participants.
     reducer   A participant that receives one shard (a slice) from every sender, averages it, and sends the
               result to all participants.
+    volunteer In a public run, a peer without an invitation. It stays at the edge (standings.py).
 
 Any peer that holds the plan and every shard of the mean derives the same commit by itself, so there is no
 vote. Peers that lose touch may make different commits, and `Head.outweighs` says which branch then stands.
@@ -41,6 +42,9 @@ from peer.types import MAX_MEMBERS, Count, Deal, Digest, Flag
 MAX_PEERS = 128  # in one all-reduce
 MAX_EDGE_PEERS = 256  # of one core peer
 MAX_LATE_ROUNDS = 2  # by which an update may miss its own round, and still count
+MAX_UNPROVEN = 128  # of those, in a public run
+PROVEN_POINTS = 5  # of a volunteer's standing
+MIN_POINTS, MAX_POINTS = -8, 14
 MAX_HALVINGS = 2  # of a merge's step
 MAX_CORPORA = MAX_MEMBERS + 1024  # Each member may have its own.
 NO_GRADIENT = "0" * 64  # in place of the digest of a mean, as in commit 0
@@ -51,6 +55,7 @@ Amount = Annotated[int, Field(ge=0, lt=2**40)]
 SuspensionReason = Literal["slow", "unresponsive", "non-finite", "huge"]
 Lateness = Annotated[int, Field(ge=0, le=MAX_LATE_ROUNDS)]
 Norm = Annotated[int, Field(ge=0, le=0x7F80)]  # the bits of a bf16, since an id hashes no float
+Points = Annotated[int, Field(ge=MIN_POINTS, le=MAX_POINTS)]
 _IF_ANY = Field(exclude_if=operator.not_)
 ByCorpus = Annotated[tuple[tuple[Digest, Count], ...], Field(max_length=MAX_CORPORA)]
 # The corpora of which under half of data.max_epochs is read, each with the peer that last read it.
@@ -75,6 +80,26 @@ class Member:
     late: Annotated[Lateness, _IF_ANY] = 0  # the commits that there have been since it began the update
     # As its holder measured it. None: the update travels alone, so the reducers measure it.
     norm: Annotated[Norm | None, Field(exclude_if=lambda norm: norm is None)] = None
+    # The leader's limits on it (limits.py):
+    claimed: Annotated[tuple[Amount, Amount] | None, _IF_ANY] = None  # tokens and steps, if they were capped
+    clip: Annotated[Annotated[int, Field(ge=1, lt=0x3F80)] | None, _IF_ANY] = None  # a factor, as a `Norm`
+    weight: Annotated[Annotated[Amount, Field(ge=1)] | None, _IF_ANY] = None  # in tokens, if it is unproven
+
+    @property
+    def counted_tokens(self) -> int:
+        return self.weight or self.tokens
+
+    def as_offered(self) -> "Member":
+        tokens, steps = self.claimed or (self.tokens, self.steps)
+        return Member(self.peer, tokens, steps, self.corpus, self.via, self.late, self.norm)
+
+
+class Standing(NamedTuple):
+    """How a volunteer's updates have done in the spot checks."""
+
+    peer: PeerId
+    points: Points
+    round: Count  # in which it trained the last of them
 
 
 class CorePeer(NamedTuple):
@@ -141,6 +166,16 @@ class Plan:
     unread: Annotated[Unread, _IF_ANY] = ()
     waits: Flag = False  # The run would end here, but for the unread corpora.
     merge: Annotated[Merge | None, _IF_ANY] = None
+    # Of every member that is a volunteer, and of other volunteers as far as there is room.
+    standings: Annotated[tuple[Standing, ...], Field(max_length=MAX_MEMBERS), _IF_ANY] = ()
+
+    @cached_property
+    def points(self) -> dict[str, int]:
+        return {each.peer: each.points for each in self.standings}
+
+    @cached_property
+    def proven(self) -> frozenset[str]:
+        return frozenset(each.peer for each in self.standings if each.points >= PROVEN_POINTS)
 
     @cached_property
     def member_ids(self) -> tuple[str, ...]:
@@ -291,6 +326,10 @@ class Rules:
     lr_scale: float = 1.0  # on the inner learning rate
     core_peers: int = 8  # at most
     update_bytes: int = 0  # of one encoded update
+    public: bool = False  # Peers without an invitation take part, as volunteers.
+    steps: int = 0  # the most in one round. 0: no limit is known.
+    step_tokens: int = 0  # the most in one step. 0: no limit is known, as with scripts.
+    round_seconds: float = 0  # If rounds are timed, `steps` is far beyond any real peer's.
 
     @property
     def heartbeat_seconds(self) -> float:

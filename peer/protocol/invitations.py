@@ -26,7 +26,8 @@ from pydantic import Field, TypeAdapter
 from dht.addresses import Key, PeerId, Signature, is_signed
 from peer.errors import PeerFault
 from peer.protocol.messages import WireFormat
-from peer.types import Count, Digest
+from peer.protocol.orders import AdminLog
+from peer.types import Count, Digest, Flag
 
 PREFIX = "diloco1-"
 MAX_USES = 1024
@@ -42,6 +43,7 @@ class Permit:
     name: Annotated[str, Field(max_length=64)]
     uses: Annotated[int, Field(ge=1, le=MAX_USES)] | None = None  # peers that may take part. None: any number
     expires: Count | None = None  # Unix time
+    public: Flag = False  # The run also has peers without an invitation.
 
     def signed_text(self) -> bytes:
         return b"diloco-peer permit: " + _PERMIT.encode(self)
@@ -61,6 +63,13 @@ class Credential:
         return is_signed(permit.owner, permit.signed_text(), self.signature) and is_signed(
             permit.key, _bearer_text(peer), self.bearer
         )
+
+    def admits(self, peer: str, admin_log: AdminLog, now: float) -> bool:
+        """Whether it is genuine, is from the owner of these orders, and is neither banned nor expired."""
+        permit = self.permit
+        is_ours = (permit.run_id, permit.owner) == (admin_log.run_id, admin_log.owner)
+        is_valid = permit.key not in admin_log.banned and not permit.has_expired(now)
+        return is_ours and is_valid and self.is_genuine(peer)
 
 
 @dataclass(frozen=True)
@@ -91,15 +100,17 @@ def _bearer_text(peer: str) -> bytes:
     return f"diloco-peer bearer: {peer}".encode()
 
 
-def issue(owner: Key, run_id: str, name: str, uses: int, expires: int | None = None) -> Invitation:
+def issue(
+    owner: Key, run_id: str, name: str, uses: int, expires: int | None = None, *, public: bool = False
+) -> Invitation:
     key = Key()
-    permit = Permit(run_id, owner.id, key.id, name, uses, expires)
+    permit = Permit(run_id, owner.id, key.id, name, uses, expires, public)
     return Invitation(permit, owner.sign(permit.signed_text()), key.secret.hex())
 
 
-def issue_for_owner(owner: Key, run_id: str) -> Invitation:
+def issue_for_owner(owner: Key, run_id: str, *, public: bool = False) -> Invitation:
     """The owner's own peer shows this one, which outlasts a ban of the address's invitation."""
-    return issue(owner, run_id, "owner", uses=1)
+    return issue(owner, run_id, "owner", uses=1, public=public)
 
 
 def issue_for_address(owner: Key, run_id: str, banned: Collection[str] = ()) -> Invitation:

@@ -9,7 +9,8 @@ Each poll settles our tier and our links (tiers.py), and then does the first of 
 
 1. Let the running task finish. Only tasks (see actions.py) change the shared state.
 2. Go back to the round that the owner names, if its rollback voids our head (orders.py).
-3. Fetch a heavier head. That one rule covers joining, falling behind and losing a fork.
+3. Fetch a heavier head. That one rule covers joining, falling behind and losing a fork. In a public run, the
+   head must be an invited peer's, or be signed by one (signed_heads.py).
 4. Settle a dispute, in which peers at the same commit have different state hashes.
 5. If the run is over, stay until the others have its last round.
 6. Play our part in the round: as a core peer (round.py), or as an edge peer (work.py).
@@ -55,6 +56,7 @@ from peer.protocol.orders import NO_ADMIN_LOG, AdminLog
 from peer.protocol.peers import DonorSelector, PeerTable, StatusPublisher
 from peer.protocol.planning import explain_suspension
 from peer.protocol.round import OTHERS_TRAIN, Round
+from peer.protocol.standings import EXPLANATIONS, Outcome
 from peer.protocol.tiers import Tier
 from peer.protocol.work import LocalWork, Uploader
 from peer.types import MAX_MEMBERS
@@ -62,6 +64,7 @@ from peer.types import MAX_MEMBERS
 REDIAL_SECONDS = 10.0  # that a resumed peer waits before it leaves a finished run: longer than a dial
 NO_ROOM_SECONDS = 600.0
 UNREAD = "to read their text"
+NO_INVITED_PEER = "waiting: for an invited peer, since only those may run a public run's rounds"
 
 
 class StateMachine:
@@ -84,8 +87,10 @@ class StateMachine:
         start_peers: int = 1,
     ) -> None:
         """`invited` means that an invitation has named the owner for good. Otherwise round 1 settles that."""
-        self.admin_log, self._invited = admin_log, invited
         self.links = PeerTable(me, admin_log.in_force(rules, None), clock)
+        self.links.admin_log, self._has_owner = admin_log, invited or rules.public
+        self.links.with_invitation.update([me] * invited)
+        self.signature: str | None = None  # of our head. The caller sets it as that moves, in a public run.
         self.listens = listens
         self.round: Round | None = None  # None: we have no model yet
         self.doing = "looking for peers"  # the reason for the last decision, as the user sees it
@@ -108,13 +113,29 @@ class StateMachine:
         self._have_last_round = {me}
         self._finished = False
         self._publisher = StatusPublisher(self.links)
-        self._co_workers: tuple[str, ...] = ()  # the peers that we exchanged updates with for our head
+        self._co_workers: tuple[
+            str, ...
+        ] = ()  # the invited peers that we exchanged updates with for our head
         self._fetching_since = self._no_room_until = 0.0
 
     @property
     def status(self) -> Status:
         """What we last told the others."""
         return self._publisher.status or Status(None, self._work.state, Phase.FETCHING, self.listens)
+
+    @property
+    def admin_log(self) -> AdminLog:
+        return self.links.admin_log
+
+    @property
+    def is_invited(self) -> bool:
+        return self.links.is_invited(self._me)
+
+    @property
+    def checks_uploads(self) -> bool:
+        """Whether we are in the core, and are linked with a volunteer."""
+        links = self.links
+        return links.rules.public and self.tier.core and not all(map(links.is_invited, links.heard_at))
 
     @property
     def rules(self) -> Rules:
@@ -161,23 +182,30 @@ class StateMachine:
             peers = {*plan.core_ids, *plan.standby}.intersection(peers)
         self.links.await_reconnection(peers)
 
-    def link_up(self, peer: str) -> None:
+    def link_up(self, peer: str, has_invitation: bool = False) -> None:
         if peer in self.admin_log.banned:
             self._actions.append(Drop(peer))
             return
         self.links.add(peer)
+        if self.rules.public and has_invitation != (peer in self.links.with_invitation):
+            self.links.with_invitation ^= {peer}
         if len(self.admin_log):  # Ahead of any status or plan that cites it.
             self._actions.append(Send((peer,), self.admin_log))
 
     def link_down(self, peer: str) -> None:
         """The connection is gone. If the all-reduce under way needs that peer, it is given up at once."""
         self.links.remove(peer)
-        self._donors.forget(peer)
+        self._donors.link_down(peer)
+        self.uploads.link_down(peer)
         self._uploader.link_down(peer)
         self.merges.link_down(peer)
         self._publisher.link_down(peer)
         if self.round and not self._task:
             self.round.link_down(peer)
+
+    def signed(self, peer: str, head: Head) -> None:
+        """This volunteer has shown an invited peer's signature of its head."""
+        self._donors.signed(peer, head)
 
     def unreachable(self, peer: str) -> None:
         """We have dialled this peer, and it did not answer or had no room for us."""
@@ -189,6 +217,8 @@ class StateMachine:
             return
         if isinstance(message, AdminLog):
             return self.ordered(message)
+        if not (isinstance(message, Status) or self.links.is_invited(peer)):
+            return  # It may not have heard yet that it is demoted.
         if isinstance(message, UpdateRefused):
             return self._refused(peer, message)
         if isinstance(message, MergeRefused):
@@ -197,7 +227,8 @@ class StateMachine:
             self.round.receive(peer, message, self._spec_rules, self.admin_log)
         self.links.receive(peer, message)
         head = message.head if isinstance(message, Status) else None
-        if head and self.admin_log.in_force(self._spec_rules, head).ends_at(head):
+        is_known = self.links.is_invited(peer) or peer in self._partners
+        if head and is_known and self.admin_log.in_force(self._spec_rules, head).ends_at(head):
             self._have_last_round.add(peer)
 
     def _refused(self, peer: str, refusal: UpdateRefused) -> None:
@@ -209,32 +240,36 @@ class StateMachine:
             or self.tier.core
         ):
             return
-        if refusal.reason != "expired":
+        if refusal.reason in ("non-finite", "huge"):
             self._work.reject(Suspension(self._me, round.head.round + 1, 0, 0, refusal.reason))
-        elif refusal.commit == round.head.commit:
+        elif refusal.reason != "expired" or refusal.commit == round.head.commit:
             self._work.discard()
-            self._actions.append(
-                LeftOut(round.head.round + 1, "its core peer no longer takes an update so old")
-            )
+            self._actions.append(LeftOut(round.head.round + 1, EXPLANATIONS[refusal.reason]))
 
     def ordered(self, theirs: AdminLog) -> None:
         """Merge in another copy of the admin log. Raises PeerFault, having changed nothing, for a forgery."""
         ours = self.admin_log if self._knows_owner else replace(self.admin_log, owner=None)
         if (admin_log := ours.updated_by(theirs)) is ours:
             return
-        self.admin_log, self._rewound = admin_log, False
+        peers = {*self.links.heard_at, *self.uploads.held}
+        invited = set(filter(self.links.is_invited, peers))
+        self.links.admin_log, self._rewound = admin_log, False
         self._finished, self._have_last_round, self._partners = False, {self._me}, set()
         self.links.set_rules(admin_log.in_force(self._spec_rules, self.round.head if self.round else None))
         # Passed on first, since obeying an order may end this peer.
         self._actions += [Send(tuple(self.links.heard_at), admin_log), SaveAdminLog(admin_log)]
-        self.uploads.forget(admin_log.banned)
-        for peer in sorted(admin_log.banned & self.links.heard_at.keys()):
-            self._drop(peer)
+        # A peer that is promoted or demoted links again, and so begins afresh in its new part.
+        changed = admin_log.banned | (invited ^ set(filter(self.links.is_invited, peers)))
+        self.uploads.forget(changed)
+        for peer in sorted(changed & self.links.heard_at.keys()):
+            self._drop(peer, unneeded=peer not in admin_log.banned)
+        if self.round and not (self.is_invited or self._task):
+            self.round.leave_attempt()
 
     @property
     def _knows_owner(self) -> bool:
         """Peers that found one run at once are a fork at commit 0, and the winner's founder owns it."""
-        return bool(self._invited or len(self.admin_log) or (self.round and self.round.head.round))
+        return bool(self._has_owner or len(self.admin_log) or (self.round and self.round.head.round))
 
     def heard(self, peer: str) -> None:
         """Bulk data has come from this peer. It stands in for heartbeats, which it may delay."""
@@ -263,11 +298,13 @@ class StateMachine:
         self.heard(peer)
         self.uploads.progressed(peer)
 
-    def received(self, peer: str, update: UpdateInfo, squared_norm: float) -> bool:
-        """An upload is whole. Returns whether its peer can stop sending it."""
+    def received(
+        self, peer: str, update: UpdateInfo, squared_norm: float, outcome: Outcome = "unchecked"
+    ) -> bool:
+        """An upload is whole, and has had its spot check. Returns whether its peer can stop sending it."""
         if peer in self.admin_log.banned or (peer == self._me and update != self._work.update):
             return False
-        return self.uploads.received(peer, update, squared_norm)
+        return self.uploads.received(peer, update, squared_norm, outcome)
 
     def out_of_room(self) -> None:
         """We cannot hold our edge peers' uploads, so we stay out of the core for a while."""
@@ -298,7 +335,7 @@ class StateMachine:
         if self.admin_log.owner is None or (
             before and not self._knows_owner and self.admin_log.owner != owner
         ):
-            self.admin_log = replace(self.admin_log, owner=owner)
+            self.links.admin_log = replace(self.admin_log, owner=owner)
             self._actions.append(SaveAdminLog(self.admin_log))
         was_training, had_step = self._work.running, self._work.state is not Work.STARTED
         self._work.moved(self._me, before.head if before else None, commit)
@@ -310,13 +347,15 @@ class StateMachine:
         # Two peers behind routers never link, and so cannot see each other finish.
         near = commit.plan.needed_by(self._me) | self.links.heard_at.keys()
         ours = (member.peer for member in commit.plan.groups.get(self._me, ()))
-        self._co_workers = tuple({*commit.plan.participants, *ours})
-        self._partners = near.intersection(self._co_workers if isinstance(self._task, Apply) else ())
+        co_workers = {*commit.plan.participants, *ours}
+        self._co_workers = tuple(co_workers - commit.plan.points.keys())
+        self._partners = near.intersection(co_workers if isinstance(self._task, Apply) else ())
         self._task_moved, self._settled_at = True, self.links.now
         self._fetching_since = self.links.now
         self.round = Round(
             self._me, self.links, self._work, self.uploads, commit, state, self._actions.append
         )
+        self.links.proven = commit.plan.proven
         self.tier.moved(commit.plan, self.round.head)
         self.uploads.moved(commit, self.round.head)
         self._uploader.moved()
@@ -352,6 +391,8 @@ class StateMachine:
             self._checked, self._settled_at = True, self.links.now
         elif isinstance(task, Fetch):
             (self._donors.forget if self._task_moved else self._donors.failed)(task.donor)
+            if task.signed and not self._task_moved and self.round and self._work.state is not Work.NONE:
+                self._donors.lost_time(self.links.now - self._fetching_since)
 
     # Decisions
 
@@ -378,7 +419,7 @@ class StateMachine:
 
     @property
     def _may_be_core(self) -> bool:
-        return self.listens and self.links.now >= self._no_room_until
+        return self.listens and self.is_invited and self.links.now >= self._no_room_until
 
     def _settle_tier(self) -> None:
         round, tier = self.round, self.tier
@@ -420,8 +461,15 @@ class StateMachine:
         if heavier := self._heavier(heads):
             self._fetch(heavier, self._ahead(heads), repair=False)
             return True
+        signed = self._donors.signed_heads() if round is None or round.phase is Phase.IDLE else {}
+        if donor := self._donors.choose(self._heavier(signed), ()):
+            self.doing = f"catching up from {short(donor)}"
+            self._begin(Fetch(donor, repair=False, signed=True))
+            return True
         if round is None:
-            self.doing = "waiting: for a peer that has the model"
+            self.doing = (
+                "waiting: for a peer that has the model" if heads or self.is_invited else NO_INVITED_PEER
+            )
             return True
         if round.head.orders > len(self.admin_log):
             self.doing = "waiting: for a peer that has the owner's orders"
@@ -549,9 +597,14 @@ class StateMachine:
 
     def _doing_at_the_edge(self) -> str:
         if (via := self.tier.via) is None:
+            if not self.is_invited:
+                return NO_INVITED_PEER
             return "waiting: for a core peer, which must be one that accepts connections"
         if self._uploader.is_uploading:
             return f"syncing: uploading to {short(via)}"
+        theirs = self.links.statuses[via].head
+        if self.round and theirs and theirs.round + 1 < self.round.head.round:
+            return f"waiting: for {short(via)} to catch up with this peer's round"
         if self.swarm_size < self.rules.min_peers:
             ready = f"{self.swarm_size} of {self.rules.min_peers} peers ready"
             return f"waiting: {ready} ({option('swarm.min_peers')})"
@@ -591,6 +644,7 @@ class StateMachine:
             measured_mbps=own.measured_mbps,
             transfer_seconds=own.transfer_seconds,
             core=tier.core,
+            signature=self.signature if self.is_invited else None,
             merging=self.merges.is_busy,
             leads_merge=round.merge is not None,
             merge=self.merges.offer if tier.via else None,

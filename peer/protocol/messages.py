@@ -10,13 +10,14 @@ The network thread calls `encode` and `decode`. The bytes come from other machin
 Field names are part of the wire format, which tests/golden pins.
 """
 
+import operator
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Annotated, Any, Generic, Literal, TypeVar, cast
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from dht.addresses import PeerId
+from dht.addresses import PeerId, Signature
 from peer.errors import PeerFault
 from peer.protocol.commit import (
     MAX_EDGE_PEERS,
@@ -28,14 +29,16 @@ from peer.protocol.commit import (
     Norm,
     Peers,
     Plan,
+    Points,
     Suspensions,
 )
 from peer.protocol.orders import AdminLog
 from peer.types import MAX_MEMBERS, Count, Digest, Flag
 
 VERSION = 2
-MAX_MESSAGE_BYTES = 1024 * 1024
-MAX_PLAN_VALUES = 18 * MAX_MEMBERS
+MAX_MESSAGE_BYTES = 1536 * 1024
+MAX_PLAN_VALUES = 26 * MAX_MEMBERS
+MAX_CHECKED = 2 * MAX_EDGE_PEERS  # volunteers, in one offer
 
 T = TypeVar("T")
 Session = Annotated[str, Field(max_length=32)]  # new at each start of a peer
@@ -43,6 +46,10 @@ Uptime = Annotated[float, Field(ge=0, le=1e10)]  # seconds since then
 Positive = Annotated[int, Field(ge=1, lt=2**40)]
 Mbps = Annotated[float, Field(ge=1e-3, le=1e6)]
 Seconds = Annotated[float, Field(ge=0, le=1e10)]
+# Why a core peer does not take an update. All but the first three are for volunteers (standings.py).
+RefusalReason = Literal[
+    "expired", "non-finite", "huge", "empty", "copied", "harmful", "unclear", "unchecked", "probation"
+]
 
 
 class Work(StrEnum):
@@ -73,6 +80,7 @@ class Contribution:
     cursor: Annotated[int, Field(ge=0, lt=2**62)]  # one past the furthest unit of text that it read
     spent: Flag = False  # with this, its text has been read data.max_epochs times
     unread: Flag = False  # even with this, it has been read under half as often
+    norm: Annotated[Norm, Field(exclude_if=operator.not_)] = 0  # as its peer estimates it. 0: not known
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +124,8 @@ class Offer:
     held: Annotated[tuple[HeldUpdate, ...], Field(max_length=MAX_EDGE_PEERS + 1)] = ()
     nominees: Annotated[tuple[Nominee, ...], Field(max_length=MAX_PEERS)] = ()
     retries: Amount = 0  # the all-reduces of this round that it has seen fail
+    # Of each volunteer whose update it holds or has refused, after the check.
+    points: Annotated[tuple[tuple[PeerId, Points], ...], Field(max_length=MAX_CHECKED)] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,6 +140,9 @@ class EdgeSummary:
     finished: Flag = False  # One of them has finished training.
     collecting: Flag = False  # The core peer still waits for an upload.
     transfer_seconds: Seconds | None = None  # the median of its trainers'. None: most have not uploaded yet.
+    # In a public run: the trainers that are invited or proven, and those of them that have finished.
+    trusted: Amount = 0
+    trusted_done: Amount = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,6 +177,7 @@ class Status:
     transfer_seconds: Seconds | None = None  # for its last update and mean. None: it has sent no update yet.
     core: bool = False
     merging: bool = False  # It prepares, offers or checks a merge, so a finished run is not over yet.
+    signature: Signature | None = None  # of its head, by an invited peer of a public run (signed_heads.py)
     # Of a core peer:
     closing: bool = False  # Training is over, so its edge peers should upload.
     edge: EdgeSummary | None = None
@@ -178,11 +192,25 @@ class Status:
         """Without the parts that grow with the swarm."""
         return replace(self, called=(), offer=None, benched=(), held_by=None, edge=None)
 
+    def from_volunteer(self) -> "Status":
+        """Only the parts that an edge peer needs, so that a volunteer has no voice in a round."""
+        return Status(
+            self.head,
+            self.work,
+            Phase.FETCHING if self.phase is Phase.FETCHING else Phase.IDLE,
+            self.listens,
+            mbps=self.mbps,
+            outpaced=self.outpaced,
+            measured_mbps=self.measured_mbps,
+            transfer_seconds=self.transfer_seconds,
+            via=self.via,
+        )
+
 
 @dataclass(frozen=True, slots=True)
 class UpdateRefused:
     update: UpdateInfo
-    reason: Literal["non-finite", "huge", "expired"]
+    reason: RefusalReason
     commit: Digest  # the sender's head
 
 

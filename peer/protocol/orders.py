@@ -59,6 +59,9 @@ class Order:
     rollback: RollbackTarget | None = None
     close: Annotated[bool, Field(exclude_if=operator.not_)] = False  # From now on, it takes an invitation.
     finish: Annotated[bool, Field(exclude_if=operator.not_)] = False  # The run waits for no unread text.
+    # In a public run: a peer that counts as invited from now on, and one that no longer does.
+    promote: Annotated[PeerId | None, Field(exclude_if=operator.not_)] = None
+    demote: Annotated[PeerId | None, Field(exclude_if=operator.not_)] = None
 
     def __str__(self) -> str:
         parts = [f"set {key} to {value:g}" for key, value in (self.changes or RuleChanges()).given().items()]
@@ -66,6 +69,8 @@ class Order:
         parts += [f"go back to round {self.rollback.round}"] if self.rollback else []
         parts += ["close the run to all but the invited"] if self.close else []
         parts += ["finish without waiting for unread text"] if self.finish else []
+        parts += [f"promote {self.promote[-6:]}"] if self.promote else []
+        parts += [f"demote {self.demote[-6:]}"] if self.demote else []
         return ", ".join(parts)
 
 
@@ -134,7 +139,7 @@ class AdminLog:
         # Bans and closures still hold. They come first, so that they are the last to be forgotten.
         lost = sorted(
             (self._all_signed | theirs._all_signed) - winner._standing,
-            key=lambda s: (not s.order.close, not s.order.ban, s.number, s.signature),
+            key=lambda s: (not s.order.close, not (s.order.ban or s.order.demote), s.number, s.signature),
         )
         merged = replace(winner, overruled=tuple(lost[:MAX_OVERRULED]))
         return self if merged == self else merged
@@ -168,6 +173,17 @@ class AdminLog:
     def closed(self) -> bool:
         """Like a ban, this holds even if its order is overruled."""
         return any(each.order.close for each in self._all_signed)
+
+    @cached_property
+    def _promoted(self) -> dict[str, bool]:
+        """The newest order counts. Like a ban, a demotion holds even if it is overruled."""
+        changes = [(each.number, True, each.order.demote) for each in self._all_signed if each.order.demote]
+        changes += [(each.number, False, each.order.promote) for each in self._standing if each.order.promote]
+        return {peer: not is_demotion for _, is_demotion, peer in sorted(changes)}
+
+    def invites(self, peer: str, *, has_invitation: bool) -> bool:
+        """In a public run: whether this peer is more than a volunteer."""
+        return self._promoted.get(peer, has_invitation) and peer not in self.banned
 
     def excuses(self, peer: str) -> bool:
         """Whether the run may end without the text that this peer has left unread."""

@@ -17,11 +17,13 @@ from peer.errors import PeerFault
 from peer.protocol.actions import Send
 from peer.protocol.commit import Head, Plan, Rules
 from peer.protocol.messages import Status
+from peer.protocol.orders import NO_ADMIN_LOG
 from peer.protocol.planning import salted_hash
 
 DISTRUST_ROUNDS = 32  # for which a stated bandwidth is ignored, once it may have held up an all-reduce
 MAX_FETCH_FAILURES = 3  # in a row, after which we disregard that donor's head for a while
 RETRY_SECONDS = 0.5
+SIGNED_HEAD_SECONDS = 2.0
 SMALL_SWARM = 16  # Up to this size, an edge peer is told at once of each peer that comes or goes.
 
 
@@ -43,10 +45,23 @@ class PeerTable:
         self.statuses: dict[str, Status] = {}  # the newest of each, once it has sent one
         self.plans: dict[str, Plan] = {}
         self._me, self.rules, self._clock = me, rules, clock
+        self.admin_log = NO_ADMIN_LOG
+        # In a public run:
+        self.with_invitation: set[str] = set()  # as each peer last showed, connected or not
+        self.proven: frozenset[str] = frozenset()  # at our head
         self._silenced: dict[str, float] = {}  # when we gave up on each silent peer
         self._awaited: set[str] = set()
         self._awaited_until = 0.0
         self._distrusted: dict[str, int] = {}  # the last round in which we ignore each one's bandwidth
+
+    def is_invited(self, peer: str) -> bool:
+        """Only a public run has peers that are not, which are its volunteers."""
+        return not self.rules.public or self.admin_log.invites(
+            peer, has_invitation=peer in self.with_invitation
+        )
+
+    def is_trusted(self, peer: str) -> bool:
+        return self.is_invited(peer) or peer in self.proven
 
     def core(self) -> dict[str, Status]:
         """The connected peers that say that they are in a core, wherever they stand."""
@@ -61,7 +76,7 @@ class PeerTable:
         self.now += min(gap, self.rules.heartbeat_seconds)
         if gap > self.rules.timeout_seconds / 2:
             # The others may have dropped us, and their closed links then say nothing of the run.
-            self.await_reconnection(self.heard_at)
+            self.await_reconnection(filter(self.is_invited, self.heard_at))
 
     def set_rules(self, rules: Rules) -> None:
         if rules.timeout_seconds < self.rules.timeout_seconds:  # The last heartbeats kept the slower pace.
@@ -79,7 +94,7 @@ class PeerTable:
 
     def receive(self, peer: str, message: Status | Plan) -> None:
         if isinstance(message, Status):
-            self.statuses[peer] = message
+            self.statuses[peer] = message if self.is_invited(peer) else message.from_volunteer()
         elif message.attempt.leader == peer and peer in self.statuses:
             self.plans[peer] = message
         else:
@@ -179,10 +194,42 @@ class DonorSelector:
         self._failures: Counter[str] = Counter()
         self._retry_at: dict[str, float] = {}
         self.too_slow: dict[str, float] = {}  # Mbit/s of each donor found too slow since we fell behind
+        self._signed: dict[str, tuple[Head, float]] = {}  # volunteers' heads, with when we saw the signature
+        self._lost_seconds = self._no_volunteers_until = 0.0
 
     def heads(self) -> dict[str, Head]:
-        """The connected peers' heads, except those of peers that keep failing to deliver."""
-        heads = {peer: status.head for peer, status in self._links.statuses.items() if status.head}
+        """The connected peers' heads, but not volunteers', nor of peers that keep failing to deliver."""
+        links = self._links
+        return self._unless_failing(
+            {peer: s.head for peer, s in links.statuses.items() if s.head and links.is_invited(peer)}
+        )
+
+    def signed(self, peer: str, head: Head) -> None:
+        if peer in self._links.heard_at:
+            self._signed.setdefault(peer, (head, self._links.now))
+
+    def lost_time(self, seconds: float) -> None:
+        """A volunteer has not delivered. New keys could go on like that, so we take turns at training."""
+        self._lost_seconds += seconds + RETRY_SECONDS
+        if self._lost_seconds >= (limit := self._links.rules.max_sync_seconds):
+            self._lost_seconds, self._no_volunteers_until = 0.0, self._links.now + limit
+
+    def signed_heads(self) -> dict[str, Head]:
+        """Those that volunteers hold. They count once any invited peer has had time to show the same."""
+        links = self._links
+        if links.now < self._no_volunteers_until:
+            return {}
+        return self._unless_failing(
+            {
+                peer: head
+                for peer, (head, seen_at) in self._signed.items()
+                if links.now - seen_at >= SIGNED_HEAD_SECONDS
+                and peer in links.statuses
+                and links.statuses[peer].head == head
+            }
+        )
+
+    def _unless_failing(self, heads: dict[str, Head]) -> dict[str, Head]:
         for peer, retry_at in self._retry_at.items():
             if self._failures[peer] >= MAX_FETCH_FAILURES and self._links.now < retry_at:
                 heads.pop(peer, None)
@@ -217,3 +264,7 @@ class DonorSelector:
     def forget(self, peer: str) -> None:
         self._failures.pop(peer, None)
         self._retry_at.pop(peer, None)
+
+    def link_down(self, peer: str) -> None:
+        self.forget(peer)
+        self._signed.pop(peer, None)

@@ -9,8 +9,9 @@ arguments.
 """
 
 import hashlib
+import math
 import statistics
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate
 
@@ -29,8 +30,11 @@ from peer.protocol.commit import (
     SuspensionReason,
     Unread,
 )
+from peer.protocol.limits import limit_members
 from peer.protocol.messages import Contribution, Offer
 from peer.protocol.orders import NO_ADMIN_LOG, AdminLog
+from peer.protocol.standings import next_standings
+from peer.protocol.verdicts import decode_norm
 from peer.types import MAX_MEMBERS
 
 USUAL_MBPS = 100.0  # assumed of a peer that states no bandwidth
@@ -68,7 +72,11 @@ def make_plan(
     in_good_standing = sum(not penalty[0] for penalty, _, _ in given.values())
     count = min(max(in_good_standing, rules.min_peers), MAX_MEMBERS)
     chosen = sorted(sorted(given, key=lambda peer: (given[peer][0], peer))[:count])
-    members, contributions = tuple(given[peer][1] for peer in chosen), [given[peer][2] for peer in chosen]
+    offered, contributions = [given[peer][1] for peer in chosen], {peer: given[peer][2] for peer in chosen}
+    # If two core peers have checked a volunteer, the lower points stand.
+    points = dict(sorted((each for offer in offers.values() for each in offer.points), reverse=True))
+    norms = {each.peer: decode_norm(each.norm or contributions[each.peer].norm) for each in offered}
+    members = limit_members(offered, norms, points, parent, rules)
     senders = {member.via or member.peer for member in members}
     present = {*senders, *(peer for peer in offers if not suspensions.excludes(peer))}
 
@@ -84,8 +92,9 @@ def make_plan(
     reducers = sorted(preferred, key=lambda peer: salted_hash(parent.id, peer))
     shards = cut_shards({peer: listeners.get(peer) for peer in reducers}, len(present), rules.chunks)
 
-    unread = _unread(parent.plan, dict(zip(chosen, contributions, strict=True)), admin_log)
-    is_spent = all(each.spent for each in contributions)
+    invited = {peer: each for peer, each in contributions.items() if peer not in points}
+    unread = _unread(parent.plan, invited, admin_log)
+    is_spent = bool(invited) and all(each.spent for each in invited.values())
     return Plan(
         round=parent.round + 1,
         parent=parent.id,
@@ -95,7 +104,7 @@ def make_plan(
         members=members,
         watchers=tuple(sorted(present.union(shard.reducer for shard in shards).difference(senders))),
         shards=shards,
-        cursors=advance_cursors(parent.plan, ((each.corpus, each.cursor) for each in contributions)),
+        cursors=advance_cursors(parent.plan, _reached(parent.plan, members, contributions, points)),
         total_tokens=parent.plan.total_tokens + sum(member.tokens for member in members),
         benched=suspensions.for_commit(),
         spares=tuple(sorted(set(reducers) - {shard.reducer for shard in shards})),
@@ -104,7 +113,20 @@ def make_plan(
         retries=max(offer.retries for offer in offers.values()),
         unread=unread,
         waits=is_spent and bool(unread),
+        standings=next_standings(parent.plan, members, points),
     )
+
+
+def _reached(
+    before: Plan, members: Sequence[Member], given: Mapping[str, Contribution], volunteers: Container[str]
+) -> Iterator[tuple[str, int]]:
+    """How far each member has read. A volunteer cannot have begun more units than it has read tokens."""
+    cursors = dict(before.cursors)
+    for each in members:
+        most = (
+            cursors.get(each.corpus, 0) + len(members) * each.tokens if each.peer in volunteers else math.inf
+        )
+        yield each.corpus, int(min(given[each.peer].cursor, most))
 
 
 def advance_cursors(before: Plan, reached: Iterable[tuple[str, int]]) -> ByCorpus:
@@ -133,7 +155,7 @@ def _updates_in(sender: str, offer: Offer) -> Iterator[tuple[Member, Contributio
 
 
 def is_offered(member: Member, sender: str, offer: Offer | None) -> bool:
-    return offer is not None and any(member == each for each, _ in _updates_in(sender, offer))
+    return offer is not None and any(member.as_offered() == each for each, _ in _updates_in(sender, offer))
 
 
 def check_plan(plan: Plan, parent: Commit, state: str, rules: Rules, admin_log: AdminLog) -> None:

@@ -401,14 +401,18 @@ class Round:
         reachable = (
             Nominee(peer, status.steady, status.mbps, status.measured_mbps)
             for peer, status in self._links.attached().items()
-            if status.listens and status.head
+            if status.listens and status.head and self._links.is_invited(peer)
         )
         nominees = best_nominees(reachable, self.parent.plan.standby, self._rules.core_peers)
-        self.offer = Offer(own, tuple(unreached), self._blames, held, nominees, self._syncs)
+        self.offer = Offer(
+            own, tuple(unreached), self._blames, held, nominees, self._syncs, tuple(uploads.points.items())
+        )
 
     def _make_standing_offer(self) -> None:
         update, named = self._work.update, self.parent.plan.core_ids
-        if self.offer or self.attempt or self._edges or not update or self._offers_own_as_held():
+        if self.offer or self.attempt or self._edges or self._uploads.points:
+            return
+        if not update or self._offers_own_as_held():
             return
         if self._me in named and all(peer == self._me or peer in self._links.heard_at for peer in named):
             self.offer = Offer(update.contribution, (), None)

@@ -74,6 +74,8 @@ class Tier:
 
     def is_candidate(self, peer: str, status: Status) -> bool:
         """Whether that peer is in the core of this round, or is on its way there."""
+        if not self._links.is_invited(peer):
+            return False
         if status.head == self._head and status.phase is not Phase.FETCHING:
             return status.core
         return (
@@ -177,7 +179,7 @@ class Tier:
             return is_core or (
                 not self._shares and len(self._links.core()) + 1 < self._links.rules.core_peers
             )
-        links, listed = len(self._links.heard_at), peer in self._listed
+        links, listed = sum(map(self._links.is_invited, self._links.heard_at)), peer in self._listed
         if self.via is None:
             return is_core or listed or links < SEEKING_LINKS
         if self._me in self._standby and is_core:

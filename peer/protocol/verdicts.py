@@ -6,7 +6,8 @@ compared with those of recent rounds, whose typical size each commit records.
 
 The rule is applied twice. A core peer judges the uploads that it holds before it offers them, so that an edge
 peer's bad update costs no retry. At the end of the all-reduce, every participant has the same norms, and
-reaches the same `verdict` on all members. The functions are pure.
+reaches the same `verdict` on all members but volunteers, whose updates must never cost a retry. The
+functions are pure.
 """
 
 import math
@@ -47,7 +48,9 @@ def verdict(plan: Plan, squared_norms: Sequence[float], parent: Commit) -> Verdi
 
 def bad_updates(plan: Plan, squared_norms: Sequence[float], parent: Commit) -> dict[str, SuspensionReason]:
     sizes = _sizes(plan, squared_norms)
-    bad = outliers(sizes, parent, plan.orders)
+    bad = outliers(
+        {peer: size for peer, size in sizes.items() if peer not in plan.points}, parent, plan.orders
+    )
     for (sender, group), square in zip(plan.groups.items(), squared_norms, strict=True):
         # No mean is longer than the longest of its parts, so the core peer that made this one is broken.
         longest = max(sizes[member.peer][1] for member in group)
@@ -69,9 +72,9 @@ def outliers(
     bad: dict[str, SuspensionReason] = {}
     for peer, (steps, norm) in sizes.items():
         others = [size for size, other in compared if other != peer]
-        limit = statistics.median_high([_limit(steps, *each) for each in others] or [math.inf])
+        limit = statistics.median_high([growth_limit(steps, *each) for each in others] or [math.inf])
         if recent and (partial or sum(_MAX_STEPS_RATIO * each[0] >= steps for each in others) < 2):
-            least = _limit(steps, recent.steps, 2.0**recent.log2_norm)
+            least = growth_limit(steps, recent.steps, 2.0**recent.log2_norm)
             limit = min(max(limit, least), MAX_GROWTH * least)
         if parent.recent:  # An update also holds the remainder of earlier rounds, which a newcomer's lacks.
             limit = max(limit, 2.0 ** (parent.recent.log2_norm + 1))
@@ -83,13 +86,16 @@ def outliers(
 
 
 def recent_size(plan: Plan, squared_norms: Sequence[float], parent: Commit) -> UpdateSize | None:
-    """For the commit of a plan whose updates were all accepted."""
-    sizes = []
-    if moved := [(steps, norm) for steps, norm in _sizes(plan, squared_norms).values() if norm]:
+    """For the commit of a plan whose updates were all accepted. The most trusted members set the measure."""
+    sizes, old, measured = [], inherited_size(parent, plan.orders), _sizes(plan, squared_norms)
+    trusted = measured.keys() - plan.points.keys() or measured.keys() & plan.proven
+    if parent.recent and not trusted:
+        return parent.recent
+    if moved := [measured[peer] for peer in trusted or measured if measured[peer][1]]:
         most = max(steps for steps, _ in moved)
         norm = statistics.median_low(norm for steps, norm in moved if _MAX_STEPS_RATIO * steps >= most)
         sizes.append(UpdateSize(math.frexp(norm)[1], most))
-    if old := inherited_size(parent, plan.orders):
+    if old:
         halves = bool(sizes) and plan.round % HALVING_ROUNDS == 0
         sizes.append(UpdateSize(old.log2_norm - halves, old.steps))
     return max(sizes, default=None)
@@ -113,7 +119,7 @@ def inherited_size(parent: Commit, orders: int) -> UpdateSize | None:
     return parent.recent if orders == parent.plan.orders else None
 
 
-def _limit(steps: int, other_steps: int, other_norm: float) -> float:
+def growth_limit(steps: int, other_steps: int, other_norm: float, factor: float = HUGE_FACTOR) -> float:
     """An update grows at most in proportion to its steps, or to their square while the rate warms up."""
     ratio = max(steps / other_steps, 1)
-    return other_norm * ratio * max(HUGE_FACTOR, 2 * ratio)
+    return other_norm * ratio * max(factor, 2 * ratio)

@@ -71,6 +71,10 @@ class RunOwner:
         return self.spec.swarm.access == "invite" or self.admin_log.closed
 
     @property
+    def is_public(self) -> bool:
+        return self.spec.swarm.access == "public" and not self.admin_log.closed
+
+    @property
     def _address_invitation(self) -> Invitation | None:
         """The invitation that the owner's addresses carry, if they carry one."""
         return address_invitation(self.spec, self.folder.path, self._identity, self._key.id)
@@ -100,13 +104,13 @@ class RunOwner:
 
     def invite(self, name: str, days: float | None, uses: int) -> Invitation:
         """Signs an invitation. No peer need be told, since each can check the signature."""
-        if not self._is_private:
+        if not (self._is_private or self.is_public):
             raise BadInput(
                 f"the run {self.spec.name} is open, so its address is all that anyone needs. "
                 "For invitations, first give the order `close`"
             )
         expires = None if days is None else int(time.time() + days * DAY_SECONDS)
-        invitation = issue(self._key, self.admin_log.run_id, name, uses, expires)
+        invitation = issue(self._key, self.admin_log.run_id, name, uses, expires, public=self.is_public)
         with self._lock():
             self._store.note_issued(invitation.permit)
         return invitation
@@ -182,7 +186,9 @@ class RunOwner:
                 "It claims an invitation that seems to be the owner's own, so that is not banned. "
                 f"If you find that it is a guest's, give: ban {key}"
             )
-        if self._address_invitation and not (keys or spared):
+        if self.is_public and not (keys or spared):
+            self._say("The run is public, so it could come back under a new key, as an unproven volunteer.")
+        elif self._address_invitation and not (keys or spared):
             self._say(
                 "The address that it joined with still admits, so it could come back under a new key. "
                 f"To replace that address for everybody, give: ban {ADDRESS}"
@@ -192,6 +198,40 @@ class RunOwner:
         for peer in sorted(others if peers or who in keys else ()):
             self._say(f"Peer {self._name_of(peer)} shares that invitation, and needs a new one.")
         return Order(ban=tuple(sorted(new)))
+
+    def promote(self, who: str) -> Order:
+        """The order that makes a volunteer count as invited."""
+        peer = self._peer_of_public_run(who)
+        if peer in self.admin_log.banned:
+            raise BadInput(f"{who} is banned, which no order undoes")
+        if self.admin_log.invites(peer, has_invitation=False):
+            raise BadInput(f"{who} is promoted already")
+        self._say(
+            f"Peer {self._name_of(peer)} may now run rounds, and could spoil the model. `demote` undoes it."
+        )
+        return Order(promote=peer)
+
+    def demote(self, who: str) -> Order:
+        """The order that makes a promoted or invited peer a volunteer."""
+        peer = self._peer_of_public_run(who)
+        if not self.admin_log.invites(peer, has_invitation=True):
+            raise BadInput(f"{who} is demoted or banned already")
+        return Order(demote=peer)
+
+    def _peer_of_public_run(self, who: str) -> str:
+        """Anyone can take a name, or make an id with a short ending to match. So only a whole id will do."""
+        if not self.is_public:
+            raise BadInput(f"the run {self.spec.name} is not public, so all its peers may be in the core")
+        if who == self._key.id:
+            raise BadInput(f"{who} is the run's owner, who is always invited")
+        if not is_peer_id(who):
+            like = sorted(peer for peer, name in self._names.items() if who == name or peer.endswith(who))
+            listed = "".join(f"\n  {peer}  {self._names[peer]}" for peer in like)
+            raise BadInput(
+                f"give the whole id of {who}, since a stranger can take any name. Its user finds that as "
+                f"peer_id in its metrics.jsonl.{' These match:' * bool(like)}{listed}"
+            )
+        return who
 
     def _identify(self, who: str) -> tuple[set[str], set[str]]:
         """The peer's id, if any, and the invitations' keys that `who` stands for. It must be unambiguous."""
@@ -262,7 +302,7 @@ class RunOwner:
                     theirs = hello.charter or AdminLog(hello.run_id)
                     self.admin_log = self.admin_log.updated_by(theirs)
                     self._online[peer] = len(theirs) if theirs.orders == self.admin_log.orders else 0
-                    self._seats.update(hello.seats)
+                    self._seats.update(hello.seats if hello.shown or not self.is_public else ())
                     self._names[peer] = hello.name or self._names.get(peer, "")
             return peer in self._online
 

@@ -35,12 +35,14 @@ from peer import faults
 from peer.errors import Failure
 from peer.inner.parameters import FlatParameters, Shifts
 from peer.outer.codecs import Floats
-from peer.outer.update import Update, local_shifts, overlap_share
+from peer.outer.spot_check import Reference
+from peer.outer.update import Update, estimate_squared_norm, local_shifts, overlap_share
 from peer.protocol.actions import Finish, LeftOut, PrepareMerge, Rejected, Stop, Train
 from peer.protocol.commit import MAX_LATE_ROUNDS, Commit, Head
 from peer.protocol.machine import UNREAD
 from peer.protocol.messages import Contribution
 from peer.protocol.planning import explain_suspension
+from peer.protocol.verdicts import encode_norm
 from peer.report.display import TRAINING
 from peer.runtime.checkpointer import LocalCheckpointer, RoundProgress
 from peer.runtime.merging import BranchMerger
@@ -49,6 +51,7 @@ from peer.storage.checkpoints import Snapshot
 from peer.storage.notes import Tally
 from peer.sync.manager import RebaseDue, StateChanged, UpdateHandle
 from peer.sync.merges import MergeArrived
+from peer.sync.spot_checks import GradientWanted
 from peer.types import Notice
 
 MAX_REJECTIONS = 3
@@ -78,6 +81,10 @@ class RoundHooks:
     def contribution(self, tokens: int, steps: int, overlap_steps: int) -> Contribution:
         """Up to `overlap_steps` more may follow before the next round begins."""
         return Contribution(tokens, steps, NO_CORPUS, 0)
+
+    def reference(self) -> Reference | None:
+        """What volunteers' uploads are checked against, in a public run."""
+        return None
 
     def during_sync(self, shared: Snapshot) -> Callable[[], None] | None:
         """Called under the replica's lock. What it returns runs without that, during the sync."""
@@ -241,11 +248,18 @@ class DiLoCoWorker:
         own = self._hooks.contribution(progress.tokens, progress.steps, self._overlap_steps)
         own = replace(own, tokens=max(progress.all_tokens, progress.all_steps), steps=progress.all_steps)
         update = self._new_update()
-        self._submitted, self._holds_submitted = sync.submit(self.task, own, update), True
+
+        def send() -> None:
+            if not (self._submitted and self._submitted.update is update):
+                norm = encode_norm(estimate_squared_norm(update.encoding, weights, local))
+                self._submitted = sync.submit(self.task, replace(own, norm=norm), update)
+            self._holds_submitted = True
+            update.encode(weights, local)
+
         try:
-            update.encode(weights, local)
+            send()
         except KeyboardInterrupt:  # A script may catch it and go on, so the rest must still be sent.
-            update.encode(weights, local)
+            send()
             raise
 
     def _new_update(self) -> Update:
@@ -370,6 +384,8 @@ class DiLoCoWorker:
             case MergeArrived(_, merge):
                 self.show("checking a merge")
                 self.runtime.sync.report_merge_loss(event, self._merger.check(merge.gradient))
+            case GradientWanted(answer):
+                answer.set_result(self._hooks.reference())
             case RebaseDue(done):
                 self._follow_commit()
                 done.set_result(None)

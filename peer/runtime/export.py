@@ -75,17 +75,28 @@ def from_swarm(
     adapter: bool = False,
     contributors: bool = False,
     invitation: Invitation | None = None,
+    owner: str | None = None,
 ) -> ModelExport | TensorExport:
-    found = search_runs(initial_peers, invitation)
+    found = search_runs(initial_peers, invitation, owner)
     if (run := choose_run(found, wanted)) is None:
         raise no_run(found, initial_peers, wanted)
+    if run.only_volunteers:
+        raise Failure(
+            f"no invited peer of the public run {run.name} has answered, and a volunteer could send any "
+            "model. Try again later, or export from your own peer's --dir"
+        )
+    if run.owner and not (owner or invitation):
+        say(f"note: the address names no owner, so this trusts the first that it has seen, {run.owner}")
 
     def fetch(replica: Replica) -> None:
         with NetworkThread() as network:
             network.run(_fetch(replica, run, invitation))
 
     peers = FileClient(run.spec(), run.addresses, invitation)
-    credited = contributors or not (invitation or peers.spec.swarm.access == "invite")
+    is_closed = run.admin_log is not None and run.admin_log.closed
+    credited = contributors or not (
+        is_closed or peers.spec.swarm.access == "invite" or (invitation and not run.owner)
+    )
     with tempfile.TemporaryDirectory() as scratch:
         home = PeerFolder(Path(scratch))
         return _load(peers, home, home.path, fetch, say, adapter=adapter, credited=credited)

@@ -54,6 +54,7 @@ class ResolvedRun:
     origin: str | None = None  # model.pretrained as this command has it, which is never a stranger's word
     invitation: Invitation | None = None
     invites_by_address: bool = False  # It founds a run that is private by default.
+    owner: str | None = None  # of a public run that it joins
 
 
 def _has_had_a_model(folder: PeerFolder) -> bool:
@@ -74,7 +75,7 @@ class RunResolver:
     ) -> None:
         self._sets, self._settings, self._say = sets, settings, say
         self._own_data, self._invitation = bool(settings.data), given_invitation(settings.invite)
-        self._configured = load_spec(config, sets) if config is not None else None
+        self._configured = load_spec(config, sets, own_data=self._own_data) if config is not None else None
         self._default = self._configured or load_spec(None, sets)  # Also checks the keys of --set.
         # The command that made a run still means that run, even if its preset has changed since.
         self._meanings = [self._default, *earlier_specs(config, sets)]
@@ -91,12 +92,43 @@ class RunResolver:
         try:
             check_invitation(self._invitation, spec, owner)
             invitation = self._invitation_for(folder, spec)
+            pinned = self._public_owner(found, owner)
         except Failure:
             folder.release()
             raise
         # A folder that knows the owner and never had a model is a restored backup, and must not begin again.
-        founds = found.founds and (owner is None or _has_had_a_model(folder))
-        return replace(found, founds=founds, origin=self._default.model.pretrained, invitation=invitation)
+        founds = found.founds and ((owner or pinned) is None or _has_had_a_model(folder))
+        return replace(
+            found, founds=founds, origin=self._default.model.pretrained, invitation=invitation, owner=pinned
+        )
+
+    @property
+    def _given_owner(self) -> str | None:
+        is_public = self._invitation and self._invitation.permit.public
+        return self._invitation.permit.owner if self._invitation and is_public else self._settings.owner
+
+    def _public_owner(self, found: ResolvedRun, stored: str | None) -> str | None:
+        """A peer of a public run must know its owner before it believes anybody."""
+        name, given = found.spec.name, self._given_owner
+        if found.spec.swarm.access != "public":
+            return None
+        if stored and given not in (None, stored):
+            raise BadInput(
+                f"{found.folder.path} holds the run {name} of the owner {stored}, and not of {given}. "
+                f"Give another {option('--dir')} for the other run"
+            )
+        if stored or given or found.founds:
+            return stored or given
+        if found.owner is None:
+            raise Failure(
+                f"the run {name} is public, and no invited peer has answered to say who owns it. "
+                "Give its whole address, which ends in /owner/ID"
+            )
+        self._say(
+            f"note: the address names no owner, so this peer trusts the first that it has seen, "
+            f"{found.owner}. To be sure of the run, give its whole address, which ends in /owner/ID."
+        )
+        return found.owner
 
     def _invitation_for(self, folder: PeerFolder, spec: RunSpec) -> Invitation | None:
         """Whoever has joined before need not give the invitation again, nor drop one that is now banned."""
@@ -151,11 +183,17 @@ class RunResolver:
         # `founds` matters only to a peer that was stopped before its first checkpoint.
         if not self._settings.initial_peers:
             return ResolvedRun(stored, folder, founds=not folder.memory().initial_peers)
-        found = search_runs(self._settings.initial_peers, self._invitation_for(folder, stored))
+        known = (
+            AccessStore(folder.path).admin_log(run_id(stored)).owner
+            if stored.swarm.access == "public"
+            else None
+        )
+        owner = self._given_owner or known
+        found = search_runs(self._settings.initial_peers, self._invitation_for(folder, stored), owner)
         for run in found.runs:
             if run.id == run_id(stored):
                 run.spec()  # Says who must upgrade, if either side must.
-                return ResolvedRun(stored, folder, contacts=run.addresses)
+                return ResolvedRun(stored, folder, contacts=run.addresses, owner=run.owner)
         if other := next((run for run in found.runs if run.direct), None):
             raise BadInput(f"{holds}, but the initial peers train {other.name} ({other.id[:12]}). {fix}")
         return ResolvedRun(stored, folder, founds=bool(found.answered and self._configured))
@@ -168,7 +206,7 @@ class RunResolver:
         earlier = self._earlier_folder() if folder is None else None
         invitation = self._invitation_for(*earlier) if earlier else self._invitation
         while True:
-            found = search_runs(peers, invitation)
+            found = search_runs(peers, invitation, self._given_owner)
             if run := choose_run(found, self._wanted):
                 spec = run.spec()
                 if not earlier:  # One that was in the run may still hold a place, and its core peer decides.
@@ -176,11 +214,14 @@ class RunResolver:
                 fix = "Drop --config and --set to join it as it is, or give your own run another name"
                 self._require_agreement(spec, f"the run {spec.name} has another spec", fix)
                 return ResolvedRun(
-                    spec, folder or default_folder(spec, self._settings), contacts=run.addresses
+                    spec,
+                    folder or default_folder(spec, self._settings),
+                    contacts=run.addresses,
+                    owner=run.owner,
                 )
             if earlier:
                 return ResolvedRun(earlier[1], default_folder(earlier[1], self._settings))
-            if found.answered and self._configured:
+            if found.answered and self._configured and not self._settings.owner:
                 return self._found(folder)
             deadline = deadline or time.monotonic() + RUN_APPEARS_SECONDS
             if not self._settings.wait and (not found.answered or time.monotonic() > deadline):
@@ -236,11 +277,13 @@ def is_named(wanted: str, name: str, id: str | None) -> bool:
     return wanted == name or (id is not None and len(wanted) >= _SHORTEST_ID and id.startswith(wanted))
 
 
-def search_runs(initial_peers: Sequence[str], invitation: Invitation | None = None) -> "RunSearch":
+def search_runs(
+    initial_peers: Sequence[str], invitation: Invitation | None = None, owner: str | None = None
+) -> "RunSearch":
     from peer.net.handshake import survey
 
     with NetworkThread() as network:
-        return network.run(survey(initial_peers, invitation))
+        return network.run(survey(initial_peers, invitation, owner))
 
 
 def choose_run(found: "RunSearch", wanted: str | None) -> "FoundRun | None":
@@ -286,6 +329,11 @@ def complete(spec: RunSpec, *, own_data: bool) -> tuple[RunSpec, bytes | None]:
     """The spec with all that could change pinned, and its tokenizer's bundle."""
     if is_private_by_default(spec, own_data=own_data):
         spec = _with(spec, "swarm", access="invite")
+    if spec.swarm.access == "public" and spec.data.max_epochs:
+        raise BadInput(
+            "data.max_epochs would let strangers end a public run, by what they claim to have read. "
+            "Set it to null and give rounds, or choose another swarm.access"
+        )
     if spec.model.parameters:
         return founded_spec(spec), None
     import peer.model  # noqa: F401  It must load before transformers does.

@@ -37,8 +37,11 @@ from peer.net.service import LocalPeer
 from peer.outer.codecs import Floats
 from peer.outer.optimizer import SharedState
 from peer.protocol.actions import Finish
-from peer.protocol.commit import first_commit
+from peer.protocol.commit import Plan, first_commit
 from peer.protocol.invitations import Invitation
+from peer.protocol.limits import clip_factor
+from peer.protocol.orders import AdminLog
+from peer.protocol.standings import CHECK_MACHINE
 from peer.report.display import Display
 from peer.report.metrics import open_metrics
 from peer.runtime.launch import ResolvedRun, is_users_own
@@ -54,6 +57,7 @@ if TYPE_CHECKING:
 # Peers that found one run at the same moment need this long to meet, and a short run could end sooner.
 CO_FOUNDER_SECONDS = 3.0
 RISKY_LR_FACTOR = 10
+NOTICEABLE_CLIP = 0.5
 
 IDLE_SECONDS = 0.2  # how long to wait for an event
 NO_CORPUS = "0" * 64  # in place of a digest, where the run deals out no text
@@ -108,6 +112,7 @@ class PeerRuntime:
         self._identity = settings.identity_path or run.folder.identity
         self._start_at = 0.0
         self._joined = False
+        self._is_proven: bool | None = None  # as last reported, by a volunteer
 
     @contextmanager
     def start(
@@ -229,6 +234,7 @@ class PeerRuntime:
                 f"1/{2**plan.merge.halvings} of its weight. More would raise the validation loss."
             )
             self.report(Notice("merge", message))
+        self._report_standing(plan)
         self.report(
             RoundApplied(
                 *head,
@@ -247,6 +253,31 @@ class PeerRuntime:
             )
         )
 
+    def _report_standing(self, plan: Plan) -> None:
+        """Says why this peer's work counts for less, if it does."""
+        me, messages = self.peer_id, []
+        if member := plan.by_peer.get(me):
+            if member.claimed:
+                messages.append(
+                    f"Round {plan.round} credits {member.tokens:,} of this peer's {member.claimed[0]:,} "
+                    "tokens, which is the most that the run's settings and the other peers' speed allow."
+                )
+            if (factor := clip_factor(member)) < NOTICEABLE_CLIP:
+                messages.append(
+                    f"In round {plan.round}, this peer's update was far larger than the others', and counts "
+                    f"at {factor:.2g} of its size. {CHECK_MACHINE}."
+                )
+        if me in plan.points and (is_proven := me in plan.proven) != self._is_proven:
+            self._is_proven = is_proven
+            messages.append(
+                "This peer is proven: its updates have passed their spot checks, and have their full weight."
+                if is_proven
+                else "This peer is not proven, so its updates may count for less. It will be once a few in a "
+                "row have passed their spot checks."
+            )
+        for message in messages:
+            self.report(Notice("standing", message))
+
     def names_of(self, peers: Sequence[str]) -> str:
         names = self.replica.notes_store.notes.names
         labels = [f"{names[peer]} ({short(peer)})" if names.get(peer) else short(peer) for peer in peers[:3]]
@@ -264,7 +295,7 @@ class PeerRuntime:
         """Why we may not train yet. Raises Failure if nobody sends us the model."""
         sync, wanted, limit = self.sync, self.settings.start_peers, 4 * self._spec.swarm.timeout_seconds
         starved = self.replica.snapshot is None and time.monotonic() - sync.last_download_at > limit
-        if starved and not (self.settings.wait or self._memory.known_peers):
+        if starved and not (self.settings.wait or self._memory.known_peers or sync.rules.public):
             raise Failure(
                 f"no peer has sent us the model for {limit:g} s. "
                 f"With {option('--wait')}, this peer keeps trying"
@@ -308,8 +339,12 @@ class PeerRuntime:
     def _renew_addresses(self) -> Invitation | None:
         """Returns the invitation that they carry."""
         carried = address_invitation(self._spec, self._folder.path, self._identity, self.node.peer_id)
-        self.addresses = shareable_addresses(self.node.addresses, carried)
+        self.addresses = shareable_addresses(self.node.addresses, carried, self._public_owner)
         return carried
+
+    @property
+    def _public_owner(self) -> str | None:
+        return self.sync.machine.admin_log.owner if self._spec.swarm.access == "public" else None
 
     def _tell_how_to_join(self, carried: Invitation | None) -> None:
         spec, path = self._spec, self._folder.path
@@ -317,14 +352,29 @@ class PeerRuntime:
         private, in_script = is_private(spec, path), bool(spec.model.parameters and self._device)
         self.display.say(
             how_to_join(
-                self.node.addresses, carried, needs_data=needs_data, private=private, in_script=in_script
+                self.node.addresses,
+                carried,
+                needs_data=needs_data,
+                private=private,
+                in_script=in_script,
+                owner=self._public_owner,
             )
         )
         admin = f"python -m peer.admin --dir {shlex.quote(str(path))}"
         owns = AccessStore(path).admin_log(run_id(spec)).owner == self.node.peer_id
         if private and self.founds and not carried:
             self.display.say(f"Invite each with:\n  {admin} invite --name NAME")
-        elif owns and not private and is_users_own(spec, own_data=bool(self.settings.data)):
+        elif self._public_owner and self.founds:
+            self.display.say(
+                "The run is public: anyone may join and take the model. Its rounds need an invited peer "
+                f"online, such as this one. Invite more with:\n  {admin} invite --name NAME"
+            )
+        elif (
+            owns
+            and self._spec.swarm.access == "open"
+            and not private
+            and is_users_own(spec, own_data=bool(self.settings.data))
+        ):
             message = (
                 "This run is open: anyone who finds its port can take the model, and with it what the model "
                 f"learns of your data. To close it:\n  {admin} close"
@@ -339,6 +389,8 @@ class PeerRuntime:
         if self.founds and self.run.invites_by_address:
             invite_by_address(spec, folder.path, self._identity)
         folder.save_spec(spec)
+        if self.run.owner:
+            AccessStore(folder.path).save_admin_log(AdminLog(run_id(spec), self.run.owner))
         folder.remember(
             initial_peers=self._initial_peers,
             host_maddrs=self.settings.host_maddrs or self._memory.host_maddrs,

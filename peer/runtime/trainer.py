@@ -9,6 +9,7 @@ the main thread.
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from peer.data.reader import DataLoader
@@ -18,16 +19,19 @@ from peer.inner.parameters import FlatParameters
 from peer.model.device import choose_device, quiet, release_freed_memory, require_room_for_state
 from peer.model.forward import check_trainable
 from peer.outer.codecs import Floats
+from peer.outer.spot_check import Reference
 from peer.protocol.actions import Finish
 from peer.protocol.commit import Commit, Head
 from peer.protocol.messages import Contribution
 from peer.runtime.assets import NOT_HELD_OUT, FileClient, ModelLoader, RunAssets
 from peer.runtime.checkpointer import LocalCheckpointer, RoundProgress
 from peer.runtime.diloco import DiLoCoWorker, RoundHooks
+from peer.runtime.gradients import GradientSampler
 from peer.runtime.peer import PeerRuntime
 from peer.storage.checkpoints import Snapshot, size_of
 from peer.storage.notes import Tally
 from peer.sync.manager import StateChanged
+from peer.sync.spot_checks import GradientWanted
 from peer.types import Evaluated, Notice, SampleGenerated
 
 if TYPE_CHECKING:
@@ -94,7 +98,7 @@ class Trainer(RoundHooks):
         else:
             self._inner = InnerLoop(model, spec, device, settings, runtime.report)
             self._parameters, self._device = FlatParameters(model), str(device)
-        chats = bool(self._corpus.chats)
+        self._is_island, chats = island is not None, bool(self._corpus.chats)
         self._samples = SampleGenerator(self._inner, assets.tokenizer, spec.eval.prompts, chats=chats)
         self._spent = 0.0 if spec.data.max_epochs else None
         self._has_begun = False
@@ -192,6 +196,15 @@ class Trainer(RoundHooks):
         with self._parameters.replaced_by(self._parameters.copy_of(weights)):
             return self._inner.evaluate(self._validation.sequences)
 
+    def reference(self) -> Reference | None:
+        return self._gradients.reference()
+
+    @cached_property
+    def _gradients(self) -> GradientSampler:
+        if self._is_island:
+            return GradientSampler.on_the_cpu(self._runtime, _model_loader(self._runtime), self._corpus)
+        return GradientSampler(self._runtime, self._inner, self._parameters, self._corpus)
+
     def on_finish(self, head: Head) -> None:
         self._evaluate_now(head)
 
@@ -215,7 +228,10 @@ class Trainer(RoundHooks):
 
 
 class ModelHolder:
-    """Keeps the model and serves it, without training. Only a founder builds it, and only briefly."""
+    """Keeps the model and serves it, without training. A founder builds it briefly.
+
+    An invited peer of a public run builds it for good, to check the volunteers' uploads.
+    """
 
     def __init__(self, runtime: PeerRuntime) -> None:
         self._runtime, self._assets = runtime, RunAssets(runtime.run, runtime.settings, runtime.display)
@@ -228,6 +244,15 @@ class ModelHolder:
         else:
             self._layout = _model_loader(runtime).layout_alone()
         require_room_for_state(size_of(self._layout))
+        self._gradients: GradientSampler | None = None
+        if runtime.run.spec.swarm.access == "public" and (runtime.founds or runtime.run.invitation):
+            self._gradient_sampler()  # Now, so that any error comes at the start.
+
+    def _gradient_sampler(self) -> GradientSampler:
+        if self._gradients is None:
+            corpus = self._assets.corpus or self._assets.open_corpus()
+            self._gradients = GradientSampler.on_the_cpu(self._runtime, _model_loader(self._runtime), corpus)
+        return self._gradients
 
     @contextmanager
     def online(self) -> Iterator[None]:
@@ -247,6 +272,8 @@ class ModelHolder:
             match event := runtime.next_event(wait=True):
                 case StateChanged():
                     runtime.log_round(event)
+                case GradientWanted(answer):
+                    answer.set_result(self._gradient_sampler().reference())
                 case Finish():
                     runtime.display.say(
                         "The run is finished. This peer stays to serve the model, until Ctrl-C."

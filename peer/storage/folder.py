@@ -30,6 +30,7 @@ from peer.errors import BadInput, Failure, PeerFault, option
 from peer.protocol.invitations import Invitation, Permit, parse
 from peer.protocol.messages import ADMIN_LOG, WireFormat
 from peer.protocol.orders import AdminLog
+from peer.protocol.signed_heads import SIGNED_HEAD, SignedHead
 from peer.storage.files import DRAFT_PREFIX, FORMAT, Damaged, check_format, replacing
 from peer.types import Flag
 
@@ -154,6 +155,7 @@ class AccessStore:
         self._admin_log = root / "orders.json"
         self._seats = root / "seats.json"
         self._issued = root / "issued.json"
+        self._signed_head = root / "signed-head.json"
         self.invitation_path = root / "invitation.txt"
 
     def admin_log(self, run_id: str) -> AdminLog:
@@ -184,6 +186,14 @@ class AccessStore:
 
     def save_seats(self, seats: Seats) -> None:
         _write_private(self._seats, _SEATS.encode(seats))
+
+    def signed_head(self) -> SignedHead | None:
+        with suppress(OSError, PeerFault):
+            return SIGNED_HEAD.decode(self._signed_head.read_bytes())
+        return None
+
+    def save_signed_head(self, signed: SignedHead) -> None:
+        _write_private(self._signed_head, SIGNED_HEAD.encode(signed))
 
     def issued(self) -> tuple[Permit, ...]:
         """The permits that this folder's owner has issued, so that it can ban an invitation by name."""

@@ -185,6 +185,12 @@ class Replica:
                 self.snapshot = None  # Half a step must be neither checkpointed nor served.
                 raise
 
+    def last_mean(self) -> Callable[[int], Floats] | None:
+        """Gives each chunk of the mean that `apply` has just taken. Use it under the lock."""
+        if not self._newest or self._newest[0].plan.merge:
+            return None
+        return partial(self.encoding.decode_mean, self._newest[1])
+
     def last_descent(self) -> Callable[[int], Floats] | None:
         """Gives each chunk of what `apply` has just taken off the weights. Use it under the lock."""
         if not (self.snapshot and self._newest):

@@ -10,6 +10,7 @@ one further thread, which this module owns, so an outer step or a checkpoint nev
 """
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -40,6 +41,7 @@ from peer.storage.folder import AccessStore
 from peer.sync.allreduce import AllReduce, AllReduceResult, Frame, tag_of
 from peer.sync.merges import MergeArrived, MergeTransfer, PreparedMerge
 from peer.sync.send_window import SendWindow
+from peer.sync.spot_checks import GradientWanted, SpotChecker
 from peer.sync.state_sync import (
     AdoptReason,
     DownloadPace,
@@ -93,6 +95,7 @@ SyncEvent = (
     | RebaseDue
     | actions.PrepareMerge
     | MergeArrived
+    | GradientWanted
     | Crashed
 )
 
@@ -109,6 +112,7 @@ class UpdateHandle:
     def is_in(self, plan: Plan, me: str) -> bool:
         """A commit may also name an update that we sent before a restart, and have since added to."""
         member, ours = plan.by_peer.get(me), (self.contribution.tokens, self.contribution.steps, self.round)
+        member = member and member.as_offered()
         return member is not None and (member.tokens, member.steps, plan.round - 1 - member.late) == ours
 
 
@@ -153,8 +157,14 @@ class SyncManager:
             lambda: machine.admin_log,
             self._queue_job,
         )
+        self._checker = SpotChecker(self._replica.encoding, emit)
         self._uploads = UploadServer(
-            machine, self._tell, self._replica.encoding, self._replica.store.spool, local.notify
+            machine,
+            self._tell,
+            self._replica.encoding,
+            self._replica.store.spool,
+            local.notify,
+            self._checker,
         )
         self._merges = MergeTransfer(self.network, emit)
         self._upload: asyncio.Task[None] | None = None  # of our own update
@@ -178,11 +188,14 @@ class SyncManager:
     ) -> None:
         self._loop = asyncio.get_running_loop()
         if snapshot := self._replica.snapshot:
+            self.network.signatures.moved(snapshot)
             self.machine.moved(snapshot.commit, snapshot.state.hash)
             self.machine.remember(by_peer(remembered))
             self._merges.look_for_lost_branches()
         checkpoint = partial(self._on_replica_thread, self._replica.checkpoint)
-        server = StateSyncServer(self._replica, checkpoint, self.network.connections.add_to_link)
+        server = StateSyncServer(
+            self._replica, checkpoint, self.network.connections.add_to_link, self.machine.links.is_invited
+        )
         await self.network.connections.serve("fetch", server.serve)
         await self.network.connections.serve("upload", self._uploads.serve)
         await self.network.connections.serve("merge", self._merges.serve)
@@ -282,6 +295,8 @@ class SyncManager:
                     if not faults.reached("action", self, action):
                         self._perform(action)
                         faults.reached("action done", self, action)
+                if self.machine.round and self.machine.checks_uploads:
+                    self._checker.prepare(self.machine.round.head.commit)
                 if self._syncing_since is None and self.machine.is_syncing:
                     self._syncing_since = time.monotonic()
         except Exception as error:
@@ -337,7 +352,10 @@ class SyncManager:
             return
         peer, update, network = action.peer, self._submitted.update, self.network
         if peer == self.peer_id:
-            self._tell(self.machine.received, peer, action.update, await measure(update))
+            square = await measure(update)
+            self._tell(self.machine.received, peer, action.update, square)
+            if math.isfinite(square):  # This only shows the checker what an honest update is like.
+                await self._checker.check(action.update, update.decode, trusted=True)
             return
         if self._upload_window[0] != peer:
             self._upload_window = peer, SendWindow()
@@ -434,6 +452,8 @@ class SyncManager:
                 mean, log_entry = self._attempt.result.encoded, self._attempt.log_entry
                 await self._on_replica_thread(self._replica.apply, commit, mean, log_entry)
                 self._state_changed(None)
+            case actions.Fetch(donor, signed=True):
+                await self._fetch_signed(donor)
             case actions.Fetch(donor, repair):
                 await self._fetch(donor, repair)
             case actions.Rewind(target):
@@ -449,6 +469,7 @@ class SyncManager:
         self._end_attempt()
         self._job = None
         self._state_sync.forget()
+        self.network.signatures.moved(snapshot)
         self._tell(self.machine.moved, snapshot.commit, snapshot.state.hash)
         self._uploads.prune()
         self._merges.prune()
@@ -512,6 +533,19 @@ class SyncManager:
             self._pace.reset()
             network.warn("donor", f"Could not catch up from {network.label(donor)}: {error}.")
 
+    async def _fetch_signed(self, donor: str) -> None:
+        """From a volunteer, which gets no more than max_sync_seconds."""
+        self._donor, network = donor, self.network
+        try:
+            with await network.connections.dial(donor, "fetch", self.rules.timeout_seconds) as channel:
+                deadline = self._loop.call_later(self.rules.max_sync_seconds, channel.close)
+                try:
+                    await self._state_sync.fetch_signed(channel, network.signatures.shown_by(donor))
+                finally:
+                    deadline.cancel()
+        except (NetworkError, PeerFault, Unavailable) as error:
+            network.warn("donor", f"Could not catch up from {network.label(donor)}: {error}.")
+
     async def _fetch_stream(self, donor: str) -> Channel:
         idle, self._idle_fetch = self._idle_fetch, None
         if idle and idle.peer == donor and not idle.closed:
@@ -536,7 +570,9 @@ class SyncManager:
 
     def _donor_round(self) -> int:
         status = self.machine.links.statuses.get(self._donor)
-        return status.head.round if status and status.head else 0
+        return (
+            status.head.round if status and status.head and self.machine.links.is_invited(self._donor) else 0
+        )
 
     def _outpaced(self, report: actions.Outpaced) -> None:
         facts = (

@@ -18,8 +18,8 @@ from contextlib import contextmanager, suppress
 
 from dht.channel import Bytes, Channel
 from peer.errors import PeerFault
-from peer.sync.send_window import ACKNOWLEDGED, SendWindow
 from peer.outer.encoding import Encoded, Encoding, Writable
+from peer.sync.send_window import ACKNOWLEDGED, SendWindow
 
 UNQUEUED_CHUNKS = 2  # of a mean, which are sent at once
 MIN_SECONDS, MAX_SECONDS = 0.25, 8.0  # over which the rate is measured

@@ -12,13 +12,13 @@ from pydantic import TypeAdapter
 
 from dht.channel import Channel, NetworkError
 from peer.errors import PeerFault
-from peer.sync.send_window import SendWindow
 from peer.net.service import NetworkService
 from peer.outer.encoding import Encoded
 from peer.protocol.actions import CheckMerge
 from peer.protocol.merges import MergeProposal
 from peer.protocol.messages import MAX_MESSAGE_BYTES, MAX_PLAN_VALUES, MergeOffer, WireFormat
 from peer.sync.mean_transfer import DownloadQueue, receive_mean
+from peer.sync.send_window import SendWindow
 
 PROPOSAL = WireFormat(TypeAdapter(MergeProposal), MAX_PLAN_VALUES)
 DIGEST_BYTES = 64
@@ -51,7 +51,7 @@ class MergeTransfer:
         self._encoding, self._store, self._queue = replica.encoding.for_merges, replica.store, DownloadQueue()
 
     def look_for_lost_branches(self) -> None:
-        if self._trains and self._store.unmerged():
+        if self._trains and self._network.machine.is_invited and self._store.unmerged():
             self._coordinator.branch_lost()
 
     def offer(self, job: int, merge: PreparedMerge | None) -> None:

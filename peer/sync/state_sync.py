@@ -9,6 +9,7 @@ Both run on the network thread. Reading, hashing and changing the state are hand
 """
 
 import asyncio
+import math
 import operator
 from bisect import bisect_right
 from collections.abc import Awaitable, Callable
@@ -26,10 +27,11 @@ from peer.errors import PeerFault
 from peer.outer.codecs import Bytes, Floats
 from peer.outer.encoding import Encoded, Encoding, leaf, root
 from peer.outer.optimizer import TENSORS, SharedState, state_chunks
-from peer.protocol.commit import Commit, Rules
+from peer.protocol.commit import Commit, Head, Rules
 from peer.protocol.messages import MAX_MESSAGE_BYTES, WireFormat
 from peer.protocol.orders import AdminLog, RollbackTarget
 from peer.protocol.planning import check_plan
+from peer.protocol.signed_heads import SignedHead, record_of
 from peer.storage.checkpoints import (
     COMMIT,
     LINEAGE_ROUNDS,
@@ -47,6 +49,7 @@ from peer.sync.send_window import SendWindow
 from peer.types import Count, Digest
 
 WINDOW_ROUNDS = 8
+MAX_STEPS_A_SECOND = 100_000
 
 
 class TooSlow(Exception):
@@ -130,23 +133,25 @@ class StateSyncServer:
         replica: Replica,
         checkpoint_head: Callable[[], Awaitable[None]],
         joins_link: Callable[[Channel], bool] = lambda channel: False,
+        is_invited: Callable[[str], bool] = lambda peer: True,
     ) -> None:
         """A stream that `joins_link` may stay open between rounds, since a fresh one starts slowly."""
         self._replica, self._checkpoint_head, self._joins_link = replica, checkpoint_head, joins_link
-        self._queue = DownloadQueue()
+        self._is_invited, self._queue = is_invited, DownloadQueue()
 
     async def serve(self, channel: Channel) -> None:
         """Until the other side closes. Trouble with our disk ends this stream, and nothing else."""
-        window = SendWindow()
+        window, may_idle = SendWindow(), False
         with suppress(Damaged, OSError):
             while True:
-                request = await _next_request(channel, may_idle=self._joins_link(channel))
+                request = await _next_request(channel, may_idle=may_idle)
                 if isinstance(request, EntryRequest):
                     await self._send_entry(channel, window, request)
                 elif isinstance(request, ManifestRequest):
                     await self._send_checkpoint(channel, request)
                 else:
                     raise PeerFault("asked for chunks out of turn")
+                may_idle = self._joins_link(channel)
 
     async def _send_entry(self, channel: Channel, window: SendWindow, request: EntryRequest) -> None:
         entry = None
@@ -165,7 +170,7 @@ class StateSyncServer:
 
     async def _send_checkpoint(self, channel: Channel, request: ManifestRequest) -> None:
         wanted = request.wanted
-        if request.at_head:
+        if request.at_head and self._is_invited(channel.peer):  # Each one displaces an older checkpoint.
             await self._checkpoint_head()
             wanted = self._replica.snapshot.commit.id if self._replica.snapshot else None
         checkpoint = await asyncio.to_thread(self._replica.checkpoint_to_offer, wanted)
@@ -203,15 +208,20 @@ AdoptReason = Literal["join", "behind", "fork", "repair", "rollback"]
 
 
 def rules_of(replica: Replica) -> Rules:
-    swarm = replica.spec.swarm
+    spec = replica.spec
+    swarm, inner = spec.swarm, spec.inner
     limits = swarm.min_peers, swarm.grace_seconds, swarm.timeout_seconds, swarm.max_sync_seconds
     update_bytes = replica.encoding.usual_bytes(1)[0]
     return Rules(
-        replica.spec.rounds,
+        spec.rounds,
         replica.encoding.chunks,
         *limits,
         core_peers=swarm.core_peers,
         update_bytes=update_bytes,
+        public=swarm.access == "public",
+        steps=math.ceil(inner.round_seconds * MAX_STEPS_A_SECOND) if inner.round_seconds else inner.steps,
+        step_tokens=0 if spec.model.parameters else inner.batch_size * spec.data.seq_len,
+        round_seconds=inner.round_seconds or 0,
     )
 
 
@@ -276,6 +286,19 @@ class StateSyncClient:
                 self._staged = None
                 raise Unavailable("its log ends before its branch outweighs ours")
             await self._on_replica_thread(self._replica.advance, staged, *entry)
+        await self._adopt_staged(staged, ours, repair=repair)
+        await self._replay(channel, donor_round)
+
+    async def fetch_signed(self, channel: Channel, signed: SignedHead | None) -> None:
+        """Takes that very head and nothing else, so the donor need not be trusted. Raises as `fetch` does."""
+        ours = self._replica.snapshot.head if self._replica.snapshot else None
+        if signed is None or not self._admin_log().prefers(signed.head, ours):
+            raise Unavailable("it has no signed head that outweighs ours")
+        await self._stage_checkpoint(channel, at_head=True, signed=signed)
+        assert self._staged is not None
+        await self._adopt_staged(self._staged, ours, repair=False)
+
+    async def _adopt_staged(self, staged: Snapshot, ours: Head | None, *, repair: bool) -> None:
         self._staged = None
         if staged.head == ours:
             raise Unavailable("its state is the same as ours")
@@ -286,7 +309,6 @@ class StateSyncClient:
             if self._replica.snapshot and not staged.descends_from(self._replica.snapshot):
                 reason = "rollback" if self._admin_log().voids(ours) else "fork"
         await self._adopt(staged, reason)
-        await self._replay(channel, donor_round)
 
     async def recheck(self) -> None:
         if rebuilt := await self._on_replica_thread(self._replica.rebuild):
@@ -348,13 +370,20 @@ class StateSyncClient:
             self.round_bytes = size
         return commit, mean
 
-    async def _stage_checkpoint(self, channel: Channel, *, at_head: bool) -> None:
+    async def _stage_checkpoint(
+        self, channel: Channel, *, at_head: bool, signed: SignedHead | None = None
+    ) -> None:
         self.round_bytes = self._replica.encoding.nbytes
         wanted = self.download.manifest.commit.id if self.download else None
         await channel.send(REQUEST.encode(ManifestRequest(wanted, at_head)))
         if (reply := await channel.receive(MAX_MANIFEST_BYTES)) == NOT_HERE:
             raise Unavailable("it has no checkpoint to offer")
         manifest = self._checked(MANIFEST.decode(reply))
+        if signed and (signed.head, signed.record) != (
+            manifest.commit.head(manifest.state),
+            record_of(manifest.tally.tokens, manifest.tally.steps, manifest.lineage),
+        ):
+            raise PeerFault("sent another checkpoint than the one that was signed")
         await self._on_replica_thread(self._replica.notes_store.take_over, manifest.notes)
         hashes = await self._receive(channel, 32 * len(self._chunks))
         leaves = [hashes[at : at + 32] for at in range(0, len(hashes), 32)]

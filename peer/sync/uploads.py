@@ -9,6 +9,7 @@ All this runs on the network thread, but for decoding and writing.
 """
 
 import asyncio
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -17,15 +18,17 @@ from pydantic import TypeAdapter
 
 from dht.channel import Channel, NetworkError
 from peer import faults
-from peer.sync.send_window import ACKNOWLEDGED, SendWindow
 from peer.outer.aggregate import squared_norm
-from peer.outer.codecs import Bytes
+from peer.outer.codecs import Bytes, Floats
 from peer.outer.encoding import MAX_CHUNK_BYTES, Encoding
 from peer.outer.update import Update
-from peer.protocol.commit import MAX_EDGE_PEERS, Member
+from peer.protocol.commit import MAX_EDGE_PEERS, MAX_UNPROVEN, Member
 from peer.protocol.machine import StateMachine
 from peer.protocol.messages import Session, UpdateInfo, WireFormat
+from peer.protocol.standings import Outcome
 from peer.storage.files import Spool
+from peer.sync.send_window import ACKNOWLEDGED, SendWindow
+from peer.sync.spot_checks import SpotChecker
 from peer.types import Notice
 
 MAX_REQUEST_BYTES = 1024
@@ -111,6 +114,9 @@ class ReceivedUpdate:
     def chunk(self, index: int) -> Bytes:
         return self._store[self._ends[index] : self._ends[index + 1]]
 
+    def decode(self, index: int) -> Floats:
+        return self._encoding.decode(index, self.chunk(index), update=True)
+
 
 class UploadServer:
     """The core peer's side. It has the bytes of every upload that the state machine says is held."""
@@ -122,10 +128,11 @@ class UploadServer:
         encoding: Encoding,
         spool: Callable[[], Spool],
         notify: Callable[[Notice], None],
+        checker: SpotChecker,
     ) -> None:
         """`tell(event, *args)` gives the machine an event, and returns its answer."""
         self._machine, self._tell, self._encoding, self._spool = machine, tell, encoding, spool
-        self._notify = notify
+        self._notify, self._checker = notify, checker
         self._arriving: dict[str, ReceivedUpdate] = {}
         self._held: dict[str, ReceivedUpdate] = {}
 
@@ -153,13 +160,21 @@ class UploadServer:
             await channel.send(YES)
         else:
             update = await self._receive(channel, request)
+            outcome = await self._check(peer, update)
             if self._arriving.get(peer) is update:
                 del self._arriving[peer]
-            if peer not in machine.uploads.held:
+            was_held = peer in machine.uploads.held
+            settled = self._tell(machine.received, peer, request.update, update.squared_norm, outcome)
+            if peer in machine.uploads.held and not was_held:
                 self._held[peer] = update
-            settled = self._tell(machine.received, peer, request.update, update.squared_norm)
             await channel.send(YES if settled else NO)
         await channel.wait_for_close()
+
+    async def _check(self, peer: str, update: ReceivedUpdate) -> Outcome:
+        if not math.isfinite(update.squared_norm):
+            return "non-finite"
+        trusted = self._machine.links.is_trusted(peer)
+        return await self._checker.check(update.request.update, update.decode, trusted=trusted)
 
     async def _receive(self, channel: Channel, request: UploadRequest) -> ReceivedUpdate:
         peer, update = channel.peer, self._arriving.pop(channel.peer, None)
@@ -168,8 +183,11 @@ class UploadServer:
         if update is None or update.request != request:
             update = ReceivedUpdate(request, self._encoding, self._spool())
         self._arriving[peer], update.channel = update, channel
-        if len(self._arriving) > MAX_EDGE_PEERS:
-            del self._arriving[next(iter(self._arriving))]
+        unproven = [each for each in self._arriving if not self._machine.links.is_trusted(each)]
+        if len(self._arriving) > MAX_EDGE_PEERS or len(unproven) > MAX_UNPROVEN:
+            dropped = self._arriving.pop(next(iter(unproven or self._arriving)))
+            if dropped.channel:
+                dropped.channel.close()
         async with update.lock:
             await channel.send(len(update).to_bytes(4))
             while len(update) < self._encoding.chunks:

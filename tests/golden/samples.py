@@ -4,11 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from dht.addresses import Key
 from dht.presence import Presence
 from peer.net.handshake import Hello
 from peer.net.metrics_gossip import Mark, Measure, MetricsUpdate, PeerProfile, Sample
 from peer.net.summary import ContributorSummary, PeerSummary, Summary, Trend
-from peer.protocol.commit import Attempt, Commit, CorePeer, Member, Merge, Plan, Shard, Suspension
+from peer.protocol.commit import Attempt, Commit, CorePeer, Member, Merge, Plan, Shard, Standing, Suspension
+from peer.protocol.invitations import issue_for_address
 from peer.protocol.merges import LossChange, MergeProposal
 from peer.protocol.messages import (
     Contribution,
@@ -22,6 +24,8 @@ from peer.protocol.messages import (
     UpdateInfo,
     Work,
 )
+from peer.protocol.orders import AdminLog, Order
+from peer.protocol.signed_heads import SignedHead
 from peer.storage.checkpoints import Manifest
 from peer.storage.history import HistoryRow, PageEntry, RoundMetrics
 from peer.storage.notes import Loss, Notes, Tally
@@ -106,6 +110,26 @@ PROPOSAL = MergeProposal(
     MERGE, ((CORPUS, 41),), ((CORPUS, D),), True, 0.25, LossChange(3.5, (4.0, 2.75, 3.0))
 )
 UPDATE = UpdateInfo(OFFER.contribution, 7, COMMIT.id, STATE, 9)
+OWNER = Key(b"o" * 32)
+PUBLIC_PLAN = replace(
+    PLAN,
+    members=(Member(D, 3072, 3, CORPUS, A, 0, 0x3F00, (9000, 9), 0x3F00, 1024),),
+    standings=(Standing(C, -4, 5), Standing(D, 2, 7)),
+)
+PUBLIC_STATUS = replace(
+    STATUS,
+    offer=Offer(replace(OFFER.contribution, norm=0x3F80), (), None, points=((D, 2),)),
+    edge=EdgeSummary(trusted=3, trusted_done=1),
+    signature="5" * 128,
+)
+PROMOTIONS = AdminLog(digest("run"), OWNER.id).with_order(Order(promote=C, demote=D), OWNER)
+CREDENTIAL = issue_for_address(OWNER, digest("run")).credential_for(A)
+PUBLIC_HELLO = Hello(
+    shown=CREDENTIAL,
+    charter=PROMOTIONS,
+    seats=((A, B),),
+    signed=SignedHead(COMMIT.head(STATE), digest("record"), A, "5" * 128, CREDENTIAL),
+)
 REQUESTS = (EntryRequest(7, COMMIT.id, STATE), ManifestRequest(COMMIT.id, True), ChunksRequest(3))
 PRESENCE = Presence(peer=A, group=digest("run"), addresses=(ADDRESS,))
 

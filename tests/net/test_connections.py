@@ -19,8 +19,8 @@ def manager_on(node, tasks, heard=None):
         run_id="run",
         tasks=tasks,
         access=AccessControl(None, lambda: NO_ADMIN_LOG),
-        machine=SimpleNamespace(link_up="up", link_down="down"),
-        tell=lambda event, _peer: heard.put_nowait(event),
+        machine=SimpleNamespace(link_up="up", link_down="down", is_invited=True),
+        tell=lambda event, *_: heard.put_nowait(event),
         on_message=None,
         on_bulk=lambda _peer, frame: heard.put(frame),
     )

@@ -1,69 +1,15 @@
-"""Whatever arrives, each decoder of JSON from the network gives a value or a typed error."""
+"""Whatever arrives, each decoder of input from the network gives a value or a typed error."""
 
-import asyncio
 import json
-from contextlib import suppress
-from types import SimpleNamespace
+import random
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dht import presence
-from peer.config.spec import RunSpec, from_wire, run_id
-from peer.errors import Failure, PeerFault
-from peer.net.handshake import HELLO, Hello
-from peer.net.metrics_gossip import METRICS_UPDATE
-from peer.net.summary import STATUS_REQUEST, SUMMARY, StatusRequest
-from peer.protocol import messages
-from peer.storage.checkpoints import COMMIT, MANIFEST
-from peer.storage.history import decode_page, encode_page
-from peer.sync.merges import PROPOSAL
-from peer.sync.state_sync import REQUEST
 from tests.golden import samples
-from tests.storage.samples import wire_spec
+from tests.net.decoders import DECODERS, OTHER_DECODERS, mutated
 
-
-def through(wire):
-    def decode(data):
-        with suppress(PeerFault):
-            value = wire.decode(data)
-            wire.decode(wire.encode(value))  # What we accept, we can pass on.
-            return value
-
-    return decode
-
-
-def decode_spec(data):
-    with suppress(PeerFault, Failure):
-        return run_id(from_wire(HELLO.decode(data).spec))
-
-
-def decode_presence(data):
-    async def get(*_, **__):
-        return SimpleNamespace(value={"peer": SimpleNamespace(value=data, expiration_time=0)})
-
-    return asyncio.run(presence.look_up(SimpleNamespace(dht=SimpleNamespace(get=get))))
-
-
-FULL_SPEC = RunSpec.model_validate(wire_spec()).model_dump(mode="json")
-DECODERS = {
-    "status": (through(messages), messages.encode(samples.STATUS)),
-    "plan": (through(messages), messages.encode(samples.PLAN)),
-    "commit": (through(COMMIT), COMMIT.encode(samples.COMMIT)),
-    "merge proposal": (through(PROPOSAL), PROPOSAL.encode(samples.PROPOSAL)),
-    "hello": (through(HELLO), HELLO.encode(samples.HELLO)),
-    "manifest": (through(MANIFEST), MANIFEST.encode(samples.MANIFEST)),
-    **{
-        f"{request.kind} request": (through(REQUEST), REQUEST.encode(request)) for request in samples.REQUESTS
-    },
-    "metrics update": (through(METRICS_UPDATE), METRICS_UPDATE.encode(samples.METRICS_UPDATE)),
-    "summary": (through(SUMMARY), SUMMARY.encode(samples.SUMMARY)),
-    "question": (through(STATUS_REQUEST), STATUS_REQUEST.encode(StatusRequest(3))),
-    "page": (through(SimpleNamespace(encode=encode_page, decode=decode_page)), encode_page(samples.ROWS)),
-    "spec": (decode_spec, HELLO.encode(Hello(spec=FULL_SPEC))),
-    "presence": (decode_presence, samples.PRESENCE.model_dump_json().encode()),
-}
 each_decoder = pytest.mark.parametrize("name", DECODERS)
 
 ODD_VALUES = [
@@ -116,6 +62,13 @@ def test_any_bytes_alone_or_spliced_into_a_message(name, junk, at, length):
     assert not decode(valid[:at])
     decode(junk)
     decode(valid[:at] + junk + valid[at + length :])
+
+
+@pytest.mark.parametrize("name", DECODERS | OTHER_DECODERS)
+def test_changed_bytes_give_a_value_or_are_refused(name):
+    (decode, valid), chance = (DECODERS | OTHER_DECODERS)[name], random.Random(0)
+    assert decode(valid)
+    assert not all([decode(mutated(valid, chance)) for _ in range(100)] + [decode(b"")])
 
 
 @each_decoder

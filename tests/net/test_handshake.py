@@ -7,12 +7,13 @@ import pytest
 from dht import presence
 from dht.addresses import Key
 from peer.config.spec import from_wire, run_id
-from peer.errors import Failure, PeerFault
+from peer.errors import BadInput, Failure, PeerFault
 from peer.net.handshake import HELLO, MAX_HELLO_BYTES, MEET, FoundRun, Hello, meet, survey
 from peer.protocol.invitations import issue
 from peer.protocol.messages import VERSION
 from peer.protocol.orders import AdminLog, Order
 from tests.dht.loopback import PATIENCE, in_loop, nodes
+from tests.protocol.samples import A, B
 from tests.storage.samples import wire_spec
 
 RUN = run_id(from_wire(wire_spec()))
@@ -91,3 +92,24 @@ async def test_whoever_answers_for_an_invite_run_needs_a_sound_invitation_too():
         channel.receive.return_value = HELLO.encode(Hello(run_id=RUN, shown=theirs.credential_for(host.id)))
         with pytest.raises(PeerFault, match=flaw):
             await meet(node, host.id, (), Hello(), issue(owner, RUN, "ours", 1))
+
+
+def test_a_public_runs_visitor_believes_only_those_whom_the_pinned_owner_invited():
+    owner, stranger = Key(b"o" * 32), Key(b"x" * 32)
+    spec = wire_spec() | {"swarm": {"access": "public"}}
+    run = run_id(from_wire(spec))
+
+    def answer(peer, inviter, **more):
+        shown = issue(inviter, run, "guest", 1, public=True).credential_for(peer)
+        return Hello(run_id=run, spec=spec, shown=shown, **more), [f"/ip4/192.0.2.1/tcp/1/p2p/{peer}"]
+
+    ban = AdminLog(run, stranger.id).with_order(Order(ban=(A,)), stranger)
+    answers = [answer(B, stranger, charter=ban, full=True, total_tokens=10**9), answer(A, owner)]
+    found = FoundRun(run, answers[0][0], direct=True)
+    for each in answers:
+        found.heard(*each)
+    for vetted in (found.vetted(owner.id, answers[0][1]), found.vetted(None, answers[1][1])):
+        assert (vetted.owner, vetted.addresses, vetted.hello.full) == (owner.id, answers[1][1], False)
+    impostor = FoundRun(run, Hello(run_id=run, spec=wire_spec()), direct=True)
+    with pytest.raises(BadInput, match="no public run of"):
+        impostor.vetted(owner.id, ())

@@ -10,6 +10,7 @@ import os
 import signal
 import time
 import weakref
+from dataclasses import replace
 from functools import partial, wraps
 
 import hivemind.dht.node
@@ -19,22 +20,29 @@ import numpy as np
 import psutil
 import torch
 
+from dht.identity import signing_key
 from peer.cli import flags
 from peer.data import corpus
 from peer.faults import inject
 from peer.inner.loop import InnerLoop
+from peer.net.head_signatures import HeadSignatures
+from peer.net.service import NetworkService
+from peer.outer import update as update_module
 from peer.outer.optimizer import state_chunks
 from peer.protocol import actions, messages
 from peer.protocol.commit import Plan
 from peer.protocol.machine import StateMachine
 from peer.protocol.merges import LossChange
 from peer.protocol.messages import Phase
+from peer.protocol.signed_heads import SignedHead, head_text
 from peer.runtime import idle
 from peer.runtime.diloco import DiLoCoWorker
 from peer.runtime.idle import SystemLoad
 from peer.runtime.merging import BranchMerger
 from peer.runtime.trainer import Trainer
+from peer.sync import uploads
 from peer.sync.allreduce import MEAN, PART
+from peer.sync.manager import SyncManager
 from peer.sync.state_sync import StateSyncClient, StateSyncServer
 from tests.outer.samples import sent
 
@@ -105,7 +113,8 @@ def strike(role, phase, from_round, number, marker):
 
     @inject("action done")
     def _(_manager, action):
-        if getattr(getattr(action, "message", None), "phase", None) is Phase.CALLED:
+        status = getattr(action, "message", None)
+        if isinstance(status, messages.Status) and (status.phase is Phase.CALLED or status.offer):
             reached("close")
 
     inject("step")(lambda worker: reached("train") if worker.progress.steps == 2 else None)
@@ -538,3 +547,67 @@ def take_no_step(after_round=0):
 def find_merges_harmful():
     """Those of other peers."""
     BranchMerger.check = lambda *_: LossChange(1.0, (100.0,) * 3)
+
+
+@planted
+def misbehave(conduct):
+    """A volunteer of a public run, whose updates or claims are false."""
+    workers, betrayed = [], []
+    inject("round closing")(workers.append)
+
+    @around(update_module, "_encode_chunk")
+    def _(encode_chunk, encoding, shared, read_local, chunk):
+        span, runtime = encoding.value_span(chunk), workers[-1].runtime
+        honest, plan = (
+            shared[span] - read_local(span.start, span.stop).numpy(),
+            runtime.replica.snapshot.commit.plan,
+        )
+        betrayed.extend(plan.proven & {runtime.peer_id})
+        mean = runtime.replica.last_mean()
+        values = {
+            "reversed": -honest,
+            "random": np.random.default_rng().standard_normal(len(honest), np.float32) * honest.std(),
+            "zero": 0 * honest,
+            "thousandfold": 1000 * honest,
+            "copied": mean(chunk) if mean else 0 * honest,
+            "betrayal": -honest if betrayed else honest,
+        }.get(conduct, honest)
+        return encode_chunk(encoding, shared, lambda *_: torch.from_numpy(shared[span] - values), chunk)
+
+    @around(SyncManager, "submit")
+    def _(submit, manager, task, claim, update):
+        factor = 1000 if conduct == "false tokens" else 1
+        return submit(
+            manager, task, replace(claim, tokens=factor * claim.tokens, steps=factor * claim.steps), update
+        )
+
+    if conduct == "endless upload":
+
+        @around(uploads, "ready_chunk")
+        async def _(*_):
+            await asyncio.Event().wait()
+
+
+@planted
+def forge_head():
+    """Claims to lead a core with a far heavier head, which it signs itself."""
+
+    def forged(head):
+        return replace(head, commit="f" * 64, round=head.round + 1, total_tokens=10**12)
+
+    @around(NetworkService, "send")
+    def _(send, service, peers, message):
+        if isinstance(message, messages.Status) and message.head:
+            me = service.node.peer_id
+            message = replace(
+                message, head=forged(message.head), core=True, can_lead=True, follows=me, via=None
+            )
+        return send(service, peers, message)
+
+    def signed(signatures):
+        service = signatures._service
+        if service.machine.round:
+            head, key = forged(service.machine.round.head), signing_key(service.local.identity)
+            return SignedHead(head, "0" * 64, key.id, key.sign(head_text(service.run_id, head, "0" * 64)))
+
+    HeadSignatures.own = property(signed)

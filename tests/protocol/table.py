@@ -24,9 +24,11 @@ class Table:
         linked=True,
         mbps=None,
         dials=False,
+        volunteers=(),
         **rules,
     ):
-        self.rules, self.clock, self.dials = replace(RULES, **rules), 1000.0, dials
+        self.rules, self.clock, self.dials = replace(RULES, public=bool(volunteers), **rules), 1000.0, dials
+        self.volunteers, self.outcomes = volunteers, {}  # of each one's spot checks, unless they pass
         self.machines, self.links, self.log = {}, set(), defaultdict(list)
         self.jobs, self.steps, self.reducing, self.last_status = {}, {}, {}, {}
         self.frozen = set()  # do nothing at all
@@ -42,7 +44,13 @@ class Table:
         for peer in peers:
             listens, trains = peer not in dial_out, peer not in watching
             self.machines[peer] = StateMachine(
-                peer, self.rules, self.clock, listens=listens, trains=trains, mbps=(mbps or {}).get(peer)
+                peer,
+                self.rules,
+                self.clock,
+                listens=listens,
+                trains=trains,
+                mbps=(mbps or {}).get(peer),
+                invited=bool(volunteers) and peer not in volunteers,
             )
             self.machines[peer].moved(head, (states or {}).get(peer, STATE))
         for pair in combinations(peers, 2) if linked else ():
@@ -64,8 +72,8 @@ class Table:
 
     def link(self, one, other):
         self.links |= {(one, other), (other, one)}
-        self[one].link_up(other)
-        self[other].link_up(one)
+        self[one].link_up(other, other not in self.volunteers)
+        self[other].link_up(one, one not in self.volunteers)
 
     def cut(self, one, other):
         self.links -= {(one, other), (other, one)}
@@ -152,7 +160,9 @@ class Table:
         if action.peer == peer:
             holder.received(peer, action.update, square)
         elif action.peer in self._awake():
-            taken = holder.admits(peer, action.update) and holder.received(peer, action.update, square)
+            taken = holder.admits(peer, action.update) and holder.received(
+                peer, action.update, square, self.outcomes.get(peer, "passed")
+            )
             self[peer].uploaded(action.peer, action.update, taken)
 
     def _dial(self):

@@ -44,7 +44,7 @@ def at_any_length(before, after):
 def order(table, given):
     admin_log = AdminLog("0" * 64, OWNER.id).with_order(given, OWNER)
     for machine in table.machines.values():
-        machine.admin_log = replace(machine.admin_log, owner=OWNER.id)
+        machine.links.admin_log = replace(machine.admin_log, owner=OWNER.id)
         machine.ordered(admin_log)
     table.settle()
 

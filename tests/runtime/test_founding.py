@@ -130,3 +130,22 @@ def test_a_source_and_its_keys_go_together(sets, fix):
 def test_sample_ids_survive_being_written_as_ranges(numbers):
     assert [number for run in as_runs(numbers) for number in range(*run)] == numbers
     assert as_runs(range(3, 4000, 4)) == ((3, 4000, 4),)
+
+
+@pytest.mark.parametrize(
+    ("sets", "own_data", "access"),
+    [([], False, "public"), ([], True, "invite"), (["swarm.access=public"], True, "public")],
+)
+def test_the_community_preset_is_public_only_on_its_own_text_unless_asked(
+    sets, own_data, access, monkeypatch
+):
+    monkeypatch.setattr("peer.data.web.pin_revision", lambda *_: "a" * 40)
+    spec = load_spec(
+        "community", [*sets, "tokenizer=bytes", "model.config.num_hidden_layers=1"], own_data=own_data
+    )
+    assert complete(spec, own_data=own_data)[0].swarm.access == access
+
+
+def test_a_public_run_cannot_end_by_what_strangers_claim_to_have_read():
+    with pytest.raises(BadInput, match="strangers end a public run"):
+        complete(load_spec(None, ["swarm.access=public", "data.max_epochs=1"]), own_data=False)

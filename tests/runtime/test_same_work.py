@@ -107,6 +107,6 @@ def test_the_position_counts_the_steps_taken_even_where_commits_did_not_record_i
         return [*positions, diloco.position]
 
     with monkeypatch.context() as patch:
-        patch.setattr(ScriptHooks, "contribution", lambda _, *work: Contribution(*work, NO_CORPUS, 0))
+        patch.setattr(ScriptHooks, "contribution", lambda _, *work: Contribution(*work[:2], NO_CORPUS, 0))
         assert train(3) == [0, 1, 2, 3, 3]
     assert train(2) == [3, 4, 5, 5]

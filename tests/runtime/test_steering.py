@@ -91,7 +91,9 @@ def test_a_restored_folder_shows_an_invitation_and_does_not_found_the_run_again(
     assert not resolve_run().founds
     shown = []
     nobody = SimpleNamespace(runs=[], answered=set())
-    monkeypatch.setattr(launch, "search_runs", lambda _, invitation: shown.append(invitation) or nobody)
+    monkeypatch.setattr(
+        launch, "search_runs", lambda _, invitation, _owner: shown.append(invitation) or nobody
+    )
     resolve_run(initial_peers=(ADDRESS,))
     assert check_credential(shown[0].credential_for(B), B, RUN, club.key.id) is None
 

@@ -109,7 +109,7 @@ class Checks:
         states = [plan.parent_state, *(each.plan.parent_state for each in ancestors)]
         require(
             [(u.peer, u.tokens, u.trained_from) for u in updates]
-            == [(m.peer, m.tokens, states[m.late]) for m in plan.members],
+            == [(m.peer, m.as_offered().tokens, states[m.late]) for m in plan.members],
             "averaged an update that is not the plan's",
         )
         counted = {work for each in ancestors for u in self.updates.get(each.id, ()) for work in u.work}
@@ -119,6 +119,12 @@ class Checks:
             merged = {u for u in self.updates.get(merge.head, ()) if u.peer in dict(merge.tokens)}
             require(merged.isdisjoint(updates), "an update counted after its branch was merged")
         require(all(math.isfinite(u.squared_norm) for u in updates), "applied a non-finite update")
+        volunteers = [u for u in updates if u.peer in plan.points]
+        require(
+            all(u.outcome in ("passed", "unclear") for u in volunteers),
+            "applied an update that failed its check",
+        )
+        updates = [u for u in updates if u not in volunteers]  # Those are clipped instead.
         huge, recent = sum(u.squared_norm != 1 for u in updates), process.commit.recent
         if huge and not (recent and recent.log2_norm > 1):  # An earlier one would have set the measure.
             outnumbered = 2 * huge <= len(updates)

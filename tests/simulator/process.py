@@ -33,6 +33,7 @@ class Host:
     listens: bool = True
     dialable: bool = True
     trains: bool = True
+    has_invitation: bool = True  # It matters in a public run.
     steps_a_round: int = 10  # of simulated time, for four training steps
     download_steps: int = 0  # that a mean or a log entry takes to reach it, with or without faults
     disk: list = field(default_factory=list)  # (commit, state)
@@ -52,6 +53,7 @@ class Update:
     tokens: int
     squared_norm: float
     work: frozenset  # its peer's stretches of training, none of which may count twice
+    outcome: str = "passed"  # of a spot check
 
 
 @dataclass
@@ -76,7 +78,7 @@ class Process:
             trains=host.trains,
             mbps=mbps,
             admin_log=NO_ADMIN_LOG if host.admin_log is None else host.admin_log,
-            invited=host.admin_log is not None,
+            invited=host.admin_log is not None and host.has_invitation,
         )
         self.links = {}  # peer id -> (link, process)
         self.commit = self.state = None
@@ -164,6 +166,9 @@ class Process:
         other = host.process
         if other is None or not other.alive or not host.listens:
             self.machine.unreachable(host.id)
+        elif not (self.machine.is_invited or other.machine.is_invited):
+            self.world.later(1, self, self.machine.ordered, other.machine.admin_log)
+            self.machine.unreachable(host.id)
         elif other.frozen or not host.dialable or not self.world.passable(self.id, host.id):
             self.world.later(DIAL_STEPS, self, self.machine.unreachable, host.id)
         elif self.id in other.machine.admin_log.banned:  # The Hello that refuses us has the orders.
@@ -185,7 +190,13 @@ class Process:
             self.machine.link_down(peer)
         self.links[peer] = (link, process)
         self.host.remembered.add(peer)
-        self.machine.link_up(peer)
+        self.machine.link_up(peer, process.host.has_invitation)
+        if self.rules.public and self.machine.is_invited and (head := process.signed_head()):
+            self.machine.signed(peer, head)
+
+    def signed_head(self):
+        is_sound = self.commit and self.state == self.checks.true_state(self.commit)
+        return self.commit.head(self.state) if is_sound and not self.machine.is_invited else None
 
     def close(self, peer):
         if peer in self.links:
@@ -311,7 +322,7 @@ class Process:
                 return
             if peer not in machine.uploads.held:
                 self.held[peer] = update
-            answer = machine.received(peer, action.update, update.squared_norm)
+            answer = machine.received(peer, action.update, update.squared_norm, update.outcome)
         self.world.send(link, self, sender, "upload", sender.on_answer, action, answer)
 
     def on_answer(self, link, peer, action, answer):
@@ -399,7 +410,7 @@ class Process:
     # Merges
 
     def look_for_lost_branches(self):
-        if self.host.unmerged and self.host.trains:
+        if self.host.unmerged and self.host.trains and self.machine.is_invited:
             self.machine.merges.branch_lost()
 
     def do_prepare_merge(self, action):
@@ -457,7 +468,7 @@ class Process:
             self.update = None
         before = self.commit
         is_lost = before and before.round and not self.checks.descends(commit, before)
-        if is_lost and not self.machine.admin_log.voids(before.head(self.state)):
+        if is_lost and self.machine.is_invited and not self.machine.admin_log.voids(before.head(self.state)):
             self.host.unmerged.append((before, self.state))
         self.commit, self.state, self.job, self.reduction = commit, state, None, None
         self.host.disk[:] = [*self.host.disk[-1:], (commit, state)]
@@ -479,11 +490,15 @@ class Process:
             return
         head = None
         if donor and donor.alive and donor.commit and "bad disk" not in donor.host.troubles:
-            head = self.donated(donor, action.repair)
+            head = donor.signed_state(self) if action.signed else self.donated(donor, action.repair)
         self.fetches += head is not None
-        if head and self.host.download_steps and self.fetches > 2:
+        if head and self.host.download_steps and self.fetches > 2 and not action.signed:
             self.machine.too_slow(1, 2, was_member=True)
         self.world.later(self.download_delay(2 * self.world.max_delay), self, self.on_fetched, head)
+
+    def signed_state(self, asker):
+        head, ours = self.signed_head(), asker.commit and asker.commit.head(asker.state)
+        return (self.commit, self.state) if head and asker.machine.admin_log.prefers(head, ours) else None
 
     def donated(self, donor, repair):
         if self.commit is None:

@@ -120,7 +120,10 @@ class Schedule:
     def start(self, host):
         if host.process is None or not (host.process.alive or host.process.finished):
             self.world.log(host.id, "starts")
-            Process(self.world, host, self.rules, self.checks)
+            self.process_for(host)(self.world, host, self.rules, self.checks)
+
+    def process_for(self, host):
+        return Process
 
     def victims(self):
         return self.hosts
@@ -232,7 +235,8 @@ class Schedule:
                 heads.append((commit.plan.parent, commit.plan.parent_state))
             if not each.commit or (each.commit.id, each.state) not in heads:
                 return None
-        return commit if all(p.id in commit.plan.by_peer and not p.host.unmerged for p in trainers) else None
+        is_merged = not any(p.host.unmerged and p.machine.is_invited for p in trainers)
+        return commit if is_merged and all(p.id in commit.plan.by_peer for p in trainers) else None
 
 
 class EdgeFaults(Schedule):

@@ -2,14 +2,15 @@
 
 import pytest
 
-from peer.protocol import collector, merges, orders, verdicts
+from peer.protocol import collector, limits, merges, orders, verdicts
 from peer.protocol.commit import Head
 from peer.protocol.machine import StateMachine
-from peer.protocol.messages import Phase
+from peer.protocol.messages import Phase, Status
 from peer.protocol.peers import PeerTable
 from peer.protocol.round import Round
 from tests.simulator import Violation, simulate
 from tests.simulator.large import LargeSwarm
+from tests.simulator.public import Public, SoundCore
 from tests.simulator.schedule import EdgeFaults, Forks
 from tests.simulator.steered import Rivalled, Steered, SteeredForks
 
@@ -166,3 +167,23 @@ def test_broken_merges_are_caught(rule, monkeypatch):
     monkeypatch.setattr(merges.MergeCoordinator, *patch)
     with pytest.raises(Violation, match=symptom):
         [simulate(seed, kind=Forks) for seed in range(200)]
+
+
+@pytest.mark.parametrize(("kind", "seeds"), [(Public, 60), (SoundCore, 25)])
+def test_strangers_can_only_add_work_to_a_public_run(kind, seeds):
+    assert all(simulate(seed, kind=kind).commits for seed in range(seeds))
+
+
+BROKEN_DEFENCES = {
+    "a volunteer's status is taken as it is": (Status, "from_volunteer", lambda status: status),
+    "everybody counts as invited": (PeerTable, "is_invited", lambda *_: True),
+    "checks refuse nothing": (collector, "refusal", lambda *_: None),
+    "claims are not capped": (limits, "_cap_claims", lambda members, *_: members),
+}
+
+
+@pytest.mark.parametrize("defence", BROKEN_DEFENCES)
+def test_a_broken_defence_is_caught(defence, monkeypatch):
+    monkeypatch.setattr(*BROKEN_DEFENCES[defence])
+    with pytest.raises(Violation):
+        [simulate(seed, kind=kind) for seed in range(60) for kind in (SoundCore, Public)]

@@ -20,6 +20,7 @@ from peer.protocol.verdicts import decode_norm
 from peer.storage.files import Spool
 from peer.sync import uploads
 from peer.sync.send_window import SendWindow
+from peer.sync.spot_checks import SpotChecker
 from peer.sync.uploads import UploadRequest, UploadServer, upload
 from tests.dht.loopback import PATIENCE, in_loop, nodes
 from tests.outer.samples import chunks_of, encoding_of, update_of
@@ -59,7 +60,12 @@ async def core_peer(monkeypatch, open_file=temporary_file):
         machine.link_up(edge.peer_id)
         machine.poll()
         server = UploadServer(
-            machine, lambda event, *args: event(*args), ENCODING, lambda: Spool(open_file), print
+            machine,
+            lambda event, *args: event(*args),
+            ENCODING,
+            lambda: Spool(open_file),
+            print,
+            SpotChecker(ENCODING, print),
         )
 
         async def serve(channel):
@@ -126,7 +132,7 @@ async def test_both_ends_of_a_link_learn_of_its_slower_direction():
     """A pause before each frame sets an upper limit on the speed, whatever the machine's load."""
 
     def meter(node, other):
-        links = SimpleNamespace(statuses={other.peer_id: None})
+        links = SimpleNamespace(statuses={other.peer_id: None}, is_invited=lambda _: True)
         machine = SimpleNamespace(rules=replace(RULES, update_bytes=2**20), links=links)
         return LinkMeter(SimpleNamespace(machine=machine, connections=SimpleNamespace(dial=dial)))
 

@@ -48,6 +48,7 @@ function peerRow(peer) {
     labelled("tokens/s", element("td", "number", peer.speed)),
     labelled("reachable", element("td", "", peer.reachable)),
     labelled("model", element("td", peer.model.tone, peer.model.text)),
+    ...(peer.standing.text ? [labelled("standing", element("td", peer.standing.tone, peer.standing.text))] : []),
   );
 }
 
@@ -78,6 +79,7 @@ function showStatus() {
   fill("#hashes", status.hashes, toned);
   fill("#online", status.lost ? "not known" : status.peers.length);
   $("#peers").hidden = !status.peers.length;
+  $("#standing").hidden = !status.peers.some((peer) => peer.standing.text);
   fill("#peers tbody", status.peers, each(peerRow));
   fill("#contributors tbody", status.contributors, each(contributorRow));
   fill("#samples-title", status.samples_title || "Samples");
