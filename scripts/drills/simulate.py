@@ -7,6 +7,7 @@ from multiprocessing import Pool
 
 from tests.simulator import Violation, simulate
 from tests.simulator.large import LargeSwarm
+from tests.simulator.public import Public, SoundCore
 from tests.simulator.schedule import EdgeFaults, Forks, Outcome, Schedule
 from tests.simulator.steered import Steered, SteeredForks
 
@@ -27,6 +28,7 @@ def run(
     orders: bool,
     edge: bool,
     forks: bool,
+    public: bool,
     jobs: int | None,
     replay: int | None,
 ) -> bool:
@@ -37,6 +39,8 @@ def run(
     kind = Steered if orders else EdgeFaults if edge else Schedule
     if forks:
         kind = SteeredForks if orders else Forks
+    if public:
+        kind = SoundCore if edge else Public
     if replay is not None:
         trace: list[str] = []
         outcome = attempt(replay, peers, kind, trace)

@@ -86,12 +86,12 @@ class SimulatedSwarm:
         self.model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
         self._named = trained_parameters(self.model)
         initial = torch.cat([each.detach().flatten() for each in self._named.values()])
-        self._local = initial.repeat(peers, 1)
-        self.syncs = [SimulatedSync(spec, part) for part in self._local.tensor_split(fragments, dim=1)]
-        self._gradients = torch.zeros_like(self._local)
+        self.local = initial.repeat(peers, 1)
+        self.syncs = [SimulatedSync(spec, part) for part in self.local.tensor_split(fragments, dim=1)]
+        self._gradients = torch.zeros_like(self.local)
         self._groups = [
             (self._parts(weights), list(self._parts(gradients).values()))
-            for weights, gradients in zip(self._local.split(GROUP), self._gradients.split(GROUP), strict=True)
+            for weights, gradients in zip(self.local.split(GROUP), self._gradients.split(GROUP), strict=True)
         ]
         self._gradients_of: Callable[..., dict[str, Tensor]] = vmap(grad(self._loss))
         if fast:
@@ -105,7 +105,7 @@ class SimulatedSwarm:
                 )
             )
         parameters, matrices = {}, hidden_matrices(self.model)
-        for peer, (weights, gradients) in enumerate(zip(self._local, self._gradients, strict=True)):
+        for peer, (weights, gradients) in enumerate(zip(self.local, self._gradients, strict=True)):
             pairs = zip(self._parts(weights).items(), self._parts(gradients).values(), strict=True)
             for (name, values), gradient in pairs:
                 parameters[f"{peer}/{name}"] = parameter = torch.nn.Parameter(values)
@@ -146,9 +146,9 @@ def simulate(setting: dict[str, Any], texts: Texts, *, fast: bool) -> dict[str, 
     spec = load_spec(str(SPEC), [f"{key}={value}" for key, value in keys.items()])
     h, length = spec.inner.steps, spec.data.seq_len
     swarm, rounds = SimulatedSwarm(spec, peers, fast=fast, fragments=fragments), steps // h
-    text = torch.frombuffer(bytearray(texts.train["manual"].read_bytes()), dtype=torch.uint8)
-    sequences = text[: len(text) // length * length].view(-1, length)
-    batches = _batches(sequences, (peers, spec.inner.batch_size), spec.seed)
+    batches = batches_of(
+        sequences_of(texts.train["manual"], length), (peers, spec.inner.batch_size), spec.seed
+    )
     for step in range(rounds * h):
         swarm.inner_step(next(batches), learning_rate(spec.inner, rounds, step // h, step % h / h))
         for at, sync in enumerate(swarm.syncs):
@@ -173,7 +173,12 @@ def simulate(setting: dict[str, Any], texts: Texts, *, fast: bool) -> dict[str, 
     }
 
 
-def _batches(sequences: Tensor, shape: tuple[int, int], seed: int) -> Iterator[Tensor]:
+def sequences_of(path: Path, length: int) -> Tensor:
+    text = torch.frombuffer(bytearray(path.read_bytes()), dtype=torch.uint8)
+    return text[: len(text) // length * length].view(-1, length)
+
+
+def batches_of(sequences: Tensor, shape: tuple[int, int], seed: int) -> Iterator[Tensor]:
     """Settings with one seed read the same text, which takes much of the noise out of their differences."""
     generator, size = torch.Generator().manual_seed(seed), math.prod(shape)
     while True:
