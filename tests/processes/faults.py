@@ -611,3 +611,15 @@ def forge_head():
             return SignedHead(head, "0" * 64, key.id, key.sign(head_text(service.run_id, head, "0" * 64)))
 
     HeadSignatures.own = property(signed)
+
+
+@planted
+def leave_between_syncs(marker):
+    """Once the marker exists. A core peer that left just after a commit could take that round with it."""
+
+    @inject("step")
+    def _(worker):
+        if marker.exists():
+            while worker.runtime.sync.behind:
+                time.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGTERM)

@@ -167,7 +167,8 @@ class Command:
 
     def kill(self):
         if self.status is None:
-            self.signal(signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):  # It may have ended just now.
+                self.signal(signal.SIGKILL)
         until(lambda: self.status is not None, "a killed process to end")
 
     def leave(self):
