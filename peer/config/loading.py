@@ -67,7 +67,7 @@ def presets() -> dict[str, Path]:
 def load_spec(config: str | RunSpec | None, sets: Sequence[str], *, own_data: bool = False) -> RunSpec:
     """`config` is a preset's name, a file's path, a spec to start from, or None for the default preset.
 
-    A preset's `swarm.access` is meant for its own text and model, and is left out if the user changes those.
+    A preset is public only with its own text and model. If the user changes those, the run is private.
     """
     if isinstance(config, RunSpec):
         return override(config, sets)
@@ -79,10 +79,9 @@ def load_spec(config: str | RunSpec | None, sets: Sequence[str], *, own_data: bo
         )
     document = read_document(known.get(config, config), _TEXT_KEYS)
     changes = _read_sets(sets)
-    if config in known and (
-        own_data or changes.get("data.source") == "local" or changes.get("model.pretrained")
-    ):
-        document.keys.get("swarm", {}).pop("access", None)
+    is_own = own_data or changes.get("data.source") == "local" or changes.get("model.pretrained")
+    if config in known and is_own and document.keys.get("swarm", {}).get("access") == "public":
+        del document.keys["swarm"]["access"]
     return _build(document.keys, sets, document.place)
 
 

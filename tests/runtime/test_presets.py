@@ -53,3 +53,9 @@ def test_a_preset_cut_to_one_layer_takes_a_step(name):
     before = inner.step(batch, 5, 0.0, lambda: False).item()
     assert before == pytest.approx(math.log(vocabulary), rel=0.3)
     assert inner.evaluate(batch) < before
+
+
+@pytest.mark.parametrize(("preset", "access"), [("finetune", {"access": "invite"}), ("community", {})])
+def test_own_text_takes_a_preset_out_of_public_view_and_leaves_its_invitations(preset, access):
+    swarm = load_spec(preset, [], own_data=True).swarm
+    assert swarm.model_dump(include={"access"}, exclude_unset=True) == access
