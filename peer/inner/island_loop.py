@@ -18,14 +18,13 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
@@ -35,6 +34,7 @@ from peer.errors import BadInput, Failure
 from peer.inner.island import Island
 from peer.inner.loop import DeterministicPass, InnerLoop, Passes, on_device
 from peer.inner.parameters import FlatParameters, Reader, Shifts
+from peer.inner.sharding import local, whole
 from peer.model.adapters import add_adapters
 from peer.model.build import blank_model
 from peer.model.device import CPU_TRAINING_BYTES, explain_out_of_memory, require_memory, set_up_processor
@@ -260,8 +260,8 @@ class IslandLoop(InnerLoop):
         return self._island.broadcast(super()._rate(round, fraction, spent, lr_scale))
 
     def _on_host(self, tensor: torch.Tensor) -> torch.Tensor:
-        whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-        return torch.empty(0) if self._island.rank else super()._on_host(whole)
+        gathered = whole(tensor)
+        return torch.empty(0) if self._island.rank else super()._on_host(gathered)
 
 
 class _WithUnusedParameter(torch.nn.Module):
@@ -334,8 +334,8 @@ class IslandParameters(FlatParameters):
 
     def _copy(self, flat: NDArray[np.float32], targets: list[torch.Tensor]) -> None:
         for index, (target, like) in enumerate(zip(targets, self._tensors, strict=True)):
-            whole = None if self._island.rank else self._piece(flat, index).view(like.shape)
-            target.copy_(_local(self._island.distribute(whole, like)).reshape(-1))
+            values = None if self._island.rank else self._piece(flat, index).view(like.shape)
+            target.copy_(local(self._island.distribute(values, like)).reshape(-1))
 
 
 class ShardedParameters(IslandParameters):
@@ -353,13 +353,13 @@ class ShardedParameters(IslandParameters):
         with self._island.command("gather"):
             flat = np.empty(0 if self._island.rank else self.size, np.float32)
             for index, tensor in enumerate(self._tensors):
-                whole = cast(DTensor, tensor.detach()).full_tensor()
+                gathered = whole(tensor)
                 if self._island.rank == 0:
-                    self._piece(flat, index).copy_(whole.reshape(-1))
+                    self._piece(flat, index).copy_(gathered.reshape(-1))
         return flat
 
     def _bind(self, tensors: list[torch.nn.Parameter]) -> None:
-        self._tensors, self._values = tensors, [_local(tensor.detach()).view(-1) for tensor in tensors]
+        self._tensors, self._values = tensors, [local(tensor.detach()).view(-1) for tensor in tensors]
 
     def _exchange(self, copies: bool) -> None:
         """FSDP gathers from memory of its own, so the values are swapped, not the pointers."""
@@ -367,7 +367,3 @@ class ShardedParameters(IslandParameters):
             kept = values.clone()
             values.copy_(other)
             other.copy_(kept)
-
-
-def _local(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor

@@ -15,6 +15,8 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from peer.inner.sharding import sharded_like, whole
+
 ITERATIONS = 5
 COEFFICIENTS = 3.4445, -4.775, 2.0315  # of x, x^3 and x^5 in the polynomial that each iteration applies
 ADAMW_RMS = 0.2  # of a typical AdamW step, at a learning rate of 1
@@ -38,12 +40,12 @@ class Muon(torch.optim.Optimizer):
             for batch in _by_shape(
                 each for each in group["params"] if each.grad is not None and each.numel()
             ):
-                directions = torch.stack([_whole(self._direction(each, momentum)) for each in batch])
+                directions = torch.stack([whole(self._direction(each, momentum)) for each in batch])
                 steps = orthogonalise(directions, self._dtype)
                 scale = ADAMW_RMS * math.sqrt(max(steps.shape[-2:]))
                 for parameter, step in zip(batch, steps, strict=True):
                     parameter.mul_(1 - lr * group["weight_decay"])
-                    parameter.add_(_sharded_like(parameter, step), alpha=-lr * scale)
+                    parameter.add_(sharded_like(parameter, step), alpha=-lr * scale)
 
     def _direction(self, parameter: Tensor, momentum: float) -> Tensor:
         state, gradient = self.state[parameter], parameter.grad
@@ -73,19 +75,3 @@ def _by_shape(parameters: Iterable[Tensor]) -> Iterator[list[Tensor]]:
     for shape, alike in shapes.items():
         count = max(BATCH_VALUES // shape.numel(), 1)
         yield from (alike[at : at + count] for at in range(0, len(alike), count))
-
-
-# FSDP gives each rank some rows of a matrix, and the iteration needs them all.
-
-
-def _whole(tensor: Tensor) -> Tensor:
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-
-
-def _sharded_like(parameter: Tensor, whole: Tensor) -> Tensor:
-    if not hasattr(parameter, "full_tensor"):
-        return whole
-    from torch.distributed.tensor import DTensor, distribute_tensor  # Slow to load.
-
-    assert isinstance(parameter, DTensor)
-    return distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)

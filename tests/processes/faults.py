@@ -623,3 +623,15 @@ def leave_between_syncs(marker):
             while worker.runtime.sync.behind:
                 time.sleep(0.01)
             os.kill(os.getpid(), signal.SIGTERM)
+
+
+@planted
+def forbid_coalesced_gathers():
+    """They corrupt the heap under gloo, but too seldom for a test to see. DTensor's gathers all come here."""
+
+    def refuse(*_, **__):
+        raise AssertionError("use peer.inner.sharding.whole")
+
+    functional = torch.distributed._functional_collectives
+    for name in {"all_gather_single", "all_gather_tensor"} & set(vars(functional)):
+        setattr(functional, name, refuse)

@@ -267,6 +267,8 @@ class Lab(contextlib.AbstractContextManager):
 
     def island(self, name, ranks, *args, sabotage=lambda _: ()):
         """Rank 0, with the others in `.ranks`. We stand in for torchrun, which listens on all interfaces."""
+        from tests.processes import faults  # Slow to load.
+
         listener = socket.create_server(("127.0.0.1", 0))
         port = listener.getsockname()[1]
         store = TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
@@ -277,7 +279,8 @@ class Lab(contextlib.AbstractContextManager):
             variables = {
                 key: str(value) for key, value in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()
             }
-            peers.append(self.peer(name, *args, environment=variables, sabotage=sabotage(rank)))
+            planted = [faults.forbid_coalesced_gathers(), *sabotage(rank)]
+            peers.append(self.peer(name, *args, environment=variables, sabotage=planted))
         peers[0].ranks, peers[0].store = peers[1:], store
         return peers[0]
 
