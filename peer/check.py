@@ -35,6 +35,7 @@ _SETTINGS = [
     "allow_private_urls",
     "device",
     "precision",
+    "frozen_dtype",
     "threads",
     "micro_batch_size",
     "compile",

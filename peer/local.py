@@ -69,6 +69,9 @@ def _train(args: argparse.Namespace) -> None:
 @must_finish("the export")
 def _export(swarm: LocalSwarm, finisher: PeerFolder, root: Path) -> None:
     from peer.model.export import ModelExport
+    from peer.model.files import in_folder
+    from peer.model.forward import sample_text
+    from peer.model.pretrained import load_pretrained
     from peer.runtime.export import from_folder
 
     trained = from_folder(finisher.path, say)
@@ -76,9 +79,11 @@ def _export(swarm: LocalSwarm, finisher: PeerFolder, root: Path) -> None:
     trained.export(root / "model", say)
     before, after = swarm.losses()
     prompt = "def " if trained.spec.data.source == "builtin" else "The "
+    model = load_pretrained(in_folder(str(root / "model")), trained.spec.model.config)
+    sample = sample_text(model, trained.tokenizer.pretrained(), prompt, SAMPLE_TOKENS)
     say(
         f"\nValidation loss: {before:.3f} before, {after:.3f} after (nats a token)\n"
-        f"\nSample:\n{trained.sample(prompt, SAMPLE_TOKENS)}\n"
+        f"\nSample:\n{sample}\n"
         f"\nModel: {root / 'model'}"
     )
 

@@ -10,6 +10,8 @@ import sys
 from collections.abc import Callable, Collection
 from typing import Any, NoReturn, get_args, get_origin
 
+from pydantic import StrictBool
+
 from dht import __version__
 from peer.config.loading import DEFAULT_PRESET, FINETUNE_PRESET, presets
 from peer.config.machine import MachineSettings, flag_of, load_machine
@@ -107,6 +109,8 @@ def _options(key: str) -> dict[str, Any]:
     kind = MachineSettings.model_fields[key].annotation
     if kind is bool:
         return {"action": "store_true", "default": None}
+    if StrictBool in get_args(kind):  # The peer decides, unless it is told either way.
+        return {"action": argparse.BooleanOptionalAction}
     if get_origin(kind) is tuple:
         return {"action": "extend", "nargs": "+", "metavar": _METAVARS.get(key)}
     if kind is int or Whole in get_args(kind):

@@ -28,6 +28,7 @@ _FOR_TRAINING = (
     "eval_data",
     "device",
     "precision",
+    "frozen_dtype",
     "micro_batch_size",
     "compile",
     "gradient_checkpointing",
@@ -149,8 +150,15 @@ class MachineSettings(Section):
     device: _Device | None = Field(
         default=None, description="Where to train: cpu, cuda, cuda:N or mps. Default: the best there is."
     )
-    precision: Literal["auto", "fp32", "bf16"] = Field(
-        default="auto", description="Of the inner steps: fp32, bf16 or auto. Default: auto, bf16 where fast."
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = Field(
+        default="auto",
+        description="Of the inner steps: fp32, bf16, fp16 or auto. Default: auto, which is bf16 on a GPU "
+        "that has it, fp16 on an older one, and else fp32.",
+    )
+    frozen_dtype: Literal["auto", "fp32", "bf16", "nf4"] = Field(
+        default="auto",
+        description="How to hold the frozen weights of a run with model.lora: fp32, bf16, nf4 (4 bits) or "
+        "auto. Default: auto, the best that fits.",
     )
     threads: Whole | None = Field(
         default=None, ge=1, le=4096, description="CPU threads to train with. Default: all cores."
@@ -161,12 +169,15 @@ class MachineSettings(Section):
         le=2**20,
         description="The most sequences in one pass. It shrinks if memory runs out. Default: what fits.",
     )
-    compile: StrictBool = Field(
-        default=False, description="Train with torch.compile: a slow first step, then faster ones."
+    compile: StrictBool | None = Field(
+        default=None,
+        description="Train with torch.compile: a slow first step, then faster ones. Default: in a long run "
+        "without adapters, on a GPU that has bf16.",
     )
     gradient_checkpointing: StrictBool = Field(
         default=False,
-        description="Compute activations twice instead of keeping them: slower, in less memory.",
+        description="Compute activations twice instead of keeping them: slower, in less memory. "
+        "Default: only if they do not fit.",
     )
     shard: StrictBool = Field(
         default=False, description="Under torchrun: divide the model among the ranks, with FSDP2 and not DDP."
@@ -215,7 +226,7 @@ class MachineSettings(Section):
         if not self.no_train:
             return self
         for key in _FOR_TRAINING:
-            if getattr(self, key) != type(self).model_fields[key].default and getattr(self, key) != "cpu":
+            if getattr(self, key) not in (type(self).model_fields[key].default, "cpu", False):
                 raise ValueError(f"--no-train takes no steps, which contradicts {flag_of(key)}. Drop one")
         if self.data and not self.share_data:
             raise ValueError("--no-train reads no --data. Drop one, or add --share-data to serve that text")
@@ -278,6 +289,10 @@ def torchrun_launch(settings: MachineSettings) -> TorchrunLaunch | None:
     for key in ("no_train", "when_idle"):
         if getattr(settings, key):
             raise BadInput(f"{flag_of(key)} is for a peer of one process. Drop it, or start without torchrun")
+    if settings.frozen_dtype not in ("auto", "fp32"):
+        raise BadInput(
+            "an island holds frozen weights in fp32. Drop --frozen-dtype, and add --shard to divide them"
+        )
     if settings.device not in (None, "cpu", "cuda"):
         raise BadInput(
             f"an island's ranks cannot share --device {settings.device}. Give cpu or cuda, and choose GPUs "

@@ -25,14 +25,14 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
-from torch.distributed.tensor import DTensor, distribute_tensor
 
 from peer.errors import Failure
+from peer.inner.sharding import is_sharded
 
 NOTICE_SECONDS = 2.0  # A collective may fail a moment before the liveness group does.
 STUCK_SECONDS = 10.0  # NCCL waits for a dead rank in silence, and other peers would wait for us.
 _HEADER_BYTES = 512  # of a command's name and arguments, as JSON
-_FOR_EVER = timedelta(days=3650)  # Rank 0 may wait days for other peers.
+FOR_EVER = timedelta(days=3650)  # Rank 0 may wait days for other peers.
 
 
 class Island:
@@ -44,7 +44,7 @@ class Island:
             torch.cuda.set_device(device)
         try:
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-            self._control, self._liveness = (dist.new_group(timeout=_FOR_EVER, backend="gloo") for _ in "12")
+            self._control, self._liveness = (dist.new_group(timeout=FOR_EVER, backend="gloo") for _ in "12")
         except (RuntimeError, ValueError) as error:
             cause = str(error).strip().partition("\n")[0][:300]
             raise Failure(f"the island's ranks could not meet ({cause}). Check torchrun's flags") from None
@@ -93,7 +93,9 @@ class Island:
         if whole is None or self.rank:
             whole = torch.empty(like.shape, dtype=like.dtype, device=self.device)
         whole = whole.to(self.device).contiguous()
-        if isinstance(like, DTensor):
+        if is_sharded(like):
+            from torch.distributed.tensor import distribute_tensor  # Slow to load.
+
             return distribute_tensor(whole, like.device_mesh, like.placements)
         dist.broadcast(whole, 0)
         return whole

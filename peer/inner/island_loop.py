@@ -148,8 +148,14 @@ class IslandLoop(InnerLoop):
         notify: Callable[[Notice], None],
     ) -> None:
         self._island, self._sharded = island, settings.shard
-        self._checkpointing = settings.gradient_checkpointing
-        super().__init__(model, spec, island.device, settings, notify)
+        # A rank whose compiler fails could not start its pass again alone, so compiling must be asked for.
+        super().__init__(
+            model,
+            spec,
+            island.device,
+            settings.model_copy(update={"compile": bool(settings.compile)}),
+            notify,
+        )
         if not settings.micro_batch_size:
             self._micro_batch_size = min(self._micro_batch_size, max(1, MAX_PASS_TOKENS // spec.data.seq_len))
         self._deterministic = DeterministicPass(island.device, rank=island.rank)

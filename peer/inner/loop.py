@@ -7,7 +7,7 @@ step is a forward and backward pass for each micro-batch, gradient clipping, and
 - A step is whole, or leaves no trace. It can be interrupted only before a micro-batch.
 - How a batch is split into micro-batches changes a step only by rounding, so each peer may choose its own.
 - On one machine a step gives the same bits each time, so a peer that restarts goes on exactly as it would
-  have.
+  have. In fp16 that holds only to rounding, since the loss scale is found anew.
 
 `IslandLoop` (island_loop.py) takes the same steps on several devices.
 """
@@ -16,12 +16,12 @@ import hashlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TypeVar
+from functools import partial
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.nn.functional import cross_entropy
 from transformers import PreTrainedModel
 
 from peer.config.machine import MachineSettings
@@ -31,19 +31,18 @@ from peer.inner.optimizer import InnerOptimizer, hidden_matrices, learning_rate
 from peer.inner.parameters import trained_parameters
 from peer.model.device import (
     CPU_TRAINING_BYTES,
+    DTYPES,
+    choose_precision,
     evaluating,
     explain_out_of_memory,
     is_out_of_memory,
     quiet,
     require_memory,
-    use_bf16,
 )
 from peer.model.forward import generate_greedily, model_inputs
+from peer.model.loss import ChunkedLoss
+from peer.model.memory import MOST_TOKENS, compiling_pays
 from peer.types import Notice
-
-# The tokens in a micro-batch at first, which are enough to keep each kind of device busy. Only CUDA reliably
-# reports that memory has run out. Elsewhere the system may swap or kill us instead, so those start small.
-FIRST_TOKENS = {"cuda": 32_768, "mps": 4096, "cpu": 1024}
 
 # A peer whose optimizer starts afresh after round 0 warms up by itself. Adam's first steps move every weight
 # by the full rate, which would jolt a model that has been trained.
@@ -71,16 +70,25 @@ class InnerLoop:
         self._place(model, device)
         self._model = model.train()
         self._forward: torch.nn.Module = model  # An island wraps it in DDP.
-        if settings.gradient_checkpointing:
-            _enable_checkpointing(model)
-        self._loss = _compiled(self._plain_loss) if settings.compile else self._plain_loss
         self._spec, self._device, self._notify = spec, device, notify
-        self._bf16 = use_bf16(device, settings.precision)
-        first_size = max(1, FIRST_TOKENS[device.type] // spec.data.seq_len)
+        self.precision = choose_precision(device, settings.precision)
+        self._scaler = torch.amp.GradScaler(device.type, enabled=self.precision == "fp16")
+        with self._explaining_memory():
+            self._chunked = ChunkedLoss(model, device)
+        self._checkpointing = settings.gradient_checkpointing
+        if self._checkpointing:
+            _enable_checkpointing(model)
+        self._loss: Loss = self._plain_loss
+        if settings.compile or (settings.compile is None and compiling_pays(spec, self.precision, device)):
+            self._loss = torch.compile(
+                self._plain_loss, dynamic=False
+            )  # The outer step's roundings must not be fused.
+        self._must_compile = settings.compile
+        first_size = max(1, MOST_TOKENS[device.type] // spec.data.seq_len)
         self._micro_batch_size = settings.micro_batch_size or first_size
         self._parameters = trained_parameters(model)
         self._optimizer = InnerOptimizer(
-            self._parameters, spec.inner, hidden_matrices(model), bf16=self._bf16
+            self._parameters, spec.inner, hidden_matrices(model), bf16=self.precision == "bf16"
         )
         self._deterministic = DeterministicPass(device)
         self._boundaries = spec.data.packing == "masked"
@@ -100,20 +108,23 @@ class InnerLoop:
     ) -> torch.Tensor | None:
         """Take one whole step and return its loss or, if interrupted before a micro-batch, change nothing.
 
-        Nothing here waits for the device, so the next batch is read while a GPU works on this one. `batch` is
-        as peer.data.packing lays it out. `round`, `fraction` and `spent` say how far the run is, as for
+        Only fp16 waits for the device here, so the next batch is read while a GPU works on this one. `batch`
+        is as peer.data.packing lays it out. `round`, `fraction` and `spent` say how far the run is, as for
         `learning_rate`, and `lr_scale` is the factor that the run's owner has set.
         """
         # Dropout's masks follow from counts that a checkpoint holds, so a resumed peer draws the same ones.
         seed = int.from_bytes(
             hashlib.sha256(f"{self._spec.seed}/{round}/{self._steps}".encode()).digest()[:8]
         )
+        backward = partial(self._backward, interrupted=interrupted)
         try:
             with quiet():
-                loss = self._in_passes(
-                    batch,
-                    lambda passes: self._deterministic.run(seed, lambda: self._backward(passes, interrupted)),
-                )
+                while True:
+                    loss = self._in_passes(
+                        batch, lambda passes: self._deterministic.run(seed, partial(backward, passes))
+                    )
+                    if loss is None or self._unscale():
+                        break
             if loss is not None:
                 with self._explaining_memory():
                     self._update(round, fraction, spent, lr_scale)
@@ -125,9 +136,7 @@ class InnerLoop:
         """The mean loss, in nats a predicted token. Always in fp32, so that peers can compare theirs."""
 
         def mean(tokens: torch.Tensor) -> float:
-            inputs, labels = model_inputs(tokens, boundaries=self._boundaries)
-            logits = self._model(**inputs).logits[:, :-1].float()
-            return cross_entropy(logits.flatten(0, 1), labels[:, 1:].flatten()).item()
+            return self._chunked.cross_entropy(*model_inputs(tokens, boundaries=self._boundaries))
 
         with evaluating(self._model):
             return self._in_passes(
@@ -136,18 +145,11 @@ class InnerLoop:
 
     def gradient(self, sequences: NDArray[np.int64], places: NDArray[np.intp]) -> NDArray[np.float32]:
         """Of the loss, at these places of the flat vector, which must be in order."""
-
-        def backward(passes: Passes) -> None:
-            self._drop_gradients()  # This may be a second try.
-            for tokens, weight in passes:
-                with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bf16):
-                    loss = self._plain_loss(tokens) * weight
-                torch.autograd.backward(loss)
-
         sample, start = np.zeros(len(places), np.float32), 0
         try:
             with quiet():
-                self._in_passes(sequences, backward)
+                while self._in_passes(sequences, self._backward) is not None and not self._unscale():
+                    pass
             for parameter in self._parameters.values():
                 part = slice(*np.searchsorted(places, (start, start + parameter.numel())))
                 if parameter.grad is not None:
@@ -199,19 +201,61 @@ class InnerLoop:
         loss: torch.Tensor = self._forward(**inputs, labels=labels).loss
         return loss
 
-    def _backward(self, passes: Passes, interrupted: Callable[[], bool]) -> torch.Tensor | None:
+    def _backward(self, passes: Passes, interrupted: Callable[[], bool] = bool) -> torch.Tensor | None:
         """Accumulate the batch's gradients and return its loss, or None if interrupted."""
         self._drop_gradients()  # This may be a second try.
         shares: list[torch.Tensor] = []
-        for tokens, weight in passes:
-            if interrupted():
-                return None
-            with self._accumulating(last=len(shares) + 1 == len(passes)):
-                with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bf16):
-                    share = self._loss(tokens) if weight == 1 else self._loss(tokens) * weight
-                share.backward()
-            shares.append(share.detach())
+        dtype = DTYPES[self.precision]
+        try:
+            for tokens, weight in passes:
+                if interrupted():
+                    return None
+                with self._accumulating(last=len(shares) + 1 == len(passes)):
+                    with (
+                        torch.autocast(self._device.type, dtype, enabled=dtype != torch.float32),
+                        self._chunked.in_use(),
+                    ):
+                        share = self._loss(tokens) if weight == 1 else self._loss(tokens) * weight
+                    self._scaler.scale(share).backward()
+                shares.append(share.detach())
+        except RuntimeError as error:
+            if not self._is_compilers(error):
+                raise
+            self._stop_compiling(error)
+            return self._backward(passes, interrupted)
         return sum(shares[1:], shares[0]) if shares else torch.zeros(())
+
+    def _is_compilers(self, error: RuntimeError) -> bool:
+        if self._loss == self._plain_loss or is_out_of_memory(error):
+            return False
+        from torch._dynamo.exc import TorchDynamoException  # Slow to load.
+
+        return isinstance(error, TorchDynamoException)
+
+    def _stop_compiling(self, error: RuntimeError) -> None:
+        cause = str(error).strip().partition("\n")[0][:300]
+        if self._must_compile:
+            raise Failure(
+                f"torch.compile failed ({cause}). It needs a C++ compiler. Or drop --compile"
+            ) from None
+        self._loss = self._plain_loss
+        self._notify(Notice("compile", f"torch.compile failed ({cause}), so this peer trains without it."))
+
+    def _unscale(self) -> bool:
+        """Undo fp16's loss scale. If a gradient has overflowed, return False, and the pass is to be repeated.
+
+        The usual way is to skip such a step, but the run would then count text that was never learnt.
+        """
+        scaler = self._scaler
+        if not scaler.is_enabled() or all(each.grad is None for each in self._parameters.values()):
+            return True
+        before = scaler.get_scale()
+        scaler.unscale_(cast(torch.optim.Optimizer, self._optimizer))  # It reads only `param_groups`.
+        scaler.update()
+        if (scale := scaler.get_scale()) < 1:
+            self.precision, self._scaler = "fp32", torch.amp.GradScaler(self._device.type, enabled=False)
+            self._notify(Notice("precision", "The model overflows in fp16, so this peer now trains in fp32."))
+        return scale >= before
 
     def _drop_gradients(self) -> None:
         """The optimizer's zero_grad does no more, in several times as long."""
@@ -243,7 +287,7 @@ class InnerLoop:
 
     def _in_passes(self, batch: NDArray[np.int64], work: Callable[[Passes], T]) -> T:
         """Call `work` with the micro-batches, and again with smaller ones for as long as memory runs out."""
-        tokens, before = on_device(batch, self._device), self._micro_batch_size
+        tokens, before = on_device(batch, self._device), (self._micro_batch_size, self._checkpointing)
         while True:
             size = min(self._micro_batch_size, len(tokens))
             try:
@@ -253,16 +297,25 @@ class InnerLoop:
                 if not is_out_of_memory(error):
                     raise
             # This is outside the handler, whose traceback holds on to the activations.
-            if size == 1:
+            if size > 1:
+                self._micro_batch_size = (size + 1) // 2
+            elif (
+                self._model.training
+                and self._model.supports_gradient_checkpointing
+                and not self._checkpointing
+            ):
+                self._checkpointing = True
+                _enable_checkpointing(self._model)
+            else:
+                narrower = "Pass --frozen-dtype nf4, free" if self._spec.model.lora else "Free"
                 raise Failure(
-                    f"{self._device} has no room for even one sequence. Pass --gradient-checkpointing, free "
-                    "some memory, or use another --device."
+                    f"{self._device} has no room for even one sequence. {narrower} some memory, or use "
+                    "another --device."
                 )
-            self._micro_batch_size = (size + 1) // 2
-        if self._micro_batch_size < before:
+        if (self._micro_batch_size, self._checkpointing) != before:
             message = (
-                f"{self._device} ran short of memory, so this peer now takes {size} sequences at a time. "
-                "Its steps stay the same."
+                f"{self._device} ran short of memory, so this peer now takes {size} sequences at a time"
+                f"{', with gradient checkpointing' * self._checkpointing}. Its steps stay the same."
             )
             self._notify(Notice("memory", message))
         return result
@@ -297,24 +350,6 @@ def _enable_checkpointing(model: PreTrainedModel) -> None:
         raise BadInput(f"a {model.config.model_type} model has no --gradient-checkpointing. Drop the flag")
     with quiet():  # Later releases of transformers prefer a name that earlier ones lack.
         model.gradient_checkpointing_enable({"use_reentrant": False})
-
-
-def _compiled(loss: Loss) -> Loss:
-    """For --compile. It covers only the passes, since compiling the outer step would fuse its roundings."""
-    from torch._dynamo.exc import TorchDynamoException  # Slow to load.
-
-    fast = torch.compile(loss, dynamic=False)
-
-    def run(tokens: torch.Tensor) -> torch.Tensor:
-        try:
-            return fast(tokens)
-        except TorchDynamoException as error:
-            cause = str(error).strip().partition("\n")[0][:300]
-            raise Failure(
-                f"torch.compile failed ({cause}). It needs a C++ compiler. Or drop --compile"
-            ) from None
-
-    return run
 
 
 class DeterministicPass:

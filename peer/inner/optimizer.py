@@ -21,10 +21,10 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from peer.config.spec import InnerSpec
 from peer.inner.muon import Muon
+from peer.model.frozen import is_matrix
 
 FLOOR = 0.1  # the last learning rate, as a part of the peak
 MAX_WARMUP = 0.1  # of data.max_epochs, which for a small text may be only a few steps
@@ -69,8 +69,7 @@ def hidden_matrices(model: PreTrainedModel) -> set[str]:
         f"{prefix}.{name}"
         for prefix, layer in model.named_modules()
         for name, each in layer.named_parameters(recurse=False)
-        if (isinstance(layer, torch.nn.Linear | Conv1D) and each.ndim == 2 and each is not head)
-        or ("experts" in f"{prefix} {type(layer).__name__}".lower() and each.ndim == 3)
+        if is_matrix(prefix, layer, each) and each is not head
     }
 
 

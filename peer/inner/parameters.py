@@ -22,6 +22,7 @@ import torch
 from numpy.typing import NDArray
 
 from peer.errors import BadInput
+from peer.inner.sharding import is_sharded, whole
 from peer.types import Layout
 
 Reader = Callable[[int, int], torch.Tensor]  # the vector's values from start up to stop, not to be written to
@@ -156,17 +157,20 @@ class ScriptParameters(FlatParameters):
         self._remainder: NDArray[np.float32] | None = None
         self._remainder_is_due = False
         for name, each in model.named_parameters():
-            if torch.nn.parameter.is_lazy(each) or each.is_meta:
-                raise BadInput(f"{name} has no values yet. Load the model, or run one batch through it first")
-            if hasattr(each, "device_mesh"):
-                raise BadInput(f"{name} is sharded. DiLoCo needs the whole model in one process")
-            if each.requires_grad and (each.is_complex() or each.layout is not torch.strided):
-                raise BadInput(f"{name} is complex or sparse. DiLoCo can share only dense, real parameters")
+            self._check_shareable(name, each)
         if not any(each.numel() for each in trained_parameters(model).values()):
             raise BadInput("no parameter of the model requires a gradient, so there is nothing to share")
         super().__init__(model)
         self._check_optimizers()
         self.share_buffers(())
+
+    def _check_shareable(self, name: str, parameter: torch.nn.Parameter) -> None:
+        if torch.nn.parameter.is_lazy(parameter) or parameter.is_meta:
+            raise BadInput(f"{name} has no values yet. Load the model, or run one batch through it first")
+        if is_sharded(parameter):
+            raise BadInput(f"{name} is sharded, and there is only one rank. Leave the model whole")
+        if parameter.requires_grad and (parameter.is_complex() or parameter.layout is not torch.strided):
+            raise BadInput(f"{name} is complex or sparse. DiLoCo can share only dense, real parameters")
 
     def share_buffers(self, layout: Layout) -> None:
         """Append these buffers to the vector. A peer learns which they are from the run's spec."""
@@ -180,7 +184,7 @@ class ScriptParameters(FlatParameters):
         shared, digest, any_frozen = dict(self.layout), hashlib.sha256(), False
         for name, each in sorted(self._model.named_parameters()):
             if name not in shared:
-                values = each.detach().cpu()
+                values = whole(each).cpu()
                 values = values.float() if values.is_floating_point() else values
                 digest.update(f"{name}{tuple(each.shape)}".encode())
                 digest.update(values.contiguous().reshape(-1).view(torch.uint8).numpy().data)
@@ -221,20 +225,17 @@ class ScriptParameters(FlatParameters):
     def holding(self, flat: NDArray[np.float32]) -> Iterator[None]:
         """The model has these weights meanwhile, in evaluation mode. It then gets back its own, exactly."""
         self._await_steps()
-        modes = {module: module.training for module in self._model.modules()}
         buffers = [each for each in persistent_buffers(self._model).values() if 0 not in each.stride()]
         saved = [(each, each.detach().to("cpu", copy=True)) for each in (*self._tensors, *buffers)]
         try:
             for index, tensor in enumerate(self._tensors):
                 tensor.detach().copy_(self._piece(flat, index).view(tensor.shape))
             self.buffers.load(flat[self._offsets[-1] :])
-            self._model.eval()
-            yield
+            with in_evaluation(self._model):
+                yield
         finally:
             for each, values in saved:
                 each.detach().copy_(values)
-            for module, training in modes.items():
-                module.training = training
 
     def return_remainder(self) -> None:
         """Call after each step. A remainder that stayed aside would be learnt again, and then count twice."""
@@ -304,7 +305,7 @@ class ScriptParameters(FlatParameters):
 
     def _check_optimizers(self) -> None:
         """Refuse an optimizer that trains anything which is not in the vector."""
-        shared = set(map(id, self._tensors))
+        shared = dict(self.layout)
         names = {id(each): name for name, each in self._model.named_parameters()}
         for optimizer in self._optimizers:
             for each in (each for group in optimizer.param_groups for each in group["params"]):
@@ -313,7 +314,7 @@ class ScriptParameters(FlatParameters):
                         f"the optimizer has a parameter of shape {tuple(each.shape)} that the model lacks, "
                         "so peers would not share it. Give a module that holds all that is trained"
                     )
-                if each.requires_grad and id(each) not in shared:
+                if each.requires_grad and names[id(each)] not in shared:
                     raise BadInput(
                         f"{names[id(each)]} was frozen at the start, so peers do not share it. "
                         "Unfreeze it before DiLoCo is entered"
@@ -369,6 +370,18 @@ class SharedBuffers:
             span = slice(stop, stop := stop + math.prod(shape))
             if name in named and named[name].shape == shape:
                 yield named[name], span
+
+
+@contextmanager
+def in_evaluation(model: torch.nn.Module) -> Iterator[None]:
+    """Each module gets its own mode back."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
 
 
 def persistent_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:

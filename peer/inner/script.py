@@ -23,6 +23,7 @@ import torch
 
 from peer.errors import BadInput
 from peer.inner.parameters import ScriptParameters, persistent_buffers
+from peer.inner.sharding import is_sharded, sharded_like, whole
 from peer.types import Notice
 
 # What torch.compile and activation checkpointing add to the name of a tensor.
@@ -68,6 +69,8 @@ def unwrapped_optimizer(optimizer: Any) -> torch.optim.Optimizer:
         optimizer = optimizer.optimizer
     if not hasattr(optimizer, "param_groups"):
         raise BadInput("the second argument must be a torch optimizer, or a list of them")
+    if hasattr(optimizer, "consolidate_state_dict"):
+        raise BadInput("a ZeroRedundancyOptimizer's state cannot be saved. Use a plain optimizer, or FSDP2")
     return optimizer  # type: ignore[no-any-return]
 
 
@@ -129,6 +132,8 @@ class ScriptState:
             if key in keys:
                 state = _unpack(states.pop(keys.index(key)), tensors)
                 keys.remove(key)
+                own = [each for group in optimizer.param_groups for each in group["params"]]
+                state = {index: _sharded_state(own[index], values) for index, values in state.items()}
                 # The groups hold the learning rate, which is the script's to set.
                 optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
             else:
@@ -173,6 +178,18 @@ class ScriptState:
             return _pack({}, tensors)
 
 
+def _sharded_state(parameter: torch.Tensor, state: Any) -> Any:
+    """Under FSDP2, what has the shape of its parameter is divided among the ranks as that is."""
+    if not is_sharded(parameter):
+        return state
+    return {
+        key: sharded_like(parameter, each)
+        if torch.is_tensor(each) and each.shape == parameter.shape
+        else each
+        for key, each in state.items()
+    }
+
+
 def _tree(tensors: Mapping[str, torch.Tensor]) -> Any:
     return json.loads(tensors[_TREE].numpy().tobytes())
 
@@ -181,7 +198,7 @@ def _pack(value: object, tensors: dict[str, torch.Tensor]) -> Any:
     """Turn a state into JSON values. Its tensors are added to `tensors` as bytes, since numpy has no bf16."""
     if isinstance(value, torch.Tensor):
         key = str(len(tensors))
-        tensors[key] = value.detach().to_dense().cpu().contiguous().reshape(-1).view(torch.uint8)
+        tensors[key] = whole(value).to_dense().cpu().contiguous().reshape(-1).view(torch.uint8)
         return {"tensor": key, "dtype": str(value.dtype).removeprefix("torch."), "shape": list(value.shape)}
     if isinstance(value, dict):
         return {"dict": [[_pack(key, tensors), _pack(item, tensors)] for key, item in value.items()]}

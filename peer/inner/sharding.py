@@ -32,7 +32,10 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
         return values
     for axis, placement in enumerate(tensor.placements):
         if (dim := getattr(placement, "dim", None)) is not None:
-            ranks, own = tensor.device_mesh.size(axis), values.movedim(dim, 0)
+            ranks, own = (
+                tensor.device_mesh.size(axis),
+                values.to(tensor.device_mesh.device_type).movedim(dim, 0),
+            )
             padded = own.new_zeros(-(-tensor.shape[dim] // ranks), *own.shape[1:])
             padded[: len(own)] = own
             parts = padded.new_empty(ranks, *padded.shape)

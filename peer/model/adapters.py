@@ -1,7 +1,7 @@
 """Puts LoRA adapters on a model through peft, after checking what peft would let pass.
 
 Every peer of a run with `model.lora` calls `add_adapters` as it builds its model. The base is then frozen, so
-only the adapters are trained and shared. An export calls `finished` to merge them in, or to save them alone.
+only the adapters are trained and shared. An export saves them alone, or takes `merged_tensors`.
 
 Adapters leave the embedding and the output layer alone. A base model has often never trained its chat
 template's special tokens, whose rows there are then all but equal, so no adapter can make it pick the one
@@ -9,7 +9,8 @@ that ends a reply. The rows of `model.lora.trainable_tokens` are therefore train
 """
 
 from collections import Counter
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import PreTrainedModel
@@ -18,15 +19,19 @@ from transformers.pytorch_utils import Conv1D
 from peer.config.model import ALL_LINEAR, LoraSpec, ModelSpec
 from peer.errors import BadInput
 from peer.model.device import evaluating, quiet, require_room_for_state
+from peer.model.frozen import bitsandbytes
 
 if TYPE_CHECKING:
     from peft import PeftModel
+
+_ADAPTER = "default"  # peft's name for a model's only one
 
 
 def add_adapters(model: PreTrainedModel, lora: LoraSpec, seed: int) -> "PeftModel":
     """Changes `model`, in which only adapters and token rows then train. The wrapper saves or merges them."""
     from peft import LoraConfig, PeftModel, get_peft_model  # Slow to load.
 
+    bitsandbytes()
     layers = _adaptable_layers(model)
     if lora.target_modules == ALL_LINEAR:
         head = model.get_output_embeddings()
@@ -91,12 +96,57 @@ def _token_rows(model: PreTrainedModel, unadapted: set[str], lora: LoraSpec) -> 
     return dict.fromkeys(layers, tokens)
 
 
-def finished(adapted: "PeftModel", spec: ModelSpec, *, merge: bool) -> "PreTrainedModel | PeftModel":
-    """The plain model with its adapters merged in, or else the adapters with the name of their base."""
-    if merge:
-        with quiet():
-            merged: PreTrainedModel = adapted.merge_and_unload()
-        return merged.requires_grad_()
+def fill_token_rows(model: torch.nn.Module, values_of: Callable[[torch.nn.Parameter], torch.Tensor]) -> None:
+    """Start the trained rows from their pretrained values, which a blank model did not have for peft."""
+    for layer in model.modules():
+        if (tokens := getattr(layer, "token_adapter", None)) and not tokens.tied_adapter:
+            rows = values_of(tokens.base_layer.weight)[tokens.token_indices[_ADAPTER]]
+            tokens.trainable_tokens_delta[_ADAPTER].data.copy_(rows)
+
+
+def adapted_weight(layer: Any, base: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The weight and bias with which a layer computes, whether it has an adapter, trained rows or neither.
+
+    `base` stands in for its frozen weight.
+    """
+    layer = getattr(layer, "token_adapter", layer)
+    plain = getattr(layer, "base_layer", layer)
+    weight = plain.weight if base is None else base
+    if hasattr(layer, "lora_A"):
+        weight = weight + layer.get_delta_weight(_ADAPTER)
+    elif hasattr(layer, "token_indices"):
+        rows = torch.tensor(layer.token_indices[_ADAPTER], device=weight.device)
+        weight = weight.index_copy(0, rows, layer.trainable_tokens_delta[_ADAPTER].to(weight))
+    return weight, getattr(plain, "bias", None)
+
+
+def merged_tensors(
+    model: torch.nn.Module, base: Mapping[str, torch.Tensor]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors of `base` in fp32, one at a time, with the model's adapters and trained rows merged in."""
+    layers = {
+        f"{name}.weight": layer
+        for name, layer in model.named_modules()
+        if hasattr(layer, "lora_A") or hasattr(layer, "token_adapter")
+    }
+    assert layers.keys() - base.keys() <= _tied_layers(layers)
+    for name in base:
+        values = base[name]
+        values = values.float() if values.is_floating_point() else values
+        yield name, adapted_weight(layers[name], values)[0].detach() if name in layers else values
+
+
+def _tied_layers(layers: Mapping[str, Any]) -> set[str]:
+    """An output layer whose weight and trained rows are the embedding's."""
+    return {
+        name
+        for name, each in layers.items()
+        if hasattr(each, "token_adapter") and each.token_adapter.tied_adapter
+    }
+
+
+def naming_its_base(adapted: "PeftModel", spec: ModelSpec) -> "PeftModel":
+    """For saving the adapters alone."""
     config = adapted.active_peft_config
     config.base_model_name_or_path, config.revision = spec.revision and spec.pretrained, spec.revision
     return adapted

@@ -21,7 +21,10 @@ from typing import Any
 
 import torch
 import transformers
-from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from transformers import (
     CONFIG_MAPPING,
     AutoModelForCausalLM,
@@ -30,7 +33,6 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
-from transformers.initialization import no_init_weights
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_TYPES
 
 from peer.config.model import check_architecture, is_forbidden, without_local_defaults
@@ -74,12 +76,25 @@ def build_model(config: Mapping[str, Any], seed: int, *, pretrained: bool = Fals
 
 
 def blank_model(config: Mapping[str, Any], *, pretrained: bool) -> PreTrainedModel:
-    """On the CPU, with values that are to be filled in. Until then, the system gives them no memory."""
-    with quiet():
-        with no_init_weights():
-            model = instantiate(config, pretrained)
-        model.tie_weights()
+    """On the CPU, with parameters that are to be filled in. Until then, the system gives them no memory."""
+    model = without_parameters(config, pretrained)
+    for each in model.parameters():
+        torch.utils.swap_tensors(each, torch.nn.Parameter(torch.empty(each.shape), each.requires_grad))
     return model
+
+
+def without_parameters(config: Mapping[str, Any], pretrained: bool) -> PreTrainedModel:
+    """The parameters are on the meta device, and the buffers have their real values."""
+
+    def without_values(module: torch.nn.Module, name: str, new: torch.nn.Parameter) -> Any:
+        return new if new.is_meta else torch.nn.Parameter(new.to("meta"), new.requires_grad)
+
+    with (
+        quiet(),
+        torch.random.fork_rng(devices=[]),
+        register_module_parameter_registration_hook(without_values),
+    ):
+        return instantiate(config, pretrained)
 
 
 def skeleton(config: Mapping[str, Any], *, pretrained: bool = False) -> PreTrainedModel:

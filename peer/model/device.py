@@ -9,51 +9,92 @@ They change settings of the whole process, so use them only on the thread that b
 
 import ctypes
 import os
+import platform
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from logging import CRITICAL
 from pathlib import Path
-from typing import Literal
 
 import torch
 from transformers.utils import logging
 
 from peer.errors import BadInput, Failure
+from peer.model.torch_builds import gpu_advice
 
 # The host memory that one parameter takes, in bytes.
-WEIGHT_BYTES = 4  # its value, which is all that a frozen parameter has
+WEIGHT_BYTES = 4  # its value
 STATE_BYTES = 8  # the shared weight and the outer momentum, which every peer holds for a trained parameter
 HOST_BYTES = WEIGHT_BYTES + STATE_BYTES  # A peer that trains builds its model on the host first.
 CPU_TRAINING_BYTES = 24  # Training on the CPU adds the gradient, and 8 bytes of AdamW's state.
+SPARE_GPU_BYTES = 300_000_000  # for what CUDA allocates past torch, and for a desktop that grows
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def choose_device(name: str | None) -> torch.device:
-    """The named device or, with no name, the best one: CUDA, then MPS, then the CPU."""
-    available = [f"cuda:{index}" for index in range(torch.cuda.device_count() * torch.cuda.is_available())]
-    available += ["mps"] * torch.backends.mps.is_available() + ["cpu"]
-    if name is None:
-        return torch.device(available[0])
-    wanted = {"cuda": "cuda:0", "mps:0": "mps", "cpu:0": "cpu"}.get(name, name)
-    if wanted not in available:
-        build = name.startswith("cuda") and not torch.backends.cuda.is_built()
-        raise BadInput(
-            f"--device {name} is not available{' (this torch was built without CUDA)' if build else ''}. "
-            f"Leave the flag out, or use one of: {', '.join(available)}."
-        )
-    return torch.device(wanted)
+def choose_device(name: str | None, warn: Callable[[str], None] = lambda _: None) -> torch.device:
+    """The named device or, with no name, the best one: CUDA, then MPS, then the CPU.
+
+    `warn` is told why, if the machine has a GPU that this torch cannot use.
+    """
+    wanted = {"cuda": "cuda:0", "mps:0": "mps", "cpu:0": "cpu"}.get(name or "", name)
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count() * _has_cuda())]
+    available, fault = gpus + ["mps"] * torch.backends.mps.is_available() + ["cpu"], None
+    for each in [each for each in available if wanted in (None, each)]:
+        if each not in gpus or not (fault := _gpu_fault(each)):
+            if wanted is None and each == "cpu" and (advice := gpu_advice(torch.__version__, fault)):
+                warn(f"This peer uses the CPU, which is far slower, because {advice}")
+            return torch.device(each)
+        available.remove(each)
+    advice = (
+        gpu_advice(torch.__version__, fault) if str(name).startswith("cuda") and (fault or not gpus) else None
+    )
+    raise BadInput(
+        f"--device {name} is not available{f', because {advice}' if advice else '.'} "
+        f"Leave the flag out, or use one of: {', '.join(available)}."
+    )
 
 
-def use_bf16(device: torch.device, precision: Literal["auto", "fp32", "bf16"]) -> bool:
-    """Whether to compute in bf16. Weights, gradients and optimizer state stay in fp32 either way."""
+def _has_cuda() -> bool:
+    with warnings.catch_warnings(action="ignore"):  # of an old driver, which `gpu_advice` explains
+        return torch.cuda.is_available()
+
+
+def _gpu_fault(name: str) -> str | None:
+    """torch lists a card for which it has no kernels, and fails only when one is launched."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            torch.ones(1, device=name).add(1).item()
+    except RuntimeError as error:
+        return str(error).strip().partition("\n")[0][:200]
+    return None
+
+
+def choose_precision(device: torch.device, precision: str) -> str:
+    """What to compute in. Trained weights, gradients and optimizer state stay in fp32 either way."""
     if precision != "auto":
-        return precision == "bf16"
+        return precision
     if device.type != "cuda":
-        return False
+        return "fp32"
     with torch.cuda.device(device):
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+def claim_memory(device: torch.device) -> int:
+    """The bytes of the device that this process may use.
+
+    Under WSL2, a GPU that is full spills into the system's memory and crawls, where Linux raises an error. So
+    torch is there given a limit, at which it raises that error itself.
+    """
+    if device.type != "cuda":
+        return torch.mps.recommended_max_memory() if device.type == "mps" else machine_bytes()
+    free, whole = torch.cuda.mem_get_info(device)
+    usable = max(free + torch.cuda.memory_reserved(device) - SPARE_GPU_BYTES, 0)
+    if "microsoft" in platform.release().lower():
+        torch.cuda.set_per_process_memory_fraction(usable / whole, device)
+    return usable
 
 
 def release_freed_memory() -> None:
@@ -84,11 +125,15 @@ def machine_bytes() -> int:
 
 def require_memory(model: torch.nn.Module, bytes_each: int) -> None:
     """Refuse a model that can't fit, at `bytes_each` a trained parameter. It may be on the meta device."""
-    parameters = sum(parameter.numel() for parameter in model.parameters())
-    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    needed = trained * bytes_each + (parameters - trained) * WEIGHT_BYTES
-    needed += sum(buffer.nbytes for buffer in model.buffers())
+    needed = sum(
+        each.numel() * bytes_each if each.requires_grad else each.nbytes for each in model.parameters()
+    )
+    require_bytes(model, needed + sum(buffer.nbytes for buffer in model.buffers()))
+
+
+def require_bytes(model: torch.nn.Module, needed: float) -> None:
     if needed > (available := machine_bytes()):
+        parameters = sum(parameter.numel() for parameter in model.parameters())
         raise Failure(
             f"A model of {parameters:,} parameters needs at least {needed / 1e9:.1f} GB of memory, and this "
             f"machine has {available / 1e9:.1f} GB. Use a larger machine, or found a run with model.lora or "
@@ -106,10 +151,9 @@ def require_room_for_state(trained: int) -> None:
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:
-    # Only CUDA's allocator has an exception of its own.
-    return isinstance(error, torch.OutOfMemoryError) or any(
-        words in str(error) for words in ("out of memory", "can't allocate memory")
-    )
+    """Only CUDA's allocator has an exception of its own. cuBLAS and cuDNN allocate past it."""
+    signs = "out of memory", "can't allocate memory", "STATUS_ALLOC_FAILED", "DEVICE_ALLOCATION_FAILED"
+    return isinstance(error, torch.OutOfMemoryError) or any(words in str(error) for words in signs)
 
 
 @contextmanager

@@ -41,6 +41,7 @@ from peer.model.files import (
     read_folder,
     read_hub,
 )
+from peer.model.frozen import bitsandbytes
 from peer.model.pretrained import load_pretrained, read_config
 from peer.report.display import Display
 
@@ -217,6 +218,7 @@ def _with_adapter(base: PreTrainedModel, expert: Expert) -> PreTrainedModel:
     """The merged model. peft would only warn of tensors that don't fit, or of a merge that changes it."""
     from peft import LoraConfig, get_peft_model, set_peft_model_state_dict  # Slow to load.
 
+    bitsandbytes()
     misfit = f"The adapter {expert.folder} does not fit {expert.model.name}"
     advice = "Give the model that it was tuned on as --base"
     probe = torch.tensor(expert.tokenizer.encode(PROBE)[None, :16].tolist())

@@ -10,12 +10,14 @@ ours to replace. The config is the first to go and the last to arrive, so a mix 
 """
 
 import hashlib
+import itertools
+import json
 import math
 import os
 import re
 import shutil
 import textwrap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,10 +32,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from peer.config.spec import RunSpec, run_id, to_wire
 from peer.data.tokenizer import Tokenizer
 from peer.errors import BadInput, Failure
-from peer.model.device import quiet
+from peer.model.device import DTYPES, quiet
 from peer.model.export_files import ExportFiles
-from peer.model.files import MODEL_CARD, WEIGHTS, Files, card_licence
-from peer.model.forward import sample_text
+from peer.model.files import INDEX, MODEL_CARD, WEIGHTS, Files, card_licence
 from peer.outer.optimizer import SharedState
 from peer.report.display import plain
 from peer.storage.checkpoints import Snapshot
@@ -43,7 +44,9 @@ from peer.storage.notes import Notes
 if TYPE_CHECKING:
     from peft import PeftModel
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+NamedTensors = Iterable[tuple[str, torch.Tensor]]
+
+SHARD_BYTES = 1 << 30  # of an export that is written a tensor at a time
 _MANIFEST = ".diloco-peer-export"  # names the files that are ours to replace, one a line
 _STAGING = ".diloco-peer-partial"
 _CONFIGS = {"config.json", "adapter_config.json"}
@@ -99,6 +102,8 @@ class ModelExport:
     tokenizer: Tokenizer
     history: TrainingRecord
     base: Files = field(default_factory=dict)  # the small files of the pretrained model
+    # Where the model is on the meta device, its tensors. They are made one by one, as they are written.
+    tensors: Callable[[], NamedTensors] | None = None
 
     def export(self, folder: Path, say: Callable[[str], None], dtype: str = "fp32") -> None:
         """Write the folder, and `say` what the user should know. The model's parameters stay in `dtype`."""
@@ -106,8 +111,9 @@ class ModelExport:
         _cast_model(self.model, dtype)
         card = model_card(self.spec, self.history, adapter=not whole, licence=card_licence(self.base))
         files = ExportFiles(self.tokenizer, self.base, pretrained, self.history.had_chats, say)
+        tensors = cast_tensors(self.tensors(), dtype, exact_names(self.model)) if self.tensors else None
         alternates = export_model(
-            self.model, self.tokenizer.pretrained(chats=True), folder, card, files.finish
+            self.model, self.tokenizer.pretrained(chats=True), folder, card, files.finish, tensors
         )
         for name, alternate in alternates.items():
             say(f"note: {folder / name} is yours, so the new one is in {alternate}")
@@ -116,10 +122,6 @@ class ModelExport:
                 "note: the pretrained model's own files are out of reach, so the export lacks its licence "
                 "and its settings for sampling. Copy those from it, or export with --initial-peers"
             )
-
-    def sample(self, prompt: str, tokens: int) -> str:
-        assert isinstance(self.model, PreTrainedModel)
-        return sample_text(self.model, self.tokenizer.pretrained(), prompt, tokens)
 
 
 @dataclass(frozen=True)
@@ -162,16 +164,28 @@ def holds_tensors(folder: Path) -> bool:
 
 def _cast_model(model: torch.nn.Module, dtype: str) -> None:
     """Cast in place. Buffers stay in fp32, as do the parameters that transformers never loads in less."""
-    exact = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
-    for name, parameter in model.named_parameters():
-        if not any(part in name for part in exact):
-            parameter.data = cast_tensor(name, parameter.data, dtype)
+    parameters = dict(model.named_parameters())
+    for name, values in cast_tensors(
+        ((name, each.data) for name, each in parameters.items()), dtype, exact_names(model)
+    ):
+        parameters[name].data = values
+
+
+def exact_names(model: torch.nn.Module) -> list[str]:
+    """Parts of the names of the tensors that stay in fp32."""
+    return [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ()), *dict(model.named_buffers())]
+
+
+def cast_tensors(tensors: NamedTensors, dtype: str, exact: Collection[str]) -> NamedTensors:
+    for name, tensor in tensors:
+        stays = not tensor.is_floating_point() or any(part in name for part in exact)
+        yield name, tensor if stays else cast_tensor(name, tensor, dtype)
 
 
 def cast_tensor(name: str, tensor: torch.Tensor, dtype: str) -> torch.Tensor:
     """The tensor in that type. A value that would become infinite is refused."""
     result = tensor.to(DTYPES[dtype])
-    if result is not tensor and (result.isinf() & tensor.isfinite()).any():
+    if result is not tensor and not tensor.is_meta and (result.isinf() & tensor.isfinite()).any():
         wider = "bf16" if dtype == "fp16" else "fp32"
         raise BadInput(
             f"{name} holds {tensor.abs().max():.3g}, and {dtype} reaches only "
@@ -207,15 +221,21 @@ def export_model(
     folder: Path,
     card: str = "",
     finish: Callable[[Path], None] = lambda _: None,
+    tensors: NamedTensors | None = None,
 ) -> dict[str, str]:
     """Write the weights, config, tokenizer and card. If that fails, the folder stays as it was.
 
     `finish` may edit the files before they are moved into place. A card, Modelfile or licence that the user
-    wrote or edited stays, and ours goes beside it. The result has the names of both.
+    wrote or edited stays, and ours goes beside it. The result has the names of both. `tensors` take the place
+    of the model's own.
     """
     with staged(folder) as new:
         with quiet():
-            if isinstance(model, PreTrainedModel):
+            if isinstance(model, PreTrainedModel) and tensors:
+                write_shards(
+                    new, tensors, SHARD_BYTES, lambda part: model.save_pretrained(new, state_dict=part)
+                )
+            elif isinstance(model, PreTrainedModel):
                 model.save_pretrained(new)
             else:  # Left to decide about the embeddings, peft would ask the Hub.
                 model.save_pretrained(str(new), save_embedding_layers=False)
@@ -229,6 +249,41 @@ def export_model(
             ):
                 alternates[path.name] = path.replace(path.with_stem(f"{path.stem}.new")).name
     return alternates
+
+
+def write_shards(
+    folder: Path, tensors: NamedTensors, limit: int, save: Callable[[dict[str, torch.Tensor]], object]
+) -> None:
+    """Write the files that save_pretrained would, holding about `limit` bytes at a time.
+
+    `save` writes some tensors as the folder's model.safetensors. A layer's are never parted, since
+    transformers may join some as it saves them.
+    """
+    shards: list[Path] = []
+    pending: dict[str, torch.Tensor] = {}
+
+    def flush() -> None:
+        save(dict(pending))
+        shards.append((folder / WEIGHTS).rename(folder / f"shard-{len(shards)}"))
+        pending.clear()
+
+    for _, layer in itertools.groupby(tensors, lambda each: re.split(r"(?<=\d)\.", each[0])[0]):
+        pending.update(layer)
+        if sum(each.nbytes for each in pending.values()) >= limit:
+            flush()
+    if pending:
+        flush()
+    if len(shards) == 1:
+        shards[0].rename(folder / WEIGHTS)
+        return
+    places: dict[str, str] = {}
+    size = sum(shard.stat().st_size for shard in shards)
+    for at, shard in enumerate(shards):
+        path = shard.rename(folder / f"model-{at + 1:05}-of-{len(shards):05}.safetensors")
+        with safe_open(path, "pt", backend="pread") as file:
+            places |= dict.fromkeys(file.keys(), path.name)
+    index = {"metadata": {"total_size": size}, "weight_map": places}
+    (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n", "utf-8")
 
 
 @contextmanager

@@ -17,16 +17,15 @@ from typing import Any
 
 import torch
 import transformers
-from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from peer.config.spec import RunSpec
 from peer.errors import BadInput, Failure
-from peer.model.build import context_of, instantiate, skeleton
-from peer.model.device import WEIGHT_BYTES, evaluating, is_out_of_memory, machine_bytes, quiet, require_memory
+from peer.model.build import context_of, skeleton, without_parameters
+from peer.model.device import WEIGHT_BYTES, evaluating, is_out_of_memory, machine_bytes, quiet, require_bytes
 from peer.types import BOUNDARY, Packing, replace_controls
 
-_NO_LABEL = -100  # as torch and transformers have it
+NO_LABEL = -100  # as torch and transformers have it
 
 TRIAL_TOKENS = 32  # in the sequence on which packing is tried
 # Numbers of tokens past which a model behaves otherwise. The trial shrinks those that a run reaches.
@@ -58,7 +57,7 @@ def model_inputs(sequences: torch.Tensor, *, boundaries: bool) -> tuple[dict[str
         index = torch.arange(ids.shape[1], device=ids.device)
         starts = torch.where((flagged >= BOUNDARY).roll(1, dims=1), index, 0)
         inputs["position_ids"] = index - starts.cummax(dim=1).values
-    return inputs, ids.masked_fill(sequences < 0, _NO_LABEL)
+    return inputs, ids.masked_fill(sequences < 0, NO_LABEL)
 
 
 def check_trainable(spec: RunSpec, tokens: int, device: torch.device) -> None:
@@ -114,7 +113,9 @@ def keeps_texts_apart(spec: RunSpec) -> bool:
 
 @lru_cache(1)  # The founder asks twice.
 def _passes_trial(config: str, pretrained: bool, seq_len: int) -> bool:
-    require_memory(skeleton(json.loads(config), pretrained=pretrained), WEIGHT_BYTES)
+    empty = skeleton(json.loads(config), pretrained=pretrained)
+    needed = WEIGHT_BYTES * sum(shape.numel() for shape in {each.shape for each in empty.parameters()})
+    require_bytes(empty, needed + sum(buffer.nbytes for buffer in empty.buffers()))
     try:
         return _packing_error(json.loads(config), pretrained, seq_len) < TOLERANCE
     except Exception as error:  # A model that has no use for position_ids may raise anything.
@@ -156,12 +157,7 @@ def _with_trial_weights(config: Mapping[str, Any], pretrained: bool) -> PreTrain
 
     Parameters of one shape share their values, so this takes the memory of one layer and the embedding.
     """
-
-    def without_values(module: torch.nn.Module, name: str, new: torch.nn.Parameter) -> Any:
-        return new if new.is_meta else torch.nn.Parameter(new.to("meta"), new.requires_grad)
-
-    with register_module_parameter_registration_hook(without_values):  # Buffers get their real values.
-        model = instantiate(config, pretrained)
+    model = without_parameters(config, pretrained)
     values: dict[torch.Size, torch.nn.Parameter] = {}
     for module in model.modules():
         for name, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
@@ -199,7 +195,7 @@ def sample_text(
 def generate_greedily(
     model: PreTrainedModel, tokens: list[int], max_tokens: int, ends: Sequence[int]
 ) -> list[int]:
-    """The generate_greedily token each time, up to one of `ends`."""
+    """The likeliest token each time, up to one of `ends`."""
     return _generate(model, tokens, max_tokens, {"eos_token_id": list(ends), "pad_token_id": ends[0]})
 
 

@@ -5,9 +5,8 @@ the tensors of a mixture. They are written a shard at a time as they are made, s
 memory. The folder is staged and finished as an export's is, and so a merge that fails leaves nothing behind.
 """
 
-import json
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import combinations
 from pathlib import Path
@@ -26,11 +25,19 @@ from peer.data.files import find_files
 from peer.data.packing import unpack
 from peer.errors import BadInput
 from peer.model.build import context_of, skeleton, transformers_config
-from peer.model.device import quiet
+from peer.model.device import DTYPES, quiet
 from peer.model.experts import Expert, check_alike, check_one_base, mean_of, open_expert, open_weights
-from peer.model.export import DTYPES, cast_tensor, check_export_folder, escape_markdown, staged
+from peer.model.export import (
+    NamedTensors,
+    cast_tensors,
+    check_export_folder,
+    escape_markdown,
+    exact_names,
+    staged,
+    write_shards,
+)
 from peer.model.export_files import ExportFiles
-from peer.model.files import INDEX, MODEL_CARD, TEMPLATE, TOKENIZER_CONFIG, WEIGHTS, card_licence, settings_of
+from peer.model.files import MODEL_CARD, TEMPLATE, TOKENIZER_CONFIG, WEIGHTS, card_licence, settings_of
 from peer.model.mixture import MixtureBuilder, TextSample, mixture_config
 from peer.report.display import Display
 from peer.storage.folder import corpus_cache
@@ -75,10 +82,12 @@ def merge(
         empty = skeleton(config, pretrained=True)
 
         builder = MixtureBuilder(experts[0].config, checkpoints, samples) if samples else None
-        tensors = builder.tensors(names) if builder else ((n, mean_of(checkpoints, n)) for n in names)
+        tensors: NamedTensors = (
+            builder.tensors(names) if builder else ((n, mean_of(checkpoints, n)) for n in names)
+        )
         total = empty.num_parameters() * DTYPES[dtype].itemsize
-        exact = getattr(empty, "_keep_in_fp32_modules_strict", None) or ()
-        _write_shards(new, _cast(tensors, dtype, exact), total, display)
+        tensors = _reporting(cast_tensors(tensors, dtype, exact_names(empty)), total, display)
+        write_shards(new, tensors, SHARD_BYTES, lambda part: save_file(part, new / WEIGHTS, {"format": "pt"}))
         _write_files(new, config, type(empty).__name__, dtype, lead, display)
         (new / MODEL_CARD).write_text(_model_card(experts, lead, method), "utf-8")
     if builder:
@@ -159,45 +168,12 @@ def _report_routing(
 # The folder
 
 
-def _cast(
-    tensors: Iterable[tuple[str, torch.Tensor]], dtype: str, exact: Iterable[str]
-) -> Iterator[tuple[str, torch.Tensor]]:
-    """As in an export, those that transformers never loads in less stay in fp32."""
-    for name, tensor in tensors:
-        stays = not tensor.is_floating_point() or any(part in name for part in exact)
-        yield name, tensor if stays else cast_tensor(name, tensor, dtype)
-
-
-def _write_shards(
-    folder: Path, tensors: Iterable[tuple[str, torch.Tensor]], total: int, display: Display
-) -> None:
-    """Write the files that save_pretrained would. `total` is about their size, for the progress bar."""
-    shards: list[list[str]] = []
-    pending: dict[str, torch.Tensor] = {}
-
-    def flush() -> None:
-        save_file(pending, folder / str(len(shards)), {"format": "pt"})
-        shards.append(list(pending))
-        pending.clear()
-
+def _reporting(tensors: NamedTensors, total: int, display: Display) -> NamedTensors:
+    """`total` is about their size."""
     done = 0
     for name, tensor in tensors:
-        pending[name] = tensor
-        if sum(each.nbytes for each in pending.values()) >= SHARD_BYTES:
-            flush()
         display.prepare("Merging", min(done := done + tensor.nbytes, total), total)
-    if pending:
-        flush()
-
-    if len(shards) == 1:
-        (folder / "0").rename(folder / WEIGHTS)
-        return
-    places: dict[str, str] = {}
-    for at, names in enumerate(shards):
-        path = (folder / str(at)).rename(folder / f"model-{at + 1:05}-of-{len(shards):05}.safetensors")
-        places |= dict.fromkeys(names, path.name)
-    index = {"metadata": {"total_size": done}, "weight_map": places}
-    (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n", "utf-8")
+        yield name, tensor
 
 
 def _write_files(

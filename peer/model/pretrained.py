@@ -46,7 +46,17 @@ from peer.model.build import (
     transformers_config,
 )
 from peer.model.device import WEIGHT_BYTES, quiet, require_memory
-from peer.model.files import CONFIG, ModelFiles, in_folder, on_hub, packed_digest, read_folder, read_hub
+from peer.model.files import (
+    CONFIG,
+    INDEX,
+    ModelFiles,
+    in_folder,
+    on_hub,
+    packed_digest,
+    read_folder,
+    read_hub,
+)
+from peer.model.frozen import hold_frozen
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -78,7 +88,7 @@ MIN_CHANCE_TO_END = 0.2
 
 def pin_pretrained(spec: RunSpec) -> tuple[ModelSpec, bytes | None]:
     """The spec's final `model` section, and the tokenizer's bundle. The weights are fetched last."""
-    asked, files = spec.model, _find_files(spec.model)
+    asked, files = spec.model, find_model(spec.model)
     config = read_config(files)
     if asked.config and asked.config != config:
         raise BadInput(
@@ -97,7 +107,11 @@ def pin_pretrained(spec: RunSpec) -> tuple[ModelSpec, bytes | None]:
         add_adapters(empty, asked.lora, spec.seed)
     small = read_hub(files.name, files.commit) if files.commit else read_folder(files.folder)
 
-    model = load_pretrained(files, config)
+    model = load_pretrained(files, config, frozen=asked.lora is not None)
+    digest = frozen_digest(frozen_tensors(model, lora=asked.lora is not None))
+    if asked.lora:
+        hold_frozen(model, "bf16" if model.dtype.itemsize == 2 else "fp32", torch.device("cpu"))
+        check_predicts_next_token(model)
     if config.get("tie_word_embeddings") and not model.config.tie_word_embeddings:
         config["tie_word_embeddings"] = False
     revision, lora = asked.revision or "main", asked.lora
@@ -109,7 +123,7 @@ def pin_pretrained(spec: RunSpec) -> tuple[ModelSpec, bytes | None]:
         revision=files.commit,
         branch=files.commit and (asked.branch if is_commit(revision) else revision),
         folder_digest=None if files.commit else files.digest(),
-        frozen_digest=frozen_digest(frozen_tensors(model, lora=asked.lora is not None)),
+        frozen_digest=digest,
         files_digest=packed_digest(small),
         lora=lora,
     )
@@ -119,7 +133,7 @@ def pin_pretrained(spec: RunSpec) -> tuple[ModelSpec, bytes | None]:
     return pinned, bundle
 
 
-def _find_files(asked: ModelSpec) -> ModelFiles:
+def find_model(asked: ModelSpec) -> ModelFiles:
     name = asked.pretrained or ""
     if os.path.isdir(os.path.expanduser(name)):
         if asked.revision:
@@ -217,10 +231,16 @@ def _untrained_tokens(model: PreTrainedModel, tokenizer: Tokenizer) -> tuple[int
 # Loading
 
 
-def load_pretrained(files: ModelFiles, config: Mapping[str, Any]) -> PreTrainedModel:
-    """In fp32 on the CPU, in train mode. Its config says whether the embeddings turned out to be tied."""
-    require_memory(empty := skeleton(config, pretrained=True), WEIGHT_BYTES)
-    files.weights()
+def load_pretrained(files: ModelFiles, config: Mapping[str, Any], *, frozen: bool = False) -> PreTrainedModel:
+    """In fp32 on the CPU, in train mode. Its config says whether the embeddings turned out to be tied.
+
+    A `frozen` model keeps the type of its files, from which it is mapped, and so takes next to no memory. It
+    is not fit to run before `hold_frozen`.
+    """
+    empty = skeleton(config, pretrained=True)
+    if not frozen:
+        require_memory(empty, WEIGHT_BYTES)
+    paths = [path for path in files.weights() if path.name != INDEX]
     settings = transformers_config(config, pretrained=True)
     try:
         with quiet(), torch.random.fork_rng(devices=[]):
@@ -228,7 +248,8 @@ def load_pretrained(files: ModelFiles, config: Mapping[str, Any]) -> PreTrainedM
                 files.folder,
                 config=settings,
                 generation_config=GenerationConfig.from_model_config(settings),  # as all other peers have it
-                dtype=torch.float32,  # In bf16, most of a small update would be rounded away.
+                # In bf16, most of a small update would be rounded away.
+                dtype=_exact_dtype(paths) if frozen else torch.float32,
                 use_safetensors=True,
                 local_files_only=True,
                 trust_remote_code=False,
@@ -250,10 +271,21 @@ def load_pretrained(files: ModelFiles, config: Mapping[str, Any]) -> PreTrainedM
     if odd := sorted(parameters.keys() ^ built.keys()):
         raise BadInput(f"{files.name} ties other weights than its config does, such as {odd[0]}. Mend that.")
     for name, parameter in parameters.items():
-        parameter.requires_grad_(built[name].requires_grad)
-    check_predicts_next_token(model)
+        parameter.requires_grad_(built[name].requires_grad and not frozen)
+    if not frozen:
+        check_predicts_next_token(model)
     model.train()
     return model
+
+
+def _exact_dtype(paths: list[Path]) -> torch.dtype:
+    """The narrowest type that holds all the floats in these files. Their config's word may be untrue."""
+    stored = set()
+    for path in paths:
+        with safe_open(path, "pt", backend="pread") as file:
+            stored |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+    floats = {dtype for dtype, name in _TYPE_NAMES.items() if name in stored and dtype.is_floating_point}
+    return floats.pop() if floats in ({torch.bfloat16}, {torch.float16}) else torch.float32
 
 
 def _check_complete(model: PreTrainedModel, name: str, report: Mapping[str, Any]) -> None:
@@ -320,6 +352,7 @@ def frozen_file(tensors: Tensors) -> Iterator[bytes | memoryview]:
 
 def _narrowest(tensor: torch.Tensor) -> torch.dtype:
     """The smallest type that loses no bit, which in effect is that of the checkpoint it came from."""
+    tensor = tensor.float() if tensor.dtype == torch.float16 else tensor  # Its values may fit bf16 too.
     for narrow in (torch.bfloat16, torch.float16) if tensor.dtype == torch.float32 else ():
         back = tensor.to(narrow).float()
         # A thread that flushes denormals finds them equal to zero, so the bits are compared too.
@@ -333,18 +366,34 @@ def max_file_bytes(tensors: Tensors) -> int:
     return 1024 + sum(tensor.nbytes + len(name) + 256 for name, tensor in tensors.items())
 
 
-def load_frozen(tensors: Tensors, path: Path | None) -> None:
-    """Fill the tensors from a file whose digest was checked. None stands for a file of no tensors."""
-    try:
-        shapes = {name: list(tensor.shape) for name, tensor in tensors.items()}
-        if path is None:
-            return _require_same(shapes, {})
-        with safe_open(path, "pt") as file:
-            _require_same(shapes, {name: file.get_slice(name).get_shape() for name in file.keys()})  # noqa: SIM118
-            for name, tensor in tensors.items():
-                tensor.copy_(file.get_tensor(name))
-    except SafetensorError as error:
-        raise Failure(f"the run's frozen weights are malformed ({error}). Tell the run's owner") from None
+class FrozenFile(Mapping[str, torch.Tensor]):
+    """The tensors of a file whose digest was checked, each read when it is asked for.
+
+    They must have the names and shapes of `like`. No path stands for a file of no tensors. The file is not
+    mapped, since the system refuses to map one that is larger than its memory.
+    """
+
+    def __init__(self, path: Path | None, like: Tensors) -> None:
+        self._shapes = {}
+        if path:
+            try:
+                self._file = file = safe_open(path, "pt", backend="pread")
+                self._shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+            except SafetensorError as error:
+                raise Failure(
+                    f"the run's frozen weights are malformed ({error}). Tell the run's owner"
+                ) from None
+        _require_same({name: list(tensor.shape) for name, tensor in like.items()}, self._shapes)
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        tensor: torch.Tensor = self._file.get_tensor(name)
+        return tensor
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._shapes)
+
+    def __len__(self) -> int:
+        return len(self._shapes)
 
 
 def _require_same(ours: dict[str, list[int]], theirs: dict[str, list[int]]) -> None:

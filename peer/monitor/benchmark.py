@@ -9,7 +9,7 @@ import resource
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -19,30 +19,27 @@ from numpy.typing import NDArray
 from peer.config.machine import MachineSettings
 from peer.config.spec import RunSpec
 from peer.data.packing import TextSpan, text_spans
-from peer.inner.loop import FIRST_TOKENS, InnerLoop
-from peer.inner.parameters import layout_of
-from peer.model.adapters import add_adapters
-from peer.model.build import skeleton
+from peer.inner.loop import InnerLoop
 from peer.model.device import (
-    CPU_TRAINING_BYTES,
     STATE_BYTES,
     choose_device,
     machine_bytes,
     require_room_for_state,
     set_up_processor,
-    use_bf16,
 )
 from peer.model.forward import check_trainable
+from peer.model.frozen import FrozenDtype
+from peer.model.memory import ModelSizes
 from peer.outer.aggregate import Aggregator
 from peer.outer.encoding import STATE_CHUNK_VALUES, Encoding
 from peer.outer.optimizer import TENSORS, Rates, SharedState, build_outer_optimizer
 from peer.outer.update import Update
 from peer.report.display import Display
-from peer.runtime.assets import ModelLoader, RunAssets
+from peer.runtime.assets import RunAssets
 from peer.runtime.launch import ResolvedRun
+from peer.runtime.models import CPU, ModelLoader
 from peer.runtime.trainer import SampleGenerator
 from peer.storage.checkpoints import size_of
-from peer.types import Layout
 
 TIMED_SECONDS = 3.0  # of training steps
 TIMED_VALUES = 2**23  # of the codec and the outer step
@@ -53,6 +50,9 @@ PREVIEWED_SEQUENCES = 3
 class TrainingSpeed:
     device: str
     precision: str
+    frozen_dtype: str | None  # None without adapters
+    micro_batch_size: int
+    gradient_checkpointing: bool
     threads: int
     step_seconds: float
     timed_sequences: int  # of a step's. A long step is timed in part, and scaled up.
@@ -68,6 +68,8 @@ class MemoryUse:
     machine_bytes: int
     gpu_peak_bytes: int | None
     gpu_bytes: int | None
+    # Calculated: the smallest GPU that can train, by --frozen-dtype. Without adapters there is only fp32.
+    least_gpu_bytes: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -89,31 +91,28 @@ def benchmark_machine(
     """
     spec = resolved.spec
     set_up_processor(settings.threads)
+    loader = ModelLoader(spec, resolved.folder.frozen, display)
     if not settings.no_train:
-        ModelLoader(spec, resolved.folder.frozen, display).require_buildable()
-    encoding = Encoding(spec.outer, size_of(_layout(spec)), spec.model.buffer_values)
-    seconds = _time_sync(spec, encoding.values)
+        loader.require_buildable()
+    encoding = Encoding(spec.outer, size_of(loader.layout()), spec.model.buffer_values)
+    seconds, training = _time_sync(spec, encoding.values), None
     if build:
         require_room_for_state(encoding.values)
-    if build and not settings.no_train:
-        trainer = _TimedTrainer(resolved, settings, display)
-        # Held while it trains, as a peer holds the shared state, so that the peak of memory is a peer's.
-        _state = np.ones((len(TENSORS), encoding.values), np.float32)
-        training, memory = trainer.measure(), _memory(trainer.device)
+    if settings.no_train:
+        memory = _memory(None)
+        memory = replace(memory, peak_bytes=memory.peak_bytes + STATE_BYTES * encoding.values)
     else:
-        each = STATE_BYTES if settings.no_train else CPU_TRAINING_BYTES
-        training, memory = None, _memory(None)
-        memory = replace(memory, peak_bytes=memory.peak_bytes + each * encoding.values)
+        sizes = ModelSizes.of(loader.outline(), spec)
+        if build:
+            trainer = _TimedTrainer(resolved, settings, display)
+            # Held while it trains, as a peer holds the shared state, so that the peak of memory is a peer's.
+            _state = np.ones((len(TENSORS), encoding.values), np.float32)
+            training, memory = trainer.measure(), _memory(trainer.device)
+        else:
+            memory = MemoryUse(sizes.host_bytes(loader.fitted(settings, CPU)[1]), machine_bytes(), None, None)
+        dtypes: list[FrozenDtype] = ["bf16", "nf4"] if spec.model.lora else ["fp32"]
+        memory = replace(memory, least_gpu_bytes={each: sizes.least_gpu_bytes(each) for each in dtypes})
     return MachineBenchmark(encoding.parameters, encoding.usual_bytes(1)[0], *seconds, training, memory)
-
-
-def _layout(spec: RunSpec) -> Layout:
-    if spec.model.parameters:
-        return spec.model.layout
-    empty = skeleton(spec.model.config, pretrained=bool(spec.model.pretrained))
-    if spec.model.lora:
-        add_adapters(empty, spec.model.lora, spec.seed)
-    return layout_of(empty)
 
 
 class _TimedTrainer:
@@ -121,19 +120,20 @@ class _TimedTrainer:
 
     def __init__(self, resolved: ResolvedRun, settings: MachineSettings, display: Display) -> None:
         self._spec: RunSpec = resolved.spec
-        self._settings, self._display = settings, display
-        self.device = choose_device(settings.device)
+        self._display = display
+        self.device = choose_device(settings.device, lambda text: display.say(f"warning: {text}"))
         self._assets = RunAssets(resolved, settings, display)
         check_trainable(self._spec, self._assets.tokenizer.size, self.device)
         corpus = self._assets.open_corpus()
         self._sequences = corpus.validation()  # Laid out like all the others, and already here.
         self._evaluated = len(self._assets.validation().sequences)
-        model = ModelLoader(self._spec, resolved.folder.frozen, display).hollow().model
-        self._inner = InnerLoop(model, self._spec, self.device, settings, display.show)
+        loader, self._settings = ModelLoader(self._spec, resolved.folder.frozen, display).fitted(
+            settings, self.device
+        )
+        self._inner = InnerLoop(loader.hollow().model, self._spec, self.device, self._settings, display.show)
         prompts, tokenizer = self._spec.eval.prompts[:1], self._assets.tokenizer
         self._sampler = SampleGenerator(self._inner, tokenizer, prompts, chats=bool(corpus.chats))
-        first_size = max(1, FIRST_TOKENS[self.device.type] // corpus.seq_len)
-        self._micro_batch = settings.micro_batch_size or first_size
+        self._micro_batch = self._settings.micro_batch_size or 1
 
     def measure(self) -> TrainingSpeed:
         spec, sequences = self._spec, self._sequences
@@ -145,7 +145,10 @@ class _TimedTrainer:
         shown = sequences[:: -(-len(sequences) // PREVIEWED_SEQUENCES)]
         return TrainingSpeed(
             device=str(self.device),
-            precision="bf16" if use_bf16(self.device, self._settings.precision) else "fp32",
+            precision=self._inner.precision,
+            frozen_dtype=self._settings.frozen_dtype if spec.model.lora else None,
+            micro_batch_size=self._micro_batch,
+            gradient_checkpointing=self._settings.gradient_checkpointing,
             threads=torch.get_num_threads(),
             step_seconds=step_seconds,
             timed_sequences=timed,

@@ -89,7 +89,7 @@ def run_check(
     peers, reachable = planned.peers, planned.reachable
     if reachable:  # Founding would try the model out to choose this, which changes no forecast.
         sets = [*sets, "data.packing=padded"]
-    with scratch_run(config, sets, settings, display) as (resolved, settings):
+    with scratch_run(config, sets, settings, display, weights=not reachable) as (resolved, settings):
         with NetworkThread() as network:
             reach = network.run(_check_reachability(resolved, settings))
             live, spec = (None, resolved.spec) if resolved.founds else network.run(_look(resolved, settings))
@@ -113,7 +113,7 @@ def run_check(
         "that it is steady enough to be in the core (see the edge with --reachable)": not live
         and predicted.core_peers < peers
         and predicted.tier == "core",
-        "that it trains on the CPU, with nothing for activations or frozen weights": reachable and me.trains,
+        "that it trains on the CPU": reachable and me.trains,
     }
     return CheckResult(
         name=spec.name,
@@ -243,7 +243,11 @@ def text_of(result: CheckResult) -> str:
     facts = {"Reachable": f"{_REACHABLE[result.reach.reachable]}. {result.reach.explanation}"}
     if training:
         facts |= _device_facts(training, result.batch_size)
-    facts |= {"Memory": _memory(measured.memory)} | _round_facts(result.predicted, trains=bool(training))
+    facts["Memory"] = _memory(measured.memory)
+    if least := measured.memory.least_gpu_bytes:
+        sizes = (decimal(size) + f" in {dtype}" * (len(least) > 1) for dtype, size in least.items())
+        facts["A GPU"] = f"needs about {', or '.join(sizes)}"
+    facts |= _round_facts(result.predicted, trains=bool(training))
     if result.joining_bytes:
         facts["Joining"] = f"fetches {decimal(result.joining_bytes)} of weights and momentum"
         if result.joining_mbps:
@@ -265,7 +269,9 @@ def _device_facts(training: TrainingSpeed, batch_size: int) -> dict[str, str]:
     speed = training.tokens_per_step / training.step_seconds
     scaled = f" (scaled up from {training.timed_sequences:,} of its {batch_size:,} sequences)"
     return {
-        "Device": f"{training.device}, in {training.precision}{threads}",
+        "Device": f"{training.device}, in {training.precision}{threads}"
+        + f", with frozen weights in {training.frozen_dtype}" * bool(training.frozen_dtype)
+        + ", with gradient checkpointing" * training.gradient_checkpointing,
         "A step": f"{duration(training.step_seconds)}, or {speed:,.0f} tokens a second"
         + scaled * (training.timed_sequences < batch_size),
     }

@@ -13,14 +13,18 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
+from peer.config.loading import load_spec
 from peer.config.machine import MachineSettings
+from peer.config.spec import resolve
 from peer.data.corpus import Corpus
 from peer.data.packing import TextSpan, unpack
 from peer.data.tokenizer import Tokenizer
 from peer.errors import BadInput
+from peer.model.pretrained import find_model, read_config
 from peer.report.display import Display, plain
 from peer.runtime.assets import RunAssets
 from peer.runtime.launch import ResolvedRun, RunResolver
+from peer.storage.folder import PeerFolder
 from peer.types import Deal
 
 LEGEND = (
@@ -40,12 +44,24 @@ class ShownSequence:
 
 @contextmanager
 def scratch_run(
-    config: str | None, sets: Sequence[str], settings: MachineSettings, display: Display
+    config: str | None,
+    sets: Sequence[str],
+    settings: MachineSettings,
+    display: Display,
+    *,
+    weights: bool = True,
 ) -> Iterator[tuple[ResolvedRun, MachineSettings]]:
-    """Finds or founds the run as `peer.run` would, but in a temporary folder, which the new settings name."""
+    """Finds or founds the run as `peer.run` would, but in a temporary folder, which the new settings name.
+
+    Without `weights`, a pretrained model is known by its config alone, and the run is good only for sizes.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         settings = settings.model_copy(update={"dir": Path(scratch)})
-        resolved = RunResolver(config, sets, settings, display.say).resolve_run()
+        if not weights and (asked := load_spec(config, sets)).model.pretrained:
+            sized = resolve(asked, read_config(find_model(asked.model)))
+            resolved = ResolvedRun(sized, PeerFolder(Path(scratch)).claim(), founds=True)
+        else:
+            resolved = RunResolver(config, sets, settings, display.say).resolve_run()
         try:
             yield resolved, settings
         finally:

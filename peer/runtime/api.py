@@ -4,30 +4,25 @@
 run deals a script no text, so two fields of its contribution have another use: `corpus` is a digest of its
 first steps, which shows when two peers do the same work, and `cursor` is its position in steps.
 
-SIGTERM and SIGHUP by default end Python at once, which would lose the round. So while a script is in a run,
-such a signal raises `Terminated` on the main thread, as Ctrl-C raises KeyboardInterrupt. Once the peer has
-left, the signal is sent again with its default action, so that a shell or a job scheduler sees the process
-end as it always would. A signal that the script handles or ignores is left alone, and so are all signals if
-the script enters the run on another thread.
+Under torchrun every rank makes the same calls, and rank 0 is the peer (inner/script_ranks.py).
 """
 
 import hashlib
 import math
 import operator
 import os
-import signal
 import sys
 import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from types import FrameType, TracebackType
-from typing import NoReturn, Self, SupportsIndex, TypeVar, Unpack
+from types import TracebackType
+from typing import NamedTuple, Self, SupportsFloat, SupportsIndex, TypeVar, Unpack
 
 import numpy as np
 import torch
@@ -43,6 +38,8 @@ from peer.inner.script import (
     WorkDigest,
     unwrapped_optimizer,
 )
+from peer.inner.script_ranks import RankedParameters, RankedState, RankGroup, on_all_ranks
+from peer.inner.sharding import is_sharded
 from peer.outer.codecs import Floats
 from peer.outer.update import Update
 from peer.protocol.commit import Commit, Head
@@ -52,13 +49,13 @@ from peer.runtime.checkpointer import LocalCheckpointer
 from peer.runtime.diloco import DiLoCoWorker, RoundHooks
 from peer.runtime.launch import RunResolver
 from peer.runtime.peer import NO_CORPUS, PeerRuntime
+from peer.runtime.termination import Terminated, TerminationHandler
 from peer.storage.checkpoints import Snapshot
 from peer.storage.notes import Tally
 from peer.types import Event, Notice, RoundApplied
 
 MAX_STEP_TOKENS = 2**30
 _MAX_CURSOR = 2**62 - 1
-_SIGNALS = signal.SIGTERM, signal.SIGHUP
 T = TypeVar("T")
 
 
@@ -106,11 +103,17 @@ class RoundResult:
 class ScriptHooks(RoundHooks):
     advice = "Check the script's learning rate and data, and this machine's hardware"
 
-    def __init__(self, me: str, work: WorkDigest, parameters: ScriptParameters, options: Options) -> None:
-        self._me, self._work, self._parameters, self._val_loss = me, work, parameters, options.get("val_loss")
-        self.unreported: deque[tuple[Commit, Update | None]] = deque(
-            maxlen=None if options.get("on_round") else 0
-        )
+    def __init__(
+        self,
+        me: str,
+        work: WorkDigest,
+        parameters: ScriptParameters,
+        val_loss: Callable[[], SupportsFloat] | None,
+        *,
+        reports: bool,
+    ) -> None:
+        self._me, self._work, self._parameters, self._val_loss = me, work, parameters, val_loss
+        self.unreported: deque[tuple[Commit, Update | None]] = deque(maxlen=None if reports else 0)
         self.position = 0  # of the shared weights
 
     def on_weights_loaded(self, shared: Snapshot) -> None:
@@ -150,6 +153,19 @@ def _position_of(snapshot: Snapshot) -> int:
     return sum(tally.steps.values()) * max(tally.tokens.values(), default=0) // max(plan.total_tokens, 1)
 
 
+class PeerStatus(NamedTuple):
+    """What `DiLoCo`'s properties give. Under torchrun, rank 0 sends it to the others."""
+
+    round: int
+    position: int
+    finished: bool
+    lr_scale: float
+    peer_id: str
+    addresses: tuple[str, ...]
+    dir: Path
+    signal: int | None  # that has ended the script
+
+
 class RunOver(BaseException):
     """Leaves the `with` block from a loop that `batches` cannot end, even past an `except Exception`."""
 
@@ -185,6 +201,9 @@ class DiLoCo:
         self._failure: Exception | None = None
         self._loop_ends_itself = False
         self._termination = TerminationHandler()
+        self._report: Callable[[Notice], None] = lambda _: None  # Only the peer has somewhere to report to.
+        self._ranks: RankGroup | None = None
+        self._told: PeerStatus | None = None  # by rank 0
 
     def __enter__(self) -> Self:
         if self._stack:
@@ -206,13 +225,14 @@ class DiLoCo:
 
         Call it again for each epoch. If the run ends the loop, the model holds the run's last weights.
         """
-        runtime, self._loop_ends_itself = self._inside_block("batches").runtime, True
+        self._require_inside("batches")
+        self._loop_ends_itself = True
 
         def until_finished() -> Iterator[T]:
-            for batch in () if runtime.finished else loader:
+            for batch in () if self.finished else loader:
                 yield batch
                 self._require_sound()
-                if runtime.finished:
+                if self.finished:
                     return
 
         return until_finished()
@@ -222,23 +242,27 @@ class DiLoCo:
 
         `tokens` is what the step learnt from, in any unit that all peers use, and weighs this peer in the
         mean. `loss` is only for the metrics. In a script that does not use `batches`, this leaves the `with`
-        block when the run is over.
+        block when the run is over. Under torchrun every rank calls it, with its own tokens.
         """
-        runtime, count = self._inside_block("step").runtime, _count(tokens)
+        self._require_inside("step")
+        count = _count(tokens)
         mean = None if loss is None else torch.as_tensor(loss).detach().float().mean()
         self._require_sound()
         try:
-            self._after_step(count, mean)
+            if self._ranks:
+                self._step_together(self._ranks, count, mean)
+            else:
+                self._after_step(count, mean)
         except Exception as error:
             self._failure = error
             raise
-        if runtime.finished and not self._loop_ends_itself:
+        if self.finished and not self._loop_ends_itself:
             raise RunOver
 
     @property
     def round(self) -> int:
         """The rounds that the shared weights have been through."""
-        return self._worker.runtime.round
+        return self._status().round
 
     @property
     def position(self) -> int:
@@ -246,8 +270,7 @@ class DiLoCo:
 
         Each round counts as the most steps that a peer took in it, and this peer's steps since are added.
         """
-        progress = self._worker.progress
-        return self._hooks.position + (progress.steps if progress else 0)
+        return self._status().position
 
     @property
     def seed(self) -> int:
@@ -257,26 +280,41 @@ class DiLoCo:
     @property
     def finished(self) -> bool:
         """Whether the run has reached its last round."""
-        return self._worker.runtime.finished
+        return self._status().finished
 
     @property
     def lr_scale(self) -> float:
         """The factor that the run's owner has put on the learning rate. The optimizer's steps apply it."""
-        return self._rate.factor if self._worker else 1.0
+        return self._status().lr_scale
 
     @property
     def peer_id(self) -> str:
-        return self._worker.runtime.peer_id
+        return self._status().peer_id
 
     @property
     def addresses(self) -> list[str]:
         """What others give as `initial_peers` to join through this peer."""
-        return list(self._worker.runtime.addresses)
+        return list(self._status().addresses)
 
     @property
     def dir(self) -> Path:
         """The folder of this peer's checkpoints and metrics."""
-        return self._worker.runtime.run.folder.path
+        return self._status().dir
+
+    def _status(self) -> PeerStatus:
+        if self._told:
+            return self._told
+        runtime, progress = self._worker.runtime, self._worker.progress
+        position = self._hooks.position + (progress.steps if progress else 0)
+        facts = (
+            runtime.round,
+            position,
+            runtime.finished,
+            self._rate.factor,
+            runtime.peer_id,
+            runtime.addresses,
+        )
+        return PeerStatus(*facts, runtime.run.folder.path, self._termination.received)
 
     @property
     def _worker(self) -> DiLoCoWorker:
@@ -284,28 +322,91 @@ class DiLoCo:
             raise BadInput("this DiLoCo has not joined its run yet. Enter it with `with` first")
         return self._entered
 
-    def _inside_block(self, method: str) -> DiLoCoWorker:
+    def _require_inside(self, method: str) -> None:
         if self._stack is None:
             raise BadInput(f"call {method}() inside the block of `with DiLoCo(...) as diloco:`")
-        return self._worker
 
     def _require_sound(self) -> None:
         """A loop that caught our failure would otherwise train on alone, or wait for ever."""
-        if terminated := self._termination.error():  # A bare `except` or a destructor has swallowed it.
+        # A bare `except` or a destructor may have swallowed a signal's. Ranks raise theirs only together.
+        if not self._ranks and (terminated := self._termination.error()):
             raise terminated
         if self._failure:
             raise self._failure.with_traceback(None)
 
     @contextmanager
     def _taking_part(self) -> Iterator[None]:
-        self._termination = TerminationHandler()
-        with self._termination, spelling_options(LIBRARY_SPELLING), ExitStack() as stack:
-            _require_one_process()
-            self._parameters = parameters = ScriptParameters(self._model, self._optimizers)
+        self._ranks = ranks = RankGroup() if RankGroup.is_needed() else None
+        self._termination, self._told = TerminationHandler(with_ctrl_c=bool(ranks)), None
+        self._rate, self._val_loss = RateScaler(self._optimizers), self._options.get("val_loss")
+        with self._termination, spelling_options(LIBRARY_SPELLING):
+            model, optimizers = self._model, self._optimizers
+            self._parameters = (
+                RankedParameters(ranks, model, optimizers) if ranks else ScriptParameters(model, optimizers)
+            )
+            peer = self._as_peer(self._parameters.frozen_digest())
+            with self._as_rank(ranks, peer) if ranks else peer:
+                yield
+
+    @contextmanager
+    def _as_rank(self, ranks: RankGroup, peer: AbstractContextManager[None]) -> Iterator[None]:
+        """Only rank 0 enters `peer`."""
+        self._val_loss = self._val_loss and on_all_ranks(ranks, self._model, self._val_loss)
+        ranks.commands["make_state"] = self._make_state
+        if ranks.rank:
+            self._termination.defer()
+        self._lead(ranks, peer.__enter__)
+        self._termination.defer(self._entered.runtime.leaving.set if self._entered else bool)
+        error = None
+        try:
+            yield
+        except BaseException as raised:
+            error = raised
+            if not isinstance(error, RunOver):
+                raise
+        finally:
+            ranks.meet_to_leave(failed=error is not None)
+            details = (type(error), error, error.__traceback__) if error else (None, None, None)
+            self._lead(ranks, lambda: peer.__exit__(*details))
+
+    def _lead(self, ranks: RankGroup, work: Callable[[], object]) -> PeerStatus | None:
+        def on_rank_0() -> PeerStatus:
+            work()
+            return self._status()
+
+        if (status := ranks.lead(on_rank_0)) and ranks.rank:
+            self._told = status
+            if status.lr_scale != self._rate.factor:
+                self._rate.set(status.lr_scale)
+        return status
+
+    def _step_together(self, ranks: RankGroup, tokens: int, loss: torch.Tensor | None) -> None:
+        assert isinstance(self._parameters, RankedParameters)
+        self._parameters.stepped()
+        met = ranks.meet(tokens, self._termination.received or 0)
+        if met.signal and self._entered:
+            self._entered.runtime.leaving.set()
+        status = self._lead(ranks, lambda: self._after_step(met.tokens, loss))
+        if number := met.signal or (status and status.signal):
+            raise Terminated(128 + number)
+
+    def _make_state(self, shared_buffers: Collection[str]) -> ScriptState | RankedState:
+        if not (ranks := self._ranks):
+            return ScriptState(self._model, self._optimizers, self._report, shared_buffers)
+        with ranks.command("make_state", shared_buffers):
+            state = ScriptState(self._model, self._optimizers, self._report, shared_buffers)
+        return RankedState(
+            ranks, state, sharded=any(is_sharded(each) for _, each in self._model.named_parameters())
+        )
+
+    @contextmanager
+    def _as_peer(self, frozen_digest: str | None) -> Iterator[None]:
+        with ExitStack() as stack:
+            parameters = self._parameters
             model = {
                 "parameters": dict(parameters.layout),
                 "buffers": shareable_buffers(self._model),
-                "frozen_digest": parameters.frozen_digest(),
+                "frozen_digest": frozen_digest,
             }
             display = ScriptDisplay(quiet=self._options.get("quiet", False))
             spec = asked_spec(self._name, model, self._options)
@@ -321,12 +422,16 @@ class DiLoCo:
                 )
             layout = resolved.spec.model.layout
             with runtime.start(layout, device, parameters.vector, None):
-                state = ScriptState(
-                    self._model, self._optimizers, runtime.report, dict(parameters.buffers.layout)
-                )
+                self._report = runtime.report
+                state = self._make_state(dict(parameters.buffers.layout))
                 checkpointer = LocalCheckpointer(resolved.folder, state, parameters, runtime.report)
-                self._hooks = ScriptHooks(runtime.peer_id, self._work, parameters, self._options)
-                self._rate = RateScaler(self._optimizers)
+                self._hooks = ScriptHooks(
+                    runtime.peer_id,
+                    self._work,
+                    parameters,
+                    self._val_loss,
+                    reports=bool(self._options.get("on_round")),
+                )
                 worker = DiLoCoWorker(runtime, parameters, checkpointer, self._hooks)
                 with runtime.join(lambda: self._save(worker, parameters, state)):
                     self._entered = worker
@@ -396,7 +501,9 @@ class DiLoCo:
             worker.record_step(tokens, loss)
         self._before_step()
 
-    def _save(self, worker: DiLoCoWorker, parameters: ScriptParameters, state: ScriptState) -> bool:
+    def _save(
+        self, worker: DiLoCoWorker, parameters: ScriptParameters, state: ScriptState | RankedState
+    ) -> bool:
         """Scripts often stop at their first NaN. If that were saved, each restart would stop there too."""
         self._rate.set(1.0)
         diverged = not parameters.are_finite()
@@ -427,15 +534,6 @@ def _count(tokens: SupportsIndex) -> int:
     raise BadInput(f"tokens is {tokens!r:.80}. Give this step's as a whole number, up to {MAX_STEP_TOKENS:,}")
 
 
-def _require_one_process() -> None:
-    distributed = torch.distributed
-    if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
-        raise BadInput(
-            "DiLoCo makes one process a peer, and ranks of torch.distributed would close rounds on different "
-            "steps. Start the script once for each device, without torchrun"
-        )
-
-
 _inside: dict[DiLoCo, int] = {}  # with the process that entered each, since a data loader's workers are forks
 
 
@@ -447,58 +545,3 @@ def _leave_all() -> None:
 
 # The Trainer tells no callback of an exception. Plain atexit comes too late, when thread pools are shut.
 threading._register_atexit(_leave_all)  # type: ignore[attr-defined]
-
-
-class Terminated(SystemExit, KeyboardInterrupt):
-    """It is handled as Ctrl-C is, but prints no traceback where nothing catches it."""
-
-
-class TerminationHandler:
-    def __init__(self) -> None:
-        self._process: int | None = None  # that is inside the block
-        self._received: int | None = None
-        self._deferred = False
-
-    def __enter__(self) -> Self:
-        self._process = os.getpid()
-        for number in _SIGNALS if _on_main_thread() else ():
-            if signal.getsignal(number) == signal.SIG_DFL:
-                signal.signal(number, self._handle)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._process = None
-        if _on_main_thread():
-            for number in _SIGNALS:
-                if signal.getsignal(number) == self._handle:
-                    signal.signal(number, signal.SIG_DFL)
-            if self._received:
-                _end_by(self._received)
-
-    def defer(self) -> None:
-        """The peer begins to save, which no signal must interrupt."""
-        self._deferred = True
-
-    def error(self) -> Terminated | None:
-        return Terminated(128 + self._received) if self._received else None
-
-    def _handle(self, number: int, _: FrameType | None) -> None:
-        if os.getpid() != self._process:  # Forked workers inherit handlers, and have nothing to save.
-            _end_by(number)
-        if self._received is None:
-            self._received = number
-            # The signal may kill a data loader's workers too, and torch would raise that amid our saving.
-            if callable(signal.getsignal(signal.SIGCHLD)):
-                signal.signal(signal.SIGCHLD, lambda *_: None)
-            if not self._deferred:
-                raise Terminated(128 + number)
-
-
-def _on_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
-
-
-def _end_by(number: int) -> NoReturn:
-    signal.signal(number, signal.SIG_DFL)
-    signal.raise_signal(number)
-    raise Terminated(128 + number)  # The first process of a container is immune to the default action.

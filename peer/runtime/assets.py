@@ -1,10 +1,8 @@
-"""Gets a peer what it needs before it can train: the tokenizer, the text and any pretrained weights.
+"""Gets a peer the tokenizer and the text that it needs before it can train. models.py gets it the model.
 
-Each may come from the peer's own files, its folder, other peers or the web. The spec pins the tokenizer and
-the weights by digest, so they are checked wherever they came from, and a name in a stranger's spec is never
-looked up on disk. Only the founder loads the whole pretrained model, whose trained parameters become commit
-0. Everybody else needs only the frozen tensors. All of this runs on the main thread, before the peer joins
-any round.
+Each may come from the peer's own files, its folder, other peers or the web. The spec pins the tokenizer by
+digest, so it is checked wherever it came from, and a name in a stranger's spec is never looked up on disk.
+All of this runs on the main thread, before the peer joins any round.
 """
 
 import hashlib
@@ -15,11 +13,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from transformers import PreTrainedModel
 
 from dht.thread import NetworkThread
 from peer.config.machine import MachineSettings
@@ -32,28 +29,15 @@ from peer.data.stream_corpus import StreamCorpus, hub_corpus, url_corpus
 from peer.data.stream_reader import StreamReader
 from peer.data.tokenizer import Tokenizer
 from peer.errors import BadInput, Failure
-from peer.inner.parameters import layout_of
-from peer.model.adapters import add_adapters
-from peer.model.build import build_model, skeleton
 from peer.model.files import (
     MAX_PACKED_BYTES,
     Files,
     Progress,
-    in_folder,
-    on_hub,
     pack,
     packed_digest,
     read_folder,
     read_hub,
     unpack,
-)
-from peer.model.pretrained import (
-    frozen_digest,
-    frozen_file,
-    frozen_tensors,
-    load_frozen,
-    load_pretrained,
-    max_file_bytes,
 )
 from peer.net.file_transfer import FileFetch, FileServer, Kind, digest_of, fetch_file
 from peer.protocol.invitations import Invitation
@@ -61,17 +45,12 @@ from peer.report.display import Display
 from peer.runtime.launch import ResolvedRun
 from peer.storage.files import replacing
 from peer.storage.folder import corpus_cache
-from peer.types import Layout
-
-if TYPE_CHECKING:
-    from peft import PeftModel
 
 EVAL_DATA_TOKENS = 65_536  # the most that one evaluation reads
 NOT_HELD_OUT = (
     "The validation text is trained on too, so its loss cannot show when the model starts to learn by heart. "
     "For that, give --eval-data some text that is not in the data."
 )
-SPARE_DOWNLOAD_BYTES = 1 << 26
 _FETCHING = {"corpus": "fetching the run's text", "frozen": "fetching the pretrained model"}
 
 
@@ -111,7 +90,7 @@ class FileClient:
     def tokenizer(self, kept: Path) -> Tokenizer:
         if (digest := self.spec.tokenizer_digest) is None:
             return Tokenizer(None)
-        if _holds(kept, digest):
+        if holds(kept, digest):
             return Tokenizer(kept.read_bytes())
         if bundle := self._fetch_small("tokenizer", MAX_BUNDLE_BYTES, digest):
             return Tokenizer(bundle)
@@ -145,12 +124,12 @@ class FileClient:
         return {}
 
 
-def _holds(path: Path, digest: str | None) -> bool:
+def holds(path: Path, digest: str | None) -> bool:
     return path.is_file() and digest_of(path) == digest
 
 
 def _keep(path: Path, data: bytes) -> None:
-    if not _holds(path, hashlib.sha256(data).hexdigest()):
+    if not holds(path, hashlib.sha256(data).hexdigest()):
         with replacing(path) as draft:
             draft.write_bytes(data)
 
@@ -279,119 +258,3 @@ class RunAssets:
         if not isinstance(corpus, Corpus):
             return f"{corpus.files:,} files to stream"
         return f"{corpus.tokens:,} tokens of text" + f" with {corpus.chats:,} chats" * bool(corpus.chats)
-
-
-@dataclass(frozen=True)
-class BuiltModel:
-    model: PreTrainedModel
-    adapted: "PeftModel | None" = None  # the same model, as peft sees it
-
-
-@dataclass(frozen=True)
-class ModelLoader:
-    """Builds a run's model, with the pretrained weights that the shared state does not hold."""
-
-    spec: RunSpec
-    frozen: Path  # where the frozen tensors are kept
-    display: Display
-    peers: FileClient | None = None
-    origin: str | None = None  # this user's own word for the pretrained model, so it may be a folder
-    read_only: bool = False
-
-    def initial(self) -> BuiltModel:
-        """With the run's first weights in it."""
-        if not self.spec.model.pretrained:
-            return self.hollow()
-        return self._adapted(self._from_origin())
-
-    def hollow(self) -> BuiltModel:
-        """With random weights throughout."""
-        return self._adapted(self._random())
-
-    def awaiting_state(self) -> BuiltModel:
-        """Right but for its trained parameters."""
-        wanted = self.spec.model
-        if not wanted.pretrained:
-            return self.hollow()
-        kept = _holds(self.frozen, wanted.frozen_digest)
-        # A whole base comes faster from the Hub than over a friend's uplink.
-        if wanted.lora and not kept and (wanted.revision or self.origin):
-            try:
-                return self.initial()
-            except Failure as failure:
-                self.display.say(f"{failure}\nAsking the run's peers for the model instead.")
-        model = self._random()
-        tensors = frozen_tensors(model, lora=wanted.lora is not None)
-        if wanted.frozen_digest and not kept:
-            self._fetch(max_file_bytes(tensors))
-        load_frozen(tensors, self.frozen if wanted.frozen_digest else None)
-        return self._adapted(model)
-
-    def layout_alone(self) -> Layout:
-        """For a peer that never computes. The frozen tensors go to disk only, to be served from there."""
-        wanted = self.spec.model
-        if wanted.parameters:
-            return wanted.layout
-        empty = skeleton(wanted.config, pretrained=bool(wanted.pretrained))
-        if wanted.frozen_digest and not _holds(self.frozen, wanted.frozen_digest):
-            self._fetch(max_file_bytes(frozen_tensors(empty, lora=wanted.lora is not None)))
-        return layout_of(self._adapted(empty).model)
-
-    def require_buildable(self) -> None:
-        if self.spec.model.parameters:
-            raise BadInput(
-                f"the run {self.spec.name} trains a script's own model, which only that script can build. "
-                "Use the script to train or to save the model. peer.run can help it with --no-train"
-            )
-
-    def _random(self) -> PreTrainedModel:
-        self.require_buildable()
-        return build_model(
-            self.spec.model.config, self.spec.seed, pretrained=bool(self.spec.model.pretrained)
-        )
-
-    def _adapted(self, model: PreTrainedModel) -> BuiltModel:
-        lora = self.spec.model.lora
-        return BuiltModel(model, add_adapters(model, lora, self.spec.seed) if lora else None)
-
-    def _from_origin(self) -> PreTrainedModel:
-        wanted = self.spec.model
-        if wanted.pretrained and wanted.revision:
-            files = on_hub(wanted.pretrained, wanted.revision, self._bounded_progress())
-        elif not self.origin or (files := in_folder(self.origin)).digest() != wanted.folder_digest:
-            raise BadInput(
-                "this run starts from a model's folder, and the command does not name that folder as it was. "
-                "Give it with --set model.pretrained=FOLDER"
-            )
-        model = load_pretrained(files, wanted.config)
-        tensors = frozen_tensors(model, lora=wanted.lora is not None)
-        if frozen_digest(tensors) != wanted.frozen_digest:
-            raise Failure(f"{files.name} gives other frozen weights here than the run's model.frozen_digest.")
-        if tensors and not self.read_only:
-            with replacing(self.frozen) as draft, draft.open("wb") as file:
-                file.writelines(frozen_file(tensors))
-        return model
-
-    def _bounded_progress(self) -> Progress:
-        """A stranger's spec may name a repository of any size."""
-        values = skeleton(self.spec.model.config, pretrained=True).num_parameters()
-        sizes: dict[str, int] = {}
-
-        def progress(label: str, done: int, total: int) -> None:
-            sizes[label] = total
-            if sum(sizes.values()) > 8 * values + SPARE_DOWNLOAD_BYTES:
-                raise Failure(f"{self.spec.model.pretrained} is far larger than the run's model.")
-            self.display.prepare(label, done, total)
-
-        return progress
-
-    def _fetch(self, max_bytes: int) -> None:
-        peers, digest = self.peers or FileClient(self.spec), self.spec.model.frozen_digest
-        if not (
-            fetched := peers.fetch("frozen", self.frozen.parent, max_bytes, digest, self.display.prepare)
-        ):
-            raise Failure(
-                f"{self.frozen} is missing or damaged, and no peer has sent the run's pretrained model. "
-                "Give --initial-peers of a running peer"
-            )
-        fetched.replace(self.frozen)

@@ -92,7 +92,7 @@ class DiLoCoCallback(TrainerCallback):
             f"The run is at step {diloco.position:,}, and this Trainer's learning rate falls to zero at step "
             f"{state.max_steps:,}, so it stops. To train on, raise max_steps or num_train_epochs."
         )
-        diloco._worker.runtime.report(Notice("schedule", message))
+        diloco._report(Notice("schedule", message))
         return False
 
     def _leave(self, error: BaseException | None = None) -> None:

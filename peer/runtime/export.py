@@ -8,6 +8,7 @@ import asyncio
 import math
 import tempfile
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -16,17 +17,21 @@ from dht.channel import NetworkError
 from dht.node import Node
 from dht.thread import NetworkThread
 from peer.config.spec import run_id
+from peer.data.tokenizer import Tokenizer
 from peer.errors import BadInput, Failure, PeerFault
 from peer.inner.parameters import FlatParameters
-from peer.model.adapters import finished
+from peer.model.adapters import merged_tensors, naming_its_base
+from peer.model.build import skeleton
 from peer.model.export import ModelExport, TensorExport, TrainingRecord, training_record
+from peer.model.files import Files
 from peer.net.access import is_private
 from peer.net.handshake import FoundRun, enter, stream
 from peer.protocol.invitations import Invitation
 from peer.protocol.orders import AdminLog
 from peer.report.display import open_display
-from peer.runtime.assets import FileClient, ModelLoader
+from peer.runtime.assets import FileClient
 from peer.runtime.launch import choose_run, no_run, search_runs
+from peer.runtime.models import BuiltModel, ModelLoader
 from peer.storage.checkpoints import Snapshot, describe_rounds
 from peer.storage.folder import AccessStore, PeerFolder
 from peer.storage.replica import Replica
@@ -149,12 +154,29 @@ def _load(
     tokenizer, base = peers.tokenizer(home.tokenizer), peers.base_files(home.base_files)
     with open_display(spec.rounds) as display:
         loader = ModelLoader(spec, home.frozen, display, peers, read_only=True)
-        built = loader.hollow() if adapter else loader.awaiting_state()
-    parameters = FlatParameters(built.model)
-    snapshot, history = shared(parameters.layout)
-    parameters.load(snapshot.state.weights)
-    model = built.model if built.adapted is None else finished(built.adapted, spec.model, merge=not adapter)
-    return ModelExport(spec, model, tokenizer, history, base)
+        built = loader.adapters_alone() if spec.model.lora else loader.awaiting_state()
+        parameters = FlatParameters(built.model)
+        snapshot, history = shared(parameters.layout)
+        parameters.load(snapshot.state.weights)
+        return export_of(loader, built, tokenizer, history, base, adapter=adapter)
+
+
+def export_of(
+    loader: ModelLoader,
+    built: BuiltModel,
+    tokenizer: Tokenizer,
+    history: TrainingRecord,
+    files: Files,
+    *,
+    adapter: bool,
+) -> ModelExport:
+    """Adapters are merged into the original weights, however the model holds those."""
+    spec = loader.spec
+    if built.adapted is None or adapter:
+        model = built.model if built.adapted is None else naming_its_base(built.adapted, spec.model)
+        return ModelExport(spec, model, tokenizer, history, files)
+    tensors = partial(merged_tensors, built.model, loader.base())
+    return ModelExport(spec, skeleton(spec.model.config, pretrained=True), tokenizer, history, files, tensors)
 
 
 async def _fetch(replica: Replica, run: FoundRun, invitation: Invitation | None) -> None:

@@ -8,14 +8,13 @@ import time
 from typing import Self
 
 import numpy as np
-import torch
 
 from peer.data.corpus import Corpus
 from peer.data.stream_corpus import StreamCorpus
 from peer.inner.loop import InnerLoop
 from peer.inner.parameters import FlatParameters
 from peer.outer.spot_check import Reference, choose_places, sample_of
-from peer.runtime.assets import ModelLoader
+from peer.runtime.models import CPU, ModelLoader
 from peer.runtime.peer import PeerRuntime
 
 SHARE_OF_TIME = 0.035
@@ -43,8 +42,9 @@ class GradientSampler:
     @classmethod
     def on_the_cpu(cls, runtime: PeerRuntime, models: ModelLoader, corpus: Corpus | StreamCorpus) -> Self:
         """With a model of its own, for an island or for a peer that does not train."""
+        models, settings = models.fitted(runtime.settings, CPU)
         model = models.awaiting_state().model
-        inner = InnerLoop(model, runtime.run.spec, torch.device("cpu"), runtime.settings, runtime.report)
+        inner = InnerLoop(model, runtime.run.spec, CPU, settings, runtime.report)
         return cls(runtime, inner, FlatParameters(model), corpus)
 
     def reference(self) -> Reference | None:

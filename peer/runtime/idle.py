@@ -11,6 +11,7 @@ import itertools
 import math
 import os
 import subprocess
+import sys
 import threading
 import time
 from collections import deque
@@ -148,13 +149,13 @@ class IdleMonitor:
         device = choose_device(settings.device)
         gpu = f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else None
         self._load, self._policy = SystemLoad(gpu, lambda text: say(f"note: {text}")), IdlePolicy()
-        self._say, self._compiles = say, settings.compile
+        self._say = say
         self._paused = False
 
     def wait_until_idle(self) -> None:
         """Blocks until the machine is idle. Drop all references to the model first, to free its memory."""
         if self._paused:
-            if self._compiles:
+            if "torch._dynamo" in sys.modules:  # Compiled code holds on to its model.
                 torch.compiler.reset()
             gc.collect()
             torch.cuda.empty_cache()

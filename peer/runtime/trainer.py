@@ -23,10 +23,11 @@ from peer.outer.spot_check import Reference
 from peer.protocol.actions import Finish
 from peer.protocol.commit import Commit, Head
 from peer.protocol.messages import Contribution
-from peer.runtime.assets import NOT_HELD_OUT, FileClient, ModelLoader, RunAssets
+from peer.runtime.assets import NOT_HELD_OUT, FileClient, RunAssets
 from peer.runtime.checkpointer import LocalCheckpointer, RoundProgress
 from peer.runtime.diloco import DiLoCoWorker, RoundHooks
 from peer.runtime.gradients import GradientSampler
+from peer.runtime.models import CPU, ModelLoader
 from peer.runtime.peer import PeerRuntime
 from peer.storage.checkpoints import Snapshot, size_of
 from peer.storage.notes import Tally
@@ -86,8 +87,16 @@ class Trainer(RoundHooks):
         models = _model_loader(runtime)
         models.require_buildable()
         self._assets = assets = RunAssets(runtime.run, settings, runtime.display)
-        device = island.device if island else choose_device(settings.device)
+        device = (
+            island.device
+            if island
+            else choose_device(settings.device, lambda text: runtime.display.say(f"warning: {text}"))
+        )
         check_trainable(spec, assets.tokenizer.size, device)
+        if not island:
+            models, settings = models.fitted(settings, device)
+            if models.frozen_dtype != "fp32":
+                runtime.display.say(f"holding the frozen weights in {models.frozen_dtype}")
         self._corpus, self._validation = assets.open_corpus(), assets.validation()
         model = (models.initial() if runtime.founds else models.awaiting_state()).model
         if island:
@@ -239,10 +248,13 @@ class ModelHolder:
             self._assets.open_corpus()
         self._initial: list[Floats] = []  # which gives them up, so that the replica can free them
         if runtime.founds:
-            parameters = FlatParameters(_model_loader(runtime).initial().model)
+            parameters = FlatParameters(
+                _model_loader(runtime).fitted(runtime.settings, CPU)[0].initial().model
+            )
             self._layout, self._initial = parameters.layout, [parameters.read(0, parameters.size)]
         else:
-            self._layout = _model_loader(runtime).layout_alone()
+            self._layout = _model_loader(runtime).layout()
+            _model_loader(runtime).keep_frozen()
         require_room_for_state(size_of(self._layout))
         self._gradients: GradientSampler | None = None
         if runtime.run.spec.swarm.access == "public" and (runtime.founds or runtime.run.invitation):

@@ -24,10 +24,10 @@ from peer.data.tokenizer import Tokenizer
 from peer.faults import inject
 from peer.inner.loop import InnerLoop
 from peer.model.build import build_model
-from peer.model.device import set_up_processor, use_bf16
+from peer.model.device import choose_precision, set_up_processor
 from peer.report.display import Display, SafeStream
-from peer.runtime.assets import ModelLoader
 from peer.runtime.launch import complete
+from peer.runtime.models import ModelLoader
 from peer.storage.folder import PeerFolder
 from scripts.benchmarks.stopwatch import LAPS, WARM_UPS, Stopwatch, StopwatchClient
 from tests.processes.lab import Lab
@@ -80,7 +80,7 @@ def bare_loop(spec: RunSpec, device: torch.device, steps: int) -> Callable[[], f
     inner, model = spec.inner, build_model(spec.model.config, spec.seed).to(device).train()
     weights = list(model.parameters())
     optimizer = torch.optim.AdamW(weights, lr=inner.lr, weight_decay=inner.weight_decay, fused=True)
-    bf16 = use_bf16(device, "auto")
+    bf16 = choose_precision(device, "auto") == "bf16"
 
     def turn() -> float:
         batches = torch.randint(256, (steps, inner.batch_size, spec.data.seq_len), device=device)

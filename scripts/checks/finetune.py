@@ -28,12 +28,12 @@ from peer.data.conversations import conversation
 from peer.data.packing import SequencePacker
 from peer.data.tokenizer import Tokenizer
 from peer.inner.loop import InnerLoop
-from peer.model.adapters import finished, next_token_probability
-from peer.model.export import ModelExport, TrainingRecord
+from peer.model.export import TrainingRecord
 from peer.outer.encoding import Encoding
 from peer.report.display import Display, SafeStream
-from peer.runtime.assets import ModelLoader
+from peer.runtime.export import export_of, next_token_probability
 from peer.runtime.launch import complete
+from peer.runtime.models import ModelLoader
 from scripts.common.swarms import config_flags, new_lab
 from tests.processes.lab import Lab, Peer, assert_one_history
 from tests.processes.owner import invite
@@ -189,13 +189,14 @@ def tune(folder: Path, *sets: str) -> None:
         for a, b in np.random.default_rng(0).integers(10, size=(4 * STEPS, 2))
     ]
     sequences = np.concatenate(list(SequencePacker(tokenizer, SEQ_LEN, spec.data.packing).lay_out(chats)))
-    built = ModelLoader(spec, folder / "frozen", Display(0, SafeStream(None)), read_only=True).initial()
+    loader = ModelLoader(spec, folder / "frozen", Display(0, SafeStream(None)), read_only=True)
+    built = loader.initial()
     loop = InnerLoop(built.model, spec, torch.device("cpu"), MachineSettings(), print)
     for step, batch in enumerate(sequences.reshape(-1, 1, SEQ_LEN)[:STEPS].astype(np.int64)):
         loss = loop.step(batch, *divmod(step / spec.inner.steps, 1), lambda: False)
     print(f"  the last step's loss: {loss:.3f}")
-    model = finished(built.adapted, spec.model, merge=True)
-    ModelExport(spec, model, tokenizer, TrainingRecord(1, "", 0, {}, {}, {}, True)).export(folder, print)
+    history = TrainingRecord(1, "", 0, {}, {}, {}, True)
+    export_of(loader, built, tokenizer, history, {}, adapter=False).export(folder, print)
 
 
 def answers_that_stop(folder: Path) -> int:

@@ -122,7 +122,7 @@ def test_bad_flags_exit_2(line, message, capsys):
         ("--no-train --data a.txt", "add --share-data"),
         ("--encoding klingon", "--encoding: 'klingon' is not a known encoding"),
         ("--device gpu", "cpu, cuda, cuda:N or mps"),
-        ("--precision fp16", "'fp32' or 'bf16'"),
+        ("--precision fp8", "'bf16' or 'fp16'"),
         ("--threads 0", "--threads: 0 is not allowed. Give at least 1"),
         ("--dir=", "is not a path"),
         ("--name \x1b[2J", "printable"),

@@ -264,9 +264,42 @@ def test_the_micro_batch_shrinks_when_memory_runs_out_and_the_step_stays(make_mo
     assert fresh.evaluate(BATCHES[0]) == loop.evaluate(BATCHES[0])
 
 
-def test_no_room_for_one_sequence_names_the_flag(make_model, device):
-    with pytest.raises(Failure, match="--gradient-checkpointing"):
-        train(loop_of(with_room_for(0, make_model(), device), device), [0])
+def test_no_room_for_one_sequence_is_an_error_once_checkpointing_has_been_tried(make_model, device):
+    model = with_room_for(0, make_model(), device)
+    with pytest.raises(Failure, match="no room for even one sequence"):
+        train(loop_of(model, device), [0])
+    assert model.is_gradient_checkpointing
+
+
+def test_checkpointing_begins_by_itself_when_cublas_has_no_memory_left(make_model, device):
+    model, roomy, notices = make_model(), make_model(), []
+
+    def refuse(*_):
+        if not model.is_gradient_checkpointing:
+            raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
+
+    model.lm_head.register_forward_hook(refuse)
+    assert train(loop_of(model, device, notify=notices.append), [0, 1]) == train(
+        loop_of(roomy, device, 1), [0, 1]
+    )
+    assert ["with gradient checkpointing" in each.message for each in notices] == [True]
+
+
+@pytest.mark.parametrize(("gain", "precision"), [(1, "fp16"), (1e3, "fp16"), (1e7, "fp32")])
+def test_fp16_loses_no_step_to_an_overflow(make_model, device, gain, precision):
+    """The gain makes the first loss scale too large, and then any."""
+    plain, model, notices = make_model(), make_model(), []
+    for each in (plain, model):
+        each.model.norm.weight.data *= gain
+    loop = InnerLoop(model, SPEC, device, MachineSettings(precision="fp16"), notices.append)
+    exact = loop_of(plain, device)
+    assert train(loop, [0]) == pytest.approx(train(exact, [0]), rel=1e-2)
+    assert (loop.precision, len(notices)) == (precision, precision == "fp32")
+    ours, theirs = (each.state_dict()["exp_avg/lm_head.weight"] for each in (loop, exact))
+    assert (ours - theirs).norm() < 0.02 * theirs.norm()
+    places = np.arange(model.num_parameters())
+    ours, theirs = (each.gradient(BATCHES[0], places) for each in (loop, exact))
+    assert np.linalg.norm(ours) == pytest.approx(np.linalg.norm(theirs), rel=0.2)
 
 
 def test_gradient_checkpointing_runs_each_layer_twice_for_the_same_step(make_model, base, device):
@@ -294,7 +327,7 @@ def test_a_compiled_step_is_the_same_step(make_model, device, monkeypatch):
     assert graphs or device != CPU
 
 
-def test_a_compiler_that_fails_names_the_flag(make_model, monkeypatch):
+def test_a_compiler_that_fails_names_the_flag_or_is_dropped_if_nobody_asked_for_it(make_model, monkeypatch):
     def backend(graph, inputs):
         raise RuntimeError("no compiler")
 
@@ -302,6 +335,12 @@ def test_a_compiler_that_fails_names_the_flag(make_model, monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     with pytest.raises(Failure, match="drop --compile"):
         train(loop_of(make_model(), compile=True), [0])
+    monkeypatch.setattr("peer.inner.loop.compiling_pays", lambda *_: True)
+    notices = []
+    assert train(loop_of(make_model(), notify=notices.append), [0, 1]) == train(
+        loop_of(make_model(), compile=False), [0, 1]
+    )
+    assert [each.kind for each in notices] == ["compile"]
 
 
 def test_a_model_too_large_to_train_on_the_cpu_is_refused(make_model, monkeypatch):

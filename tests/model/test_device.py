@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from peer.errors import BadInput
-from peer.model.device import choose_device, use_bf16
+from peer.model.device import choose_device, choose_precision
 
 
 @pytest.fixture
@@ -12,6 +12,7 @@ def machine(monkeypatch):
     def machine(gpus, mps):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+        monkeypatch.setattr(torch, "ones", lambda *_, **__: torch.zeros(1))  # Each GPU is tried.
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
 
     return machine
@@ -42,4 +43,9 @@ def test_an_unavailable_device_is_refused_with_those_that_are(machine, name):
 
 def test_bf16_is_automatic_only_where_it_is_native(device):
     native = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-    assert [use_bf16(device, each) for each in ("auto", "fp32", "bf16")] == [native, False, True]
+    automatic = "bf16" if native else "fp16" if device.type == "cuda" else "fp32"
+    assert [choose_precision(device, each) for each in ("auto", "fp32", "bf16")] == [
+        automatic,
+        "fp32",
+        "bf16",
+    ]

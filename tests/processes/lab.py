@@ -265,7 +265,7 @@ class Lab(contextlib.AbstractContextManager):
         self.commands.append(Peer(self, self.root / name, args, self._log(name), environment, **options))
         return self.commands[-1]
 
-    def island(self, name, ranks, *args, sabotage=lambda _: ()):
+    def island(self, name, ranks, *args, sabotage=lambda _: (), **options):
         """Rank 0, with the others in `.ranks`. We stand in for torchrun, which listens on all interfaces."""
         from tests.processes import faults  # Slow to load.
 
@@ -280,7 +280,7 @@ class Lab(contextlib.AbstractContextManager):
                 key: str(value) for key, value in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()
             }
             planted = [faults.forbid_coalesced_gathers(), *sabotage(rank)]
-            peers.append(self.peer(name, *args, environment=variables, sabotage=planted))
+            peers.append(self.peer(name, *args, environment=variables, sabotage=planted, **options))
         peers[0].ranks, peers[0].store = peers[1:], store
         return peers[0]
 

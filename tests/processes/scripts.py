@@ -12,7 +12,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from peer import DiLoCo
+from peer import DiLoCo, Failure
+from peer.inner.sharding import whole
 from peer.protocol.machine import StateMachine
 from peer.runtime.checkpointer import LocalStore
 
@@ -23,6 +24,8 @@ def main(args):
     torch.manual_seed(os.getpid())
     os.chdir(folder.parent)
     model = globals()[name](dir=folder, **options)
+    if isinstance(model, int):  # an exit status
+        return model
     # Integer buffers stay local.
     tensors = [(name, each) for name, each in model.named_buffers() if each.is_floating_point()]
     tensors += model.named_parameters()
@@ -130,3 +133,51 @@ def counter(slot, halt=None, **options):
                 while not Path(halt[2]).exists():
                     time.sleep(0.01)
     return model
+
+
+def ranked(**options):
+    try:
+        return _ranked(**options)
+    except (Failure, RuntimeError) as error:  # The second is gloo's, when another rank has ended.
+        print(error)
+        return getattr(error, "exit_status", 1)
+
+
+def _ranked(wrap=None, steps=99, mishap=None, **options):
+    """One rank of a script, or with no `wrap` a plain one. Its batches follow from the step and `data`.
+
+    `mishap` is a rank, a step and a signal's number, or 0 for an exception.
+    """
+    data, rank, ranks = options.pop("data", 0), 0, 1
+    if wrap:
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        torch.distributed.init_process_group("gloo")
+        rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(6, 7), torch.nn.Tanh(), torch.nn.Linear(7, 3))
+    model[0].bias.requires_grad_(False)
+    model.register_buffer("seen", torch.zeros(2))
+    forward = torch.nn.parallel.DistributedDataParallel(model) if wrap == "ddp" else model
+    if wrap == "fsdp":
+        for module in (model[0], model):
+            torch.distributed.fsdp.fully_shard(module)
+    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=0.01)
+    with DiLoCo(forward, optimizer, name="ranked", **{"inner_steps": 4} | options) as diloco:
+        for _ in diloco.batches(range(steps)):
+            if mishap and mishap[:2] == [rank, diloco.position]:
+                signal.raise_signal(mishap[2]) if mishap[2] else sys.exit(3)
+            inputs = torch.randn(12, 6, generator=torch.Generator().manual_seed(data + diloco.position))[
+                rank::ranks
+            ]
+            (forward(inputs) - inputs[:, :3]).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            model.seen += 1
+            with torch.no_grad():  # FSDP then holds gathered copies.
+                model(inputs)
+            diloco.step(len(inputs))
+    weights = {
+        name: whole(each).clone() for name, each in (*model.named_parameters(), *model.named_buffers())
+    }
+    save_file(weights, options["dir"].with_suffix(f".{rank}"))
+    return 0

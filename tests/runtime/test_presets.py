@@ -20,6 +20,7 @@ STATED = {
     "paper-150m": (150, 32_100),
     "paper-400m": (400, 32_100),
     "community": (70, 49_152),
+    "community-1b": (1000, 49_152),
 }
 
 
@@ -42,7 +43,9 @@ def test_a_preset_is_within_a_tenth_of_its_stated_size(name):
     assert model.num_parameters() / 1e6 == pytest.approx(millions, rel=0.1)
 
 
-@pytest.mark.parametrize("name", STATED)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * ("1b" in name)) for name in STATED]
+)
 def test_a_preset_cut_to_one_layer_takes_a_step(name):
     spec = load_spec(name, ["model.config.num_hidden_layers=1", "data.seq_len=16", "inner.batch_size=1"])
     vocabulary = STATED[name][1]

@@ -16,13 +16,13 @@ from peer.data.tokenizer import Tokenizer
 from peer.errors import BadInput, Failure
 from peer.inner.loop import InnerLoop
 from peer.inner.parameters import FlatParameters, trained_parameters
-from peer.model.adapters import finished
-from peer.model.export import ModelExport, TrainingRecord
+from peer.model.export import TrainingRecord
 from peer.model.files import on_hub
 from peer.model.pretrained import frozen_digest
 from peer.report.display import Display, SafeStream
-from peer.runtime.assets import ModelLoader
+from peer.runtime.export import export_of
 from peer.runtime.launch import complete, disagreement
+from peer.runtime.models import ModelLoader
 from tests.data.samples import END
 from tests.data.streams.hub import StandIn
 from tests.model.folders import (
@@ -204,7 +204,7 @@ def test_a_newcomer_downloads_no_more_than_the_model_can_need(hub, saved, tmp_pa
     spec = found("club/tiny")
     commit = hub.add("club/tiny", files_of(saved) | {"model.safetensors": bytes(10**6)})
     spec = spec.model_copy(update={"model": spec.model.model_copy(update={"revision": commit})})
-    monkeypatch.setattr("peer.runtime.assets.SPARE_DOWNLOAD_BYTES", 0)
+    monkeypatch.setattr("peer.runtime.models.SPARE_DOWNLOAD_BYTES", 0)
     with pytest.raises(Failure, match="far larger"):
         ModelLoader(spec, tmp_path / "frozen", SILENT).initial()
 
@@ -219,8 +219,10 @@ def test_adapters_train_and_both_exports_give_the_model_that_was_trained(tmp_pat
     trained, history = logits_of(built.model), TrainingRecord(1, "", 0, {}, {}, {}, False)
     assert (trained - logits_of(reference(folder))).abs().max() > 0.01
     for name in ("adapter", "merged"):
-        model = finished(built.adapted, spec.model, merge=name == "merged")
-        ModelExport(spec, model, Tokenizer(bundle), history).export(tmp_path / name, print)
+        loader = ModelLoader(spec, tmp_path / "frozen", SILENT)
+        export_of(loader, built, Tokenizer(bundle), history, {}, adapter=name == "adapter").export(
+            tmp_path / name, print
+        )
     for model in (
         reference(tmp_path / "merged"),
         PeftModel.from_pretrained(reference(folder), tmp_path / "adapter"),
@@ -416,8 +418,10 @@ def test_lora_teaches_a_base_model_to_stop_and_both_exports_hold_the_rows(tmp_pa
     both_models(spec, folder, tmp_path / "frozen")
     trained, history = logits_of(built.model, question + reply), TrainingRecord(1, "", 0, {}, {}, {}, True)
     for name in ("adapter", "merged"):
-        model = finished(built.adapted, spec.model, merge=name == "merged")
-        ModelExport(spec, model, Tokenizer(bundle), history).export(tmp_path / name, print)
+        loader = ModelLoader(spec, tmp_path / "frozen", SILENT)
+        export_of(loader, built, Tokenizer(bundle), history, {}, adapter=name == "adapter").export(
+            tmp_path / name, print
+        )
     for model in (
         reference(tmp_path / "merged"),
         PeftModel.from_pretrained(reference(folder), tmp_path / "adapter"),
