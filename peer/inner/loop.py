@@ -36,6 +36,7 @@ from peer.model.device import (
     evaluating,
     explain_out_of_memory,
     is_out_of_memory,
+    keep_no_freed_memory,
     quiet,
     require_memory,
 )
@@ -348,6 +349,8 @@ def _weighted(batch: NDArray[np.int64], parts: Sequence[torch.Tensor]) -> Passes
 def _enable_checkpointing(model: PreTrainedModel) -> None:
     if not model.supports_gradient_checkpointing:
         raise BadInput(f"a {model.config.model_type} model has no --gradient-checkpointing. Drop the flag")
+    if model.device.type == "cpu":
+        keep_no_freed_memory()
     with quiet():  # Later releases of transformers prefer a name that earlier ones lack.
         model.gradient_checkpointing_enable({"use_reentrant": False})
 

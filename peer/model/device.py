@@ -31,6 +31,7 @@ SPARE_GPU_BYTES = 300_000_000  # for what CUDA allocates past torch, and for a d
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
+_M_MMAP_THRESHOLD = -3  # in glibc's malloc.h
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -101,6 +102,15 @@ def release_freed_memory() -> None:
     """glibc keeps what the gradients took, for allocations of their size. A large array would come on top."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def keep_no_freed_memory() -> None:
+    """Makes glibc give each large block back at once, which costs time.
+
+    Under gradient checkpointing its heap would otherwise keep most of what that saves, in pieces.
+    """
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        set_option(_M_MMAP_THRESHOLD, 1 << 18)
 
 
 def set_up_processor(threads: int | None) -> None:

@@ -28,6 +28,7 @@ ACTIVATION_BYTES = {"fp32": 4.6, "bf16": 3.8, "fp16": 3.8}
 FRAGMENTATION = 1.15  # on what is allocated and freed in each pass
 CUDA_CONTEXT_BYTES = 500_000_000  # which a process takes on a GPU before its first tensor
 PROCESS_BYTES = 550_000_000  # of Python with torch, transformers and peft
+HEAP_WASTE = 0.4  # of the activations, in the holes that adapters' sums leave between them on a CPU
 SHARE_OF_HOST = 0.7  # The rest is for the system and the volunteer's own programs.
 
 
@@ -87,7 +88,7 @@ class ModelSizes:
         dtype, is_wide = settings.frozen_dtype, settings.precision == "fp32"
         tokens = (settings.micro_batch_size or 1) * self.seq_len
         held = self.frozen_bytes[dtype] + 16 * self.trained - 4 * self.with_muon
-        activations = tokens * self.widths * ACTIVATION_BYTES[settings.precision]
+        activations = self._activation_bytes(settings)
         copies = 0 if is_wide else 2 * self.trained + self.frozen_bytes[dtype] / 2 * (dtype == "fp32")
         if settings.gradient_checkpointing:  # Each layer's input, and one layer's activations and gradients.
             activations = 4 * tokens * self.hidden * self.layers + 2 * activations / self.layers
@@ -98,7 +99,19 @@ class ModelSizes:
 
     def host_bytes(self, settings: MachineSettings) -> int:
         """The peak of a peer that trains on the CPU."""
-        return PROCESS_BYTES + STATE_BYTES * self.trained + self.training_bytes(settings)
+        has_holes = (
+            self.largest_frozen and settings.precision == "fp32" and not settings.gradient_checkpointing
+        )
+        waste = int(HEAP_WASTE * self._activation_bytes(settings)) if has_holes else 0
+        return PROCESS_BYTES + STATE_BYTES * self.trained + self.training_bytes(settings) + waste
+
+    def _activation_bytes(self, settings: MachineSettings) -> float:
+        return (
+            (settings.micro_batch_size or 1)
+            * self.seq_len
+            * self.widths
+            * ACTIVATION_BYTES[settings.precision]
+        )
 
     def least_gpu_bytes(self, dtype: FrozenDtype) -> int:
         """On a card with bf16, taking one sequence at a time with gradient checkpointing."""
@@ -121,8 +134,11 @@ def fit_settings(
         choose_precision(device, settings.precision),
         claim_memory(device),
     )
-    if device.type == "cpu":
-        room = int(SHARE_OF_HOST * room) - PROCESS_BYTES - STATE_BYTES * sizes.trained
+    needed, room = (
+        (sizes.host_bytes, int(SHARE_OF_HOST * room))
+        if device.type == "cpu"
+        else (sizes.training_bytes, room)
+    )
     # In 16 bits, weights held in fp32 would only be rounded again in each pass.
     dtypes = (
         list(VALUE_BYTES)[precision != "fp32" :]
@@ -147,7 +163,7 @@ def fit_settings(
         for recompute in checkpointing
         for size in ([settings.micro_batch_size] if settings.micro_batch_size else halves)
     ]
-    return next((each for each in choices if sizes.training_bytes(each) <= room), choices[-1])
+    return next((each for each in choices if needed(each) <= room), choices[-1])
 
 
 def compiling_pays(spec: RunSpec, precision: str, device: torch.device) -> bool:

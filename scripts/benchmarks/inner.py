@@ -17,7 +17,7 @@ import torch
 
 from peer.config.loading import load_spec, override
 from peer.config.machine import MachineSettings
-from peer.config.spec import RunSpec
+from peer.config.spec import RunSpec, resolve
 from peer.data.conversations import conversation
 from peer.data.packing import SequencePacker
 from peer.data.tokenizer import Tokenizer
@@ -122,6 +122,48 @@ def measure(load: Workload, root: Path, peer_flags: Sequence[str] = ()) -> dict[
 
     tokens = load.turns * load.steps * spec.inner.batch_size * spec.data.seq_len
     return {"seconds": laps(ours), "bare_seconds": laps(bare), "tokens": tokens}
+
+
+VOCABULARIES = {"community": 49_152, "paper-400m": 32_100, "tiny": 257}
+TRAINER_BATCH, TRAINER_STEPS = 8, 12  # The first is the Trainer's default.
+
+
+def against_trainer(preset: str, device: torch.device, scratch: Path) -> float:
+    """Our tokens a second over those of the transformers Trainer with bf16, on a preset's model.
+
+    Both take steps of 32 random sequences, with all else at its default. The first two steps are not timed.
+    """
+    from transformers import Trainer, TrainerCallback, TrainingArguments
+
+    spec = load_spec(preset, [f"inner.batch_size={4 * TRAINER_BATCH}"])
+    spec = resolve(spec, spec.model.config | {"vocab_size": VOCABULARIES[preset]})
+    batch = np.random.default_rng(0).integers(
+        VOCABULARIES[preset], size=(spec.inner.batch_size, spec.data.seq_len)
+    )
+    times: list[float] = []
+
+    def lap() -> None:
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        times.append(time.monotonic())
+
+    loader, settings = ModelLoader(spec, scratch, Display(0, SafeStream(None))).fitted(
+        MachineSettings(), device
+    )
+    loop = InnerLoop(loader.hollow().model, spec, device, settings, print)
+    for _ in range(TRAINER_STEPS):
+        loop.step(batch, 0, 0.0, bool)
+        lap()
+    del loop
+    timer = TrainerCallback()
+    timer.on_step_end = lambda *_, **__: lap()
+    arguments = TrainingArguments(
+        str(scratch), max_steps=TRAINER_STEPS, gradient_accumulation_steps=4, bf16=True,
+        use_cpu=device.type == "cpu", save_strategy="no", report_to=[], disable_tqdm=True,
+    )  # fmt: skip
+    rows = [{"input_ids": row, "labels": row} for row in batch] * TRAINER_STEPS
+    Trainer(loader.hollow().model, arguments, train_dataset=rows, callbacks=[timer]).train()
+    return (times[-1] - times[TRAINER_STEPS + 1]) / (times[TRAINER_STEPS - 1] - times[1])
 
 
 def packing(config: str, device: str, compile: bool, steps: int, sets: list[str]) -> None:

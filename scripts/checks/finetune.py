@@ -1,6 +1,6 @@
 """Fine-tunes real models from the Hugging Face Hub, and judges the exports with transformers alone.
 
-The tests use tiny random models, which cannot show that a model learns anything of use. These two checks can.
+The tests use tiny random models, which cannot show that a model learns anything of use. These checks can.
 """
 
 import json
@@ -8,9 +8,11 @@ import random
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import peer.model  # noqa: F401  It must load before transformers does.
 
@@ -28,10 +30,11 @@ from peer.data.conversations import conversation
 from peer.data.packing import SequencePacker
 from peer.data.tokenizer import Tokenizer
 from peer.inner.loop import InnerLoop
+from peer.model.adapters import next_token_probability
 from peer.model.export import TrainingRecord
 from peer.outer.encoding import Encoding
 from peer.report.display import Display, SafeStream
-from peer.runtime.export import export_of, next_token_probability
+from peer.runtime.export import export_of
 from peer.runtime.launch import complete
 from peer.runtime.models import ModelLoader
 from scripts.common.swarms import config_flags, new_lab
@@ -92,40 +95,68 @@ def two_peers(case: str | None) -> bool:
     return not failed
 
 
-def paragraphs() -> list[list[str]]:
+def paragraphs(parts: int = 3) -> list[list[str]]:
     every = {" ".join(each.split()) for topic in topics.values() for each in topic.split("\n\n")}
     prose = sorted(each for each in every if 200 < len(each) < 600 and each[0].isupper())
-    chosen = random.Random(0).sample(prose, 3 * PARAGRAPHS)
-    return [chosen[part::3] for part in range(3)]
+    chosen = random.Random(0).sample(prose, parts * PARAGRAPHS)
+    return [chosen[part::parts] for part in range(parts)]
 
 
-def train(lab: Lab, model: str, keys: dict[str, str], texts: list[list[str]]) -> list[Peer]:
-    data = []
-    for name, own in zip(("founder", "friend"), texts, strict=True):
-        (lab.root / f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in own))
-        data.append(["--name", name, "--data", lab.root / f"{name}.jsonl"])
+def train(
+    lab: Lab, model: str, keys: dict[str, Any], texts: list[list[str]], dtypes: Sequence[str] = ()
+) -> list[Peer]:
+    """A peer for each text, with the --frozen-dtype at its place."""
+    own = []
+    for index, part in enumerate(texts):
+        (lab.root / f"{index}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in part))
+        own.append(
+            ["--data", lab.root / f"{index}.jsonl", f"--frozen-dtype={dtypes[index] if dtypes else 'auto'}"]
+        )
     flags = config_flags("finetune", {"model.pretrained": model} | SHORT | keys)
     # The cache stays the user's own, so that a model is downloaded once.
     online = {"HF_HUB_OFFLINE": "0", "HF_HOME": constants.HF_HOME}
-    founder = lab.founder("founder", *flags, *data[0], environment=online, fresh=True)
-    friend = lab.joiner(
-        "friend",
-        founder,
-        *data[1],
-        "--invite",
-        invite(lab, founder, "friend"),
-        environment={"HF_HOME": str(lab.root)},
-        fresh=True,
-    )
-    founder.wait()
-    friend.wait()
-    return [founder, friend]
+    peers = [founder := lab.founder("founder", *flags, *own[0], environment=online, fresh=True)]
+    for index, flags in enumerate(own[1:]):
+        flags += ["--invite", invite(lab, founder, f"friend{index}")]
+        peers.append(
+            lab.joiner(f"friend{index}", founder, *flags, environment={"HF_HOME": str(lab.root)}, fresh=True)
+        )
+    for each in peers:
+        each.wait()
+    assert_one_history(peers)
+    return peers
+
+
+def losses_of(models: list[str], texts: list[str]) -> list[float]:
+    judge = [sys.executable, "-I", "-c", JUDGE, *models]
+    done = subprocess.run(judge, input=json.dumps(texts), stdout=subprocess.PIPE, text=True, check=True)
+    return [float(line) for line in done.stdout.split()]
+
+
+def frozen_dtypes() -> bool:
+    """Peers that hold SmolLM2-135M in fp32, bf16 and nf4 tune one adapter. Takes 6 CPU minutes.
+
+    Three peers in fp32 then do the same, and plain transformers measures both exports on unseen text.
+    """
+    *texts, unseen = paragraphs(4)
+    losses = []
+    for dtypes in (["fp32", "bf16", "nf4"], ["fp32"] * 3):
+        with new_lab(slow=True) as lab:
+            peers = train(lab, BASE, {"swarm.min_peers": 3, "swarm.grace_seconds": 600}, texts, dtypes)
+            last = [each.events("round")[-1] for each in peers]
+            assert len({event["state_hash"] for event in last}) == 1
+            lab.command(
+                "peer.export", "--dir", peers[-1].folder, "--out", lab.root / "model", fresh=True
+            ).wait()
+            before, after = losses_of([BASE, str(lab.root / "model")], unseen)
+            print(f"{dtypes}: equal hashes in round {last[0]['round']}; loss {before:.4f} to {after:.4f}")
+            losses.append(after)
+    return losses[0] < 1.03 * losses[1]
 
 
 def check_case(case: str, lab: Lab) -> bool:
     (model, keys), (*texts, unseen) = CASES[case], paragraphs()
     peers = train(lab, model, keys, texts)
-    assert_one_history(peers)
     rounds = [each.events("round") for each in peers]
     hashes = [events[-1]["state_hash"][:12] for events in rounds]
     tokens = rounds[0][-1]["total_tokens"]
@@ -133,9 +164,7 @@ def check_case(case: str, lab: Lab) -> bool:
 
     export = ["peer.export", "--dir", peers[1].folder, "--out"]
     lab.command(*export, lab.root / "model", fresh=True).wait()
-    judge = [sys.executable, "-I", "-c", JUDGE, model, str(lab.root / "model")]
-    losses = subprocess.run(judge, input=json.dumps(unseen), stdout=subprocess.PIPE, text=True, check=True)
-    before, after = map(float, losses.stdout.split())
+    before, after = losses_of([model, str(lab.root / "model")], unseen)
     print(f"  loss on unseen text: {before:.3f} before, {after:.3f} after (nats a token)")
     passed = hashes[0] == hashes[1] and after < before
 

@@ -26,6 +26,7 @@ import torch
 from safetensors.torch import load_file
 from transformers.utils.logging import disable_progress_bar
 
+from peer.model.memory import CUDA_CONTEXT_BYTES
 from scripts.benchmarks import inner
 from scripts.common.swarms import config_flags
 from tests.golden.folders import FolderPeer
@@ -79,12 +80,12 @@ def assert_same_loss(ours: Peer, theirs: Peer, tolerance: float) -> str:
 
 
 def mixed_peers(lab: Lab, device: str, codec: str) -> str:
-    """bf16 and fp32 on the device, beside a CPU. They evaluate during the syncs too."""
+    """bf16, and fp32 or fp16, on the device, beside a CPU. They evaluate during the syncs too."""
     flags = spec(**NO_DEADLINES, outer__codec=codec, swarm__min_peers=3, eval__every_rounds=2)
     founder = lab.founder("bf16", *flags, "--precision=bf16", device=device)
     peers = [
         founder,
-        lab.joiner("fp32", founder, "--precision=fp32", device=device),
+        lab.joiner("other", founder, f"--precision={'fp32' if codec == 'fp32' else 'fp16'}", device=device),
         lab.joiner("cpu", founder),
     ]
     seen = finish_together(peers, device)
@@ -109,7 +110,7 @@ def resuming(lab: Lab, device: str) -> str:
 
 
 def lora(lab: Lab, device: str) -> str:
-    """On chats, whose questions are masked, and with a sample at each evaluation."""
+    """On chats, whose questions are masked, with a sample at each evaluation, and one peer in nf4."""
     base, data = save_model(lab.root / "base"), lab.root / "chats.jsonl"
     with data.open("w") as file:
         for n in range(80):
@@ -124,7 +125,13 @@ def lora(lab: Lab, device: str) -> str:
     flags = config_flags("finetune", keys)
     founder = lab.founder("founder", *flags, "--data", data, device=device)
     checkpointing = lab.joiner(
-        "checkpointing", founder, "--gradient-checkpointing", "--data", data, device=device
+        "checkpointing",
+        founder,
+        "--gradient-checkpointing",
+        "--frozen-dtype=nf4",
+        "--data",
+        data,
+        device=device,
     )
     seen = finish_together([founder, checkpointing, lab.joiner("cpu", founder, "--data", data)], device)
     assert founder.events("sample", round=ROUNDS)
@@ -251,6 +258,39 @@ def speed(lab: Lab, device: str, flags: tuple[str, ...] = ()) -> str:
     return f"{ours:,.0f} tokens a second, and a bare loop {bare:,.0f}: a ratio of {ours / bare:.2f}"
 
 
+def estimate(lab: Lab, device: str) -> str:
+    """With the settings that `least_gpu_bytes` stands for, on a model of 130M parameters."""
+    if device != "cuda":
+        raise NotRun("`scripts/benchmark estimates` does this on a CPU")
+    sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 6, "num_attention_heads": 8}
+    base = save_model(
+        lab.root / "base", **sizes, num_key_value_heads=8, vocab_size=49_152, max_position_embeddings=1024
+    )
+    keys = {
+        "model.pretrained": base,
+        "data.source": "builtin",
+        "data.seq_len": 1024,
+        "model.lora.trainable_tokens": [],
+    }
+    flags = [*config_flags("finetune", keys), "--host-maddrs", LOOPBACK, "--json", "--gradient-checkpointing"]
+    ratios = []
+    for dtype in ("bf16", "nf4"):
+        output = lab.command("peer.check", *flags, f"--frozen-dtype={dtype}", "--precision=bf16").wait()
+        memory = json.loads(output.splitlines()[-1])["measured"]["memory"]
+        ratios.append((memory["least_gpu_bytes"][dtype] - CUDA_CONTEXT_BYTES) / memory["gpu_peak_bytes"])
+    seen = "the estimates are {:.2f} (bf16) and {:.2f} (nf4) times what was measured".format(*ratios)
+    assert all(abs(each - 1) <= 0.15 for each in ratios), seen
+    return seen
+
+
+def against_trainer(lab: Lab, device: str) -> str:
+    presets = ["community", "paper-400m"] if device == "cuda" else ["tiny"]
+    ratios = [inner.against_trainer(preset, torch.device(device), lab.root) for preset in presets]
+    return "; ".join(
+        f"{name}: {ratio:.2f} times its tokens a second" for name, ratio in zip(presets, ratios, strict=True)
+    )
+
+
 # Those that compile come last, since they are the likeliest to use up the time.
 CHECKS: dict[str, Check] = {
     **{f"mixed peers, {codec}": partial(mixed_peers, codec=codec) for codec in CODECS},
@@ -260,11 +300,13 @@ CHECKS: dict[str, Check] = {
     "library, Trainer": library_trainer,
     "out of memory": out_of_memory,
     "peer.check": forecast,
+    "memory estimates": estimate,
     "--when-idle": when_idle,
-    "speed": speed,
+    "speed": partial(speed, flags=("--no-compile",)),
     "--compile": compiling,
     "speed with --compile": partial(speed, flags=("--compile",)),
     "unit tests": unit_tests,
+    "against the Trainer": against_trainer,  # Last, since it uses CUDA in this process.
 }
 
 

@@ -58,6 +58,9 @@ COMMANDS: dict[str, dict[str, list[Any]]] = {
         "overlap": ["benchmarks.suite.run_overlap", *SUITE],
         "inner": ["benchmarks.suite.run_inner", *SUITE],
         "memory": ["benchmarks.suite.run_memory", *SUITE],
+        "frozen": ["benchmarks.memory.frozen"],
+        "loss": ["benchmarks.memory.loss"],
+        "estimates": ["benchmarks.memory.estimates", flag("--only", "Part of the cases' names.", default="")],
         "codecs": ["benchmarks.codecs.speeds"],
         "all": ["benchmarks.suite.run_all", *SUITE],
         "data": [
@@ -87,6 +90,7 @@ COMMANDS: dict[str, dict[str, list[Any]]] = {
             "checks.finetune.two_peers",
             flag("case", "Default: both.", nargs="?", choices=["lora", "full"]),
         ],
+        "frozen": ["checks.finetune.frozen_dtypes"],
         "special-tokens": ["checks.finetune.special_tokens"],
         "experts": [
             "checks.experts.three_experts",
