@@ -9,10 +9,8 @@ model:
     target_modules: all-linear
 data:
   source: local
-  seq_len: 1024
-  max_epochs: 3
+  fit_to_text: true  # Founding chooses seq_len, max_epochs and inner.steps, unless you set them.
 inner:
-  steps: 40
   batch_size: 1
   lr: 2.0e-4
   weight_decay: 0.0

@@ -10,10 +10,12 @@ can lose what was last written to it, so the side that reads last closes it, and
 """
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Self
+
+from dht.limits import LIMITS, TrafficSpent
 
 MAX_UNSENT_BYTES = 4 * 1024 * 1024
 
@@ -76,6 +78,10 @@ class Channel:
 
     def post(self, *parts: Bytes) -> None:
         """Queue one frame, made of these parts, without waiting."""
+        self._write(parts)
+        LIMITS.charge(sum(map(len, parts)), outgoing=True, may_wait=False)
+
+    def _write(self, parts: Sequence[Bytes]) -> None:
         if self.closed:
             raise NetworkError("closed the connection")
         if self._writer.transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
@@ -86,7 +92,8 @@ class Channel:
 
     async def send(self, *parts: Bytes) -> None:
         """Queue one frame, and wait until the peer has taken enough to make room for more."""
-        self.post(*parts)
+        await self._turn(sum(map(len, parts)), outgoing=True)
+        self._write(parts)
         async with _deadline(self.timeout):
             await self._writer.drain()
 
@@ -96,6 +103,7 @@ class Channel:
             size = int.from_bytes(await self._reader.readexactly(4), "big")
         if size > max_bytes:
             raise FrameTooLarge(f"sent a frame of {size} bytes, over the limit of {max_bytes}")
+        await self._turn(size, outgoing=False)  # The sender is held back as the buffers fill.
         async with _deadline(self.timeout):
             frame = await self._reader.readexactly(size)
         self._traffic.received += 4 + size
@@ -104,6 +112,15 @@ class Channel:
     async def wait_for_close(self) -> None:
         async with _deadline(self.timeout):
             await self._reader.read(1)
+
+    async def _turn(self, size: int, *, outgoing: bool) -> None:
+        try:
+            if seconds := LIMITS.charge(size, outgoing=outgoing):
+                await asyncio.sleep(seconds)
+        except TrafficSpent:
+            # The peer is about to leave. If its links failed first, it would go on alone, on a fork.
+            await asyncio.sleep(self.timeout or 0)
+            raise NetworkError("was cut off at this peer's cap on traffic") from None
 
     def close(self) -> None:
         # Not close(), which would wait for ever on a frozen peer to flush.

@@ -15,6 +15,8 @@ COMMANDS = {
     "local": "train a small swarm on this machine",
     "run": "found, join or resume a run",
     "status": "show a run without joining it, here or as a live web page",
+    "eval": "compare the model with the run's start, on your own files",
+    "chat": "talk to the model",
     "export": "write the model as a Hugging Face folder",
     "merge": "join models that were tuned apart into a mixture of experts",
     "check": "see whether this machine can take part, and at what cost",

@@ -1,7 +1,8 @@
 """Steer a run as its owner. The owner's peer may be running or not."""
 
-# The owner is whoever holds the founder's key. Each action either signs an invitation, or signs an order that
-# all peers will obey and hands it to those that can be reached. runtime/admin.py does both.
+# The owner is whoever holds the founder's key, or one that the founder has named. Each action either signs an
+# invitation, or signs an order that all peers will obey and hands it to those that can be reached.
+# runtime/admin.py does both.
 
 import argparse
 import sys
@@ -16,19 +17,19 @@ from peer.cli.flags import add_machine_flags, machine_settings, new_parser
 from peer.errors import BadInput
 from peer.net.access import shareable_addresses
 from peer.protocol.invitations import ADDRESS, MAX_USES
-from peer.protocol.orders import Order, RuleChanges
+from peer.protocol.orders import KEYS, Order, RuleChanges
 from peer.report.display import plain, say
 from peer.runtime.admin import RunOwner, available_rounds, rollback
 from peer.types import is_name
 
-_LIMITS = ("min_peers", "grace_seconds", "timeout_seconds", "max_sync_seconds")
-KEYS = {"rounds": "rounds", "inner.lr_scale": "lr_scale"} | {f"swarm.{key}": key for key in _LIMITS}
 MAX_DAYS = 36_500
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = new_parser("admin", __doc__)
-    parser.add_argument("--dir", required=True, metavar="FOLDER", help="The folder of the run's founder.")
+    parser.add_argument(
+        "--dir", required=True, metavar="FOLDER", help="The folder of the run's founder, or of a co-owner."
+    )
     add_machine_flags(parser, only=["initial_peers", "identity_path"])
     actions = parser.add_subparsers(dest="action", metavar="ACTION")
 
@@ -53,7 +54,8 @@ def build_parser() -> argparse.ArgumentParser:
     )
     promote = action("promote", "In a public run, let a volunteer into the core, as if it were invited.")
     demote = action("demote", "In a public run, make a promoted or invited peer a volunteer.")
-    for each in (promote, demote):
+    add_owner = action("add-owner", "Let another peer's folder invite and give orders too, for good.")
+    for each in (promote, demote, add_owner):
         each.add_argument("peer", metavar="PEER", help="Its whole id.")
     finish = action("finish", "Let the run end by data.max_epochs without the text of absent peers.")
     change = action("set", f"Change any of {', '.join(KEYS)}.")
@@ -61,7 +63,7 @@ def build_parser() -> argparse.ArgumentParser:
     back = action("rollback", "Take every peer back to an earlier round.")
     back.add_argument("--round", type=int, metavar="N", help="Without it, list the rounds that can be had.")
     back.add_argument("--commit", metavar="ID", help="For a round of a branch that was set aside.")
-    for each in (ban, close, promote, demote, finish, change, back):
+    for each in (ban, close, promote, demote, add_owner, finish, change, back):
         # Given before the action, this flag would take the action's name for one more address.
         each.add_argument("--initial-peers", dest="later_peers", nargs="+", help=argparse.SUPPRESS)
     action("orders", "List the orders that this folder holds.")
@@ -69,7 +71,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _read_changes(assignments: Sequence[str]) -> RuleChanges:
-    values: dict[str, float] = {}
+    values: dict[str, float | str] = {}
     for assignment in assignments:
         key, _, text = assignment.partition("=")
         if (name := KEYS.get(key, key)) not in KEYS.values():
@@ -78,10 +80,13 @@ def _read_changes(assignments: Sequence[str]) -> RuleChanges:
         if name in values:
             raise BadInput(f"{key} is given twice. Keep one")
         try:
-            values[name] = float(text)
+            is_off = text == "null" and name in ("max_epochs", "round_seconds")
+            values[name] = text if name == "codec" else 0 if is_off else float(text)
             changes = TypeAdapter(RuleChanges).validate_python(values)
         except ValidationError as error:
-            raise BadInput(f"{assignment}: {error.errors()[0]['msg'].lower()}") from None
+            raise BadInput(
+                f"{assignment}: {error.errors()[0]['msg'].removeprefix('Value error, ').replace('Input', 'it')}"
+            ) from None
         except ValueError:
             raise BadInput(f"{assignment} gives no number. Write it as {key}=2") from None
     return changes
@@ -136,10 +141,13 @@ def _admin(args: argparse.Namespace) -> None:
             owner.give(lambda: owner.promote(args.peer))
         case "demote":
             owner.give(lambda: owner.demote(args.peer))
+        case "add-owner":
+            owner.give(lambda: owner.add_owner(args.peer))
         case "finish":
             owner.give(owner.finish)
         case "set":
-            owner.give(lambda: Order(changes))
+            assert changes is not None
+            owner.give(lambda: owner.change(changes))
         case "rollback" if args.round is None:
             say(f"{available_rounds(owner.folder.path)}\nGo back to one with --round N.")
         case "rollback":

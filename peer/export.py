@@ -5,34 +5,27 @@
 
 import argparse
 import sys
+import tempfile
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from peer.cli.exits import exit_status, must_finish
-from peer.cli.flags import add_machine_flags, machine_settings, new_parser
+from peer.cli.flags import add_machine_flags, add_round_flag, machine_settings, new_parser
 from peer.errors import BadInput
 from peer.net.access import given_invitation
 from peer.report.display import say
 
 
-def _round(text: str) -> int | str:
-    if text != "best" and not (text.isascii() and text.isdigit()):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a round. Give a whole number, or best")
-    return text if text == "best" else int(text)
-
-
 def build_parser() -> argparse.ArgumentParser:
     parser = new_parser("export", __doc__)
     parser.add_argument(
-        "--out", required=True, metavar="FOLDER", help="A new or empty folder, or an earlier export."
+        "--out",
+        metavar="FOLDER",
+        help="A new or empty folder, or an earlier export. Needed, unless you --push.",
     )
     parser.add_argument("--dir", metavar="FOLDER", help="A peer's folder. Its peer may be running.")
-    parser.add_argument(
-        "--round",
-        type=_round,
-        metavar="N|best",
-        help="With --dir: that round, or the one with the lowest validation loss. Default: the newest.",
-    )
+    add_round_flag(parser)
     parser.add_argument(
         "--adapter", action="store_true", help="Of a LoRA run: the adapter alone, and not the merged model."
     )
@@ -47,34 +40,51 @@ def build_parser() -> argparse.ArgumentParser:
         action="store_true",
         help="List the peers' ids and names in the model card of a private run too.",
     )
+    parser.add_argument(
+        "--push",
+        metavar="OWNER/NAME",
+        help="Also upload it to that private repository on the Hugging Face Hub.",
+    )
+    parser.add_argument("--public", action="store_true", help="With --push: let anyone download it.")
     add_machine_flags(parser, only=["initial_peers", "run", "invite"])
     return parser
 
 
 @must_finish("the export")
 def _export(args: argparse.Namespace) -> None:
-    settings, out = machine_settings(args), Path(args.out).expanduser()
+    settings = machine_settings(args)
+    if not (args.out or args.push):
+        raise BadInput("say where the model goes, with --out FOLDER or --push OWNER/NAME")
+    if args.public and not args.push:
+        raise BadInput("--public is for --push. Give that too, or drop it")
     if bool(settings.dir) == bool(settings.initial_peers) or (settings.dir and settings.run):
         raise BadInput("say where the model is, with either --dir, or --initial-peers and perhaps --run")
     if args.round is not None and not settings.dir:
         raise BadInput("--round needs a peer's --dir, since peers send only their newest state")
-    invitation = given_invitation(settings.invite)
+    given_invitation(settings.invite)
     from peer.model.export import check_export_folder, holds_tensors
-    from peer.runtime.export import from_folder, from_swarm
+    from peer.model.upload import check_repository, push
+    from peer.runtime.export import in_peer_folder, in_swarm
 
-    if not holds_tensors(out):
-        check_export_folder(out)
-    options = {"adapter": args.adapter, "contributors": args.contributors}
-    trained = (
-        from_folder(settings.dir, say, args.round, **options)
-        if settings.dir
-        else from_swarm(
-            settings.initial_peers, settings.run, say, invitation=invitation, owner=settings.owner, **options
+    if args.push:
+        check_repository(args.push)
+    with ExitStack() as stack:
+        out = Path(args.out or stack.enter_context(tempfile.TemporaryDirectory())).expanduser()
+        if not holds_tensors(out):
+            check_export_folder(out)
+        run = (
+            in_peer_folder(settings.dir, say, args.round, contributors=args.contributors)
+            if settings.dir
+            else stack.enter_context(in_swarm(settings, say, contributors=args.contributors))
         )
-    )
-    trained.export(out, say, args.dtype)
-    history = trained.history
-    say(f"Exported round {history.round} of {trained.spec.name} (state {history.state_hash[:12]}) to {out}")
+        trained = run.export(adapter=args.adapter)
+        trained.export(out, say, args.dtype)
+        what = f"round {trained.history.round} of {run.spec.name} (state {trained.history.state_hash[:12]})"
+        if args.out:
+            say(f"Exported {what} to {out}")
+        if args.push:
+            address = push(out, args.push, f"Export {what}", public=args.public)
+            say(f"Pushed {what} to {address}, which is {'public' if args.public else 'private'}")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

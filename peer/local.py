@@ -72,9 +72,9 @@ def _export(swarm: LocalSwarm, finisher: PeerFolder, root: Path) -> None:
     from peer.model.files import in_folder
     from peer.model.forward import sample_text
     from peer.model.pretrained import load_pretrained
-    from peer.runtime.export import from_folder
+    from peer.runtime.export import in_peer_folder
 
-    trained = from_folder(finisher.path, say)
+    trained = in_peer_folder(finisher.path, say).export()
     assert isinstance(trained, ModelExport)  # Only a script's run is not.
     trained.export(root / "model", say)
     before, after = swarm.losses()

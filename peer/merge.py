@@ -9,12 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from peer.cli.exits import exit_status, must_finish
-from peer.cli.flags import add_machine_flags, machine_settings, new_parser
-from peer.config.loading import FINETUNE_PRESET, load_spec
+from peer.cli.flags import add_field_flags, add_machine_flags, data_fields, machine_settings, new_parser
 from peer.errors import BadInput
 from peer.report.display import open_display, say
-
-FIELD_KEYS = ("data.text_field", "data.prompt_field", "data.response_field")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -49,13 +46,7 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="fp32|bf16|fp16",
         help="The type of the weights. Default: fp32.",
     )
-    parser.add_argument(
-        "--set",
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help=f"Which fields of DATA's records to read: {', '.join(FIELD_KEYS)}.",
-    )
+    add_field_flags(parser)
     add_machine_flags(parser, only=["encoding", "threads"])
     return parser
 
@@ -94,10 +85,7 @@ def _merge(args: argparse.Namespace) -> None:
     given = [_folder_and_data(each, needs_data=args.method == "moe") for each in args.expert]
     if len(given) < 2:
         raise BadInput("there is nothing to merge one model with. Give --expert for each of two or more")
-    for each in args.set:
-        if each.partition("=")[0] not in FIELD_KEYS:
-            raise BadInput(f"--set {each} has no use in a merge. Give only {', '.join(FIELD_KEYS)}")
-    fields = load_spec(FINETUNE_PRESET, args.set).data
+    fields = data_fields(args)
     from peer.model.device import set_up_processor
     from peer.model.merge import merge
 

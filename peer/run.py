@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from peer.cli.exits import exit_status, gentle_signals
 from peer.cli.flags import add_machine_flags, add_spec_flags, machine_settings, new_parser
 from peer.config.machine import MachineSettings, torchrun_launch
+from peer.errors import Failure
 from peer.report.display import Display, open_display, say
 
 if TYPE_CHECKING:
@@ -39,8 +40,10 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def _be_a_peer(args: argparse.Namespace, settings: MachineSettings, island: "Island | None") -> None:
+    from peer.runtime.caps import limit_rate
     from peer.runtime.launch import RunResolver
 
+    limit_rate(settings)
     resolved = RunResolver(args.config, args.set, settings, say).resolve_run()
     try:
         with open_display(resolved.spec.rounds) as display:
@@ -59,9 +62,11 @@ def _be_a_peer(args: argparse.Namespace, settings: MachineSettings, island: "Isl
 def _take_part(
     run: "ResolvedRun", settings: MachineSettings, display: Display, island: "Island | None"
 ) -> bool:
-    """Once or, with --when-idle, each time that the machine is idle. Returns whether the run is over."""
+    """Once, or again after each pause that the settings ask for. Returns whether the run is over."""
     # These are slow to load, so errors in the flags come first.
-    from peer.model.device import set_up_processor
+    from dht.limits import LIMITS, TrafficSpent
+    from peer.model.device import release_model_memory, set_up_processor
+    from peer.runtime.caps import UsageCaps
     from peer.runtime.idle import IdleMonitor
     from peer.runtime.peer import PeerRuntime
     from peer.runtime.trainer import ModelHolder, Trainer
@@ -76,6 +81,7 @@ def _take_part(
             gentle_signals(runtime.leaving) as signalled,
             peer.online(),
             monitor.watching(runtime.pause) if monitor else nullcontext(),
+            caps.watching(runtime.pause, lambda: runtime.sync.syncing),
             island.leave_on_rank_failure(runtime.leaving) if island else nullcontext(),
         ):
             peer.run()
@@ -84,11 +90,20 @@ def _take_part(
         return runtime.finished if runtime.finished or signalled.is_set() else None
 
     monitor = IdleMonitor(settings, display.say) if settings.when_idle else None
+    caps = UsageCaps(settings, run.folder)
     while True:
+        caps.wait(display.say)
         if monitor:
             monitor.wait_until_idle()
-        if (finished := stay()) is not None:
-            return finished
+        try:
+            if not caps.pause() and (finished := stay()) is not None:
+                return finished
+        except (Failure, TrafficSpent):
+            if not LIMITS.is_spent:  # Otherwise the cap has cut a download short, which goes on later.
+                raise
+        finally:
+            caps.save()
+        release_model_memory()
 
 
 def main(argv: Sequence[str] | None = None) -> int:

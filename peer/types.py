@@ -120,6 +120,7 @@ class Evaluated:
     round: int
     val_loss: float
     held_out: bool = True  # If not, this peer also trains on that text.
+    val_error: float | None = None  # the standard error of the loss. None: there is only one sequence.
 
 
 @dataclass(frozen=True)

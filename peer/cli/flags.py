@@ -13,12 +13,14 @@ from typing import Any, NoReturn, get_args, get_origin
 from pydantic import StrictBool
 
 from dht import __version__
-from peer.config.loading import DEFAULT_PRESET, FINETUNE_PRESET, presets
+from peer.config.loading import DEFAULT_PRESET, FINETUNE_PRESET, load_spec, presets
 from peer.config.machine import MachineSettings, flag_of, load_machine
+from peer.config.spec import DataSpec
 from peer.config.values import Number, Whole
 from peer.errors import BadInput
 from peer.report.display import plain
 
+FIELD_KEYS = ("data.text_field", "data.prompt_field", "data.response_field")
 _METAVARS = {
     "dir": "FOLDER",
     "owner": "ID",
@@ -65,6 +67,59 @@ def whole_number(lowest: int, highest: int, complaint: str) -> Callable[[str], i
         return int(text)
 
     return read
+
+
+def add_round_flag(parser: argparse.ArgumentParser) -> None:
+    def read(text: str) -> int | str:
+        if text != "best" and not (text.isascii() and text.isdigit()):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a round. Give a whole number, or best")
+        return text if text == "best" else int(text)
+
+    parser.add_argument(
+        "--round",
+        type=read,
+        metavar="N|best",
+        help="With --dir: that round, or the one with the lowest validation loss. Default: the newest.",
+    )
+
+
+def add_model_flags(parser: argparse.ArgumentParser, more: Collection[str] = ()) -> None:
+    """For a command that runs a trained model. `more` are further machine settings."""
+    parser.add_argument("--dir", metavar="FOLDER", help="A peer's folder. Its peer may be running.")
+    add_round_flag(parser)
+    parser.add_argument("--model", metavar="FOLDER", help="An export, or any folder from save_pretrained.")
+    add_machine_flags(
+        parser, only=["initial_peers", "run", "invite", "device", "frozen_dtype", "threads", *more]
+    )
+
+
+def check_model_flags(args: argparse.Namespace) -> None:
+    if sum(map(bool, (args.dir, args.model, args.initial_peers))) != 1:
+        raise BadInput("say where the model is, with one of --dir, --model and --initial-peers")
+    if args.round is not None and not args.dir:
+        raise BadInput("--round needs a peer's --dir")
+
+
+def add_field_flags(parser: argparse.ArgumentParser) -> None:
+    """For a command that reads records outside a run."""
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help=f"Which fields of the files' records to read: {', '.join(FIELD_KEYS)}.",
+    )
+
+
+def data_fields(args: argparse.Namespace) -> DataSpec:
+    """Only the keys that were given count as set."""
+    for each in args.set:
+        if each.partition("=")[0] not in FIELD_KEYS:
+            raise BadInput(f"--set {each} has no use in this command. Give only {', '.join(FIELD_KEYS)}")
+    data = load_spec(FINETUNE_PRESET, args.set).data
+    return DataSpec(
+        **{key: getattr(data, key) for key in data.model_fields_set if f"data.{key}" in FIELD_KEYS}
+    )
 
 
 def add_spec_flags(parser: argparse.ArgumentParser) -> None:

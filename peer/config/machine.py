@@ -35,7 +35,18 @@ _FOR_TRAINING = (
     "shard",
 )
 # In a file, these stay as they are written, even if they look like numbers or dates.
-_TEXT_KEYS = ("dir", "run", "owner", "identity_path", "data", "eval_data", "encoding", "name", "invite")
+_TEXT_KEYS = (
+    "dir",
+    "run",
+    "owner",
+    "identity_path",
+    "data",
+    "eval_data",
+    "encoding",
+    "name",
+    "invite",
+    "hours",
+)
 _DEVICE = re.compile(r"cpu|mps|cuda(:(0|[1-9][0-9]?))?")
 
 
@@ -46,6 +57,15 @@ def _expand(path: object) -> object:
     if path == "" or "\0" in str(path):
         raise ValueError(f"{path!r} is not a path. Name a file or folder")
     return os.path.expanduser(path)
+
+
+def minutes_of(hours: str) -> tuple[int, int] | None:
+    """Where a span such as 22:00-07:00 begins and ends, in minutes after midnight."""
+    time = r"\s*([01]?[0-9]|2[0-3]|24(?=:00)):([0-5][0-9])\s*"
+    if not (found := re.fullmatch(time + "[-\N{EN DASH}]" + time, hours)):
+        return None
+    start, stop = (int(found[at]) % 24 * 60 + int(found[at + 1]) for at in (1, 3))
+    return (start, stop) if start != stop else None
 
 
 def _listed(value: object) -> object:
@@ -108,6 +128,24 @@ class MachineSettings(Section):
         le=10**6,
         description="This link's slower direction in Mbit/s. It sizes our shard. Default: like the others.",
     )
+    max_mbps: Number | None = Field(
+        default=None,
+        ge=0.1,
+        le=10**6,
+        description="The most Mbit/s that this peer sends, and that it receives.",
+    )
+    max_gb_per_month: Number | None = Field(
+        default=None,
+        gt=0,
+        le=10**9,
+        description="The most that it sends and receives in all in a calendar month. It then pauses.",
+    )
+    hours: (
+        Annotated[StrictStr, text_check(minutes_of, "is not a span of hours. Write it like 22:00-07:00")]
+        | None
+    ) = Field(
+        default=None, description="Take part only then, in local time, such as 22:00-07:00. Default: always."
+    )
     wait: StrictBool = Field(default=False, description="Keep trying while no initial peer answers.")
     no_train: StrictBool = Field(
         default=False, description="Hold the model, average for others and serve newcomers, without training."
@@ -146,6 +184,13 @@ class MachineSettings(Section):
         le=10**6,
         description="How many to keep besides the best round's. Every round since the oldest can be "
         "exported. Default: 3.",
+    )
+    older_checkpoints_gb: Number | None = Field(
+        default=None,
+        ge=0,
+        le=10**6,
+        description="Disk space for checkpoints from before those, which are kept at widening intervals "
+        "for a rollback. Default: 10 for the run's owner, and else 0.",
     )
     device: _Device | None = Field(
         default=None, description="Where to train: cpu, cuda, cuda:N or mps. Default: the best there is."
@@ -286,7 +331,7 @@ def torchrun_launch(settings: MachineSettings) -> TorchrunLaunch | None:
                 "`torchrun --nproc-per-node N -m peer.run`, or drop the flag"
             )
         return None
-    for key in ("no_train", "when_idle"):
+    for key in ("no_train", "when_idle", "hours", "max_gb_per_month"):
         if getattr(settings, key):
             raise BadInput(f"{flag_of(key)} is for a peer of one process. Drop it, or start without torchrun")
     if settings.frozen_dtype not in ("auto", "fp32"):

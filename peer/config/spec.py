@@ -11,11 +11,12 @@ checks it. The descriptions of the keys are published in docs/reference.md.
 
 import hashlib
 import json
+import operator
 import re
 from collections.abc import Collection, Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, StrictStr, ValidationError, field_validator, model_validator
+from pydantic import Field, StrictBool, StrictStr, ValidationError, field_validator, model_validator
 
 from peer.config.model import ModelSpec, without_local_defaults
 from peer.config.values import (
@@ -43,6 +44,7 @@ _MANY = 10**9
 MAX_STEP_TOKENS = 2**25
 ENDLESS = _MANY  # as a number of rounds
 DENSITY = 0.03
+VALIDATION_TOKENS, MAX_VALIDATION_TOKENS = 16_384, 262_144  # The first is also that of runs without the key.
 
 _Beta = Annotated[Number, Field(ge=0, lt=1)]
 _UPGRADE = "Upgrade diloco-peer on this machine to take part"
@@ -99,6 +101,12 @@ class DataSpec(Section):
         le=10**6,
         description="If set, the run ends once every member's text has been read this many times, and no "
         "absent peer's is mostly unread.",
+    )
+    fit_to_text: StrictBool = Field(
+        default=False,
+        exclude_if=operator.not_,
+        description="Founding sizes whichever of data.seq_len, data.max_epochs and inner.steps are left out "
+        "to the founder's --data.",
     )
 
     @model_validator(mode="after")
@@ -215,9 +223,7 @@ class OuterSpec(Section):
     @field_validator("codec")
     @classmethod
     def _check_codec(cls, name: str) -> str:
-        from peer.outer.codecs import CODECS
-
-        return _one_of(name, CODECS)
+        return known_codec(name)
 
     @property
     def is_sparse(self) -> bool:
@@ -231,6 +237,12 @@ class OuterSpec(Section):
             density, codec = option("outer.density"), option("outer.codec")
             raise ValueError(f"{density} would go unread. Set {codec} to topk, or remove it")
         return self
+
+
+def known_codec(name: str) -> str:
+    from peer.outer.codecs import CODECS
+
+    return _one_of(name, CODECS)
 
 
 def _one_of(name: str, known: Collection[str]) -> str:
@@ -276,6 +288,14 @@ class EvalSpec(Section):
         le=_MANY,
         description="Rounds between evaluations. Round 0 and the last round are always evaluated.",
     )
+    tokens: Whole | None = Field(
+        default=None,
+        ge=1,
+        le=2**22,
+        exclude_if=lambda tokens: tokens is None,
+        description="The most validation text. If null, founding takes a twentieth of what a peer trains on "
+        "between evaluations, from 16,384 to 262,144 tokens.",
+    )
     prompts: tuple[Annotated[StrictStr, Field(min_length=1, max_length=4096)], ...] = Field(
         default=(),
         max_length=16,
@@ -320,6 +340,18 @@ class RunSpec(Section):
             raise ValueError(f"{version!r:.80} is not supported by this release. Use {SPEC_VERSION}")
         return version
 
+    @property
+    def to_fit(self) -> list[str]:
+        """The keys that founding is to size to the text."""
+        keys = [("data", "seq_len"), ("data", "max_epochs"), ("inner", "steps")] * self.data.fit_to_text
+        return [
+            f"{section}.{key}" for section, key in keys if key not in getattr(self, section).model_fields_set
+        ]
+
+    @property
+    def validation_tokens(self) -> int:
+        return self.eval.tokens or VALIDATION_TOKENS
+
     @model_validator(mode="after")
     def _check_step(self) -> Self:
         if self.inner.batch_size * self.data.seq_len > MAX_STEP_TOKENS:
@@ -346,6 +378,15 @@ def resolve(spec: RunSpec, model_config: dict[str, Any]) -> RunSpec:
     keys["tokenizer"] = spec.tokenizer or BYTES
     if "lr" not in spec.inner.model_fields_set:
         keys["inner"]["lr"] = spec.model.safe_lr or spec.inner.lr
+    # A timed round may be a slow peer's, and this is a twentieth of 2,560 tokens a second.
+    inner = spec.inner
+    share = (
+        128 * inner.round_seconds
+        if inner.round_seconds
+        else inner.steps * inner.batch_size * spec.data.seq_len / 20
+    )
+    sized = min(max(int(share * spec.eval.every_rounds), VALIDATION_TOKENS), MAX_VALIDATION_TOKENS)
+    keys["eval"]["tokens"] = spec.eval.tokens or sized
     if spec.inner.schedule == "cosine":
         keys["inner"]["decay_rounds"] = spec.inner.decay_rounds or spec.rounds
     try:

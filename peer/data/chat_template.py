@@ -122,10 +122,17 @@ class ChatEncoder:
 
     def question(self, text: str) -> list[int]:
         """A user's turn, up to where the assistant would begin."""
-        messages = [{"role": "user", "content": self._template.quoted(text)}]
+        return self.prompt([{"role": "user", "content": text}])
+
+    def prompt(self, messages: list[Message], **variables: object) -> list[int]:
+        """These turns, up to where the assistant's next would begin. `variables` are as a chat's `tools`."""
+        variables["messages"] = list(map(_for_templates, messages))
         try:
-            rendering = self._template.render({"messages": messages, "add_generation_prompt": True})
+            rendering = self._template.render(
+                self._template.quoted(variables) | {"add_generation_prompt": True}
+            )
         except TemplateFailure as failure:
+            text = messages[-1]["content"] if messages else ""
             raise BadInput(
                 f"The chat template can't render the prompt {text[:60]!r}: {str(failure).rstrip('.')}. "
                 "Change the prompt, or use a model with another template."

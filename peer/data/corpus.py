@@ -23,6 +23,7 @@ from filelock import FileLock
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from peer.config.spec import VALIDATION_TOKENS
 from peer.data.chat_template import RefusedChat
 from peer.data.columns import ChatFields
 from peer.data.decoding import check_encoding
@@ -43,7 +44,6 @@ from peer.types import Packing
 
 # Peers that share a corpus must cut it alike, so these are part of the protocol.
 UNIT_SEQUENCES = 4
-VALIDATION_TOKENS = 16_384
 MIN_SEQUENCES = 10  # to train on, and for each one that serves for validation
 LARGE_TOKENS = 1000 * VALIDATION_TOKENS
 _FEISTEL_ROUNDS = 6
@@ -67,6 +67,7 @@ class Corpus:
         use: Use = "train",
         chats: int = 0,
         split_chats: int = 0,  # those that are longer than a sequence
+        validation_tokens: int = VALIDATION_TOKENS,
     ) -> None:
         self.chats, self.split_chats = chats, split_chats
         tokenizer = tokenizer or Tokenizer(None)
@@ -82,7 +83,8 @@ class Corpus:
         # A plain view, since numpy's class for mapped files runs Python code at each index.
         self._windows = sliding_window_view(np.asarray(tokens), seq_len)
 
-        sampled = max(1, min(VALIDATION_TOKENS // seq_len, whole // MIN_SEQUENCES))
+        most = min(validation_tokens, max(self.tokens // 1000, VALIDATION_TOKENS))
+        sampled = max(1, min(most // seq_len, whole // MIN_SEQUENCES))
         self._validation = _spread(sampled, whole)
         set_apart = use == "hold out" or (use != "sample" and self.tokens >= LARGE_TOKENS)
         self.held_out = set_apart and use != "train on all"
@@ -181,6 +183,7 @@ def open_corpus(
     packing: Packing = None,
     progress: Progress | None = None,
     use: Use = "train",
+    validation_tokens: int = VALIDATION_TOKENS,
 ) -> Corpus:
     """The corpus of these files, folders and globs or, with none, the builtin one."""
     check_encoding(encoding)
@@ -195,7 +198,9 @@ def open_corpus(
             tokens = _token_file(entry, text, packer, progress)
         except RefusedChat as refused:
             raise refused.at(place_of(refused.chat, files, encoding, text_field, chat_fields)) from None
-        return _mapped(text.stem.split("-")[2], text, tokens, packer, use if paths else "hold out")
+        return _mapped(
+            text.stem.split("-")[2], text, tokens, packer, use if paths else "hold out", validation_tokens
+        )
 
 
 def open_packed(
@@ -208,6 +213,7 @@ def open_packed(
     packing: Packing = None,
     progress: Progress | None = None,
     use: Use = "train",
+    validation_tokens: int = VALIDATION_TOKENS,
 ) -> Corpus:
     """The same corpus, from a copy of its `text_path` that may come from anyone. The file stays in place."""
     try:
@@ -219,7 +225,9 @@ def open_packed(
         # Tokens show that the file has been verified, and has not changed since.
         if not (entry.find("*", "tokens") or entry.find("*", "rows")):
             verify(path, digest, progress)
-        return _mapped(digest, path, _token_file(entry, path, packer, progress), packer, use)
+        return _mapped(
+            digest, path, _token_file(entry, path, packer, progress), packer, use, validation_tokens
+        )
 
 
 class _CacheEntry:
@@ -298,11 +306,15 @@ def _token_file(entry: _CacheEntry, text: Path, packer: SequencePacker, progress
     return entry.add(kind, write)
 
 
-def _mapped(digest: str, text: Path, token_file: Path, packer: SequencePacker, use: Use) -> Corpus:
+def _mapped(
+    digest: str, text: Path, token_file: Path, packer: SequencePacker, use: Use, validation_tokens: int
+) -> Corpus:
     has_flags = token_file.suffix == ".rows"
     tokens = np.memmap(token_file, MASKED_TYPE if has_flags else packer.tokenizer.dtype, mode="r")
     chats, split_chats = map(int, token_file.stem.split("-")[3:5]) if has_flags else (0, 0)
-    return Corpus(digest, tokens, packer.seq_len, text, packer.tokenizer, use, chats, split_chats)
+    return Corpus(
+        digest, tokens, packer.seq_len, text, packer.tokenizer, use, chats, split_chats, validation_tokens
+    )
 
 
 def _state(path: Path, status: os.stat_result) -> tuple[str, int, int, int]:

@@ -22,6 +22,7 @@ from typing import Any
 import httpx2
 from pydantic import BaseModel, ValidationError
 
+from dht.limits import LIMITS, TrafficSpent
 from peer.data.decoding import require_room
 from peer.data.web import HttpClient, Retrier, TransientError
 from peer.errors import BadInput, Failure
@@ -110,6 +111,9 @@ class RemoteFile(io.RawIOBase):
             size = self._spool.version.size
             if not self._spool.holds(start) and (size is None or start < size):
                 raise TransientError("the server sent other bytes than were asked for")
+        except TrafficSpent:
+            self._close_reply()
+            raise TransientError("this peer is at its cap on traffic") from None
         except TransientError:
             self._close_reply()
             if not self._spool.holds(start):  # Progress is no reason to back off.
@@ -138,6 +142,7 @@ class RemoteFile(io.RawIOBase):
             self._retrier.check()  # By now the spool may be another reader's.
             self._spool.add(self._body_at, data)
             self._body_at += len(data)
+            LIMITS.downloaded(len(data))
             if whole and self._body_at >= stop:
                 return
             if self._body_at > stop:

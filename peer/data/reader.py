@@ -167,18 +167,19 @@ class DataLoader:
         self._round, self._dealt_by = 0, ""
         self._wait_seconds, self._waiting_since = 0.0, 0.0
         self._warned: set[str] = set()
-        self.epoch_budget: LocalEpochBudget | StreamEpochBudget | None = None  # with data.max_epochs
+        self.epochs: LocalEpochs | StreamEpochs | None = None  # once a round has begun
+        self.batch_size = spec.inner.batch_size  # The owner may order another.
 
     def deal(self, parent: Commit, tally: Tally) -> None:
         """Begins the round after `parent`, with the share of the text that this commit gives us."""
         self.log()
         self._round, self._waiting_since = parent.round + 1, 0.0
-        corpus, reader, spec, limit = self.corpus, self.reader, self._spec, self._spec.data.max_epochs
+        corpus, reader, spec = self.corpus, self.reader, self._spec
         if parent.plan.merge and parent.plan.parent == self._dealt_by:  # It deals nothing, so we read on.
             reader.reserve(0)
             self._dealt_by = parent.id
-            if isinstance(self.epoch_budget, LocalEpochBudget):
-                self.epoch_budget.taken = tally.steps.get(corpus.digest, 0)
+            if isinstance(self.epochs, LocalEpochs):
+                self.epochs.taken = tally.steps.get(corpus.digest, 0)
             return
         deal, cursor = parent.deal(self._me, corpus.digest), dict(parent.plan.cursors).get(corpus.digest, 0)
         if isinstance(reader, LocalReader) and reader.is_new_deal(deal, parent.id):
@@ -187,11 +188,11 @@ class DataLoader:
             deal = deal and self._newest_first(parent, tally, cursor)
             if parent.plan.parent == self._dealt_by:
                 reader.keep_passed(cursor)
-            self.epoch_budget = StreamEpochBudget(reader, limit) if limit else None
+            self.epochs = StreamEpochs(reader)
         reader.deal(deal, parent.id)
         self._dealt_by = parent.id
         if isinstance(corpus, Corpus):
-            self.epoch_budget = LocalEpochBudget(self._me, spec, corpus, parent, tally) if limit else None
+            self.epochs = LocalEpochs(self._me, spec, corpus, parent, tally)
             if corpus.split_chats:
                 self._warn(
                     "long-chats",
@@ -236,7 +237,7 @@ class DataLoader:
     def waiting(self) -> str | None:
         """Why the next batch is not here yet."""
         began = self._waiting_since or time.monotonic()
-        reason = self.reader.waiting(self._spec.inner.batch_size)
+        reason = self.reader.waiting(self.batch_size)
         self._wait_seconds += time.monotonic() - began
         self._waiting_since = time.monotonic() if reason else 0.0
         for note in self.reader.pop_notes():
@@ -245,7 +246,7 @@ class DataLoader:
 
     def read(self) -> NDArray[np.int64]:
         began = time.monotonic()
-        batch = self.reader.read(self._spec.inner.batch_size)
+        batch = self.reader.read(self.batch_size)
         self._wait_seconds += time.monotonic() - began
         return batch
 
@@ -260,8 +261,8 @@ class DataLoader:
         self._round, self._wait_seconds = 0, 0.0
 
 
-class LocalEpochBudget:
-    """Holds a peer to data.max_epochs: what is left of a local corpus as a round begins.
+class LocalEpochs:
+    """How often a local corpus has been read as a round begins, which is what data.max_epochs limits.
 
     Local text is counted in the steps that commits credit to it, whoever took them. Its readers divide what
     is left, so the last round is only as long as it needs to be. A peer whose text is spent takes the one
@@ -269,20 +270,20 @@ class LocalEpochBudget:
     """
 
     def __init__(self, me: str, spec: RunSpec, corpus: Corpus, parent: Commit, tally: Tally) -> None:
-        assert spec.data.max_epochs is not None
         self._corpus, self._first = corpus.digest, parent.round == 0
-        self._an_epoch = corpus.trained / spec.inner.batch_size  # in steps, like the next two
-        self._limit = spec.data.max_epochs * self._an_epoch
+        self._an_epoch = corpus.trained / spec.inner.batch_size  # in steps of the spec's batch, as is:
         self.taken = tally.steps.get(corpus.digest, 0)
+        self._batch_size = spec.inner.batch_size
         readers = {each.peer for each in parent.plan.members if each.corpus == corpus.digest}
         self._readers = len(readers | {me})
 
-    def spent(self, steps: int, peers: int = 1) -> float:
-        """The part of the limit that is used up once we, and so each reader, have taken that many steps.
+    def after(self, sequences: int, peers: int = 1) -> float:
+        """The epochs once we, and so each reader, have read that many sequences more.
 
         No commit says who reads what before the first, so until then all the `peers` count as readers.
         """
-        return (self.taken + steps * (peers if self._first else self._readers)) / self._limit
+        steps = sequences / self._batch_size * (peers if self._first else self._readers)
+        return (self.taken + steps) / self._an_epoch
 
     def epochs_at(self, commit: Commit) -> float:
         """The epochs that have been read at the commit that ends the round."""
@@ -291,14 +292,14 @@ class LocalEpochBudget:
         return (self.taken + steps) / self._an_epoch
 
 
-class StreamEpochBudget:
+class StreamEpochs:
     """The same for a streamed corpus. It counts whole units, since nobody knows how much they hold."""
 
-    def __init__(self, reader: StreamReader, max_epochs: float) -> None:
-        self._reader, self._max_epochs = reader, max_epochs
+    def __init__(self, reader: StreamReader) -> None:
+        self._reader = reader
 
-    def spent(self, steps: int, peers: int = 1) -> float:
-        return self._reader.epochs / self._max_epochs
+    def after(self, sequences: int, peers: int = 1) -> float:
+        return self._reader.epochs
 
     def epochs_at(self, commit: Commit) -> float:
         return self._reader.epochs

@@ -28,11 +28,11 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
-from peer.config.spec import is_commit
+from peer.config.spec import VALIDATION_TOKENS, is_commit
 from peer.data import web
 from peer.data.columns import ChatFields, OnBadRecord
 from peer.data.conversations import Conversation
-from peer.data.corpus import VALIDATION_TOKENS, json_digest
+from peer.data.corpus import json_digest
 from peer.data.download import RemoteFile
 from peer.data.packing import SequencePacker
 from peer.data.records import documents, format_of
@@ -119,6 +119,7 @@ class StreamSource:
     seq_len: int
     packing: Packing = None
     chat_fields: ChatFields = None
+    validation_tokens: int = VALIDATION_TOKENS
 
     @property
     def parts(self) -> int:
@@ -258,6 +259,7 @@ def hub_corpus(
     cache: Path,
     on_wait: Callable[[str], None],
     packing: Packing = None,
+    validation_tokens: int = VALIDATION_TOKENS,
 ) -> StreamCorpus:
     """Opens a split of a Hub data set. `revision` is a commit, as `pin_revision` gives it."""
     web.check_dataset_name(dataset)
@@ -271,7 +273,9 @@ def hub_corpus(
         sizes = find_split(dataset, revision, subset, split, retrier)
         return list(sizes), sum(sizes.values()) < SMALL_BYTES
 
-    source = StreamSource([], web.connect_to_hub, True, text_field, tokenizer, seq_len, packing, chat_fields)
+    source = StreamSource(
+        [], web.connect_to_hub, True, text_field, tokenizer, seq_len, packing, chat_fields, validation_tokens
+    )
     digest = json_digest(["hub", dataset, subset, split, revision, text_field, *(chat_fields or ())])
     return _open(digest, source, list_files, partial(web.hub_file_url, dataset, revision), cache, retrier)
 
@@ -287,6 +291,7 @@ def url_corpus(
     cache: Path,
     on_wait: Callable[[str], None],
     packing: Packing = None,
+    validation_tokens: int = VALIDATION_TOKENS,
 ) -> StreamCorpus:
     """Opens the files at these URLs, which must be public HTTPS unless `allow_private` is set."""
     urls = list(dict.fromkeys(urls))  # A second copy would put held-out text into training.
@@ -303,7 +308,9 @@ def url_corpus(
     def connect() -> HttpClient:
         return HttpClient(httpx2.Client(transport=None if allow_private else web.PublicOnlyTransport()))
 
-    source = StreamSource(urls, connect, False, text_field, tokenizer, seq_len, packing, chat_fields)
+    source = StreamSource(
+        urls, connect, False, text_field, tokenizer, seq_len, packing, chat_fields, validation_tokens
+    )
     digest = json_digest(["urls", urls, text_field, *(chat_fields or ())])
     return _open(digest, source, list_files, str, cache, retrier)
 
@@ -328,7 +335,16 @@ def _open(
     retrier: Retrier,
 ) -> StreamCorpus:
     """Gives the source its URLs. `list_files` returns the files' names, and whether the corpus is small."""
-    key = json_digest([_CACHE_FORMAT, digest, source.tokenizer.digest, source.seq_len, source.packing])
+    key = json_digest(
+        [
+            _CACHE_FORMAT,
+            digest,
+            source.tokenizer.digest,
+            source.seq_len,
+            source.packing,
+            source.validation_tokens,
+        ]
+    )
     path = cache / f"remote-{key[:32]}.json"
     try:
         index = _CorpusIndex.model_validate_json(path.read_bytes())
@@ -346,7 +362,7 @@ def _open(
 def _hold_out(names: list[str], source: StreamSource, retrier: Retrier) -> _CorpusIndex:
     """Reads the validation tokens from the start of the corpus. They are at most half of its text."""
     seq_len = source.seq_len
-    wanted = max(1, VALIDATION_TOKENS // seq_len) * seq_len
+    wanted = max(1, source.validation_tokens // seq_len) * seq_len
     left_out: list[BadInput] = []
     pieces = list(_first_pieces(source, 2 * wanted, retrier, left_out.append))
     if left_out and not pieces:

@@ -120,6 +120,11 @@ class Tokenizer:
         with blaming_the_tokenizer():
             return str(backend.decode(ids, skip_special_tokens=not special))
 
+    def opening(self, text: str) -> list[int]:
+        """The tokens of a text that a model is to continue."""
+        start = [] if self.start_token is None else [self.start_token]
+        return start + list(self.encode(text, special=True).tolist())
+
     def with_start(self, sequences: NDArray[np.int64]) -> NDArray[np.int64]:
         """The start token takes the place of the first, which nothing predicts. A chat has its own start."""
         if self.start_token is not None:

@@ -8,8 +8,10 @@ They change settings of the whole process, so use them only on the thread that b
 """
 
 import ctypes
+import gc
 import os
 import platform
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -102,6 +104,15 @@ def release_freed_memory() -> None:
     """glibc keeps what the gradients took, for allocations of their size. A large array would come on top."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def release_model_memory() -> None:
+    """For a pause. Drop all references to the model first."""
+    if "torch._dynamo" in sys.modules:  # Compiled code holds on to its model.
+        torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
+    release_freed_memory()
 
 
 def keep_no_freed_memory() -> None:

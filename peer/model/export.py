@@ -345,6 +345,13 @@ def _publish(staging: Path, folder: Path) -> None:
         raise
 
 
+def exported_files(folder: Path) -> list[str]:
+    """The names of the export's files. Where the user has edited one, it is theirs, and not our .new copy."""
+    if holds_tensors(folder):
+        return [WEIGHTS]
+    return sorted(line.partition(" ")[0].replace(".new", "") for line in _read_manifest(folder))
+
+
 def _read_manifest(folder: Path) -> set[str]:
     manifest = folder / _MANIFEST
     return set(manifest.read_text("utf-8").splitlines()) if manifest.exists() else set()

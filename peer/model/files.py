@@ -18,6 +18,7 @@ import hashlib
 import io
 import itertools
 import json
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -32,6 +33,7 @@ import yaml
 from huggingface_hub import HfApi, RepoFile, constants, errors, hf_hub_download, try_to_load_from_cache
 from tqdm import tqdm
 
+from dht.limits import LIMITS
 from peer.config.model import is_forbidden
 from peer.errors import BadInput, Failure
 
@@ -137,17 +139,28 @@ def _download(model: str, name: str, revision: str, progress: Progress | None) -
     class Bar(tqdm):  # type: ignore[misc]
         def __init__(self, *args: Any, **options: Any) -> None:
             self._report(0, options.get("total"))  # It may refuse the file, and no lock is held yet.
-            super().__init__(*args, **options | {"file": io.StringIO(), "disable": False})
+            hidden = {"file": io.StringIO(), "disable": False} if progress else {}
+            super().__init__(*args, **{key: each for key, each in options.items() if key != "name"} | hidden)
 
-        def display(self, *_: object, **__: object) -> None:
+        def update(self, n: float | None = 1) -> Any:
+            LIMITS.downloaded(int(n or 0))
+            return super().update(n)
+
+        def display(self, *args: object, **options: object) -> None:
             self._report(self.n, self.total)
+            if not progress:
+                super().display(*args, **options)
 
         def _report(self, done: float, total: float | None) -> None:
             if progress and total:
                 progress(f"downloading {model}/{name}", int(done), int(total))
 
+    is_capped = min(LIMITS.mbps, LIMITS.max_bytes) < math.inf
+    constants.HF_HUB_DISABLE_XET |= is_capped  # Xet's threads cannot be held back.
+
     def download() -> Path:
-        return Path(hf_hub_download(model, name, revision=revision, tqdm_class=Bar if progress else None))
+        bar = Bar if progress or is_capped else None
+        return Path(hf_hub_download(model, name, revision=revision, tqdm_class=bar))
 
     with _explaining_hub_errors(model, name, revision):
         try:

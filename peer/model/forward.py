@@ -186,9 +186,13 @@ def sample_text(
         "suppress_tokens": [tokenizer.eos_token_id],
     }
     text = str(
-        tokenizer.decode(tokens + _generate(model, tokens, max_tokens, options), skip_special_tokens=True)
+        tokenizer.decode(tokens + generate(model, tokens, max_tokens, options), skip_special_tokens=True)
     )
-    # Bytes from a model can spell a terminal's escape sequences.
+    return printable(text)
+
+
+def printable(text: str) -> str:
+    """Bytes from a model can spell a terminal's escape sequences."""
     return replace_controls(text, lambda each: each if each in "\n\t" else "\N{REPLACEMENT CHARACTER}")
 
 
@@ -196,10 +200,12 @@ def generate_greedily(
     model: PreTrainedModel, tokens: list[int], max_tokens: int, ends: Sequence[int]
 ) -> list[int]:
     """The likeliest token each time, up to one of `ends`."""
-    return _generate(model, tokens, max_tokens, {"eos_token_id": list(ends), "pad_token_id": ends[0]})
+    return generate(model, tokens, max_tokens, {"eos_token_id": list(ends), "pad_token_id": ends[0]})
 
 
-def _generate(model: Any, tokens: list[int], max_tokens: int, options: dict[str, Any]) -> list[int]:
+def generate(
+    model: Any, tokens: list[int], max_tokens: int, options: dict[str, Any], streamer: object = None
+) -> list[int]:
     """The new tokens, which are the same each time for the same weights."""
     _, context = context_of(model.config) or ("", len(tokens) + max_tokens)
     # A prompt that leaves no room is read only as far back as half the context.
@@ -212,5 +218,5 @@ def _generate(model: Any, tokens: list[int], max_tokens: int, options: dict[str,
         settings = GenerationConfig(
             max_new_tokens=count, remove_invalid_values=True, use_cache=True, **options
         )
-        output = model.generate(prompt, settings, attention_mask=torch.ones_like(prompt))
+        output = model.generate(prompt, settings, attention_mask=torch.ones_like(prompt), streamer=streamer)
     return list(output[0, len(seen) :].tolist())

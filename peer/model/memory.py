@@ -46,6 +46,7 @@ class ModelSizes:
     hidden: int
     vocabulary: int
     seq_len: int
+    batch_size: int
 
     @classmethod
     def of(cls, model: PreTrainedModel, spec: RunSpec) -> "ModelSizes":
@@ -80,13 +81,14 @@ class ModelSizes:
             hidden=hidden,
             vocabulary=vocabulary,
             seq_len=spec.data.seq_len,
+            batch_size=spec.inner.batch_size,
         )
 
     def training_bytes(self, settings: MachineSettings) -> int:
         """The peak of the tensors on the training device. No setting that this reads may be left open."""
         assert settings.frozen_dtype != "auto"
         dtype, is_wide = settings.frozen_dtype, settings.precision == "fp32"
-        tokens = (settings.micro_batch_size or 1) * self.seq_len
+        tokens = self._tokens(settings)
         held = self.frozen_bytes[dtype] + 16 * self.trained - 4 * self.with_muon
         activations = self._activation_bytes(settings)
         copies = 0 if is_wide else 2 * self.trained + self.frozen_bytes[dtype] / 2 * (dtype == "fp32")
@@ -105,13 +107,11 @@ class ModelSizes:
         waste = int(HEAP_WASTE * self._activation_bytes(settings)) if has_holes else 0
         return PROCESS_BYTES + STATE_BYTES * self.trained + self.training_bytes(settings) + waste
 
+    def _tokens(self, settings: MachineSettings) -> int:
+        return min(settings.micro_batch_size or 1, self.batch_size) * self.seq_len
+
     def _activation_bytes(self, settings: MachineSettings) -> float:
-        return (
-            (settings.micro_batch_size or 1)
-            * self.seq_len
-            * self.widths
-            * ACTIVATION_BYTES[settings.precision]
-        )
+        return self._tokens(settings) * self.widths * ACTIVATION_BYTES[settings.precision]
 
     def least_gpu_bytes(self, dtype: FrozenDtype) -> int:
         """On a card with bf16, taking one sequence at a time with gradient checkpointing."""
@@ -148,7 +148,7 @@ def fit_settings(
     checkpointing = (
         [True] if settings.gradient_checkpointing else [False, model.supports_gradient_checkpointing]
     )
-    most = min(max(MOST_TOKENS[device.type] // spec.data.seq_len, 1), spec.inner.batch_size)
+    most = max(MOST_TOKENS[device.type] // spec.data.seq_len, 1)
     halves = [math.ceil(most / 2**shift) for shift in range(most.bit_length() + 1)]
     choices = [
         settings.model_copy(

@@ -33,7 +33,7 @@ class GraphicsCard(NamedTuple):
 def best_card() -> GraphicsCard | None:
     """The newest. A driver too old to tell a card's capability gives a card that no build fits."""
     try:
-        asked = subprocess.run(_QUERY, capture_output=True, text=True, timeout=20)
+        asked = subprocess.run(_QUERY, capture_output=True, encoding="utf-8", timeout=20)
         if "compute_cap" in asked.stdout:  # It names the field that it does not know.
             return GraphicsCard(5.0, 0, "NVIDIA GPU")
         rows = [line.split(", ", 2) for line in asked.stdout.splitlines()]

@@ -147,7 +147,7 @@ class _TimedTrainer:
             device=str(self.device),
             precision=self._inner.precision,
             frozen_dtype=self._settings.frozen_dtype if spec.model.lora else None,
-            micro_batch_size=self._micro_batch,
+            micro_batch_size=min(self._micro_batch, spec.inner.batch_size),
             gradient_checkpointing=self._settings.gradient_checkpointing,
             threads=torch.get_num_threads(),
             step_seconds=step_seconds,

@@ -9,7 +9,7 @@ invitation. It runs on the main thread, and starts a network thread only to ask 
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from rich.filesize import decimal
@@ -31,7 +31,7 @@ from peer.net.handshake import enter, run_is_full
 from peer.net.reachability import PEERS_ASKED, can_be_dialled, start_node
 from peer.outer.encoding import Encoding
 from peer.protocol.commit import MAX_EDGE_PEERS
-from peer.protocol.orders import AdminLog
+from peer.protocol.orders import KEYS, AdminLog
 from peer.report.display import Display, count_peers
 from peer.runtime.launch import ResolvedRun
 from peer.types import MAX_MEMBERS
@@ -93,7 +93,9 @@ def run_check(
         with NetworkThread() as network:
             reach = network.run(_check_reachability(resolved, settings))
             live, spec = (None, resolved.spec) if resolved.founds else network.run(_look(resolved, settings))
-        benchmark = benchmark_machine(resolved, settings, display, build=reachable is None)
+        benchmark = benchmark_machine(
+            replace(resolved, spec=spec), settings, display, build=reachable is None
+        )
 
     training, stated = benchmark.training, settings.bandwidth_mbps
     step_seconds = training.step_seconds if training else None
@@ -135,14 +137,13 @@ async def _look(resolved: ResolvedRun, settings: MachineSettings) -> tuple[Overv
 
 
 def _with_admin_changes(spec: RunSpec, admin_log: AdminLog) -> RunSpec:
-    """The spec with the limits that the owner has set since. It no longer hashes to the run's id."""
-    limits = {
-        key: value
-        for order, _ in admin_log.orders
-        for key, value in (order.changes.given() if order.changes else {}).items()
-        if key in type(spec.swarm).model_fields
-    }
-    return spec.model_copy(update={"swarm": spec.swarm.model_copy(update=limits)})
+    """The spec with what the owner has ordered since. It no longer hashes to the run's id."""
+    changes = admin_log.changes(len(admin_log))
+    for key, name in KEYS.items():
+        section, _, field = key.partition(".")
+        if name in changes and field and field in type(part := getattr(spec, section)).model_fields:
+            spec = spec.model_copy(update={section: part.model_copy(update={field: changes[name]})})
+    return spec
 
 
 async def _check_reachability(resolved: ResolvedRun, settings: MachineSettings) -> Reachability:

@@ -1,9 +1,9 @@
 """The live page of `peer.status --web`: what it shows just now, and the web server that serves it.
 
 `session.watch` fills in a `Dashboard` on the network thread. `PageServer` reads that on threads of its own,
-and serves the files in page/, the Bokeh scripts that were installed with us, and two JSON documents that the
-page polls: `status.json` with the text, and `charts.json` with the history in as many points as a chart
-shows.
+and serves the files in page/, the Bokeh scripts that were installed with us, and three JSON documents that
+the page asks for: `status.json` with the text, `charts.json` with the history in as many points as a chart
+shows, and `round.json` with one round and its members.
 """
 
 import errno
@@ -15,6 +15,7 @@ import socketserver
 import sys
 import threading
 import time
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -22,10 +23,11 @@ from dataclasses import asdict, dataclass
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from itertools import chain, groupby
+from operator import attrgetter
 from pathlib import Path
 from statistics import fmean
 from typing import Any
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 from dht.addresses import short
 from peer.errors import BadInput, Failure
@@ -33,12 +35,12 @@ from peer.monitor.overview import Overview, without_peers
 from peer.monitor.text import duration, overview_text
 from peer.net.access import Refusal, explain_refusal
 from peer.net.summary import MAX_CREDITS, Summary, sync_share, tokens_per_second
-from peer.report.display import plain
+from peer.report.display import count_peers, plain
 from peer.storage.history import HistoryRow
 
 LOST_SECONDS = 5.0  # that an answer may be overdue, which leaves time to turn to another peer
 MAX_COLUMNS = 250  # the points in a chart
-MAX_LANES = 128  # the peers in the chart of who took part
+MAX_LANES = 64  # the peers in the chart of who took part
 MAX_CONNECTIONS = 64
 _CONTENT_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 # The browser itself then refuses any other origin. Bokeh needs inline styles, and images of its own.
@@ -61,6 +63,7 @@ class Dashboard:
     """One thread writes it, and any may read it. It needs no lock, since each value is replaced whole."""
 
     def __init__(self, run: Overview) -> None:
+        self._samples: dict[str, Any] = {}  # the words for those that were seen last
         self.update(run, 0.0)
         self.refusal: Refusal | None = None  # why peers that are there do not answer us
         self._history: tuple[Sequence[HistoryRow], str] = (), ""  # the rows, and their version
@@ -70,6 +73,11 @@ class Dashboard:
         words, gone = asdict(overview_text(run)), asdict(overview_text(without_peers(run)))
         unanswered = {key: value for key, value in gone.items() if value != words[key]}
         words["branch_change"] = branch_change
+        if run.samples:
+            title = f"{words['samples_title']}, before the run went back or changed its branch"
+            self._samples = {"samples": words["samples"], "samples_title": title}
+        elif branch_change:  # Peers drop the old branch's samples, and new ones take a while.
+            words |= self._samples
         self._look = _LastLook(run, words, unanswered, time.monotonic(), next_in)
 
     def set_history(self, rows: Sequence[HistoryRow]) -> None:
@@ -109,9 +117,14 @@ class Dashboard:
             "history": self._history[1],
         }
 
-    def charts(self, first: int, last: int) -> dict[str, Any]:
-        names = {each.peer_id: each.name for each in self._look.run.contributors}
-        return charts_of(self._history[0], names, first, last)
+    def charts(self, first: int, last: int, pinned: str = "") -> dict[str, Any]:
+        return charts_of(self._history[0], self._names(), first, last, pinned)
+
+    def round(self, number: int) -> dict[str, Any]:
+        return round_of(self._history[0], self._names(), number)
+
+    def _names(self) -> dict[str, str]:
+        return {each.peer_id: each.name for each in self._look.run.contributors}
 
 
 class BranchChanges:
@@ -165,10 +178,31 @@ def _has_more_tokens(one: Summary, other: Summary) -> bool:
     return any(each.tokens > tokens.get(each.peer, 0) for each in one.credits)
 
 
-# The charts
+# The history
 
 
-def charts_of(rows: Sequence[HistoryRow], names: Mapping[str, str], first: int, last: int) -> dict[str, Any]:
+def round_of(rows: Sequence[HistoryRow], names: Mapping[str, str], number: int) -> dict[str, Any]:
+    """The content of `round.json`: a sentence about that round, and its members, sorted by name."""
+    at = bisect_left(rows, number, key=attrgetter("round"))
+    if at == len(rows):
+        newest = f"The newest that this page has is {rows[-1].round:,}." if rows else "Try again in a moment."
+        return {"text": f"There is no round {number:,} yet. {newest}", "members": []}
+    row = rows[at]
+    members = [{"name": plain(names.get(peer) or short(peer)), "peer_id": peer} for peer in row.members]
+    losses = (row.figures.train_loss, "in training"), (row.figures.val_loss, "on validation text")
+    text = f"Round {number:,} is not in the history, so this is the next that is. " * (row.round != number)
+    text += (
+        f"Round {row.round:,}: {row.tokens:,} tokens from {count_peers(len(members))}."
+        if row.round
+        else "Round 0 is the model that the run began with."
+    )
+    text += "".join(f" Loss {loss:.3f} {where}." for loss, where in losses if loss is not None)
+    return {"text": text, "members": sorted(members, key=lambda each: each["name"].casefold())}
+
+
+def charts_of(
+    rows: Sequence[HistoryRow], names: Mapping[str, str], first: int, last: int, pinned: str = ""
+) -> dict[str, Any]:
     """The content of `charts.json`, for the rounds from `first` to `last`.
 
     Each column stands for `width` rounds, and lies at the middle of those that have a row.
@@ -192,7 +226,7 @@ def charts_of(rows: Sequence[HistoryRow], names: Mapping[str, str], first: int, 
         "sync_share": [sync_share(column) for column in columns],
         "val_rounds": [row.round for row in evaluated],
         "val_loss": [row.figures.val_loss for row in evaluated],
-        **_lanes(columns, names),
+        **_lanes(columns, names, pinned),
     }
 
 
@@ -201,14 +235,25 @@ def _mean(values: Sequence[float | None]) -> float | None:
     return round(fmean(known), 5) if known else None
 
 
-def _lanes(columns: Sequence[Sequence[HistoryRow]], names: Mapping[str, str]) -> dict[str, Any]:
-    """For each peer, in the order of `names`, the percentage of each column's rounds that it was in."""
+def _lanes(columns: Sequence[Sequence[HistoryRow]], names: Mapping[str, str], pinned: str) -> dict[str, Any]:
+    """For each peer, the percentage of each column's rounds that it was in.
+
+    The pinned peer comes first, and the others in the order of `names`. Namesakes get their short ids.
+    """
     counts = [Counter(chain.from_iterable(row.members for row in column)) for column in columns]
     present: set[str] = set().union(*counts)
     peers = [peer for peer in names if peer in present] + sorted(present - names.keys())
+    peers.sort(key=lambda peer: peer != pinned)
+    bearers = Counter(names.values())
+
+    def label(peer: str) -> str:
+        name = names.get(peer) or short(peer)
+        return plain(f"{name} ({short(peer)})" if bearers[name] > 1 else name)
+
     lanes = [
         {
-            "name": plain(names.get(peer) or short(peer)),
+            "name": label(peer),
+            "pinned": peer == pinned,
             "percent": [
                 -(-100 * count[peer] // len(column)) if column else None
                 for count, column in zip(counts, columns, strict=True)
@@ -311,18 +356,20 @@ class _PageHandler(BaseHTTPRequestHandler):
             )
         elif path == "/status.json":
             self._send_json(self.server.dashboard.status())
-        elif path == "/charts.json":
-            self._send_charts(query)
+        elif path in ("/charts.json", "/round.json"):
+            self._send_history(path, dict(parse_qsl(query)))
         else:
             self._refuse(HTTPStatus.NOT_FOUND, "There is no such page.")
 
-    def _send_charts(self, query: str) -> None:
+    def _send_history(self, path: str, query: dict[str, str]) -> None:
+        dashboard, pinned = self.server.dashboard, query.pop("pinned", "")
         try:
-            given = {key: int(values[0]) for key, values in parse_qs(query).items()}
+            given = {key: int(value) for key, value in query.items()}
         except ValueError:
-            self._refuse(HTTPStatus.BAD_REQUEST, "Give first and last as whole numbers.")
-        else:
-            self._send_json(self.server.dashboard.charts(given.get("first", 0), given.get("last", 2**63)))
+            return self._refuse(HTTPStatus.BAD_REQUEST, "Give rounds as whole numbers.")
+        if path == "/round.json":
+            return self._send_json(dashboard.round(given.get("round", 0)))
+        return self._send_json(dashboard.charts(given.get("first", 0), given.get("last", 2**63), pinned))
 
     def _send_json(self, value: object) -> None:
         self._send(HTTPStatus.OK, "application/json", json.dumps(value, separators=(",", ":")).encode())

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
-from peer.config.loading import load_spec
+from peer.config.loading import load_spec, override
 from peer.config.machine import MachineSettings
 from peer.config.spec import resolve
 from peer.data.corpus import Corpus
@@ -24,6 +24,7 @@ from peer.model.pretrained import find_model, read_config
 from peer.report.display import Display, plain
 from peer.runtime.assets import RunAssets
 from peer.runtime.launch import ResolvedRun, RunResolver
+from peer.runtime.sizing import LONGEST
 from peer.storage.folder import PeerFolder
 from peer.types import Deal
 
@@ -58,6 +59,8 @@ def scratch_run(
     with tempfile.TemporaryDirectory() as scratch:
         settings = settings.model_copy(update={"dir": Path(scratch)})
         if not weights and (asked := load_spec(config, sets)).model.pretrained:
+            if "data.seq_len" in asked.to_fit:  # The text is not read, so it may need the longest.
+                asked = override(asked, [f"data.seq_len={LONGEST}"])
             sized = resolve(asked, read_config(find_model(asked.model)))
             resolved = ResolvedRun(sized, PeerFolder(Path(scratch)).claim(), founds=True)
         else:

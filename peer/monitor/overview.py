@@ -145,7 +145,7 @@ def overview_of(
         run_id=run_id(spec),
         round=head.round if head else None,
         rounds=main.rounds if main.rounds < ENDLESS else None,
-        progress=_progress(main, spec.data.max_epochs),
+        progress=_progress(main),
         commit=head.commit if head else None,
         state_hash=head.state if head else None,
         total_tokens=total,
@@ -181,8 +181,8 @@ def training_record(rows: Sequence[HistoryRow]) -> list[dict[str, Any]]:
     ]
 
 
-def _progress(main: Summary, max_epochs: float | None) -> float | None:
-    parts = [(main.trend.epochs or 0) / max_epochs] if max_epochs else []
+def _progress(main: Summary) -> float | None:
+    parts = [(main.trend.epochs or 0) / main.max_epochs] if main.max_epochs else []
     if main.rounds < ENDLESS:
         parts.append(main.head.round / max(main.rounds, 1) if main.head else 0)
     return min(max(parts), 1.0) if parts else None

@@ -59,7 +59,8 @@ class Fact:
 @dataclass(frozen=True)
 class PeerLine:
     name: str
-    id: str
+    id: str  # the short one
+    peer_id: str
     now: Line
     device: str
     speed: str
@@ -71,7 +72,8 @@ class PeerLine:
 @dataclass(frozen=True)
 class ContributorLine:
     name: str
-    id: str
+    id: str  # the short one
+    peer_id: str
     tokens: str
     share: str
     online: bool
@@ -103,7 +105,9 @@ def overview_text(run: Overview) -> OverviewText:
         hashes=_hashes(run),
         peers=[_peer_line(peer) for peer in run.peers],
         contributors=[
-            ContributorLine(plain(c.name), short(c.peer_id), f"{c.tokens:,}", f"{c.share:.1%}", c.online)
+            ContributorLine(
+                plain(c.name), short(c.peer_id), c.peer_id, f"{c.tokens:,}", f"{c.share:.1%}", c.online
+            )
             for c in run.contributors
         ],
         samples_title=f"What the model wrote at round {run.samples[0].round:,}" if run.samples else "",
@@ -222,6 +226,7 @@ def _peer_line(peer: OnlinePeer) -> PeerLine:
     return PeerLine(
         name=plain(peer.name),
         id=short(peer.peer_id),
+        peer_id=peer.peer_id,
         now=now,
         device=plain(peer.device) or UNKNOWN,
         speed=UNKNOWN if peer.tokens_per_second is None else compact(peer.tokens_per_second),

@@ -31,6 +31,7 @@ from peer.protocol.invitations import (
     Credential,
     Invitation,
     Permit,
+    issue_as,
     issue_for_address,
     issue_for_owner,
     parse,
@@ -133,13 +134,9 @@ class AccessControl:
 
     @property
     def _uninvited(self) -> Refusal | None:
-        return (
-            "closed"
-            if self.admin_log().closed
-            else "uninvited"
-            if self.invitation and not self._public
-            else None
-        )
+        if self.admin_log().closed:
+            return "closed"
+        return "uninvited" if self.invitation and not self._public else None
 
     def _check_permit(self, peer: str, permit: Permit | None) -> Refusal | None:
         """The checks whose outcome can change with time, for a genuine permit or for having none."""
@@ -178,8 +175,8 @@ class AccessControl:
     def check_own_access(self, local: "LocalPeer") -> None:
         """Raises Failure if the others would refuse this peer. The owner of a closed run invites itself."""
         admin_log, me = self.admin_log(), local.node.peer_id
-        if admin_log.closed and admin_log.owner == me and self.invitation is None:
-            self.invitation = issue_for_owner(signing_key(local.identity), admin_log.run_id)
+        if admin_log.closed and admin_log.is_owner(me) and self.invitation is None:
+            self.invitation = issue_as(signing_key(local.identity), admin_log, "owner", 1, public=False)
             with suppress(OSError):
                 AccessStore(local.folder.path).save_invitation(self.invitation)
         if refusal := self._check_permit(me, self.invitation.permit if self.invitation else None):

@@ -116,6 +116,7 @@ class Summary:
     rollback: Rollback | None = None  # once the head obeys it
     leaving: bool = False  # The run is finished, and this peer stays only until its watchers have read this.
     swarm_size: Count = 0  # with the peers that it is not linked with
+    max_epochs: Figure = 0  # as it stands. 0: no such limit
 
     @property
     def finished(self) -> bool:

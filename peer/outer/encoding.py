@@ -44,6 +44,7 @@ class Encoding:
     """
 
     def __init__(self, outer: OuterSpec, values: int, buffers: int = 0) -> None:
+        self.outer, self._others = outer, dict[str, Encoding]()
         self.update_codec, self.codec = CODECS[outer.codec].pair(outer.density)
         self.values, self.parameters, self._density = values, values - buffers, outer.density
         self._chunk_values = STATE_CHUNK_VALUES if self.parameters >= LARGE_MODEL_VALUES else CHUNK_VALUES
@@ -67,7 +68,20 @@ class Encoding:
 
     def of(self, commit: Commit) -> "Encoding":
         """That of this commit's log entry."""
-        return self.for_merges if commit.plan.merge else self
+        return self.for_merges if commit.plan.merge else self.with_codec(commit.plan.codec)
+
+    def after(self, commit: Commit) -> "Encoding":
+        """That of the updates which are trained from this commit."""
+        return self.with_codec(commit.plan.next_codec)
+
+    def with_codec(self, name: str | None) -> "Encoding":
+        """For the spec's own encoding, once the owner has ordered another codec."""
+        if name is None or name == self.outer.codec:
+            return self
+        if name not in self._others:
+            outer = self.outer.model_copy(update={"codec": name})
+            self._others.setdefault(name, Encoding(outer, self.values, self.values - self.parameters))
+        return self._others[name]
 
     def value_span(self, chunk: int) -> slice:
         if chunk in self.buffer_chunks:

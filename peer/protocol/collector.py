@@ -106,7 +106,7 @@ class UploadCollector:
         if self._head and base == (self._head.commit, self._head.state):
             return 0
         for late, commit in enumerate(self._commits, 1):
-            if peer in commit.plan.credits:
+            if peer in commit.plan.credits or commit.plan.changes_codec:
                 break
             if base == (commit.plan.parent, commit.plan.parent_state):
                 return late

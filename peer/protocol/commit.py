@@ -29,20 +29,23 @@ heads are sent to other peers. So their fields must keep their names and order, 
 """
 
 import hashlib
+import math
 import operator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Annotated, Literal, NamedTuple
 
-from pydantic import Field, TypeAdapter
+from pydantic import AfterValidator, Field, TypeAdapter
 
 from dht.addresses import PeerId
+from peer.config.spec import known_codec
 from peer.types import MAX_MEMBERS, Count, Deal, Digest, Flag
 
 MAX_PEERS = 128  # in one all-reduce
 MAX_EDGE_PEERS = 256  # of one core peer
-MAX_LATE_ROUNDS = 2  # by which an update may miss its own round, and still count
 MAX_UNPROVEN = 128  # of those, in a public run
+MAX_LATE_ROUNDS = 2  # by which an update may miss its own round, and still count
+MAX_STEPS_A_SECOND = 100_000  # far beyond any real peer's
 PROVEN_POINTS = 5  # of a volunteer's standing
 MIN_POINTS, MAX_POINTS = -8, 14
 MAX_HALVINGS = 2  # of a merge's step
@@ -56,6 +59,7 @@ SuspensionReason = Literal["slow", "unresponsive", "non-finite", "huge"]
 Lateness = Annotated[int, Field(ge=0, le=MAX_LATE_ROUNDS)]
 Norm = Annotated[int, Field(ge=0, le=0x7F80)]  # the bits of a bf16, since an id hashes no float
 Points = Annotated[int, Field(ge=MIN_POINTS, le=MAX_POINTS)]
+CodecName = Annotated[str, Field(max_length=32), AfterValidator(known_codec)]
 _IF_ANY = Field(exclude_if=operator.not_)
 ByCorpus = Annotated[tuple[tuple[Digest, Count], ...], Field(max_length=MAX_CORPORA)]
 # The corpora of which under half of data.max_epochs is read, each with the peer that last read it.
@@ -168,6 +172,14 @@ class Plan:
     merge: Annotated[Merge | None, _IF_ANY] = None
     # Of every member that is a volunteer, and of other volunteers as far as there is room.
     standings: Annotated[tuple[Standing, ...], Field(max_length=MAX_MEMBERS), _IF_ANY] = ()
+    # Of this round's updates and mean, and of the next round's. None: the spec's.
+    codec: Annotated[CodecName | None, _IF_ANY] = None
+    next_codec: Annotated[CodecName | None, _IF_ANY] = None
+
+    @property
+    def changes_codec(self) -> bool:
+        """No update from before such a commit fits a later one."""
+        return self.merge is None and self.codec != self.next_codec
 
     @cached_property
     def points(self) -> dict[str, int]:
@@ -327,9 +339,30 @@ class Rules:
     core_peers: int = 8  # at most
     update_bytes: int = 0  # of one encoded update
     public: bool = False  # Peers without an invitation take part, as volunteers.
-    steps: int = 0  # the most in one round. 0: no limit is known.
+    round_steps: int = 0  # inner.steps
+    round_seconds: float = 0  # 0: rounds are not timed.
+    # Steps are reported in the spec's batches, so that they can be added up across an order for another size.
+    spec_batch_size: int = 1
+    batch_size: int = 1
+    steps: int = 0  # the most that a round has ever been allowed. 0: no limit is known.
     step_tokens: int = 0  # the most in one step. 0: no limit is known, as with scripts.
-    round_seconds: float = 0  # If rounds are timed, `steps` is far beyond any real peer's.
+    max_epochs: float = 0  # 0: no such limit
+    epochs_order: int = 0  # the number of the newest order that has set that
+    codec: str | None = None  # as ordered
+    codec_sizes: tuple[tuple[str, int, int], ...] = ()  # each codec's name, `chunks` and `update_bytes`
+
+    @property
+    def most_steps(self) -> int:
+        """That a round can have under these very rules, in the spec's batches."""
+        steps = self.round_seconds * MAX_STEPS_A_SECOND or self.round_steps
+        return math.ceil(steps * self.batch_size / self.spec_batch_size)
+
+    def with_sizes_of(self, codec: str | None) -> "Rules":
+        """For the spec's own rules. A commit says which codec holds, and not the orders that we know."""
+        for name, chunks, update_bytes in self.codec_sizes:
+            if name == codec:
+                return replace(self, chunks=chunks, update_bytes=update_bytes)
+        return self
 
     @property
     def heartbeat_seconds(self) -> float:
@@ -340,7 +373,7 @@ class Rules:
         return 8e-6 * self.update_bytes / mbps
 
     def ends_at(self, head: Head) -> bool:
-        return head.last or head.round >= self.rounds
+        return (head.last and head.orders >= self.epochs_order) or head.round >= self.rounds
 
     def wait_limit(self, *, busy: bool) -> float:
         """How long a connected peer may hold us up: longer than any deadline that it may be waiting on."""

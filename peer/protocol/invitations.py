@@ -15,6 +15,7 @@ import base64
 import binascii
 import hmac
 import itertools
+import operator
 import struct
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ from pydantic import Field, TypeAdapter
 from dht.addresses import Key, PeerId, Signature, is_signed
 from peer.errors import PeerFault
 from peer.protocol.messages import WireFormat
-from peer.protocol.orders import AdminLog
+from peer.protocol.orders import AdminLog, CoOwner
 from peer.types import Count, Digest, Flag
 
 PREFIX = "diloco1-"
@@ -44,6 +45,8 @@ class Permit:
     uses: Annotated[int, Field(ge=1, le=MAX_USES)] | None = None  # peers that may take part. None: any number
     expires: Count | None = None  # Unix time
     public: Flag = False  # The run also has peers without an invitation.
+    # Who has signed it, in the owner's place:
+    co_owner: Annotated[CoOwner | None, Field(exclude_if=operator.not_)] = None
 
     def signed_text(self) -> bytes:
         return b"diloco-peer permit: " + _PERMIT.encode(self)
@@ -60,7 +63,10 @@ class Credential:
 
     def is_genuine(self, peer: str) -> bool:
         permit = self.permit
-        return is_signed(permit.owner, permit.signed_text(), self.signature) and is_signed(
+        if permit.co_owner and not permit.co_owner.is_genuine(permit.run_id, permit.owner):
+            return False
+        signer = permit.co_owner.key if permit.co_owner else permit.owner
+        return is_signed(signer, permit.signed_text(), self.signature) and is_signed(
             permit.key, _bearer_text(peer), self.bearer
         )
 
@@ -103,9 +109,17 @@ def _bearer_text(peer: str) -> bytes:
 def issue(
     owner: Key, run_id: str, name: str, uses: int, expires: int | None = None, *, public: bool = False
 ) -> Invitation:
-    key = Key()
-    permit = Permit(run_id, owner.id, key.id, name, uses, expires, public)
-    return Invitation(permit, owner.sign(permit.signed_text()), key.secret.hex())
+    return issue_as(owner, AdminLog(run_id, owner.id), name, uses, expires, public=public)
+
+
+def issue_as(
+    signer: Key, admin_log: AdminLog, name: str, uses: int, expires: int | None = None, *, public: bool
+) -> Invitation:
+    """By the owner of these orders, or by a co-owner that they name."""
+    assert admin_log.owner is not None
+    key, co_owner = Key(), admin_log.co_owners.get(signer.id)
+    permit = Permit(admin_log.run_id, admin_log.owner, key.id, name, uses, expires, public, co_owner)
+    return Invitation(permit, signer.sign(permit.signed_text()), key.secret.hex())
 
 
 def issue_for_owner(owner: Key, run_id: str, *, public: bool = False) -> Invitation:

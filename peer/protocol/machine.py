@@ -113,9 +113,8 @@ class StateMachine:
         self._have_last_round = {me}
         self._finished = False
         self._publisher = StatusPublisher(self.links)
-        self._co_workers: tuple[
-            str, ...
-        ] = ()  # the invited peers that we exchanged updates with for our head
+        # The invited peers that we exchanged updates with for our head:
+        self._co_workers: tuple[str, ...] = ()
         self._fetching_since = self._no_room_until = 0.0
 
     @property
@@ -145,6 +144,18 @@ class StateMachine:
     def outstanding(self) -> UpdateInfo | None:
         """Our update, while it may still enter a commit."""
         return self._work.update
+
+    @property
+    def is_applying(self) -> bool:
+        return isinstance(self._task, Apply)
+
+    @property
+    def holds_head_alone(self) -> bool:
+        """Whether linked peers hold the commit before ours, and none has gone further."""
+        if self.round is None:
+            return False
+        ours, heads = self.round.head, [each.head for each in self.links.statuses.values() if each.head]
+        return any(h.commit == ours.parent for h in heads) and all(h.round < ours.round for h in heads)
 
     @property
     def is_syncing(self) -> bool:
@@ -255,7 +266,7 @@ class StateMachine:
         invited = set(filter(self.links.is_invited, peers))
         self.links.admin_log, self._rewound = admin_log, False
         self._finished, self._have_last_round, self._partners = False, {self._me}, set()
-        self.links.set_rules(admin_log.in_force(self._spec_rules, self.round.head if self.round else None))
+        self._renew_rules()
         # Passed on first, since obeying an order may end this peer.
         self._actions += [Send(tuple(self.links.heard_at), admin_log), SaveAdminLog(admin_log)]
         # A peer that is promoted or demoted links again, and so begins afresh in its new part.
@@ -265,6 +276,10 @@ class StateMachine:
             self._drop(peer, unneeded=peer not in admin_log.banned)
         if self.round and not (self.is_invited or self._task):
             self.round.leave_attempt()
+
+    def _renew_rules(self) -> None:
+        head, codec = (self.round.head, self.round.parent.plan.next_codec) if self.round else (None, None)
+        self.links.set_rules(self.admin_log.in_force(self._spec_rules.with_sizes_of(codec), head))
 
     @property
     def _knows_owner(self) -> bool:
@@ -361,7 +376,7 @@ class StateMachine:
         self._uploader.moved()
         self.merges.moved(commit)
         self._finished = False
-        self.links.set_rules(self.admin_log.in_force(self._spec_rules, self.round.head))
+        self._renew_rules()
         # Our head may stand now and be void later, as when we follow a peer that has not heard of the
         # rollback. We must then look on disk again.
         self._rewound &= self.admin_log.voids(self.round.head)

@@ -223,7 +223,11 @@ def merge_commit(
     read_further = dict(proposal.cursors)
     unread = [*(each for each in before.unread if each[0] not in read_further), *proposal.unread]
     unread = [each for each in unread if not admin_log.excuses(each[1])][:MAX_PEERS]
-    is_spent = (before.last or before.waits) and proposal.spent
+    is_spent = (
+        (before.last or before.waits)
+        and proposal.spent
+        and before.orders >= admin_log.epochs_order(len(admin_log))
+    )
     plan = replace(
         before,
         round=before.round + 1,

@@ -81,6 +81,7 @@ class Contribution:
     spent: Flag = False  # with this, its text has been read data.max_epochs times
     unread: Flag = False  # even with this, it has been read under half as often
     norm: Annotated[Norm, Field(exclude_if=operator.not_)] = 0  # as its peer estimates it. 0: not known
+    epochs_order: Annotated[Count, Field(exclude_if=operator.not_)] = 0  # under which `spent` was judged
 
 
 @dataclass(frozen=True, slots=True)

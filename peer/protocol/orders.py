@@ -9,24 +9,28 @@ asks the log which rules hold and which heads stand. An `AdminLog` is immutable,
    the owner hears of it.
 3. A commit cites how many orders its leader knew. A head that cites more than we know is disregarded.
 4. The newest rollback voids every head, except the one that it names and those that cite it.
+5. The owner may name co-owners, whose signatures count as its own. That cannot be undone, since a co-owner
+   could always sign a longer list from before its removal.
 """
 
 import operator
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
-from typing import Annotated
+from functools import cached_property, lru_cache
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, TypeAdapter
 
 from dht.addresses import Key, PeerId, Signature, is_signed
 from peer.errors import PeerFault
-from peer.protocol.commit import Head, Peers, Rules
+from peer.protocol.commit import CodecName, Head, Peers, Rules
 from peer.types import MAX_MEMBERS, Count, Digest
 
 MAX_ORDERS = 400
 MAX_OVERRULED = 32
+MAX_CO_OWNERS = 4
 MAX_BANNED = 1024  # With these limits, all the orders fit one message.
 _MANY = 10**9
+_IF_GIVEN = Field(exclude_if=lambda value: value is None)
 
 
 @dataclass(frozen=True)
@@ -40,9 +44,51 @@ class RuleChanges:
     grace_seconds: Annotated[float, Field(ge=0, le=_MANY), AfterValidator(abs)] | None = None
     timeout_seconds: Annotated[float, Field(ge=1, le=_MANY)] | None = None
     max_sync_seconds: Annotated[float, Field(gt=0, le=_MANY)] | None = None
+    round_steps: Annotated[Annotated[int, Field(ge=1, le=_MANY)] | None, _IF_GIVEN] = None
+    round_seconds: Annotated[
+        Annotated[float, Field(ge=0, le=_MANY), AfterValidator(abs)] | None, _IF_GIVEN
+    ] = None
+    batch_size: Annotated[Annotated[int, Field(ge=1, le=2**20)] | None, _IF_GIVEN] = None
+    max_epochs: Annotated[Annotated[float, Field(ge=0, le=10**6), AfterValidator(abs)] | None, _IF_GIVEN] = (
+        None
+    )
+    codec: Annotated[CodecName | None, _IF_GIVEN] = None
 
-    def given(self) -> dict[str, float]:
+    def given(self) -> dict[str, Any]:
         return {f.name: value for f in fields(self) if (value := getattr(self, f.name)) is not None}
+
+
+# What users call each of those, which is its key in the spec if it has one. 0 stands for a key's null.
+KEYS = {
+    "rounds": "rounds",
+    "data.max_epochs": "max_epochs",
+    "inner.steps": "round_steps",
+    "inner.round_seconds": "round_seconds",
+    "inner.batch_size": "batch_size",
+    "inner.lr_scale": "lr_scale",
+    "outer.codec": "codec",
+} | {f"swarm.{key}": key for key in ("min_peers", "grace_seconds", "timeout_seconds", "max_sync_seconds")}
+# These wait for the commit that cites them, so that all who train from one head train alike.
+_FROM_A_COMMIT = "lr_scale", "round_steps", "round_seconds", "batch_size"
+
+
+@dataclass(frozen=True)
+class CoOwner:
+    """The owner's word that this key may sign orders and invitations too."""
+
+    key: PeerId
+    signature: Signature
+
+    @classmethod
+    def named_by(cls, owner: Key, run_id: str, key: str) -> "CoOwner":
+        return cls(key, owner.sign(_co_owner_text(run_id, key)))
+
+    def is_genuine(self, run_id: str, owner: str) -> bool:
+        return is_signed(owner, _co_owner_text(run_id, self.key), self.signature)
+
+
+def _co_owner_text(run_id: str, key: str) -> bytes:
+    return f"diloco-peer co-owner of {run_id}: {key}".encode()
 
 
 @dataclass(frozen=True)
@@ -62,15 +108,22 @@ class Order:
     # In a public run: a peer that counts as invited from now on, and one that no longer does.
     promote: Annotated[PeerId | None, Field(exclude_if=operator.not_)] = None
     demote: Annotated[PeerId | None, Field(exclude_if=operator.not_)] = None
+    co_owner: Annotated[CoOwner | None, Field(exclude_if=operator.not_)] = None
 
     def __str__(self) -> str:
-        parts = [f"set {key} to {value:g}" for key, value in (self.changes or RuleChanges()).given().items()]
+        given = (self.changes or RuleChanges()).given()
+        parts = [
+            f"set {key} to {given[name]:{'' if name == 'codec' else 'g'}}"
+            for key, name in KEYS.items()
+            if name in given
+        ]
         parts += ["ban " + ", ".join(key[-6:] for key in self.ban)] if self.ban else []
         parts += [f"go back to round {self.rollback.round}"] if self.rollback else []
         parts += ["close the run to all but the invited"] if self.close else []
         parts += ["finish without waiting for unread text"] if self.finish else []
         parts += [f"promote {self.promote[-6:]}"] if self.promote else []
         parts += [f"demote {self.demote[-6:]}"] if self.demote else []
+        parts += [f"make {self.co_owner.key[-6:]} a co-owner"] if self.co_owner else []
         return ", ".join(parts)
 
 
@@ -131,15 +184,25 @@ class AdminLog:
         # Otherwise any peer could pass off the owner's newest order as overruled.
         if any(each.number > len(theirs) for each in theirs.overruled):
             raise PeerFault("sent an overruled order that has no rival")
+        owner, named = theirs.owner or "", {*self.co_owners.values(), *theirs.co_owners.values()}
+        if len(theirs.co_owners) > 2 * MAX_CO_OWNERS:  # Rival lists may each name some.
+            raise PeerFault("sent too many co-owners")
+        signers = [owner, *(each.key for each in named if each.is_genuine(self.run_id, owner))]
         for each in theirs._all_signed - self._all_signed:
-            text = self._signed_text(each.number, each.after, each.order)
-            if not is_signed(theirs.owner or "", text, each.signature):
+            text, co_owner = self._signed_text(each.number, each.after, each.order), each.order.co_owner
+            is_genuine = co_owner is None or co_owner.is_genuine(self.run_id, owner)
+            if not (is_genuine and any(is_signed(signer, text, each.signature) for signer in signers)):
                 raise PeerFault("sent an order that the owner did not sign")
         winner = min(self, theirs, key=lambda each: (-len(each), each._signature_of(len(each))))
-        # Bans and closures still hold. They come first, so that they are the last to be forgotten.
+        # Bans, closures and co-owners still hold. They come first, so that they are the last to be forgotten.
         lost = sorted(
             (self._all_signed | theirs._all_signed) - winner._standing,
-            key=lambda s: (not s.order.close, not (s.order.ban or s.order.demote), s.number, s.signature),
+            key=lambda s: (
+                not (s.order.close or s.order.co_owner),
+                not (s.order.ban or s.order.demote),
+                s.number,
+                s.signature,
+            ),
         )
         merged = replace(winner, overruled=tuple(lost[:MAX_OVERRULED]))
         return self if merged == self else merged
@@ -157,13 +220,21 @@ class AdminLog:
         listed = "; ".join(f"order {each.number}, {each.order}" for each in lost)
         message = (
             "The owner has signed rival lists of orders, as from a backup or a copy of its folder. "
-            f"Overruled: {listed}. Bans among these hold. The rest count only if the owner gives them again."
+            f"Overruled: {listed}. Bans among these hold, as do demotions, closing and co-owners. The rest "
+            "count only if the owner gives them again."
         )
         if self.target and self._rollback[0] <= lost[-1].number:
             message += (
                 f" Order {self._rollback[0]}, a rollback, may have missed some peers: give it again too."
             )
         return message
+
+    @cached_property
+    def co_owners(self) -> dict[str, CoOwner]:
+        return {named.key: named for each in self._all_signed if (named := each.order.co_owner)}
+
+    def is_owner(self, key: str) -> bool:
+        return key == self.owner or key in self.co_owners
 
     @cached_property
     def banned(self) -> frozenset[str]:
@@ -183,7 +254,7 @@ class AdminLog:
 
     def invites(self, peer: str, *, has_invitation: bool) -> bool:
         """In a public run: whether this peer is more than a volunteer."""
-        return self._promoted.get(peer, has_invitation) and peer not in self.banned
+        return self._promoted.get(peer, has_invitation or peer in self.co_owners) and peer not in self.banned
 
     def excuses(self, peer: str) -> bool:
         """Whether the run may end without the text that this peer has left unread."""
@@ -192,15 +263,18 @@ class AdminLog:
     def banned_by(self, cited: int) -> frozenset[str]:
         return frozenset(key for order, _ in self.orders[:cited] for key in order.ban)
 
-    def changes(self, cited: int) -> dict[str, float]:
+    def changes(self, cited: int) -> dict[str, Any]:
         """The newest value of each rule that the first `cited` orders set."""
         given = [order.changes.given() for order, _ in self.orders[:cited] if order.changes]
         return {key: value for each in given for key, value in each.items()}
 
     def amend(self, rules: Rules, cited: int) -> Rules:
         """The spec's rules, after the first `cited` orders."""
-        amended = self.changes(cited)
-        return replace(rules, **amended) if amended else rules  # type: ignore[arg-type]
+        return _amended(rules, tuple(order.changes for order, _ in self.orders[:cited]))
+
+    def epochs_order(self, cited: int) -> int:
+        """The number of the last of those orders that sets data.max_epochs, or 0."""
+        return self.amend(Rules(0, 0, 0, 0, 0, 0), cited).epochs_order
 
     def most_rounds(self, rules: Rules) -> int:
         """The longest that the run has ever been, since it may have trained under orders now overruled."""
@@ -210,13 +284,14 @@ class AdminLog:
     def in_force(self, rules: Rules, head: Head | None) -> Rules:
         """The rules for the round after this head.
 
-        Limits hold at once, since the old ones may be what keeps the run from its next commit. The scale
-        on the learning rate, and an earlier end, wait for the commit that cites them.
+        Limits hold at once, since the old ones may be what keeps the run from its next commit. How peers
+        train, and an earlier end, wait for the commit that cites them.
         """
         newest, cited = self.amend(rules, len(self)), self.amend(rules, head.orders if head else 0)
-        if newest is cited:
-            return newest
-        return replace(newest, rounds=max(newest.rounds, cited.rounds), lr_scale=cited.lr_scale)
+        waiting = {key: getattr(cited, key) for key in _FROM_A_COMMIT}
+        return (
+            newest if newest == cited else replace(newest, rounds=max(newest.rounds, cited.rounds), **waiting)
+        )
 
     @cached_property
     def _rollback(self) -> tuple[int, RollbackTarget | None]:
@@ -237,6 +312,19 @@ class AdminLog:
         if head.orders > len(self) or self.voids(head):
             return False
         return other is None or self.voids(other) or head.outweighs(other)
+
+
+@lru_cache(16)  # Each status that arrives asks.
+def _amended(rules: Rules, changes: tuple[RuleChanges | None, ...]) -> Rules:
+    """The limit on claimed steps never falls, since an update from before an order may count after it."""
+    for number, each in enumerate(changes, 1):
+        if each:
+            rules = replace(rules, **each.given())
+            epochs_order = rules.epochs_order if each.max_epochs is None else number
+            rules = replace(
+                rules, steps=rules.steps and max(rules.steps, rules.most_steps), epochs_order=epochs_order
+            )
+    return rules
 
 
 NO_ADMIN_LOG = AdminLog("0" * 64)

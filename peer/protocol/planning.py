@@ -94,7 +94,9 @@ def make_plan(
 
     invited = {peer: each for peer, each in contributions.items() if peer not in points}
     unread = _unread(parent.plan, invited, admin_log)
-    is_spent = bool(invited) and all(each.spent for each in invited.values())
+    is_spent = bool(invited) and all(
+        each.spent and each.epochs_order == rules.epochs_order for each in invited.values()
+    )
     return Plan(
         round=parent.round + 1,
         parent=parent.id,
@@ -114,6 +116,8 @@ def make_plan(
         unread=unread,
         waits=is_spent and bool(unread),
         standings=next_standings(parent.plan, members, points),
+        codec=parent.plan.next_codec,
+        next_codec=rules.codec,
     )
 
 
@@ -160,7 +164,8 @@ def is_offered(member: Member, sender: str, offer: Offer | None) -> bool:
 
 def check_plan(plan: Plan, parent: Commit, state: str, rules: Rules, admin_log: AdminLog) -> None:
     """Raise PeerFault unless the plan can follow this parent. `rules` are the spec's own."""
-    before, rules = parent.plan, admin_log.amend(rules, plan.orders)
+    before, rules = parent.plan, admin_log.amend(rules.with_sizes_of(plan.codec), plan.orders)
+    codecs = (before.codec, before.next_codec) if plan.merge else (before.next_codec, rules.codec)
     # A commit that was made under orders since overruled must still replay.
     bound = not admin_log.is_ambiguous(plan.orders)
     edges = [0, *(shard.stop for shard in plan.shards)]
@@ -169,6 +174,8 @@ def check_plan(plan: Plan, parent: Commit, state: str, rules: Rules, admin_log: 
         != (before.round + 1, parent.id, state, before.owner),
         "is both a round and a merge, or neither": bool(plan.members) == bool(plan.merge),
         "cites orders that it cannot": not before.orders <= plan.orders <= len(admin_log),
+        "has another codec than was ordered": plan.codec != codecs[0]
+        or (bound and plan.next_codec != codecs[1]),
         "has a banned peer": bound
         and not admin_log.banned_by(plan.orders).isdisjoint((*plan.participants, *plan.credits)),
         "has too few members": bound and 0 < len(plan.members) < rules.min_peers,

@@ -47,7 +47,8 @@ class LocalWork:
             self.rejections = 0
         follows = before is not None and (plan.parent, plan.parent_state) == (before.commit, before.state)
         missed = follows and me not in plan.credits
-        if missed and update and self.holder and commit.round - update.round <= MAX_LATE_ROUNDS:
+        fits = update and commit.round - update.round <= MAX_LATE_ROUNDS and not plan.changes_codec
+        if missed and fits and self.holder:
             self._restart()
         else:
             overdue = follows and self.state in (Work.STEPPED, Work.DONE) and (missed or self.is_late(before))

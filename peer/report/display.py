@@ -264,7 +264,8 @@ def _describe(event: Event, rounds: int) -> str | None:
             )
         case Evaluated():
             caveat = "" if event.held_out else " (on text that is trained on)"
-            return f"validation loss {event.val_loss:.3f} at round {event.round}{caveat}"
+            error = "" if event.val_error is None else f" +- {event.val_error:.3f}"
+            return f"validation loss {event.val_loss:.3f}{error} at round {event.round}{caveat}"
         case SampleGenerated():
             # On one line, so that a model's words can't pass for ours.
             return plain(f"sample at round {event.round}: {event.prompt} -> {event.text}")

@@ -21,12 +21,21 @@ from filelock import FileLock
 from dht.addresses import by_peer, is_peer_id, short, split_invitation
 from dht.channel import NetworkError
 from dht.thread import NetworkThread, any_of
-from peer.config.spec import RunSpec, run_id
+from peer.config.spec import MAX_STEP_TOKENS, RunSpec, run_id
 from peer.errors import BadInput, Failure, PeerFault
 from peer.net.access import address_invitation, invite_by_address, owner_key, stored_invitation
-from peer.protocol.invitations import ADDRESS, Invitation, issue
+from peer.protocol.invitations import ADDRESS, Invitation, issue_as
 from peer.protocol.messages import VERSION
-from peer.protocol.orders import MAX_BANNED, MAX_ORDERS, AdminLog, Order, RollbackTarget
+from peer.protocol.orders import (
+    MAX_BANNED,
+    MAX_CO_OWNERS,
+    MAX_ORDERS,
+    AdminLog,
+    CoOwner,
+    Order,
+    RollbackTarget,
+    RuleChanges,
+)
 from peer.report.metrics import read_metrics
 from peer.storage.checkpoints import ROLLBACK, CheckpointStore, describe_rounds, short_id
 from peer.storage.files import Damaged
@@ -53,11 +62,11 @@ class RunOwner:
         if not identity.is_file():
             raise BadInput(f"{identity} is missing. Restore the owner's key, or give --identity-path")
         self._identity, self._key = identity, owner_key(identity)
-        if self.admin_log.owner != self._key.id:
+        if not self.admin_log.is_owner(self._key.id):
             owner = f"peer {short(self.admin_log.owner)}" if self.admin_log.owner else "whoever founded it"
             raise BadInput(
                 f"{identity} is not the key of the run's owner, who is {owner}. Give the founder's --dir. "
-                "If this is it, start its peer once"
+                "If this is it, or a co-owner's, start its peer once"
             )
         self._initial_peers, self._invitation = initial_peers, stored_invitation(spec, path, identity)
         # A seat is a pair of an invitation's key and a peer that is said to have joined with it.
@@ -92,15 +101,62 @@ class RunOwner:
         return Order(close=True)
 
     def finish(self) -> Order:
-        if not self.spec.data.max_epochs:
+        if not self._ordered("max_epochs", self.spec.data.max_epochs):
             raise BadInput(
                 "this run has no data.max_epochs, so it waits for no text. To end it, set its rounds"
             )
-        if self.admin_log.changes(len(self.admin_log)).get("min_peers", self.spec.swarm.min_peers) > 1:
+        if self._ordered("min_peers", self.spec.swarm.min_peers) > 1:
             self._say(
                 "The last round still needs swarm.min_peers. If too few are left, give: set swarm.min_peers=1"
             )
         return Order(finish=True)
+
+    def _ordered(self, key: str, in_spec: Any) -> Any:
+        return self.admin_log.changes(len(self.admin_log)).get(key, in_spec)
+
+    def change(self, changes: RuleChanges) -> Order:
+        """The order for these changes, unless the run has no use for one."""
+        spec = self.spec
+        if spec.model.parameters and (changes.batch_size or changes.max_epochs):
+            raise BadInput("in this run each script has its own batches and data. Change those there")
+        if changes.max_epochs and spec.swarm.access == "public":
+            raise BadInput("data.max_epochs would let strangers end a public run. Set rounds instead")
+        if (changes.batch_size or 0) * spec.data.seq_len > MAX_STEP_TOKENS:
+            raise BadInput(f"inner.batch_size times data.seq_len is over {MAX_STEP_TOKENS:,}. Give less")
+        is_timed = self._ordered("round_seconds", spec.inner.round_seconds)
+        if changes.round_steps and is_timed and changes.round_seconds != 0:
+            raise BadInput(
+                "this run's rounds are timed, so inner.steps would change nothing. Set inner.round_seconds, "
+                "or add inner.round_seconds=null"
+            )
+        epochs, rounds = (
+            self._ordered("max_epochs", spec.data.max_epochs),
+            self._ordered("rounds", spec.rounds),
+        )
+        if changes.rounds and epochs and changes.max_epochs is None:
+            self._say(f"The run still ends after {epochs:g} epochs, if those come first (data.max_epochs).")
+        if changes.max_epochs is not None and not changes.rounds:
+            self._say(f"The run still ends after {rounds:,} rounds, if those come first.")
+        return Order(changes)
+
+    def add_owner(self, who: str) -> Order:
+        """The order that names a co-owner."""
+        admin_log = self.admin_log
+        if self._key.id != admin_log.owner:
+            raise BadInput("only the run's founder can name a co-owner. Give the founder's --dir")
+        if not is_peer_id(who):
+            raise BadInput(
+                f"give the whole id of {who}, which its user finds as peer_id in its metrics.jsonl"
+            )
+        if admin_log.is_owner(who) or who in admin_log.banned:
+            raise BadInput(f"{who} is {'banned' if who in admin_log.banned else 'an owner already'}")
+        if len(admin_log.co_owners) >= MAX_CO_OWNERS:
+            raise BadInput(f"a run has at most {MAX_CO_OWNERS} co-owners")
+        self._say(
+            f"Once peer {self._name_of(who)} has this order, its folder can invite and give orders as this "
+            "one does. That cannot be undone."
+        )
+        return Order(co_owner=CoOwner.named_by(self._key, admin_log.run_id, who))
 
     def invite(self, name: str, days: float | None, uses: int) -> Invitation:
         """Signs an invitation. No peer need be told, since each can check the signature."""
@@ -110,7 +166,7 @@ class RunOwner:
                 "For invitations, first give the order `close`"
             )
         expires = None if days is None else int(time.time() + days * DAY_SECONDS)
-        invitation = issue(self._key, self.admin_log.run_id, name, uses, expires, public=self.is_public)
+        invitation = issue_as(self._key, self.admin_log, name, uses, expires, public=self.is_public)
         with self._lock():
             self._store.note_issued(invitation.permit)
         return invitation
@@ -177,7 +233,7 @@ class RunOwner:
         spared = (claimed & self._founders_invitations()) - keys
         keys |= claimed - spared
         others = {peer for key, peer in self._seats if key in keys} - peers - {self._key.id}
-        if self._key.id in peers:
+        if any(map(self.admin_log.is_owner, peers)):
             raise BadInput(f"{who} is the run's owner, who cannot be banned")
         if not (new := (peers | keys) - self.admin_log.banned):
             raise BadInput(f"{who} is banned already")
@@ -222,7 +278,7 @@ class RunOwner:
         """Anyone can take a name, or make an id with a short ending to match. So only a whole id will do."""
         if not self.is_public:
             raise BadInput(f"the run {self.spec.name} is not public, so all its peers may be in the core")
-        if who == self._key.id:
+        if self.admin_log.is_owner(who):
             raise BadInput(f"{who} is the run's owner, who is always invited")
         if not is_peer_id(who):
             like = sorted(peer for peer, name in self._names.items() if who == name or peer.endswith(who))

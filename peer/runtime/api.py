@@ -41,6 +41,7 @@ from peer.inner.script import (
 from peer.inner.script_ranks import RankedParameters, RankedState, RankGroup, on_all_ranks
 from peer.inner.sharding import is_sharded
 from peer.outer.codecs import Floats
+from peer.outer.encoding import Encoding
 from peer.outer.update import Update
 from peer.protocol.commit import Commit, Head
 from peer.protocol.messages import Contribution
@@ -462,9 +463,9 @@ class DiLoCo:
     def _report_rounds(self) -> None:
         """Not from the hook, so that the model holds the shared weights, and an error cannot stop a save."""
         replica, unreported = self._worker.runtime.replica, self._hooks.unreported
-        encoding, layout = replica.encoding, self._parameters.layout
+        layout = self._parameters.layout
 
-        def by_name(decode: Callable[[int], Floats]) -> dict[str, torch.Tensor]:
+        def by_name(encoding: Encoding, decode: Callable[[int], Floats]) -> dict[str, torch.Tensor]:
             flat = np.empty(encoding.parameters, np.float32)
             for chunk in range(encoding.buffer_chunks.start):
                 flat[encoding.value_span(chunk)] = decode(chunk)
@@ -475,12 +476,10 @@ class DiLoCo:
             commit, sent = unreported.popleft()
             if (entry := replica.entry_after(commit.round - 1)) and entry[0].id == commit.id:
                 tokens = {member.peer: member.tokens for member in commit.plan.members}
-                update = by_name(sent.decode) if sent else None
-                on_round(
-                    RoundResult(
-                        commit.round, tokens, update, by_name(partial(encoding.decode_mean, entry[1]))
-                    )
-                )
+                encoding = replica.encoding.of(commit)
+                update = by_name(encoding, sent.decode) if sent else None
+                mean = by_name(encoding, partial(encoding.decode_mean, entry[1]))
+                on_round(RoundResult(commit.round, tokens, update, mean))
 
     def _after_step(self, tokens: int, loss: torch.Tensor | None) -> None:
         worker = self._worker

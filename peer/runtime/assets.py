@@ -46,7 +46,7 @@ from peer.runtime.launch import ResolvedRun
 from peer.storage.files import replacing
 from peer.storage.folder import corpus_cache
 
-EVAL_DATA_TOKENS = 65_536  # the most that one evaluation reads
+EVAL_DATA_TOKENS = 65_536  # the most that one evaluation reads, unless eval.tokens is more
 NOT_HELD_OUT = (
     "The validation text is trained on too, so its loss cannot show when the model starts to learn by heart. "
     "For that, give --eval-data some text that is not in the data."
@@ -169,7 +169,7 @@ class RunAssets:
             text = self._open_files(self._eval_paths, "sample")
         except BadInput as error:
             raise BadInput(str(error).replace("--data", "--eval-data")) from error
-        sequences = text.sample(EVAL_DATA_TOKENS)
+        sequences = text.sample(max(EVAL_DATA_TOKENS, self._spec.validation_tokens))
         if len(sequences) < text.trained:
             self._display.say(
                 f"validating on {sequences.size:,} of the {text.tokens:,} tokens of --eval-data"
@@ -183,6 +183,7 @@ class RunAssets:
             paths, self.encoding, data.seq_len, corpus_cache(),
             text_field=data.text_field, chat_fields=data.chat_fields, tokenizer=self.tokenizer,
             packing=data.packing, progress=self._display.prepare, use=use,
+            validation_tokens=self._spec.validation_tokens,
         )  # fmt: skip
 
     def _find_corpus(self, use: Use) -> Corpus | StreamCorpus:
@@ -194,6 +195,7 @@ class RunAssets:
             return open_packed(
                 path, path.name, data.seq_len, corpus_cache(),
                 tokenizer=tokenizer, packing=data.packing, progress=progress, use=use,
+                validation_tokens=self._spec.validation_tokens,
             )  # fmt: skip
         if data.dataset and data.revision:
             remote = partial(hub_corpus, data.dataset, data.subset, data.split, data.revision)
@@ -205,6 +207,7 @@ class RunAssets:
             seq_len=data.seq_len,
             tokenizer=tokenizer,
             packing=data.packing,
+            validation_tokens=self._spec.validation_tokens,
             cache=corpus_cache(),
             on_wait=self._display.say,
         )

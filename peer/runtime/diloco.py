@@ -98,6 +98,9 @@ class RoundHooks:
         """The state has changed. Returns the epochs of this peer's text that the run has been through."""
         return None
 
+    def on_rollback(self) -> None:
+        """The next round begins from the shared weights of an earlier one."""
+
     def on_outer_step(self, commit: Commit, sent: Update | None) -> None:
         """The commit has been applied to its parent. `sent` is our update, if the mean holds that."""
 
@@ -244,9 +247,11 @@ class DiLoCoWorker:
         if shared.commit.round + 1 < sync.rules.rounds:
             outer = self._replica.spec.outer
             share = overlap_share(outer, sync.peers, progress.seconds, sync.last_sync_seconds)
-            self._overlap_steps = int(share * progress.steps)
+            # Once rounds are ordered to be shorter, overlapped steps must not keep up their old length.
+            self._overlap_steps = int(share * round(progress.steps / max(self.fraction, 1)))
         own = self._hooks.contribution(progress.tokens, progress.steps, self._overlap_steps)
-        own = replace(own, tokens=max(progress.all_tokens, progress.all_steps), steps=progress.all_steps)
+        steps = max(round(progress.all_steps * self._batches_a_step), 1)
+        own = replace(own, tokens=max(progress.all_tokens, steps), steps=steps)
         update = self._new_update()
 
         def send() -> None:
@@ -263,7 +268,7 @@ class DiLoCoWorker:
             raise
 
     def _new_update(self) -> Update:
-        return Update(self._replica.encoding, self._replica.store.spool())
+        return Update(self._replica.encoding.after(self.task.commit), self._replica.store.spool())
 
     def _overlaps(self, progress: RoundProgress, closed: RoundProgress) -> bool:
         """Whether to take another step while the sync is under way."""
@@ -280,6 +285,8 @@ class DiLoCoWorker:
         keeps_remainder = self._keeps_remainder(change, sent, has_unsent=bool(unsent.all_steps))
         if change.adopted in ("fork", "rollback"):  # The optimizer knows a model that is no longer ours.
             self.checkpointer.optimizer.reset_state()
+        if change.adopted == "rollback":
+            self._hooks.on_rollback()
         epochs = self._hooks.on_round_end(change.commit)
         if change.commit.plan.merge and not change.adopted:  # Our steps were no part of it.
             self.runtime.log_round(change, epochs=epochs)
@@ -328,7 +335,9 @@ class DiLoCoWorker:
             if not handle or self.task.outstanding:
                 work = work.with_unsent(closed.all_steps, closed.all_tokens)
         if handle and with_submitted and self._holds_submitted:
-            return work.with_unsent(handle.contribution.steps, handle.contribution.tokens)
+            return work.with_unsent(
+                max(round(handle.contribution.steps / self._batches_a_step), 1), handle.contribution.tokens
+            )
         return work
 
     def _shifts(self, shared: Snapshot) -> Shifts | None:
@@ -336,7 +345,8 @@ class DiLoCoWorker:
         if self._pending_shift is None or self._pending_shift[0].id != shared.commit.id:
             return () if self._rebased_on == shared.commit.id else None
         descent = self._replica.last_descent()
-        return local_shifts(self._replica.encoding, descent, self._pending_shift[1]) if descent else None
+        encoding = self._replica.encoding.of(shared.commit)
+        return local_shifts(encoding, descent, self._pending_shift[1]) if descent else None
 
     def _follow_commit(self) -> None:
         """While we catch up. Only the newest outer step can be followed, so it must be before the next."""
@@ -495,10 +505,20 @@ class DiLoCoWorker:
     @property
     def fraction(self) -> float:
         """The part of the round that is done."""
-        inner, progress = self._replica.spec.inner, self.progress
+        rules, progress = self.runtime.sync.rules, self.progress
         if progress is None:
             return 0.0
-        return progress.seconds / inner.round_seconds if inner.round_seconds else progress.steps / inner.steps
+        return (
+            progress.seconds / rules.round_seconds
+            if rules.round_seconds
+            else progress.steps / rules.round_steps
+        )
+
+    @property
+    def _batches_a_step(self) -> float:
+        """The run counts steps in the spec's batches, whatever size the owner has ordered since."""
+        rules = self.runtime.sync.rules
+        return rules.batch_size / rules.spec_batch_size
 
     def discard_round(self) -> None:
         self.progress = self._closed = self._pending_shift = self._rebased_on = None

@@ -1,13 +1,15 @@
 """Takes the shared weights from a peer's folder or from the swarm, and puts them in the run's model.
 
-`peer.export` and `peer.local` call this, and then have model/export.py write the result. It changes nothing
-in a folder, so that folder's peer may be running.
+`peer.export` and `peer.local` call this, and then have model/export.py write the result. inference.py runs
+the model instead. It changes nothing in a folder, so that folder's peer may be running.
 """
 
 import asyncio
 import math
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -16,7 +18,8 @@ from dht.addresses import by_peer, short
 from dht.channel import NetworkError
 from dht.node import Node
 from dht.thread import NetworkThread
-from peer.config.spec import run_id
+from peer.config.machine import MachineSettings
+from peer.config.spec import RunSpec, run_id
 from peer.data.tokenizer import Tokenizer
 from peer.errors import BadInput, Failure, PeerFault
 from peer.inner.parameters import FlatParameters
@@ -24,11 +27,11 @@ from peer.model.adapters import merged_tensors, naming_its_base
 from peer.model.build import skeleton
 from peer.model.export import ModelExport, TensorExport, TrainingRecord, training_record
 from peer.model.files import Files
-from peer.net.access import is_private
+from peer.net.access import given_invitation, is_private
 from peer.net.handshake import FoundRun, enter, stream
 from peer.protocol.invitations import Invitation
 from peer.protocol.orders import AdminLog
-from peer.report.display import open_display
+from peer.report.display import Display, open_display
 from peer.runtime.assets import FileClient
 from peer.runtime.launch import choose_run, no_run, search_runs
 from peer.runtime.models import BuiltModel, ModelLoader
@@ -41,14 +44,63 @@ from peer.types import Layout
 Round = int | Literal["best"] | None  # None: the newest
 
 
-def from_folder(
-    path: Path,
-    say: Callable[[str], None],
-    round: Round = None,
-    *,
-    adapter: bool = False,
-    contributors: bool = False,
-) -> ModelExport | TensorExport:
+@dataclass(frozen=True)
+class StoredRun:
+    """A run's model as a folder or the swarm has it. Nothing is read before it is asked for."""
+
+    peers: FileClient
+    home: PeerFolder  # has the tokenizer and the frozen weights
+    root: Path  # has the checkpoints, or is empty
+    fill: Callable[[Replica], None]  # gives a replica there the wanted state
+    say: Callable[[str], None]
+    credited: bool  # whether a model card may name the contributors
+
+    @property
+    def spec(self) -> RunSpec:
+        return self.peers.spec
+
+    def tokenizer(self) -> Tokenizer:
+        return self.peers.tokenizer(self.home.tokenizer)
+
+    def base_files(self) -> Files:
+        return self.peers.base_files(self.home.base_files)
+
+    def loader(self, display: Display) -> ModelLoader:
+        return ModelLoader(self.spec, self.home.frozen, display, self.peers, read_only=True)
+
+    def replica(self, layout: Layout) -> Replica:
+        return Replica(self.root, self.spec, layout, lambda notice: self.say(notice.message), read_only=True)
+
+    def shared(self, layout: Layout) -> tuple[Snapshot, TrainingRecord]:
+        self.fill(replica := self.replica(layout))
+        if replica.snapshot is None:
+            raise Failure(
+                f"{self.root} has no sound checkpoint. Give another peer's folder, or --initial-peers"
+            )
+        notes = replica.notes_store.notes
+        return replica.snapshot, training_record(self.spec, replica.snapshot, notes, credited=self.credited)
+
+    def export(self, *, adapter: bool = False) -> ModelExport | TensorExport:
+        spec = self.spec
+        if adapter and not spec.model.lora:
+            trains = "a script's own model" if spec.model.parameters else "all the weights"
+            raise BadInput(f"the run {spec.name} trains {trains}, so it has no adapter. Drop --adapter")
+        if spec.model.parameters:
+            snapshot, history = self.shared(spec.model.layout)
+            return TensorExport(spec, snapshot.state, history)
+        tokenizer, base = self.tokenizer(), self.base_files()
+        with open_display(spec.rounds) as display:
+            loader = self.loader(display)
+            built = loader.adapters_alone() if spec.model.lora else loader.awaiting_state()
+            parameters = FlatParameters(built.model)
+            snapshot, history = self.shared(parameters.layout)
+            parameters.load(snapshot.state.weights)
+            return export_of(loader, built, tokenizer, history, base, adapter=adapter)
+
+
+def in_peer_folder(
+    path: Path, say: Callable[[str], None], round: Round = None, *, contributors: bool = False
+) -> StoredRun:
     spec = PeerFolder(path).spec()
     if spec is None:
         raise BadInput(f"{path} holds no run. Give the folder that a peer printed when it started")
@@ -69,19 +121,16 @@ def from_folder(
             say(f"note: the validation loss was lowest at round {best.loss.round}. Try --round best")
 
     credited = contributors or not is_private(spec, home.path)
-    return _load(FileClient(spec), home, path, restore, say, adapter=adapter, credited=credited)
+    return StoredRun(FileClient(spec), home, path, restore, say, credited)
 
 
-def from_swarm(
-    initial_peers: Sequence[str],
-    wanted: str | None,
-    say: Callable[[str], None],
-    *,
-    adapter: bool = False,
-    contributors: bool = False,
-    invitation: Invitation | None = None,
-    owner: str | None = None,
-) -> ModelExport | TensorExport:
+@contextmanager
+def in_swarm(
+    settings: MachineSettings, say: Callable[[str], None], *, contributors: bool = False
+) -> Iterator[StoredRun]:
+    """The run at the settings' `initial_peers`. What is downloaded is deleted after the block."""
+    initial_peers, wanted, owner = settings.initial_peers, settings.run, settings.owner
+    invitation = given_invitation(settings.invite)
     found = search_runs(initial_peers, invitation, owner)
     if (run := choose_run(found, wanted)) is None:
         raise no_run(found, initial_peers, wanted)
@@ -104,7 +153,7 @@ def from_swarm(
     )
     with tempfile.TemporaryDirectory() as scratch:
         home = PeerFolder(Path(scratch))
-        return _load(peers, home, home.path, fetch, say, adapter=adapter, credited=credited)
+        yield StoredRun(peers, home, home.path, fetch, say, credited)
 
 
 def _restore_round(replica: Replica, round: int | Literal["best"]) -> None:
@@ -119,46 +168,6 @@ def _restore_round(replica: Replica, round: int | Literal["best"]) -> None:
             f"{root} can't give round {round}. It holds: {describe_rounds(replica.store.rounds())}. "
             "A peer with a larger --keep-checkpoints keeps more"
         )
-
-
-def _load(
-    peers: FileClient,
-    home: PeerFolder,
-    root: Path,
-    fill: Callable[[Replica], None],
-    say: Callable[[str], None],
-    *,
-    adapter: bool,
-    credited: bool,
-) -> ModelExport | TensorExport:
-    """`home` has the tokenizer and the frozen weights, and `fill` gives a replica in `root` its state."""
-    spec = peers.spec
-    if adapter and not spec.model.lora:
-        trains = "a script's own model" if spec.model.parameters else "all the weights"
-        raise BadInput(f"the run {spec.name} trains {trains}, so it has no adapter. Drop --adapter")
-
-    def shared(layout: Layout) -> tuple[Snapshot, TrainingRecord]:
-        replica = Replica(root, spec, layout, lambda notice: say(notice.message), read_only=True)
-        fill(replica)
-        if replica.snapshot is None:
-            raise Failure(
-                f"{root} has no sound checkpoint. Export from another peer's folder, or with --initial-peers"
-            )
-        return replica.snapshot, training_record(
-            spec, replica.snapshot, replica.notes_store.notes, credited=credited
-        )
-
-    if spec.model.parameters:
-        snapshot, history = shared(spec.model.layout)
-        return TensorExport(spec, snapshot.state, history)
-    tokenizer, base = peers.tokenizer(home.tokenizer), peers.base_files(home.base_files)
-    with open_display(spec.rounds) as display:
-        loader = ModelLoader(spec, home.frozen, display, peers, read_only=True)
-        built = loader.adapters_alone() if spec.model.lora else loader.awaiting_state()
-        parameters = FlatParameters(built.model)
-        snapshot, history = shared(parameters.layout)
-        parameters.load(snapshot.state.weights)
-        return export_of(loader, built, tokenizer, history, base, adapter=adapter)
 
 
 def export_of(

@@ -56,7 +56,7 @@ class GradientSampler:
             commit, copies = shared.commit.id, parameters.copy_of(shared.state.weights)
             known = [shared.state.momentum[places]]
             if mean := replica.last_mean():
-                known.append(sample_of(replica.encoding, mean, places))
+                known.append(sample_of(replica.encoding.of(shared.commit), mean, places))
         affordable = int(SHARE_OF_TIME * (began - self._last_at) / self._sequence_seconds)
         sequences = self._random.permutation(self._sequences)[: max(affordable, self._least)]
         with parameters.replaced_by(copies):

@@ -6,12 +6,10 @@ second, and let `IdlePolicy` decide. Other peers do not count as load: running o
 to lend a machine, and they would otherwise keep driving each other out.
 """
 
-import gc
 import itertools
 import math
 import os
 import subprocess
-import sys
 import threading
 import time
 from collections import deque
@@ -153,12 +151,7 @@ class IdleMonitor:
         self._paused = False
 
     def wait_until_idle(self) -> None:
-        """Blocks until the machine is idle. Drop all references to the model first, to free its memory."""
         if self._paused:
-            if "torch._dynamo" in sys.modules:  # Compiled code holds on to its model.
-                torch.compiler.reset()
-            gc.collect()
-            torch.cuda.empty_cache()
             self._say(f"Paused until the machine has been idle for {self._policy.idle_seconds:g} s.")
         while True:
             time.sleep(READING_SECONDS)
@@ -170,6 +163,7 @@ class IdleMonitor:
                 self._say(f"Waiting until the machine is idle: other programs use {need}.")
         if self._paused:
             self._say("The machine is idle. Joining the run.")
+        self._paused = False
 
     @contextmanager
     def watching(self, leave: Callable[[str], None]) -> Iterator[None]:

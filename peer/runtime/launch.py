@@ -10,8 +10,9 @@ transformers takes seconds to load, so it is imported only where it is needed.
 import importlib
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from dht.addresses import none_answered, peer_id_of
@@ -163,7 +164,7 @@ class RunResolver:
             from peer.model.device import set_up_processor
 
             set_up_processor(self._settings.threads)  # Founding tries the model out.
-        spec, tokenizer = complete(self._default, own_data=self._own_data)
+        spec, tokenizer = complete(self._default, own_data=self._own_data, text=self._settings)
         folder = folder or default_folder(spec, self._settings)
         if self._settings.client_mode and folder.spec() is None:
             raise BadInput(
@@ -325,11 +326,13 @@ def is_private_by_default(asked: RunSpec, *, own_data: bool) -> bool:
     return "access" not in asked.swarm.model_fields_set and is_users_own(asked, own_data=own_data)
 
 
-def complete(spec: RunSpec, *, own_data: bool) -> tuple[RunSpec, bytes | None]:
-    """The spec with all that could change pinned, and its tokenizer's bundle."""
+def complete(
+    spec: RunSpec, *, own_data: bool, text: MachineSettings | None = None
+) -> tuple[RunSpec, bytes | None]:
+    """The spec with all that could change pinned, and its tokenizer's bundle. `text` names the founder's."""
     if is_private_by_default(spec, own_data=own_data):
         spec = _with(spec, "swarm", access="invite")
-    if spec.swarm.access == "public" and spec.data.max_epochs:
+    if spec.swarm.access == "public" and (spec.data.max_epochs or "data.max_epochs" in spec.to_fit):
         raise BadInput(
             "data.max_epochs would let strangers end a public run, by what they claim to have read. "
             "Set it to null and give rounds, or choose another swarm.access"
@@ -340,7 +343,9 @@ def complete(spec: RunSpec, *, own_data: bool) -> tuple[RunSpec, bytes | None]:
     from peer.data.bundle import bundle_of
     from peer.data.tokenizer import Tokenizer
     from peer.data.web import pin_revision
+    from peer.model.build import context_of, skeleton
     from peer.model.forward import choose_packing
+    from peer.runtime.sizing import fitted_values
 
     if own_data:
         spec = _with_source(spec, DataSpec(source="local"))
@@ -348,7 +353,9 @@ def complete(spec: RunSpec, *, own_data: bool) -> tuple[RunSpec, bytes | None]:
         asked = spec.data.revision or "main"
         branch = spec.data.branch if is_commit(asked) else asked
         spec = _with(spec, "data", revision=pin_revision(spec.data.dataset, asked), branch=branch)
-    name, model = _tokenizer_of(spec), spec.model
+    name, model, to_fit = _tokenizer_of(spec), spec.model, spec.to_fit
+    if "data.seq_len" in to_fit:  # Any model has room for this much.
+        spec = _with(spec, "data", seq_len=2)
     if model.pretrained:
         from peer.model.pretrained import pin_pretrained
 
@@ -361,6 +368,10 @@ def complete(spec: RunSpec, *, own_data: bool) -> tuple[RunSpec, bytes | None]:
         raise BadInput(f"tokenizer_digest is not that of {name}. Remove it, and founding fills it in")
     label = FOLDER if bundle and _is_folder(name) else name
     spec = spec.model_copy(update={"model": model, "tokenizer": label, "tokenizer_digest": digest})
+    if to_fit:
+        drafted = _resolved(spec, tokenizer)
+        context = context_of(skeleton(drafted.model.config, pretrained=bool(model.pretrained)).config)
+        spec = _with_values(spec, fitted_values(drafted, to_fit, tokenizer, text, context and context[1]))
     spec = _resolved(spec, tokenizer)
     return _with(spec, "data", packing=choose_packing(spec)), bundle
 
@@ -375,6 +386,7 @@ def disagreement(asked: RunSpec, theirs: RunSpec, *, own_data: bool) -> list[str
     from peer.data.bundle import bundle_of
     from peer.data.tokenizer import Tokenizer
 
+    asked = _with_values(asked, {key: attrgetter(key)(theirs) for key in asked.to_fit})
     if own_data:  # A peer with --data reads that, whatever the run's source.
         asked = _with_source(asked, theirs.data)
     else:
@@ -392,6 +404,8 @@ def disagreement(asked: RunSpec, theirs: RunSpec, *, own_data: bool) -> list[str
     # A run that was founded without these keys does not do what they ask for.
     if asked.data.packing in ("masked", "padded") and not theirs.data.packing:
         lines.append(f'data.packing: "{asked.data.packing}" here, and none in the run')
+    if theirs.eval.tokens is None and asked.eval.tokens not in (None, theirs.validation_tokens):
+        lines.append(f"eval.tokens: {asked.eval.tokens} here, {theirs.validation_tokens} in the run")
     if (
         model.lora
         and model.lora.trainable_tokens
@@ -445,6 +459,14 @@ def _is_folder(name: str) -> bool:
 
 def _with(spec: RunSpec, section: str, **keys: Any) -> RunSpec:
     return spec.model_copy(update={section: getattr(spec, section).model_copy(update=keys)})
+
+
+def _with_values(spec: RunSpec, values: Mapping[str, Any]) -> RunSpec:
+    """By dotted key."""
+    for key, value in values.items():
+        section, _, last = key.partition(".")
+        spec = _with(spec, section, **{last: value})
+    return spec
 
 
 def _with_source(spec: RunSpec, source: DataSpec) -> RunSpec:

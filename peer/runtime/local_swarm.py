@@ -51,7 +51,8 @@ def prepare_corpus(spec: RunSpec, settings: MachineSettings) -> None:
     from peer.data.tokenizer import Tokenizer
 
     if spec.model.pretrained:
-        tokenizer = Tokenizer(complete(spec, own_data=True)[1])
+        spec, bundle = complete(spec, own_data=True, text=settings)
+        tokenizer = Tokenizer(bundle)
     else:
         tokenizer = Tokenizer(None if (name := spec.tokenizer or BYTES) == BYTES else bundle_of(name))
     with open_display(spec.rounds) as display:

@@ -6,6 +6,7 @@ adapters nobody does: the model is made blank, and filled a tensor at a time in 
 them in (model/frozen.py). All of this runs on the main thread, before the peer joins any round.
 """
 
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -150,6 +151,7 @@ class ModelLoader:
         empty = skeleton(self.spec.model.config, pretrained=True).requires_grad_(False)
         on_host = frozen_bytes(empty, self.frozen_dtype) if self.device == CPU else 0
         require_bytes(empty, on_host + sum(buffer.nbytes for buffer in empty.buffers()))
+        gc.collect()  # A founder's mapped model refers to itself.
         model = blank_model(self.spec.model.config, pretrained=True)
         values_of: Callable[[torch.nn.Parameter], torch.Tensor] = _random_like
         if base is not None:

@@ -58,6 +58,7 @@ if TYPE_CHECKING:
 CO_FOUNDER_SECONDS = 3.0
 RISKY_LR_FACTOR = 10
 NOTICEABLE_CLIP = 0.5
+OWNERS_OLDER_GB = 10  # of checkpoints. Only an owner's are needed for a rollback.
 
 IDLE_SECONDS = 0.2  # how long to wait for an event
 NO_CORPUS = "0" * 64  # in place of a digest, where the run deals out no text
@@ -90,7 +91,7 @@ class EventQueue:
 
 
 class PeerRuntime:
-    """One stay in a run. With --when-idle, a process has a new one each time that the machine is idle."""
+    """One stay in a run. A process that pauses, as with --when-idle, has a new one each time it is back."""
 
     node: Node  # These two are there inside `start`,
     replica: Replica
@@ -108,6 +109,8 @@ class PeerRuntime:
         self.round, self.finished = 0, False  # as far as the main thread has heard
         self.gathered = False  # whether --start-peers was met
         self._keep = settings.keep_checkpoints or memory.keep_checkpoints
+        given = settings.older_checkpoints_gb
+        self._older_gb = memory.older_checkpoints_gb if given is None else given
         self._initial_peers = settings.initial_peers or memory.initial_peers
         self._identity = settings.identity_path or run.folder.identity
         self._start_at = 0.0
@@ -120,7 +123,6 @@ class PeerRuntime:
     ) -> Iterator[None]:
         """It writes to the folder, so rule out bad input first. Only a founder is asked for weights."""
         folder, settings, self._device = self._folder, self.settings, device
-        self.replica = Replica(folder.path, self._spec, layout, self.report, keep=self._keep)
         with ExitStack() as stack:
             self._network = network = stack.enter_context(NetworkThread())
             try:
@@ -132,6 +134,9 @@ class PeerRuntime:
             stack.callback(lambda: network.run(node.close()))
             self.peer_id = node.peer_id
             self._require_own_key(network)
+            self.replica = Replica(
+                folder.path, self._spec, layout, self.report, keep=self._keep, older_bytes=self._older_bytes
+            )
             self._metrics = open_metrics(folder.metrics, settings, self._spec)
             stack.callback(self._metrics.close)
             reason = "failed"
@@ -159,6 +164,13 @@ class PeerRuntime:
                 raise
             finally:
                 self._metrics.write(Stopped(reason))
+
+    def _older_bytes(self) -> float:
+        """Asked at each checkpoint, since a peer may be made a co-owner while it runs."""
+        owns = self.founds or AccessStore(self._folder.path).admin_log(run_id(self._spec)).is_owner(
+            self.peer_id
+        )
+        return 1e9 * (OWNERS_OLDER_GB * owns if self._older_gb is None else self._older_gb)
 
     @contextmanager
     def join(self, save_local: Callable[[], bool]) -> Iterator[None]:
@@ -395,11 +407,17 @@ class PeerRuntime:
             initial_peers=self._initial_peers,
             host_maddrs=self.settings.host_maddrs or self._memory.host_maddrs,
             keep_checkpoints=self._keep,
+            older_checkpoints_gb=self._older_gb,
         )
         self.replica.notes_store.name({self.node.peer_id: self.settings.name or ""})
         trained = f"{self.replica.encoding.parameters:,} {'adapter ' * bool(spec.model.lora)}parameters"
         where = f"on {device}" + f", {assets}" * bool(assets) if device else "held without training"
         self.display.say(f"run {spec.name} ({run_id(spec)[:12]}): {trained} {where}\nfolder: {folder.path}")
+        if self.founds and spec.data.fit_to_text:
+            epochs = f", for {spec.data.max_epochs:g} epochs" if spec.data.max_epochs else ""
+            self.display.say(
+                f"sequences of {spec.data.seq_len:,} tokens, {spec.inner.steps} steps a round{epochs}"
+            )
         if (safe := spec.model.safe_lr) and spec.inner.lr > RISKY_LR_FACTOR * safe:
             message = (
                 f"inner.lr is {spec.inner.lr:g}, which may wreck the pretrained model. {safe:g} is safe."

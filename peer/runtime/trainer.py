@@ -9,14 +9,17 @@ the main thread.
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from peer.config.spec import MAX_STEP_TOKENS
 from peer.data.reader import DataLoader
 from peer.data.tokenizer import Tokenizer
 from peer.inner.loop import InnerLoop
 from peer.inner.parameters import FlatParameters
 from peer.model.device import choose_device, quiet, release_freed_memory, require_room_for_state
+from peer.model.evaluation import loss_with_error
 from peer.model.forward import check_trainable
 from peer.outer.codecs import Floats
 from peer.outer.spot_check import Reference
@@ -50,13 +53,8 @@ class SampleGenerator:
     ) -> None:
         self._inner, self._tokenizer = inner, tokenizer
         self._ends = tokenizer.ends(chats=chats and bool(prompts))
-        start = [] if tokenizer.start_token is None else [tokenizer.start_token]
-        self._tokens = {
-            prompt: tokenizer.chat.question(prompt)
-            if chats
-            else start + tokenizer.encode(prompt, special=True).tolist()
-            for prompt in prompts
-        }
+        encode = tokenizer.chat.question if chats and prompts else tokenizer.opening
+        self._tokens = {prompt: encode(prompt) for prompt in prompts}
 
     def samples(self, round: int) -> list[SampleGenerated]:
         return [
@@ -109,8 +107,8 @@ class Trainer(RoundHooks):
             self._parameters, self._device = FlatParameters(model), str(device)
         self._is_island, chats = island is not None, bool(self._corpus.chats)
         self._samples = SampleGenerator(self._inner, assets.tokenizer, spec.eval.prompts, chats=chats)
-        self._spent = 0.0 if spec.data.max_epochs else None
-        self._has_begun = False
+        self._epochs = 0.0  # as last reckoned
+        self._has_begun = self._went_back = False
         self._evaluated: str | None = None  # the hash of the state that was evaluated last
 
     @contextmanager
@@ -149,7 +147,7 @@ class Trainer(RoundHooks):
                 if loss is None:
                     loader.reader.restore(position)
                 else:
-                    worker.record_step(self._inner.tokens_per_step - int((batch < 0).sum()), loss)
+                    worker.record_step(int((batch >= 0).sum()), loss)
 
     def _interrupted(self) -> bool:
         return self._runtime.leaving.is_set() or not self._runtime.events.empty()
@@ -157,32 +155,45 @@ class Trainer(RoundHooks):
     # Text
 
     def on_round_begin(self, parent: Commit, head: Head, tally: Tally) -> None:
-        # Only our first round is sure to begin with the shared weights in the model.
-        if not self._has_begun and self._evaluation_is_due(head):
+        # Only these two kinds of round are sure to begin with the shared weights in the model.
+        if self._went_back or (not self._has_begun and self._evaluation_is_due(head)):
             self._evaluate_now(head)
-        self._has_begun = True
+        self._has_begun, self._went_back, rules = True, False, self._runtime.sync.rules
         self._loader.deal(parent, tally)
-        self._inner.rounds = self._runtime.sync.rules.rounds
+        self._loader.batch_size = min(
+            rules.batch_size, MAX_STEP_TOKENS // self._runtime.run.spec.data.seq_len
+        )
+        self._inner.rounds = rules.rounds
+
+    def on_rollback(self) -> None:
+        """The run's newest loss and samples are void, so it gets new ones at once."""
+        self._went_back, self._evaluated = True, None
 
     def wait_reason(self) -> str | None:
         return self._loader.waiting()
 
     def spent(self, progress: RoundProgress | None) -> float | None:
-        if progress and (budget := self._loader.epoch_budget):
-            peers = max(self._runtime.sync.peers, self._runtime.run.spec.swarm.min_peers)
-            self._spent = budget.spent(progress.steps, peers)
-        return self._spent
+        rules, loader = self._runtime.sync.rules, self._loader
+        if not rules.max_epochs:
+            return None
+        if progress and loader.epochs:
+            peers = max(self._runtime.sync.peers, rules.min_peers)
+            self._epochs = loader.epochs.after(progress.steps * loader.batch_size, peers)
+        return self._epochs / rules.max_epochs
 
     def contribution(self, tokens: int, steps: int, overlap_steps: int) -> Contribution:
-        loader = self._loader
-        loader.reader.reserve(overlap_steps * self._runtime.run.spec.inner.batch_size)
-        spent = loader.epoch_budget.spent(steps) if loader.epoch_budget else None
-        flags = (False, False) if spent is None else (spent >= 1, spent < MOSTLY_READ)
-        return Contribution(tokens, steps, loader.corpus.digest, loader.reader.cursor, *flags)
+        rules, loader = self._runtime.sync.rules, self._loader
+        loader.reader.reserve(overlap_steps * loader.batch_size)
+        own = Contribution(tokens, steps, loader.corpus.digest, loader.reader.cursor)
+        if not (rules.max_epochs and loader.epochs):
+            return own
+        spent = loader.epochs.after(steps * loader.batch_size) / rules.max_epochs
+        return replace(own, spent=spent >= 1, unread=spent < MOSTLY_READ, epochs_order=rules.epochs_order)
 
     def on_round_end(self, commit: Commit) -> float | None:
         self._loader.log()
-        return self._loader.epoch_budget.epochs_at(commit) if self._loader.epoch_budget else None
+        epochs = self._loader.epochs
+        return epochs.epochs_at(commit) if epochs and self._runtime.sync.rules.max_epochs else None
 
     # Evaluation
 
@@ -229,9 +240,9 @@ class Trainer(RoundHooks):
         """The model must be computing with this head's weights."""
         if head.state != self._evaluated:
             self._evaluated, (sequences, digest, held_out) = head.state, self._validation
-            loss = self._inner.evaluate(sequences)
+            loss, error = loss_with_error(self._inner.evaluate, sequences)
             self._runtime.replica.measured(head, loss, digest, held_out=held_out)
-            self._runtime.report(Evaluated(head.round, loss, held_out))
+            self._runtime.report(Evaluated(head.round, loss, held_out, error))
             for sample in self._samples.samples(head.round):
                 self._runtime.report(sample)
 

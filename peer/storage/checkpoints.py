@@ -57,6 +57,7 @@ from peer.types import Digest, Layout, ShortId
 LINEAGE_ROUNDS = 4096
 # A peer that is fast enough to catch up downloads a checkpoint within one interval, so three are enough.
 KEPT_CHECKPOINTS = 3
+MAX_OLDER_CHECKPOINTS = 24
 ROLLBACK = "rollback"  # the subfolder for the rounds that an owner went back to
 UNMERGED = "unmerged"  # an empty file in the folder of a lost head, until that is merged or declined
 GRADIENT = "gradient"  # the name of a log entry's one tensor
@@ -317,11 +318,13 @@ class CheckpointStore:
                 spans.append(range(start, stop))
         return spans
 
-    def prune(self, head: Snapshot, interval: int, keep: int, pinned: Collection[int] = ()) -> None:
+    def prune(
+        self, head: Snapshot, interval: int, keep: int, pinned: Collection[int] = (), older_bytes: float = 0
+    ) -> None:
         """Delete all but `keep` checkpoints, and the log before the oldest of them.
 
         Call only once the head has a checkpoint. The `pinned` rounds, which must be of the head's branch, can
-        still be restored afterwards.
+        still be restored afterwards. So can some older checkpoints, of `older_bytes` at most in all.
         """
         stored, forgotten = self.checkpoints(), head.commit.round - len(head.lineage)
         ours = [c for c in stored if c.commit in head.lineage]
@@ -335,6 +338,13 @@ class CheckpointStore:
             ):
                 kept.add(start)
                 rounds.update(range(start.round + 1, round + 1))
+        older = [c for c in stored if c not in kept and (c in ours or c.round <= forgotten)]
+        # They must never be what fills the disk.
+        room = min(
+            older_bytes, (shutil.disk_usage(self.root).free + sum(c.path.stat().st_size for c in older)) / 4
+        )
+        count = min(int(room // ours[0].path.stat().st_size), MAX_OLDER_CHECKPOINTS)
+        kept.update(thinned(older, count, head.commit.round))
         for checkpoint in set(stored) - kept:
             checkpoint.path.unlink()
         self.clear_log(rounds)
@@ -415,6 +425,19 @@ class PendingLogEntry:
         ).encode()
         text = text.ljust(padded_to - 8)  # The format allows spaces after a header.
         return len(text).to_bytes(8, "little") + text
+
+
+def thinned(checkpoints: Iterable[Checkpoint], count: int, now: int) -> list[Checkpoint]:
+    """That many, with gaps that grow with their age. The oldest stays, unless it would be the only one."""
+    kept = sorted(checkpoints)
+
+    def gap_without(at: int) -> float:
+        later = kept[at + 1].round if at + 1 < len(kept) else now
+        return (later - kept[at - 1].round) / (now + 1 - kept[at].round)
+
+    while len(kept) > count:
+        del kept[min(range(1, len(kept)), key=gap_without) if count > 1 else 0]
+    return kept
 
 
 def checkpoint_interval(encoding: Encoding) -> int:

@@ -58,6 +58,7 @@ class SavedSettings(BaseModel):
     eval_data: tuple[str, ...] = ()
     encoding: str = "utf-8"
     keep_checkpoints: PositiveInt | None = None
+    older_checkpoints_gb: Annotated[float | None, Field(ge=0, exclude_if=lambda gb: gb is None)] = None
     behind_router: Flag = False  # Others could not dial us when they last tried.
 
 

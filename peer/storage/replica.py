@@ -54,18 +54,17 @@ class Replica:
         *,
         read_only: bool = False,
         keep: int | None = None,
+        older_bytes: Callable[[], float] = float,  # the room for older checkpoints
     ) -> None:
         self.spec, self.layout = spec, layout
-        self.encoding = Encoding(spec.outer, size_of(layout), spec.model.buffer_values)
-        self._optimizer = build_outer_optimizer(spec.outer, self.encoding)
+        self.encoding = Encoding(spec.outer, size_of(layout), spec.model.buffer_values)  # the spec's
         self._merge_step = MergeStep(spec.outer, self.encoding.for_merges)
         self.store = CheckpointStore(root)
         self.notes_store = NotesStore(root, read_only=read_only)
         self.lock = threading.Lock()
         self.snapshot: Snapshot | None = None
         self._notify, self._read_only = notify, read_only
-        self._interval = checkpoint_interval(self.encoding)
-        self._keep = keep or KEPT_CHECKPOINTS
+        self._keep, self._older = keep or KEPT_CHECKPOINTS, older_bytes
         self._nominee: Head | None = None  # being evaluated, and kept on disk in case it is the best
         self._saved = False  # whether the head has a checkpoint
         self._disk_failing = False
@@ -137,7 +136,18 @@ class Replica:
         snapshot.record(commit)
 
     def _optimizer_of(self, plan: Plan) -> OuterOptimizer:
-        return self._merge_step if plan.merge else self._optimizer
+        encoding = self.encoding.with_codec(plan.codec)
+        return self._merge_step if plan.merge else build_outer_optimizer(encoding.outer, encoding)
+
+    @property
+    def next_encoding(self) -> Encoding:
+        """That of the round after the head."""
+        snapshot = self.snapshot
+        return self.encoding.after(snapshot.commit) if snapshot else self.encoding
+
+    @property
+    def _interval(self) -> int:
+        return checkpoint_interval(self.next_encoding)
 
     def hash_early(
         self, plan: Plan, mean: Encoded, rounds: int, in_background: Callable[[Callable[[], None]], None]
@@ -155,7 +165,8 @@ class Replica:
             or snapshot.state.hash != plan.parent_state
         ):
             return lambda chunk: None
-        early = self._early = EarlyHashes(self._optimizer, self.encoding, snapshot.state, plan, mean)
+        encoding = self.encoding.with_codec(plan.codec)
+        early = self._early = EarlyHashes(self._optimizer_of(plan), encoding, snapshot.state, plan, mean)
 
         def add(chunk: int) -> None:
             # Once the mean is whole, the step is next. That hashes what is left, on more threads.
@@ -189,7 +200,7 @@ class Replica:
         """Gives each chunk of the mean that `apply` has just taken. Use it under the lock."""
         if not self._newest or self._newest[0].plan.merge:
             return None
-        return partial(self.encoding.decode_mean, self._newest[1])
+        return partial(self.encoding.of(self._newest[0]).decode_mean, self._newest[1])
 
     def last_descent(self) -> Callable[[int], Floats] | None:
         """Gives each chunk of what `apply` has just taken off the weights. Use it under the lock."""
@@ -251,7 +262,7 @@ class Replica:
         with self._writing():
             self.store.write_checkpoint(self.snapshot.manifest(self.spec, self.layout), self.snapshot.state)
             self._saved = True
-            self.store.prune(self.snapshot, self._interval, self._keep, self._pinned())
+            self.store.prune(self.snapshot, self._interval, self._keep, self._pinned(), self._older())
             if self._disk_failing:
                 self._disk_failing = False
                 self._notify(Notice("disk", f"{self.store.root} can be written again, and is up to date."))

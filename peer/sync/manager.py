@@ -55,6 +55,7 @@ from peer.sync.uploads import UploadRequest, UploadServer, measure, upload
 from peer.types import Notice
 
 TICK_SECONDS = 0.1
+HAND_OVER_SECONDS = 5.0  # Whatever stops a peer may kill it after ten.
 REBASE_SECONDS = 5.0  # for which a download waits for the training thread
 # Linux's monotonic clock stops while a laptop sleeps, which would hide the sleep from us.
 _CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
@@ -138,7 +139,7 @@ class SyncManager:
             time.clock_gettime(_CLOCK),
             listens=bool(local.node.addresses) and not hidden,
             trains=not settings.no_train,
-            mbps=settings.bandwidth_mbps,
+            mbps=settings.bandwidth_mbps and min(settings.bandwidth_mbps, settings.max_mbps or math.inf),
             admin_log=stored_admin_log(store, run_id(self._replica.spec), local.invitation),
             invited=local.invitation is not None,
             start_peers=settings.start_peers,
@@ -157,7 +158,7 @@ class SyncManager:
             lambda: machine.admin_log,
             self._queue_job,
         )
-        self._checker = SpotChecker(self._replica.encoding, emit)
+        self._checker = SpotChecker(emit)
         self._uploads = UploadServer(
             machine,
             self._tell,
@@ -203,7 +204,9 @@ class SyncManager:
         self._tasks.spawn(self._keep_time())
 
     async def close(self) -> None:
-        """Leave at once, so that nobody waits for us. The replica is then at rest."""
+        """Leave as soon as may be, so that nobody waits for us. The replica is then at rest."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._hand_over(), HAND_OVER_SECONDS)
         self._halted = True
         self.network.connections.close()
         await self._tasks.close()
@@ -216,6 +219,15 @@ class SyncManager:
         if round and snapshot and snapshot.head != round.head:
             self._announce(self._state_sync.adopting)
         await self.network.status_server.close()
+
+    async def _hand_over(self) -> None:
+        """A commit that only we hold would leave with us, and the others would go on without it."""
+        while self.machine.is_applying and not self._halted:
+            await asyncio.sleep(0.01)
+        self._poll()  # which tells them of it
+        self._halted = True
+        while self.machine.holds_head_alone:
+            await asyncio.sleep(0.01)
 
     # For other threads
 
@@ -355,7 +367,7 @@ class SyncManager:
             square = await measure(update)
             self._tell(self.machine.received, peer, action.update, square)
             if math.isfinite(square):  # This only shows the checker what an honest update is like.
-                await self._checker.check(action.update, update.decode, trusted=True)
+                await self._checker.check(action.update, update.encoding, update.decode, trusted=True)
             return
         if self._upload_window[0] != peer:
             self._upload_window = peer, SendWindow()
@@ -377,7 +389,7 @@ class SyncManager:
 
     def _start_all_reduce(self, plan: Plan) -> None:
         assert self.machine.round is not None
-        parent, encoding = self.machine.round.parent, self._replica.encoding
+        parent, encoding = self.machine.round.parent, self._replica.encoding.with_codec(plan.codec)
         me, own = self.peer_id, self._submitted.update if self._submitted else None
         is_bundle = me in plan.groups and not plan.sends_alone(me)
         link, traffic = self.machine.links.own, self._local.node.traffic

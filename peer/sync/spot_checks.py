@@ -31,8 +31,8 @@ class GradientWanted:
 
 
 class SpotChecker:
-    def __init__(self, encoding: Encoding, emit: Callable[[GradientWanted], None]) -> None:
-        self._encoding, self._emit = encoding, emit
+    def __init__(self, emit: Callable[[GradientWanted], None]) -> None:
+        self._emit = emit
         self._references: dict[str, Future[Reference | None]] = {}  # by commit, the newest last
         self._cosines: deque[float] = deque(maxlen=KEPT_COSINES)  # of trusted peers' updates on our text
         self._turns = asyncio.Semaphore(CHECKS_AT_ONCE)
@@ -45,14 +45,16 @@ class SpotChecker:
             future.set_running_or_notify_cancel()  # so that no waiter can cancel it for the others
             self._emit(GradientWanted(future))
 
-    async def check(self, update: UpdateInfo, decode: Callable[[int], Floats], *, trusted: bool) -> Outcome:
+    async def check(
+        self, update: UpdateInfo, encoding: Encoding, decode: Callable[[int], Floats], *, trusted: bool
+    ) -> Outcome:
         """The update must be finite. An invited peer's is checked too, to learn what is typical."""
         future = self._references.get(update.commit)
         reference = await asyncio.wrap_future(future) if future else None
         if reference is None or reference.commit != update.commit:
             return "unchecked"
         async with self._turns:
-            evidence = await asyncio.to_thread(reference.examine, self._encoding, decode)
+            evidence = await asyncio.to_thread(reference.examine, encoding, decode)
         same_text = update.contribution.corpus == reference.corpus
         typical = statistics.median(self._cosines) if self._cosines else None
         outcome = outcome_of(evidence, typical, same_text=same_text)

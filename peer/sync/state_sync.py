@@ -9,7 +9,6 @@ Both run on the network thread. Reading, hashing and changing the state are hand
 """
 
 import asyncio
-import math
 import operator
 from bisect import bisect_right
 from collections.abc import Awaitable, Callable
@@ -24,7 +23,7 @@ from pydantic import Field, TypeAdapter
 from dht.channel import Channel
 from peer.config.spec import to_wire
 from peer.errors import PeerFault
-from peer.outer.codecs import Bytes, Floats
+from peer.outer.codecs import CODECS, Bytes, Floats
 from peer.outer.encoding import Encoded, Encoding, leaf, root
 from peer.outer.optimizer import TENSORS, SharedState, state_chunks
 from peer.protocol.commit import Commit, Head, Rules
@@ -49,7 +48,6 @@ from peer.sync.send_window import SendWindow
 from peer.types import Count, Digest
 
 WINDOW_ROUNDS = 8
-MAX_STEPS_A_SECOND = 100_000
 
 
 class TooSlow(Exception):
@@ -211,18 +209,23 @@ def rules_of(replica: Replica) -> Rules:
     spec = replica.spec
     swarm, inner = spec.swarm, spec.inner
     limits = swarm.min_peers, swarm.grace_seconds, swarm.timeout_seconds, swarm.max_sync_seconds
-    update_bytes = replica.encoding.usual_bytes(1)[0]
-    return Rules(
+    encodings = {name: replica.encoding.with_codec(name) for name in CODECS}
+    rules = Rules(
         spec.rounds,
         replica.encoding.chunks,
         *limits,
         core_peers=swarm.core_peers,
-        update_bytes=update_bytes,
+        update_bytes=replica.encoding.usual_bytes(1)[0],
         public=swarm.access == "public",
-        steps=math.ceil(inner.round_seconds * MAX_STEPS_A_SECOND) if inner.round_seconds else inner.steps,
-        step_tokens=0 if spec.model.parameters else inner.batch_size * spec.data.seq_len,
+        round_steps=inner.steps,
         round_seconds=inner.round_seconds or 0,
+        spec_batch_size=inner.batch_size,
+        batch_size=inner.batch_size,
+        step_tokens=0 if spec.model.parameters else inner.batch_size * spec.data.seq_len,
+        max_epochs=spec.data.max_epochs or 0,
+        codec_sizes=tuple((name, each.chunks, each.usual_bytes(1)[0]) for name, each in encodings.items()),
     )
+    return replace(rules, steps=rules.most_steps)
 
 
 class Unavailable(Exception):
@@ -257,7 +260,7 @@ class StateSyncClient:
         self._chunks = state_chunks(replica.encoding.values)
         # What each round adds to the download. A donor keeps its log for as long as if every mean were dense,
         # so a checkpoint must come at that pace even if means are sparse.
-        self.round_bytes = replica.encoding.nbytes
+        self.round_bytes = replica.next_encoding.nbytes
         self.forget()
 
     def forget(self) -> None:
@@ -373,7 +376,7 @@ class StateSyncClient:
     async def _stage_checkpoint(
         self, channel: Channel, *, at_head: bool, signed: SignedHead | None = None
     ) -> None:
-        self.round_bytes = self._replica.encoding.nbytes
+        self.round_bytes = self._replica.next_encoding.nbytes
         wanted = self.download.manifest.commit.id if self.download else None
         await channel.send(REQUEST.encode(ManifestRequest(wanted, at_head)))
         if (reply := await channel.receive(MAX_MANIFEST_BYTES)) == NOT_HERE:

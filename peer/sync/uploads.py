@@ -92,7 +92,7 @@ class ReceivedUpdate:
         self.request, self.squared_norm = request, 0.0
         self.lock = asyncio.Lock()
         self.channel: Channel | None = None
-        self._encoding, self._store, self._ends = encoding, store, [0]
+        self.encoding, self._store, self._ends = encoding, store, [0]
 
     def __len__(self) -> int:
         return len(self._ends) - 1
@@ -104,8 +104,8 @@ class ReceivedUpdate:
 
     def append(self, data: bytes) -> None:
         """Raises PeerFault, having changed nothing, for bytes that no encoder gives."""
-        _, values = self._encoding.decode_sent(len(self), data)
-        if len(self) not in self._encoding.buffer_chunks:
+        _, values = self.encoding.decode_sent(len(self), data)
+        if len(self) not in self.encoding.buffer_chunks:
             self.squared_norm += squared_norm(values)
         span = slice(self._ends[-1], self._ends[-1] + len(data))
         self._store[span] = data
@@ -115,7 +115,7 @@ class ReceivedUpdate:
         return self._store[self._ends[index] : self._ends[index + 1]]
 
     def decode(self, index: int) -> Floats:
-        return self._encoding.decode(index, self.chunk(index), update=True)
+        return self.encoding.decode(index, self.chunk(index), update=True)
 
 
 class UploadServer:
@@ -131,10 +131,16 @@ class UploadServer:
         checker: SpotChecker,
     ) -> None:
         """`tell(event, *args)` gives the machine an event, and returns its answer."""
-        self._machine, self._tell, self._encoding, self._spool = machine, tell, encoding, spool
+        self._machine, self._tell, self._spec_encoding, self._spool = machine, tell, encoding, spool
         self._notify, self._checker = notify, checker
         self._arriving: dict[str, ReceivedUpdate] = {}
         self._held: dict[str, ReceivedUpdate] = {}
+
+    @property
+    def _encoding(self) -> Encoding:
+        """That of every update which the state machine admits just now."""
+        round = self._machine.round
+        return self._spec_encoding.after(round.parent) if round else self._spec_encoding
 
     def updates_of(self, members: Sequence[Member], own: Update | None) -> list[Chunks]:
         updates = [self._held[member.peer] if member.via else own for member in members]
@@ -174,7 +180,9 @@ class UploadServer:
         if not math.isfinite(update.squared_norm):
             return "non-finite"
         trusted = self._machine.links.is_trusted(peer)
-        return await self._checker.check(update.request.update, update.decode, trusted=trusted)
+        return await self._checker.check(
+            update.request.update, update.encoding, update.decode, trusted=trusted
+        )
 
     async def _receive(self, channel: Channel, request: UploadRequest) -> ReceivedUpdate:
         peer, update = channel.peer, self._arriving.pop(channel.peer, None)
@@ -190,7 +198,7 @@ class UploadServer:
                 dropped.channel.close()
         async with update.lock:
             await channel.send(len(update).to_bytes(4))
-            while len(update) < self._encoding.chunks:
+            while len(update) < update.encoding.chunks:
                 await asyncio.to_thread(update.append, await channel.receive(MAX_CHUNK_BYTES))
                 self._machine.receiving(peer)
                 if self._arriving.get(peer) is not update:

@@ -14,7 +14,7 @@ from statistics import median
 from typing import Any
 
 from peer.inner.loop import InnerLoop
-from peer.runtime.export import from_folder
+from peer.runtime.export import in_peer_folder
 from scripts.benchmarks import sync
 from scripts.common import namespaces
 from scripts.common.swarms import config_flags, parameters, run_flags
@@ -84,7 +84,7 @@ def measure(case: OverlapCase, setting: str, seed: int, root: Path) -> dict[str,
             "seconds": rounds[-1]["time"] - steps[0][0][0],
             "sync_seconds": median(event["sync_seconds"] for event in rounds),
             "loss": texts
-            and held_out_loss(from_folder(founder.folder, print).model, texts.held_out["manual"]),
+            and held_out_loss(in_peer_folder(founder.folder, print).export().model, texts.held_out["manual"]),
         }
 
 

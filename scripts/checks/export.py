@@ -6,7 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -130,7 +130,7 @@ def in_llama_cpp(python: str, converter: Path, model: Path, root: Path) -> Itera
             yield Reply(read, choice["message"]["content"], choice["finish_reason"] == "stop")
 
 
-def in_ollama(model: Path, root: Path) -> Iterator[Reply]:
+def in_ollama(model: Path, root: Path, chats: Sequence[list[tuple[str, str]]] = CHATS) -> Iterator[Reply]:
     port = free_port()
     environment = os.environ | {
         "HOME": str(root),
@@ -140,7 +140,7 @@ def in_ollama(model: Path, root: Path) -> Iterator[Reply]:
     }
     with serving(["ollama", "serve"], port, root / "ollama.log", env=environment) as client:
         run("ollama", "create", "club", "-f", model / "Modelfile", env=environment)
-        for chat in CHATS:
+        for chat in chats:
             options = {"temperature": 0, "num_predict": MAX_TOKENS, "num_thread": 1, "num_ctx": 512}
             request = {"model": "club", "messages": turns(chat), "stream": False, "options": options}
             reply = post(client, "/api/chat", request)

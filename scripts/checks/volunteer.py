@@ -1,4 +1,4 @@
-"""Checks what docs/volunteer.md promises: peer.check's forecast, --when-idle, and training behind a NAT.
+"""Checks what docs/volunteer.md promises: peer.check's forecast, --when-idle, the caps, and a home router.
 
 These need real load, real links or real routers, which the tests only stage. Each starts real peers, on
 loopback or in network namespaces.
@@ -6,6 +6,7 @@ loopback or in network namespaces.
 
 import itertools
 import json
+import math
 import signal
 import statistics
 import subprocess
@@ -26,6 +27,8 @@ LINK = ["--bandwidth-mbps", MBPS]
 
 LOAD_SECONDS, LIMIT_SECONDS = 15, 10
 WORKING_CORES = 0.05
+
+CAP_MBPS, CAP_GB, CAP_TOLERANCE, WINDOW_SECONDS = 8, 0.1, 0.05, 2
 
 HOMES = (1, 2, 3)
 AWAY_SECONDS = 5
@@ -104,6 +107,58 @@ def observe(peers: list[Peer]) -> dict[str, float]:
     keys = "bytes_sent", "bytes_received", "train_seconds", "sync_seconds"
     means = {key: statistics.mean(each[key] for each in rounds) for key in keys}
     return {"round_seconds": (rounds[-1]["time"] - before["time"]) / ROUNDS} | means
+
+
+# The caps
+
+
+def caps() -> bool:
+    """A peer keeps within 5% of --max-mbps and --max-gb-per-month. Needs root, and takes three minutes.
+
+    The kernel counts the IP packets on its link, which has packets of 1,500 bytes. The peer is in the core
+    in one run and at the edge in another, and is restarted once in each.
+    """
+    namespaces.isolate()
+    errors = []
+    for host in range(3):
+        name = namespaces.add_host(host)
+        namespaces.run(f"ip netns exec {name} ip link set eth0 gso_max_segs 1")
+    for host, placement in [(1, []), (2, ["--client-mode"])]:
+        with new_lab() as lab:
+            founder = peer_on_host(lab, 0, *run_flags(5))
+            flags = [
+                "--initial-peers",
+                founder.address,
+                f"--max-mbps={CAP_MBPS}",
+                f"--max-gb-per-month={CAP_GB}",
+            ]
+            counts = [(time.monotonic(), *ip_bytes(host))]
+            for share in (0.7, math.inf):
+                listen = [] if placement else ["--host-maddrs", f"/ip4/{namespaces.address(host)}/tcp/0"]
+                peer = lab.peer(
+                    "capped", *flags, *listen, *placement, sabotage=[faults.enter_namespace(f"h{host}")]
+                )
+                while sum(counts[-1][1:]) < share * 1e9 * CAP_GB and "Not taking part" not in peer.output:
+                    assert peer.status is None, peer.output
+                    time.sleep(0.1)
+                    counts.append((time.monotonic(), *ip_bytes(host)))
+                peer.leave()
+        windows = list(zip(counts, counts[10 * WINDOW_SECONDS :], strict=False))
+        rates = [max(8e-6 * (b[way] - a[way]) / (b[0] - a[0]) for a, b in windows) for way in (1, 2)]
+        used = sum(ip_bytes(host)) / 1e9
+        errors += [*(rate / CAP_MBPS - 1 for rate in rates), used / CAP_GB - 1]
+        print(
+            f"{'edge' if placement else 'core'} peer: at most {rates[0]:.2f} Mbit/s up and {rates[1]:.2f} "
+            f"down over {WINDOW_SECONDS} s (cap {CAP_MBPS}); {used:.4f} GB in all (cap {CAP_GB})",
+            flush=True,
+        )
+    return max(map(abs, errors)) <= CAP_TOLERANCE
+
+
+def ip_bytes(host: int) -> tuple[int, int]:
+    """What that host has sent and received, without Ethernet's 14 bytes a packet."""
+    link = psutil.net_io_counters(pernic=True, nowrap=False)[f"v{host}"]
+    return link.bytes_recv - 14 * link.packets_recv, link.bytes_sent - 14 * link.packets_sent
 
 
 # --when-idle

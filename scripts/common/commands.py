@@ -90,6 +90,7 @@ COMMANDS: dict[str, dict[str, list[Any]]] = {
             "checks.finetune.two_peers",
             flag("case", "Default: both.", nargs="?", choices=["lora", "full"]),
         ],
+        "facts": ["checks.facts.check", flag("--seed", "The run's.", default=0)],
         "frozen": ["checks.finetune.frozen_dtypes"],
         "special-tokens": ["checks.finetune.special_tokens"],
         "experts": [
@@ -107,6 +108,7 @@ COMMANDS: dict[str, dict[str, list[Any]]] = {
             flag("--verbose", "Show what is learnt of each chat.", action="store_true"),
         ],
         "forecast": ["checks.volunteer.forecast", flag("case", "See above.", choices=["config", "live"])],
+        "caps": ["checks.volunteer.caps"],
         "idle": ["checks.volunteer.when_idle"],
         "nat": ["checks.volunteer.behind_nats"],
         "monitoring": [
@@ -128,6 +130,7 @@ COMMANDS: dict[str, dict[str, list[Any]]] = {
             flag("--first", "The first seed.", default=0),
             flag("--peers", "A fixed swarm size. Default: 2 to 16, by the seed.", type=int),
             flag("--orders", "The owner gives orders, and a member forges some.", action="store_true"),
+            flag("--changes", "Orders change the codec, the rounds and the batch.", action="store_true"),
             flag("--edge", "Only edge peers have faults, which may abort no attempt.", action="store_true"),
             flag("--forks", "Long partitions, whose branches must be merged.", action="store_true"),
             flag("--public", "A public run, with strangers who misbehave.", action="store_true"),

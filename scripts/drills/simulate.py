@@ -9,7 +9,7 @@ from tests.simulator import Violation, simulate
 from tests.simulator.large import LargeSwarm
 from tests.simulator.public import Public, SoundCore
 from tests.simulator.schedule import EdgeFaults, Forks, Outcome, Schedule
-from tests.simulator.steered import Steered, SteeredForks
+from tests.simulator.steered import Retuned, RetunedForks, Steered, SteeredForks
 
 
 def attempt(
@@ -26,6 +26,7 @@ def run(
     first: int,
     peers: int | None,
     orders: bool,
+    changes: bool,
     edge: bool,
     forks: bool,
     public: bool,
@@ -39,6 +40,8 @@ def run(
     kind = Steered if orders else EdgeFaults if edge else Schedule
     if forks:
         kind = SteeredForks if orders else Forks
+    if changes:
+        kind = RetunedForks if forks else Retuned
     if public:
         kind = SoundCore if edge else Public
     if replay is not None:

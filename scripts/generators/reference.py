@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from dht import bootstrap
-from peer import admin, check, export, local, merge, run, status
+from peer import admin, chat, check, eval, export, local, merge, run, status
 from peer.config.spec import RunSpec
 from peer.config.values import section_of
 
@@ -46,7 +46,7 @@ def key_rows(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
 
 def render() -> str:
     lines = [PAGE.read_text().partition(MARK)[0] + MARK]
-    for command in (run, local, status, export, merge, check, admin, bootstrap):
+    for command in (run, local, status, eval, chat, export, merge, check, admin, bootstrap):
         lines += [f"## `python -m {command.__name__}`", "", str(command.__doc__), ""]
         lines += ["| Flag | Meaning |", "|---|---|", *flag_rows(command.build_parser()), ""]
     lines += [

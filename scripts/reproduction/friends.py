@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from peer.runtime.export import from_folder
+from peer.runtime.export import in_peer_folder
 from scripts.common.swarms import config_flags, new_lab
 from scripts.reproduction.trial import SPEC, Texts, held_out_loss, prepare_texts
 from tests.processes import faults
@@ -28,7 +28,7 @@ def _flags(seed: int, rounds: int, steps: int = STEPS) -> list[str]:
 
 
 def _losses(folder: Path, texts: Texts, names: Sequence[str], round: int | None = None) -> list[float]:
-    model = from_folder(folder, lambda _: None, round).model
+    model = in_peer_folder(folder, lambda _: None, round).export().model
     return [held_out_loss(model, texts.held_out[name]) for name in names]
 
 

@@ -110,7 +110,7 @@ class SimulatedRun:
         self._links = PeerTable(CORE, self._rules, 0)
         self._links.with_invitation.add(CORE)
         self._collector = UploadCollector(CORE, self._links, LocalWork(True, lambda _: None), lambda _: None)
-        self._checker = SpotChecker(encoding, self._answer)
+        self._checker = SpotChecker(self._answer)
         self._commit = first_commit(OURS, self._shared.hash, CORE, OURS, encoding.chunks)
         self._betrayed: set[str] = set()
         self.commits: list[Commit] = []
@@ -129,7 +129,9 @@ class SimulatedRun:
         for peer, update, contribution in self._uploads(round):
             info, updates[peer] = UpdateInfo(contribution, round, head.commit, head.state, round), update
             square = sum(squared_norm(update.decode(chunk)) for chunk in range(self._encoding.chunks))
-            outcome = await self._checker.check(info, update.decode, trusted=self._links.is_trusted(peer))
+            outcome = await self._checker.check(
+                info, update.encoding, update.decode, trusted=self._links.is_trusted(peer)
+            )
             self.outcomes.setdefault(peer, Counter())[outcome] += 1
             self._collector.received(peer, info, square, outcome)
         offer = Offer(None, (), None, self._collector.offer(0), points=tuple(self._collector.points.items()))

@@ -28,7 +28,7 @@ from peer.protocol.commit import Commit
 from peer.protocol.machine import StateMachine
 from peer.protocol.messages import Work
 from peer.protocol.work import LocalWork
-from peer.runtime.export import from_folder
+from peer.runtime.export import in_peer_folder
 from peer.runtime.peer import PeerRuntime
 from peer.storage.replica import Replica
 from scripts.common.swarms import config_flags
@@ -227,7 +227,7 @@ class TrialRun:
         assert_one_history(self.peers)
         rounds, due = founder.events("round"), trial.members
         assert [len(event["members"]) for event in rounds] == due, "the swarm did not keep to its schedule"
-        model = from_folder(founder.folder, print).model
+        model = in_peer_folder(founder.folder, print).export().model
         held_out = b"".join(
             self._texts.held_out[name] for name in (["manual"] if trial.text == "manual" else KINDS)
         )

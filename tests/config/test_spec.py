@@ -79,7 +79,7 @@ def test_the_model_config_is_small_plain_data(config, cause):
 
 def test_resolving_sets_every_key():
     model = {"pretrained": "a/b", "lora": {"trainable_tokens": []}, "files_digest": "a" * 64}
-    spec = make(rounds=7, model=model, data={"packing": "masked"})
+    spec = make(rounds=7, model=model, data={"packing": "masked", "fit_to_text": True})
     keys = to_wire(resolve(spec, LLAMA | {"vocab_size": 257}))
     for key in dotted_keys(RunSpec):
         *sections, name = key.split(".")
@@ -119,6 +119,7 @@ def test_golden_run_id():
         "inner": ("optimizer", "betas", "schedule"),
         "outer": ("optimizer", "density", "overlap"),
         "swarm": ("core_peers",),
+        "eval": ("tokens",),
     }.items():
         stored[section] = {key: value for key, value in stored[section].items() if key not in keys}
     assert run_id(from_wire(stored)) == "9a25b72f02d3337b7f502a07dc28699b3afdf976dd1d8454be16736e7eac0cc4"

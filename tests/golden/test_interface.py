@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 import peer
 from dht import bootstrap
-from peer import admin, check, export, local, merge, run, status
+from peer import admin, chat, check, eval, export, local, merge, run, status
 from peer.config.machine import MachineSettings
 from peer.config.options import Options
 from peer.config.spec import RunSpec, from_wire
@@ -68,7 +68,7 @@ def types_of(value, path=""):
 
 
 def names():
-    for command in (run, local, status, export, merge, check, admin, bootstrap):
+    for command in (run, local, status, eval, chat, export, merge, check, admin, bootstrap):
         yield from flags_of(command.build_parser(), command.__name__)
     yield from (f"peer.admin set {key}" for key in admin.KEYS)
     yield from (f"spec {path}" for path, _ in types_in(RunSpec))

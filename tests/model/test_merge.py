@@ -236,7 +236,7 @@ def test_bad_flags_are_refused(two, here, refusal):
         "b=empty.txt": "empty of text",
         "hollow=b.txt": "hollow has no config.json",
         "b=b.txt --base=base": "--base is for adapters",
-        "b=b.txt --set=inner.lr=1": "has no use in a merge",
+        "b=b.txt --set=inner.lr=1": "has no use in this command",
     }.items():
         message = refusal("--expert", "a=a.txt", *flags.split())
         assert words in message

@@ -104,8 +104,7 @@ def test_a_scripts_run_has_no_end_and_is_joined_from_the_script():
 
 
 def test_progress_is_towards_the_nearer_limit():
-    spec = from_wire(wire_spec() | {"data": {"max_epochs": 2}})
-    assert (overview().progress, overview_of(spec, [SUMMARY], lambda _: ()).progress) == (0.07, 0.25)
+    assert (overview().progress, overview(max_epochs=2).progress) == (0.07, 0.25)
 
 
 def test_a_helper_does_not_pass_for_a_trainer_in_a_sync():

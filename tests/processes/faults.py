@@ -22,7 +22,7 @@ import torch
 
 from dht.identity import signing_key
 from peer.cli import flags
-from peer.data import corpus
+from peer.config.spec import RunSpec
 from peer.faults import inject
 from peer.inner.loop import InnerLoop
 from peer.net.head_signatures import HeadSignatures
@@ -124,7 +124,7 @@ def strike(role, phase, from_round, number, marker):
 @planted
 def validate_on(tokens):
     """For the tests' small runs, where one evaluation of the usual size costs as much as several rounds."""
-    corpus.VALIDATION_TOKENS = tokens
+    RunSpec.validation_tokens = property(lambda _: tokens)
 
 
 @planted
@@ -611,18 +611,6 @@ def forge_head():
             return SignedHead(head, "0" * 64, key.id, key.sign(head_text(service.run_id, head, "0" * 64)))
 
     HeadSignatures.own = property(signed)
-
-
-@planted
-def leave_between_syncs(marker):
-    """Once the marker exists. A core peer that left just after a commit could take that round with it."""
-
-    @inject("step")
-    def _(worker):
-        if marker.exists():
-            while worker.runtime.sync.behind:
-                time.sleep(0.01)
-            os.kill(os.getpid(), signal.SIGTERM)
 
 
 @planted

@@ -84,6 +84,7 @@ def apart(pace, steps, tokens=1, **options):
 
 def terminated(number, block, **options):
     """Like `drift`, until its whole process group gets a signal after 6 steps, and another as it saves."""
+    signal.signal(number, signal.SIG_DFL)  # The tests may run under nohup.
     model = torch.nn.Linear(200, 200, bias=False)
     torch.nn.init.zeros_(model.weight)
     options |= {"inner_steps": 4, "codec": "fp32", "outer_lr": 1, "outer_momentum": 0}

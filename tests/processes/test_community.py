@@ -164,7 +164,7 @@ def test_a_change_takes_effect_at_one_commit_and_can_lengthen_a_finished_run(lab
 
     for peer in trainers():
         peer.wait()
-    assert "cannot be changed" in admin(lab, owner, "set", "inner.steps=3", status=2)
+    assert "cannot be changed" in admin(lab, owner, "set", "data.seq_len=3", status=2)
     assert "greater than 0" in admin(lab, owner, "set", "inner.lr_scale=0", status=2)
     admin(lab, owner, "set", "rounds=7", "inner.lr_scale=0.25")
     for peer in trainers():

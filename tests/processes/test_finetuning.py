@@ -205,6 +205,7 @@ def test_a_new_model_learns_chats_and_any_kept_round_or_the_best_can_be_exported
         "--data",
         data,
         "--keep-checkpoints=1",
+        "--older-checkpoints-gb=0",
         sabotage=[faults.spoil_weights(-1.5, range(12, 21))],
     )
     peer.wait()

@@ -140,8 +140,7 @@ def test_once_a_run_is_closed_its_page_says_so_and_joining_takes_an_invitation(l
 def test_the_page_follows_a_run_without_a_reload_and_shows_names_as_text(lab, text):
     lab.hurry()  # Its steps set the pace.
     flags = spec(inner__steps=1, eval__every_rounds=4, eval__prompts='["<b>1</b>"]')
-    leaves = faults.leave_between_syncs(marker := lab.root / "leave")
-    founder = lab.founder("a", *flags, *text, "--name", "first", **paced(leaves, seconds=0.5))
+    founder = lab.founder("a", *flags, *text, "--name", "first", **paced(seconds=0.5))
     server = serve_page(lab, founder.address)
     with chromium() as browser:
         tab = Tab(browser, server.url, width=390)
@@ -174,8 +173,7 @@ def test_the_page_follows_a_run_without_a_reload_and_shows_names_as_text(lab, te
         assert token not in printed
 
         # The founder is the one to leave, so the page must also turn to another peer.
-        marker.touch()
-        founder.wait()
+        founder.leave()
         tab.wait("#contributors tr", has_text="offline")
         assert tab.texts("#peers bdi") == [faults.NASTY_NAME_AS_SHOWN]
         until(

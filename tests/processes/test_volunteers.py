@@ -1,4 +1,6 @@
-"""Peers that lend only their link (--no-train), or only their idle hours (--when-idle)."""
+"""Peers that lend only their link (--no-train), only their idle hours (--when-idle), or up to a cap."""
+
+import time
 
 from tests.model.folders import save_model
 from tests.processes import faults
@@ -59,3 +61,29 @@ def test_an_idle_peer_makes_way_frees_its_model_and_comes_back(lab):
     assert {event["tokens"] for event in steady.events("round")} == {4 * 4 * 32}
     assert "Leaving the run for now, because other programs use" in idle.output
     assert len({event["peer_id"] for event in idle.events("start")}) == 1
+
+
+def test_a_peer_at_its_cap_pauses_across_restarts_and_the_run_goes_on(lab):
+    lab.hurry()
+    steady = lab.founder("steady", *spec(swarm__timeout_seconds=NEVER), sabotage=[faults.slow_steps(0.02)])
+    capped = lab.joiner("capped", steady, "--max-gb-per-month", 0.001, "--max-mbps", 50)
+    until(lambda: "Not taking part, because this peer has used its 0.001 GB" in capped.output, "a pause")
+    assert "It pauses until 00:00 on 01 " in capped.output
+    assert capped.events("stop", reason="paused")
+    counted = sum(event["bytes_sent"] + event["bytes_received"] for event in capped.events("round"))
+    assert 0.4e6 < counted < 1e6
+    together([steady], after=steady.round)
+    capped.leave()
+
+    night = time.strftime("%H:00", time.localtime(time.time() + 7200))
+    for flags, said in [
+        (["--max-gb-per-month", 0.001], "for the month"),
+        (["--hours", f"{night}-{night[:3]}30"], f"It pauses until {night} on"),
+    ]:
+        capped = lab.peer("capped", *flags)
+        until(lambda capped=capped, said=said: said in capped.output, said)
+        capped.leave()
+        assert not capped.events("start")
+    capped = lab.peer("capped", "--max-gb-per-month", 1)
+    together([steady, capped], after=steady.round)
+    assert_one_history([steady, capped])

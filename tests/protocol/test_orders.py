@@ -10,13 +10,14 @@ from dht.addresses import Key
 from peer.errors import PeerFault
 from peer.net.access import AccessControl
 from peer.protocol import actions, messages
-from peer.protocol.invitations import issue, issue_for_address, parse
+from peer.protocol.invitations import issue, issue_as, issue_for_address, parse
 from peer.protocol.machine import StateMachine
 from peer.protocol.orders import (
     MAX_BANNED,
     MAX_ORDERS,
     MAX_OVERRULED,
     AdminLog,
+    CoOwner,
     Order,
     RollbackTarget,
     RuleChanges,
@@ -224,3 +225,20 @@ def test_access_control_says_why():
         == access_control.meet(C, good.credential_for(C), member=False)
         == "banned"
     )
+
+
+def test_a_co_owner_signs_like_the_owner_but_cannot_name_another():
+    ban, third = Order(ban=(A,)), Key()
+    named = ordered(Order(co_owner=CoOwner.named_by(OWNER, RUN, OTHER.id)))
+    assert EMPTY.updated_by(ordered(ban, admin_log=named, key=OTHER)).banned == {A}
+    for signer, co_owner in [
+        (OTHER, CoOwner.named_by(OTHER, RUN, third.id)),
+        (third, CoOwner.named_by(third, RUN, third.id)),
+        (third, CoOwner.named_by(OWNER, "b" * 64, third.id)),
+    ]:
+        with pytest.raises(PeerFault, match="did not sign"):
+            named.updated_by(ordered(Order(co_owner=co_owner), admin_log=named, key=signer))
+        forged = issue_as(third, ordered(Order(co_owner=co_owner)), "guest", 1, public=False)
+        assert not forged.credential_for(A).is_genuine(A)
+    assert issue_as(OTHER, named, "guest", 1, public=False).credential_for(A).is_genuine(A)
+    assert named.updated_by(ordered(ban, ban)).is_owner(OTHER.id), "a longer list cannot drop it"

@@ -68,7 +68,7 @@ def test_every_event_can_be_read_at_once(path, metrics):
 @pytest.mark.parametrize("loss", [math.nan, math.inf, -math.inf])
 def test_json_is_strict(path, metrics, loss):
     metrics.write(Evaluated(1, loss))
-    assert path.read_text().endswith('"val_loss": null, "held_out": true}\n')
+    assert path.read_text().endswith('"val_loss": null, "held_out": true, "val_error": null}\n')
 
 
 def test_a_line_torn_by_a_kill_spoils_no_other(path, metrics):

@@ -119,7 +119,10 @@ assert "bitsandbytes" not in sys.modules and bitsandbytes() and sys.modules["ker
 )
 def test_a_card_gets_the_best_that_fits(monkeypatch, gigabytes, dtype, checkpointing):
     monkeypatch.setattr(memory, "claim_memory", lambda _: gigabytes * 10**9)
-    spec = resolve(load_spec("finetune-8b", ["inner.batch_size=8"]), portable_config(json.dumps(QWEN3_8B)))
+    spec = resolve(
+        load_spec("finetune-8b", ["inner.batch_size=8", "data.seq_len=1024"]),
+        portable_config(json.dumps(QWEN3_8B)),
+    )
     loader, gpu = ModelLoader(spec, None, SILENT), torch.device("cuda")
     fitted = loader.fitted(MachineSettings(precision="bf16"), gpu)[1]
     assert (fitted.frozen_dtype, fitted.gradient_checkpointing) == (dtype, checkpointing)

@@ -284,7 +284,7 @@ def test_a_bad_key_is_refused_with_the_cause(saved, sets, cause):
 
 def test_a_sequence_past_the_context_is_refused(saved):
     with pytest.raises(BadInput, match=r"seq_len \(512\) is past the context of .* \(128\)"):
-        complete(load_spec("finetune", [f"model.pretrained={saved}"]), own_data=True)
+        complete(load_spec("finetune", [f"model.pretrained={saved}", "data.seq_len=512"]), own_data=True)
 
 
 @pytest.mark.parametrize(

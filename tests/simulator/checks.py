@@ -2,6 +2,7 @@
 
 import math
 from itertools import islice, takewhile
+from operator import attrgetter
 
 from peer.protocol.commit import MAX_LATE_ROUNDS
 from peer.protocol.orders import NO_ADMIN_LOG
@@ -49,8 +50,10 @@ class Checks:
         require(held == self.admin_log.orders[: len(held)], "took an order that the owner did not give")
 
     def training(self, process, action):
-        scale = self.admin_log.amend(self.rules, action.commit.plan.orders).lr_scale
-        require(action.lr_scale == scale, "trained at another rate than its commit cites")
+        cited = self.admin_log.amend(self.rules, action.commit.plan.orders)
+        require(action.lr_scale == cited.lr_scale, "trained at another rate than its commit cites")
+        lengths = attrgetter("round_steps", "round_seconds", "batch_size")
+        require(lengths(process.machine.links.rules) == lengths(cited), "trained a round of another length")
 
     def applying(self, process, commit):
         plan = commit.plan
@@ -105,6 +108,10 @@ class Checks:
         )
         updates = process.averaged[0]
         require(all(shard == updates for shard in process.averaged), "shards averaged different updates")
+        require(all(u.codec == plan.codec for u in updates), "averaged an update in another codec")
+        require(
+            plan.shards[-1].stop == self.rules.with_sizes_of(plan.codec).chunks, "shards of another codec"
+        )
         ancestors = list(islice(self.lineage(process.commit), MAX_LATE_ROUNDS + 3))
         states = [plan.parent_state, *(each.plan.parent_state for each in ancestors)]
         require(
@@ -160,7 +167,8 @@ class Checks:
         return commit.id == ancestor.id
 
     def finishing(self, process):
-        require(process.commit.round >= self.rules.rounds, "finished before the last round")
+        epochs = process.machine.links.rules.max_epochs or math.inf
+        require(process.commit.round >= min(self.rules.rounds, epochs), "finished before the last round")
         self._last_commits.add(process.commit.id)
         require(
             not self.crashes_only or len(self._last_commits) == 1, "survivors finished on different commits"

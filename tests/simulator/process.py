@@ -54,6 +54,7 @@ class Update:
     squared_norm: float
     work: frozenset  # its peer's stretches of training, none of which may count twice
     outcome: str = "passed"  # of a spot check
+    codec: str | None = None
 
 
 @dataclass
@@ -251,6 +252,7 @@ class Process:
             self.unsent = set()
         self.job, self.steps_taken, self.stopped, self.keeps_work = action.job, 0, False, False
         self.trained_from, self.outstanding = self.state, action.outstanding
+        self.codec = action.commit.plan.next_codec
         self.world.later(self.world.delay(3) + self.host.steps_a_round // 4, self, self.on_step, action.job)
 
     def on_step(self, job):
@@ -283,11 +285,19 @@ class Process:
         norm = math.nan if "nan" in self.host.troubles else 1e12 if "huge" in self.host.troubles else 1.0
         tokens = self.steps_taken * (10 + self.world.delay(3))
         self.update = Update(
-            self.id, self.world.step, self.trained_from, tokens, norm, frozenset(self.unsent)
+            self.id,
+            self.world.step,
+            self.trained_from,
+            tokens,
+            norm,
+            frozenset(self.unsent),
+            codec=self.codec,
         )
         self.unsent, self.holds_update = set(), True
         self.checks.worked(self)
-        self.machine.stopped(job, Contribution(tokens, self.steps_taken, CORPUS, self.commit.round))
+        rules = self.machine.links.rules  # A round is an epoch here.
+        epochs = {"spent": 0 < rules.max_epochs <= self.commit.round + 1, "epochs_order": rules.epochs_order}
+        self.machine.stopped(job, Contribution(tokens, self.steps_taken, CORPUS, self.commit.round, **epochs))
 
     def do_rejected(self, action):
         self.checks.rejected(self, self.update)

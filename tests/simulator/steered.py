@@ -5,7 +5,8 @@ from dataclasses import replace
 from dht.addresses import Key
 from peer.protocol.orders import AdminLog, Order, RollbackTarget, RuleChanges
 from tests.simulator.checks import require
-from tests.simulator.schedule import Forks, Schedule
+from tests.simulator.schedule import SETTLE_SECONDS, Forks, Schedule
+from tests.simulator.world import STEP
 
 OWNER, FORGER = Key(b"o" * 32), Key(b"f" * 32)
 RUN = "0" * 64
@@ -25,10 +26,11 @@ class Steered(Schedule):
             self.world.later(self.world.delay(200), None, self.forge)
 
     def order(self):
-        """As peer.admin does: into the owner's folder, and to any peer that answers."""
+        if self.injecting_faults:
+            self.give(self.draw_orders())
+
+    def draw_orders(self):
         rng, home = self.random, self.home
-        if not self.injecting_faults:
-            return
         kind = rng.choice(["set", "ban", "rollback", "rollback"])
         if kind == "set":
             limits = {
@@ -36,15 +38,18 @@ class Steered(Schedule):
                 "timeout_seconds": rng.choice([3.0, 6.0]),
                 "lr_scale": rng.random() + 0.1,
             }
-            orders = [Order(RuleChanges(**limits))]
-        elif kind == "ban":
-            orders = [Order(RuleChanges(min_peers=1)), Order(ban=(rng.choice(self.hosts[1:]).id,))]
-        else:
-            commit, state = home.disk[-1][0], self.checks.true_state(home.disk[-1][0])
-            for _ in range(min(rng.randrange(4), commit.round)):
-                commit, state = self.checks.commits[commit.plan.parent], commit.plan.parent_state
-            home.kept[commit.id] = commit, state
-            orders = [Order(rollback=RollbackTarget(commit.round, commit.id, state))]
+            return [Order(RuleChanges(**limits))]
+        if kind == "ban":
+            return [Order(RuleChanges(min_peers=1)), Order(ban=(rng.choice(self.hosts[1:]).id,))]
+        commit, state = home.disk[-1][0], self.checks.true_state(home.disk[-1][0])
+        for _ in range(min(rng.randrange(4), commit.round)):
+            commit, state = self.checks.commits[commit.plan.parent], commit.plan.parent_state
+        home.kept[commit.id] = commit, state
+        return [Order(rollback=RollbackTarget(commit.round, commit.id, state))]
+
+    def give(self, orders):
+        """As peer.admin does: into the owner's folder, and to any peer that answers."""
+        rng, home = self.random, self.home
         for order in orders:
             self.world.log("the owner orders:", order)
             home.admin_log = self.admin_log = self.checks.admin_log = self.admin_log.with_order(order, OWNER)
@@ -92,6 +97,69 @@ class Steered(Schedule):
 
 class SteeredForks(Steered, Forks):
     """The owner also rolls back and bans while branches await their merges."""
+
+
+class Retuned(Steered):
+    """Most orders change the codec, the round's length or the batch size."""
+
+    fault_steps = 100, 300
+
+    def __init__(self, seed, peers=None, trace=None):
+        super().__init__(seed, peers, trace)
+        sizes = ("int2", 2, 0), ("topk", 7, 0), ("fp32", self.rules.chunks, 0)
+        self.rules = self.checks.rules = replace(self.rules, round_steps=4, steps=4, codec_sizes=sizes)
+        for _ in range(3):
+            self.world.later(self.world.delay(self.fault_steps[0]), None, self.order)
+
+    def draw_orders(self):
+        rng = self.random
+        if rng.random() < 0.2:
+            return super().draw_orders()
+        codecs = [("codec", name) for name, _, _ in self.rules.codec_sizes]
+        lengths = [(key, rng.randint(1, 9)) for key in ("round_steps", "round_seconds", "batch_size")]
+        return [Order(RuleChanges(**dict(rng.sample(codecs + lengths, 2))))]
+
+    def settle(self, since):
+        head = super().settle(since)
+        ordered = self.admin_log.amend(self.rules, len(self.admin_log)).codec
+        plan = self.checks.commits[head].plan
+        require(plan.merge or plan.next_codec == ordered, "the run does not use the codec that was ordered")
+        return head
+
+
+class RetunedForks(Retuned, Forks):
+    """Branches that use different codecs are merged."""
+
+
+class Extended(Steered):
+    """The run ends by data.max_epochs. The owner raises that, before or after some peers have finished."""
+
+    def __init__(self, seed, peers=None, trace=None):
+        super().__init__(seed, peers, trace)
+        self.rules = self.checks.rules = replace(self.rules, max_epochs=self.random.randint(1, 4))
+
+    def draw_orders(self):
+        epochs = self.admin_log.amend(self.rules, len(self.admin_log)).max_epochs
+        return [Order(RuleChanges(max_epochs=epochs + self.random.randint(1, 2)))]
+
+    def settle(self, since):
+        """Once all is quiet, it gives one more order, and starts everybody again."""
+        for _ in range(300):
+            self.world.advance()
+        last = max(commit.round for commit in self.checks.commits.values()) + self.random.randint(1, 3)
+        for host in self.hosts:
+            if host.process:
+                host.process.kill()
+            host.process = None
+        self.give([Order(RuleChanges(max_epochs=last, min_peers=1))])
+        for host in self.hosts:
+            self.start(host)
+        for _ in range(int(2 * SETTLE_SECONDS / STEP)):
+            self.world.advance()
+            if (process := self.home.process).finished:
+                require(process.commit.round >= last, "the run ended before its new last epoch")
+                return process.commit.id
+        return require(False, f"the extended run did not finish: {self.home.process.machine.doing}")
 
 
 class Rivalled(Schedule):

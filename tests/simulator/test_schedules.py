@@ -3,7 +3,7 @@
 import pytest
 
 from peer.protocol import collector, limits, merges, orders, verdicts
-from peer.protocol.commit import Head
+from peer.protocol.commit import Head, Plan, Rules
 from peer.protocol.machine import StateMachine
 from peer.protocol.messages import Phase, Status
 from peer.protocol.peers import PeerTable
@@ -12,7 +12,7 @@ from tests.simulator import Violation, simulate
 from tests.simulator.large import LargeSwarm
 from tests.simulator.public import Public, SoundCore
 from tests.simulator.schedule import EdgeFaults, Forks
-from tests.simulator.steered import Rivalled, Steered, SteeredForks
+from tests.simulator.steered import Extended, Retuned, RetunedForks, Rivalled, Steered, SteeredForks
 
 
 @pytest.mark.parametrize("first", range(0, 600, 100))
@@ -140,6 +140,26 @@ def test_broken_orders_are_caught(rule, monkeypatch):
     monkeypatch.setattr(*patch)
     with pytest.raises(Violation, match=symptom):
         list(map(steer, range(200)))
+
+
+@pytest.mark.parametrize(("kind", "seeds"), [(Retuned, 80), (RetunedForks, 20), (Extended, 40)])
+def test_a_live_run_takes_new_settings_through_any_faults(kind, seeds):
+    assert all(simulate(seed, kind=kind).commits for seed in range(seeds))
+
+
+BROKEN_CHANGES = {
+    "late updates outlast their codec": (Retuned, Plan, "changes_codec", False, "another codec"),
+    "a new length holds at once": (Retuned, orders, "_FROM_A_COMMIT", ("lr_scale",), "another length"),
+    "an end is final": (Extended, Rules, "ends_at", lambda _, head: head.last, "before"),
+}
+
+
+@pytest.mark.parametrize("rule", BROKEN_CHANGES)
+def test_broken_changes_are_caught(rule, monkeypatch):
+    kind, *patch, symptom = BROKEN_CHANGES[rule]
+    monkeypatch.setattr(*patch)
+    with pytest.raises(Violation, match=symptom):
+        [simulate(seed, kind=kind) for seed in range(200)]
 
 
 @pytest.mark.parametrize("kind", [Forks, SteeredForks])

@@ -1,11 +1,13 @@
 """What a folder keeps of earlier rounds: the tally, the losses, and the way to the best one."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
 from peer.storage import notes
 from peer.storage import notes as tally
+from peer.storage.checkpoints import MAX_OLDER_CHECKPOINTS
 from peer.storage.notes import Tally
 from tests.golden.samples import PLAN
 from tests.protocol.samples import CORPUS, A, B, C
@@ -95,3 +97,17 @@ def test_the_losses_are_bounded_and_keep_the_first_and_the_best(tmp_path, monkey
     assert [each.round for each in replica.notes_store.notes.losses] == [0, 2, 6, 7]
     (tmp_path / "notes.json").write_text("{")
     assert replica.restarted().notes_store.best is None
+
+
+@pytest.mark.parametrize("room", [1, 6, 1000])
+def test_older_checkpoints_stay_at_widening_intervals_within_their_budget(tmp_path, room):
+    size = 9000  # A checkpoint grows with its lineage, to a little under this.
+    replica = Stored(tmp_path, "fp32", older_bytes=lambda: room * size).found()
+    heads = evaluated(replica, [1 / (round + 1) for round in range(200)])
+    older = sorted(each.round for each in replica.store.checkpoints())[:-3]
+    assert len(older) == min(room, MAX_OLDER_CHECKPOINTS)
+    assert [at_round(replica, round) for round in older] == [heads[round] for round in older]
+    if room > 1:
+        assert older[0] == 0
+        assert older[1] > 4 * (older[-1] - older[-2])
+        assert all(200 - earlier < 4 * (200 - later) for earlier, later in pairwise(older))

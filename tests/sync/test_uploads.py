@@ -65,7 +65,7 @@ async def core_peer(monkeypatch, open_file=temporary_file):
             ENCODING,
             lambda: Spool(open_file),
             print,
-            SpotChecker(ENCODING, print),
+            SpotChecker(print),
         )
 
         async def serve(channel):

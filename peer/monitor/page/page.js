@@ -3,6 +3,9 @@ import { drawCharts } from "./charts.js";
 
 const POLL_MS = 1000;
 const TIMEOUT_MS = 10000;
+const COPIED_MS = 2000;
+const SHOWN_CONTRIBUTORS = 100;
+const SHOWN_MATCHES = 10;
 const $ = (selector) => document.querySelector(selector);
 const buttons = document.querySelectorAll("nav button");
 const dark = matchMedia("(prefers-color-scheme: dark)");
@@ -10,6 +13,7 @@ const dark = matchMedia("(prefers-color-scheme: dark)");
 let status = null;
 let view = { rounds: 0 }; // the last so many rounds (0: all), or those from first to last
 let drawn = null;
+let pinned = null; // the id of the reader's own peer. null: not yet read from the browser's storage
 
 function element(tag, className, ...children) {
   const made = document.createElement(tag);
@@ -35,8 +39,8 @@ function fill(selector, data, render = (text) => [text]) {
 const each = (render) => (items) => items.map(render);
 const toned = (line) => [element("span", line.tone, line.text)];
 
-function nameCell({ name, id }) {
-  return element("td", "name", element("bdi", "", name), name === id ? "" : element("span", "quiet", id));
+function nameCell({ name, id }, tag = "td") {
+  return element(tag, "name", element("bdi", "", name), name === id ? "" : element("span", "quiet", id));
 }
 
 function peerRow(peer) {
@@ -55,12 +59,87 @@ function peerRow(peer) {
 function contributorRow(contributor, at) {
   return element(
     "tr", "",
-    element("td", "number quiet", at + 1),
+    labelled("#", element("td", "number quiet", at + 1)),
     nameCell(contributor),
-    element("td", "number", contributor.tokens),
+    labelled("tokens", element("td", "number", contributor.tokens)),
     element("td", "number", contributor.share),
     contributor.online ? element("td", "good", "online") : element("td", "quiet", "offline"),
   );
+}
+
+// All who have contributed or are online, each with what is known of it.
+function everyone() {
+  const all = new Map(status.contributors.map((each, at) => [each.peer_id, { ...each, rank: at + 1 }]));
+  for (const { peer_id, name, id, now, standing } of status.peers) {
+    all.set(peer_id, { ...all.get(peer_id), peer_id, name, id, now, standing: standing.text });
+  }
+  return all;
+}
+
+function peerCard(peer) {
+  const button = element("button", "", peer.peer_id === pinned ? "Unpin" : "Pin");
+  button.onclick = () => pin(peer.peer_id === pinned ? "" : peer.peer_id);
+  const lines = [nameCell(peer, "div"), element("p", "quiet", peer.peer_id), element("p", "")];
+  lines[2].dataset.about = peer.peer_id;
+  return element("div", "card", element("div", "", ...lines), button);
+}
+
+function about({ rank, tokens, share, now, standing }) {
+  const credit = rank ? `Number ${rank}, with ${tokens} tokens (${share}).` : "No tokens are listed for it.";
+  return `${credit} ${now ? `Online: ${now.text}${standing ? `, ${standing}` : ""}.` : "Offline."}`;
+}
+
+function showOwnPeer() {
+  const all = everyone(), wanted = $("#search").value.trim().toLowerCase();
+  const matches = ({ name, peer_id }) => `${name} ${peer_id}`.toLowerCase().includes(wanted);
+  const isExact = ({ name, id }) => [name.toLowerCase(), id.toLowerCase()].includes(wanted);
+  const found = wanted ? [...all.values()].filter(matches).sort((a, b) => isExact(b) - isExact(a)) : [];
+  const own = pinned ? [all.get(pinned) ?? { peer_id: pinned, name: "Your peer", id: "" }] : [];
+  // A card's figures change in place, so that its button stays under the reader's finger.
+  const card = ({ peer_id, name, id }) => ({ peer_id, name, id, pinned });
+  fill("#pinned", own.map(card), each(peerCard));
+  fill("#found", found.slice(0, SHOWN_MATCHES).map(card), each(peerCard));
+  for (const line of document.querySelectorAll("[data-about]")) line.textContent = about(all.get(line.dataset.about) ?? {});
+  let hint = pinned ? "" : "Pin it, and this browser shows it here and at the top of the chart of who took part.";
+  if (wanted && !found.length) hint = "No peer that is listed has that name or id.";
+  if (found.length > SHOWN_MATCHES) hint = `These are ${SHOWN_MATCHES} of ${found.length}. Type more of the name, or the id.`;
+  fill("#found-hint", hint);
+}
+
+// A browser may forbid storage. The pin then lasts until the page is closed.
+function stored(use) {
+  try {
+    return use(localStorage, `pinned ${status.run_id}`);
+  } catch {
+    return null;
+  }
+}
+
+function pin(peer) {
+  pinned = peer;
+  stored((storage, key) => storage.setItem(key, peer));
+  $("#search").value = "";
+  showOwnPeer();
+  showCharts();
+}
+
+async function showRound() {
+  const number = $("#round").value.replace(/[\s,.'’](?=\d{3}\b)/g, "").trim(); // as in 9,999
+  const failed = (text) => ({ text, members: [] });
+  const { text, members } = /^\d{1,15}$/.test(number)
+    ? await get(`round.json?round=${number}`).catch(() => failed("This page has lost peer.status. Try again."))
+    : failed("Give the round as a whole number.");
+  const member = ({ name, peer_id }) => element("li", "name", element("bdi", "", name), element("code", "", peer_id));
+  fill("#round-text", text);
+  fill("#members", members, each(member));
+}
+
+async function copy() {
+  getSelection().selectAllChildren($("#join"));
+  // The clipboard's own interface is missing where the page is served to other machines.
+  const written = navigator.clipboard?.writeText(status.join).then(() => true, () => false);
+  fill("#copy", (await written) || document.execCommand("copy") ? "Copied" : "Selected");
+  setTimeout(() => fill("#copy", "Copy"), COPIED_MS);
 }
 
 function fact({ label, value, detail }) {
@@ -81,7 +160,11 @@ function showStatus() {
   $("#peers").hidden = !status.peers.length;
   $("#standing").hidden = !status.peers.some((peer) => peer.standing.text);
   fill("#peers tbody", status.peers, each(peerRow));
-  fill("#contributors tbody", status.contributors, each(contributorRow));
+  fill("#contributors tbody", status.contributors.slice(0, SHOWN_CONTRIBUTORS), each(contributorRow));
+  const more = status.contributors.length - SHOWN_CONTRIBUTORS;
+  fill("#more-contributors", more > 0 ? `“Find your peer” also searches the other ${more}.` : "");
+  pinned ??= stored((storage, key) => storage.getItem(key)) ?? "";
+  showOwnPeer();
   fill("#samples-title", status.samples_title || "Samples");
   fill("#samples-hint", status.samples.length
     ? "The prompt is in bold."
@@ -105,7 +188,7 @@ async function get(path) {
 
 async function showCharts() {
   const first = view.first ?? (view.rounds ? Math.max(status.round - view.rounds + 1, 0) : 0);
-  const path = `charts.json?first=${first}&last=${view.last ?? ""}`;
+  const path = `charts.json?first=${first}&last=${view.last ?? ""}&pinned=${encodeURIComponent(pinned)}`;
   const key = JSON.stringify([path, status.history, dark.matches]);
   if (key === drawn) return;
   drawn = key;
@@ -116,7 +199,7 @@ async function showCharts() {
   fill("#detail", points + (matchMedia("(pointer: fine)").matches ? "Drag across a chart to zoom in." : ""));
   $("#no-loss").hidden = [...charts.train_loss, ...charts.val_loss].some((loss) => loss !== null);
   fill("#more-lanes", charts.more_lanes ? `${charts.more_lanes} smaller contributors are left out here.` : "");
-  fill("#lane-names", charts.lanes.map((lane) => lane.name), each((name) => element("div", "", name)));
+  fill("#lane-names", charts.lanes.map((lane) => [lane.pinned ? "pinned" : "", lane.name]), each((lane) => element("div", ...lane)));
   await drawCharts(charts, (first, last) => choose({ first, last }));
   document.body.dataset.drawn = charts.rounds.length;
 }
@@ -153,10 +236,10 @@ async function poll() {
 }
 
 for (const button of buttons) button.onclick = () => choose({ rounds: Number(button.dataset.rounds) });
-$("#copy").onclick = () => {
-  getSelection().selectAllChildren($("#join"));
-  // The clipboard's own interface is missing where the page is served to other machines.
-  if (navigator.clipboard) navigator.clipboard.writeText(status.join).catch(() => {});
-  else document.execCommand("copy");
+$("#copy").onclick = copy;
+$("#search").oninput = () => status && showOwnPeer();
+$("#round-form").onsubmit = (event) => {
+  event.preventDefault();
+  showRound();
 };
 poll();

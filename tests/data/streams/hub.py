@@ -1,9 +1,10 @@
 """A stand-in for the Hugging Face Hub on loopback, which the real client accepts as HF_ENDPOINT.
 
 Like the Hub, it answers the API itself and redirects downloads to a store on another origin. A model is
-added and served like a data set.
+added and served like a data set. It takes uploads as the Hub takes small files, inside the commit's request.
 """
 
+import base64
 import contextlib
 import functools
 import gzip
@@ -49,7 +50,7 @@ class StandIn:
         self.ranges = True
         self.xet = False  # whether weights are offered over Xet, whose service refuses every request
         self.xet_requests = 0
-        self.gated = set()
+        self.gated, self.private, self.read_only = set(), set(), set()  # repositories
         self.expired = set()  # tokens
         self.redirects = {}  # from a name given to file_url, to any address
         self.bytes_by_file = Counter()  # by the path within the data set; cards are not counted
@@ -176,6 +177,10 @@ class _Handler(BaseHTTPRequestHandler):
             self.reply(200, headers={f"X-Xet-{name}": value for name, value in access.items()})
         elif token and token.removeprefix("Bearer ") in hub.expired:
             self.reply(401)
+        elif path == "/api/repos/create":
+            self.create(json.loads(self.body))
+        elif path == "/api/validate-yaml":
+            self.json({})
         elif match := re.fullmatch(r"/files/(.+)", path):
             self.loose_file(unquote(match[1]))
         elif match := re.fullmatch(
@@ -185,7 +190,28 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self.missing("RepoNotFound")
 
-    do_HEAD = do_POST = do_GET
+    do_HEAD = do_POST = do_PUT = do_GET
+
+    def create(self, asked):
+        hub, name = self.hub, f"{asked['organization']}/{asked['name']}"
+        if name in hub.main or name in hub.read_only:
+            return self.reply(403 if name in hub.read_only else 409)
+        hub.add(name, {".gitattributes": b""})
+        self.set_visibility(name, asked)
+        self.json({"url": f"{hub.url}/{name}"})
+
+    def set_visibility(self, name, asked):
+        is_private = asked.get("private") or asked.get("visibility") == "private"
+        (self.hub.private.add if is_private else self.hub.private.discard)(name)
+
+    def commit(self, name, files):
+        for line in map(json.loads, self.body.splitlines()):
+            if line["key"] == "file":
+                files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+            elif line["key"] == "deletedFile":
+                del files[line["value"]["path"]]
+        commit = self.hub.add(name, files)
+        self.json({"commitUrl": f"{self.hub.url}/{name}/commit/{commit}", "commitOid": commit})
 
     def loose_file(self, name):
         if name in self.hub.redirects:
@@ -205,6 +231,13 @@ class _Handler(BaseHTTPRequestHandler):
             return self.missing("RevisionNotFound")
         if dataset in hub.gated and verb in ("auth-check", "resolve"):
             return self.missing("GatedRepo", 401)
+        if verb == "preupload":
+            how = {"uploadMode": "regular", "shouldIgnore": False}
+            return self.json({"files": [each | how for each in json.loads(self.body)["files"]]})
+        if verb == "commit":
+            return self.commit(dataset, dict(files))
+        if verb == "settings":
+            self.set_visibility(dataset, json.loads(self.body))
         if verb == "tree":
             return self.tree(files, path)
         if verb == "paths-info":
@@ -213,7 +246,8 @@ class _Handler(BaseHTTPRequestHandler):
             entries = _entries(files)
             return self.json([entries[path] for path in paths if path in entries])
         if verb not in ("resolve", "stored"):
-            return self.json({"id": dataset, "sha": commit, "siblings": [{"rfilename": p} for p in files]})
+            about = {"id": dataset, "sha": commit, "private": dataset in hub.private}
+            return self.json(about | {"siblings": [{"rfilename": p} for p in files]})
         if path not in files:
             return self.missing("EntryNotFound")
         if verb == "stored" or path == "README.md":
