@@ -1,4 +1,4 @@
-# Tunes an 8B chat model on your own text and chats, on gaming cards of 10 GB or more. See docs/gpus.md.
+# Tunes an 8B chat model on your own text and chats, on gaming cards of 12 GB or more. See docs/gpus.md.
 name: finetune-8b
 rounds: 1000  # at most: data.max_epochs usually ends the run sooner
 model:

@@ -4,7 +4,8 @@ Every channel charges its frames to `LIMITS`, whichever node it belongs to, and 
 and models. Any thread may. What is charged is an estimate of what the link carries: it has the headers of
 TCP/IP and libp2p, and the acknowledgements that go the other way. The DHT's own few messages are not counted.
 
-Only large frames wait for their turn, or are refused. Small ones keep the peer's place in the run meanwhile.
+Frames that are posted, and tiny ones, never wait for their turn and are never refused. They keep the peer's
+place in the run meanwhile.
 """
 
 import math
@@ -12,7 +13,7 @@ import threading
 import time
 from collections.abc import Callable
 
-SMALL_BYTES = 4096
+SMALL_BYTES = 256  # less than a chunk in any codec
 # For each byte of a frame, and for each frame: in its own direction, and in the other.
 WIRE_FACTORS, FRAME_BYTES = (1.048, 0.012), (110, 60)
 BURST_SECONDS = 0.02  # Late timers would otherwise cost speed.
@@ -28,7 +29,7 @@ class TrafficLimits:
     def __init__(self) -> None:
         self.mbps = self.max_bytes = math.inf
         self.used_bytes = 0.0
-        self.on_spent: Callable[[], object] = bool  # called for each large frame that is refused
+        self.on_spent: Callable[[], object] = bool  # called for each frame that is refused
         self._free_at = [0.0, 0.0]  # when the way in, and the way out, will have carried what was charged
         self._lock = threading.Lock()
 

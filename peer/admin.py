@@ -84,9 +84,8 @@ def _read_changes(assignments: Sequence[str]) -> RuleChanges:
             values[name] = text if name == "codec" else 0 if is_off else float(text)
             changes = TypeAdapter(RuleChanges).validate_python(values)
         except ValidationError as error:
-            raise BadInput(
-                f"{assignment}: {error.errors()[0]['msg'].removeprefix('Value error, ').replace('Input', 'it')}"
-            ) from None
+            cause = error.errors()[0]["msg"].removeprefix("Value error, ").replace("Input", "it")
+            raise BadInput(f"{assignment}: {cause}") from None
         except ValueError:
             raise BadInput(f"{assignment} gives no number. Write it as {key}=2") from None
     return changes

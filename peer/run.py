@@ -76,15 +76,20 @@ def _take_part(
         nonlocal settings
         runtime = PeerRuntime(run, settings, display)
         set_up_processor(settings.threads)
-        peer = ModelHolder(runtime) if settings.no_train else Trainer(runtime, island)
-        with (
-            gentle_signals(runtime.leaving) as signalled,
-            peer.online(),
-            monitor.watching(runtime.pause) if monitor else nullcontext(),
-            caps.watching(runtime.pause, lambda: runtime.sync.syncing),
-            island.leave_on_rank_failure(runtime.leaving) if island else nullcontext(),
-        ):
-            peer.run()
+        try:
+            with caps.watching(runtime.pause, lambda: runtime.has_joined and runtime.sync.syncing):
+                peer = ModelHolder(runtime) if settings.no_train else Trainer(runtime, island)
+                with (
+                    gentle_signals(runtime.leaving) as signalled,
+                    peer.online(),
+                    monitor.watching(runtime.pause) if monitor else nullcontext(),
+                    island.leave_on_rank_failure(runtime.leaving) if island else nullcontext(),
+                ):
+                    peer.run()
+        except (Failure, TrafficSpent):
+            if runtime.has_joined or not LIMITS.is_spent:
+                raise
+            return None  # The cap has cut a download short, which goes on later.
         if runtime.gathered:
             settings = settings.model_copy(update={"start_peers": 1})
         return runtime.finished if runtime.finished or signalled.is_set() else None
@@ -95,14 +100,8 @@ def _take_part(
         caps.wait(display.say)
         if monitor:
             monitor.wait_until_idle()
-        try:
-            if not caps.pause() and (finished := stay()) is not None:
-                return finished
-        except (Failure, TrafficSpent):
-            if not LIMITS.is_spent:  # Otherwise the cap has cut a download short, which goes on later.
-                raise
-        finally:
-            caps.save()
+        if not caps.pause() and (finished := stay()) is not None:
+            return finished
         release_model_memory()
 
 

@@ -14,7 +14,7 @@ import json
 import operator
 import re
 from collections.abc import Collection, Iterator
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, StrictBool, StrictStr, ValidationError, field_validator, model_validator
 
@@ -46,6 +46,7 @@ ENDLESS = _MANY  # as a number of rounds
 DENSITY = 0.03
 VALIDATION_TOKENS, MAX_VALIDATION_TOKENS = 16_384, 262_144  # The first is also that of runs without the key.
 
+_FittedKey = Literal["data.seq_len", "data.max_epochs", "inner.steps"]
 _Beta = Annotated[Number, Field(ge=0, lt=1)]
 _UPGRADE = "Upgrade diloco-peer on this machine to take part"
 
@@ -102,11 +103,11 @@ class DataSpec(Section):
         description="If set, the run ends once every member's text has been read this many times, and no "
         "absent peer's is mostly unread.",
     )
-    fit_to_text: StrictBool = Field(
+    fit_to_text: StrictBool | Annotated[tuple[_FittedKey, ...], Field(max_length=3)] = Field(
         default=False,
         exclude_if=operator.not_,
         description="Founding sizes whichever of data.seq_len, data.max_epochs and inner.steps are left out "
-        "to the founder's --data.",
+        "to the founder's --data. It then lists those here.",
     )
 
     @model_validator(mode="after")
@@ -343,10 +344,8 @@ class RunSpec(Section):
     @property
     def to_fit(self) -> list[str]:
         """The keys that founding is to size to the text."""
-        keys = [("data", "seq_len"), ("data", "max_epochs"), ("inner", "steps")] * self.data.fit_to_text
-        return [
-            f"{section}.{key}" for section, key in keys if key not in getattr(self, section).model_fields_set
-        ]
+        keys = [key.split(".") for key in get_args(_FittedKey) if self.data.fit_to_text]
+        return [f"{part}.{key}" for part, key in keys if key not in getattr(self, part).model_fields_set]
 
     @property
     def validation_tokens(self) -> int:

@@ -8,7 +8,7 @@
 Only the storage is narrow. A torch parametrization widens a weight whenever it is read, to the type that is
 being computed in, so every architecture works unchanged, whoever reads its weights. The wide copy is made
 again for the backward pass, and is not kept. Adapters stay in fp32, and they are all that peers share, so the
-choice changes no hash. `ModelLoader` (runtime/assets.py) calls this once, after it has added the adapters.
+choice changes no hash. `ModelLoader` (runtime/models.py) calls this once, after it has added the adapters.
 """
 
 import importlib
@@ -23,6 +23,8 @@ from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
+
+from peer.errors import BadInput
 
 FrozenDtype = Literal["fp32", "bf16", "nf4"]
 NF4_BLOCK = 64  # values, which share one fp32 scale
@@ -61,6 +63,12 @@ def frozen_bytes(model: PreTrainedModel, dtype: FrozenDtype) -> float:
     return sum(each.numel() * VALUE_BYTES[kind] for each, kind, _ in frozen_parameters(model, dtype))
 
 
+def frozen_dtypes(device: torch.device) -> list[FrozenDtype]:
+    """The widest first. bitsandbytes has no kernels for cards before the GTX 10xx."""
+    is_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < (6, 0)
+    return [each for each in VALUE_BYTES if not (is_old and each == "nf4")]
+
+
 def hold_frozen(
     model: PreTrainedModel,
     dtype: FrozenDtype,
@@ -68,6 +76,8 @@ def hold_frozen(
     values_of: Callable[[torch.nn.Parameter], torch.Tensor] = lambda each: each.data,
 ) -> None:
     """Give the frozen parameters their values, on the device. Only one is ever wide, or on its way there."""
+    if dtype not in frozen_dtypes(device):
+        raise BadInput(f"--frozen-dtype {dtype} needs a GTX 10xx or a later card. Leave it out")
     narrowed: dict[torch.nn.Module, set[torch.dtype]] = {}
     for parameter, kind, places in frozen_parameters(model, dtype):
         values = values_of(parameter).to(device)

@@ -22,7 +22,7 @@ from torch.nn.functional import cross_entropy, linear, pad
 from transformers import PreTrainedModel
 
 from peer.model.adapters import adapted_weight
-from peer.model.device import evaluating
+from peer.model.device import evaluating, is_out_of_memory
 from peer.model.forward import NO_LABEL
 from peer.model.frozen import compute_dtype
 
@@ -76,13 +76,10 @@ class ChunkedLoss:
                 with self.in_use():
                     ours = self._model(input_ids=tokens, labels=tokens, use_cache=False).loss
                     return self._cross_entropy is not None and bool(torch.isclose(ours, own, rtol=1e-4))
-        except (
-            RuntimeError,
-            ValueError,
-            AttributeError,
-            AssertionError,
-        ):  # It has an output layer of its own kind.
-            return False
+        except (RuntimeError, ValueError, AttributeError, AssertionError) as error:
+            if isinstance(error, RuntimeError) and is_out_of_memory(error):
+                raise
+            return False  # It has an output layer of its own kind.
         finally:
             self._gain = 1.0
 

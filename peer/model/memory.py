@@ -17,7 +17,14 @@ from transformers import PreTrainedModel
 from peer.config.machine import MachineSettings
 from peer.config.spec import RunSpec
 from peer.model.device import STATE_BYTES, choose_precision, claim_memory
-from peer.model.frozen import VALUE_BYTES, FrozenDtype, frozen_bytes, frozen_parameters, is_matrix
+from peer.model.frozen import (
+    VALUE_BYTES,
+    FrozenDtype,
+    frozen_bytes,
+    frozen_dtypes,
+    frozen_parameters,
+    is_matrix,
+)
 from peer.model.loss import CHUNK_LOGITS
 
 # The most tokens in a micro-batch, which are enough to keep each kind of device busy. Only CUDA reliably
@@ -141,7 +148,7 @@ def fit_settings(
     )
     # In 16 bits, weights held in fp32 would only be rounded again in each pass.
     dtypes = (
-        list(VALUE_BYTES)[precision != "fp32" :]
+        frozen_dtypes(device)[precision != "fp32" :]
         if settings.frozen_dtype == "auto"
         else [settings.frozen_dtype]
     )

@@ -17,7 +17,10 @@ from peer.errors import BadInput, Failure
 from peer.model.export import exported_files
 
 # Those of an earlier export, which would be loaded in place of the new one's, or beside them.
-_STALE = ["model*.safetensors*", "adapter_*", "config.json", "Modelfile"]
+_STALE = [
+    "model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors",
+    "adapter_config.json", "adapter_model.safetensors", "config.json", "Modelfile",
+]  # fmt: skip
 _LOG_IN = "Run `hf auth login`, with a token that may write there"
 
 
@@ -31,14 +34,10 @@ def check_repository(name: str) -> None:
 
 def push(folder: Path, name: str, message: str, *, public: bool) -> str:
     """Returns the repository's address."""
-    hub, was_private = HfApi(), not public
+    hub = HfApi()
     with _explaining_errors(name):
-        try:
-            hub.create_repo(name, private=not public)
-        except errors.HfHubHTTPError as error:
-            if error.response.status_code != httpx2.codes.CONFLICT:
-                raise
-            was_private = bool(hub.model_info(name).private)
+        hub.create_repo(name, private=not public, exist_ok=True)
+        was_private = hub.model_info(name).private
         if not (was_private or public):
             raise BadInput(
                 f"{name} exists and is public, so nothing was sent. Add --public, or give another name"

@@ -83,13 +83,12 @@ class MachineBenchmark:
 
 
 def benchmark_machine(
-    resolved: ResolvedRun, settings: MachineSettings, display: Display, *, build: bool = True
+    resolved: ResolvedRun, spec: RunSpec, settings: MachineSettings, display: Display, *, build: bool = True
 ) -> MachineBenchmark:
     """Raises what `peer.run` would for text that can't be read or a model that doesn't fit.
 
     Without `build`, nothing as large as the model is made. No step is then timed, and memory is calculated.
     """
-    spec = resolved.spec
     set_up_processor(settings.threads)
     loader = ModelLoader(spec, resolved.folder.frozen, display)
     if not settings.no_train:
@@ -104,7 +103,7 @@ def benchmark_machine(
     else:
         sizes = ModelSizes.of(loader.outline(), spec)
         if build:
-            trainer = _TimedTrainer(resolved, settings, display)
+            trainer = _TimedTrainer(resolved, spec, settings, display)
             # Held while it trains, as a peer holds the shared state, so that the peak of memory is a peer's.
             _state = np.ones((len(TENSORS), encoding.values), np.float32)
             training, memory = trainer.measure(), _memory(trainer.device)
@@ -118,8 +117,10 @@ def benchmark_machine(
 class _TimedTrainer:
     """The parts of a trainer that take time: the model, the inner loop and the text."""
 
-    def __init__(self, resolved: ResolvedRun, settings: MachineSettings, display: Display) -> None:
-        self._spec: RunSpec = resolved.spec
+    def __init__(
+        self, resolved: ResolvedRun, spec: RunSpec, settings: MachineSettings, display: Display
+    ) -> None:
+        self._spec = spec  # as the owner has changed it. Peers know the run's files by the original.
         self._display = display
         self.device = choose_device(settings.device, lambda text: display.say(f"warning: {text}"))
         self._assets = RunAssets(resolved, settings, display)

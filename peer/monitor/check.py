@@ -9,7 +9,7 @@ invitation. It runs on the main thread, and starts a network thread only to ask 
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from rich.filesize import decimal
@@ -93,9 +93,7 @@ def run_check(
         with NetworkThread() as network:
             reach = network.run(_check_reachability(resolved, settings))
             live, spec = (None, resolved.spec) if resolved.founds else network.run(_look(resolved, settings))
-        benchmark = benchmark_machine(
-            replace(resolved, spec=spec), settings, display, build=reachable is None
-        )
+        benchmark = benchmark_machine(resolved, spec, settings, display, build=reachable is None)
 
     training, stated = benchmark.training, settings.bandwidth_mbps
     step_seconds = training.step_seconds if training else None

@@ -25,7 +25,7 @@ from peer.model.evaluation import loss_with_error
 from peer.model.forward import choose_packing, model_inputs
 from peer.model.loss import ChunkedLoss
 from peer.report.display import Display, plain
-from peer.runtime.inference import TrainedModel
+from peer.runtime.inference import TrainedModel, out_of_memory_on
 from peer.storage.folder import corpus_cache
 
 MAX_TOKENS = 262_144  # that the loss is measured on
@@ -88,7 +88,8 @@ def evaluate(
             trained.write(model, each.prompt, limit, {})
             for each, limit in zip(questions, limits, strict=True)
         ]
-        return *_loss(model, sequences, boundaries=packing == "masked"), answers
+        with out_of_memory_on(model.device):
+            return *_loss(model, sequences, boundaries=packing == "masked"), answers
 
     loss, error, answers = measure(trained.load, trained.name)
     start_loss = start_error = None
@@ -134,6 +135,8 @@ def _loss(
 
 
 def _letters(text: str) -> str:
+    """Of a reply, after any reasoning. Qwen3 learns to begin with empty tags for that."""
+    text = text.rpartition("</think>")[2]
     return "".join(filter(str.isalnum, text.casefold())) or text.strip()
 
 

@@ -173,10 +173,14 @@ class AccessControl:
         self.check_own_access(local)
 
     def check_own_access(self, local: "LocalPeer") -> None:
-        """Raises Failure if the others would refuse this peer. The owner of a closed run invites itself."""
+        """Raises Failure if the others would refuse this peer. An owner invites itself instead."""
         admin_log, me = self.admin_log(), local.node.peer_id
-        if admin_log.closed and admin_log.is_owner(me) and self.invitation is None:
-            self.invitation = issue_as(signing_key(local.identity), admin_log, "owner", 1, public=False)
+        if admin_log.is_owner(me) and self._check_permit(
+            me, self.invitation.permit if self.invitation else None
+        ):
+            self.invitation = issue_as(
+                signing_key(local.identity), admin_log, "owner", 1, public=self._public
+            )
             with suppress(OSError):
                 AccessStore(local.folder.path).save_invitation(self.invitation)
         if refusal := self._check_permit(me, self.invitation.permit if self.invitation else None):
@@ -256,11 +260,13 @@ def stored_invitation(spec: RunSpec, folder: Path, identity: Path) -> Invitation
     if spec.swarm.access == "open" and not is_private(spec, folder):
         return None
     store = AccessStore(folder)
-    if kept := store.invitation():
+    kept, admin_log = store.invitation(), store.admin_log(run_id(spec))
+    is_usable = kept and kept.permit.key not in admin_log.banned
+    if is_usable or not (
+        admin_log.owner and identity.exists() and admin_log.is_owner(owner_key(identity).id)
+    ):
         return kept
-    owner = store.admin_log(run_id(spec)).owner
-    is_owners = owner and identity.exists() and owner_key(identity).id == owner
-    return _owners_invitation(spec, identity) if is_owners else None
+    return issue_as(owner_key(identity), admin_log, "owner", 1, public=spec.swarm.access == "public")
 
 
 def _owners_invitation(spec: RunSpec, identity: Path) -> Invitation:

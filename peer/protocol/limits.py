@@ -53,10 +53,12 @@ def _cap_claims(
     last = {each.peer: parent.round - each.late for each in parent.plan.members}
     last |= {each.peer: each.round for each in parent.plan.standings}
     trusted, everyone = _sample([each for each in members if each.peer not in unproven]), _sample(members)
+    # So too once timed rounds have been ordered to count steps, since `rules.steps` never falls.
+    is_unbounded = rules.round_seconds or rules.steps > SPEED_FACTOR * rules.most_steps > 0
     capped = []
     for member in members:
         most, is_volunteer = rules.steps or math.inf, member.peer in points
-        if rules.round_seconds and is_volunteer:
+        if is_unbounded and is_volunteer:
             earlier = [parent.recent.steps] if parent.recent else [each.steps for each in everyone]
             usual = median_high([each.steps for each in trusted if each is not member] or earlier)
             most = min(most, SPEED_FACTOR * usual)

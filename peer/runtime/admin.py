@@ -94,10 +94,18 @@ class RunOwner:
         starts = [record for record in self._records if record.get("event") == "start"]
         return [split_invitation(each)[0] for each in starts[-1]["addresses"]] if starts else []
 
+    @property
+    def _is_founder(self) -> bool:
+        return self._key.id == self.admin_log.owner
+
     def close(self) -> Order:
         """The order that makes an open run private."""
         if self._is_private:
             raise BadInput(f"the run {self.spec.name} takes an invitation already")
+        if not self._is_founder:
+            self._say(
+                "Only the founder's peer prints the new address. Until then, admit peers with `invite`."
+            )
         return Order(close=True)
 
     def finish(self) -> Order:
@@ -142,7 +150,7 @@ class RunOwner:
     def add_owner(self, who: str) -> Order:
         """The order that names a co-owner."""
         admin_log = self.admin_log
-        if self._key.id != admin_log.owner:
+        if not self._is_founder:
             raise BadInput("only the run's founder can name a co-owner. Give the founder's --dir")
         if not is_peer_id(who):
             raise BadInput(
@@ -237,6 +245,8 @@ class RunOwner:
             raise BadInput(f"{who} is the run's owner, who cannot be banned")
         if not (new := (peers | keys) - self.admin_log.banned):
             raise BadInput(f"{who} is banned already")
+        if (carried := self._address_invitation) and carried.permit.key in new and not self._is_founder:
+            raise BadInput("only the run's founder can replace the invitation in its address. Ask them to")
         for key in sorted(spared):
             self._say(
                 "It claims an invitation that seems to be the owner's own, so that is not banned. "
@@ -317,7 +327,7 @@ class RunOwner:
         A restored folder has a new invitation, and knows the original only by the owner's seat on it. Those
         that were issued to others are left out, or else a false seat could shield any of them from a ban.
         """
-        seated_on = {key for key, peer in self._seats if peer == self._key.id}
+        seated_on = {key for key, peer in self._seats if self.admin_log.is_owner(peer)}
         return seated_on - {permit.key for permit in self._store.issued()}
 
     def _name_of(self, peer: str) -> str:

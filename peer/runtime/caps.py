@@ -109,18 +109,20 @@ class UsageCaps:
 
     @contextmanager
     def watching(self, leave: Callable[[str], None], is_syncing: Callable[[], bool]) -> Iterator[None]:
-        """Inside, another thread calls `leave` with the reason if a pause begins, at most once."""
+        """Inside, another thread keeps the count saved, and calls `leave` once if a pause begins."""
         done, wake = threading.Event(), threading.Event()
 
         def guard() -> None:
-            while not (done.is_set() or (pause := self.pause(syncing=is_syncing()))):
+            has_left = False
+            while not done.is_set():
+                if not has_left and (pause := self.pause(syncing=is_syncing())):
+                    has_left = True
+                    leave(str(pause))
                 seconds, size = time.monotonic() - self._saved[0], abs(LIMITS.used_bytes - self._saved[1])
                 if seconds > SAVE_SECONDS or size > SAVE_SHARE * LIMITS.max_bytes:
                     self.save()
                 wake.wait(LOOK_SECONDS)
                 wake.clear()
-            if not done.is_set():
-                leave(str(pause))
 
         LIMITS.on_spent = wake.set
         thread = threading.Thread(target=guard, name="caps", daemon=True)
@@ -131,3 +133,4 @@ class UsageCaps:
             done.set()
             wake.set()
             thread.join()
+            self.save()

@@ -161,6 +161,8 @@ class LocalStore:
             tensors = {name: file.get_tensor(name) for name in ("chunks", "ends")}
         if _digest(tensors) != header.digest:
             raise Damaged("its contents fail their digest")
+        if len(tensors["ends"]) != update.encoding.chunks:
+            raise Damaged("it is in another codec")
         chunks = np.split(tensors["chunks"], tensors["ends"])
         update.fill(lambda index: chunks[index].data)
         return header

@@ -25,6 +25,7 @@ A commit may come before our update has reached the core. That update stays outs
 steps that we take meanwhile are *unsent*: they stay in the local weights, and go into our next update.
 """
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -250,7 +251,7 @@ class DiLoCoWorker:
             # Once rounds are ordered to be shorter, overlapped steps must not keep up their old length.
             self._overlap_steps = int(share * round(progress.steps / max(self.fraction, 1)))
         own = self._hooks.contribution(progress.tokens, progress.steps, self._overlap_steps)
-        steps = max(round(progress.all_steps * self._batches_a_step), 1)
+        steps = max(math.ceil(progress.all_steps * self._batches_a_step), 1)
         own = replace(own, tokens=max(progress.all_tokens, steps), steps=steps)
         update = self._new_update()
 

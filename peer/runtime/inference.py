@@ -7,7 +7,7 @@ started from. All of this runs on the main thread, and writes to no folder.
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -38,14 +38,20 @@ from peer.model.files import (
     settings_of,
 )
 from peer.model.forward import generate, printable
-from peer.model.frozen import VALUE_BYTES, FrozenDtype, frozen_bytes, hold_frozen
+from peer.model.frozen import FrozenDtype, frozen_bytes, frozen_dtypes, hold_frozen
 from peer.model.pretrained import load_pretrained, read_config
 from peer.report.display import Display
 from peer.runtime.export import Round, StoredRun, in_peer_folder, in_swarm
 
 SHARE_FOR_WEIGHTS = 0.6  # of a device's memory
 SEQ_LEN = 512  # in which an exported model reads text
-_SAMPLING = "do_sample", "temperature", "top_k", "top_p", "repetition_penalty"
+_SAMPLING = {
+    "do_sample": bool,
+    "top_k": int,
+    "temperature": float,
+    "top_p": float,
+    "repetition_penalty": float,
+}
 # In the settings of one of our model cards.
 _BASE = re.compile(r"^ +pretrained: ([\w.-]+/[\w.-]+)\n +revision: '?([0-9a-f]{40})", re.MULTILINE)
 
@@ -70,7 +76,11 @@ class TrainedModel:
     def sampling(self) -> dict[str, Any]:
         """As transformers and Ollama would take it from an export."""
         settings = {key: self.generation[key] for key in _SAMPLING if key in self.generation}
-        return {key: each for key, each in settings.items() if isinstance(each, int | float) and each > 0}
+        return {
+            key: _SAMPLING[key](each)
+            for key, each in settings.items()
+            if isinstance(each, int | float) and each > 0
+        }
 
     def write(
         self,
@@ -83,11 +93,15 @@ class TrainedModel:
         """What follows the prompt. `on_text` gets it word by word, safe to print."""
         streamer = _Streamer(self.tokenizer, self.ends, on_text) if on_text else None
         options = options | {"eos_token_id": self.ends, "pad_token_id": self.ends[0]}
-        with explain_out_of_memory(
-            f"{model.device} ran out of memory. Pass --frozen-dtype nf4, or --device cpu"
-        ):
+        with out_of_memory_on(model.device):
             tokens = generate(model, prompt or self.ends[:1], max_tokens, options, streamer)
         return self.tokenizer.decode([each for each in tokens if each not in self.ends])
+
+
+def out_of_memory_on(device: torch.device) -> AbstractContextManager[None]:
+    return explain_out_of_memory(
+        f"{device} ran out of memory. Free it, or pass --device cpu. --frozen-dtype nf4 takes the least"
+    )
 
 
 class _Streamer(TextStreamer):
@@ -139,13 +153,20 @@ def _placement(
         skeleton(config, pretrained=True).requires_grad_(False),
         SHARE_FOR_WEIGHTS * claim_memory(device),
     )
-    return next((each for each in VALUE_BYTES if frozen_bytes(empty, each) <= room), "nf4"), device
+    dtypes = frozen_dtypes(device)
+    return next((each for each in dtypes if frozen_bytes(empty, each) <= room), dtypes[-1]), device
 
 
 def _placed(model: PreTrainedModel, device: torch.device) -> PreTrainedModel:
-    with explain_out_of_memory(f"The model does not fit on {device}. Free it, or pass --device cpu."):
+    with out_of_memory_on(device):
         torch.nn.Module.to(model, device).requires_grad_(False).eval()
     return model
+
+
+def _narrowed(model: PreTrainedModel, dtype: FrozenDtype, device: torch.device) -> PreTrainedModel:
+    with out_of_memory_on(device):
+        hold_frozen(model.requires_grad_(False), dtype, device)
+    return _placed(model, device)
 
 
 @contextmanager
@@ -173,7 +194,7 @@ def of_run(run: StoredRun, settings: MachineSettings, display: Display) -> Train
     def load(weights: Any = snapshot.state.weights) -> PreTrainedModel:
         model = loader.awaiting_state().model
         FlatParameters(model).load(weights)
-        return _placed(model, device)
+        return _placed(model, device) if spec.model.lora else _narrowed(model, dtype, device)
 
     def load_start() -> PreTrainedModel:
         if spec.model.lora:  # New adapters change nothing.
@@ -182,7 +203,7 @@ def of_run(run: StoredRun, settings: MachineSettings, display: Display) -> Train
             return load(first.state.weights)
         if spec.model.pretrained and not spec.model.revision:
             raise Failure("this folder no longer has round 0, and the run began from its founder's own model")
-        return _placed(loader.initial().model, device)
+        return _narrowed(loader.initial().model, dtype, device)
 
     has_own_template = bool(spec.model.pretrained) and not tokenizer.chat_template.endswith(BUILTIN_TEMPLATE)
     name, generation = f"round {history.round} of {spec.name}", settings_of(run.base_files(), GENERATION)
@@ -207,10 +228,7 @@ def of_folder(folder: str, settings: MachineSettings, display: Display) -> Train
     )
 
     def load(source: ModelFiles = files) -> PreTrainedModel:
-        model = load_pretrained(source, read_config(source), frozen=True)
-        with explain_out_of_memory(f"The model does not fit on {device}. Pass --frozen-dtype nf4"):
-            hold_frozen(model, dtype, device)
-        return _placed(model, device)
+        return _narrowed(load_pretrained(source, read_config(source), frozen=True), dtype, device)
 
     def load_start() -> PreTrainedModel:
         with suppress(OSError):

@@ -368,6 +368,7 @@ def complete(
         raise BadInput(f"tokenizer_digest is not that of {name}. Remove it, and founding fills it in")
     label = FOLDER if bundle and _is_folder(name) else name
     spec = spec.model_copy(update={"model": model, "tokenizer": label, "tokenizer_digest": digest})
+    spec = _with(spec, "data", fit_to_text=tuple(to_fit) or False)
     if to_fit:
         drafted = _resolved(spec, tokenizer)
         context = context_of(skeleton(drafted.model.config, pretrained=bool(model.pretrained)).config)
@@ -385,8 +386,12 @@ def disagreement(asked: RunSpec, theirs: RunSpec, *, own_data: bool) -> list[str
     import peer.model  # noqa: F401
     from peer.data.bundle import bundle_of
     from peer.data.tokenizer import Tokenizer
+    from peer.runtime.sizing import USUAL
 
-    asked = _with_values(asked, {key: attrgetter(key)(theirs) for key in asked.to_fit})
+    # What was sized to the founder's text stands. A value that the founder gave must be given again.
+    fitted = theirs.data.fit_to_text if isinstance(theirs.data.fit_to_text, tuple) else ()
+    values = {key: attrgetter(key)(theirs) if key in fitted else USUAL[key] for key in asked.to_fit}
+    asked = _with_values(asked, values | {"data.fit_to_text": theirs.data.fit_to_text})
     if own_data:  # A peer with --data reads that, whatever the run's source.
         asked = _with_source(asked, theirs.data)
     else:

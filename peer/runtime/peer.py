@@ -109,7 +109,7 @@ class PeerRuntime:
         self.round, self.finished = 0, False  # as far as the main thread has heard
         self.gathered = False  # whether --start-peers was met
         self._keep = settings.keep_checkpoints or memory.keep_checkpoints
-        given = settings.older_checkpoints_gb
+        given, self._owns = settings.older_checkpoints_gb, run.founds
         self._older_gb = memory.older_checkpoints_gb if given is None else given
         self._initial_peers = settings.initial_peers or memory.initial_peers
         self._identity = settings.identity_path or run.folder.identity
@@ -167,10 +167,9 @@ class PeerRuntime:
 
     def _older_bytes(self) -> float:
         """Asked at each checkpoint, since a peer may be made a co-owner while it runs."""
-        owns = self.founds or AccessStore(self._folder.path).admin_log(run_id(self._spec)).is_owner(
-            self.peer_id
-        )
-        return 1e9 * (OWNERS_OLDER_GB * owns if self._older_gb is None else self._older_gb)
+        store = AccessStore(self._folder.path)
+        self._owns = self._owns or store.admin_log(run_id(self._spec)).is_owner(self.peer_id)
+        return 1e9 * (OWNERS_OLDER_GB * self._owns if self._older_gb is None else self._older_gb)
 
     @contextmanager
     def join(self, save_local: Callable[[], bool]) -> Iterator[None]:
@@ -333,7 +332,12 @@ class PeerRuntime:
         """From any thread."""
         self.why_leaving = "paused"
         self.leaving.set()
-        self.report(Notice("busy", f"Leaving the run for now, because {reason}."))
+        if self._joined:
+            self.report(Notice("busy", f"Leaving the run for now, because {reason}."))
+
+    @property
+    def has_joined(self) -> bool:
+        return self._joined
 
     # Starting
 

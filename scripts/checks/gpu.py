@@ -199,7 +199,7 @@ def out_of_memory(lab: Lab, device: str) -> str:
         sizes = {"inner.batch_size": 64, "data.seq_len": 512, "inner.lr": 1e-3}
         sizes |= {"model.config.hidden_size": 256, "model.config.intermediate_size": 768}
         sizes |= {"model.config.num_hidden_layers": 4, "model.config.max_position_embeddings": 512}
-    flags = [*spec(**NO_DEADLINES, **sizes), "--precision=fp32"]
+    flags = [*spec(**NO_DEADLINES, **sizes, data__packing="joined"), "--precision=fp32"]
     roomy = lab.founder("roomy", *flags, device=device)
     cramped = lab.founder("cramped", *flags, device=device, sabotage=[partial(limit_memory, device, 600)])
     full = lab.founder("full", *flags, device=device, sabotage=[partial(limit_memory, device, 8)])

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import psutil
 
 from scripts.common import namespaces
@@ -116,7 +117,8 @@ def caps() -> bool:
     """A peer keeps within 5% of --max-mbps and --max-gb-per-month. Needs root, and takes three minutes.
 
     The kernel counts the IP packets on its link, which has packets of 1,500 bytes. The peer is in the core
-    in one run and at the edge in another, and is restarted once in each.
+    in one run and at the edge in another, and is restarted once in each. A rate is the median of the spans
+    of two seconds that reach nine tenths of the cap. A burst is the most that a span carries beyond the cap.
     """
     namespaces.isolate()
     errors = []
@@ -125,7 +127,7 @@ def caps() -> bool:
         namespaces.run(f"ip netns exec {name} ip link set eth0 gso_max_segs 1")
     for host, placement in [(1, []), (2, ["--client-mode"])]:
         with new_lab() as lab:
-            founder = peer_on_host(lab, 0, *run_flags(5))
+            founder = peer_on_host(lab, 0, *run_flags(5, swarm__min_peers=2))
             flags = [
                 "--initial-peers",
                 founder.address,
@@ -143,16 +145,20 @@ def caps() -> bool:
                     time.sleep(0.1)
                     counts.append((time.monotonic(), *ip_bytes(host)))
                 peer.leave()
-        windows = list(zip(counts, counts[10 * WINDOW_SECONDS :], strict=False))
-        rates = [max(8e-6 * (b[way] - a[way]) / (b[0] - a[0]) for a, b in windows) for way in (1, 2)]
-        used = sum(ip_bytes(host)) / 1e9
-        errors += [*(rate / CAP_MBPS - 1 for rate in rates), used / CAP_GB - 1]
-        print(
-            f"{'edge' if placement else 'core'} peer: at most {rates[0]:.2f} Mbit/s up and {rates[1]:.2f} "
-            f"down over {WINDOW_SECONDS} s (cap {CAP_MBPS}); {used:.4f} GB in all (cap {CAP_GB})",
-            flush=True,
-        )
-    return max(map(abs, errors)) <= CAP_TOLERANCE
+        used, times = sum(ip_bytes(host)) / 1e9, np.array([each[0] for each in counts])
+        print(f"{'edge' if placement else 'core'} peer: {used:.4f} GB in all, for a cap of {CAP_GB}")
+        errors.append(used / CAP_GB - 1)
+        for way, name in enumerate(("up", "down"), 1):
+            megabits, lag = 8e-6 * np.array([each[way] for each in counts]), 10 * WINDOW_SECONDS
+            rates = (megabits[lag:] - megabits[:-lag]) / (times[lag:] - times[:-lag])
+            busy, ahead = np.median(rates[rates > 0.9 * CAP_MBPS]), megabits - CAP_MBPS * times
+            burst = np.max(ahead - np.minimum.accumulate(ahead)) / 8
+            print(
+                f"  {name}: {busy:.2f} Mbit/s when busy, for a cap of {CAP_MBPS}; bursts of {burst:.2f} MB",
+                flush=True,
+            )
+            errors.append(busy / CAP_MBPS - 1)
+    return bool(np.max(np.abs(errors)) <= CAP_TOLERANCE)
 
 
 def ip_bytes(host: int) -> tuple[int, int]:

@@ -13,6 +13,7 @@ from peer.data import stream_reader
 from peer.outer.update import Update
 from peer.report.metrics import MetricsTail
 from peer.runtime.checkpointer import LocalStore, RoundProgress
+from peer.storage.files import Damaged
 from peer.storage.folder import PeerFolder, SavedSettings
 from peer.storage.notes import Best, Loss, Notes, NotesStore
 from peer.types import Adopted, DataRead, Evaluated, Notice, RoundApplied, SampleGenerated, Started, Stopped
@@ -85,3 +86,5 @@ def test_the_update_of_an_overlapped_sync(folder):
     saved = LocalStore(folder).load_update(update)
     assert (saved.closed, saved.left, saved.contribution.steps) == (EFFORT, ("c", 2, 1.25), 2)
     assert update.decode(0).tolist() == [127, 0, -1]
+    with pytest.raises(Damaged, match="another codec"):
+        LocalStore(folder).load_update(Update(encoding_of("fp32", 100_000)))

@@ -1,9 +1,11 @@
 """Orders that change how a live run trains, and a second owner, between real peers."""
 
+import json
+
 import pytest
 
 from peer.runtime.export import in_peer_folder
-from tests.processes.lab import NEVER, assert_one_history, spec, together
+from tests.processes.lab import LOOPBACK, NEVER, assert_one_history, spec, together
 from tests.processes.owner import admin, invite
 from tests.processes.test_finetuning import write
 
@@ -52,15 +54,16 @@ def test_a_finished_run_gets_more_epochs_with_the_same_invitations(lab):
         peer.wait()
     ended = owner.events("round")[-1]
 
-    admin(lab, owner, "set", "data.max_epochs=3", "inner.batch_size=2")
-    owner = lab.peer("owner")
-    owner.await_event("start")
+    admin(lab, owner, "set", "data.max_epochs=3", "inner.batch_size=8")
+    owner = lab.peer("owner", *text, "--share-data")
+    asking = ["--initial-peers", owner.address, "--host-maddrs", LOOPBACK, "--json", "--threads=1"]
+    assert json.loads(lab.command("peer.check", *asking).wait().splitlines()[-1])["batch_size"] == 8
     friend = lab.peer("friend")  # It has not heard of the order, and its own head is the last.
     for peer in (owner, friend):
         peer.wait()
     assert_one_history([owner, friend])
     last = friend.events("round")[-1]
-    assert 3 <= last["epochs"] < 3.3
+    assert 3 <= last["epochs"] < 3.6
     assert last["total_tokens"] / ended["total_tokens"] == pytest.approx(last["epochs"] / ended["epochs"])
     assert owner.events("round")[-1]["state_hash"] == last["state_hash"]
 
@@ -88,3 +91,6 @@ def test_a_co_owner_invites_and_rolls_back_far_while_the_founder_is_away(lab):
     deputy.await_event("sample", lambda event: event["time"] >= adopted["time"], round=back)
     peers = [deputy, lab.joiner("founder", deputy), lab.joiner("guest", deputy)]
     together(peers, after=back)
+    admin(lab, peers[1], "ban", "deputy")  # which names its invitation
+    deputy.await_event("notice", lambda event: "ban" in event["message"], kind="order")
+    together(peers, after=deputy.round + 2)

@@ -75,7 +75,9 @@ def test_eval_reads_a_tables_columns_and_plain_text(run, tuned):
     result = json.loads(run(evaluate, "--dir=ann", "--data=table.csv", "--json", *columns).out)
     assert [(each["expected"], each["matches"]) for each in result["answers"]] == [("Nobody", False)]
     (tuned.root / "note.txt").write_text("A short note.")
-    result = json.loads(run(evaluate, "--dir=ann", "--round=0", "--data=note.txt", "--json").out)
+    result = json.loads(
+        run(evaluate, "--dir=ann", "--round=0", "--data=note.txt", "--json", "--frozen-dtype=nf4").out
+    )
     assert (result["answers"], result["loss"]) == ([], result["start_loss"])
 
 
@@ -149,9 +151,15 @@ def test_a_push_is_private_unless_asked_and_sends_only_the_export(tuned):
         assert (stored("club/tiny"), hub.private) == (export, {"club/tiny"})
         assert "Modelfile" in export
 
-        hub.add("club/tiny", {"model-00001-of-00002.safetensors": b"old", "notes.md": b"theirs"})
+        hub.add(
+            "club/tiny",
+            {"model-00001-of-00002.safetensors": b"old", "models/v1/model.safetensors": b"theirs"},
+        )
         assert "which is public" in push("club/tiny", "--public")
-        assert (stored("club/tiny"), hub.private) == (export | {"notes.md": b"theirs"}, set())
+        assert (stored("club/tiny"), hub.private) == (
+            export | {"models/v1/model.safetensors": b"theirs"},
+            set(),
+        )
 
         hub.add("club/open", {"README.md": b""})
         assert "is public, so nothing was sent" in push("club/open", status=2)

@@ -47,8 +47,9 @@ def test_a_scripts_tokens_are_cut_only_with_its_steps():
     assert plan_of(held(A, tokens=10**6, steps=20), rules=rules).credits == {A: 5 * 10**5}
 
 
-def test_in_timed_rounds_a_volunteers_speed_is_capped_by_the_trusted_peers():
-    rules, points = replace(LIMITED, steps=10**7, round_seconds=60), {B: 8, C: 8}
+@pytest.mark.parametrize("length", [{"round_seconds": 60}, {"round_steps": 10}])
+def test_once_rounds_were_timed_a_volunteers_speed_is_capped_by_the_trusted_peers(length):
+    rules, points = replace(LIMITED, steps=10**7, **length), {B: 8, C: 8}
     before = Commit(plan_of(held(A), held(B), held(C), points=points), digest("mean"))
     fast = {"tokens": 10**5, "steps": 10**4}
     assert (

@@ -115,10 +115,11 @@ assert "bitsandbytes" not in sys.modules and bitsandbytes() and sys.modules["ker
 
 @pytest.mark.parametrize(
     ("gigabytes", "dtype", "checkpointing"),
-    [(80, "bf16", False), (24, "bf16", True), (12, "nf4", True), (4, "nf4", True)],
+    [(80, "bf16", False), (24, "bf16", True), (12, "nf4", True), (4, "nf4", True), (2, "bf16", True)],
 )
 def test_a_card_gets_the_best_that_fits(monkeypatch, gigabytes, dtype, checkpointing):
     monkeypatch.setattr(memory, "claim_memory", lambda _: gigabytes * 10**9)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (5, 2) if gigabytes == 2 else (8, 6))
     spec = resolve(
         load_spec("finetune-8b", ["inner.batch_size=8", "data.seq_len=1024"]),
         portable_config(json.dumps(QWEN3_8B)),
@@ -126,7 +127,7 @@ def test_a_card_gets_the_best_that_fits(monkeypatch, gigabytes, dtype, checkpoin
     loader, gpu = ModelLoader(spec, None, SILENT), torch.device("cuda")
     fitted = loader.fitted(MachineSettings(precision="bf16"), gpu)[1]
     assert (fitted.frozen_dtype, fitted.gradient_checkpointing) == (dtype, checkpointing)
-    assert (fitted.micro_batch_size == 1) == (gigabytes == 4)
+    assert (fitted.micro_batch_size == 1) == (gigabytes <= 4)
     given = MachineSettings(
         precision="fp16", frozen_dtype="fp32", micro_batch_size=3, gradient_checkpointing=True
     )

@@ -25,6 +25,8 @@ def found(tmp_path, monkeypatch):
         asked = load_spec("finetune", [f"model.pretrained={base}", *sets])
         spec, _ = complete(asked, own_data=True, text=MachineSettings(data=[str(path)]))
         assert disagreement(asked, spec, own_data=True) == []
+        plain = load_spec("finetune", [f"model.pretrained={base}"])
+        assert len(disagreement(plain, spec, own_data=True)) == len(sets), "a trial passes for the real run"
         return spec.data.seq_len, spec.data.max_epochs, spec.inner.steps
 
     return found

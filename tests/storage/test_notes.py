@@ -7,7 +7,7 @@ import pytest
 
 from peer.storage import notes
 from peer.storage import notes as tally
-from peer.storage.checkpoints import MAX_OLDER_CHECKPOINTS
+from peer.storage.checkpoints import KEPT_CHECKPOINTS, MAX_OLDER_CHECKPOINTS
 from peer.storage.notes import Tally
 from tests.golden.samples import PLAN
 from tests.protocol.samples import CORPUS, A, B, C
@@ -99,15 +99,15 @@ def test_the_losses_are_bounded_and_keep_the_first_and_the_best(tmp_path, monkey
     assert replica.restarted().notes_store.best is None
 
 
-@pytest.mark.parametrize("room", [1, 6, 1000])
-def test_older_checkpoints_stay_at_widening_intervals_within_their_budget(tmp_path, room):
-    size = 9000  # A checkpoint grows with its lineage, to a little under this.
-    replica = Stored(tmp_path, "fp32", older_bytes=lambda: room * size).found()
+@pytest.mark.parametrize(("budget", "count"), [(8000, 1), (48_000, 6), (10**6, MAX_OLDER_CHECKPOINTS)])
+def test_older_checkpoints_stay_at_widening_intervals_within_their_budget(tmp_path, budget, count):
+    replica = Stored(tmp_path, "fp32", older_bytes=lambda: budget).found()
     heads = evaluated(replica, [1 / (round + 1) for round in range(200)])
-    older = sorted(each.round for each in replica.store.checkpoints())[:-3]
-    assert len(older) == min(room, MAX_OLDER_CHECKPOINTS)
+    kept = sorted(replica.store.checkpoints())[:-KEPT_CHECKPOINTS]
+    assert sum(each.path.stat().st_size for each in kept) <= budget
+    assert len(older := [each.round for each in kept]) == count
     assert [at_round(replica, round) for round in older] == [heads[round] for round in older]
-    if room > 1:
+    if count > 1:
         assert older[0] == 0
         assert older[1] > 4 * (older[-1] - older[-2])
         assert all(200 - earlier < 4 * (200 - later) for earlier, later in pairwise(older))

@@ -195,7 +195,9 @@ class _Handler(BaseHTTPRequestHandler):
     def create(self, asked):
         hub, name = self.hub, f"{asked['organization']}/{asked['name']}"
         if name in hub.main or name in hub.read_only:
-            return self.reply(403 if name in hub.read_only else 409)
+            return self.reply(
+                403 if name in hub.read_only else 409, json.dumps({"url": f"{hub.url}/{name}"}).encode()
+            )
         hub.add(name, {".gitattributes": b""})
         self.set_visibility(name, asked)
         self.json({"url": f"{hub.url}/{name}"})
