@@ -54,6 +54,7 @@ def _be_a_peer(args: argparse.Namespace, settings: MachineSettings, island: "Isl
     if finished:
         say(
             f"The run is finished. Export the model with:\n  python -m peer.export --dir {folder} --out model"
+            + f"\nOr talk to it:\n  python -m peer.chat --dir {folder}" * (not resolved.spec.model.parameters)
         )
     else:
         say("Left the run, with all work saved. Run the same command again to resume.")

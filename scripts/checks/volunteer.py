@@ -29,7 +29,8 @@ LINK = ["--bandwidth-mbps", MBPS]
 LOAD_SECONDS, LIMIT_SECONDS = 15, 10
 WORKING_CORES = 0.05
 
-CAP_MBPS, CAP_GB, CAP_TOLERANCE, WINDOW_SECONDS = 8, 0.1, 0.05, 2
+CAP_MBPS, CAP_GB, CAP_TOLERANCE = 8, 0.1, 0.05
+SPAN_SECONDS = {"up": 3, "down": 30}  # A receiver can hold back only what its buffers do not take.
 
 HOMES = (1, 2, 3)
 AWAY_SECONDS = 5
@@ -117,8 +118,8 @@ def caps() -> bool:
     """A peer keeps within 5% of --max-mbps and --max-gb-per-month. Needs root, and takes three minutes.
 
     The kernel counts the IP packets on its link, which has packets of 1,500 bytes. The peer is in the core
-    in one run and at the edge in another, and is restarted once in each. A rate is the median of the spans
-    of two seconds that reach nine tenths of the cap. A burst is the most that a span carries beyond the cap.
+    in one run and at the edge in another, and is restarted once in each. A rate is the highest over 3 s for
+    sending, and over 30 s for receiving. A burst is the most that any span carries beyond the cap.
     """
     namespaces.isolate()
     errors = []
@@ -148,16 +149,16 @@ def caps() -> bool:
         used, times = sum(ip_bytes(host)) / 1e9, np.array([each[0] for each in counts])
         print(f"{'edge' if placement else 'core'} peer: {used:.4f} GB in all, for a cap of {CAP_GB}")
         errors.append(used / CAP_GB - 1)
-        for way, name in enumerate(("up", "down"), 1):
-            megabits, lag = 8e-6 * np.array([each[way] for each in counts]), 10 * WINDOW_SECONDS
+        for way, (name, seconds) in enumerate(SPAN_SECONDS.items(), 1):
+            megabits, lag = 8e-6 * np.array([each[way] for each in counts]), 10 * seconds
             rates = (megabits[lag:] - megabits[:-lag]) / (times[lag:] - times[:-lag])
-            busy, ahead = np.median(rates[rates > 0.9 * CAP_MBPS]), megabits - CAP_MBPS * times
+            most, ahead = rates.max(), megabits - CAP_MBPS * times
             burst = np.max(ahead - np.minimum.accumulate(ahead)) / 8
             print(
-                f"  {name}: {busy:.2f} Mbit/s when busy, for a cap of {CAP_MBPS}; bursts of {burst:.2f} MB",
+                f"  {name}: {most:.2f} Mbit/s over {seconds} s (cap {CAP_MBPS}); bursts of {burst:.2f} MB",
                 flush=True,
             )
-            errors.append(busy / CAP_MBPS - 1)
+            errors.append(most / CAP_MBPS - 1)
     return bool(np.max(np.abs(errors)) <= CAP_TOLERANCE)
 
 
