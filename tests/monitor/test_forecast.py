@@ -125,6 +125,6 @@ def test_a_scripts_run_can_be_checked_only_as_a_helper(monkeypatch):
     monkeypatch.setattr("torch.set_flush_denormal", lambda _: True)  # It would outlast this test.
     spec = asked_spec("script", {"parameters": {"weight": (20, 30)}}, {"codec": "fp32"})
     resolved = SimpleNamespace(spec=spec, folder=SimpleNamespace(frozen=None))
-    assert benchmark_machine(resolved, MachineSettings(no_train=True), None).gradient_bytes == 4 * 600
+    assert benchmark_machine(resolved, spec, MachineSettings(no_train=True), None).gradient_bytes == 4 * 600
     with pytest.raises(BadInput, match="a script's own model"):
-        benchmark_machine(resolved, MachineSettings(), None)
+        benchmark_machine(resolved, spec, MachineSettings(), None)

@@ -246,10 +246,11 @@ def test_a_killed_peer_resumes_at_its_last_round_with_its_moments_and_its_place_
     first.kill()
     moments = LocalStore(PeerFolder(first.folder)).load().optimizer
     assert moments["progress"][0] >= 4
+    last = first.events("round")[-1]["round"]  # The next start writes to the same file.
 
     second = lab.peer("a", sabotage=[faults.record_batches(lab.root / "after")])
     resumed = second.await_event("adopt", reason="resume")
-    assert resumed["round"] - first.events("round")[-1]["round"] in (0, 1)
+    assert resumed["round"] - last in (0, 1)
     assert second.address == first.events("start")[0]["addresses"][0]
     second.await_event("round", round=resumed["round"] + 3)
     second.leave()

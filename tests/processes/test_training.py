@@ -189,7 +189,9 @@ def test_the_remainder_outlasts_a_retry_and_is_dropped_with_a_refused_update_or_
         left = steady(round - 1, "ended") - steady(round - 1, "sent")
         assert np.abs(left).max() > 1e-3
         np.testing.assert_allclose(steady(round, "begun"), left, rtol=0, atol=1e-6)
-    assert (rejected(2, "begun").any(), rejected(4, "begun").any()) == (True, False)
+    # No round waits for a suspended peer, so round 4 may be over before it begins that.
+    again = next(round for round in range(4, 9) if (lab.root / "r1" / f"{round}-begun.npy").exists())
+    assert (rejected(2, "begun").any(), rejected(again, "begun").any()) == (True, False)
     assert peers[2].events("adopt", reason="repair", round=5)
     assert (repaired(5, "begun").any(), repaired(6, "begun").any()) == (True, False)
 
