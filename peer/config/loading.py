@@ -241,7 +241,7 @@ def _check_spaces(text: str, origin: str) -> None:
     values: list[range] = []
     try:
         for token in yaml.scan(_ODD_SPACE.sub(" ", text)):
-            if isinstance(token, yaml.ScalarToken):
+            if isinstance(token, yaml.ScalarToken) and token.start_mark and token.end_mark:
                 values.append(range(token.start_mark.index, token.end_mark.index))
     except yaml.YAMLError:
         return  # Something else is wrong, which parsing will name.
