@@ -9,8 +9,9 @@ HERE = ["--threads=1", "--device=cpu"]
 
 
 def test_a_check_foresees_a_live_runs_bytes_and_neither_joins_nor_uses_up_the_invitation(lab):
+    stated = "--bandwidth-mbps=100"  # Otherwise they measure their links, in whichever round that falls.
     founder = lab.founder(
-        "founder", *spec(model__config__hidden_size=128, outer__codec="fp32", swarm__access="invite")
+        "founder", *spec(model__config__hidden_size=128, outer__codec="fp32", swarm__access="invite"), stated
     )
     founder.await_event("round")
     invitation = lab.command("peer.admin", "--dir", founder.folder, "invite", "--name=a", "--uses=1").wait()
@@ -24,7 +25,7 @@ def test_a_check_foresees_a_live_runs_bytes_and_neither_joins_nor_uses_up_the_in
     assert not (lab.root / "data").exists()
     assert json.loads((founder.folder / "memory.json").read_text())["known_peers"] == []
 
-    joiner = lab.joiner("joiner", founder, *invited)
+    joiner = lab.joiner("joiner", founder, *invited, stated)
     first = together([founder, joiner])["round"]
     real = joiner.await_event("round", round=together([founder, joiner], after=first + 1)["round"])
     for key in ("bytes_sent", "bytes_received"):
